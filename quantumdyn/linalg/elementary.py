@@ -39,6 +39,20 @@ def decided_once(flag: Array, like: Array) -> Array:
     return computed_once(flag.astype(like.dtype)) > 0
 
 
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def repeated(x: Array, count: int) -> Array:
+    """`x` broadcast along a new first axis, with a cotangent that is summed term by term.
+
+    XLA hands a reduction, with all that feeds it, to a library that is slow on small arrays.
+    """
+    return lax.broadcast(x, (count,))
+
+
+@repeated.defjvp
+def _repeated_jvp(count: int, primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    return repeated(*primals, count), jnp.stack(tangents * count)
+
+
 @functools.cache
 def chebyshev_monomials(count: int, low: float, high: float) -> np.ndarray:
     """The first Chebyshev polynomials on [low, high], as columns of monomial coefficients."""

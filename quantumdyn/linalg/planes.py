@@ -126,4 +126,6 @@ def small_product(matrix: np.ndarray, values: Array) -> Array:
 
 def sum_over_state(y: Array) -> Array:
     """`(..., n, 2, k, lanes)` summed to `(..., lanes)`."""
-    return y.sum((-4, -3, -2))
+    flat = y.reshape(*y.shape[:-4], -1, y.shape[-1])
+    # As a product, since XLA's library for reductions is ten times slower on some such shapes.
+    return jnp.einsum("r,...rl->...l", jnp.ones(flat.shape[-2], y.dtype), flat, precision="highest")

@@ -16,6 +16,7 @@ class Goal(NamedTuple):
     per_time: Array  # the error that a unit of time may add
     tol: Array
     derivatives: int  # the order of the derivatives that must also be within `tol`
+    pulled: bool = False  # whether one of them is in reverse mode
 
 
 class Assessment(NamedTuple):

@@ -13,7 +13,7 @@ from ..linalg import planes
 from . import algebras
 from .base import Assessment, Goal, select
 from .generator import Generator, Interval
-from .series import Expansion
+from .series import Expansion, pull_series
 from .taylor import Plan, Scratch, Taylor
 
 _LARGEST_SQUARED = 512
@@ -122,12 +122,28 @@ class Exponential(Taylor):
             state = lax.cond(squared.any(), leap, lambda y: y, state)
         return state, scratch
 
-    def _pull_back(
-        self, plan: Any, before: Array, scratch: Scratch, accepted: Array, cotangent: Array
+    def _undo(
+        self, plan: Plan, y: Array, cotangent: Array, scratch: Scratch, accepted: Array
+    ) -> tuple[Array, Array, Expansion, Scratch]:
+        both, scratch = self._advance(plan, jnp.concatenate([y, cotangent], 2), scratch, accepted)
+        earlier, cotangent = jnp.split(both, 2, axis=2)
+        # If S undoes the step, then dy = -S⁻¹ dS y, and S⁻¹ transposes to S.
+        _, pulled = self._pull_back(plan, y, -cotangent, scratch, accepted)
+        return earlier, cotangent, pulled, scratch
+
+    def _replay(
+        self, plan: Plan, before: Array, cotangent: Array, scratch: Scratch, accepted: Array
     ) -> tuple[Array, Expansion, Scratch]:
-        pulled, by_expansion, scratch = super()._pull_back(
-            plan, before, scratch, accepted, cotangent
-        )
+        _, scratch = super()._advance(plan, before, scratch, accepted)
+        return *self._pull_back(plan, before, cotangent, scratch, accepted), scratch
+
+    def _pull_back(
+        self, plan: Plan, before: Array, cotangent: Array, scratch: Scratch, accepted: Array
+    ) -> tuple[Array, Expansion]:
+        """The cotangents of the state `before` a step that left `scratch`, and of its expansion."""
+        assert scratch.history is not None
+        terms = jnp.where(accepted, plan.terms, 0)
+        pulled, by_expansion = pull_series(plan.expansion, terms, scratch.history, cotangent)
         squared = accepted & (plan.size > _LEAST_SQUARED_SIZE)
 
         def leap(pulled: Array, by_expansion: Expansion) -> tuple[Array, Expansion]:
@@ -148,4 +164,4 @@ class Exponential(Taylor):
             pulled, by_expansion = lax.cond(
                 squared.any(), leap, lambda *same: same, pulled, by_expansion
             )
-        return pulled, by_expansion, scratch
+        return pulled, by_expansion

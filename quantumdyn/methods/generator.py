@@ -14,7 +14,7 @@ import numpy as np
 from jax import Array, lax
 
 from .._precision import is_double, roundoff
-from ..linalg.elementary import computed_once
+from ..linalg.elementary import computed_once, repeated
 from ..linalg.su2 import Components
 from ..operators.kernel import Kernel
 from ..signals import Signal
@@ -45,6 +45,16 @@ class Drive(eqx.Module):
     def sample(self, interval: Interval, nodes: np.ndarray) -> Array:
         """`(nodes, lanes)` values at these fractions of the step."""
         return at_nodes(lambda signal, t, dt: signal._at(t, dt), self.signal, interval, nodes)
+
+    def sample_for_pulling(self, interval: Interval, nodes: np.ndarray) -> Array:
+        """`sample`, in a form whose transpose is fast."""
+
+        def at_node(copies: tuple[Signal, Interval], x: Array) -> Array:
+            signal, (t, dt, h) = copies
+            return on_lanes(lambda signal, t, dt: signal._at(t, dt), signal, t, dt + h * x)
+
+        copies = jax.tree.map(lambda x: repeated(x, len(nodes)), (self.signal, interval))
+        return jax.vmap(at_node)(copies, jnp.asarray(nodes, interval.t.dtype))
 
 
 def on_lanes(f: Callable[..., Any], signal: Signal | None, *arrays: Array) -> Any:

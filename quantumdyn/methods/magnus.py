@@ -5,22 +5,25 @@ from typing import Any, ClassVar
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from .._arrays import Numbers
 from ..linalg import chebyshev
+from ..linalg.elementary import computed_once, rough_power
 from ..linalg.planes import small_product
 from ..linalg.su2 import Components
 from ..signals.checks import positive
 from .algebras import Algebra, Matrices, Qubit, algebra_of, combine, steady_part
 from .base import Assessment, Goal, Method, select
-from .generator import Generator, Interval
+from .generator import Drive, Generator, Interval
 
 _LARGEST = 1024
 # The expansion diverges at ‖h H‖ = π, and comparing with two half steps misleads before that.
 _REACH = 2.0
 # A square-root cusp, placed worst, leaves 17 times the error that its roughness suggests.
 _CUSP = 20.0
+# The relative error of a derivative, for a step that turns by one radian. It grows as turn⁸.
+_SLOPE_ERROR = 3e-8
 
 
 def _is_exact(generator: Generator) -> bool:
@@ -36,6 +39,15 @@ def _left_by_extrapolation(generator: Generator, interval: Interval, rate: Array
     turn = jnp.square(interval.h * rate) + jnp.square(interval.h / generator.time_scale(interval.t))
     opaque = any(drive.signal._is_opaque for drive in generator.varying if drive.signal)
     return jnp.clip(turn, 4.0 if opaque else 0.25, 8.0)
+
+
+def _by_place(moments: Array, count: int, goal: Goal) -> dict[Any, Array]:
+    """Each row of `moments`, by (moment, whole step or half)."""
+    rows = list(jnp.unstack(moments))
+    if goal.pulled:
+        # Their cotangents are stacked, and XLA does not vectorise what it fuses with that.
+        rows = [computed_once(x) for x in rows]
+    return dict(zip(np.ndindex(count, 3), rows, strict=True))
 
 
 class Magnus(Method):
@@ -95,9 +107,10 @@ class Magnus(Method):
         t, _, h = interval
         algebra, to_moments = algebra_of(generator), self._to_moments()
         count, nodes = len(to_moments), self._all_nodes[0]
-        samples = [drive.sample(interval, nodes) for drive in generator.varying]
+        sample = Drive.sample_for_pulling if goal.pulled else Drive.sample
+        samples = [sample(drive, interval, nodes) for drive in generator.varying]
         flat = to_moments.reshape(3 * count, -1)
-        moments = [small_product(flat, values).reshape(count, 3, -1) for values in samples]
+        moments = [_by_place(small_product(flat, values), count, goal) for values in samples]
         outlines = [
             ((m[0, 1] + m[0, 2]) / 2, jnp.abs(m[1, 1]) / 2 + jnp.abs(m[1, 2]) / 2) for m in moments
         ]
@@ -129,7 +142,11 @@ class Magnus(Method):
         else:
             plan, factor = whole, 2.0
         limit = jnp.full_like(rate, np.inf) if _is_exact(generator) else _REACH / rate
-        error = factor * algebra.length(difference)
+        error = factor * algebra.length(lax.stop_gradient(difference))
+        if goal.derivatives:
+            # The difference shows nothing of how well a drive of zero amplitude is integrated.
+            turn = rate + 1 / generator.time_scale(t)
+            limit = jnp.minimum(limit, rough_power(goal.tol / _SLOPE_ERROR, 1 / 8) / turn)
         for drive, values in zip(generator.varying, samples, strict=True):
             # At a kink the halves are hardly better than the whole, and may agree with it by luck.
             if drive.signal and drive.signal._is_opaque:

@@ -18,6 +18,7 @@ from .._precision import is_double
 from ..linalg import planes
 from ..linalg.elementary import computed_once
 from ..linalg.split import Split, plus, total
+from ..linalg.tables import row, with_row
 from ..operators.kernel import Kernel
 
 
@@ -35,8 +36,9 @@ class Expansion(NamedTuple):
     def degree(self) -> int:
         return len(self.varying[0][0]) - 1 if self.varying else 0
 
-    def dag(self) -> "Expansion":
-        return Expansion(*(tuple((c, kernel.dag()) for c, kernel in terms) for terms in self))
+    def transposed(self) -> "Expansion":
+        """The expansion whose `apply` is the transpose of this one's."""
+        return Expansion(*(tuple((-c, kernel.dag()) for c, kernel in terms) for terms in self))
 
     def apply(self, back: Callable[[int], Array]) -> Array:
         """-i Σ_d K_d Σ_j c_dj back(j)."""
@@ -48,11 +50,7 @@ class Expansion(NamedTuple):
 
 
 def new_history(y: Array, degree: int) -> Array:
-    return jnp.zeros((degree + most_terms(), *y.shape), y.dtype)
-
-
-def _row(history: Array, index: Array) -> Array:
-    return lax.dynamic_index_in_dim(history, index, keepdims=False, allow_negative_indices=False)
+    return jnp.zeros((degree + most_terms() + 1, *y.shape), y.dtype)
 
 
 def _record(
@@ -61,10 +59,8 @@ def _record(
     """Put `y` in the history as term `m`, and give a way to read the term j before it."""
     if history is None:
         return None, lambda j: y
-    filled = lax.dynamic_update_index_in_dim(
-        history, y, m + degree, 0, allow_negative_indices=False
-    )
-    return filled, lambda j: _row(filled, m + (degree - j))
+    filled = with_row(history, m + degree, y)
+    return filled, lambda j: row(filled, m + (degree - j))
 
 
 def _weight(m: Array, terms: Array, like: Array) -> Array:
@@ -73,9 +69,9 @@ def _weight(m: Array, terms: Array, like: Array) -> Array:
 
 
 def sum_series(
-    expansion: Expansion, terms: Array, y: Array, history: Array | None
+    expansion: Expansion, terms: Array, y: Array, history: Array | None, *, complete: bool = False
 ) -> tuple[Array, Array | None]:
-    """y + y_1 + ... + y_terms, and the history, which only varying drives need."""
+    """y + y_1 + ... + y_terms, and the history, which has the last term only if `complete`."""
 
     def next_term(m: Array, carry: tuple[Any, Array, Array]) -> tuple[Any, Array, Array]:
         history, term, change = carry
@@ -84,64 +80,43 @@ def sum_series(
         return history, term, change + jnp.where(m > 0, back(0), 0)
 
     start = (history, y, jnp.zeros_like(y))
-    history, term, change = lax.fori_loop(np.int32(0), terms.max(), next_term, start)
-    return y + (change + jnp.where(terms.max() > 0, term, 0)), history
+    # One more turn records the last term. Doing that after the loop would copy the history.
+    turns = terms.max() + complete
+    history, term, change = lax.fori_loop(np.int32(0), turns, next_term, start)
+    return y + (change + jnp.where(turns > 0, term, 0)), history
 
 
 def pull_series(
-    expansion: Expansion, terms: Array, history: Array, cotangent: Array, spare: Array | None
-) -> tuple[Array, Expansion, Array | None]:
-    """The cotangents of `sum_series`' state and expansion, from the history that it left.
+    expansion: Expansion, terms: Array, history: Array, cotangent: Array
+) -> tuple[Array, Expansion]:
+    """The cotangents of `sum_series`' state and steady expansion, from the history that it left.
 
-    `cotangent` may cover only the first columns. `spare` is a second history of its shape.
+    `cotangent` may cover only the first columns.
     """
-    degree, top, adjoint = expansion.degree, terms.max(), expansion.dag()
-    columns = cotangent.shape[2]
-
-    def with_kernels(kernels: Any) -> Expansion:
-        pairs = zip(expansion, kernels, strict=True)
-        return Expansion(*(tuple(zip([c for c, _ in t], ks, strict=True)) for t, ks in pairs))
+    top, adjoint, columns = terms.max(), expansion.transposed(), cotangent.shape[2]
+    levels, kernels = zip(*expansion.steady, strict=True)
 
     def previous_term(i: Array, carry: tuple[Any, ...]) -> tuple[Any, ...]:
-        spare, pulled, steady, varying, by_kernels = carry
+        pulled, products, by_kernels = carry
         m = top - 1 - i
-        spare, ahead = _record(spare, planes.scale(_weight(m, terms, pulled), pulled), i, degree)
+        ahead = planes.scale(_weight(m, terms, pulled), pulled)
+        term = row(history, m)[:, :, :columns]
 
-        def back(j: int) -> Array:
-            return _row(history, m + (degree - j))[:, :, :columns]
-
-        def through(kernel: Kernel) -> Array:
-            return planes.collapse_times_minus_i(kernel.act(ahead(0)))
+        def through(kernels: Any) -> Array:
+            return Expansion(tuple(zip(levels, kernels, strict=True))).apply(lambda j: term)
 
         # Products are summed over the state once, after the loop: reductions are slow.
-        window = lax.dynamic_slice_in_dim(history, m, degree + 1)[:, :, :, :columns]
-        steady = [s - through(k) * back(0) for s, (_, k) in zip(steady, adjoint[0], strict=True)]
-        varying = [
-            s - computed_once(through(k))[None] * window
-            for s, (_, k) in zip(varying, adjoint.varying, strict=True)
+        products = [
+            so_far - planes.collapse_times_minus_i(kernel.act(ahead)) * term
+            for so_far, (_, kernel) in zip(products, adjoint.steady, strict=True)
         ]
-        (change,) = jax.vjp(lambda ks: with_kernels(ks).apply(back), kernels)[1](ahead(0))
-        by_kernels = jax.tree.map(jnp.add, by_kernels, change)
-        return spare, cotangent - adjoint.apply(ahead), steady, varying, by_kernels
+        by_kernels = jax.tree.map(jnp.add, by_kernels, *jax.vjp(through, kernels)[1](ahead))
+        return cotangent + adjoint.apply(lambda j: ahead), products, by_kernels
 
-    kernels = [[kernel for _, kernel in drives] for drives in expansion]
-    zero = jnp.zeros_like(cotangent)
-    start = (
-        spare,
-        cotangent,
-        [zero for _ in expansion.steady],
-        [jnp.broadcast_to(zero, (degree + 1, *zero.shape)) for _ in expansion.varying],
-        jax.tree.map(jnp.zeros_like, kernels),
-    )
-    spare, pulled, steady, varying, by_kernels = lax.fori_loop(
-        np.int32(0), top, previous_term, start
-    )
-    numbers = (
-        [planes.sum_over_state(s) for s in steady],
-        [planes.sum_over_state(s)[::-1] for s in varying],
-    )
-    pairs = zip(numbers, by_kernels, strict=True)
-    return pulled, Expansion(*(tuple(zip(*pair, strict=True)) for pair in pairs)), spare
+    start = (cotangent, *jax.tree.map(jnp.zeros_like, ([cotangent] * len(levels), kernels)))
+    pulled, products, by_kernels = lax.fori_loop(np.int32(0), top, previous_term, start)
+    by_levels = map(planes.sum_over_state, products)
+    return pulled, Expansion(tuple(zip(by_levels, by_kernels, strict=True)))
 
 
 @functools.cache

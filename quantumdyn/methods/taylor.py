@@ -12,9 +12,10 @@ from jax import Array, lax
 from .._precision import is_double, roundoff
 from ..linalg import chebyshev, planes
 from ..linalg.elementary import computed_once, rough_power
+from . import quadrature
 from .base import Assessment, Goal, Method
 from .generator import Generator, Interval, at_nodes
-from .series import Expansion, most_terms, new_history, pull_series, sum_series, terms_needed
+from .series import Expansion, most_terms, new_history, sum_series, terms_needed
 
 # A step may overshoot the reach that it aimed for by this much.
 _LENIENCE = 1.3
@@ -24,11 +25,12 @@ class Plan(NamedTuple):
     expansion: Expansion
     terms: Array
     size: Array  # a bound on ‖h H‖
+    pulled: Expansion  # what reverse mode finds the cotangent of
+    mirrored: Expansion | None = None  # the same step from its other end
 
 
 class Scratch(NamedTuple):
-    history: Array | None
-    spare: Array | None = None
+    history: Any
 
 
 def _degree() -> int:
@@ -67,27 +69,44 @@ class Taylor(Method):
     def _assess(self, generator: Generator, interval: Interval, goal: Goal) -> Assessment:
         t, _, h = interval
         nodes = chebyshev.nodes(_degree())
-        fits = [
-            (chebyshev.fit(computed_once(d.sample(interval, nodes))), d) for d in generator.varying
-        ]
-        expansion = Expansion(
-            tuple((h * d.level(t), d.kernel) for d in generator.steady),
-            tuple((h[None] * fit.monomials, d.kernel) for fit, d in fits),
+        samples = [computed_once(d.sample(interval, nodes)) for d in generator.varying]
+        length, tail = (
+            lax.stop_gradient(jnp.abs(h)),
+            self._tail(jnp.abs(lax.stop_gradient(h)), goal),
         )
+        # Quadrature takes a derivative from the series as it is.
+        by_quadrature = goal.pulled and bool(generator.varying)
 
-        fits, length = lax.stop_gradient((fits, jnp.abs(h)))
+        def series(samples: list[Array]) -> tuple[Expansion, Array, Array, list[Any]]:
+            fits = list(zip(map(chebyshev.fit, samples), generator.varying, strict=True))
+            expansion = Expansion(
+                tuple((h * d.level(t), d.kernel) for d in generator.steady),
+                tuple((h[None] * fit.monomials, d.kernel) for fit, d in fits),
+            )
+            fits = lax.stop_gradient(fits)
+            constant = (
+                np.eye(expansion.degree + 1, 1, dtype=h.dtype) * generator.steady_rate(t)[None]
+            )
+            parts = (jnp.abs(fit.monomials) * d.bound[None] for fit, d in fits)
+            sizes = length[None] * sum(parts, constant)
+            terms = terms_needed(sizes, tail, goal.tol, goal.derivatives - by_quadrature)
+            return expansion, terms, sizes, fits
+
+        expansion, terms, sizes, fits = series(samples)
+        mirrored = None
+        if by_quadrature and not generator.hermitian:
+            mirrored, more, *_ = series([values[::-1] for values in samples])
+            terms = jnp.maximum(terms, more)
+        pulled = quadrature.sampled(generator, interval) if by_quadrature else expansion
+
         rate, rounding = generator.rate_and_rounding(interval, [fit[2:] for fit, _ in fits])
-        j = np.arange(expansion.degree + 1)
-        sizes = (j == 0).astype(h.dtype)[:, None] * generator.steady_rate(t)[None]
-        sizes = length[None] * sum((jnp.abs(f.monomials) * d.bound[None] for f, d in fits), sizes)
+        j = np.arange(len(sizes))
         size, slope = planes.small_product(np.stack([1 / (j + 1), j >= 0]), sizes)
-        tail = self._tail(length, goal)
-        terms = terms_needed(sizes, tail, goal.tol, goal.derivatives)
         aim, enough = reach(rate, goal), terms <= most_terms()
         # `size` grows locally as the power slope/size of the step.
         limit = jnp.where(size > 0, length * rough_power(aim / size, size / slope), np.inf)
         return Assessment(
-            plan=Plan(expansion, jnp.minimum(terms, most_terms()), size),
+            plan=Plan(expansion, jnp.minimum(terms, most_terms()), size, pulled, mirrored),
             error=length * sum((fit.misfit * d.bound for fit, d in fits), jnp.zeros_like(t)),
             rounding=rounding + 0.4 * roundoff() * jnp.exp(jnp.minimum(size, 2 * aim)),
             trusted=enough & (size <= _LENIENCE * aim),
@@ -105,23 +124,34 @@ class Taylor(Method):
         state, history = sum_series(plan.expansion, terms, state, scratch.history)
         return state, scratch._replace(history=history)
 
-    def _pull_back(
-        self, plan: Any, before: Array, scratch: Scratch, accepted: Array, cotangent: Array
+    def _undo(
+        self, plan: Plan, y: Array, cotangent: Array, scratch: Scratch, accepted: Array
+    ) -> tuple[Array, Array, Expansion, Scratch]:
+        """A unitary step back: the earlier state, its cotangent, and that of `plan.pulled`."""
+        terms, both = jnp.where(accepted, plan.terms, 0), jnp.concatenate([y, cotangent], axis=2)
+        inside, both, history = quadrature.along_step(plan.expansion, terms, both, scratch.history)
+        states, cotangents = jnp.split(inside, 2, axis=3)
+        # The step runs against time, so the integral over it has the other sign.
+        pulled = quadrature.by_samples(plan.pulled, states, -cotangents, accepted)
+        y, cotangent = jnp.split(both, 2, axis=2)
+        return y, cotangent, pulled, Scratch(history)
+
+    def _replay(
+        self, plan: Plan, before: Array, cotangent: Array, scratch: Scratch, accepted: Array
     ) -> tuple[Array, Expansion, Scratch]:
-        """The cotangents of the state `before` a taped `_advance`, and of the plan's expansion."""
+        """The cotangents of the state `before` a step and of `plan.pulled`, from that after it."""
+        assert plan.mirrored is not None
         terms = jnp.where(accepted, plan.terms, 0)
-        spare = scratch.spare
-        assert scratch.history is not None
-        pulled, by_expansion, spare = pull_series(
-            plan.expansion, terms, scratch.history, cotangent, spare
-        )
-        return pulled, by_expansion, scratch._replace(spare=spare)
+        states, _, history = quadrature.along_step(plan.expansion, terms, before, scratch.history)
+        back = plan.mirrored.transposed()
+        cotangents, cotangent, history = quadrature.along_step(back, terms, cotangent, history)
+        pulled = quadrature.by_samples(plan.pulled, states, cotangents[::-1], accepted)
+        return cotangent, pulled, Scratch(history)
 
     def _scratch(self, generator: Generator, state: Any, *, taped: bool = False) -> Scratch:
-        if not generator.varying:
-            return Scratch(new_history(state, 0) if taped else None)
-        spare = new_history(state[:, :, : generator.columns], _degree()) if taped else None
-        return Scratch(new_history(state, _degree()), spare)
+        if generator.varying:
+            return Scratch(new_history(state, _degree()))
+        return Scratch(new_history(state, 0) if taped else None)
 
     def _working_numbers(self, generator: Generator) -> int:
         states = 8 + (_degree() + most_terms() if generator.varying else 0)

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from .problem import row, with_row
+from ..linalg.tables import row, with_row
 
 _COUNTER_BITS = 30
 

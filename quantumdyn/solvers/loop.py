@@ -9,11 +9,12 @@ from jax import Array, lax
 
 from ..errors import Status
 from ..linalg import planes
+from ..linalg.tables import with_slots
 from ..methods import Exponential, Taylor
 from ..methods.base import select
 from ..methods.taylor import probe_sizes
 from . import gain
-from .problem import Problem, Report, Values, replace, with_slots
+from .problem import Problem, Report, Values, replace
 from .stepping import Cursor, Mode, enter, new_cursor, plan_step
 
 

@@ -115,7 +115,8 @@ def _run_tile(operands: Operands, wanted: tuple[int, ...] | None, fresh: Array) 
         return jax.tree.leaves(evolve(problem, lanes, Mode()))
     leaves, structure = jax.tree.flatten(problem)
     segment = _flags(problem, set(wanted or ()).union(*directions)).segment
-    mode = Mode(len(directions) + (wanted is not None), segment.start or segment.end)
+    pulled = wanted is not None
+    mode = Mode(len(directions) + pulled, segment.start or segment.end, pulled)
 
     def run(leaves: list[Array]) -> Any:
         problem = jax.tree.unflatten(structure, leaves)

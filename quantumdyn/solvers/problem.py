@@ -5,11 +5,11 @@ from typing import Any, NamedTuple, TypeVar
 
 import equinox as eqx
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from ..linalg import planes
+from ..linalg.tables import row
 from ..methods import Method
 from ..methods.generator import Generator
 from ..operators.kernel import Kernel
@@ -106,26 +106,3 @@ def _is_table(node: Any) -> bool:
 
 def replace(module: Module, **changes: Any) -> Module:
     return dataclasses.replace(module, **changes)
-
-
-def row(table: Array, index: Array) -> Array:
-    return lax.dynamic_index_in_dim(table, index, keepdims=False, allow_negative_indices=False)
-
-
-def with_row(table: Array, index: Array, value: Array) -> Array:
-    return lax.dynamic_update_index_in_dim(table, value, index, 0, allow_negative_indices=False)
-
-
-def _elements(table: Array, slots: Array) -> tuple[Array, ...]:
-    """An index that takes row `slots[lane]` in each lane, with no transposing of the table."""
-    return (jnp.broadcast_to(slots, table.shape[1:]), *jnp.indices(table.shape[1:], slots.dtype))
-
-
-def at_slots(table: Array, slots: Array) -> Array:
-    return row(table, slots[0]) if len(slots) == 1 else table[_elements(table, slots)]
-
-
-def with_slots(table: Array, slots: Array, value: Array) -> Array:
-    if len(slots) == 1:
-        return with_row(table, slots[0], value)
-    return table.at[_elements(table, slots)].set(value, unique_indices=True)

@@ -33,6 +33,7 @@ class Mode(NamedTuple):
 
     derivatives: int = 0  # the order of those that must be accurate
     moving: bool = False  # whether they are by times or edges, so that empty segments matter
+    pulled: bool = False  # whether one of them is in reverse mode
     backward: bool = False
 
 
@@ -82,7 +83,7 @@ def plan_step(local: Problem, cursor: Cursor, mode: Mode) -> Step:
     share = _BUDGET if generator.hermitian else _BUDGET_WITH_GAIN
     budget = jnp.maximum(share * frozen.tol - cursor.error, 0)
     per_time = jnp.where(left > 0, budget / jnp.maximum(ahead, left), 0)
-    goal = Goal(per_time, frozen.tol, mode.derivatives)
+    goal = Goal(per_time, frozen.tol, mode.derivatives, mode.pulled)
 
     resolved = frozen.generator.time_scale(t) * method._time_scales_in_a_step(goal)
     if method._fixed_step is None:

@@ -20,8 +20,11 @@ _VECTOR = 8
 
 def tile_width(problem: Problem, lanes: int, plain: bool) -> int:
     """Lanes in a tile, for a `plain` solve or for a derivative."""
-    state = int(np.prod(problem.initial.shape[:-1]))
-    qubit = plain and problem.generator.is_qubit
+    # A derivative carries a tangent or a cotangent beside the state.
+    state = int(np.prod(problem.initial.shape[:-1])) * (
+        1 if plain or not problem.generator.varying else 2
+    )
+    qubit = problem.generator.is_qubit
     widest = _QUBIT_LANES if qubit else max(_NUMBERS_IN_A_TILE // state, 16)
     even = -(-lanes // -(-lanes // widest))
     return min(lanes, -(-even // _VECTOR) * _VECTOR)

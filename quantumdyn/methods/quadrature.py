@@ -1,0 +1,65 @@
+"""The gradient of a smoothly driven step, as an integral over it.
+
+With y' = A(s)y and the cotangent λ carried back by λ' = -A(s)†λ, a change of A changes the loss by
+∫⟨λ, δA y⟩ds. Both come from their power series, and the integral from Gauss's rule.
+"""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from .._precision import is_double
+from ..linalg import planes
+from ..linalg.split import Split
+from .generator import Generator, Interval
+from .series import Expansion, sum_series
+
+
+@functools.cache
+def _rule(double: bool) -> tuple[np.ndarray, np.ndarray]:
+    """Exact to rounding for what a step lets the state, the cotangent and a signal turn."""
+    nodes, weights = np.polynomial.legendre.leggauss(14 if double else 8)
+    return (nodes + 1) / 2, weights / 2
+
+
+def sampled(generator: Generator, interval: Interval) -> Expansion:
+    """h·H, with `(nodes, lanes)` values in place of the polynomials."""
+    t, _, h = interval
+    nodes, _ = _rule(is_double())
+    return Expansion(
+        tuple((h * d.level(t), d.kernel) for d in generator.steady),
+        tuple((h[None] * d.sample(interval, nodes), d.kernel) for d in generator.varying),
+    )
+
+
+def along_step(
+    expansion: Expansion, terms: Array, y: Array, history: Array
+) -> tuple[Array, Array, Array]:
+    """The state at the nodes, the state at the end, and the history to use again."""
+    _, filled = sum_series(expansion, terms, y, history, complete=True)
+    assert filled is not None
+    m = np.arange(len(filled), dtype=np.int32) - expansion.degree
+    powers = np.append(_rule(is_double())[0], 1)[:, None] ** m.clip(0) * (m > 0)
+    # Later rows hold an earlier step's terms.
+    powers = jnp.where((m <= terms.max())[None], powers.astype(y.dtype), 0)
+    changes = jnp.tensordot(powers, filled, 1, precision="highest")
+    return y[None] + changes[:-1], y + changes[-1], filled
+
+
+def by_samples(samples: Expansion, states: Array, cotangents: Array, accepted: Array) -> Expansion:
+    """The cotangent of `sampled`, from the state and its cotangent at the nodes."""
+    weights = jnp.where(accepted[None], _rule(is_double())[1].astype(states.dtype)[:, None], 0)
+
+    def integral(samples: Expansion) -> Array:
+        def term(factor: Array, acted: Split) -> Array:
+            overlaps = planes.sum_over_state(cotangents * planes.collapse_times_minus_i(acted))
+            return (weights * factor * overlaps).sum()
+
+        terms = [term(c[None], kernel.act(states, 1)) for c, kernel in samples.steady]
+        terms += [term(c, kernel.act(states, 1)) for c, kernel in samples.varying]
+        return functools.reduce(jnp.add, terms)
+
+    return jax.grad(integral)(samples)
