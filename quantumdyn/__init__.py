@@ -25,8 +25,10 @@ from .operators.library import (
 from .operators.tensor import embed, tensor
 from .parallel.sweep import sweep
 from .parallel.swept import Swept
+from .solvers.lindblad import mesolve
+from .solvers.propagators import propagator
 from .solvers.result import Result
-from .solvers.schrodinger import propagator, sesolve
+from .solvers.schrodinger import sesolve
 from .states import basis, coherent, ket2dm, thermal_dm
 
 __version__ = "0.1.0"
@@ -55,6 +57,7 @@ __all__ = [
     "get_precision",
     "jmat",
     "ket2dm",
+    "mesolve",
     "methods",
     "momentum",
     "number",

@@ -20,6 +20,8 @@ class Status(IntEnum):
     BAD_STATE = 7
     BAD_TIMES = 8
     BAD_OPTION = 9
+    BAD_RATE = 10
+    NOT_UNIQUE = 11
 
     @property
     def message(self) -> str:
@@ -40,19 +42,27 @@ _MESSAGES = {
     ),
     Status.NOT_HERMITIAN: (
         "an operator built with `hermitian=True` is not Hermitian. Correct it, or drop the "
-        "assertion"
+        "assertion. A traced `rho0` must be Hermitian too if an observable is, since the "
+        "expectation is then real"
     ),
     Status.BAD_SIGNAL: (
-        "a signal in `H` has a bad parameter. Every parameter must be finite (no NaN), widths "
+        "a signal has a bad parameter. Every parameter must be finite (no NaN), widths "
         "positive, and edges and sample times sorted"
     ),
     Status.BAD_OPERATOR: (
-        "`H` or an observable holds a NaN or an infinity. Check its coefficients, and that "
+        "`H`, a jump or an observable holds a NaN or an infinity. Check its coefficients, and that "
         "they are finite in the current precision"
     ),
-    Status.BAD_STATE: "the initial state `psi0` holds a NaN or an infinity. Make it finite",
+    Status.BAD_STATE: "the initial state, `psi0` or `rho0`, holds a NaN or an infinity",
     Status.BAD_TIMES: "`times` must be finite (no NaN) and sorted in increasing order",
     Status.BAD_OPTION: "`tol` and a method's `dt` must be positive and finite",
+    Status.BAD_RATE: (
+        "a rate is negative or not finite. Every entry of `rates` must be at least 0 at all times"
+    ),
+    Status.NOT_UNIQUE: (
+        "the steady state is not unique, or too slowly reached to tell. Pass `rho0` to get the "
+        "limit from there"
+    ),
 }
 
 
@@ -70,6 +80,10 @@ class BadValueError(QuantumDynError, ValueError):
 
 class StepLimitError(QuantumDynError, RuntimeError):
     """A solve needs more steps than it was allowed."""
+
+
+class TooLargeError(MemoryError, ValueError):
+    """A problem needs more memory than the device has."""
 
 
 class AccuracyWarning(UserWarning):

@@ -2,6 +2,7 @@
 
 from .gradient import Gradient
 from .labframe import LabFrame
+from .lindblad import DampedQubits, Kerr, KerrGradient, Spins
 from .sweeps import Ladder, Qubit
 
 WORKLOADS = {
@@ -9,4 +10,8 @@ WORKLOADS = {
     **{f"sweep{levels}": Ladder(levels) for levels in (3, 4, 9, 30)},
     "labframe": LabFrame(),
     "gradient": Gradient(),
+    "kerr": Kerr(),
+    "spins": Spins(),
+    "damped-sweep": DampedQubits(),
+    "kerr-gradient": KerrGradient(),
 }

@@ -1,10 +1,16 @@
 """Cores and free memory."""
 
+import contextlib
 import os
+from pathlib import Path
 
 import jax
 
+from .._precision import real_dtype
+from ..errors import TooLargeError
+
 _ASSUMED_FREE_BYTES = 2 << 30
+_ALWAYS_FITS = 1 << 26
 
 
 def usable_cores() -> int:
@@ -22,3 +28,26 @@ def free_bytes() -> int:
         return os.sysconf("SC_AVPHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     except (AttributeError, ValueError, OSError):
         return _ASSUMED_FREE_BYTES
+
+
+def total_bytes() -> float:
+    """All the memory of the default device that this process may use, or infinity if unknown."""
+    stats = jax.local_devices()[0].memory_stats()
+    if stats and "bytes_limit" in stats:
+        return stats["bytes_limit"]
+    limits = [float("inf")]
+    with contextlib.suppress(AttributeError, ValueError, OSError):
+        limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
+    with contextlib.suppress(ValueError, OSError):
+        limits.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return min(limits)
+
+
+def require_memory(needs: dict[str, int]) -> None:
+    """Refuse a job that cannot fit. `needs` counts real numbers, by what they are for."""
+    needed = sum(needs.values()) * real_dtype().itemsize
+    if needed > _ALWAYS_FITS and needed > (available := total_bytes()):
+        raise TooLargeError(
+            f"this needs about {needed / 1e9:.3g} GB of memory, and the device has "
+            f"{available / 1e9:.3g} GB. Most of it is for {max(needs, key=needs.__getitem__)}"
+        )

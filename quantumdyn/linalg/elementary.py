@@ -155,3 +155,17 @@ def rough_power(x: Array, exponent: Numbers) -> Array:
     """x**exponent for x >= 0, to single precision, which is ample for choosing a step."""
     logarithm = jnp.log(jnp.clip(x, 1e-30, 1e30).astype(np.float32))
     return jnp.exp(logarithm * jnp.asarray(exponent, np.float32)).astype(x.dtype)
+
+
+def transposed_apart(x: Array, axis: int) -> Array:
+    """`x` with `axis` and the next, of the same length, swapped, by a kernel of its own.
+
+    Fused with what makes or uses it, a transposition stops all of that from being vectorised.
+    Nothing is fused across a branch, so this takes one whose two ways agree.
+    """
+
+    def swap(x: Array) -> Array:
+        # Flat, or XLA would only relabel the axes.
+        return jnp.swapaxes(x, axis, axis + 1).ravel()
+
+    return lax.cond(x[(0,) * x.ndim] > 0, swap, swap, x).reshape(x.shape)

@@ -3,18 +3,27 @@
 *Planes* are a real array `(n, 2, k, lanes)`: n levels, the real and the imaginary part, k
 columns, and the members of a batch. With the batch last, every product is a vectorised loop
 whatever n is. Data that all members share has one lane.
+
+Planes of a packed density matrix (see `operators.superoperator`) have no imaginary part. They are
+`(n², 1, k, lanes)` or, for n > 2, `(n, n, k, lanes)`, and multiplying by i transposes them.
 """
+
+import functools
+import math
+from collections.abc import Callable
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from .._precision import is_double, real_dtype
-from .elementary import computed_once
+from .elementary import computed_once, transposed_apart
 from .split import Split, plus
 
 _WRITTEN_OUT_SHARED = 4
 _WRITTEN_OUT_BATCHED = 10
+_WRITTEN_OUT_SUM = 20
+_SHORT_SUM = 32
 
 
 def from_complex(columns: Array) -> Array:
@@ -27,9 +36,9 @@ def to_complex(parts: Array) -> Array:
     return lax.complex(parts[..., 0, :], parts[..., 1, :])
 
 
-def identity(size: int, lanes: int = 1) -> Array:
-    eye = jnp.eye(size, dtype=real_dtype())
-    return jnp.broadcast_to(from_complex(eye)[..., None], (size, 2, size, lanes))
+def identity(size: int, parts: int = 2, *, lanes: int = 1) -> Array:
+    eye = from_complex(jnp.eye(size, dtype=real_dtype()))[:, :parts]
+    return jnp.broadcast_to(eye[..., None], (size, parts, size, lanes))
 
 
 def along(values: Array, y: Array, axis: int = 0) -> Array:
@@ -45,6 +54,10 @@ def scale(factor: Array, y: Array) -> Array:
 
 
 def times_i(y: Array, sign: int = 1) -> Array:
+    if y.shape[-3] != 2:
+        n = math.isqrt(y.shape[-4] * y.shape[-3])
+        square = y.reshape(*y.shape[:-4], n, n, *y.shape[-2:])
+        return sign * transposed_apart(square, y.ndim - 4).reshape(y.shape)
     signs = (2 * lax.broadcasted_iota(y.dtype, y.shape, y.ndim - 3) - 1) * sign
     return lax.rev(y, (y.ndim - 3,)) * signs
 
@@ -74,8 +87,9 @@ def real_product(matrix: Array, y: Array, axis: int = 0) -> Array:
 
 
 def matmul(a: Array, y: Array) -> Array:
-    parts = Split(a[:, 0], a[:, 1]).map(lambda part: real_product(part, y))
-    return computed_once(collapse(parts))
+    columns = y.reshape(a.shape[2], a.shape[1], *y.shape[2:])
+    parts = Split(*jnp.unstack(a, axis=1)).map(lambda part: real_product(part, columns))
+    return computed_once(collapse(parts)).reshape(-1, *y.shape[1:-1], max(a.shape[-1], y.shape[-1]))
 
 
 def commutator(a: Array, b: Array) -> Array:
@@ -83,13 +97,22 @@ def commutator(a: Array, b: Array) -> Array:
 
 
 def adjoint(a: Array) -> Array:
-    return jnp.swapaxes(a, 0, 2) * np.array([1, -1], a.dtype).reshape(1, 2, 1, 1)
+    return jnp.swapaxes(a, 0, 2) * np.array([1, -1][: a.shape[1]], a.dtype).reshape(1, -1, 1, 1)
 
 
 def column_norms(y: Array) -> Array:
     """`(k, lanes)` 2-norms, safe from overflow and underflow."""
-    largest = jnp.maximum(jnp.abs(y).max((0, 1), keepdims=True), jnp.finfo(y.dtype).tiny)
-    return largest[0, 0] * jnp.sqrt(jnp.square(y / largest).sum((0, 1)))
+    rows = y.reshape(len(y) * y.shape[1], -1)
+    largest = jnp.maximum(_folded(jnp.abs(rows), lax.max, jnp.max), jnp.finfo(y.dtype).tiny)
+    norms = largest * jnp.sqrt(_folded(jnp.square(rows / largest[None]), lax.add, jnp.sum))
+    return norms.reshape(y.shape[2:])
+
+
+def relative_norm(y: Array) -> Callable[[Array], Array]:
+    """A norm for each lane that is at least that of any column over the same column of `y`."""
+    sizes = column_norms(y)
+    inverse = jnp.where(sizes > 0, 1 / sizes, 0)[None, None]
+    return lambda x: jnp.sqrt(sum_over_state(jnp.square(x * inverse)))
 
 
 def inner(a: Array, b: Array, *, real: bool) -> Array:
@@ -106,7 +129,7 @@ def expm(a: Array, norm: Array) -> Array:
     norm = lax.stop_gradient(jnp.where(jnp.isfinite(norm), norm, 0))
     halvings = jnp.maximum(jnp.frexp(norm)[1] + 1, 0)
     small = scale(jnp.ldexp(jnp.ones_like(norm), -halvings), a)
-    eye = identity(a.shape[0])
+    eye = identity(*a.shape[:2])
     degree = 16 if is_double() else 10
 
     def next_term(i: Array, rest: Array) -> Array:
@@ -126,6 +149,17 @@ def small_product(matrix: np.ndarray, values: Array) -> Array:
 
 def sum_over_state(y: Array) -> Array:
     """`(..., n, 2, k, lanes)` summed to `(..., lanes)`."""
-    flat = y.reshape(*y.shape[:-4], -1, y.shape[-1])
-    # As a product, since XLA's library for reductions is ten times slower on some such shapes.
-    return jnp.einsum("r,...rl->...l", jnp.ones(flat.shape[-2], y.dtype), flat, precision="highest")
+    return _folded(y.reshape(*y.shape[:-4], -1, y.shape[-1]), lax.add, jnp.sum)
+
+
+def _folded(rows: Array, combine: Callable[..., Array], reduce: Callable[..., Array]) -> Array:
+    """A reduction over the last axis but one, in written-out rounds where the length allows.
+
+    XLA's own reductions are up to ten times slower on a CPU, above all with few lanes.
+    """
+    while (length := rows.shape[-2]) > 1:
+        pieces = next((k for k in range(_WRITTEN_OUT_SUM, 1, -1) if length % k == 0), 1)
+        if pieces == 1 or _WRITTEN_OUT_SUM < length <= _SHORT_SUM:
+            break
+        rows = functools.reduce(combine, jnp.split(rows, pieces, axis=-2))
+    return reduce(rows, axis=-2)

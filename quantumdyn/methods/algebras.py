@@ -57,6 +57,9 @@ class Qubit:
 class Matrices:
     """One component, which is a matrix as planes."""
 
+    def __init__(self, parts: int) -> None:
+        self.parts = parts
+
     def commutator(self, a: Any, b: Any) -> Components:
         return (None if a[0] is None or b[0] is None else planes.commutator(a[0], b[0]),)
 
@@ -64,9 +67,8 @@ class Matrices:
         return jnp.sqrt(planes.sum_over_state(jnp.square(difference[0])))
 
     def element(self, drive: Drive) -> Components:
-        return (
-            planes.collapse_times_minus_i(drive.kernel.act(planes.identity(drive.kernel.size))),
-        )
+        identity = planes.identity(drive.kernel.size, self.parts)
+        return (planes.collapse_times_minus_i(drive.kernel.act(identity)),)
 
     def exp(self, a: Any, radius: float | None = None) -> Any:
         return (planes.expm(a[0], self.length(a)),)
@@ -88,7 +90,7 @@ Algebra = Qubit | Matrices
 
 
 def algebra_of(generator: Generator) -> Algebra:
-    return Qubit() if generator.is_qubit else Matrices()
+    return Qubit() if generator.is_qubit else Matrices(generator.parts)
 
 
 def steady_part(algebra: Algebra, generator: Generator, t: Array, h: Array) -> Components:

@@ -44,7 +44,7 @@ class Method(eqx.Module):
     def _check(self, generator: Generator) -> None:
         """Raise a `ValueError` if the method does not suit a generator of this structure."""
 
-    def _time_scales_in_a_step(self, goal: Goal) -> Array | float:
+    def _time_scales_in_a_step(self, generator: Generator, goal: Goal) -> Array | float:
         """How many of the signals' time scales a step may cover."""
         return 1.0
 

@@ -14,7 +14,7 @@ from . import algebras
 from .base import Assessment, Goal, select
 from .generator import Generator, Interval
 from .series import Expansion, pull_series
-from .taylor import Plan, Scratch, Taylor
+from .taylor import Plan, Taylor
 
 _LARGEST_SQUARED = 512
 # Above any ‖h H‖ that the series is trusted with.
@@ -23,28 +23,30 @@ _LEAST_SQUARED_SIZE = 8.0
 
 def _squaring_threshold(generator: Generator) -> float:
     """The ‖h H‖ above which squaring the matrix is cheaper than acting on the columns."""
-    if generator.size > _LARGEST_SQUARED:
+    if not _can_square(generator.shape):
         return np.inf
     action = generator.columns * (4 + sum(d.kernel.width for d in generator.steady))
     return max(1.25 * _LEAST_SQUARED_SIZE, 4 * generator.size**2 / action)
 
 
-def _can_square(state: Array) -> bool:
-    return len(state) <= _LARGEST_SQUARED
+def _can_square(shape: tuple[int, ...]) -> bool:
+    return shape[0] * shape[1] <= 2 * _LARGEST_SQUARED
 
 
-def _matrix(expansion: Expansion, squared: Array) -> Array:
+def _matrix(expansion: Expansion, squared: Array, shape: tuple[int, ...]) -> Array:
     size = expansion.steady[0][1].size
-    matrix = expansion.apply(lambda j: planes.identity(size, len(squared)))
+    identity = planes.identity(size, shape[0] * shape[1] // size, lanes=len(squared))
+    matrix = expansion.apply(lambda j: identity)
     return select(squared, matrix, jnp.zeros_like(matrix))
 
 
-def _scatter(plan: Plan, squared: Array) -> Array:
+def _scatter(plan: Plan, squared: Array, shape: tuple[int, ...]) -> Array:
     """The rounding error of squaring, from doing it twice with different roundings.
 
     Far from a normal matrix it is many orders above what the norm suggests.
     """
-    matrix, norm = _matrix(plan.expansion, squared), jnp.where(squared, plan.size, 0)
+    matrix = _matrix(plan.series.expansion, squared, shape)
+    norm = jnp.where(squared, plan.size, 0)
     nudge = 1 + 4 * roundoff() * scrambled(matrix[..., 0].size).reshape(*matrix.shape[:-1], 1)
     plain, nudged = jax.vmap(planes.expm, (0, None))(jnp.stack([matrix, matrix * nudge]), norm)
     change, size = (planes.column_norms(x).max(0) for x in (nudged - plain, plain))
@@ -56,7 +58,8 @@ class Exponential(Taylor):
     """exp(-iHt) to rounding, for H that is constant or piecewise constant. The default for those.
 
     Two Hermitian levels use the closed form. Otherwise the exponential acts on the state as a
-    series, or, for a long interval on up to 512 levels, is formed by scaling and squaring.
+    series, or, for a long interval on up to 512 levels, is formed by scaling and squaring. In a
+    master equation the series ends at `tol`, and squaring takes up to 32 levels.
     """
 
     order = None  # type: ignore[assignment]
@@ -74,9 +77,9 @@ class Exponential(Taylor):
         leap = generator.steady_rate(t) * left > _squaring_threshold(generator)
         return jnp.where(leap, np.inf, super()._longest_step(generator, t, left, goal))
 
-    def _tail(self, length: Array, goal: Goal) -> Array:
-        if goal.derivatives:
-            return super()._tail(length, goal)
+    def _tail(self, generator: Generator, length: Array, goal: Goal) -> Array:
+        if goal.derivatives or self._watches_state(generator):
+            return super()._tail(generator, length, goal)
         return jnp.full_like(length, roundoff() / 2)
 
     def _assess(self, generator: Generator, interval: Interval, goal: Goal) -> Assessment:
@@ -88,17 +91,19 @@ class Exponential(Taylor):
             return Assessment(plan, zero, rounding, zero == 0, zero + np.inf)
         series = super()._assess(generator, interval, goal)
         squared = series.plan.size > _LEAST_SQUARED_SIZE
-        if not generator.hermitian and not goal.derivatives and generator.size <= _LARGEST_SQUARED:
-            rounding += lax.cond(squared.any(), _scatter, lambda *_: zero, series.plan, squared)
+        if not generator.contracting and not goal.derivatives and _can_square(generator.shape):
+            rounding += lax.cond(
+                squared.any(), lambda: _scatter(series.plan, squared, generator.shape), lambda: zero
+            )
         return series._replace(
-            plan=series.plan._replace(terms=jnp.where(squared, 0, series.plan.terms)),
+            plan=series.plan._replace(series=series.plan.series.where(~squared)),
             rounding=jnp.where(squared, 2 * rounding, series.rounding),
-            trusted=~squared | (generator.size <= _LARGEST_SQUARED),
+            trusted=~squared | (_can_square(generator.shape)),
             limit=zero + np.inf,
         )
 
     def _working_numbers(self, generator: Generator) -> int:
-        matrices = 8 * generator.size**2 if generator.size <= _LARGEST_SQUARED else 0
+        matrices = 8 * generator.size**2 if _can_square(generator.shape) else 0
         return super()._working_numbers(generator) + matrices
 
     def _start(self, generator: Generator, initial: Array) -> Any:
@@ -115,16 +120,16 @@ class Exponential(Taylor):
 
         def leap(y: Array) -> Array:
             norm = jnp.where(squared, plan.size, 0)
-            propagator = planes.expm(_matrix(plan.expansion, squared), norm)
+            propagator = planes.expm(_matrix(plan.series.expansion, squared, y.shape), norm)
             return select(squared, planes.matmul(propagator, y), y)
 
-        if _can_square(state):
+        if _can_square(state.shape):
             state = lax.cond(squared.any(), leap, lambda y: y, state)
         return state, scratch
 
     def _undo(
-        self, plan: Plan, y: Array, cotangent: Array, scratch: Scratch, accepted: Array
-    ) -> tuple[Array, Array, Expansion, Scratch]:
+        self, plan: Plan, y: Array, cotangent: Array, scratch: Array, accepted: Array
+    ) -> tuple[Array, Array, Expansion, Array]:
         both, scratch = self._advance(plan, jnp.concatenate([y, cotangent], 2), scratch, accepted)
         earlier, cotangent = jnp.split(both, 2, axis=2)
         # If S undoes the step, then dy = -S⁻¹ dS y, and S⁻¹ transposes to S.
@@ -132,35 +137,37 @@ class Exponential(Taylor):
         return earlier, cotangent, pulled, scratch
 
     def _replay(
-        self, plan: Plan, before: Array, cotangent: Array, scratch: Scratch, accepted: Array
-    ) -> tuple[Array, Expansion, Scratch]:
-        _, scratch = super()._advance(plan, before, scratch, accepted)
-        return *self._pull_back(plan, before, cotangent, scratch, accepted), scratch
+        self, plan: Plan, before: Array, cotangent: Array, histories: Any, accepted: Array
+    ) -> tuple[Array, Expansion, Any]:
+        _, history = super()._advance(plan, before, histories[0], accepted)
+        return *self._pull_back(plan, before, cotangent, history, accepted), (history, histories[1])
 
     def _pull_back(
-        self, plan: Plan, before: Array, cotangent: Array, scratch: Scratch, accepted: Array
+        self, plan: Plan, before: Array, cotangent: Array, scratch: Array, accepted: Array
     ) -> tuple[Array, Expansion]:
         """The cotangents of the state `before` a step that left `scratch`, and of its expansion."""
-        assert scratch.history is not None
-        terms = jnp.where(accepted, plan.terms, 0)
-        pulled, by_expansion = pull_series(plan.expansion, terms, scratch.history, cotangent)
+        terms = plan.series.where(accepted).terms
+        pulled, by_expansion = pull_series(plan.series.expansion, terms, scratch, cotangent)
         squared = accepted & (plan.size > _LEAST_SQUARED_SIZE)
 
         def leap(pulled: Array, by_expansion: Expansion) -> tuple[Array, Expansion]:
-            matrix, to_expansion = jax.vjp(lambda e: _matrix(e, squared), plan.expansion)
+            matrix, to_expansion = jax.vjp(
+                lambda e: _matrix(e, squared, before.shape), plan.series.expansion
+            )
             norm = jnp.where(squared, plan.size, 0)
+            after, start = (x.reshape(*matrix.shape[:2], *x.shape[2:]) for x in (cotangent, before))
             # The transpose of the derivative of exp at A is the derivative of exp at A†.
             inverse, by_matrix = jax.jvp(
                 lambda a: planes.expm(a, norm),
                 (planes.adjoint(matrix),),
-                (planes.matmul(cotangent, planes.adjoint(before)),),
+                (planes.matmul(after, planes.adjoint(start)),),
             )
             return (
                 select(squared, planes.matmul(inverse, cotangent), pulled),
                 jax.tree.map(jnp.add, by_expansion, *to_expansion(by_matrix)),
             )
 
-        if _can_square(before):
+        if _can_square(before.shape):
             pulled, by_expansion = lax.cond(
                 squared.any(), leap, lambda *same: same, pulled, by_expansion
             )

@@ -4,6 +4,7 @@ Every leaf has a last axis of lanes, and signals are restricted to the current s
 """
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -35,6 +36,7 @@ class Drive(eqx.Module):
     kernel: Kernel
     bound: Array
     pauli: Components | None = None  # the kernel's, in a Hermitian two-level system
+    is_rate: bool = eqx.field(static=True, default=False)  # whether the signal must not be negative
 
     def level(self, t: Array) -> Array:
         """The value of a steady signal."""
@@ -84,8 +86,10 @@ class Generator(eqx.Module):
     shift: Array  # the mean energy, whose phase is put back after the solve
     span: Array
     clock_offset: Array  # the largest of the signals'
-    columns: int = eqx.field(static=True)
+    shape: tuple[int, int, int] = eqx.field(static=True)  # that of one lane of the state
     hermitian: bool = eqx.field(static=True)
+    contracting: bool = eqx.field(static=True)  # whether the motion is known to have no gain
+    real: bool = eqx.field(static=True)  # whether -iH is, so that planes have no imaginary part
     # For each of `varying`, the size of each of its probes over the whole span.
     probe_sizes: tuple[list[Array], ...] = ()
 
@@ -96,6 +100,18 @@ class Generator(eqx.Module):
     @property
     def size(self) -> int:
         return self.drives[0].kernel.size
+
+    @property
+    def columns(self) -> int:
+        return self.shape[2]
+
+    @property
+    def parts(self) -> int:
+        return 1 if self.real else 2
+
+    @property
+    def numbers(self) -> int:
+        return math.prod(self.shape)
 
     @property
     def is_qubit(self) -> bool:
@@ -121,6 +137,16 @@ class Generator(eqx.Module):
         # Finite, since XLA in JAX 0.12 can turn a division by an infinite scale into NaN.
         endless = jnp.full_like(t, jnp.finfo(t.dtype).max / 1024)
         return lax.stop_gradient(functools.reduce(jnp.minimum, scales, endless))
+
+    def has_negative_rate(self, interval: Interval, tol: Array) -> Array:
+        """Whether a rate is below zero in the step, by more than rounding would explain."""
+        found = jnp.zeros(interval.h.shape, bool)
+        for drive in self.drives:
+            if drive.is_rate:
+                values = drive.sample(interval, np.linspace(0, 1, 13))
+                lowest = values.min(0) + 64 * roundoff() * values.max(0)
+                found |= lowest * drive.bound * self.span < -0.01 * tol
+        return found
 
     def rate_and_rounding(
         self, interval: Interval, outlines: list[tuple[Array, Array]]

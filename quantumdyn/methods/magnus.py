@@ -85,7 +85,7 @@ class Magnus(Method):
         nodes, which = np.unique(np.concatenate([x, x / 2, (x + 1) / 2]), return_inverse=True)
         return nodes, which.reshape(3, -1)
 
-    def _time_scales_in_a_step(self, goal: Goal) -> float:
+    def _time_scales_in_a_step(self, generator: Generator, goal: Goal) -> float:
         return 0.5 / float(np.diff(self._all_nodes[0]).max())
 
     def _longest_step(self, generator: Generator, t: Array, left: Array, goal: Goal) -> Array:
@@ -167,7 +167,7 @@ class Magnus(Method):
         return algebra_of(generator).read(state, initial)
 
     def _advance(self, plan: Any, state: Any, scratch: Any, accepted: Array) -> tuple[Any, Any]:
-        algebra = Qubit() if isinstance(state, tuple) else Matrices()
+        algebra = Qubit() if isinstance(state, tuple) else Matrices(plan[0].shape[1])
         return select(accepted, algebra.advance(plan, state), state), scratch
 
 

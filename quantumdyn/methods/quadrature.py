@@ -15,7 +15,7 @@ from .._precision import is_double
 from ..linalg import planes
 from ..linalg.split import Split
 from .generator import Generator, Interval
-from .series import Expansion, sum_series
+from .series import Expansion, Series, evaluate, sum_series
 
 
 @functools.cache
@@ -35,18 +35,11 @@ def sampled(generator: Generator, interval: Interval) -> Expansion:
     )
 
 
-def along_step(
-    expansion: Expansion, terms: Array, y: Array, history: Array
-) -> tuple[Array, Array, Array]:
+def along_step(series: Series, y: Array, history: Array) -> tuple[Array, Array, Array]:
     """The state at the nodes, the state at the end, and the history to use again."""
-    _, filled = sum_series(expansion, terms, y, history, complete=True)
-    assert filled is not None
-    m = np.arange(len(filled), dtype=np.int32) - expansion.degree
-    powers = np.append(_rule(is_double())[0], 1)[:, None] ** m.clip(0) * (m > 0)
-    # Later rows hold an earlier step's terms.
-    powers = jnp.where((m <= terms.max())[None], powers.astype(y.dtype), 0)
-    changes = jnp.tensordot(powers, filled, 1, precision="highest")
-    return y[None] + changes[:-1], y + changes[-1], filled
+    summed = sum_series(series, y, history, complete=True)
+    states = evaluate(summed, series.expansion.degree, np.append(_rule(is_double())[0], 1))
+    return states[:-1], states[-1], summed.history
 
 
 def by_samples(samples: Expansion, states: Array, cotangents: Array, accepted: Array) -> Expansion:

@@ -21,9 +21,8 @@ from ..linalg.split import Split, plus, total
 from ..linalg.tables import row, with_row
 from ..operators.kernel import Kernel
 
-
-def most_terms() -> int:
-    return 48 if is_double() else 26
+# In a state of this many numbers, it pays to skip the rest of a history with few terms.
+_LONG_ROW, _FEW_TERMS = 512, 16
 
 
 class Expansion(NamedTuple):
@@ -45,12 +44,32 @@ class Expansion(NamedTuple):
         parts = [Split(c).bilinear(k.act(back(0)), planes.scale) for c, k in self.steady]
         for polynomial, kernel in self.varying:
             mixed = plus(*(planes.scale(c, back(j)) for j, c in enumerate(polynomial)))
-            parts.append(kernel.act(computed_once(jnp.asarray(mixed))))
+            mixed = computed_once(jnp.asarray(mixed))
+            # With one reader it would be fused into the kernel's padding, and not be vectorised.
+            parts += [kernel.act(mixed), Split(None, 0 * lax.stop_gradient(mixed))]
         return planes.collapse_times_minus_i(total(parts))
 
 
-def new_history(y: Array, degree: int) -> Array:
-    return jnp.zeros((degree + most_terms() + 1, *y.shape), y.dtype)
+class Series(NamedTuple):
+    expansion: Expansion
+    terms: Array  # enough for any state
+    # With these, the sum ends once the state at hand needs no more. The motion must have no gain.
+    sizes: Array | None = None  # bounds on ‖h H_j‖
+    tail: Array | None = None  # the relative error that may be left
+
+    def where(self, accepted: Array) -> "Series":
+        return self._replace(terms=jnp.where(accepted, self.terms, 0))
+
+
+class Summed(NamedTuple):
+    state: Array
+    history: Any
+    terms: Array  # how many each lane took
+
+
+def new_history(y: Array, degree: int, terms: int) -> Array:
+    """Room for this many terms. With none, it is a ring of those that the next one needs."""
+    return jnp.zeros((degree + 1 + terms, *y.shape), y.dtype)
 
 
 def _record(
@@ -59,6 +78,9 @@ def _record(
     """Put `y` in the history as term `m`, and give a way to read the term j before it."""
     if history is None:
         return None, lambda j: y
+    if (rows := len(history)) == degree + 1:
+        ring = with_row(history, m % rows, y)
+        return ring, lambda j: jnp.where(m >= j, row(ring, (m + rows - j) % rows), 0)
     filled = with_row(history, m + degree, y)
     return filled, lambda j: row(filled, m + (degree - j))
 
@@ -68,22 +90,57 @@ def _weight(m: Array, terms: Array, like: Array) -> Array:
     return jnp.where(m < terms, 1 / (m + 1).astype(like.dtype), 0)
 
 
-def sum_series(
-    expansion: Expansion, terms: Array, y: Array, history: Array | None, *, complete: bool = False
-) -> tuple[Array, Array | None]:
-    """y + y_1 + ... + y_terms, and the history, which has the last term only if `complete`."""
+def sum_series(series: Series, y: Array, history: Any, *, complete: bool = False) -> Summed:
+    """y + y_1 + y_2 + ... The history has the last term only if `complete`.
 
-    def next_term(m: Array, carry: tuple[Any, Array, Array]) -> tuple[Any, Array, Array]:
-        history, term, change = carry
+    Ending at y_M leaves in the equation the products of earlier terms with h H_j that would have
+    gone into later ones. Without gain, their integral over the step bounds the error.
+    """
+    expansion, terms, sizes, tail = series
+    norm = planes.relative_norm(lax.stop_gradient(y))
+
+    def next_term(carry: tuple[Any, ...]) -> tuple[Any, ...]:
+        m, terms, owed, history, term, change = carry
         history, back = _record(history, term, m, expansion.degree)
-        term = planes.scale(_weight(m, terms, y), expansion.apply(back))
-        return history, term, change + jnp.where(m > 0, back(0), 0)
+        if sizes is None:
+            change += jnp.where(m > 0, back(0), 0)
+            term = planes.scale(_weight(m, terms, y), expansion.apply(back))
+            return m + 1, terms, owed, history, term, change
+        latest = term
+        term = expansion.apply(lambda j: back(j) if j else latest)
+        term = computed_once(planes.scale(_weight(m, terms, y), term))
+        owed = norm(term)[None] * sizes + jnp.pad(owed[1:], ((0, 1), (0, 0)))
+        done = sum(owed) <= (m + 2).astype(y.dtype) * tail
+        terms = jnp.where(done, jnp.minimum(terms, m + 1), terms)
+        return m + 1, terms, owed, history, term, change + term
 
-    start = (history, y, jnp.zeros_like(y))
     # One more turn records the last term. Doing that after the loop would copy the history.
-    turns = terms.max() + complete
-    history, term, change = lax.fori_loop(np.int32(0), turns, next_term, start)
-    return y + (change + jnp.where(turns > 0, term, 0)), history
+    turns, terms, _, history, term, change = lax.while_loop(
+        lambda carry: carry[0] < carry[1].max() + complete,
+        next_term,
+        (np.int32(0), terms, sizes, history, y, jnp.zeros_like(y)),
+    )
+    if sizes is None:
+        change += jnp.where(turns > 0, term, 0)
+    return Summed(y + change, history, terms)
+
+
+def evaluate(summed: Summed, degree: int, points: np.ndarray) -> Array:
+    """The sums of a complete history at these fractions of the step."""
+    history, last = summed.history, summed.terms.max()
+
+    def changes(first: int, end: int) -> Array:
+        m = np.arange(first, end, dtype=np.int32) - degree
+        powers = (points[:, None] ** m.clip(0) * (m > 0)).astype(history.dtype)
+        # Later rows hold an earlier step's terms.
+        powers = jnp.where((m <= last)[None], powers, 0)
+        return jnp.tensordot(powers, history[first:end], 1, precision="highest")
+
+    whole = functools.partial(changes, 0, len(history))
+    if history[0, ..., 0].size < _LONG_ROW:
+        return history[degree][None] + whole()
+    few = functools.partial(changes, degree + 1, degree + 1 + _FEW_TERMS)
+    return history[degree][None] + lax.cond(last <= _FEW_TERMS, few, whole)
 
 
 def pull_series(

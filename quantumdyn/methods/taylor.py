@@ -15,26 +15,34 @@ from ..linalg.elementary import computed_once, rough_power
 from . import quadrature
 from .base import Assessment, Goal, Method
 from .generator import Generator, Interval, at_nodes
-from .series import Expansion, most_terms, new_history, sum_series, terms_needed
+from .series import Expansion, Series, new_history, sum_series, terms_needed
 
 # A step may overshoot the reach that it aimed for by this much.
 _LENIENCE = 1.3
+# From this many numbers in a state, only the terms that are still needed are kept.
+_LARGE_STATE = 1 << 16
+_LARGE_SUPEROPERATOR = 144
 
 
 class Plan(NamedTuple):
-    expansion: Expansion
-    terms: Array
+    series: Series
     size: Array  # a bound on ‖h H‖
     pulled: Expansion  # what reverse mode finds the cotangent of
-    mirrored: Expansion | None = None  # the same step from its other end
+    transposed: Series | None = None  # carries a cotangent from the end of the step to its start
 
 
-class Scratch(NamedTuple):
-    history: Any
-
-
-def _degree() -> int:
+def fit_degree(generator: Generator) -> int:
+    """Lower for a large master equation, whose norm keeps the steps short anyway."""
+    if generator.real and generator.size >= _LARGE_SUPEROPERATOR:
+        return 6 if is_double() else 4
     return 10 if is_double() else 6
+
+
+def most_terms(generator: Generator) -> int:
+    """More for a tiny master equation, which takes far fewer than its bound asks for."""
+    if not is_double():
+        return 26
+    return 80 if generator.real and generator.size <= 16 else 48
 
 
 def reach(rate: Array, goal: Goal) -> Array:
@@ -46,20 +54,20 @@ def reach(rate: Array, goal: Goal) -> Array:
 class Taylor(Method):
     """The Taylor series of the state in time, for signals fitted by polynomials on each step.
 
-    A term costs one action of each operator in its own structure, and the number of terms
-    follows from a bound that holds for every state. It is the default for smooth drives on three
-    or more levels, and for those not known to be Hermitian. Its order is that of the fit: 11 in
-    double precision and 7 in single. It keeps about 60 states (30 in single precision).
+    A term costs one action of each operator in its own structure. The number of terms follows
+    from a bound that holds for every state, or without gain from the state at hand. It is the
+    default for smooth drives, except on a Hermitian qubit. Its order is that of the fit: 11 in
+    double precision and 7 in single, or 7 and 5 for a master equation of 12 levels or more.
     """
 
     order = 11
 
-    def _time_scales_in_a_step(self, goal: Goal) -> Array | float:
-        widest = 0.5 / float(np.diff(chebyshev.nodes(_degree())).max())
+    def _time_scales_in_a_step(self, generator: Generator, goal: Goal) -> Array | float:
+        widest = 0.5 / float(np.diff(chebyshev.nodes(fit_degree(generator))).max())
         if not goal.derivatives:
             return widest
         # A signal of zero amplitude shows no misfit, but its derivative needs the same fit.
-        power = _degree() + 1
+        power = fit_degree(generator) + 1
         return jnp.minimum(widest, 4 * rough_power(goal.tol * math.factorial(power) / 4, 1 / power))
 
     def _longest_step(self, generator: Generator, t: Array, left: Array, goal: Goal) -> Array:
@@ -68,45 +76,47 @@ class Taylor(Method):
 
     def _assess(self, generator: Generator, interval: Interval, goal: Goal) -> Assessment:
         t, _, h = interval
-        nodes = chebyshev.nodes(_degree())
+        nodes, length = chebyshev.nodes(fit_degree(generator)), lax.stop_gradient(jnp.abs(h))
         samples = [computed_once(d.sample(interval, nodes)) for d in generator.varying]
-        length, tail = (
-            lax.stop_gradient(jnp.abs(h)),
-            self._tail(jnp.abs(lax.stop_gradient(h)), goal),
-        )
+        tail = self._tail(generator, length, goal)
         # Quadrature takes a derivative from the series as it is.
         by_quadrature = goal.pulled and bool(generator.varying)
+        derivatives = goal.derivatives - by_quadrature
 
-        def series(samples: list[Array]) -> tuple[Expansion, Array, Array, list[Any]]:
+        def expand(samples: list[Array]) -> tuple[Series, Array, list[Any]]:
             fits = list(zip(map(chebyshev.fit, samples), generator.varying, strict=True))
             expansion = Expansion(
                 tuple((h * d.level(t), d.kernel) for d in generator.steady),
                 tuple((h[None] * fit.monomials, d.kernel) for fit, d in fits),
             )
             fits = lax.stop_gradient(fits)
-            constant = (
-                np.eye(expansion.degree + 1, 1, dtype=h.dtype) * generator.steady_rate(t)[None]
-            )
+            first = np.eye(expansion.degree + 1, 1, dtype=h.dtype)
             parts = (jnp.abs(fit.monomials) * d.bound[None] for fit, d in fits)
-            sizes = length[None] * sum(parts, constant)
-            terms = terms_needed(sizes, tail, goal.tol, goal.derivatives - by_quadrature)
-            return expansion, terms, sizes, fits
+            sizes = length[None] * sum(parts, first * generator.steady_rate(t)[None])
+            series = Series(expansion, terms_needed(sizes, tail, goal.tol, derivatives))
+            if self._watches_state(generator) and not derivatives:
+                series = series._replace(sizes=sizes, tail=tail)
+            return series, sizes, fits
 
-        expansion, terms, sizes, fits = series(samples)
-        mirrored = None
+        def capped(series: Series) -> Series:
+            return series._replace(terms=jnp.minimum(series.terms, most_terms(generator)))
+
+        series, sizes, fits = expand(samples)
+        enough, transposed = series.terms <= most_terms(generator), None
         if by_quadrature and not generator.hermitian:
-            mirrored, more, *_ = series([values[::-1] for values in samples])
-            terms = jnp.maximum(terms, more)
-        pulled = quadrature.sampled(generator, interval) if by_quadrature else expansion
+            mirrored = expand([values[::-1] for values in samples])[0]
+            enough &= mirrored.terms <= most_terms(generator)
+            transposed = capped(mirrored._replace(expansion=mirrored.expansion.transposed()))
+        pulled = quadrature.sampled(generator, interval) if by_quadrature else series.expansion
 
         rate, rounding = generator.rate_and_rounding(interval, [fit[2:] for fit, _ in fits])
         j = np.arange(len(sizes))
         size, slope = planes.small_product(np.stack([1 / (j + 1), j >= 0]), sizes)
-        aim, enough = reach(rate, goal), terms <= most_terms()
+        aim = reach(rate, goal)
         # `size` grows locally as the power slope/size of the step.
         limit = jnp.where(size > 0, length * rough_power(aim / size, size / slope), np.inf)
         return Assessment(
-            plan=Plan(expansion, jnp.minimum(terms, most_terms()), size, pulled, mirrored),
+            plan=Plan(capped(series), size, pulled, transposed),
             error=length * sum((fit.misfit * d.bound for fit, d in fits), jnp.zeros_like(t)),
             rounding=rounding + 0.4 * roundoff() * jnp.exp(jnp.minimum(size, 2 * aim)),
             trusted=enough & (size <= _LENIENCE * aim),
@@ -115,47 +125,55 @@ class Taylor(Method):
             strain=_probe_strain(generator, interval, goal) if goal.derivatives else 0.0,
         )
 
-    def _tail(self, length: Array, goal: Goal) -> Array:
+    def _watches_state(self, generator: Generator) -> bool:
+        """Whether the series ends as soon as the state at hand allows."""
+        # In unitary motion the bound is about as good.
+        return generator.contracting and not generator.hermitian
+
+    def _tail(self, generator: Generator, length: Array, goal: Goal) -> Array:
         """The error that cutting the series off may leave."""
         return jnp.maximum(0.1 * goal.per_time * length, roundoff() / 4)
 
     def _advance(self, plan: Any, state: Any, scratch: Any, accepted: Array) -> tuple[Any, Any]:
-        terms = jnp.where(accepted, plan.terms, 0)
-        state, history = sum_series(plan.expansion, terms, state, scratch.history)
-        return state, scratch._replace(history=history)
+        return sum_series(plan.series.where(accepted), state, scratch)[:2]
 
     def _undo(
-        self, plan: Plan, y: Array, cotangent: Array, scratch: Scratch, accepted: Array
-    ) -> tuple[Array, Array, Expansion, Scratch]:
+        self, plan: Plan, y: Array, cotangent: Array, history: Array, accepted: Array
+    ) -> tuple[Array, Array, Expansion, Array]:
         """A unitary step back: the earlier state, its cotangent, and that of `plan.pulled`."""
-        terms, both = jnp.where(accepted, plan.terms, 0), jnp.concatenate([y, cotangent], axis=2)
-        inside, both, history = quadrature.along_step(plan.expansion, terms, both, scratch.history)
+        both = jnp.concatenate([y, cotangent], axis=2)
+        inside, both, history = quadrature.along_step(plan.series.where(accepted), both, history)
         states, cotangents = jnp.split(inside, 2, axis=3)
         # The step runs against time, so the integral over it has the other sign.
         pulled = quadrature.by_samples(plan.pulled, states, -cotangents, accepted)
         y, cotangent = jnp.split(both, 2, axis=2)
-        return y, cotangent, pulled, Scratch(history)
+        return y, cotangent, pulled, history
 
     def _replay(
-        self, plan: Plan, before: Array, cotangent: Array, scratch: Scratch, accepted: Array
-    ) -> tuple[Array, Expansion, Scratch]:
-        """The cotangents of the state `before` a step and of `plan.pulled`, from that after it."""
-        assert plan.mirrored is not None
-        terms = jnp.where(accepted, plan.terms, 0)
-        states, _, history = quadrature.along_step(plan.expansion, terms, before, scratch.history)
-        back = plan.mirrored.transposed()
-        cotangents, cotangent, history = quadrature.along_step(back, terms, cotangent, history)
-        pulled = quadrature.by_samples(plan.pulled, states, cotangents[::-1], accepted)
-        return cotangent, pulled, Scratch(history)
+        self, plan: Plan, before: Array, cotangent: Array, histories: Any, accepted: Array
+    ) -> tuple[Array, Expansion, Any]:
+        """The cotangents of the state `before` a step and of `plan.pulled`, from that after it.
 
-    def _scratch(self, generator: Generator, state: Any, *, taped: bool = False) -> Scratch:
-        if generator.varying:
-            return Scratch(new_history(state, _degree()))
-        return Scratch(new_history(state, 0) if taped else None)
+        It takes two taped histories, since using one twice makes XLA copy it.
+        """
+        assert plan.transposed is not None
+        ahead, back = plan.series.where(accepted), plan.transposed.where(accepted)
+        states, _, first = quadrature.along_step(ahead, before, histories[0])
+        cotangents, cotangent, second = quadrature.along_step(back, cotangent, histories[1])
+        pulled = quadrature.by_samples(plan.pulled, states, cotangents[::-1], accepted)
+        return cotangent, pulled, (first, second)
+
+    def _scratch(self, generator: Generator, state: Any, *, taped: bool = False) -> Array | None:
+        if not generator.varying:
+            return new_history(state, 0, most_terms(generator)) if taped else None
+        whole = taped or generator.numbers < _LARGE_STATE
+        return new_history(state, fit_degree(generator), most_terms(generator) if whole else 0)
 
     def _working_numbers(self, generator: Generator) -> int:
-        states = 8 + (_degree() + most_terms() if generator.varying else 0)
-        return states * 2 * generator.size * generator.columns
+        kept = fit_degree(generator) + (
+            0 if generator.numbers >= _LARGE_STATE else most_terms(generator)
+        )
+        return (8 + (kept if generator.varying else 0)) * generator.numbers
 
 
 def _probe_strain(generator: Generator, interval: Interval, goal: Goal) -> Array:
@@ -163,7 +181,7 @@ def _probe_strain(generator: Generator, interval: Interval, goal: Goal) -> Array
     generator, interval = lax.stop_gradient((generator, interval))
     length = jnp.abs(interval.h)
     # Probes are not kept off the edges, so the nodes are.
-    nodes = 0.001 + 0.998 * chebyshev.nodes(_degree())
+    nodes = 0.001 + 0.998 * chebyshev.nodes(fit_degree(generator))
     # The second part lets a short step cross a kink, which no polynomial fits.
     allowed = (goal.tol + 64 * roundoff()) * (10 * length + 1e-2 * generator.span)
     strains = [jnp.zeros_like(length)]

@@ -50,8 +50,10 @@ class Local(Kernel):
         before, after = y.shape[:axis], y.shape[axis + 1 : -1]
         result = Split(y)
         for left, factor in self.placed.items():
-            unfolded = planes.collapse(result).reshape(*before, *self._axes(left), *after, -1)
-            acted = factor.act(unfolded, axis + 1)
+            shape = (*before, *self._axes(left), *after, -1)
+            acted = factor.act_on_parts(
+                result.map(operator.methodcaller("reshape", shape)), axis + 1
+            )
             result = acted.map(lambda part: part.reshape(*y.shape[:-1], -1))
         return result
 
@@ -163,7 +165,7 @@ class Product(Kernel):
     right: Kernel
 
     def act(self, y: Array, axis: int = 0) -> Split:
-        return self.left.act(planes.collapse(self.right.act(y, axis)), axis)
+        return self.left.act_on_parts(self.right.act(y, axis), axis)
 
     def dag(self) -> "Product":
         return Product(self.size, self.right.dag(), self.left.dag())

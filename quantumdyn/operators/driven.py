@@ -84,7 +84,7 @@ class TimeOperator(eqx.Module):
 
     def __mul__(self, other: Any) -> "TimeOperator":
         if isinstance(other, Signal):
-            return TimeOperator(tuple(Term(_times(s, other), a) for s, a in self._terms))
+            return TimeOperator(tuple(Term(signal_product(s, other), a) for s, a in self._terms))
         return self._map(lambda a: a * other)
 
     __rmul__ = __mul__
@@ -101,7 +101,7 @@ class TimeOperator(eqx.Module):
         return as_time_operator(other, "the other operand") @ self
 
 
-def _times(a: Signal | None, b: Signal | None) -> Signal | None:
+def signal_product(a: Signal | None, b: Signal | None) -> Signal | None:
     if a is None or b is None:
         return b if a is None else a
     return a * b
@@ -119,7 +119,9 @@ def summed(terms: list[Term]) -> TimeOperator:
 def bilinear(
     f: Callable[[Operator, Operator], Operator], left: TimeOperator, right: TimeOperator
 ) -> TimeOperator:
-    return summed([Term(_times(s, r), f(a, b)) for s, a in left._terms for r, b in right._terms])
+    return summed(
+        [Term(signal_product(s, r), f(a, b)) for s, a in left._terms for r, b in right._terms]
+    )
 
 
 def as_time_operator(x: Any, name: str) -> TimeOperator:

@@ -14,6 +14,7 @@ from .kernel import Entries, Kernel, bound_from_sums, joined, scatter
 
 # Sizes for which a few matrix products buy a much tighter bound than sums of magnitudes give.
 _TIGHTLY_BOUNDED = range(5, 513)
+_GATHERED_AT_ONCE = 1 << 18
 
 
 def _shifted(values: Numbers, by: int) -> Numbers:
@@ -129,6 +130,15 @@ class Pattern(Fingerprint):
         self.rows, self.columns = rows.astype(np.int32), columns.astype(np.int32)
         super().__init__(value_key((self.rows, self.columns)))
 
+    def by_row(self, size: int) -> tuple[np.ndarray, np.ndarray]:
+        """`(width, size)` numbers and columns of each row's elements. Gaps are numbered last."""
+        order = np.argsort(self.rows, kind="stable")
+        rows = self.rows[order]
+        place = np.arange(len(rows)) - np.searchsorted(rows, rows)
+        slots = np.full((place.max(initial=0) + 1, size), len(rows), np.int32)
+        slots[place, rows] = order
+        return slots, np.append(self.columns, np.int32(0))[slots]
+
     def __repr__(self) -> str:
         return f"Pattern({len(self.rows)} elements)"
 
@@ -154,7 +164,7 @@ class Sparse(Kernel):
 
     def dag(self) -> "Sparse":
         rows, columns, values = self.entries()
-        return Sparse.of(self.size, Entries(columns, rows, values.conj()))
+        return self.of(self.size, Entries(columns, rows, values.conj()))
 
     def entries(self) -> Entries:
         return Entries(self.pattern.rows, self.pattern.columns, self.values)
@@ -169,8 +179,28 @@ class Sparse(Kernel):
         if not from_diagonal.any():
             return None, self
         on, off = (self.entries().select(which) for which in (from_diagonal, ~from_diagonal))
-        return scatter((self.size,), on.rows, on.values), Sparse.of(self.size, off)
+        return scatter((self.size,), on.rows, on.values), self.of(self.size, off)
 
     @property
     def width(self) -> int:
         return -(-len(self.pattern.rows) // self.size)
+
+
+class Rows(Sparse):
+    """A sparse matrix with few elements in each row, which acts by gathering whole rows."""
+
+    def act(self, y: Array, axis: int = 0) -> Split:
+        slots, columns = self.pattern.by_row(self.size)
+
+        def one(part: Array) -> Array:
+            values = jnp.pad(part, ((0, 1), (0, 0)))[slots]
+
+            def add(total: Array, place: tuple[Array, Array]) -> tuple[Array, None]:
+                sources = jnp.take(y, place[1], axis, mode="clip")
+                return total + planes.along(place[0], y, axis) * sources, None
+
+            # XLA stores what it gathers, so a large state takes one place in the rows at a time.
+            zero = jnp.zeros((*y.shape[:-1], max(y.shape[-1], part.shape[-1])), y.dtype)
+            return lax.scan(add, zero, (values, columns), unroll=y.size < _GATHERED_AT_ONCE)[0]
+
+        return self.values.map(one)

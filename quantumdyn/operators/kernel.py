@@ -10,7 +10,7 @@ from jax import Array
 
 from .._arrays import Numbers, namespace
 from .._precision import real_dtype
-from ..linalg.split import Split, concatenate
+from ..linalg.split import Split, concatenate, minus, total
 
 
 class Entries(NamedTuple):
@@ -55,6 +55,14 @@ class Kernel(eqx.Module):
     def act(self, y: Array, axis: int = 0) -> Split:
         """The real and the imaginary part of the matrix, each applied to `axis` of planes."""
         raise NotImplementedError
+
+    def act_on_parts(self, y: Split, axis: int = 0) -> Split:
+        """`act` on `y.re + i y.im`."""
+        parts = [] if y.re is None else [self.act(y.re, axis)]
+        if y.im is not None:
+            acted = self.act(y.im, axis)
+            parts.append(Split(minus(None, acted.im), acted.re))
+        return total(parts)
 
     def dag(self) -> "Kernel":
         raise NotImplementedError

@@ -3,9 +3,12 @@
 import itertools
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import Array, lax
 
 from .._arrays import Numbers, namespace
+from .._precision import real_dtype
 from ..linalg.split import Split
 from .composite import Local, Product, Scaled, Sum
 from .explicit import Banded, Dense, Sparse
@@ -54,6 +57,20 @@ def from_entries(size: int, entries: Entries) -> Kernel:
         return Dense(size, tidy(entries.dense(size)))
     values = tidy(scatter(positions.shape, slot, entries.values))
     return Sparse.of(size, Entries(*np.divmod(positions, size), values))
+
+
+def merged(size: int, entries: Entries) -> Entries:
+    """With each position once, in order."""
+    positions, slot = np.unique(
+        entries.rows.astype(np.int64) * size + entries.columns, return_inverse=True
+    )
+    return Entries(
+        *np.divmod(positions, size), _tidy(scatter(positions.shape, slot, entries.values))
+    )
+
+
+def _tidy(values: Split) -> Split:
+    return values.pruned() if namespace(values) is np else values
 
 
 def _multiplied_out(kernel: Kernel) -> Kernel:
@@ -158,3 +175,18 @@ def kron(kernels: list[Kernel]) -> Kernel:
     for factor in factors:
         result = scale(factor, result)
     return result
+
+
+def centred(kernel: Kernel) -> tuple[Kernel, Array]:
+    """The kernel less a real multiple of the identity that makes it small, and that multiple."""
+    diagonal, rest = kernel.split_diagonal()
+    shift = jnp.zeros((), real_dtype())
+    if diagonal is None:
+        return kernel if rest is None else rest, shift
+    if diagonal.re is not None:
+        # Any shift is exact once its phase is put back, so it needs no derivative.
+        shift = lax.stop_gradient(diagonal.re.max() / 2 + diagonal.re.min() / 2)
+        diagonal = Split(diagonal.re - shift, diagonal.im)
+    merged = Banded.of({0: diagonal})
+    # Kept as a sum, whose bound is the sum of the two bounds.
+    return merged if rest is None else Sum(kernel.size, (merged, rest)), shift

@@ -28,7 +28,7 @@ def _unit(y: Array) -> Array:
 
 
 def _fresh_error(y: Array) -> Array:
-    return _unit(scrambled(2 * len(y)).reshape(-1, 2, 1, 1))
+    return _unit(scrambled(y.shape[0] * y.shape[1]).reshape(*y.shape[:2], 1, 1))
 
 
 def start(initial: Array) -> tuple[Array, Amplified]:

@@ -62,7 +62,7 @@ def evolve(problem: Problem, lanes: int, mode: Mode) -> tuple[Values, Report]:
     method, generator = problem.method, problem.generator
     initial = start = initial_planes(problem, lanes)
     amplified = None
-    if not generator.hermitian and not mode.derivatives:
+    if not generator.contracting and not mode.derivatives:
         start, amplified = gain.start(initial)
 
     def read(state: Any) -> Array:

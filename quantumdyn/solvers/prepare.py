@@ -1,8 +1,8 @@
 """From operators, signals and times to a `Problem`. All of it is ordinary, differentiable JAX."""
 
 import functools
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,77 +17,96 @@ from ..linalg.su2 import Components
 from ..methods import Exponential, Magnus6, Method, Taylor
 from ..methods.generator import Drive, Generator
 from ..operators import structure
-from ..operators.composite import Sum
-from ..operators.driven import Term, TimeOperator
-from ..operators.explicit import Banded
+from ..operators.driven import TimeOperator
 from ..operators.kernel import Kernel
-from ..operators.symmetry import acts_hermitian
+from ..operators.superoperator import fastest_form
 from ..signals import Signal
 from ..signals.base import Table
+from .arguments import Options, worst_failed
 from .problem import Observable, Problem, Segment
 
 
-def choose_method(H: TimeOperator) -> Method:
-    if all(signal is None or signal._is_steady for signal, _ in H._terms):
+class Force(NamedTuple):
+    """A term of H: Re(signal) · `kernel` + Im(signal) · `turned`."""
+
+    signal: Signal | None
+    kernel: Kernel
+    turned: Kernel | None = None
+    is_rate: bool = False
+
+
+class Equation(NamedTuple):
+    """y' = -i(Σ forces)y. The flags are those of `Generator`."""
+
+    forces: list[Force]
+    status: Array  # what is wrong with the inputs, if anything
+    shift: Array
+    hermitian: bool
+    contracting: bool
+    real: bool = False
+
+
+def choose_method(signals: Iterable[Signal | None], *, qubit: bool = False) -> Method:
+    if all(signal is None or signal._is_steady for signal in signals):
         return Exponential()
-    return Magnus6() if _is_qubit(H) else Taylor()
+    return Magnus6() if qubit else Taylor()
 
 
-def _is_qubit(H: TimeOperator) -> bool:
-    return H.hermitian and H.shape == (2, 2)
+def schrodinger_equation(H: TimeOperator, status: Array) -> Equation:
+    forces, shift = [], jnp.zeros((), real_dtype())
+    for signal, operator in H._terms:
+        kernel, turned = operator._kernel, None
+        if signal is None:
+            kernel, shift = structure.centred(kernel)
+        elif not signal._is_real:
+            turned = structure.scale(Split(None, np.ones(())), kernel)
+        forces.append(Force(signal, kernel, turned))
+    return Equation(forces, status, shift, H.hermitian, H.hermitian)
 
 
 def prepare(
-    H: TimeOperator,
-    initial: Array,
-    times: Array,
-    observed: Sequence[Term],
-    method: Method,
-    tol: Array,
-    max_steps: Array,
-    save_states: bool,
+    equation: Equation, initial: Array, observables: Sequence[Observable], options: Options
 ) -> Problem:
-    driven = [term for term in H._terms if term.signal is not None]
-    segments, signals = _cut_time(times, [s for s, _ in driven if s is not None])
+    times, driven = options.times, [f.signal for f in equation.forces if f.signal is not None]
+    segments, signals = _cut_time(times, driven)
+    qubit, restricted = equation.hermitian and len(initial) == 2, iter(signals)
 
-    drives, shift = [], jnp.zeros((), real_dtype())
-    for signal, operator in H._terms:
-        if signal is None:
-            kernel, shift = _without_mean_energy(operator._kernel)
-            drives.append(_drive(None, kernel, _is_qubit(H)))
-    for signal, (_, operator) in zip(signals, driven, strict=True):
-        drives.append(_drive(signal.real, operator._kernel, _is_qubit(H)))
-        if not signal._is_real:
-            turned = structure.scale(Split(None, np.ones(())), operator._kernel)
-            drives.append(_drive(signal.imag, turned, False))
+    drives = []
+    for signal, kernel, turned, is_rate in equation.forces:
+        signal = None if signal is None else next(restricted)
+        drives.append(_drive(signal and signal.real, kernel, qubit, is_rate))
+        if signal is not None and turned is not None:
+            drives.append(_drive(signal.imag, turned, False, False))
     steady = [d.signal is None or d.signal._is_steady for d in drives]
     span = lax.stop_gradient(times[-1] - times[0])
     offsets = (s._clock_offset(span) for s in lax.stop_gradient(signals))
     generator = Generator(
         steady=tuple(d for d, flag in zip(drives, steady, strict=True) if flag),
         varying=tuple(d for d, flag in zip(drives, steady, strict=True) if not flag),
-        shift=shift,
+        shift=equation.shift,
         span=span,
         clock_offset=functools.reduce(jnp.maximum, offsets, jnp.zeros_like(span)),
-        columns=initial.shape[2],
-        hermitian=H.hermitian,
+        shape=(initial.shape[0], initial.shape[1], initial.shape[2]),
+        hermitian=equation.hermitian,
+        contracting=equation.contracting,
+        real=equation.real,
     )
-    method._check(generator)
-    rounded_edges = any(e.rounded for s, _ in driven if s for e in s._edge_sets())
+    options.method._check(generator)
+    rounded_edges = any(e.rounded for s in driven for e in s._edge_sets())
     return Problem(
         generator=generator,
-        method=method,
+        method=options.method,
         segments=Table(segments),
         first_time=lax.stop_gradient(times[0]),
         initial=initial,
-        observables=tuple(Observable(a._kernel, a.hermitian) for _, a in observed),
-        tol=lax.stop_gradient(tol),
-        max_steps=max_steps,
-        input_status=_input_status([*H._terms, *observed], initial, times, (tol, method)),
+        observables=tuple(observables),
+        tol=lax.stop_gradient(options.tol),
+        max_steps=options.max_steps.astype(np.int32),
+        input_status=jnp.maximum(equation.status, _setup_status(initial, options)),
         input_error=_input_error(*lax.stop_gradient((generator, segments)), rounded_edges),
         time_count=len(times),
         segment_count=len(segments.start),
-        save_states=save_states,
+        save_states=options.save_states,
     )
 
 
@@ -120,27 +139,10 @@ def _cut_time(times: Array, signals: list[Signal]) -> tuple[Segment, list[Signal
     return segments, [signal._restrict(pieces) for signal in signals]
 
 
-def _with_merged_diagonal(diagonal: Split | None, rest: Kernel | None) -> Kernel:
-    """Kept as a sum, whose bound is the sum of the two bounds."""
-    parts = [] if diagonal is None else [Banded.of({0: diagonal})]
-    kernels: list[Kernel] = [*parts, *([] if rest is None else [rest])]
-    return kernels[0] if len(kernels) == 1 else Sum(kernels[0].size, tuple(kernels))
-
-
-def _without_mean_energy(kernel: Kernel) -> tuple[Kernel, Array]:
-    diagonal, rest = kernel.split_diagonal()
-    shift = jnp.zeros((), real_dtype())
-    if diagonal is not None and diagonal.re is not None:
-        # Any shift is exact once its phase is put back, so it needs no derivative.
-        shift = lax.stop_gradient(diagonal.re.max() / 2 + diagonal.re.min() / 2)
-        diagonal = Split(diagonal.re - shift, diagonal.im)
-    return _with_merged_diagonal(diagonal, rest), shift
-
-
-def _drive(signal: Signal | None, kernel: Kernel, qubit: bool) -> Drive:
+def _drive(signal: Signal | None, kernel: Kernel, qubit: bool, is_rate: bool) -> Drive:
     frozen = lax.stop_gradient(kernel)
     if not qubit:
-        return Drive(signal, kernel, frozen.bound())
+        return Drive(signal, fastest_form(kernel), frozen.bound(), None, is_rate)
     pauli = _pauli(frozen, traceless=signal is None)
     parts = [jnp.asarray(c) for c in pauli[:3] if c is not None]
     bound = functools.reduce(jnp.hypot, parts, jnp.zeros((), real_dtype()))
@@ -159,22 +161,17 @@ def _pauli(kernel: Kernel, traceless: bool) -> Components:
     return x, y, z, mean
 
 
-def _input_status(terms: list[Term], initial: Array, times: Array, options: Any) -> Array:
-    terms, initial, times, options = lax.stop_gradient((terms, initial, times, options))
-    signals, operators = [s for s, _ in terms if s is not None], [a for _, a in terms]
-    positive = all_true(x > 0 for x in jax.tree.leaves(options))
-    checks = {
-        Status.NOT_HERMITIAN: all_true(acts_hermitian(a._kernel) for a in operators if a._asserted),
-        Status.BAD_SIGNAL: all_finite(signals) & all_true(s._is_valid() for s in signals),
-        Status.BAD_OPERATOR: all_finite(operators),
-        Status.BAD_STATE: all_finite(initial),
-        Status.BAD_TIMES: all_finite(times) & (jnp.diff(times) >= 0).all(),
-        Status.BAD_OPTION: all_finite(options) & positive,
-    }
-    status = jnp.int32(0)
-    for code, passed in checks.items():
-        status = jnp.where(passed, status, np.int32(code))
-    return status
+def _setup_status(initial: Array, options: Options) -> Array:
+    initial, options = lax.stop_gradient((initial, options))
+    times, numbers = options.times, (options.tol, options.method)
+    positive = all_true(x > 0 for x in jax.tree.leaves(numbers))
+    return worst_failed(
+        {
+            Status.BAD_STATE: all_finite(initial),
+            Status.BAD_TIMES: all_finite(times) & (jnp.diff(times) >= 0).all(),
+            Status.BAD_OPTION: all_finite(numbers) & positive,
+        }
+    )
 
 
 def _input_error(generator: Generator, segments: Segment, rounded_edges: bool) -> Array:

@@ -31,6 +31,10 @@ class Observable(eqx.Module):
     kernel: Kernel
     real: bool = eqx.field(static=True)
 
+    def measure(self, y: Array) -> Array:
+        """`(k, lanes)` values if they are `real`, else `(2, k, lanes)`."""
+        return planes.inner(y, planes.collapse(self.kernel.act(y)), real=self.real)
+
 
 class Values(NamedTuple):
     """The differentiable outputs, with time first and lanes last."""
@@ -83,9 +87,7 @@ class Problem(eqx.Module):
         return [_is_table(node) for node in nodes for _ in jax.tree.leaves(node)]
 
     def measure(self, y: Array) -> tuple[Array, ...]:
-        return tuple(
-            planes.inner(y, planes.collapse(o.kernel.act(y)), real=o.real) for o in self.observables
-        )
+        return tuple(observable.measure(y) for observable in self.observables)
 
     def output_types(self, lanes: int) -> tuple[Values, Report]:
         def array(*shape: int, dtype: Any = self.initial.dtype) -> Any:
@@ -95,7 +97,10 @@ class Problem(eqx.Module):
         values = Values(
             array(*state),
             array(self.time_count, *state) if self.save_states else None,
-            tuple(array(self.time_count, *state[2 if o.real else 1 :]) for o in self.observables),
+            tuple(
+                array(self.time_count, *(() if o.real else (2,)), state[2])
+                for o in self.observables
+            ),
         )
         return values, Report(array(), count, count, count)
 

@@ -21,8 +21,9 @@ from .loop import Progress, evolve, initial_planes, take_step, unfinished
 from .problem import Problem, replace
 from .stepping import Cursor, Mode, Step, enter, new_cursor, plan_step
 
-# Up to this many numbers in a state, 71 checkpoints are kept instead of 31, for fewer passes.
-_SMALL_STATE = 1 << 16
+# The bits in a digit of the checkpoints, by the most numbers in a state: 187 or 71 are kept, for
+# fewer passes than with 31.
+_DIGIT_BITS = {1 << 12: 5, 1 << 16: 3}
 
 
 class Retreat(NamedTuple):
@@ -111,9 +112,8 @@ class Unturn(Undo):
             def turned(leaves: list[Array]) -> tuple[Any, Cursor]:
                 local = segment.rebuild(leaves)
                 step = plan_step(local, cursor, self.mode)
-                return local.method._advance(step.plan, rotation, None, step.accepted)[
-                    0
-                ], step.cursor
+                after, _ = local.method._advance(step.plan, rotation, None, step.accepted)
+                return after, step.cursor
 
             rotation, pull, cursor = jax.vjp(turned, leaves, has_aux=True)
             change = pull((*su2.compose(rotation, torque)[:4], torque[4]))
@@ -163,8 +163,9 @@ class Replay:
 
     def __init__(self, problem: Problem, lanes: int, mode: Mode) -> None:
         self.problem, self.lanes, self.mode = problem, lanes, mode
-        small = problem.initial[..., 0].size * lanes <= _SMALL_STATE
-        self.checkpoints = Checkpoints(self._iterate, 3 if small else 1)
+        numbers = problem.generator.numbers * lanes
+        bits = next((bits for most, bits in _DIGIT_BITS.items() if numbers <= most), 1)
+        self.checkpoints = Checkpoints(self._iterate, bits)
 
     def _skip_finished(self, index: Array, cursor: Cursor) -> tuple[Array, Cursor]:
         last = self.problem.segment_count - 1
@@ -198,15 +199,19 @@ class Replay:
             lambda carry: unfinished(carry[2][1]), forward, start
         )
         self.final_status = cursor.status
-        return y, scratch, (i, store)
+        return (
+            y,
+            (scratch, jnp.zeros_like(scratch) if problem.generator.varying else None),
+            (i, store),
+        )
 
     def cross(self, index: Array, segment: Stretch, retreat: Retreat) -> Retreat:
         def back(_: Array, retreat: Retreat) -> Retreat:
-            _, cotangent, gradient, scratch, (i, store) = retreat
+            _, cotangent, gradient, (scratch, spare), (i, store) = retreat
             (_, cursor, y), store, scratch = self.checkpoints.rewind(i - 1, store, scratch)
             step, method, collect = segment.pull_step(cursor, self.mode)
             cotangent, pulled, scratch = method._replay(
-                step.plan, y, cotangent, scratch, step.accepted
+                step.plan, y, cotangent, (scratch, spare), step.accepted
             )
             return Retreat(y, cotangent, collect(pulled, gradient), scratch, (i - 1, store))
 

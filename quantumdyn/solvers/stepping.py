@@ -80,12 +80,12 @@ def plan_step(local: Problem, cursor: Cursor, mode: Mode) -> Step:
 
     elapsed = origin - frozen.first_time
     ahead = (elapsed if mode.backward else frozen.generator.span - elapsed) - offset
-    share = _BUDGET if generator.hermitian else _BUDGET_WITH_GAIN
+    share = _BUDGET if generator.contracting else _BUDGET_WITH_GAIN
     budget = jnp.maximum(share * frozen.tol - cursor.error, 0)
     per_time = jnp.where(left > 0, budget / jnp.maximum(ahead, left), 0)
     goal = Goal(per_time, frozen.tol, mode.derivatives, mode.pulled)
 
-    resolved = frozen.generator.time_scale(t) * method._time_scales_in_a_step(goal)
+    resolved = frozen.generator.time_scale(t) * method._time_scales_in_a_step(generator, goal)
     if method._fixed_step is None:
         longest = method._longest_step(frozen.generator, t, left, goal)
         wanted = jnp.minimum(jnp.minimum(cursor.proposal, resolved), longest)
@@ -131,6 +131,8 @@ def plan_step(local: Problem, cursor: Cursor, mode: Mode) -> Step:
     spare_steps = frozen.max_steps + local.segment_count - cursor.steps - cursor.rejected
     too_many = (spare_steps <= 0) | (0.5 * left > longest * spare_steps.astype(left.dtype))
     status = jnp.where(finite, jnp.where(too_many, Status.STEP_LIMIT, 0), Status.NOT_FINITE)
+    negative = frozen.generator.has_negative_rate(lax.stop_gradient(interval), frozen.tol)
+    status = jnp.where(accepted & negative, Status.BAD_RATE, status)
     status = jnp.where(active, status.astype(np.int32), cursor.status)
     error = jnp.where(accepted, error, 0)
     after = Cursor(

@@ -16,15 +16,16 @@ from .problem import Problem
 _QUBIT_LANES = 512
 _NUMBERS_IN_A_TILE = 2048
 _VECTOR = 8
+_FILLS_A_TILE = 1 << 14
 
 
 def tile_width(problem: Problem, lanes: int, plain: bool) -> int:
     """Lanes in a tile, for a `plain` solve or for a derivative."""
-    # A derivative carries a tangent or a cotangent beside the state.
-    state = int(np.prod(problem.initial.shape[:-1])) * (
-        1 if plain or not problem.generator.varying else 2
-    )
+    # A smooth drive's derivative keeps the history of a tangent or a cotangent too.
+    state = problem.generator.numbers * (2 if problem.generator.varying and not plain else 1)
     qubit = problem.generator.is_qubit
+    if state >= _FILLS_A_TILE:
+        return 1
     widest = _QUBIT_LANES if qubit else max(_NUMBERS_IN_A_TILE // state, 16)
     even = -(-lanes // -(-lanes // widest))
     return min(lanes, -(-even // _VECTOR) * _VECTOR)

@@ -1,0 +1,92 @@
+"""Sums of products A R B†, for a real matrix R and kernels A and B."""
+
+import functools
+import itertools
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from jax import Array, lax
+
+from ..linalg import planes
+from ..linalg.elementary import transposed_apart
+from ..linalg.split import Split
+from .explicit import Banded, Sparse
+from .kernel import Kernel
+
+_LARGEST_STENCIL = 64
+
+
+def sandwiched(
+    terms: Sequence[tuple[Split, Kernel | None, Kernel | None]], square: Array, axis: int
+) -> tuple[Split, Split]:
+    """P and Q with P + Qᵀ = Σ weight · A R B†. A missing kernel is the identity.
+
+    The rows of R, `square`, lie along `axis`, and its columns along the next.
+    """
+    stencils = [term for term in terms if _is_stencil(term[1:])]
+    shifted = _Shifts(square, axis, [k for term in stencils for k in term[1:] if k is not None])
+    flipped = functools.cache(lambda: transposed_apart(square, axis))
+    direct = mirrored = Split(None)
+
+    for weight, a, b in terms:
+        if _is_stencil((a, b)):
+            direct += shifted.between(weight, a, b)
+            continue
+        if isinstance(b, Sparse):
+            # Gathering columns is slow, so they are turned into rows.
+            product = b.act(flipped(), axis).conj()
+            if a is None:
+                mirrored += weight.bilinear(product, planes.scale)
+                continue
+            product = a.act_on_parts(product.map(lambda x: transposed_apart(x, axis)), axis)
+        else:
+            product = Split(square) if b is None else b.act(square, axis + 1).conj()
+            product = product if a is None else a.act_on_parts(product, axis)
+        direct += weight.bilinear(product, planes.scale)
+    return direct, mirrored
+
+
+def _is_stencil(sides: Sequence[Kernel | None]) -> bool:
+    kernels = [kernel for kernel in sides if kernel is not None]
+    banded = all(isinstance(kernel, Banded) for kernel in kernels)
+    return banded and math.prod(kernel.width for kernel in kernels) <= _LARGEST_STENCIL
+
+
+class _Shifts:
+    """Shifted views of a matrix, from one copy with a border of zeros."""
+
+    def __init__(self, square: Array, axis: int, kernels: Sequence[Any]) -> None:
+        self.square, self.axis = square, axis
+        offsets = [0, *(offset for kernel in kernels for offset in kernel.offsets)]
+        self.before = -min(offsets)
+        widths = [(0, 0, 0)] * square.ndim
+        widths[axis : axis + 2] = [(self.before, max(offsets), 0)] * 2
+        self.padded = lax.pad(square, np.zeros((), square.dtype), widths)
+
+    def _view(self, *offsets: int) -> Array:
+        if not any(offsets):
+            return self.square
+        view, size = self.padded, self.square.shape[self.axis]
+        for axis, offset in enumerate(offsets, self.axis):
+            start = self.before + offset
+            view = lax.slice_in_dim(view, start, start + size, axis=axis)
+        return view
+
+    def _bands(self, kernel: Any, axis: int) -> list[tuple[int, Split | None]]:
+        if kernel is None:
+            return [(0, None)]
+        spread = functools.partial(planes.along, y=self.square, axis=axis)
+        return [(offset, diagonal.map(spread)) for offset, diagonal in kernel.bands.items()]
+
+    def between(self, weight: Split, left: Kernel | None, right: Kernel | None) -> Split:
+        total = Split(None)
+        weight = weight.map(lambda w: lax.expand_dims(w, range(self.square.ndim - 1)))
+        for (p, a), (q, b) in itertools.product(
+            self._bands(left, self.axis), self._bands(right, self.axis + 1)
+        ):
+            factors = [x for x in (a, b and b.conj()) if x is not None]
+            total += functools.reduce(operator.mul, factors, weight) * Split(self._view(p, q))
+        return total

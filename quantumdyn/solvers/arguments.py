@@ -1,0 +1,129 @@
+"""The arguments that solvers share, converted and checked."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from .._arrays import Numbers, all_finite, all_true, as_integer, as_numbers, is_traced
+from .._precision import complex_dtype, default_tol, real_dtype
+from ..errors import Status
+from ..linalg import planes
+from ..methods import Method
+from ..operators.constant import common_dims, is_number
+from ..operators.driven import Term, TimeOperator, as_time_operator
+from ..operators.symmetry import acts_hermitian
+from ..signals.base import product
+from ..signals.checks import positive, require_resolved
+from .problem import replace
+
+MAX_STEPS = 1_000_000
+
+
+class Options(eqx.Module):
+    times: Numbers
+    tol: Numbers
+    method: Any  # None until the solver has chosen
+    max_steps: Numbers
+    save_states: bool = eqx.field(static=True)
+
+    def or_method(self, default: Method) -> "Options":
+        return replace(self, method=default) if self.method is None else self
+
+    def saved_numbers(self, numbers: int) -> dict[str, int]:
+        """For `require_memory`, given the real numbers in one state."""
+        # The loop's own copy, and the complex one.
+        saved = 2 * numbers * len(self.times) * self.save_states
+        return {"the saved states. Use `save_states=False`, or fewer `times`": saved}
+
+
+def as_times(times: Any, name: str = "times") -> Numbers:
+    if is_number(times):
+        raise ValueError(f"`{name}` must list the initial time and the save times, got {times!r}")
+    times = as_numbers(times, name, real=True, ndim=1)
+    if len(times) == 0:
+        raise ValueError(f"`{name}` must hold at least the initial time, got none")
+    if not is_traced(times):
+        require_resolved(times, name)
+    return times
+
+
+def as_tol(tol: Any) -> Numbers:
+    return positive(default_tol() if tol is None else tol, "tol")
+
+
+def as_options(times: Any, tol: Any, method: Any, save_states: Any, max_steps: Any) -> Options:
+    times = as_times(times)
+    if method is not None and not isinstance(method, Method):
+        raise ValueError(f"`method` must be like `qd.methods.Magnus6()`, got {method!r}")
+    if not isinstance(save_states, bool | np.bool_):
+        raise ValueError(f"`save_states` must be True or False, got {save_states!r}")
+    if not is_traced(max_steps):
+        max_steps = np.int32(min(as_integer(max_steps, "max_steps", least=1), 2**29))
+    return Options(times, as_tol(tol), method, max_steps, bool(save_states))
+
+
+class Observables(eqx.Module):
+    names: tuple[Any, ...] = eqx.field(static=True, default=())
+    operators: tuple[TimeOperator, ...] = ()
+
+    @property
+    def terms(self) -> list[Term]:
+        return [term for observable in self.operators for term in observable._terms]
+
+    def combine(self, by_term: Sequence[Array], times: Array) -> dict[Any, Array]:
+        """`(times, k)` values by name, from what the loop measured for each of `terms`."""
+        measured, expect = iter(by_term), {}
+        for name, observable in zip(self.names, self.operators, strict=True):
+            parts = []
+            for signal, operator in observable._terms:
+                part = next(measured) if operator.hermitian else planes.to_complex(next(measured))
+                parts.append(part if signal is None else product(signal(times)[:, None], part))
+            dtype = real_dtype() if observable.hermitian else complex_dtype()
+            expect[name] = functools.reduce(jnp.add, [part.astype(dtype) for part in parts])
+        return expect
+
+
+def as_observables(given: Any, H: TimeOperator) -> Observables:
+    if given is None:
+        return Observables()
+    if not isinstance(given, Mapping):
+        raise ValueError(
+            f"`observables` must be a dict of names and operators, got {type(given).__name__}"
+        )
+    if len({type(name) for name in given}) > 1:
+        raise ValueError(f"the names in `observables` must be of one type, got {list(given)}")
+    operators = [as_like(a, f"observables[{name!r}]", H) for name, a in given.items()]
+    return Observables(tuple(given), tuple(operators))
+
+
+def as_like(x: Any, name: str, H: TimeOperator) -> TimeOperator:
+    """`x` as an operator with the dims of `H`."""
+    operator = as_time_operator(x, name)
+    common_dims(H, operator, f"`H` and `{name}`")
+    return operator
+
+
+def worst_failed(checks: dict[Status, Numbers]) -> Array:
+    """The largest status whose check did not pass, or zero."""
+    status = jnp.int32(0)
+    for code in sorted(checks):
+        status = jnp.where(checks[code], status, np.int32(code))
+    return status
+
+
+def terms_status(terms: Sequence[Term]) -> Array:
+    terms = lax.stop_gradient(terms)
+    signals, operators = [s for s, _ in terms if s is not None], [a for _, a in terms]
+    asserted = [a._kernel for a in operators if a._asserted]
+    return worst_failed(
+        {
+            Status.NOT_HERMITIAN: all_true(map(acts_hermitian, asserted)),
+            Status.BAD_SIGNAL: all_finite(signals) & all_true(s._is_valid() for s in signals),
+            Status.BAD_OPERATOR: all_finite(operators),
+        }
+    )

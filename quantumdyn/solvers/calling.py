@@ -1,0 +1,45 @@
+"""How a public solver calls its compiled part."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from .._arrays import fresh, is_traced
+from .._precision import complex_dtype, real_dtype
+from ..signals import Signal
+
+
+def compiled(f: Callable[..., Any]) -> Callable[..., Any]:
+    """`jax.jit(f)`, for arguments that are pytrees of arrays made in either precision."""
+
+    @functools.wraps(f)
+    def traced(*arguments: Any) -> Any:
+        return f(*jax.tree.map(_in_working_precision, arguments))
+
+    cached = jax.jit(traced)
+
+    @functools.wraps(f)
+    def call(*arguments: Any) -> Any:
+        nodes = jax.tree.leaves(arguments, is_leaf=lambda node: isinstance(node, Signal))
+        # A cached trace would skip the warning that a derivative of a user's function may need.
+        retraced = any(isinstance(s, Signal) and s._is_opaque and is_traced(s) for s in nodes)
+        return (traced if retraced else cached)(*fresh(arguments))
+
+    return call
+
+
+def run_compiled(f: Callable[..., Any], *arguments: Any) -> Any:
+    """`f`'s outcome, which in a plain call raises or warns as its status says."""
+    outcome = f(*arguments)
+    return outcome if is_traced(outcome) else outcome.check()
+
+
+def _in_working_precision(x: Array) -> Array:
+    """Undo single precision in a leaf that was made before a switch to double."""
+    if not jnp.issubdtype(x.dtype, jnp.inexact):
+        return jnp.asarray(x)
+    return jnp.asarray(x, complex_dtype() if jnp.iscomplexobj(x) else real_dtype())

@@ -1,0 +1,40 @@
+"""Propagators of closed and of open systems."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from ..methods import Method
+from ..operators.driven import as_time_operator
+from .arguments import MAX_STEPS, Observables, as_options
+from .calling import run_compiled
+from .dissipation import Model, as_jumps
+from .lindblad import require_room, solve_channel
+from .prepare import choose_method
+from .result import Result
+from .schrodinger import evolve_kets
+
+
+def propagator(
+    H: Any,
+    times: Any,
+    jumps: Sequence[Any] = (),
+    *,
+    rates: Any = None,
+    tol: Any = None,
+    method: Method | None = None,
+    save_states: bool = True,
+    max_steps: int = MAX_STEPS,
+) -> Result:
+    """The propagators from `times[0]`, in `result.states` and `result.final`.
+
+    Without `jumps` they are `(n, n)` and act on kets. With them they are `(n², n²)` and act on
+    the column-stacked density matrix, `rho.T.ravel()`. The options are those of `mesolve`, and
+    `tol` holds for each column.
+    """
+    H = as_time_operator(H, "H")
+    options = as_options(times, tol, method, save_states, max_steps)
+    if not (jumps := as_jumps(jumps, rates, H)):
+        return evolve_kets(H, None, Observables(), options)
+    require_room(H, options, matrices=H.shape[0] ** 2)
+    model = Model(H, jumps)
+    return run_compiled(solve_channel, model, options.or_method(choose_method(model.signals)))
