@@ -3,7 +3,6 @@
 import functools
 import itertools
 import math
-import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -87,6 +86,7 @@ class _Shifts:
         for (p, a), (q, b) in itertools.product(
             self._bands(left, self.axis), self._bands(right, self.axis + 1)
         ):
-            factors = [x for x in (a, b and b.conj()) if x is not None]
-            total += functools.reduce(operator.mul, factors, weight) * Split(self._view(p, q))
+            # In this order, lest XLA store the outer product of the two bands.
+            term = (weight if a is None else weight * a) * Split(self._view(p, q))
+            total += term if b is None else term * b.conj()
         return total

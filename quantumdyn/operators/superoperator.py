@@ -130,9 +130,16 @@ def for_matrices(kernel: Kernel) -> Kernel:
         return kernel
     if any(isinstance(getattr(term, "kernel", term), Dense) for term in terms_of(kernel)):
         return Dense(n, kernel.dense())
-    entries = merged(n, kernel.entries())
-    widest = max(np.bincount(where, minlength=1).max() for where in entries[:2])
-    bands = len(np.unique(entries.columns - entries.rows))
-    if bands <= min(1.5 * widest, 32):
+    entries = kernel.entries()
+    on_diagonal = entries.rows == entries.columns
+    if on_diagonal.all():
         return from_entries(n, entries)
-    return Rows.of(n, entries) if widest <= min(n / 8, 48) else Dense(n, entries.dense(n))
+    # Apart, since the rest is often real where the diagonal is not.
+    rest = merged(n, entries.select(~on_diagonal))
+    widest = max(np.bincount(where).max() for where in rest[:2])
+    if len(np.unique(rest.columns - rest.rows)) <= min(1.5 * widest, 31):
+        return from_entries(n, entries)
+    if widest > min(n / 8, 48):
+        return Dense(n, kernel.dense())
+    diagonal = [from_entries(n, entries.select(on_diagonal))] if on_diagonal.any() else []
+    return Sum(n, (*diagonal, Rows.of(n, rest))) if diagonal else Rows.of(n, rest)
