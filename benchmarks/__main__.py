@@ -8,7 +8,9 @@ from pathlib import Path
 
 from .compare import compare
 from .control import time_to_solution
+from .jumps import jump_trajectories
 from .measure import machine
+from .memory import eleven_spins
 from .roofline import roofline
 from .scaling import gradient_scaling, smooth_gradients, sweep_scaling
 from .workloads import WORKLOADS
@@ -17,6 +19,8 @@ BENCHMARKS = {name: partial(compare, name) for name in WORKLOADS} | {
     "sweep-scaling": sweep_scaling,
     "gradient-scaling": gradient_scaling,
     "gradient-smooth": smooth_gradients,
+    "jumps": jump_trajectories,
+    "spins-memory": eleven_spins,
     "control": time_to_solution,
     "roofline": roofline,
 }

@@ -25,7 +25,10 @@ from .operators.library import (
 from .operators.tensor import embed, tensor
 from .parallel.sweep import sweep
 from .parallel.swept import Swept
+from .solvers.diffusive import smesolve
+from .solvers.filtering import filter_record
 from .solvers.lindblad import mesolve
+from .solvers.montecarlo import mcsolve
 from .solvers.propagators import propagator
 from .solvers.result import Result
 from .solvers.schrodinger import sesolve
@@ -54,9 +57,11 @@ __all__ = [
     "expect",
     "eye",
     "fidelity",
+    "filter_record",
     "get_precision",
     "jmat",
     "ket2dm",
+    "mcsolve",
     "mesolve",
     "methods",
     "momentum",
@@ -75,6 +80,7 @@ __all__ = [
     "sigmay",
     "sigmaz",
     "signals",
+    "smesolve",
     "sweep",
     "tensor",
     "thermal_dm",

@@ -168,4 +168,4 @@ def transposed_apart(x: Array, axis: int) -> Array:
         # Flat, or XLA would only relabel the axes.
         return jnp.swapaxes(x, axis, axis + 1).ravel()
 
-    return lax.cond(x[(0,) * x.ndim] > 0, swap, swap, x).reshape(x.shape)
+    return lax.cond(lax.optimization_barrier(np.True_), swap, swap, x).reshape(x.shape)

@@ -162,4 +162,4 @@ def _folded(rows: Array, combine: Callable[..., Array], reduce: Callable[..., Ar
         if pieces == 1 or _WRITTEN_OUT_SUM < length <= _SHORT_SUM:
             break
         rows = functools.reduce(combine, jnp.split(rows, pieces, axis=-2))
-    return reduce(rows, axis=-2)
+    return computed_once(reduce(rows, axis=-2))

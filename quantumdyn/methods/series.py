@@ -23,6 +23,7 @@ from ..operators.kernel import Kernel
 
 # In a state of this many numbers, it pays to skip the rest of a history with few terms.
 _LONG_ROW, _FEW_TERMS = 512, 16
+_BLOCK = 8
 
 
 class Expansion(NamedTuple):
@@ -141,6 +142,27 @@ def evaluate(summed: Summed, degree: int, points: np.ndarray) -> Array:
         return history[degree][None] + whole()
     few = functools.partial(changes, degree + 1, degree + 1 + _FEW_TERMS)
     return history[degree][None] + lax.cond(last <= _FEW_TERMS, few, whole)
+
+
+def value_and_slope(summed: Summed, degree: int, s: Array) -> tuple[Array, Array]:
+    """The sum of a complete history and its derivative, at each lane's own fraction of the step."""
+    history, last = summed.history, summed.terms.max()
+
+    def add_block(i: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        value, slope, powers = carry
+        m = i * _BLOCK + np.arange(1, _BLOCK + 1, dtype=np.int32)
+        weights = jnp.where((m <= last)[:, None], powers, 0)
+        for_value, for_slope = weights * s[None], weights * m[:, None].astype(s.dtype)
+        for_value, for_slope = computed_once(for_value), computed_once(for_slope)
+        for j in range(_BLOCK):
+            term = row(history, i * _BLOCK + (degree + 1 + j))
+            value += planes.scale(for_value[j], term)
+            slope += planes.scale(for_slope[j], term)
+        return value, slope, powers * (s**_BLOCK)[None]
+
+    powers = jnp.stack([s**j for j in range(_BLOCK)])
+    start = (history[degree], jnp.zeros_like(history[0]), powers)
+    return lax.fori_loop(np.int32(0), -(-last // _BLOCK), add_block, start)[:2]
 
 
 def pull_series(

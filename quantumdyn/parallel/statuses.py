@@ -18,22 +18,31 @@ from .._arrays import all_finite
 from .._tracing import all_equations
 from ..errors import Status
 from ..solvers.inspection import status_of, tightened
+from ..solvers.marks import status_p
 from ..solvers.primitive import solve_p
-from ..solvers.result import Result
+from ..solvers.result import Outcome
 
 
 def _solves(eqn: core.JaxprEqn) -> bool:
     nested = (e for jaxpr in core.jaxprs_in_params(eqn.params) for e in all_equations(jaxpr))
-    return any(e.primitive is solve_p for e in nested)
+    return any(e.primitive in (solve_p, status_p) for e in nested)
 
 
 def hides_a_solve(jaxpr: core.Jaxpr) -> bool:
     """Whether a solve sits where `replay` can't follow, as in a loop or a custom derivative."""
-    return any(
-        hides_a_solve(eqn.params["jaxpr"].jaxpr) if eqn.primitive.name == "jit" else True
-        for eqn in jaxpr.eqns
-        if _solves(eqn)
-    )
+
+    def hides(eqn: core.JaxprEqn) -> bool:
+        if eqn.primitive.name != "jit":
+            return True
+        inner = eqn.params["jaxpr"].jaxpr
+        return not _reports(inner) and hides_a_solve(inner)
+
+    return any(hides(eqn) for eqn in jaxpr.eqns if _solves(eqn))
+
+
+def _reports(jaxpr: core.Jaxpr) -> bool:
+    """Whether it is a solver that gives one status for all the solves in it."""
+    return any(eqn.primitive is status_p and eqn.outvars[0] in jaxpr.outvars for eqn in jaxpr.eqns)
 
 
 def replay(
@@ -69,7 +78,7 @@ def replay(
 
 
 def _is_result(node: Any) -> bool:
-    return isinstance(node, Result)
+    return isinstance(node, Outcome)
 
 
 def returns_a_result(values: Any) -> bool:
@@ -81,6 +90,6 @@ def point_status(values: Any, of_solves: Array) -> Array:
     nodes = jax.tree.leaves(values, is_leaf=_is_result)
     returned = [node.status.max(initial=0) for node in nodes if _is_result(node)]
     worst = functools.reduce(jnp.maximum, returned, of_solves)
-    numbers = [node.expect if _is_result(node) else node for node in nodes]
+    numbers = [getattr(node, "expect", None) if _is_result(node) else node for node in nodes]
     explained = worst > np.int32(Status.INACCURATE)
     return jnp.where(explained | all_finite(numbers), worst, np.int32(Status.NOT_FINITE))

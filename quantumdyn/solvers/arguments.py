@@ -14,7 +14,7 @@ from .._precision import complex_dtype, default_tol, real_dtype
 from ..errors import Status
 from ..linalg import planes
 from ..methods import Method
-from ..operators.constant import common_dims, is_number
+from ..operators.constant import asoperator, common_dims, is_number
 from ..operators.driven import Term, TimeOperator, as_time_operator
 from ..operators.symmetry import acts_hermitian
 from ..signals.base import product
@@ -106,6 +106,19 @@ def as_like(x: Any, name: str, H: TimeOperator) -> TimeOperator:
     operator = as_time_operator(x, name)
     common_dims(H, operator, f"`H` and `{name}`")
     return operator
+
+
+def as_hermitian(H: TimeOperator, solver: str) -> TimeOperator:
+    """`H`, with traced terms asserted to be Hermitian, which the status then checks."""
+    for signal, operator in H._terms:
+        if not (operator.hermitian or is_traced(operator)) or not (
+            signal is None or signal._is_real
+        ):
+            raise ValueError(
+                f"`H` must be Hermitian for `{solver}`, term by term. Write A + A† as "
+                "`qd.plus_hc(A)`, and a loss as one of `jumps`"
+            )
+    return H._map(lambda a: asoperator(a, hermitian=True))
 
 
 def worst_failed(checks: dict[Status, Numbers]) -> Array:

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from .marks import status_p
 from .primitive import Operands, lane_count, solve_p
 from .problem import Report
 
@@ -17,6 +18,8 @@ def _operands(eqn: Any, leaves: Sequence[Any]) -> Operands:
 
 def status_of(eqn: Any, outputs: Sequence[Array]) -> Array | None:
     """The status among an equation's outputs, if the equation is a solve."""
+    if eqn.primitive is status_p:
+        return outputs[0]
     if eqn.primitive is not solve_p or eqn.params["wanted"] is not None:
         return None
     if _operands(eqn, eqn.invars).directions:

@@ -105,13 +105,15 @@ def evolve(problem: Problem, lanes: int, mode: Mode) -> tuple[Values, Report]:
     error = cursor.error
     if progress.amplified is not None:
         error = gain.total_error(progress.amplified, error)
-    finite = jnp.isfinite(planes.sum_over_state(0 * final))
-    status = jnp.where(
-        finite, jnp.where(error <= problem.tol, 0, Status.INACCURATE), Status.NOT_FINITE
-    )
-    status = jnp.where(cursor.status != 0, cursor.status, status.astype(np.int32))
+    status = final_status(cursor, final, error, problem.tol)
     values, error = spoil(status, (Values(final, *saved), error))
     return values, Report(error, status, cursor.steps, cursor.rejected)
+
+
+def final_status(cursor: Cursor, final: Array, error: Array, tol: Array) -> Array:
+    finite = jnp.isfinite(planes.sum_over_state(0 * final))
+    status = jnp.where(finite, jnp.where(error <= tol, 0, Status.INACCURATE), Status.NOT_FINITE)
+    return jnp.where(cursor.status != 0, cursor.status, status.astype(np.int32))
 
 
 def spoil(status: Array, tree: Any) -> Any:

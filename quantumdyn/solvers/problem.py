@@ -1,10 +1,12 @@
 """What the time loop is given, and what it returns."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -75,11 +77,18 @@ class Problem(eqx.Module):
 
     def at(self, index: Array) -> "Problem":
         """With every table cut down to one segment's row."""
+        return self._picked(lambda table: row(table, index))
 
-        def pick(node: Any) -> Any:
-            return jax.tree.map(lambda x: row(x, index), node) if _is_table(node) else node
+    def at_each(self, indices: Array) -> "Problem":
+        """`at`, with a segment for each lane, for tables that the lanes share."""
+        return self._picked(lambda table: jnp.moveaxis(table[indices][..., 0], 0, -1))
 
-        return jax.tree.map(pick, self, is_leaf=_is_table)
+    def _picked(self, pick: Callable[[Array], Array]) -> "Problem":
+        return jax.tree.map(
+            lambda node: jax.tree.map(pick, node) if _is_table(node) else node,
+            self,
+            is_leaf=_is_table,
+        )
 
     def tabulated(self) -> list[bool]:
         """For each leaf, whether it has a row for each segment."""

@@ -7,8 +7,9 @@ from ..methods import Method
 from ..operators.driven import as_time_operator
 from .arguments import MAX_STEPS, Observables, as_options
 from .calling import run_compiled
+from .densities import require_room
 from .dissipation import Model, as_jumps
-from .lindblad import require_room, solve_channel
+from .lindblad import solve_channel
 from .prepare import choose_method
 from .result import Result
 from .schrodinger import evolve_kets

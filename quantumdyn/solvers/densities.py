@@ -1,0 +1,128 @@
+"""Density matrices on their way into the time loop, and traces of them there."""
+
+import math
+from typing import Any
+
+import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from .._arrays import Numbers, is_traced
+from .._precision import complex_dtype, roundoff
+from ..devices.resources import require_memory
+from ..linalg import planes
+from ..linalg.split import Split
+from ..operators.constant import Operator, common_dims
+from ..operators.driven import TimeOperator
+from ..operators.explicit import Sparse
+from ..operators.superoperator import pack, pack_general
+from ..operators.symmetry import acts_hermitian
+from ..states import require_dims, state_array
+from .arguments import (
+    Observables,
+    Options,
+)
+from .problem import Observable
+
+_NEGLIGIBLE = 256
+
+
+def require_room(H: TimeOperator, options: Options, *, matrices: int = 1) -> None:
+    """Refuse to evolve more density matrices than fit."""
+    n = H.shape[0]
+    what = f"density matrices of {n} levels. `qd.mcsolve` needs only kets"
+    if matrices > 1:
+        what = f"{matrices} density matrices of {n} levels, evolved side by side"
+    numbers = matrices * n**2
+    require_memory({what: 12 * numbers} | options.saved_numbers(2 * numbers))
+
+
+class Start(eqx.Module):
+    """An initial ket or matrix."""
+
+    array: Numbers
+    # None where that is not known. Real expectation values then need it checked at run time.
+    hermitian: bool | None = eqx.field(static=True)
+    asserted: Operator | None = None
+
+    def matrix(self) -> Array:
+        array = jnp.asarray(self.array, complex_dtype())
+        return array if array.ndim == 2 else array[:, None] * array.conj()[None]
+
+    def columns(self) -> Array:
+        """Real planes: the packed Hermitian part, and the other part if there may be one."""
+        if self.hermitian:
+            return pack(self.matrix())[:, None, None]
+        both = pack_general(self.matrix())
+        return jnp.stack([both.real, both.imag], axis=1)[:, None]
+
+    def is_hermitian(self, tol: Numbers) -> Numbers:
+        """Whether it is, as far as that was taken on trust or is unknown."""
+        if self.asserted is not None:
+            return acts_hermitian(self.asserted._kernel)
+        if self.hermitian:
+            return np.True_
+        kept, lost = planes.column_norms(lax.stop_gradient(self.columns())[..., None])[:, 0]
+        return ~(lost > jnp.maximum(tol, 64 * roundoff()) * kept)
+
+    def growth(self) -> Array:
+        """How many times a channel can raise the norm: at most the trace norm over the norm."""
+        if self.array.ndim == 1:
+            return jnp.ones((), self.array.real.dtype)
+        sizes = planes.column_norms(
+            lax.stop_gradient(planes.from_complex(self.matrix()))[..., None]
+        )
+        sizes /= jnp.maximum(sizes.max(), jnp.finfo(sizes.dtype).tiny)
+        ratio = sizes.sum() / jnp.sqrt(jnp.square(sizes).sum())
+        return jnp.where(ratio > 1, ratio, 1)
+
+
+def as_start(rho0: Any, H: TimeOperator, *, hermitian: bool = False) -> Start:
+    """With `hermitian`, a concrete matrix that is not is refused."""
+    n, name = H.shape[0], "rho0"
+    require_dims(rho0, name, H)
+    if isinstance(rho0, Operator):
+        common_dims(H, rho0, f"`H` and `{name}`")
+        if rho0.hermitian:
+            return Start(rho0.to_dense(), True, rho0 if rho0._asserted else None)
+        rho0 = rho0.to_dense() if is_traced(rho0) else np.asarray(rho0)
+    array = state_array(rho0, name)
+    if array.shape in ((n,), (n, 1)) and array.shape != (n, n):
+        return Start(array.reshape(n), True)
+    if array.shape != (n, n):
+        raise ValueError(
+            f"`{name}` must have shape ({n},) or ({n}, {n}) to match `H`, got {array.shape}"
+        )
+    if is_traced(array):
+        return Start(array, None)
+    defect = np.abs(array - array.conj().T).max()
+    if hermitian and defect > 1e-6 * np.abs(array).max():
+        raise ValueError(f"`{name}` must be a ket or a density matrix, but it is not Hermitian")
+    if hermitian or not defect > _NEGLIGIBLE * roundoff() * np.abs(array).max():
+        return Start((array + array.conj().T) / 2, True)
+    return Start(array, False)
+
+
+class Trace(Observable):
+    """tr(Aρ) of packed matrices, for a `Sparse` A."""
+
+    def measure(self, y: Array) -> Array:
+        rows, columns, values = self.kernel.entries()
+        n = self.kernel.size
+        y = y.reshape(n**2, 1, *y.shape[2:])
+        direct, mirrored = y[columns * n + rows], y[rows * n + columns]
+        rho = Split((direct + mirrored) / 2, (direct - mirrored) / 2)
+        product = values.bilinear(rho, lambda a, x: (planes.along(a, x) * x).sum((0, 1)))
+        return jnp.asarray(product.re) if self.real else jnp.stack(product.parts)
+
+
+def traces_of(observables: Observables) -> list[Trace]:
+    operators = [a for _, a in observables.terms]
+    return [Trace(Sparse.of(a.shape[0], a._kernel.entries()), a.hermitian) for a in operators]
+
+
+def trace_of(y: Array) -> Array:
+    """The `(k,)` traces of packed planes without lanes."""
+    n = math.isqrt(y.shape[0] * y.shape[1])
+    return y.reshape(n**2, -1)[:: n + 1].sum(0)

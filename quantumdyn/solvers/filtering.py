@@ -1,0 +1,107 @@
+"""The state that a measured record implies."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from .._arrays import all_finite, as_numbers
+from ..errors import Status
+from ..operators.driven import as_time_operator
+from .arguments import (
+    MAX_STEPS,
+    Observables,
+    Options,
+    as_hermitian,
+    as_observables,
+    as_options,
+    worst_failed,
+)
+from .calling import compiled, run_compiled
+from .densities import Start, as_start, require_room
+from .dissipation import as_jumps
+from .homodyne import Detection, judged, observe, observed
+from .loop import spoil
+from .marks import marked
+from .prepare import choose_method
+from .problem import Report, replace
+from .result import Result, new_result
+
+
+class Filtered(Result):
+    """A `Result` with `log_likelihood`: at each time, the log of how much more probable the
+    record so far is in this model than as pure noise."""
+
+    log_likelihood: Array = eqx.field(kw_only=True)
+
+
+def filter_record(
+    H: Any,
+    rho0: Any,
+    times: Any,
+    jumps: Sequence[Any] = (),
+    *,
+    measured: Sequence[Any],
+    record: Any,
+    efficiency: Any = 1.0,
+    rates: Any = None,
+    observables: Mapping[Any, Any] | None = None,
+    tol: Any = None,
+    save_states: bool = True,
+) -> Filtered:
+    """The normalised state at each time, given the homodyne currents up to then.
+
+    Args:
+        times: The edges of the record's bins.
+        record: `(len(times) - 1, len(measured))` currents, each averaged over its bin and scaled
+            as in `smesolve`: pure noise has the variance 1 / (the bin's length).
+        tol: The error that the bins may add up to, for currents that are constant in each.
+
+    The other arguments are those of `smesolve`.
+    """
+    H = as_hermitian(as_time_operator(H, "H"), "filter_record")
+    options = as_options(times, tol, None, save_states, MAX_STEPS)
+    require_room(H, options)
+    detection = Detection(H, as_jumps(jumps, rates, H), measured, efficiency)
+    record, shape = as_numbers(record, "record", real=True), (len(options.times) - 1, len(measured))
+    if record.shape != shape and (*record.shape, 1) != shape:
+        raise ValueError(
+            f"`record` must have shape {shape}, a current for each bin between `times` and each "
+            f"of `measured`, got {record.shape}"
+        )
+    options = options.or_method(choose_method(detection.signals))
+    start, named = as_start(rho0, H, hermitian=True), as_observables(observables, H)
+    return run_compiled(_solve, detection, start, record.reshape(shape), named, options)
+
+
+@compiled
+def _solve(
+    detection: Detection, start: Start, record: Array, observables: Observables, options: Options
+) -> Filtered:
+    times = options.times
+    initial, status = detection.begin(start, observables, options)
+    stepping = replace(options, tol=options.tol / max(len(record), 1))
+
+    @jax.checkpoint
+    def step(y: Array, piece: tuple[Array, Array]) -> tuple[Array, Any]:
+        y, gain, report = detection.step(y, piece[0], replace(stepping, times=piece[1]))
+        return y, (observe(y, observables, options), gain, report)
+
+    bins = jnp.stack([times[:-1], times[1:]], axis=1)
+    final, (seen, gains, reports) = lax.scan(step, initial, (record, bins))
+    error, _, steps, rejected = (x.sum(dtype=x.dtype) for x in reports)
+    status = jnp.maximum(status, worst_failed({Status.BAD_SIGNAL: all_finite(record)}))
+    # After a failure every later bin sees a bad state, so the first one tells the cause.
+    first = jnp.append(reports.status, 0)[jnp.argmax(jnp.append(reports.status > 1, True))]
+    status = marked(judged(jnp.where(status > 0, status, first), error, options.tol))
+    states, final, expect = observed(initial, seen, final, observables, options, status)
+    report = Report(error, status, steps, rejected)
+    result = new_result(options, states, final, expect, report, kind="density")
+    fields = {field.name: getattr(result, field.name) for field in dataclasses.fields(result)}
+    return Filtered(
+        **fields, log_likelihood=spoil(status[None], jnp.cumsum(jnp.pad(gains, (1, 0))))
+    )

@@ -1,0 +1,46 @@
+"""Small primitives that leave a mark in a traced program."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+
+def _elementwise(name: str, f: Any) -> Primitive:
+    primitive = Primitive(name)
+    primitive.def_impl(f)
+    primitive.def_abstract_eval(lambda aval, **_: aval)
+    mlir.register_lowering(primitive, mlir.lower_fun(f, multiple_results=False))
+    batching.primitive_batchers[primitive] = lambda xs, axes, **parameters: (
+        primitive.bind(*xs, **parameters),
+        axes[0],
+    )
+    return primitive
+
+
+status_p = _elementwise("quantumdyn_status", lambda status: status)
+ad.defjvp(status_p, None)
+
+
+def marked(status: Array) -> Array:
+    """The status of a whole solver, where a sweep finds it even if the result is thrown away."""
+    return status_p.bind(status)
+
+
+_refused_p = _elementwise("quantumdyn_refused", lambda x, why: jnp.full_like(x, jnp.nan))
+
+
+def _refuse(cotangent: Any, _: Any, *, why: str) -> list[None]:
+    if not isinstance(cotangent, ad.Zero):
+        raise ValueError(why)
+    return [None]
+
+
+ad.primitive_transposes[_refused_p] = _refuse
+
+
+def refused(tangent: Array, why: str) -> Array:
+    """A tangent that must not be used: NaN in forward mode, and an error in reverse."""
+    return _refused_p.bind(tangent, why=why)

@@ -1,0 +1,175 @@
+"""Jump trajectories."""
+
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from .._arrays import as_integer, is_traced
+from .._precision import complex_dtype, is_double
+from ..devices.resources import require_memory
+from ..linalg import planes
+from ..linalg.elementary import phase_factor
+from ..methods import Taylor
+from ..operators.driven import as_time_operator
+from ..operators.kernel import with_lane
+from ..states import require_dims, state_array
+from .arguments import MAX_STEPS, Observables, Options, as_hermitian, as_observables, as_options
+from .calling import compiled, run_compiled
+from .dissipation import Model, as_jumps
+from .ensembles import Ensemble, as_counts, as_key, map_chunks, standard_error
+from .jump_loop import Record, unravel
+from .jump_slopes import Inputs, slopes
+from .marks import marked
+from .prepare import prepare
+from .problem import Observable
+
+_NUMBERS_IN_A_CHUNK = {"cpu": 4096}
+_NUMBERS_ELSEWHERE = 1 << 22
+
+
+class JumpTrajectories(Ensemble):
+    """What `mcsolve` returns. Single trajectories come first, and times second.
+
+    Attributes:
+        times: The save times.
+        expect: Each observable's mean over the trajectories, by name.
+        stderr: The standard errors of those means.
+        samples: Each observable's `(ntraj, times)` values.
+        states: The normalised `(ntraj, times, n)` kets, or None without `save_states`.
+        final: The `(ntraj, n)` kets at the last time.
+        error: The largest error that the steps of any one trajectory add up to.
+        status: The worst trajectory's `Status` code.
+    """
+
+    _record: Record
+
+    @property
+    def jump_counts(self) -> Array:
+        """How many jumps each trajectory made."""
+        return self._record.count
+
+    @property
+    def jump_times(self) -> Array:
+        """`(ntraj, max_jumps)` times of the jumps, and NaN after a trajectory's last."""
+        return self._checked(self._record.times)
+
+    @property
+    def jump_channels(self) -> Array:
+        """Which of `jumps` each was, and -1 after a trajectory's last."""
+        return self._checked(self._record.channels)
+
+    def _checked(self, table: Array) -> Array:
+        counts = self._record.count
+        if not is_traced(counts) and (most := int(np.max(counts))) > table.shape[-1]:
+            message = (
+                f"only the first {table.shape[-1]} jumps were recorded, of up to {most}. The "
+                "means are right; for whole records, raise `max_jumps`."
+            )
+            warnings.warn(message, RuntimeWarning, stacklevel=3)
+        return table
+
+
+class _Sizes(eqx.Module):
+    ntraj: int = eqx.field(static=True)
+    chunk_size: int = eqx.field(static=True)
+    max_jumps: int = eqx.field(static=True)
+
+
+def mcsolve(
+    H: Any,
+    psi0: Any,
+    times: Any,
+    jumps: Sequence[Any],
+    *,
+    key: Array,
+    ntraj: int,
+    rates: Any = None,
+    observables: Mapping[Any, Any] | None = None,
+    tol: Any = None,
+    save_states: bool = False,
+    max_jumps: int = 256,
+    max_steps: int = MAX_STEPS,
+    chunk_size: int | None = None,
+) -> JumpTrajectories:
+    """Random kets that jump, whose mean follows the master equation of `mesolve`.
+
+    Args:
+        H: A Hermitian operator, constant or not.
+        psi0: The ket at `times[0]`. It is normalised first.
+        key: A JAX random key. Trajectory i depends on it and on i alone.
+        ntraj: The number of trajectories.
+        tol: The error that a trajectory's steps may add up to, and the relative error in the
+            probability of waiting for each jump. The default is 1e-4, or 1e-3 in single precision.
+        save_states: Whether to keep every trajectory's ket at every time.
+        max_jumps: How many jumps of each trajectory are recorded. More may happen.
+        max_steps: The most steps for one trajectory. Each jump takes one.
+        chunk_size: Trajectories evolved at once, which changes only time and memory.
+
+    Example:
+        >>> import jax
+        >>> a, n, key = qd.destroy(2), {"n": qd.number(2)}, jax.random.key(0)
+        >>> result = qd.mcsolve(0 * a, [0, 1], [0, 1], [a], key=key, ntraj=500, observables=n)
+        >>> print(abs(result.expect["n"][-1] - 0.368) < 4 * result.stderr["n"][-1])
+        True
+    """
+    H = as_hermitian(as_time_operator(H, "H"), "mcsolve")
+    n, tol = H.shape[0], (1e-4 if is_double() else 1e-3) if tol is None else tol
+    options = as_options(times, tol, Taylor(), save_states, max_steps)
+    named, jumps = as_observables(observables, H), as_jumps(jumps, rates, H)
+    require_dims(psi0, "psi0", H)
+    psi0 = state_array(psi0, "psi0")
+    if psi0.shape not in ((n,), (n, 1)):
+        raise ValueError(f"`psi0` must be a ket of shape ({n},) to match `H`, got {psi0.shape}")
+    numbers = _NUMBERS_IN_A_CHUNK.get(jax.default_backend(), _NUMBERS_ELSEWHERE)
+    ntraj, chunk_size = as_counts(ntraj, chunk_size, min(max(numbers // (2 * n), 1), numbers // 8))
+    sizes = _Sizes(ntraj, chunk_size, as_integer(max_jumps, "max_jumps"))
+    per_time = 2 * len(named.terms) * len(options.times)
+    require_memory(
+        {
+            f"{chunk_size} kets of {n} levels at once, with their series": 140 * n * chunk_size,
+            "the trajectories' values. Lower `ntraj`": ntraj * (4 * n + per_time),
+            "the jump records. Lower `max_jumps` or `ntraj`": 2 * ntraj * sizes.max_jumps,
+        }
+        | options.saved_numbers(2 * n * ntraj)
+    )
+    return run_compiled(_solve, Model(H, jumps), psi0, named, options, as_key(key), sizes)
+
+
+@compiled
+def _solve(
+    model: Model, psi0: Array, observables: Observables, options: Options, key: Array, sizes: _Sizes
+) -> JumpTrajectories:
+    initial = planes.from_complex(jnp.asarray(psi0, complex_dtype()).reshape(-1, 1))
+    inputs = Inputs(
+        model, initial / planes.column_norms(initial[..., None])[0], observables, options
+    )
+    model, initial, observables, options = lax.stop_gradient(inputs)
+    equation = model.between_jumps(model.status(observables.terms))
+    measured = [Observable(a._kernel, a.hermitian) for _, a in observables.terms]
+    problem = with_lane(prepare(equation, initial, measured, options))
+
+    def chunk(keys: Array) -> Any:
+        outputs = unravel(problem, model.jumps, keys, sizes.max_jumps)
+        return jax.tree.map(lambda x: jnp.moveaxis(x, -1, 0), outputs)
+
+    values, report, record = map_chunks(chunk, key, sizes.ntraj, sizes.chunk_size)
+    times = options.times
+    phases = phase_factor(equation.shift * (times[0] - times))
+    final = phases[-1] * planes.to_complex(values.final)[..., 0]
+    states = None
+    if values.states is not None:
+        states = phases[None, :, None] * planes.to_complex(values.states)[..., 0]
+    by_name = jax.vmap(observables.combine, (0, None), axis_size=sizes.ntraj)(values.expect, times)
+    samples = {name: x[..., 0] for name, x in by_name.items()}
+
+    means, zero = slopes(inputs, record, {name: x.mean(0) for name, x in samples.items()})
+    singles = (jax.tree.map(standard_error, samples), samples, states, final, record.times)
+    *singles, jump_times = jax.tree.map(lambda x: x + zero.astype(x.dtype), singles)
+    outcome = (report.error.max(), marked(report.status.max()), options.tol)
+    return JumpTrajectories(times, means, *singles, *outcome, record._replace(times=jump_times))
