@@ -2,8 +2,15 @@
 
 from . import control, methods, signals
 from ._precision import get_precision, precision, set_precision
-from .errors import AccuracyWarning, BadValueError, QuantumDynError, Status, StepLimitError
-from .measures import expect, fidelity, ptrace
+from .errors import (
+    AccuracyWarning,
+    BadValueError,
+    QuantumDynError,
+    Status,
+    StepLimitError,
+    TooLargeError,
+)
+from .measures import entropy, expect, fidelity, ptrace, purity, trace_distance
 from .operators.constant import Operator, asoperator
 from .operators.driven import TimeOperator, plus_hc
 from .operators.frames import RotatingFrame
@@ -25,13 +32,17 @@ from .operators.library import (
 from .operators.tensor import embed, tensor
 from .parallel.sweep import sweep
 from .parallel.swept import Swept
+from .phase_space import wigner
+from .solvers.correlations import correlation, spectrum
 from .solvers.diffusive import smesolve
 from .solvers.filtering import filter_record
+from .solvers.floquet import floquet
 from .solvers.lindblad import mesolve
 from .solvers.montecarlo import mcsolve
 from .solvers.propagators import propagator
 from .solvers.result import Result
 from .solvers.schrodinger import sesolve
+from .solvers.steady import steadystate
 from .states import basis, coherent, ket2dm, thermal_dm
 
 __version__ = "0.1.0"
@@ -47,17 +58,21 @@ __all__ = [
     "StepLimitError",
     "Swept",
     "TimeOperator",
+    "TooLargeError",
     "asoperator",
     "basis",
     "coherent",
     "control",
+    "correlation",
     "create",
     "destroy",
     "embed",
+    "entropy",
     "expect",
     "eye",
     "fidelity",
     "filter_record",
+    "floquet",
     "get_precision",
     "jmat",
     "ket2dm",
@@ -72,6 +87,7 @@ __all__ = [
     "projection",
     "propagator",
     "ptrace",
+    "purity",
     "sesolve",
     "set_precision",
     "sigmam",
@@ -81,7 +97,11 @@ __all__ = [
     "sigmaz",
     "signals",
     "smesolve",
+    "spectrum",
+    "steadystate",
     "sweep",
     "tensor",
     "thermal_dm",
+    "trace_distance",
+    "wigner",
 ]

@@ -55,7 +55,7 @@ _MESSAGES = {
     ),
     Status.BAD_STATE: "the initial state, `psi0` or `rho0`, holds a NaN or an infinity",
     Status.BAD_TIMES: "`times` must be finite (no NaN) and sorted in increasing order",
-    Status.BAD_OPTION: "`tol` and a method's `dt` must be positive and finite",
+    Status.BAD_OPTION: "`tol` and a method's `dt` must be positive and finite, and `omegas` finite",
     Status.BAD_RATE: (
         "a rate is negative or not finite. Every entry of `rates` must be at least 0 at all times"
     ),

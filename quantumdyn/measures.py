@@ -1,6 +1,5 @@
 """Numbers and reduced states from states."""
 
-import functools
 import math
 import warnings
 from collections.abc import Sequence
@@ -9,15 +8,16 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from ._arrays import as_integer, is_qutip, is_traced
-from ._precision import roundoff
+from .linalg.spectral import matmul, noise_level, trace_of_function
 from .operators.constant import as_constant, as_dims
 from .operators.symmetry import acts_hermitian
-from .states import ket_or_dm, require_dims
+from .states import ket2dm, ket_or_dm, require_dims
 
-_matmul = functools.partial(jnp.matmul, precision="highest")
+# A solver leaves eigenvalues below zero by its error, but not by this share of the largest.
+_MOST_NEGATIVE = 0.01
 
 
 def expect(A: Any, state: Any) -> Array:
@@ -53,12 +53,12 @@ def fidelity(a: Any, b: Any) -> Array:
         overlap = (a.conj() * b).sum()
         return overlap.real**2 + overlap.imag**2
     if a.ndim == 1:
-        return (a.conj() * _matmul(b, a)).sum().real
+        return (a.conj() * matmul(b, a)).sum().real
     return _mixed_fidelity(a, b)
 
 
 def _above_noise(values: Array) -> Array:
-    return values > 4 * math.sqrt(len(values)) * roundoff() * values.max()
+    return values > noise_level(values)
 
 
 def _root(rho: Array) -> Array:
@@ -70,7 +70,7 @@ def _root(rho: Array) -> Array:
 
 @jax.custom_jvp
 def _mixed_fidelity(a: Array, b: Array) -> Array:
-    return jnp.linalg.svd(_matmul(_root(a).conj().T, _root(b)), compute_uv=False).sum() ** 2
+    return jnp.linalg.svd(matmul(_root(a).conj().T, _root(b)), compute_uv=False).sum() ** 2
 
 
 @_mixed_fidelity.defjvp
@@ -79,16 +79,55 @@ def _mixed_fidelity_jvp(
 ) -> tuple[Array, Array]:
     # Differentiating the decompositions would give NaN wherever a state is not of full rank.
     root_a, root_b = map(_root, primals)
-    left, values, right = jnp.linalg.svd(_matmul(root_a.conj().T, root_b))
+    left, values, right = jnp.linalg.svd(matmul(root_a.conj().T, root_b))
     kept = _above_noise(values)
     inverse = jnp.where(kept, 1 / jnp.where(kept, values, 1), 0)
 
     def slope(vectors: Array, change: Array) -> Array:
-        return (inverse * (vectors.conj() * _matmul(change, vectors)).sum(0).real).sum()
+        return (inverse * (vectors.conj() * matmul(change, vectors)).sum(0).real).sum()
 
     total = values.sum()
-    by_a = slope(_matmul(root_b, right.conj().T), tangents[0])
-    return total**2, total * (by_a + slope(_matmul(root_a, left), tangents[1]))
+    by_a = slope(matmul(root_b, right.conj().T), tangents[0])
+    return total**2, total * (by_a + slope(matmul(root_a, left), tangents[1]))
+
+
+def purity(state: Any) -> Array:
+    """tr ρ², of a ket or a density matrix."""
+    state = ket_or_dm(state, "state")
+    square = (state * state.conj()).real.sum()
+    return square if state.ndim == 2 else square**2
+
+
+def _entropy_terms(values: Array) -> Array:
+    kept = _above_noise(values)
+    terms = jnp.where(kept, -values * jnp.log(jnp.where(kept, values, 1)), 0)
+    return jnp.where(values < -_MOST_NEGATIVE * values.max(), np.nan, terms)
+
+
+def entropy(state: Any, *, base: float = math.e) -> Array:
+    """The von Neumann entropy -tr ρ log ρ. It is NaN for a matrix that is far from positive.
+
+    Derivatives are those at constant rank. If a change raises the rank, the true one is infinite.
+    """
+    if not base > 1:
+        raise ValueError(f"`base` must be more than 1, got {base}")
+    state = ket_or_dm(state, "state")
+    rho = state if state.ndim == 2 else (state.conj() * state).sum().reshape(1, 1)
+    return trace_of_function(_entropy_terms, rho) / math.log(base)
+
+
+def _magnitudes(values: Array) -> Array:
+    return values * lax.stop_gradient(
+        jnp.where(jnp.abs(values) > noise_level(values), jnp.sign(values), 0)
+    )
+
+
+def trace_distance(a: Any, b: Any) -> Array:
+    """tr|a - b| / 2, of kets or density matrices."""
+    a, b = ket2dm(ket_or_dm(a, "a")), ket2dm(ket_or_dm(b, "b"))
+    if a.shape != b.shape:
+        raise ValueError(f"`a` and `b` must have the same size, got {len(a)} and {len(b)} levels")
+    return trace_of_function(_magnitudes, a - b) / 2
 
 
 def ptrace(state: Any, keep: int | Sequence[int], dims: Sequence[int] | None = None) -> Array:
@@ -107,7 +146,7 @@ def ptrace(state: Any, keep: int | Sequence[int], dims: Sequence[int] | None = N
     size = math.prod(dims[site] for site in kept)
     if state.ndim == 1:
         amplitudes = state.reshape(dims).transpose(order).reshape(size, -1)
-        return _matmul(amplitudes, amplitudes.conj().T)
+        return matmul(amplitudes, amplitudes.conj().T)
     both = order + [len(dims) + site for site in order]
     blocks = state.reshape(dims + dims).transpose(both).reshape((size, len(state) // size) * 2)
     return jnp.trace(blocks, axis1=1, axis2=3)

@@ -28,7 +28,11 @@ def compilations():
 
 
 @pytest.fixture(autouse=True, scope="module")
-def _release_programs():
-    # Each compiled program holds memory maps, of which a process may have only so many.
+def _compile_for_module(request):
+    # Nearly all of a test's time is compiling, which is twice as fast without optimisation. The
+    # modules marked `optimised` check the code that users get.
+    optimised = request.node.get_closest_marker("optimised") is not None
+    jax.config.update("jax_disable_most_optimizations", not optimised)
     yield
+    # Each compiled program holds memory maps, of which a process may have only so many.
     jax.clear_caches()

@@ -64,3 +64,25 @@ def finite_difference(f, x, step=1e-2):
     """f'(x), to eighth order in the step."""
     weights = (4 / 5, -1 / 5, 4 / 105, -1 / 280)
     return sum(w * (f(x + k * step) - f(x - k * step)) for k, w in enumerate(weights, 1)) / step
+
+
+def random_density(rng, n):
+    matrix = random_matrix(rng, n)
+    matrix = matrix @ matrix.conj().T
+    return matrix / np.trace(matrix).real
+
+
+def lindbladian(H, jumps):
+    """For column-stacked density matrices. `H` need not be Hermitian."""
+    eye, G = np.eye(len(H)), -1j * np.asarray(H) - sum(L.conj().T @ L for L in jumps) / 2
+    return np.kron(eye, G) + np.kron(G.conj(), eye) + sum(np.kron(L.conj(), L) for L in jumps)
+
+
+def integrate_density(model, rho, times, edges=()):
+    """The matrices at `times`, where `model(t)` gives H and the jumps."""
+    stacked = integrate(lambda t: 1j * lindbladian(*model(t)), rho.T.ravel(), times, edges)
+    return stacked.reshape(-1, *rho.shape).swapaxes(1, 2)
+
+
+def frobenius_error(states, reference):
+    return np.linalg.norm(np.asarray(states) - reference, axis=(-2, -1)).max()

@@ -19,6 +19,8 @@ from scipy.linalg import expm
 import quantumdyn as qd
 from quantumdyn import signals as s
 
+pytestmark = pytest.mark.optimised
+
 REFERENCE_ERROR = 2e-12
 
 

@@ -276,3 +276,24 @@ def test_every_derivative_that_moves_an_unlisted_break_warns(derivative, build):
     for _ in range(2):
         with pytest.warns(qd.AccuracyWarning, match="`edges`"):
             jax.eval_shape(lambda a: derivative(lambda a: flipped(build(a) * X / 2, 4))(a), 1.0)
+
+
+def test_the_gradient_of_a_smoothly_driven_qubit_by_every_input():
+    def value(x):
+        H = x[0] * qd.number(2) + x[1] * qd.sigmay() + s.Gaussian(x[2], 2.0, x[3]) * (X + 0.3 * N)
+        states = qd.sesolve(H, [0.6, 0.8j], [0, 1.5, x[4]], tol=1e-10).states
+        return states[1, 0].real + states[2, 1].imag
+
+    def reference(x):
+        def matrix(t):
+            return x[0] * N + x[1] * 1j * X @ Z + gaussian(t, x[2], 2, x[3]) * (X + 0.3 * N)
+
+        states = integrate(matrix, [0.6, 0.8j], [0, 1.5, x[4]], max_step=0.3)
+        return states[1, 0].real + states[2, 1].imag
+
+    points = np.array([[1.0, 0.4, 2.0, 0.7, 4.0], [6.0, 0.0, 0.0, 0.7, 4.0]])
+    for x, slopes in zip(points, jax.jit(jax.vmap(jax.grad(value)))(points), strict=True):
+        expected = [
+            finite_difference(lambda h, e=e, x=x: reference(x + h * e), 0) for e in np.eye(5)
+        ]
+        assert_allclose(slopes, expected, atol=1e-9)

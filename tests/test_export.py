@@ -14,6 +14,14 @@ SOLVERS = {
 }
 
 
+def assert_exports(value):
+    batched = jax.jit(jax.vmap(jax.value_and_grad(value)))
+    text = jax.export.export(batched, platforms=["cuda"])(np.ones(4, np.float32)).mlir_module()
+    products = [line for line in text.splitlines() if "stablehlo.dot_general" in line]
+    assert products and all("HIGHEST" in line for line in products)
+    assert "f64" not in text
+
+
 @pytest.mark.parametrize("solver", SOLVERS)
 @pytest.mark.parametrize(
     ("n", "loss", "signal", "method"),
@@ -31,8 +39,23 @@ def test_values_and_gradients_export(solver, n, loss, signal, method, single):
         H = (x - loss) * qd.number(n) + signal * matrix
         return SOLVERS[solver](H, n, method=method).final.real.sum()
 
-    batched = jax.jit(jax.vmap(jax.value_and_grad(value)))
-    text = jax.export.export(batched, platforms=["cuda"])(np.ones(4, np.float32)).mlir_module()
-    products = [line for line in text.splitlines() if "stablehlo.dot_general" in line]
-    assert products and all("HIGHEST" in line for line in products)
-    assert "f64" not in text
+    assert_exports(value)
+
+
+KEY, JUMPS = jax.random.key(0), [qd.destroy(12)]
+OPEN_SOLVERS = {
+    "mesolve": lambda H, ket: qd.mesolve(s.Cosine(1, 1) * H, ket, [0, 1], JUMPS).final,
+    "mcsolve": lambda H, ket: qd.mcsolve(
+        H, ket, [0, 1], JUMPS, key=KEY, ntraj=4, observables={"H": H}
+    ).expect["H"],
+    "smesolve": lambda H, ket: qd.smesolve(H, ket, [0, 1], measured=JUMPS, key=KEY, ntraj=2).final,
+    "steadystate": lambda H, ket: qd.steadystate(H, JUMPS, direct=False).state,
+    "spectrum": lambda H, ket: qd.spectrum(H, [0.0], JUMPS, *JUMPS).values,
+    "floquet": lambda H, ket: qd.floquet(H, 1.0).quasienergies,
+}
+
+
+@pytest.mark.parametrize("solver", OPEN_SOLVERS)
+def test_open_systems_export(solver, single):
+    matrix = qd.asoperator(random_hermitian(np.random.default_rng(0), 12))
+    assert_exports(lambda x: OPEN_SOLVERS[solver](x * matrix, qd.basis(12, 0)).real.sum())

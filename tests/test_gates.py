@@ -8,6 +8,8 @@ from references import X, lowering
 from scipy.linalg import expm
 from test_docs import ROOT, examples
 
+pytestmark = pytest.mark.optimised
+
 MHZ = 2e-3 * np.pi
 EXAMPLES = examples(ROOT / "docs" / "control.md")
 

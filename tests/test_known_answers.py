@@ -3,11 +3,14 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from numpy.testing import assert_allclose
 from references import N, X, Z, largest_error, random_hermitian
 
 import quantumdyn as qd
 from quantumdyn import signals as s
+
+pytestmark = pytest.mark.optimised
 
 
 def test_rabi_with_a_circular_drive():

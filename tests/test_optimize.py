@@ -11,6 +11,8 @@ from references import X, Z
 import quantumdyn as qd
 from quantumdyn import control
 
+pytestmark = pytest.mark.optimised
+
 
 def rosenbrock(p):
     return (1 - p["x"]) ** 2 + 100 * (p["y"] - p["x"] ** 2) ** 2

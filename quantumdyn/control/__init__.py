@@ -1,6 +1,7 @@
 """Pulse optimisation, and fitting a model to data."""
 
 from .bases import Fourier, Slices, Spline
+from .channels import channel_infidelity, process_infidelity
 from .files import load_pulse, save_pulse
 from .fitting import Fitted, fit
 from .objectives import (
@@ -27,6 +28,7 @@ __all__ = [
     "Response",
     "Slices",
     "Spline",
+    "channel_infidelity",
     "fit",
     "forbidden_population",
     "gate_infidelity",
@@ -35,6 +37,7 @@ __all__ = [
     "observable_error",
     "optimize",
     "power",
+    "process_infidelity",
     "roughness",
     "save_pulse",
     "state_infidelity",

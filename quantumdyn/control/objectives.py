@@ -8,13 +8,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from .._arrays import as_integer, as_numbers, is_traced
-from .._precision import complex_dtype, default_tol, real_dtype
-from ..operators.constant import Operator
+from .._arrays import as_numbers, is_traced
+from .._precision import default_tol, real_dtype
+from ..measures import fidelity
 from ..parallel.axes import Axes
 from ..solvers.result import Result
-from ..states import state_array
+from ..states import ket_or_dm
+from .channels import channel_infidelity
 from .pulse import Pulse
+from .targets import as_array, as_levels, as_target, require_qubits
 from .virtual_z import best_phases
 
 
@@ -23,23 +25,26 @@ def _square(x: Array) -> Array:
     return (x * x.conj()).real
 
 
-def _array(x: Any, name: str) -> Array:
-    return jnp.asarray(state_array(x.final if isinstance(x, Result) else x, name), complex_dtype())
+def _kind(x: Any) -> str | None:
+    return x._kind if isinstance(x, Result) else None
 
 
-def _target(x: Any) -> Array:
-    array = state_array(x.final if isinstance(x, Result) else x, "target")
-    concrete = x if isinstance(x, Operator) else array
-    if not is_traced(concrete):
-        norms = np.linalg.norm(np.asarray(concrete).reshape(len(array), -1), axis=0)
-        if not np.allclose(norms, 1, rtol=0, atol=1e-4):
-            raise ValueError(f"`target` must be normalised, column by column, got norms {norms}")
-    return jnp.asarray(array, complex_dtype())
+def _require_states(x: Any, name: str) -> None:
+    if _kind(x) == "channel":
+        raise ValueError(f"`{name}` must hold states, got the propagator of a master equation")
 
 
 def state_infidelity(state: Any, target: Any) -> Array:
-    """1 - |⟨target|state⟩|², averaged over columns. A result stands for its final state."""
-    state, target = (x.reshape(len(x), -1) for x in (_array(state, "state"), _target(target)))
+    """1 - |⟨target|state⟩|², averaged over columns. A result stands for its final state.
+
+    For a result of `mesolve` it is 1 - `qd.fidelity`, with a ket or a density matrix as `target`.
+    """
+    _require_states(state, "state")
+    if "density" in (_kind(state), _kind(target)):
+        target = ket_or_dm(target.final if isinstance(target, Result) else target, "target")
+        target = as_target(target) if target.ndim == 1 else target
+        return 1 - fidelity(as_array(state, "state"), target)
+    state, target = (x.reshape(len(x), -1) for x in (as_array(state, "state"), as_target(target)))
     if state.shape != target.shape:
         raise ValueError(
             f"`target` must have the shape of `state`, {state.shape}, got {target.shape}"
@@ -54,34 +59,29 @@ def gate_infidelity(
 
     Args:
         U: A propagator, or only its d columns that start in the subspace; or a result of either.
+            The result of a propagator with jumps goes to `channel_infidelity`.
         target: The `(d, d)` gate.
         subspace: The levels that `target` acts on, in its order. The default is the first d, so
             two three-level transmons need `[0, 1, 3, 4]`.
         local_z: Allow the best Z rotation of each qubit before the gate and after it.
     """
-    U, target = _array(U, "U"), _target(target)
+    if _kind(U) == "channel":
+        return channel_infidelity(U, target, subspace=subspace, local_z=local_z)
+    if _kind(U) == "density":
+        raise ValueError("`U` must be the result of `qd.propagator`, got that of a density matrix")
+    U, target = as_array(U, "U"), as_target(target)
     d = len(target)
     if target.shape != (d, d) or U.ndim != 2 or len(U) < d or U.shape[1] not in (d, len(U)):
         raise ValueError(
             f"`target` must be (d, d) and `U` (n, n) or (n, d), got {target.shape} and {U.shape}"
         )
-    levels = _levels(range(d) if subspace is None else subspace, "subspace", len(U))
-    if len(levels) != d:
-        raise ValueError(f"`subspace` must list {d} levels, as `target` has, got {subspace}")
+    levels = as_levels(range(d) if subspace is None else subspace, "subspace", len(U), count=d)
     block = (U[:, levels] if U.shape[1] == len(U) else U)[levels]
     terms = (target.conj() * block).ravel()
     if local_z:
-        if d & (d - 1) or d < 2:
-            raise ValueError(f"`local_z` needs a gate on qubits, got {d} levels")
+        require_qubits(d)
         terms = terms * best_phases(terms)
     return 1 - (_square(block).sum() + _square(terms.sum())) / (d * (d + 1))
-
-
-def _levels(levels: Any, name: str, size: int) -> np.ndarray:
-    found = [as_integer(level, name, below=size) for level in np.atleast_1d(levels)]
-    if len(set(found)) != len(found):
-        raise ValueError(f"`{name}` must not repeat a level, got {levels}")
-    return np.array(found, int)
 
 
 def _observed(result: Result, name: Any) -> Array:
@@ -114,8 +114,13 @@ def forbidden_population(result: Result, levels: Sequence[int]) -> Array:
     """The population of `levels`, averaged as in `time_average`. It needs the saved states."""
     if result.states is None:
         raise ValueError("`result` has no states. Save them, or use `time_average` of a projector")
-    inside = result.states[:, _levels(levels, "levels", result.states.shape[1])]
-    return _over_time(_square(inside).sum(1), result.times)
+    if not isinstance(result, Result):
+        raise ValueError("`result` holds trajectories. Use `time_average` of a projector")
+    _require_states(result, "result")
+    chosen = as_levels(levels, "levels", result.states.shape[1])
+    if _kind(result) == "density":
+        return _over_time(result.states[:, chosen, chosen].real.sum(1), result.times)
+    return _over_time(_square(result.states[:, chosen]).sum(1), result.times)
 
 
 def power(pulse: Pulse) -> Array:

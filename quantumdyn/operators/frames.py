@@ -114,15 +114,18 @@ class RotatingFrame(eqx.Module):
             kernel = structure.from_entries(a.shape[0], entries.select(group.ravel() == i))
             yield changes[first[i]] * (label != 0), derived(kernel, dims, half and not label.any())
 
-    def to_lab(self, states: Any, times: Any) -> Array:
-        """Kets or columns of kets taken from the frame to the lab, at a time or with time first."""
-        return self._rotate(states, times, -1j)
+    def to_lab(self, states: Any, times: Any, *, density: bool = False) -> Array:
+        """Kets or columns of kets taken from the frame to the lab, at a time or with time first.
 
-    def from_lab(self, states: Any, times: Any) -> Array:
+        With `density`, they are density matrices.
+        """
+        return self._rotate(states, times, -1j, density)
+
+    def from_lab(self, states: Any, times: Any, *, density: bool = False) -> Array:
         """The inverse of `to_lab`."""
-        return self._rotate(states, times, 1j)
+        return self._rotate(states, times, 1j, density)
 
-    def _rotate(self, states: Any, times: Any, sign: complex) -> Array:
+    def _rotate(self, states: Any, times: Any, sign: complex, density: bool) -> Array:
         states = as_numbers(states.full().ravel() if is_qutip(states) else states, "states")
         times = as_numbers(times, "times", real=True)
         energies = (self._charges.values * self.omega[None]).sum(1)
@@ -137,6 +140,10 @@ class RotatingFrame(eqx.Module):
             .exp(sign * angles)
             .reshape(leading + (1,) * (states.ndim - len(leading)))
         )
+        if density:
+            if states.shape != (*leading, len(energies)):
+                raise ValueError(f"`states` must be density matrices, got shape {states.shape}")
+            phases = phases * phases.conj().mT
         return jnp.asarray(phases, complex_dtype()) * jnp.asarray(states, complex_dtype())
 
 

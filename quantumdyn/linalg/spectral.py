@@ -1,0 +1,72 @@
+"""Functions of a Hermitian matrix, with derivatives that stay finite at a degeneracy."""
+
+import functools
+import math
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from .._precision import roundoff
+
+matmul = functools.partial(jnp.matmul, precision="highest")
+
+
+def noise_level(values: Array) -> Array:
+    """How far rounding may have moved these eigenvalues."""
+    return 4 * math.sqrt(len(values)) * roundoff() * jnp.abs(values).max()
+
+
+def _in_basis(vectors: Array, matrix: Array) -> Array:
+    return matmul(vectors.conj().T, matmul(matrix, vectors))
+
+
+@jax.custom_jvp
+def eigh(matrix: Array) -> tuple[Array, Array]:
+    """Eigenvalues and vectors. Within a degenerate level, the vectors do not turn."""
+    values, vectors = jnp.linalg.eigh(matrix)
+    return values, vectors
+
+
+@eigh.defjvp
+def _eigh_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[tuple[Array, ...], ...]:
+    values, vectors = eigh(*primals)
+    change, gaps = _in_basis(vectors, *tangents), values[None] - values[:, None]
+    apart = jnp.abs(gaps) > 16 * noise_level(values)
+    inverse = jnp.where(apart, 1 / jnp.where(apart, gaps, 1), 0).astype(change.dtype)
+    return (values, vectors), (change.diagonal().real, matmul(vectors, inverse * change))
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _function(f: Callable[[Array], Array], matrix: Array) -> Array:
+    values, vectors = eigh(matrix)
+    return matmul(vectors * f(values).astype(vectors.dtype)[None], vectors.conj().T)
+
+
+@_function.defjvp
+def _function_jvp(
+    f: Callable[[Array], Array], primals: tuple[Array], tangents: tuple[Array]
+) -> tuple[Array, Array]:
+    values, vectors = eigh(*primals)
+    heights, slopes = jax.jvp(f, (values,), (jnp.ones_like(values),))
+    gaps = values[None] - values[:, None]
+    apart = jnp.abs(gaps) > roundoff() ** (1 / 3) * jnp.abs(values)[None] + noise_level(values)
+    divided = (heights[None] - heights[:, None]) / jnp.where(apart, gaps, 1)
+    divided = jnp.where(apart, divided, (slopes[None] + slopes[:, None]) / 2)
+    change = divided.astype(vectors.dtype) * _in_basis(vectors, *tangents)
+    return _function(f, *primals), _in_basis(vectors.conj().T, change)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def trace_of_function(f: Callable[[Array], Array], matrix: Array) -> Array:
+    """Σ f over the eigenvalues. `f` takes them all, and acts on each by itself."""
+    return f(jnp.linalg.eigvalsh(matrix)).sum()
+
+
+@trace_of_function.defjvp
+def _trace_of_function_jvp(
+    f: Callable[[Array], Array], primals: tuple[Array], tangents: tuple[Array]
+) -> tuple[Array, Array]:
+    slope = _function(jax.grad(lambda values: f(values).sum()), *primals)
+    return trace_of_function(f, *primals), (slope.conj() * tangents[0]).sum().real

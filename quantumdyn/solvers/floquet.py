@@ -1,0 +1,93 @@
+"""Floquet quasienergies and modes."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from .._arrays import as_numbers
+from ..linalg.elementary import phase_factor
+from ..linalg.spectral import eigh, matmul
+from ..operators.driven import TimeOperator, as_time_operator
+from ..signals.checks import positive
+from .arguments import MAX_STEPS, Observables, Options, as_hermitian, as_options
+from .calling import compiled, run_compiled
+from .problem import replace
+from .result import Outcome
+from .schrodinger import evolve_kets
+
+
+class Floquet(Outcome):
+    """What `floquet` returns.
+
+    Attributes:
+        quasienergies: `(n,)` values from -π/period to π/period, lowest first.
+        modes: The periodic modes as columns: `(n, n)` at t = 0, or `(times, n, n)`.
+        error: That of the propagator's columns. A quasienergy is off by about this over the period.
+    """
+
+    quasienergies: Array
+    modes: Array
+    error: Array
+    status: Array
+    tol: Array
+
+    @property
+    def _contents(self) -> str:
+        return f"modes {self.modes.shape}"
+
+
+def floquet(
+    H: Any, period: Any, *, times: Any = None, tol: Any = None, max_steps: int = MAX_STEPS
+) -> Floquet:
+    """The solutions exp(-iεt) · mode(t) of a Hermitian `H` whose part from 0 to `period` repeats.
+
+    At t = 0 each mode's largest element is real and positive.
+
+    Args:
+        times: When to give the modes, in any order and any period.
+
+    Example:
+        >>> H = qd.sigmaz() / 2 + qd.signals.Cosine(0.01, 1.0) * qd.sigmax()
+        >>> low, high = qd.floquet(H, 6.283185307179586).quasienergies
+        >>> print(f"{1 - (high - low):.4f}")
+        0.0100
+    """
+    H = as_hermitian(as_time_operator(H, "H"), "floquet")
+    moments = np.zeros(0) if times is None else as_numbers(times, "times", real=True, ndim=1)
+    options = as_options([0.0], tol, None, times is not None, max_steps)
+    return run_compiled(_solve, H, positive(period, "period"), moments, options)
+
+
+@compiled
+def _solve(H: TimeOperator, period: Array, times: Array, options: Options) -> Floquet:
+    within = times - jnp.floor(lax.stop_gradient(times / period)) * period
+    within = jnp.where(within < 0, 0, jnp.where(within > period, period, within))
+    order = jnp.argsort(within)
+    saves = jnp.concatenate([jnp.zeros(1, period.dtype), within[order], period[None]])
+    result = evolve_kets(H, None, Observables(), replace(options, times=saves))
+
+    vectors = _eigenvectors(result.final)
+    largest = vectors[jnp.argmax(jnp.abs(vectors), axis=0), np.arange(len(vectors))]
+    vectors *= phase_factor(-jnp.angle(largest))[None]
+    energies = -jnp.angle((vectors.conj() * matmul(result.final, vectors)).sum(0)) / period
+    ranks = jnp.argsort(energies)
+    energies, modes = energies[ranks], vectors[:, ranks]
+    if result.states is not None:
+        propagators = result.states[1:-1][jnp.argsort(order)]
+        modes = matmul(propagators, modes) * phase_factor(within[:, None] * energies[None])[:, None]
+    return Floquet(energies, modes, result.error, result.status, options.tol)
+
+
+def _eigenvectors(unitary: Array) -> Array:
+    """By a Cayley transform to a Hermitian matrix, so that they are orthonormal on any device."""
+    frozen, eye = lax.stop_gradient(unitary), jnp.eye(len(unitary), dtype=unitary.dtype)
+    angles = jnp.arccos(jnp.linalg.eigvalsh((frozen + frozen.conj().T) / 2).clip(-1, 1))
+    # Every eigenvalue has one of these angles, so the transform's pole goes in their widest gap.
+    angles = jnp.sort(jnp.concatenate([angles, -angles]))
+    gaps = jnp.diff(angles, append=angles[:1] + 2 * np.pi)
+    widest = jnp.argmax(gaps)
+    turned = unitary * phase_factor(-angles[widest] - gaps[widest] / 2)
+    cayley = 1j * jnp.linalg.solve(eye - turned, eye + turned)
+    return eigh((cayley + cayley.conj().T) / 2)[1]
