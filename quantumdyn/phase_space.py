@@ -57,7 +57,7 @@ def _wigner(state: Array, x: Array, p: Array) -> Array:
 def _hermite_functions(count: int, x: Array) -> Array:
     """The first wave functions of the oscillator. Their size is kept apart, lest it underflow."""
 
-    def higher(carry: tuple[Array, ...], k: Array) -> tuple[tuple[Array, ...], Array]:
+    def higher(carry: Any, k: Array) -> tuple[Any, Array]:
         below, here, log_size = carry
         above = jnp.sqrt(2 / (k + 1)) * x * here - jnp.sqrt(k / (k + 1)) * below
         size = lax.stop_gradient(jnp.maximum(jnp.abs(above), 1))

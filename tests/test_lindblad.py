@@ -139,10 +139,10 @@ def test_a_huge_exponent():
 def test_real_and_integer_inputs_in_a_sweep_with_bad_members():
     def excited(rate):
         H, rho, jump = np.zeros((2, 2), int), [[0, 0], [0, 1]], [[0, 1], [0, 0]]
-        return qd.mesolve(H, rho, [0, 1], [jump], rates=[rate]).final[1, 1].real
+        return qd.mesolve(H, rho, [0, 1], [jump], rates=[rate], observables={"n": N})
 
     swept = qd.sweep(excited, {"rate": [0.0, -1.0, np.nan, 2.0]})
-    assert_allclose(swept.values, [1, np.nan, np.nan, np.exp(-2)], atol=1e-9)
+    assert_allclose(swept.to_xarray()["n"].sel(time=1), [1, np.nan, np.nan, np.exp(-2)], atol=1e-9)
     assert swept.status.tolist() == [0, qd.Status.BAD_RATE, qd.Status.BAD_RATE, 0]
 
 

@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -30,7 +31,7 @@ def eigh(matrix: Array) -> tuple[Array, Array]:
 
 
 @eigh.defjvp
-def _eigh_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[tuple[Array, ...], ...]:
+def _eigh_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Any, Any]:
     values, vectors = eigh(*primals)
     change, gaps = _in_basis(vectors, *tangents), values[None] - values[:, None]
     apart = jnp.abs(gaps) > 16 * noise_level(values)

@@ -201,6 +201,8 @@ class Rows(Sparse):
 
             # XLA stores what it gathers, so a large state takes one place in the rows at a time.
             zero = jnp.zeros((*y.shape[:-1], max(y.shape[-1], part.shape[-1])), y.dtype)
-            return lax.scan(add, zero, (values, columns), unroll=y.size < _GATHERED_AT_ONCE)[0]
+            return lax.scan(
+                add, zero, (values, jnp.asarray(columns)), unroll=y.size < _GATHERED_AT_ONCE
+            )[0]
 
         return self.values.map(one)

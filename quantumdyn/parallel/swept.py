@@ -128,5 +128,6 @@ class _Variables:
         if result.states is not None:
             self.add(f"{prefix}states", result.states, (*batch, time, *state))
         self.add(f"{prefix}error", result.error, batch)
+        columns = state[1:] if result._kind == "kets" else ()
         for name, values in result.expect.items():
-            self.add(f"{prefix}{name}", values, (*batch, time, *state[1:]))
+            self.add(f"{prefix}{name}", values, (*batch, time, *columns))

@@ -32,11 +32,11 @@ _MOST_ROOT_ITERATIONS = 60
 class Record(NamedTuple):
     times: Array  # NaN past the last jump
     channels: Array  # -1 past the last jump
-    count: Array
+    counts: Array
 
 
 class _Walk(NamedTuple):
-    index: Array  # of each lane's segment
+    segment: Array  # the number of each lane's
     cursor: Cursor
     y: Array  # of norm one
     history: Array
@@ -118,7 +118,7 @@ def unravel(
     accuracy = jnp.maximum(problem.tol / 10, 32 * roundoff())
 
     def going(walk: _Walk) -> Array:
-        return (walk.index <= last) & (walk.cursor.status == 0)
+        return (walk.segment <= last) & (walk.cursor.status == 0)
 
     def iterate(walk: _Walk) -> _Walk:
         index, before, y, history, hazard, choice, record, saved = walk
@@ -139,13 +139,13 @@ def unravel(
         y = planes.scale(jnp.where(step.accepted, lax.rsqrt(squared_norm(y)), 1), y)
 
         jumped = due & (channel >= 0)
-        place = jnp.where(jumped, jnp.minimum(record.count, max_jumps), max_jumps)
+        place = jnp.where(jumped, jnp.minimum(record.counts, max_jumps), max_jumps)
         record = Record(
             with_slots(record.times, place, start + offset),
             with_slots(record.channels, place, channel),
-            record.count + jumped.astype(np.int32),
+            record.counts + jumped.astype(np.int32),
         )
-        drawn = _draw(keys, record.count, y.dtype)
+        drawn = _draw(keys, record.counts, y.dtype)
         hazard, choice = select(due, drawn, (hazard - fall, choice))
         cursor = cursor._replace(
             offset=jnp.where(due, offset, cursor.offset),

@@ -13,6 +13,7 @@ import numpy as np
 from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 
+from .._arrays import all_true
 from ..linalg import planes
 from ..methods.base import select
 from ..operators.kernel import with_lane
@@ -90,7 +91,7 @@ def _replayed(inputs: Inputs, record: Record) -> dict[Any, Array]:
         ).mean(0)
 
     # A record that was cut short would leave a plausible, wrong derivative.
-    whole = jnp.where((record.count <= most).all(), 1, np.nan)
+    whole = jnp.where((record.counts <= most).all(), 1, np.nan)
     return {name: surrogate(x[..., 0]) * whole.astype(x.dtype) for name, x in samples.items()}
 
 
@@ -136,8 +137,7 @@ def _slopes_jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[An
     _, change = jax.jvp(of_moving, ({i: leaves[i] for i in moving},), (moving,))
     # Jumps at a rate of zero never happen, so no record tells what they would do.
     pairs = zip(inputs.model.jumps, jumps, strict=True)
-    unseen = [rate == 0 for (_, rate), (_, flag) in pairs if flag is True]
-    valid = ~functools.reduce(jnp.logical_or, unseen, np.False_)
+    valid = all_true(rate != 0 for (_, rate), (_, flag) in pairs if flag is True)
     change = {
         name: x * jnp.where(valid & jnp.isfinite(means[name]), 1, np.nan).astype(x.dtype)
         for name, x in change.items()

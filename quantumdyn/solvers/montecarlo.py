@@ -52,7 +52,7 @@ class JumpTrajectories(Ensemble):
     @property
     def jump_counts(self) -> Array:
         """How many jumps each trajectory made."""
-        return self._record.count
+        return self._record.counts
 
     @property
     def jump_times(self) -> Array:
@@ -65,7 +65,7 @@ class JumpTrajectories(Ensemble):
         return self._checked(self._record.channels)
 
     def _checked(self, table: Array) -> Array:
-        counts = self._record.count
+        counts = self._record.counts
         if not is_traced(counts) and (most := int(np.max(counts))) > table.shape[-1]:
             message = (
                 f"only the first {table.shape[-1]} jumps were recorded, of up to {most}. The "
@@ -170,6 +170,14 @@ def _solve(
 
     means, zero = slopes(inputs, record, {name: x.mean(0) for name, x in samples.items()})
     singles = (jax.tree.map(standard_error, samples), samples, states, final, record.times)
-    *singles, jump_times = jax.tree.map(lambda x: x + zero.astype(x.dtype), singles)
-    outcome = (report.error.max(), marked(report.status.max()), options.tol)
-    return JumpTrajectories(times, means, *singles, *outcome, record._replace(times=jump_times))
+    errors, samples, states, final, moments = jax.tree.map(
+        lambda x: x + zero.astype(x.dtype), singles
+    )
+    error, status, record = (
+        report.error.max(),
+        marked(report.status.max()),
+        record._replace(times=moments),
+    )
+    return JumpTrajectories(
+        times, means, errors, samples, states, final, error, status, options.tol, record
+    )

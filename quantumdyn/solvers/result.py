@@ -1,6 +1,6 @@
 """What a solver returns."""
 
-from typing import Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 import equinox as eqx
 import numpy as np
@@ -17,9 +17,14 @@ Kind = Literal["kets", "density", "channel"]
 class Outcome(eqx.Module):
     """Values with an `error`, a `status` and the `tol` that was asked for."""
 
-    error: eqx.AbstractVar[Array]
-    status: eqx.AbstractVar[Array]
-    tol: eqx.AbstractVar[Array]
+    if TYPE_CHECKING:
+        # Fields of each subclass, which chooses their order.
+        @property
+        def error(self) -> Array: ...
+        @property
+        def status(self) -> Array: ...
+        @property
+        def tol(self) -> Array: ...
 
     @property
     def ok(self) -> Array:

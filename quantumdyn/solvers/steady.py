@@ -95,7 +95,7 @@ def as_stationary(
             "carrier with `qd.RotatingFrame` and take `H(0)`, or evolve with `qd.mesolve`"
         )
     start = None if rho0 is None else as_start(rho0, H, hermitian=True)
-    return Stationary(model, start, as_tol(tol), direct)
+    return Stationary(model, start, as_tol(tol), bool(direct))
 
 
 def steadystate(
