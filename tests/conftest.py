@@ -1,8 +1,13 @@
+import os
+
 import jax
 import pytest
 
 import quantumdyn as qd
 
+if jax.__version_info__ < (0, 11):
+    # Halves the time to compile. Later versions have only the newer emitters, and test those.
+    os.environ["XLA_FLAGS"] = os.getenv("XLA_FLAGS", "") + " --xla_cpu_use_fusion_emitters=false"
 jax.config.update("jax_num_cpu_devices", 2)
 qd.set_precision("double")
 
@@ -30,7 +35,7 @@ def compilations():
 @pytest.fixture(autouse=True, scope="module")
 def _compile_for_module(request):
     # Nearly all of a test's time is compiling, which is twice as fast without optimisation. The
-    # modules marked `optimised` check the code that users get.
+    # modules marked `optimised` keep it on.
     optimised = request.node.get_closest_marker("optimised") is not None
     jax.config.update("jax_disable_most_optimizations", not optimised)
     yield

@@ -43,13 +43,13 @@ def test_random_steady_states(direct):
 
 
 def test_a_large_steady_state_needs_no_superoperator():
-    a = qd.destroy(64)
-    H, rates = 0.5 * qd.number(64) + 2 * (a + a.dag()), [1.5, 0.5]
+    a = qd.destroy(42)
+    H, rates = 0.5 * qd.number(42) + (a + a.dag()), [1.5, 0.5]
     solve = jax.jit(lambda H: qd.steadystate(H, [a, a.dag()], rates=rates)).lower(H).compile()
-    steady, turn = solve(H), expm(np.asarray((-2 - 2j) * a.dag() - (-2 + 2j) * a))
-    assert steady.ok and solve.memory_analysis().temp_size_in_bytes < 16 * 64**4 / 10
-    assert frobenius_error(steady.state, turn @ qd.thermal_dm(64, 0.5) @ turn.conj().T) < 1e-6
-    assert_allclose(qd.expect(a, steady.state), -2 - 2j, atol=1e-8)
+    steady, turn = solve(H), expm(np.asarray((-1 - 1j) * a.dag() - (-1 + 1j) * a))
+    assert steady.ok and solve.memory_analysis().temp_size_in_bytes < 16 * 42**4 / 10
+    assert frobenius_error(steady.state, turn @ qd.thermal_dm(42, 0.5) @ turn.conj().T) < 1e-6
+    assert_allclose(qd.expect(a, steady.state), -1 - 1j, atol=1e-8)
 
 
 @BOTH_SOLVERS

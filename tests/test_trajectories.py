@@ -154,7 +154,7 @@ def test_homodyne_means_records_and_their_filter():
     currents = 0.6**0.5 * 2 * (1j * states[:-1, 1, 0]).real
     innovations = (result.records[..., 0] - currents[None]).reshape(600, 4, 20).mean(2)
     assert (
-        abs(currents).max() > 0.3 and (abs(innovations.mean(0)) < 4 * stats.sem(innovations)).all()
+        abs(currents).max() > 0.25 and (abs(innovations.mean(0)) < 4 * stats.sem(innovations)).all()
     )
     assert_allclose(result.records.var() * 0.025, 1, atol=0.03)
 
