@@ -297,3 +297,29 @@ def test_the_gradient_of_a_smoothly_driven_qubit_by_every_input():
             finite_difference(lambda h, e=e, x=x: reference(x + h * e), 0) for e in np.eye(5)
         ]
         assert_allclose(slopes, expected, atol=1e-9)
+
+
+def test_a_replay_keeps_to_the_steps_that_were_taken(single):
+    # Here rounding decides which steps are rejected, and there are more than the stored states.
+    a = np.diag([1, np.sqrt(2)], 1)
+
+    def ours(x):
+        drive = (
+            s.Piecewise([0, x[1], 7], [x[0] + 0.3j, x[0] / 2])
+            * s.Gaussian(1, 3, 2)
+            * s.Phasor(1, 0.3)
+        )
+        H = (1 - 0.2j) * qd.number(3) + qd.plus_hc(drive * a.T)
+        return qd.sesolve(H, [1, 0, 0], [0, 2, 6]).final[1].real
+
+    def theirs(height):
+        def matrix(t):
+            drive = (
+                (height + 0.3j if t < 2.5 else height / 2) * gaussian(t, 1, 3, 2) * np.exp(0.3j * t)
+            )
+            return (1 - 0.2j) * a.T @ a + drive * a.T + np.conj(drive) * a
+
+        return integrate(matrix, [1, 0, 0], [0, 6], [2.5])[-1, 1].real
+
+    slopes = jax.jit(jax.vmap(jax.grad(ours)))(np.array([[0, 2.5], [3, 2.5], [8, 2.5]]))
+    assert_allclose(slopes[:, 0], [finite_difference(theirs, x) for x in (0, 3, 8)], atol=1e-4)

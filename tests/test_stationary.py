@@ -174,3 +174,9 @@ def test_the_quasienergies_of_a_circular_drive_and_their_slope():
 
     rate = np.hypot(0.3, 0.2)
     assert_allclose(jax.value_and_grad(ours)(0.3), [(1 - rate) / 2, -0.15 / rate], atol=1e-8)
+
+
+def test_a_decay_too_slow_to_see_is_not_taken_for_a_conservation_law():
+    for rate, population in ((1e-10, 1e-6), (1e-14, 1e-2)):
+        with pytest.warns(qd.AccuracyWarning, match="slowest decay"):
+            qd.steadystate(N, [DOWN], rates=[rate], rho0=np.diag([1 - population, population]))

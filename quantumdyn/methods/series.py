@@ -117,7 +117,7 @@ def sum_series(series: Series, y: Array, history: Any, *, complete: bool = False
 
     # One more turn records the last term. Doing that after the loop would copy the history.
     turns, terms, _, history, term, change = lax.while_loop(
-        lambda carry: carry[0] < carry[1].max() + complete,
+        lambda carry: carry[0] < carry[1].max() + int(complete),
         next_term,
         (np.int32(0), terms, sizes, history, y, jnp.zeros_like(y)),
     )

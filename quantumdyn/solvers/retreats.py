@@ -12,14 +12,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from ..errors import Status
 from ..linalg import planes, su2
 from ..linalg.tables import row, with_row
 from ..methods import Magnus6, Taylor
+from ..methods.base import select
 from ..methods.generator import Drive
 from .checkpoints import Checkpoints
 from .loop import Progress, evolve, initial_planes, take_step, unfinished
 from .problem import Problem, replace
-from .stepping import Cursor, Mode, Step, enter, new_cursor, plan_step
+from .stepping import Cursor, Mode, Step, Taken, enter, new_cursor, plan_step
 
 # The bits in a digit of the checkpoints, by the most numbers in a state: 187 or 71 are kept, for
 # fewer passes than with 31.
@@ -31,7 +33,7 @@ class Retreat(NamedTuple):
     cotangent: Array
     gradient: list[Array]  # by the wanted leaves of the current segment
     scratch: Any
-    place: Any  # a cursor, or an iteration number with the checkpoints
+    place: Any  # a cursor, or a `_Place`
 
 
 class Stretch(NamedTuple):
@@ -41,12 +43,12 @@ class Stretch(NamedTuple):
     rebuild: Callable[[list[Array]], Problem]
 
     def pull_step(
-        self, cursor: Cursor, mode: Mode
+        self, cursor: Cursor, mode: Mode, taken: Taken | None = None
     ) -> tuple[Step, Taylor, Callable[[Any, list[Array]], list[Array]]]:
         """The next step, and a way to add a cotangent of its expansion to a gradient."""
 
         def expansion(leaves: list[Array]) -> tuple[Any, Step]:
-            step = plan_step(self.rebuild(leaves), cursor, mode)
+            step = plan_step(self.rebuild(leaves), cursor, mode, taken)
             return step.plan.pulled, step
 
         _, pull, step = jax.vjp(expansion, self.leaves, has_aux=True)
@@ -109,15 +111,16 @@ class Unturn(Undo):
         def back(carry: tuple[Any, ...]) -> tuple[Any, ...]:
             rotation, gradient, cursor = carry
 
-            def turned(leaves: list[Array]) -> tuple[Any, Cursor]:
+            def turned(leaves: list[Array]) -> tuple[Any, Any]:
                 local = segment.rebuild(leaves)
                 step = plan_step(local, cursor, self.mode)
                 after, _ = local.method._advance(step.plan, rotation, None, step.accepted)
-                return after, step.cursor
+                return after, (step.cursor, step.accepted)
 
-            rotation, pull, cursor = jax.vjp(turned, leaves, has_aux=True)
-            change = pull((*su2.compose(rotation, torque)[:4], torque[4]))
-            return rotation, added(gradient, *change), cursor
+            rotation, pull, (cursor, accepted) = jax.vjp(turned, leaves, has_aux=True)
+            (change,) = pull((*su2.compose(rotation, torque)[:4], torque[4]))
+            # A step that was far too long may have overflowed.
+            return rotation, select(accepted, added(gradient, change), gradient), cursor
 
         cursor = enter(segment.rebuild(segment.leaves), cursor, self.mode)
         start = (still, [jnp.zeros_like(x) for x in leaves], cursor)
@@ -158,6 +161,16 @@ def with_live_pauli(problem: Problem) -> Problem:
     )
 
 
+class _Place(NamedTuple):
+    """The iteration that was pulled back last, and where it began."""
+
+    iteration: Array
+    segment: Array
+    cursor: Cursor
+    store: Any
+    astray: Array  # whether a lane's replayed steps failed to meet
+
+
 class Replay:
     """The forward steps again, from the last to the first."""
 
@@ -195,27 +208,30 @@ class Replay:
 
         counts = jnp.zeros(problem.segment_count, np.int32)
         start = (np.int32(0), counts, first, self.checkpoints.new_store(first), scratch)
-        i, self.counts, (_, cursor, y), store, scratch = lax.while_loop(
+        i, self.counts, (index, cursor, y), store, scratch = lax.while_loop(
             lambda carry: unfinished(carry[2][1]), forward, start
         )
         self.final_status = cursor.status
-        return (
-            y,
-            (scratch, jnp.zeros_like(scratch) if problem.generator.varying else None),
-            (i, store),
-        )
+        spare = jnp.zeros_like(scratch) if problem.generator.varying else None
+        return y, (scratch, spare), _Place(i, index, cursor, store, jnp.zeros_like(cursor.done))
 
     def cross(self, index: Array, segment: Stretch, retreat: Retreat) -> Retreat:
         def back(_: Array, retreat: Retreat) -> Retreat:
-            _, cotangent, gradient, (scratch, spare), (i, store) = retreat
-            (_, cursor, y), store, scratch = self.checkpoints.rewind(i - 1, store, scratch)
-            step, method, collect = segment.pull_step(cursor, self.mode)
+            _, cotangent, gradient, (scratch, spare), (i, later, after, store, astray) = retreat
+            (found, cursor, y), store, scratch = self.checkpoints.rewind(i - 1, store, scratch)
+            # The step is read off its two ends. Choosing it again could round to another choice.
+            ended = (later != index) | after.done
+            accepted = ~cursor.done & (ended | (after.offset != cursor.offset))
+            astray |= (found != index) | (after.steps - cursor.steps != accepted.astype(np.int32))
+            taken = Taken(accepted, accepted & ended, after.offset)
+            step, method, collect = segment.pull_step(cursor, self.mode, taken)
             cotangent, pulled, scratch = method._replay(
-                step.plan, y, cotangent, (scratch, spare), step.accepted
+                step.plan, y, cotangent, (scratch, spare), accepted
             )
-            return Retreat(y, cotangent, collect(pulled, gradient), scratch, (i - 1, store))
+            place = _Place(i - 1, found, cursor, store, astray)
+            return Retreat(y, cotangent, collect(pulled, gradient), scratch, place)
 
         return lax.fori_loop(np.int32(0), row(self.counts, index), back, retreat)
 
     def status(self, place: Any) -> Array:
-        return self.final_status
+        return jnp.where(place.astray, np.int32(Status.NOT_FINITE), self.final_status)

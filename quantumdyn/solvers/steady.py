@@ -42,7 +42,7 @@ class LinearOutcome(Outcome):
     def _cure(self) -> str:
         single = "`qd.set_precision('double')`, " if self.error.dtype == np.float32 else ""
         return (
-            "The slowest decay is too slow beside the largest frequency: use "
+            "Rounding at the largest frequency competes with the slowest decay: use "
             f"{single}a rotating frame or a larger `tol`, and leave out `rho0` unless it is needed"
         )
 
@@ -203,4 +203,8 @@ def _limit(liouvillian: Liouvillian, initial: Array, tol: Array) -> tuple[Array,
     # What is left if the changes go on shrinking as they last did.
     ratio = jnp.minimum(changes[-1] / changes[-2], 1)
     left = jnp.where(changes[-1] > floor / 4, jnp.minimum(changes[-1] / (1 - ratio), 2 * size), 0)
+    # A jump that is too weak to act within these steps would pass for a conservation law.
+    for sandwich in lax.stop_gradient(liouvillian.kernel.sandwiches):
+        strength = sandwich.weight * sandwich.left.bound() ** 2 / liouvillian.scale
+        left = jnp.where((strength > 0) & (strength < rate), 2 * size, left)
     return x, jnp.where(size > 0, (floor + left) / size, 0)

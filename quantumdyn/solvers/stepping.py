@@ -56,6 +56,14 @@ class Step(NamedTuple):
     cursor: Cursor  # after it
 
 
+class Taken(NamedTuple):
+    """A step that an earlier pass chose."""
+
+    accepted: Array
+    last: Array
+    end: Array  # the offset after it, unless it is the segment's last
+
+
 def new_cursor(problem: Problem, lanes: int) -> Cursor:
     zero, count = jnp.zeros(lanes, problem.initial.dtype), jnp.zeros(lanes, np.int32)
     error, status = zero + lax.stop_gradient(problem.input_error), count + problem.input_status
@@ -69,7 +77,7 @@ def enter(local: Problem, cursor: Cursor, mode: Mode) -> Cursor:
     return cursor._replace(offset=jnp.zeros_like(cursor.offset), done=done)
 
 
-def plan_step(local: Problem, cursor: Cursor, mode: Mode) -> Step:
+def plan_step(local: Problem, cursor: Cursor, mode: Mode, taken: Taken | None = None) -> Step:
     method, generator = local.method, local.generator
     frozen: Problem = lax.stop_gradient(local)
     sign = -1 if mode.backward else 1
@@ -100,6 +108,10 @@ def plan_step(local: Problem, cursor: Cursor, mode: Mode) -> Step:
     last = ~(count > 1)
     size = computed_once(jnp.where(last, left, (offset + left / count) - offset))
 
+    if taken is not None:
+        last, size = taken.last, jnp.where(taken.last, left, taken.end - offset)
+        size = jnp.where(taken.accepted, size, 0)
+
     interval = Interval(t, dt, sign * size)
     if mode.moving:
         start, end = local.segment[:2][::sign]
@@ -123,7 +135,8 @@ def plan_step(local: Problem, cursor: Cursor, mode: Mode) -> Step:
         proposal = jnp.where(active, jnp.minimum(jnp.maximum(size * growth, kept), limit), proposal)
 
     finite = jnp.isfinite(rounding)
-    accepted = decided_once(active & finite & (passed | forced), t)
+    accepted = active & finite & (passed | forced) if taken is None else taken.accepted
+    accepted = decided_once(accepted, t)
     known = trusted & (size <= 1.001 * resolved)
     error = jnp.where(known, error + rounding + residual, _UNKNOWN_ERROR)
     steps = cursor.steps + accepted.astype(np.int32)
