@@ -1,5 +1,7 @@
 """The master equation, against closed forms, SciPy and QuTiP."""
 
+import functools
+
 import jax
 import numpy as np
 import pytest
@@ -204,3 +206,16 @@ def test_too_large_for_memory():
         qd.propagator(0 * down(10), [0, 1], [down(10)])
     with pytest.raises(qd.TooLargeError, match="save_states=False"):
         qd.mesolve(0 * down(10), np.zeros(2**10), np.arange(1e6), [down(10)])
+
+
+def test_the_lean_paths_of_a_large_state():
+    # 512 levels keep a ring of terms and gather one place at a time. The spins are independent.
+    dims, times = [2] * 9, [0, 0.15]
+    x, down = ([qd.embed(a, i, dims) for i in range(9)] for a in (qd.sigmax(), qd.destroy(2)))
+    H, options = s.Cosine(1.0, 2.0) * sum(x), {"tol": 1e-6, "save_states": False}
+    final = qd.mesolve(H, qd.basis(512, 511), times, down[:1], **options).final
+
+    def alone(rate):
+        return integrate_density(lambda t: (np.cos(2 * t) * X, [rate * DOWN]), N, times)[-1]
+
+    assert frobenius_error(final, functools.reduce(np.kron, [alone(1)] + [alone(0)] * 8)) < 1e-6
