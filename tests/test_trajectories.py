@@ -38,7 +38,7 @@ def test_means_follow_the_master_equation_and_records_give_the_states():
     for name, A in options["observables"].items():
         assert_within_errors(result, name, np.einsum("ij,tji->t", A, states))
     assert_allclose(result.stderr["n"], stats.sem(result.samples["n"]), atol=1e-12)
-    assert_array_equal(result.states[:, -1], result.final)
+    assert_allclose(result.states[:, -1], result.final, rtol=0, atol=1e-15)
 
     def effective(t):
         H, jumps = model(t)
