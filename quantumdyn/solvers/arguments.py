@@ -16,7 +16,7 @@ from ..linalg import planes
 from ..methods import Method
 from ..operators.constant import asoperator, common_dims, is_number
 from ..operators.driven import Term, TimeOperator, as_time_operator
-from ..operators.symmetry import acts_hermitian
+from ..operators.symmetry import acts_hermitian, seen_hermitian
 from ..signals.base import product
 from ..signals.checks import positive, require_resolved
 from .problem import replace
@@ -111,9 +111,8 @@ def as_like(x: Any, name: str, H: TimeOperator) -> TimeOperator:
 def as_hermitian(H: TimeOperator, solver: str) -> TimeOperator:
     """`H`, with traced terms asserted to be Hermitian, which the status then checks."""
     for signal, operator in H._terms:
-        if not (operator.hermitian or is_traced(operator)) or not (
-            signal is None or signal._is_real
-        ):
+        possibly = operator.hermitian or is_traced(operator) or seen_hermitian(operator._kernel)
+        if not possibly or not (signal is None or signal._is_real):
             raise ValueError(
                 f"`H` must be Hermitian for `{solver}`, term by term. Write A + A† as "
                 "`qd.plus_hc(A)`, and a loss as one of `jumps`"
