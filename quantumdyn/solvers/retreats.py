@@ -164,7 +164,7 @@ def with_live_pauli(problem: Problem) -> Problem:
 class _Place(NamedTuple):
     """The iteration that was pulled back last, and where it began."""
 
-    iteration: Array
+    iteration: Any
     segment: Array
     cursor: Cursor
     store: Any
