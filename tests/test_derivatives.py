@@ -323,3 +323,12 @@ def test_a_replay_keeps_to_the_steps_that_were_taken(single):
 
     slopes = jax.jit(jax.vmap(jax.grad(ours)))(np.array([[0, 2.5], [3, 2.5], [8, 2.5]]))
     assert_allclose(slopes[:, 0], [finite_difference(theirs, x) for x in (0, 3, 8)], atol=1e-4)
+
+
+def test_a_rejected_step_that_overflowed_leaves_no_trace(single):
+    def value(x):
+        return qd.sesolve(s.Gaussian(x, 3.0, 0.5) * X, [1, 0], [0, 6], tol=1e-2).final[1].imag
+
+    area, heights = 0.5 * np.sqrt(2 * np.pi), np.array([1000.0, 3000.0])
+    slopes = jax.jit(jax.vmap(jax.grad(value)))(heights)
+    assert_allclose(slopes, -area * np.cos(area * heights), atol=1e-2)
