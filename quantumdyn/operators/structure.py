@@ -38,10 +38,6 @@ def from_matrix(matrix: Numbers) -> Kernel:
 
 def from_entries(size: int, entries: Entries) -> Kernel:
     """The cheapest explicit kernel for these elements."""
-
-    def tidy(values: Split) -> Split:
-        return values.pruned() if namespace(values) is np else values
-
     if len(entries.rows) == 0:
         return Banded.of({0: Split(np.zeros(size))})
     positions, slot = np.unique(
@@ -52,10 +48,10 @@ def from_entries(size: int, entries: Entries) -> Kernel:
     few = len(offsets) <= min(_MOST_BANDS, 0.75 * size)
     if len(offsets) <= 3 or (few and (len(offsets) - 4) * size <= 8 * len(positions)):
         bands = {int(offset): entries.select(offset_of == offset) for offset in offsets}
-        return Banded.of({o: tidy(scatter((size,), b.rows, b.values)) for o, b in bands.items()})
+        return Banded.of({o: _tidy(scatter((size,), b.rows, b.values)) for o, b in bands.items()})
     if size <= _ALWAYS_DENSE or len(positions) >= _SPARSE_BELOW_FILL * size**2:
-        return Dense(size, tidy(entries.dense(size)))
-    values = tidy(scatter(positions.shape, slot, entries.values))
+        return Dense(size, _tidy(entries.dense(size)))
+    values = _tidy(scatter(positions.shape, slot, entries.values))
     return Sparse.of(size, Entries(*np.divmod(positions, size), values))
 
 
