@@ -20,6 +20,7 @@ from references import (
     random_hermitian,
     random_matrix,
 )
+from scipy.integrate import solve_ivp
 from scipy.linalg import expm
 
 import quantumdyn as qd
@@ -136,6 +137,34 @@ def test_a_huge_exponent():
     result = qd.propagator(0 * N, [0, 1], [DOWN], rates=[1e6])
     assert result.ok and result.stats["steps"] == 1
     assert_allclose(result.final @ N.ravel(), [1, 0, 0, 0], atol=1e-9)
+
+
+def test_stiff_decay_under_a_smooth_drive_takes_few_steps():
+    a, fast = lowering(3), np.outer([1, 0, 0], [0, 0, 1])
+
+    def ours(height, rate):
+        H = 0.3 * a.T @ a + s.Gaussian(height, 5, 1.5) * (a + a.T)
+        return qd.mesolve(H, [0, 1, 0], [0, 10], [fast, a], rates=[rate, 0.1], tol=1e-7)
+
+    def theirs(height, rate):
+        steady = lindbladian(0.3 * a.T @ a, [np.sqrt(rate) * fast, np.sqrt(0.1) * a])
+        driven = lindbladian(a + a.T, [])
+
+        def matrix(t, y=None):
+            return steady + gaussian(t, height, 5, 1.5) * driven
+
+        options = {"method": "BDF", "jac": matrix, "rtol": 1e-12, "atol": 1e-14}
+        solution = solve_ivp(lambda t, y: matrix(t) @ y, (0, 10), np.eye(9)[4] + 0j, **options)
+        return solution.y[:, -1].reshape(3, 3).T
+
+    # The first member takes series while the others leap.
+    rates = np.array([5.0, 1e3, 1e6])
+    results = jax.vmap(ours, (None, 0))(1.0, rates)
+    assert results.ok.all() and results.stats["steps"].max() < 50
+    for final, error, rate in zip(results.final, results.error, rates, strict=True):
+        assert frobenius_error(final, theirs(1.0, rate)) <= error
+    slope = jax.grad(lambda height: ours(height, 1e6).final[1, 1].real)(1.0)
+    assert_allclose(slope, (theirs(1.0001, 1e6) - theirs(0.9999, 1e6))[1, 1].real / 2e-4, rtol=1e-6)
 
 
 def test_real_and_integer_inputs_in_a_sweep_with_bad_members():

@@ -19,6 +19,12 @@ def usable_cores() -> int:
     return os.cpu_count() or 1
 
 
+def even_chunk(points: int, largest: int, workers: int) -> int:
+    """The size that gives every worker the same number of chunks, with least padding."""
+    rounds = -(-points // (largest * workers))
+    return -(-points // (rounds * workers))
+
+
 def free_bytes() -> int:
     """Memory still free on the default device, or a modest guess where it cannot be read."""
     stats = jax.local_devices()[0].memory_stats()

@@ -102,17 +102,25 @@ def adjoint(a: Array) -> Array:
 
 def column_norms(y: Array) -> Array:
     """`(k, lanes)` 2-norms, safe from overflow and underflow."""
-    rows = y.reshape(len(y) * y.shape[1], -1)
-    largest = jnp.maximum(_folded(jnp.abs(rows), lax.max, jnp.max), jnp.finfo(y.dtype).tiny)
-    norms = largest * jnp.sqrt(_folded(jnp.square(rows / largest[None]), lax.add, jnp.sum))
-    return norms.reshape(y.shape[2:])
+    rows, tiny = y.reshape(len(y) * y.shape[1], -1), jnp.finfo(y.dtype).tiny
+    largest = jnp.clip(_folded(rows, lax.max, jnp.max, jnp.abs), tiny, 1 / tiny)
+    return (largest * jnp.sqrt(_sum_of_squares(rows, 1 / largest))).reshape(y.shape[2:])
 
 
 def relative_norm(y: Array) -> Callable[[Array], Array]:
     """A norm for each lane that is at least that of any column over the same column of `y`."""
-    sizes = column_norms(y)
-    inverse = jnp.where(sizes > 0, 1 / sizes, 0)[None, None]
-    return lambda x: jnp.sqrt(sum_over_state(jnp.square(x * inverse)))
+    sizes = column_norms(y).ravel()
+    inverse = jnp.where(sizes > 0, 1 / sizes, 0)
+
+    def norm(x: Array) -> Array:
+        squares = _sum_of_squares(x.reshape(-1, len(inverse)), inverse)
+        return jnp.sqrt(squares.reshape(x.shape[2:]).sum(0))
+
+    return norm
+
+
+def _sum_of_squares(rows: Array, factors: Array) -> Array:
+    return _folded(rows, lax.add, jnp.sum, lambda piece: jnp.square(piece * factors[None]))
 
 
 def inner(a: Array, b: Array, *, real: bool) -> Array:
@@ -152,8 +160,13 @@ def sum_over_state(y: Array) -> Array:
     return _folded(y.reshape(*y.shape[:-4], -1, y.shape[-1]), lax.add, jnp.sum)
 
 
-def _folded(rows: Array, combine: Callable[..., Array], reduce: Callable[..., Array]) -> Array:
-    """A reduction over the last axis but one, in written-out rounds where the length allows.
+def _folded(
+    rows: Array,
+    combine: Callable[..., Array],
+    reduce: Callable[..., Array],
+    each: Callable[[Array], Array] = jnp.asarray,
+) -> Array:
+    """A reduction of `each(rows)` over the last axis but one, in written-out rounds if possible.
 
     XLA's own reductions are up to ten times slower on a CPU, above all with few lanes.
     """
@@ -161,5 +174,7 @@ def _folded(rows: Array, combine: Callable[..., Array], reduce: Callable[..., Ar
         pieces = next((k for k in range(_WRITTEN_OUT_SUM, 1, -1) if length % k == 0), 1)
         if pieces == 1 or _WRITTEN_OUT_SUM < length <= _SHORT_SUM:
             break
-        rows = functools.reduce(combine, jnp.split(rows, pieces, axis=-2))
-    return computed_once(reduce(rows, axis=-2))
+        # Piece by piece, or XLA would store the whole of it.
+        rows = functools.reduce(combine, map(each, jnp.split(rows, pieces, axis=-2)))
+        each = jnp.asarray
+    return computed_once(reduce(each(rows), axis=-2))

@@ -14,11 +14,9 @@ from . import algebras
 from .base import Assessment, Goal, select
 from .generator import Generator, Interval
 from .series import Expansion, pull_series
-from .taylor import Plan, Taylor
+from .taylor import LEAST_SQUARED_SIZE, Plan, Taylor
 
 _LARGEST_SQUARED = 512
-# Above any ‖h H‖ that the series is trusted with.
-_LEAST_SQUARED_SIZE = 8.0
 
 
 def _squaring_threshold(generator: Generator) -> float:
@@ -26,7 +24,7 @@ def _squaring_threshold(generator: Generator) -> float:
     if not _can_square(generator.shape):
         return np.inf
     action = generator.columns * (4 + sum(d.kernel.width for d in generator.steady))
-    return max(1.25 * _LEAST_SQUARED_SIZE, 4 * generator.size**2 / action)
+    return max(1.25 * LEAST_SQUARED_SIZE, 4 * generator.size**2 / action)
 
 
 def _can_square(shape: tuple[int, ...]) -> bool:
@@ -90,7 +88,7 @@ class Exponential(Taylor):
             plan = algebra.exp(algebras.steady_part(algebra, generator, interval.t, interval.h))
             return Assessment(plan, zero, rounding, zero == 0, zero + np.inf)
         series = super()._assess(generator, interval, goal)
-        squared = series.plan.size > _LEAST_SQUARED_SIZE
+        squared = series.plan.size > LEAST_SQUARED_SIZE
         if not generator.contracting and not goal.derivatives and _can_square(generator.shape):
             rounding += lax.cond(
                 squared.any(), lambda: _scatter(series.plan, squared, generator.shape), lambda: zero
@@ -116,7 +114,7 @@ class Exponential(Taylor):
         if not isinstance(plan, Plan):
             return select(accepted, algebras.Qubit().advance(plan, state), state), scratch
         state, scratch = super()._advance(plan, state, scratch, accepted)
-        squared = accepted & (plan.size > _LEAST_SQUARED_SIZE)
+        squared = accepted & (plan.size > LEAST_SQUARED_SIZE)
 
         def leap(y: Array) -> Array:
             norm = jnp.where(squared, plan.size, 0)
@@ -148,7 +146,7 @@ class Exponential(Taylor):
         """The cotangents of the state `before` a step that left `scratch`, and of its expansion."""
         terms = plan.series.where(accepted).terms
         pulled, by_expansion = pull_series(plan.series.expansion, terms, scratch, cotangent)
-        squared = accepted & (plan.size > _LEAST_SQUARED_SIZE)
+        squared = accepted & (plan.size > LEAST_SQUARED_SIZE)
 
         def leap(pulled: Array, by_expansion: Expansion) -> tuple[Array, Expansion]:
             matrix, to_expansion = jax.vjp(

@@ -25,20 +25,23 @@ def _rule(double: bool) -> tuple[np.ndarray, np.ndarray]:
     return (nodes + 1) / 2, weights / 2
 
 
+def nodes() -> np.ndarray:
+    return _rule(is_double())[0]
+
+
 def sampled(generator: Generator, interval: Interval) -> Expansion:
     """h·H, with `(nodes, lanes)` values in place of the polynomials."""
     t, _, h = interval
-    nodes, _ = _rule(is_double())
     return Expansion(
         tuple((h * d.level(t), d.kernel) for d in generator.steady),
-        tuple((h[None] * d.sample(interval, nodes), d.kernel) for d in generator.varying),
+        tuple((h[None] * d.sample(interval, nodes()), d.kernel) for d in generator.varying),
     )
 
 
 def along_step(series: Series, y: Array, history: Array) -> tuple[Array, Array, Array]:
     """The state at the nodes, the state at the end, and the history to use again."""
     summed = sum_series(series, y, history, complete=True)
-    states = evaluate(summed, series.expansion.degree, np.append(_rule(is_double())[0], 1))
+    states = evaluate(summed, series.expansion.degree, np.append(nodes(), 1))
     return states[:-1], states[-1], summed.history
 
 

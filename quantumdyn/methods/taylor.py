@@ -12,13 +12,15 @@ from jax import Array, lax
 from .._precision import is_double, roundoff
 from ..linalg import chebyshev, planes
 from ..linalg.elementary import computed_once, rough_power
-from . import quadrature
+from . import leaps, quadrature
 from .base import Assessment, Goal, Method
 from .generator import Generator, Interval, at_nodes
 from .series import Expansion, Series, new_history, sum_series, terms_needed
 
 # A step may overshoot the reach that it aimed for by this much.
 _LENIENCE = 1.3
+# Above any ‖h H‖ that the series is trusted with.
+LEAST_SQUARED_SIZE = 8.0
 # From this many numbers in a state, only the terms that are still needed are kept.
 _LARGE_STATE = 1 << 16
 _LARGE_SUPEROPERATOR = 144
@@ -29,6 +31,7 @@ class Plan(NamedTuple):
     size: Array  # a bound on ‖h H‖
     pulled: Expansion  # what reverse mode finds the cotangent of
     transposed: Series | None = None  # carries a cotangent from the end of the step to its start
+    leap: Array | None = None  # `size` in the lanes that leap instead, and zero in the others
 
 
 def fit_degree(generator: Generator) -> int:
@@ -57,7 +60,8 @@ class Taylor(Method):
     A term costs one action of each operator in its own structure. The number of terms follows
     from a bound that holds for every state, or without gain from the state at hand. It is the
     default for smooth drives, except on a Hermitian qubit. Its order is that of the fit: 11 in
-    double precision and 7 in single, or 7 and 5 for a master equation of 12 levels or more.
+    double precision and 7 in single, or 7 and 5 for a master equation of 12 levels or more. A
+    stiff master equation of up to 16 levels takes long steps by scaling and squaring instead.
     """
 
     order = 11
@@ -72,7 +76,11 @@ class Taylor(Method):
 
     def _longest_step(self, generator: Generator, t: Array, left: Array, goal: Goal) -> Array:
         rate = generator.steady_rate(t)
-        return reach(rate, goal) / rate
+        longest = reach(rate, goal) / rate
+        if not leaps.possible(generator):
+            return longest
+        stiff = rate * jnp.minimum(left, generator.time_scale(t)) > leaps.threshold(generator)
+        return jnp.where(stiff, np.inf, longest)
 
     def _assess(self, generator: Generator, interval: Interval, goal: Goal) -> Assessment:
         t, _, h = interval
@@ -115,7 +123,7 @@ class Taylor(Method):
         aim = reach(rate, goal)
         # `size` grows locally as the power slope/size of the step.
         limit = jnp.where(size > 0, length * rough_power(aim / size, size / slope), np.inf)
-        return Assessment(
+        assessment = Assessment(
             plan=Plan(capped(series), size, pulled, transposed),
             error=length * sum((fit.misfit * d.bound for fit, d in fits), jnp.zeros_like(t)),
             rounding=rounding + 0.4 * roundoff() * jnp.exp(jnp.minimum(size, 2 * aim)),
@@ -124,6 +132,9 @@ class Taylor(Method):
             residual=tail,
             strain=_probe_strain(generator, interval, goal) if goal.derivatives else 0.0,
         )
+        if leaps.possible(generator):
+            return _or_leap(assessment, generator, interval, sizes, rounding)
+        return assessment
 
     def _watches_state(self, generator: Generator) -> bool:
         """Whether the series ends as soon as the state at hand allows."""
@@ -135,7 +146,15 @@ class Taylor(Method):
         return jnp.maximum(0.1 * goal.per_time * length, roundoff() / 4)
 
     def _advance(self, plan: Any, state: Any, scratch: Any, accepted: Array) -> tuple[Any, Any]:
-        return sum_series(plan.series.where(accepted), state, scratch)[:2]
+        state, scratch, _ = sum_series(plan.series.where(accepted), state, scratch)
+        if plan.leap is None:
+            return state, scratch
+        size = jnp.where(accepted, plan.leap, 0)
+
+        def leap(y: Array) -> Array:
+            return leaps.leap(leaps.at_nodes(plan.series.expansion), size, y)
+
+        return lax.cond((size > 0).any(), leap, lambda y: y, state), scratch
 
     def _undo(
         self, plan: Plan, y: Array, cotangent: Array, history: Array, accepted: Array
@@ -160,7 +179,17 @@ class Taylor(Method):
         ahead, back = plan.series.where(accepted), plan.transposed.where(accepted)
         states, _, first = quadrature.along_step(ahead, before, histories[0])
         cotangents, cotangent, second = quadrature.along_step(back, cotangent, histories[1])
-        pulled = quadrature.by_samples(plan.pulled, states, cotangents[::-1], accepted)
+        summed = accepted if plan.leap is None else accepted & (plan.leap == 0)
+        pulled = quadrature.by_samples(plan.pulled, states, cotangents[::-1], summed)
+        if plan.leap is not None:
+            size = jnp.where(accepted, plan.leap, 0)
+
+            def leap(pulled: Expansion, cotangent: Array) -> tuple[Expansion, Array]:
+                pull = jax.vjp(lambda samples, y: leaps.leap(samples, size, y), plan.pulled, before)
+                more, cotangent = pull[1](cotangent)
+                return jax.tree.map(jnp.add, pulled, more), cotangent
+
+            pulled, cotangent = lax.cond((size > 0).any(), leap, lambda *x: x, pulled, cotangent)
         return cotangent, pulled, (first, second)
 
     def _scratch(self, generator: Generator, state: Any, *, taped: bool = False) -> Array | None:
@@ -174,6 +203,28 @@ class Taylor(Method):
             0 if generator.numbers >= _LARGE_STATE else most_terms(generator)
         )
         return (8 + (kept if generator.varying else 0)) * generator.numbers
+
+
+def _or_leap(
+    series: Assessment, generator: Generator, interval: Interval, sizes: Array, rounding: Array
+) -> Assessment:
+    """The assessment of a step that is taken as a leap where it is too long for the series."""
+    plan, (t, _, h) = series.plan, lax.stop_gradient(interval)
+    leaps_here = plan.size > LEAST_SQUARED_SIZE
+    # A leap is limited by the change of H over it, which grows at least as the step squared.
+    stretch = jnp.minimum(generator.time_scale(t) / jnp.abs(h), lax.rsqrt(sum(sizes[1:]) / 2))
+    stiff = sizes[0] * stretch > leaps.threshold(generator)
+    return series._replace(
+        plan=plan._replace(
+            series=plan.series.where(~leaps_here),
+            transposed=plan.transposed and plan.transposed.where(~leaps_here),
+            leap=jnp.where(leaps_here, plan.size, 0),
+        ),
+        error=series.error + jnp.where(leaps_here & stiff, leaps.misfit(sizes), 0),
+        rounding=jnp.where(leaps_here, 2 * rounding, series.rounding),
+        trusted=jnp.where(leaps_here, stiff, series.trusted),
+        limit=jnp.where(stiff & (leaps_here | series.trusted), np.inf, series.limit),
+    )
 
 
 def _probe_strain(generator: Generator, interval: Interval, goal: Goal) -> Array:

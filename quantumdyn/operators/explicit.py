@@ -50,6 +50,13 @@ class Banded(Kernel):
 
         return total([band(*item) for item in self.bands.items()])
 
+    def times_band(self, other: "Banded") -> "Banded":
+        """The product of two matrices of one band each."""
+        (p,), (q,), (a,), (b,) = self.offsets, other.offsets, self.diagonals, other.diagonals
+        if abs(p + q) >= self.size:
+            return Banded(self.size, (0,), (Split(np.zeros(self.size)),))
+        return Banded(self.size, (p + q,), (a * b.map(lambda part: _shifted(part, p)),))
+
     def dag(self) -> "Banded":
         def mirrored(offset: int, diagonal: Split) -> Split:
             return diagonal.conj().map(lambda part: _shifted(part, -offset))

@@ -40,19 +40,16 @@ def from_entries(size: int, entries: Entries) -> Kernel:
     """The cheapest explicit kernel for these elements."""
     if len(entries.rows) == 0:
         return Banded.of({0: Split(np.zeros(size))})
-    positions, slot = np.unique(
-        entries.rows.astype(np.int64) * size + entries.columns, return_inverse=True
-    )
-    offset_of = entries.columns - entries.rows
+    entries = merged(size, entries)
+    offset_of, count = entries.columns - entries.rows, len(entries.rows)
     offsets = np.unique(offset_of)
     few = len(offsets) <= min(_MOST_BANDS, 0.75 * size)
-    if len(offsets) <= 3 or (few and (len(offsets) - 4) * size <= 8 * len(positions)):
+    if len(offsets) <= 3 or (few and (len(offsets) - 4) * size <= 8 * count):
         bands = {int(offset): entries.select(offset_of == offset) for offset in offsets}
         return Banded.of({o: _tidy(scatter((size,), b.rows, b.values)) for o, b in bands.items()})
-    if size <= _ALWAYS_DENSE or len(positions) >= _SPARSE_BELOW_FILL * size**2:
+    if size <= _ALWAYS_DENSE or count >= _SPARSE_BELOW_FILL * size**2:
         return Dense(size, _tidy(entries.dense(size)))
-    values = _tidy(scatter(positions.shape, slot, entries.values))
-    return Sparse.of(size, Entries(*np.divmod(positions, size), values))
+    return Sparse.of(size, entries)
 
 
 def merged(size: int, entries: Entries) -> Entries:
@@ -130,6 +127,8 @@ def matmul(a: Kernel, b: Kernel) -> Kernel:
     if isinstance(a, Local) and isinstance(b, Local) and _aligned(a, b):
         p, q = a.placed, b.placed
         return Local.of(a.size, p | q | {left: matmul(p[left], q[left]) for left in p.keys() & q})
+    if isinstance(a, Banded) and isinstance(b, Banded) and a.width == b.width == 1:
+        return a.times_band(b)
     product = Product(a.size, a, b)
     if a.size > MULTIPLIED_OUT and not (isinstance(a, Banded) and isinstance(b, Banded)):
         return product

@@ -12,7 +12,7 @@ from jax import lax
 
 from .._arrays import as_integer, is_traced
 from .._precision import get_precision, precision
-from ..devices.resources import free_bytes, usable_cores
+from ..devices.resources import even_chunk, free_bytes, usable_cores
 from ..errors import warn_inaccurate
 from .axes import Axes
 from .program import Program
@@ -66,7 +66,7 @@ def sweep(
         memory = int(_SHARE_OF_FREE_MEMORY * free_bytes())
         workers = max(1, min(workers, memory // program.bytes_per_point))
         budget = min(memory // workers, _CPU_CHUNK_BYTES) if on_cpu else memory
-        chunk_size = _even_chunk(grid.size, max(1, budget // program.bytes_per_point), workers)
+        chunk_size = even_chunk(grid.size, max(1, budget // program.bytes_per_point), workers)
     chunk_size = min(as_integer(chunk_size, "chunk_size", least=1), grid.size)
 
     if is_traced((grid.coords, program.constants)) or is_traced(jnp.zeros(())):
@@ -82,12 +82,6 @@ def sweep(
 def _one_of(column: Any) -> jax.ShapeDtypeStruct:
     dtype = jax.dtypes.canonicalize_dtype(column.dtype, allow_extended_dtype=True)
     return jax.ShapeDtypeStruct(column.shape[1:], dtype)
-
-
-def _even_chunk(points: int, largest: int, workers: int) -> int:
-    """The size that gives every worker the same number of chunks, with least padding."""
-    rounds = -(-points // (largest * workers))
-    return -(-points // (rounds * workers))
 
 
 def _run_chunks(

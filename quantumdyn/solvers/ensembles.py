@@ -1,6 +1,8 @@
 """What the solvers of random trajectories share."""
 
+import functools
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -9,6 +11,8 @@ import numpy as np
 from jax import Array, lax
 
 from .._arrays import as_integer
+from .._precision import get_precision, precision
+from ..devices.resources import even_chunk
 from .result import Outcome
 
 
@@ -40,23 +44,44 @@ def as_key(key: Any) -> Array:
     return key
 
 
-def as_counts(ntraj: Any, chunk_size: Any, default: int) -> tuple[int, int]:
+def as_counts(ntraj: Any, chunk_size: Any, default: int, workers: int = 1) -> tuple[int, int]:
     """The number of trajectories, and how many of them to evolve at once."""
     ntraj = as_integer(ntraj, "ntraj", least=1)
     if chunk_size is None:
-        return ntraj, -(-ntraj // -(-ntraj // default))
+        return ntraj, even_chunk(ntraj, default, workers)
     return ntraj, min(as_integer(chunk_size, "chunk_size", least=1), ntraj)
 
 
-def map_chunks(f: Callable[[Array], Any], key: Array, count: int, chunk_size: int) -> Any:
-    """`f(keys)`, whose outputs have trajectories first, chunk by chunk.
-
-    A trajectory's key follows from its number alone.
-    """
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def chunked_keys(key: Array, count: int, chunk_size: int) -> Array:
+    """`(chunks, chunk_size)` keys. A trajectory's follows from its number alone."""
     numbers = np.arange(-(-count // chunk_size) * chunk_size, dtype=np.uint32)
     keys = jax.vmap(jax.random.fold_in, (None, 0))(key, np.minimum(numbers, count - 1))
-    outputs = lax.map(f, keys.reshape(-1, chunk_size))
-    return jax.tree.map(lambda x: x.reshape(len(numbers), *x.shape[2:])[:count], outputs)
+    return keys.reshape(-1, chunk_size)
+
+
+def unchunked(outputs: Any, count: int) -> Any:
+    return jax.tree.map(lambda x: x.reshape(len(x) * x.shape[1], *x.shape[2:])[:count], outputs)
+
+
+def map_chunks(f: Callable[[Array], Any], key: Array, count: int, chunk_size: int) -> Any:
+    """`f(keys)`, whose outputs have trajectories first, chunk by chunk."""
+    return unchunked(lax.map(f, chunked_keys(key, count, chunk_size)), count)
+
+
+def in_threads(f: Callable[[Array], Any], keys: Array, workers: int) -> Any:
+    """`f(keys)`, a chunk to a thread, since XLA would leave all cores but one idle."""
+    name = get_precision()
+
+    def run(chunk: int) -> Any:
+        with precision(name):  # a scope is local to its thread
+            return jax.device_get(f(keys[chunk : chunk + 1]))
+
+    pool = ThreadPoolExecutor(workers)
+    try:
+        return jax.tree.map(lambda *xs: np.concatenate(xs), *pool.map(run, range(len(keys))))
+    finally:
+        pool.shutdown(cancel_futures=True)
 
 
 def standard_error(samples: Array) -> Array:

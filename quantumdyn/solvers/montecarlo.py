@@ -1,5 +1,6 @@
 """Jump trajectories."""
 
+import functools
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -12,17 +13,25 @@ from jax import Array, lax
 
 from .._arrays import as_integer, is_traced
 from .._precision import complex_dtype, is_double
-from ..devices.resources import require_memory
+from ..devices.resources import require_memory, usable_cores
 from ..linalg import planes
 from ..linalg.elementary import phase_factor
 from ..methods import Taylor
 from ..operators.driven import as_time_operator
 from ..operators.kernel import with_lane
 from ..states import require_dims, state_array
-from .arguments import MAX_STEPS, Observables, Options, as_hermitian, as_observables, as_options
+from .arguments import MAX_STEPS, as_hermitian, as_observables, as_options
 from .calling import compiled, run_compiled
 from .dissipation import Model, as_jumps
-from .ensembles import Ensemble, as_counts, as_key, map_chunks, standard_error
+from .ensembles import (
+    Ensemble,
+    as_counts,
+    as_key,
+    chunked_keys,
+    in_threads,
+    standard_error,
+    unchunked,
+)
 from .jump_loop import Record, unravel
 from .jump_slopes import Inputs, slopes
 from .marks import marked
@@ -77,7 +86,6 @@ class JumpTrajectories(Ensemble):
 
 class _Sizes(eqx.Module):
     ntraj: int = eqx.field(static=True)
-    chunk_size: int = eqx.field(static=True)
     max_jumps: int = eqx.field(static=True)
 
 
@@ -127,8 +135,12 @@ def mcsolve(
     if psi0.shape not in ((n,), (n, 1)):
         raise ValueError(f"`psi0` must be a ket of shape ({n},) to match `H`, got {psi0.shape}")
     numbers = _NUMBERS_IN_A_CHUNK.get(jax.default_backend(), _NUMBERS_ELSEWHERE)
-    ntraj, chunk_size = as_counts(ntraj, chunk_size, min(max(numbers // (2 * n), 1), numbers // 8))
-    sizes = _Sizes(ntraj, chunk_size, as_integer(max_jumps, "max_jumps"))
+    # Large kets are spread over the cores by XLA, and only a plain call can use threads.
+    plain = not is_traced((H, psi0, named, jumps, options, key, jnp.zeros(())))
+    workers = usable_cores() if plain and jax.default_backend() == "cpu" and n < numbers else 1
+    largest = min(max(numbers // (2 * n), 1), numbers // 8)
+    ntraj, chunk_size = as_counts(ntraj, chunk_size, largest, workers)
+    sizes = _Sizes(ntraj, as_integer(max_jumps, "max_jumps"))
     per_time = 2 * len(named.terms) * len(options.times)
     require_memory(
         {
@@ -138,27 +150,34 @@ def mcsolve(
         }
         | options.saved_numbers(2 * n * ntraj)
     )
-    return run_compiled(_solve, Model(H, jumps), psi0, named, options, as_key(key), sizes)
+    inputs = Inputs(Model(H, jumps), psi0, named, options)
+    keys = chunked_keys(as_key(key), ntraj, chunk_size)
+    chunks = functools.partial(_unravel, inputs, sizes)
+    outputs = chunks(keys) if workers == 1 else in_threads(chunks, keys, workers)
+    return run_compiled(_summarise, inputs, outputs, sizes)
+
+
+def _normalised(inputs: Inputs) -> Inputs:
+    initial = planes.from_complex(jnp.asarray(inputs[1], complex_dtype()).reshape(-1, 1))
+    return Inputs(inputs[0], initial / planes.column_norms(initial[..., None])[0], *inputs[2:])
 
 
 @compiled
-def _solve(
-    model: Model, psi0: Array, observables: Observables, options: Options, key: Array, sizes: _Sizes
-) -> JumpTrajectories:
-    initial = planes.from_complex(jnp.asarray(psi0, complex_dtype()).reshape(-1, 1))
-    inputs = Inputs(
-        model, initial / planes.column_norms(initial[..., None])[0], observables, options
-    )
-    model, initial, observables, options = lax.stop_gradient(inputs)
+def _unravel(inputs: Inputs, sizes: _Sizes, keys: Array) -> Any:
+    model, initial, observables, options = lax.stop_gradient(_normalised(inputs))
     equation = model.between_jumps(model.status(observables.terms))
     measured = [Observable(a._kernel, a.hermitian) for _, a in observables.terms]
     problem = with_lane(prepare(equation, initial, measured, options))
+    outputs = lax.map(lambda chunk: unravel(problem, model.jumps, chunk, sizes.max_jumps), keys)
+    return jax.tree.map(lambda x: jnp.moveaxis(x, -1, 1), outputs)
 
-    def chunk(keys: Array) -> Any:
-        outputs = unravel(problem, model.jumps, keys, sizes.max_jumps)
-        return jax.tree.map(lambda x: jnp.moveaxis(x, -1, 0), outputs)
 
-    values, report, record = map_chunks(chunk, key, sizes.ntraj, sizes.chunk_size)
+@compiled
+def _summarise(inputs: Inputs, outputs: Any, sizes: _Sizes) -> JumpTrajectories:
+    inputs = _normalised(inputs)
+    model, _, observables, options = lax.stop_gradient(inputs)
+    values, report, record = unchunked(outputs, sizes.ntraj)
+    equation = model.between_jumps(report.status)
     times = options.times
     phases = phase_factor(equation.shift * (times[0] - times))
     final = phases[-1] * planes.to_complex(values.final)[..., 0]
