@@ -9,7 +9,7 @@ from .measure import in_new_process, median_seconds, peak_megabytes, timed
 from .workloads import WORKLOADS
 
 ERROR = 1e-7
-TOLERANCES = [float(f"{digit}e-{power}") for power in range(5, 14) for digit in (5, 2, 1)]
+TOLERANCES = [float(f"{digit}e-{power}") for power in range(3, 14) for digit in (5, 2, 1)]
 
 
 def _contend(name, contender, reference):

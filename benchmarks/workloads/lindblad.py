@@ -182,11 +182,13 @@ class DampedQubits(Workload):
     def point(self, tol):
         import quantumdyn as qd
 
+        jumps = [qd.asoperator(L) for L in self.jumps]
+
         def final(detuning, amplitude):
             H = detuning * qd.sigmaz() / 2
             H += qd.signals.Gaussian(amplitude, CENTER, SIGMA) * qd.sigmax() / 2
             options = {"tol": tol, "save_states": False}
-            return qd.mesolve(H, [1, 0], [0, DURATION], self.jumps, **options).final.ravel()
+            return qd.mesolve(H, [1, 0], [0, DURATION], jumps, **options).final.ravel()
 
         return final
 

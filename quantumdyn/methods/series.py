@@ -24,6 +24,8 @@ from ..operators.kernel import Kernel
 # In a state of this many numbers, it pays to skip the rest of a history with few terms.
 _LONG_ROW, _FEW_TERMS = 512, 16
 _BLOCK = 8
+# In a driven state this small, asking whether to go on costs as much as a term.
+_TINY_STATE, _TERMS_AT_ONCE = 16, 6
 
 
 class Expansion(NamedTuple):
@@ -100,20 +102,33 @@ def sum_series(series: Series, y: Array, history: Any, *, complete: bool = False
     expansion, terms, sizes, tail = series
     norm = planes.relative_norm(lax.stop_gradient(y))
 
+    tiny = expansion.degree > 0 and y[..., 0].size <= _TINY_STATE
+    group = _TERMS_AT_ONCE if tiny and not complete else 1
+
+    def without_first(rows: Array, count: int) -> Array:
+        return jnp.pad(rows[count:], ((0, min(count, len(rows))), (0, 0)))
+
+    def after(m: Array, terms: Array, history: Any, latest: Array) -> tuple[Any, Array]:
+        history, back = _record(history, latest, m, expansion.degree)
+        term = expansion.apply(lambda j: back(j) if j else latest)
+        return history, computed_once(planes.scale(_weight(m, terms, y), term))
+
+    ahead = [] if sizes is None else [without_first(sizes, i) for i in reversed(range(group))]
+
     def next_term(carry: tuple[Any, ...]) -> tuple[Any, ...]:
         m, terms, owed, history, term, change = carry
-        history, back = _record(history, term, m, expansion.degree)
         if sizes is None:
+            history, back = _record(history, term, m, expansion.degree)
             change += jnp.where(m > 0, back(0), 0)
             term = planes.scale(_weight(m, terms, y), expansion.apply(back))
             return m + 1, terms, owed, history, term, change
-        latest = term
-        term = expansion.apply(lambda j: back(j) if j else latest)
-        term = computed_once(planes.scale(_weight(m, terms, y), term))
-        owed = norm(term)[None] * sizes + jnp.pad(owed[1:], ((0, 1), (0, 0)))
-        done = sum(owed) <= (m + 2).astype(y.dtype) * tail
-        terms = jnp.where(done, jnp.minimum(terms, m + 1), terms)
-        return m + 1, terms, owed, history, term, change + term
+        owed = without_first(owed, group)
+        for i in range(group):
+            history, term = after(m + i, terms, history, term)
+            owed, change = owed + norm(term)[None] * ahead[i], change + term
+        m += group
+        done = sum(owed) <= (m + 1).astype(y.dtype) * tail
+        return m, jnp.where(done, jnp.minimum(terms, m), terms), owed, history, term, change
 
     # One more turn records the last term. Doing that after the loop would copy the history.
     turns, terms, _, history, term, change = lax.while_loop(

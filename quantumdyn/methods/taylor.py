@@ -35,10 +35,15 @@ class Plan(NamedTuple):
 
 
 def fit_degree(generator: Generator) -> int:
-    """Lower for a large master equation, whose norm keeps the steps short anyway."""
+    """Lower for a large master equation, whose norm keeps the steps short anyway.
+
+    For a damped qubit too, where the polynomial is half of the work.
+    """
     if generator.real and generator.size >= _LARGE_SUPEROPERATOR:
         return 6 if is_double() else 4
-    return 10 if is_double() else 6
+    if not is_double():
+        return 6
+    return 8 if generator.real and generator.size <= 4 else 10
 
 
 def most_terms(generator: Generator) -> int:
@@ -60,8 +65,9 @@ class Taylor(Method):
     A term costs one action of each operator in its own structure. The number of terms follows
     from a bound that holds for every state, or without gain from the state at hand. It is the
     default for smooth drives, except on a Hermitian qubit. Its order is that of the fit: 11 in
-    double precision and 7 in single, or 7 and 5 for a master equation of 12 levels or more. A
-    stiff master equation of up to 16 levels takes long steps by scaling and squaring instead.
+    double precision and 7 in single; for a damped qubit 9 and 7; and 7 and 5 for a master equation
+    of 12 levels or more. A stiff master equation of up to 16 levels takes long steps by scaling
+    and squaring instead.
     """
 
     order = 11

@@ -13,7 +13,7 @@ from jax import Array, lax
 from ..methods.generator import Interval
 from .problem import Problem
 
-_QUBIT_LANES = 512
+_QUBIT_LANES, _MOST_LANES = 512, 256
 _NUMBERS_IN_A_TILE = 2048
 _VECTOR = 8
 _FILLS_A_TILE = 1 << 14
@@ -26,7 +26,7 @@ def tile_width(problem: Problem, lanes: int, plain: bool) -> int:
     qubit = problem.generator.is_qubit
     if state >= _FILLS_A_TILE:
         return 1
-    widest = _QUBIT_LANES if qubit else max(_NUMBERS_IN_A_TILE // state, 16)
+    widest = _QUBIT_LANES if qubit else min(max(_NUMBERS_IN_A_TILE // state, 16), _MOST_LANES)
     even = -(-lanes // -(-lanes // widest))
     return min(lanes, -(-even // _VECTOR) * _VECTOR)
 
