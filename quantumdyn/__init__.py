@@ -1,6 +1,6 @@
 """Differentiable quantum dynamics on JAX, with a known error."""
 
-from . import control, methods, signals
+from . import control, grid, methods, signals
 from ._precision import get_precision, precision, set_precision
 from .errors import (
     AccuracyWarning,
@@ -35,6 +35,7 @@ from .parallel.swept import Swept
 from .phase_space import wigner
 from .solvers.correlations import correlation, spectrum
 from .solvers.diffusive import smesolve
+from .solvers.eigen import eigenstates
 from .solvers.filtering import filter_record
 from .solvers.floquet import floquet
 from .solvers.lindblad import mesolve
@@ -43,7 +44,7 @@ from .solvers.propagators import propagator
 from .solvers.result import Result
 from .solvers.schrodinger import sesolve
 from .solvers.steady import steadystate
-from .states import basis, coherent, ket2dm, thermal_dm
+from .states import Overlap, basis, coherent, ket2dm, thermal_dm
 
 __version__ = "0.1.0"
 
@@ -51,6 +52,7 @@ __all__ = [
     "AccuracyWarning",
     "BadValueError",
     "Operator",
+    "Overlap",
     "QuantumDynError",
     "Result",
     "RotatingFrame",
@@ -66,6 +68,7 @@ __all__ = [
     "correlation",
     "create",
     "destroy",
+    "eigenstates",
     "embed",
     "entropy",
     "expect",
@@ -74,6 +77,7 @@ __all__ = [
     "filter_record",
     "floquet",
     "get_precision",
+    "grid",
     "jmat",
     "ket2dm",
     "mcsolve",

@@ -65,7 +65,9 @@ def as_numbers(x: Any, name: str, *, real: bool = False, ndim: int | None = None
         hint = ". To batch, use `jax.vmap` or `qd.sweep`" if array.ndim > ndim else ""
         raise ValueError(f"`{name}` must be {expected}, got shape {array.shape}{hint}")
     if isinstance(array, np.ndarray):
-        return array.astype(np.complex128 if is_complex else np.float64)
+        # A copy, unless nothing can change the original.
+        dtype = np.complex128 if is_complex else np.float64
+        return array.astype(dtype, copy=not isinstance(x, jax.Array))
     return array.astype(complex_dtype() if is_complex else real_dtype())
 
 

@@ -31,7 +31,7 @@ class Status(IntEnum):
 
 _MESSAGES = {
     Status.OK: "the estimated error is within `tol`",
-    Status.INACCURATE: "the estimated error exceeds `tol`",
+    Status.INACCURATE: "the estimated error exceeds `tol`, or a packet reached a grid's edge",
     Status.STEP_LIMIT: (
         "the solve needs more than `max_steps` steps. Check the units of `H` and `times`, "
         "remove fast phases with `qd.RotatingFrame`, or raise `max_steps`"
@@ -53,7 +53,10 @@ _MESSAGES = {
         "`H`, a jump or an observable holds a NaN or an infinity. Check its coefficients, and that "
         "they are finite in the current precision"
     ),
-    Status.BAD_STATE: "the initial state, `psi0` or `rho0`, holds a NaN or an infinity",
+    Status.BAD_STATE: (
+        "the initial state, `psi0` or `rho0`, holds a NaN or an infinity, as a traced packet does "
+        "if it does not fit its grid"
+    ),
     Status.BAD_TIMES: "`times` must be finite (no NaN) and sorted in increasing order",
     Status.BAD_OPTION: "`tol` and a method's `dt` must be positive and finite, and `omegas` finite",
     Status.BAD_RATE: (

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -10,7 +11,9 @@ from jax.scipy.special import gammaln
 
 from ._arrays import Numbers, as_integer, as_numbers, is_qutip, is_scipy_sparse, is_traced
 from ._precision import complex_dtype, real_dtype
+from .linalg.split import Split
 from .operators.constant import Operator, as_dims
+from .operators.explicit import Banded
 
 
 def state_array(x: Any, name: str) -> Numbers:
@@ -94,6 +97,22 @@ def thermal_dm(n: int, mean: Any) -> Array:
     ratio = jnp.where(mean >= 0, mean / (1 + mean), np.nan)
     weights = jnp.cumprod(jnp.full(as_integer(n, "n", least=1), ratio).at[0].set(1))
     return jnp.diag(weights / weights.sum()).astype(complex_dtype())
+
+
+class Overlap(eqx.Module):
+    """An observable for `sesolve` whose value is the amplitude ⟨ket|ψ(t)⟩.
+
+    With the initial state as `ket` it is the autocorrelation, and no state need be saved for it.
+    """
+
+    _bra: Operator
+
+    def __init__(self, ket: Any) -> None:
+        array = state_array(ket, "ket")
+        if array.shape[1:] not in ((), (1,)):
+            raise ValueError(f"`ket` must have shape (n,), got {array.shape}")
+        bra = array.ravel().conj()
+        self._bra = Operator(Banded.of({0: Split(bra.real, bra.imag)}), None, False)
 
 
 def ket2dm(ket: Any) -> Array:

@@ -37,9 +37,16 @@ class Fit(NamedTuple):
     mean: Array
     swing: Array  # about how far the function strays from `mean`
 
+    def largest(self) -> "Fit":
+        """Of a fit with an axis of levels before the lanes, the largest sizes over those."""
+        return self if self.mean.ndim == 1 else Fit(*(jnp.abs(x).max(-2) for x in self))
+
 
 def fit(samples: Array) -> Fit:
     """The polynomial through `(nodes, lanes)` samples, less its two highest Chebyshev terms."""
+    if samples.ndim > 2:
+        flat = fit(samples.reshape(len(samples), -1))
+        return Fit(*(x.reshape(*x.shape[:-1], *samples.shape[1:]) for x in flat))
     degree = len(samples) - 1 - _SPARE
     # One combined matrix would have entries of 1e7, and lose as many digits.
     middle = samples[len(samples) // 2][None]

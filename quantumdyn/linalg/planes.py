@@ -53,6 +53,11 @@ def scale(factor: Array, y: Array) -> Array:
     return lax.expand_dims(factor, range(y.ndim - 1)) * y
 
 
+def weighted(factor: Array, y: Array) -> Array:
+    """`scale`, or with `(n, lanes)` factors, each level times its own number."""
+    return scale(factor, y) if factor.ndim == 1 else along(factor, y) * y
+
+
 def times_i(y: Array, sign: int = 1) -> Array:
     if y.shape[-3] != 2:
         n = math.isqrt(y.shape[-4] * y.shape[-3])
@@ -107,6 +112,12 @@ def column_norms(y: Array) -> Array:
     return (largest * jnp.sqrt(_sum_of_squares(rows, 1 / largest))).reshape(y.shape[2:])
 
 
+def column_products(a: Array, b: Array) -> Array:
+    """`(k, lanes)` real parts of ⟨a|b⟩."""
+    rows = (a * b).reshape(len(a) * a.shape[1], -1)
+    return _folded(rows, lax.add, jnp.sum).reshape(a.shape[2], -1)
+
+
 def relative_norm(y: Array) -> Callable[[Array], Array]:
     """A norm for each lane that is at least that of any column over the same column of `y`."""
     sizes = column_norms(y).ravel()
@@ -153,6 +164,11 @@ def expm(a: Array, norm: Array) -> Array:
 def small_product(matrix: np.ndarray, values: Array) -> Array:
     """A small, known matrix times `(m, lanes)` values."""
     return jnp.matmul(matrix.astype(values.dtype), values, precision="highest")
+
+
+def mixtures(weights: Array, terms: Array) -> Array:
+    """Σ_j weights[j, b, lane] · terms[j] for each b."""
+    return jnp.einsum("jbl,jnpkl->bnpkl", weights, terms, precision="highest")
 
 
 def sum_over_state(y: Array) -> Array:

@@ -7,9 +7,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from .._precision import roundoff
+from .elementary import phase_factor
 
 matmul = functools.partial(jnp.matmul, precision="highest")
 
@@ -17,6 +19,12 @@ matmul = functools.partial(jnp.matmul, precision="highest")
 def noise_level(values: Array) -> Array:
     """How far rounding may have moved these eigenvalues."""
     return 4 * math.sqrt(len(values)) * roundoff() * jnp.abs(values).max()
+
+
+def with_fixed_phases(vectors: Array) -> Array:
+    """Complex columns, each turned so that its largest element is real and positive."""
+    largest = vectors[jnp.argmax(jnp.abs(vectors), axis=0), np.arange(vectors.shape[1])]
+    return vectors * phase_factor(-jnp.angle(largest))[None]
 
 
 def _in_basis(vectors: Array, matrix: Array) -> Array:

@@ -56,6 +56,17 @@ class Split:
             return type(self)(self.re)
         return self if np.any(self.re) else type(self)(None, self.im)
 
+    def tidied(self) -> Self:
+        """`pruned`, if it is on the host."""
+        return self.pruned() if namespace(self) is np else self
+
+    def centred(self) -> tuple["Split", Numbers]:
+        """Less the middle of its real range, and that middle, which carries no derivative."""
+        if self.re is None:
+            return self, 0.0
+        middle = jax.lax.stop_gradient(self.re.max() / 2 + self.re.min() / 2)
+        return Split(self.re - middle, self.im), middle
+
     @property
     def parts(self) -> list[Numbers]:
         return [part for part in (self.re, self.im) if part is not None]

@@ -1,8 +1,26 @@
 """How a step is taken. Pass one as `method=`, or let the solver choose."""
 
 from .base import Method
+from .chebyshev import Chebyshev
+from .commutator_free import CommutatorFree4, CommutatorFree6
 from .exponential import Exponential
+from .krylov import Arnoldi, Lanczos
 from .magnus import Magnus4, Magnus6
+from .splitting import Split2, Split4, Split6
 from .taylor import Taylor
 
-__all__ = ["Exponential", "Magnus4", "Magnus6", "Method", "Taylor"]
+__all__ = [
+    "Arnoldi",
+    "Chebyshev",
+    "CommutatorFree4",
+    "CommutatorFree6",
+    "Exponential",
+    "Lanczos",
+    "Magnus4",
+    "Magnus6",
+    "Method",
+    "Split2",
+    "Split4",
+    "Split6",
+    "Taylor",
+]

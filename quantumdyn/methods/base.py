@@ -9,6 +9,8 @@ from jax import Array
 
 from .generator import Generator, Interval
 
+_NUMBERS_TO_SPARE = 1 << 27
+
 
 class Goal(NamedTuple):
     """The accuracy asked of a step."""
@@ -17,10 +19,11 @@ class Goal(NamedTuple):
     tol: Array
     derivatives: int  # the order of the derivatives that must also be within `tol`
     pulled: bool = False  # whether one of them is in reverse mode
+    steps: Array | int = 1  # how many equal steps the interval stands for, up to `_stride`
 
 
 class Assessment(NamedTuple):
-    """A proposed step. Errors are relative, and hold for every state."""
+    """A proposed step. Errors are relative. Those from `_assess` hold for every state."""
 
     plan: Any  # what `_advance` needs
     error: Array  # the part that a shorter step would cure
@@ -37,12 +40,39 @@ class Method(eqx.Module):
     order: ClassVar[int | None]
     """The power of the step in the error over a fixed time, or None for an exact method."""
 
+    # How many steps it likes to be handed at once, and a number that those should be a multiple of.
+    _stride: ClassVar[int] = 1
+    _coarsening: ClassVar[int] = 1
+
+    @property
+    def _centres(self) -> bool:
+        """Whether it gains from having the middle of the spectrum moved to zero."""
+        return True
+
     @property
     def _fixed_step(self) -> Array | None:
         return None
 
     def _check(self, generator: Generator) -> None:
         """Raise a `ValueError` if the method does not suit a generator of this structure."""
+
+    def _require(
+        self,
+        generator: Generator,
+        *,
+        kets: bool = False,
+        steady: bool = False,
+        hermitian: bool = False,
+    ) -> None:
+        lacks = {
+            "kets, not a master equation": kets and generator.real,
+            "a constant or piecewise-constant `H`, got a smoothly varying signal": (
+                steady and generator.varying
+            ),
+            "an `H` that is known to be Hermitian": hermitian and not generator.hermitian,
+        }
+        if need := next((need for need, lacking in lacks.items() if lacking), None):
+            raise ValueError(f"`method` {type(self).__name__} needs {need}. Leave `method` out")
 
     def _time_scales_in_a_step(self, generator: Generator, goal: Goal) -> Array | float:
         """How many of the signals' time scales a step may cover."""
@@ -55,8 +85,24 @@ class Method(eqx.Module):
     def _assess(self, generator: Generator, interval: Interval, goal: Goal) -> Assessment:
         raise NotImplementedError
 
+    def _attempt(
+        self, generator: Generator, interval: Interval, goal: Goal, state: Any
+    ) -> Assessment:
+        """`_assess`, for a method that judges a step by the state at hand."""
+        return self._assess(generator, interval, goal)
+
     def _advance(self, plan: Any, state: Any, scratch: Any, accepted: Array) -> tuple[Any, Any]:
         """The state after the step in the `accepted` lanes, and the scratch space."""
+        raise NotImplementedError
+
+    def _saves_in_a_step(self, generator: Generator) -> int:
+        """How many save times `_advance_past` may be asked for."""
+        return 0
+
+    def _advance_past(
+        self, plan: Any, state: Array, scratch: Any, accepted: Array, fractions: Array
+    ) -> tuple[Array, Any]:
+        """`_advance`, with a state for each of the `(count, lanes)` fractions of the step."""
         raise NotImplementedError
 
     def _start(self, generator: Generator, initial: Array) -> Any:
@@ -74,6 +120,11 @@ class Method(eqx.Module):
     def _working_numbers(self, generator: Generator) -> int:
         """About how many real numbers one lane holds during a step."""
         raise NotImplementedError
+
+
+def affordable_states(generator: Generator) -> int:
+    """How many states a method may hold for the sake of speed."""
+    return _NUMBERS_TO_SPARE // generator.numbers
 
 
 def select(accepted: Array, new: Any, old: Any) -> Any:

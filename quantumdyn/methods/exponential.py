@@ -14,9 +14,7 @@ from . import algebras
 from .base import Assessment, Goal, select
 from .generator import Generator, Interval
 from .series import Expansion, pull_series
-from .taylor import LEAST_SQUARED_SIZE, Plan, Taylor
-
-_LARGEST_SQUARED = 512
+from .taylor import LARGEST_SQUARED, LEAST_SQUARED_SIZE, Plan, Taylor
 
 
 def _squaring_threshold(generator: Generator) -> float:
@@ -28,7 +26,7 @@ def _squaring_threshold(generator: Generator) -> float:
 
 
 def _can_square(shape: tuple[int, ...]) -> bool:
-    return shape[0] * shape[1] <= 2 * _LARGEST_SQUARED
+    return shape[0] * shape[1] <= 2 * LARGEST_SQUARED
 
 
 def _matrix(expansion: Expansion, squared: Array, shape: tuple[int, ...]) -> Array:
@@ -63,11 +61,7 @@ class Exponential(Taylor):
     order = None  # type: ignore[assignment]
 
     def _check(self, generator: Generator) -> None:
-        if generator.varying:
-            raise ValueError(
-                "`method` Exponential needs a constant or piecewise-constant `H`, got a "
-                "smoothly varying signal. Leave `method` out, or use Taylor or Magnus6"
-            )
+        self._require(generator, steady=True)
 
     def _longest_step(self, generator: Generator, t: Array, left: Array, goal: Goal) -> Array:
         if generator.is_qubit:

@@ -15,6 +15,7 @@ import numpy as np
 from jax import Array, lax
 
 from .._precision import is_double, roundoff
+from ..linalg import chebyshev
 from ..linalg.elementary import computed_once, repeated
 from ..linalg.su2 import Components
 from ..operators.kernel import Kernel
@@ -38,11 +39,22 @@ class Drive(eqx.Module):
     pauli: Components | None = None  # the kernel's, in a Hermitian two-level system
     is_rate: bool = eqx.field(static=True, default=False)  # whether the signal must not be negative
 
-    def level(self, t: Array) -> Array:
-        """The value of a steady signal."""
+    @property
+    def is_field(self) -> bool:
+        """Whether its values have an axis of levels before that of the lanes."""
+        return self.signal is not None and self.signal._is_field
+
+    def at(self, t: Array, dt: Array) -> Array:
         if self.signal is None:
             return jnp.ones_like(t)
-        return on_lanes(lambda signal, t: signal._at(t, jnp.zeros_like(t)), self.signal, t)
+        return on_lanes(lambda signal, t, dt: signal._at(t, dt), self.signal, t, dt)
+
+    def level(self, t: Array) -> Array:
+        """The value of a steady signal."""
+        return self.at(t, jnp.zeros_like(t))
+
+    def outline(self, interval: Interval, nodes: np.ndarray) -> chebyshev.Fit:
+        return chebyshev.fit(self.sample(interval, nodes)).largest()
 
     def sample(self, interval: Interval, nodes: np.ndarray) -> Array:
         """`(nodes, lanes)` values at these fractions of the step."""
@@ -68,7 +80,7 @@ def on_lanes(f: Callable[..., Any], signal: Signal | None, *arrays: Array) -> An
     def one(leaves: list[Array], scalars: tuple[Array, ...]) -> Any:
         return f(jax.tree.unflatten(structure, leaves), *scalars)
 
-    return jax.vmap(one, (axes, 0))(leaves, arrays)
+    return jax.vmap(one, (axes, 0), -1)(leaves, arrays)
 
 
 def at_nodes(

@@ -15,7 +15,7 @@ from .._precision import is_double
 from ..linalg import planes
 from ..linalg.split import Split
 from .generator import Generator, Interval
-from .series import Expansion, Series, evaluate, sum_series
+from .series import Expansion, Series, evaluate, steady_expansion, sum_series
 
 
 @functools.cache
@@ -31,11 +31,9 @@ def nodes() -> np.ndarray:
 
 def sampled(generator: Generator, interval: Interval) -> Expansion:
     """h·H, with `(nodes, lanes)` values in place of the polynomials."""
-    t, _, h = interval
-    return Expansion(
-        tuple((h * d.level(t), d.kernel) for d in generator.steady),
-        tuple((h[None] * d.sample(interval, nodes()), d.kernel) for d in generator.varying),
-    )
+    values = ((d.sample(interval, nodes()), d.kernel) for d in generator.varying)
+    varying = tuple((planes.scale(interval.h, c), kernel) for c, kernel in values)
+    return steady_expansion(generator, interval)._replace(varying=varying)
 
 
 def along_step(series: Series, y: Array, history: Array) -> tuple[Array, Array, Array]:
@@ -55,7 +53,13 @@ def by_samples(samples: Expansion, states: Array, cotangents: Array, accepted: A
             return (weights * factor * overlaps).sum()
 
         terms = [term(c[None], kernel.act(states, 1)) for c, kernel in samples.steady]
-        terms += [term(c, kernel.act(states, 1)) for c, kernel in samples.varying]
+        for c, kernel in samples.varying:
+            if c.ndim == 2:
+                terms.append(term(c, kernel.act(states, 1)))
+            else:
+                terms.append(
+                    term(jnp.ones_like(weights), kernel.act(c[:, :, None, None] * states, 1))
+                )
         return functools.reduce(jnp.add, terms)
 
     return jax.grad(integral)(samples)

@@ -20,6 +20,7 @@ from ..linalg.elementary import computed_once
 from ..linalg.split import Split, plus, total
 from ..linalg.tables import row, with_row
 from ..operators.kernel import Kernel
+from .generator import Generator, Interval
 
 # In a state of this many numbers, it pays to skip the rest of a history with few terms.
 _LONG_ROW, _FEW_TERMS = 512, 16
@@ -29,7 +30,10 @@ _TINY_STATE, _TERMS_AT_ONCE = 16, 6
 
 
 class Expansion(NamedTuple):
-    """h·H over a step: `(lanes,)` numbers and `(degree + 1, lanes)` polynomials, with kernels."""
+    """h·H over a step: `(lanes,)` numbers and `(degree + 1, lanes)` polynomials, with kernels.
+
+    A field has `(degree + 1, n, lanes)` polynomials.
+    """
 
     steady: tuple[tuple[Array, Kernel], ...]
     varying: tuple[tuple[Array, Kernel], ...] = ()
@@ -46,11 +50,25 @@ class Expansion(NamedTuple):
         """-i Σ_d K_d Σ_j c_dj back(j)."""
         parts = [Split(c).bilinear(k.act(back(0)), planes.scale) for c, k in self.steady]
         for polynomial, kernel in self.varying:
-            mixed = plus(*(planes.scale(c, back(j)) for j, c in enumerate(polynomial)))
+            mixed = plus(*(planes.weighted(c, back(j)) for j, c in enumerate(polynomial)))
             mixed = computed_once(jnp.asarray(mixed))
             # With one reader it would be fused into the kernel's padding, and not be vectorised.
             parts += [kernel.act(mixed), Split(None, 0 * lax.stop_gradient(mixed))]
         return planes.collapse_times_minus_i(total(parts))
+
+    def added_to(self, target: Array, y: Array) -> Array:
+        """`target + apply(y)` for a steady expansion, in place where the kernels can."""
+        for c, kernel in self.steady:
+            target = kernel.added_to(target, y, functools.partial(_finished, c))
+        return target
+
+
+def _finished(factor: Array, acted: Split) -> Array:
+    return planes.collapse_times_minus_i(Split(factor).bilinear(acted, planes.scale))
+
+
+def steady_expansion(generator: Generator, interval: Interval) -> Expansion:
+    return Expansion(tuple((interval.h * d.level(interval.t), d.kernel) for d in generator.steady))
 
 
 class Series(NamedTuple):

@@ -13,9 +13,9 @@ from .._precision import is_double, roundoff
 from ..linalg import chebyshev, planes
 from ..linalg.elementary import computed_once, rough_power
 from . import leaps, quadrature
-from .base import Assessment, Goal, Method
+from .base import Assessment, Goal, Method, affordable_states
 from .generator import Generator, Interval, at_nodes
-from .series import Expansion, Series, new_history, sum_series, terms_needed
+from .series import Expansion, Series, new_history, steady_expansion, sum_series, terms_needed
 
 # A step may overshoot the reach that it aimed for by this much.
 _LENIENCE = 1.3
@@ -24,6 +24,8 @@ LEAST_SQUARED_SIZE = 8.0
 # From this many numbers in a state, only the terms that are still needed are kept.
 _LARGE_STATE = 1 << 16
 _LARGE_SUPEROPERATOR = 144
+# Levels, above which no matrix is formed, and a step may pass this many save times.
+LARGEST_SQUARED, _MOST_SAVES = 512, 8
 
 
 class Plan(NamedTuple):
@@ -99,11 +101,9 @@ class Taylor(Method):
 
         def expand(samples: list[Array]) -> tuple[Series, Array, list[Any]]:
             fits = list(zip(map(chebyshev.fit, samples), generator.varying, strict=True))
-            expansion = Expansion(
-                tuple((h * d.level(t), d.kernel) for d in generator.steady),
-                tuple((h[None] * fit.monomials, d.kernel) for fit, d in fits),
-            )
-            fits = lax.stop_gradient(fits)
+            varying = tuple((planes.scale(h, fit.monomials), d.kernel) for fit, d in fits)
+            expansion = steady_expansion(generator, interval)._replace(varying=varying)
+            fits = [(fit.largest(), d) for fit, d in lax.stop_gradient(fits)]
             first = np.eye(expansion.degree + 1, 1, dtype=h.dtype)
             parts = (jnp.abs(fit.monomials) * d.bound[None] for fit, d in fits)
             sizes = length[None] * sum(parts, first * generator.steady_rate(t)[None])
@@ -161,6 +161,20 @@ class Taylor(Method):
             return leaps.leap(leaps.at_nodes(plan.series.expansion), size, y)
 
         return lax.cond((size > 0).any(), leap, lambda y: y, state), scratch
+
+    def _saves_in_a_step(self, generator: Generator) -> int:
+        large = not generator.real and generator.size > LARGEST_SQUARED
+        return _MOST_SAVES if large and affordable_states(generator) > 96 else 0
+
+    def _advance_past(
+        self, plan: Plan, state: Array, scratch: Any, accepted: Array, fractions: Array
+    ) -> tuple[Array, Any]:
+        _, history, terms = sum_series(plan.series.where(accepted), state, scratch, complete=True)
+        m = np.arange(len(history), dtype=np.int32)[:, None, None] - plan.series.expansion.degree
+        powers = fractions[None] ** m.clip(0).astype(fractions.dtype)
+        # Later rows hold an earlier step's terms.
+        weights = jnp.where((m >= 0) & (m <= terms[None, None]), powers, 0)
+        return planes.mixtures(weights, history), history
 
     def _undo(
         self, plan: Plan, y: Array, cotangent: Array, history: Array, accepted: Array

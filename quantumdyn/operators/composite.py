@@ -3,17 +3,19 @@
 import functools
 import math
 import operator
+from collections.abc import Callable
 
 import jax.numpy as jnp
 import numpy as np
 from equinox import field
 from jax import Array
 
+from .._arrays import Numbers
 from .._precision import real_dtype
 from ..linalg import planes
 from ..linalg.split import Split, total
 from .explicit import Dense, matrix_product
-from .kernel import Entries, Kernel, joined
+from .kernel import LARGE_STATE, Entries, Kernel, joined
 
 
 def _product(factors: list[Split]) -> Split:
@@ -92,6 +94,12 @@ class Local(Kernel):
             diagonals.append(spread(left, diagonal))
         return _product(diagonals), None
 
+    def centred(self) -> tuple[Kernel, Numbers]:
+        if len(self.factors) != 1:
+            return self, 0.0
+        factor, shift = self.factors[0].centred()
+        return Local(self.size, self.lefts, (factor,)), shift
+
     @property
     def width(self) -> int:
         return 1 + sum(factor.width for factor in self.factors)
@@ -137,8 +145,19 @@ class Sum(Kernel):
     def act(self, y: Array, axis: int = 0) -> Split:
         return total([term.act(y, axis) for term in self.terms])
 
+    def added_to(self, target: Array, y: Array, finish: Callable[[Split], Array]) -> Array:
+        if y.size < LARGE_STATE:
+            return super().added_to(target, y, finish)
+        for term in self.terms:
+            target = term.added_to(target, y, finish)
+        return target
+
     def dag(self) -> "Sum":
-        return Sum(self.size, tuple(term.dag() for term in self.terms))
+        return type(self)(self.size, tuple(term.dag() for term in self.terms))
+
+    def centred(self) -> tuple[Kernel, Numbers]:
+        terms, shifts = zip(*(term.centred() for term in self.terms), strict=True)
+        return type(self)(self.size, terms), sum(shifts)
 
     def entries(self) -> Entries:
         return joined([term.entries() for term in self.terms])
@@ -158,6 +177,12 @@ class Sum(Kernel):
     @property
     def width(self) -> int:
         return sum(term.width for term in self.terms)
+
+
+def terms_of(kernel: Kernel) -> list[Kernel]:
+    if isinstance(kernel, Sum):
+        return [inner for term in kernel.terms for inner in terms_of(term)]
+    return [kernel]
 
 
 class Product(Kernel):

@@ -1,5 +1,6 @@
 """The operator that does not depend on time, and conversion to it."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Sequence
@@ -16,6 +17,7 @@ from .._precision import complex_dtype, roundoff
 from ..linalg import planes
 from ..linalg.split import Split
 from . import structure
+from .fusion import fused
 from .kernel import Entries, Kernel, with_lane
 from .symmetry import seen_hermitian
 
@@ -34,6 +36,8 @@ class Operator(eqx.Module):
     """Whether it is known to be Hermitian. False means that it may or may not be."""
     # Whether `hermitian` rests on a user's word, which solvers then check.
     _asserted: bool = eqx.field(static=True, default=False)
+    # Whether it is known to have loss and no gain, as an absorbing boundary has.
+    _absorbs: bool = eqx.field(static=True, default=False)
 
     __array_ufunc__ = None
 
@@ -45,6 +49,14 @@ class Operator(eqx.Module):
     @property
     def shape(self) -> tuple[int, int]:
         return (self._kernel.size, self._kernel.size)
+
+    @property
+    def _contracts(self) -> bool:
+        return self._absorbs or (self.hermitian and not self._asserted)
+
+    def _fused(self) -> "Operator":
+        """The same operator, fit only to act on kets."""
+        return dataclasses.replace(self, _kernel=fused(self._kernel))
 
     def dag(self) -> "Operator":
         """The Hermitian conjugate."""
@@ -74,6 +86,8 @@ class Operator(eqx.Module):
         other = as_constant(other, "the other operand")
         dims = common_dims(self, other)
         kernel = structure.add(self._kernel, other._kernel)
+        if self._contracts and other._contracts and (self._absorbs or other._absorbs):
+            return Operator(kernel, dims, False, _absorbs=True)
         return derived(kernel, dims, self.hermitian and other.hermitian, self, other)
 
     __radd__ = __add__
@@ -119,7 +133,8 @@ class Operator(eqx.Module):
         if _is_foreign(other):
             return NotImplemented
         if not _is_matrix_object(other):
-            return _apply(self._kernel, _operand_array(other, self._kernel.size, 0))
+            state = _operand_array(other, self._kernel.size, 0)
+            return _apply(fused(self._kernel), state)
         other = as_constant(other, "the other operand")
         dims, a, b = common_dims(self, other), self._kernel, other._kernel
         hermitian = self.hermitian and other.hermitian and structure.evidently_commute(a, b)
@@ -129,7 +144,7 @@ class Operator(eqx.Module):
         if _is_matrix_object(other):
             return as_constant(other, "the other operand") @ self
         rows = _operand_array(other, self._kernel.size, -1)
-        return _apply(self._kernel.dag(), rows.conj().T).conj().T
+        return _apply(fused(self._kernel.dag()), rows.conj().T).conj().T
 
 
 def _is_foreign(x: Any) -> bool:

@@ -7,14 +7,25 @@ from typing import Any, NamedTuple
 
 import equinox as eqx
 
-from .._arrays import as_numbers
+from .._arrays import Numbers, as_numbers
+from ..linalg.split import Split
 from ..signals import Signal
+from . import structure
 from .constant import Operator, as_constant, common_dims, identity, is_number
+from .explicit import Banded
 
 
 class Term(NamedTuple):
     signal: Signal | None  # None is the constant 1
     operator: Operator
+
+    def at(self, t: Numbers) -> Operator:
+        signal, a = self
+        if signal is None or not signal._is_field:
+            return a if signal is None else signal(t) * a
+        values = Banded.of({0: Split.of(signal(t))})
+        kernel = structure.matmul(a._kernel, values)
+        return Operator(kernel, a._dims, a.hermitian and signal._is_real)
 
 
 class TimeOperator(eqx.Module):
@@ -45,11 +56,17 @@ class TimeOperator(eqx.Module):
         """Whether it is known to be Hermitian at all times."""
         return all(a.hermitian and (s is None or s._is_real) for s, a in self._terms)
 
+    @property
+    def _contracts(self) -> bool:
+        """Whether it is known to have no gain."""
+        terms = self._terms
+        return self.hermitian or all(
+            a._contracts if s is None else a.hermitian and s._is_real for s, a in terms
+        )
+
     def __call__(self, t: Any) -> Operator:
         t = as_numbers(t, "t", real=True, ndim=0)
-        return functools.reduce(
-            operator.add, (a if s is None else s(t) * a for s, a in self._terms)
-        )
+        return functools.reduce(operator.add, (term.at(t) for term in self._terms))
 
     def __repr__(self) -> str:
         driven = sum(s is not None for s, _ in self._terms)
@@ -67,7 +84,7 @@ class TimeOperator(eqx.Module):
             return self
         if is_number(other):
             other = other * identity(self.shape[0], self._dims)
-        other = as_time_operator(other, "the other operand")
+        other = as_moving(other, "the other operand")
         common_dims(self, other)
         return summed([*self._terms, *other._terms])
 
@@ -77,7 +94,7 @@ class TimeOperator(eqx.Module):
         return self._map(operator.neg)
 
     def __sub__(self, other: Any) -> "TimeOperator":
-        return self + -(other if is_number(other) else as_time_operator(other, "the other operand"))
+        return self + -(other if is_number(other) else as_moving(other, "the other operand"))
 
     def __rsub__(self, other: Any) -> "TimeOperator":
         return -self + other
@@ -95,7 +112,8 @@ class TimeOperator(eqx.Module):
     def __matmul__(self, other: Any) -> "TimeOperator":
         if getattr(other, "ndim", None) == 1:
             raise ValueError("a time-dependent operator acts on a state at one time: `H(t) @ psi`")
-        return bilinear(operator.matmul, self, as_time_operator(other, "the other operand"))
+        left, right = (as_time_operator(x, "an operand of `@`") for x in (self, other))
+        return bilinear(operator.matmul, left, right)
 
     def __rmatmul__(self, other: Any) -> "TimeOperator":
         return as_time_operator(other, "the other operand") @ self
@@ -124,10 +142,22 @@ def bilinear(
     )
 
 
-def as_time_operator(x: Any, name: str) -> TimeOperator:
+def as_moving(x: Any, name: str) -> TimeOperator:
+    """`as_time_operator`, where a potential that depends on signals is welcome."""
     if isinstance(x, TimeOperator):
         return x
     return TimeOperator((Term(None, as_constant(x, name)),))
+
+
+def as_time_operator(x: Any, name: str) -> TimeOperator:
+    x = as_moving(x, name)
+    if any(signal is not None and signal._is_field for signal, _ in x._terms):
+        raise ValueError(
+            f"`{name}` holds a potential with signals among its `args`, which can only be added, "
+            "scaled and evolved by `sesolve`. Take it at one time, as `V(t)`, or write it as a sum "
+            "of signal × potential"
+        )
+    return x
 
 
 def simplest(x: TimeOperator) -> Operator | TimeOperator:
@@ -157,4 +187,4 @@ def plus_hc(A: Any) -> Any:
     return simplest(summed(terms))
 
 
-Signal._modulate = lambda signal, x: as_time_operator(x, "the factor of a signal") * signal
+Signal._modulate = lambda signal, x: as_moving(x, "the factor of a signal") * signal

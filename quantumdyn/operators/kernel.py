@@ -1,5 +1,6 @@
 """The interface of an operator's numbers, apart from its dims and its symmetry."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -11,6 +12,9 @@ from jax import Array
 from .._arrays import Numbers, namespace
 from .._precision import real_dtype
 from ..linalg.split import Split, concatenate, minus, total
+
+# From this many numbers in a state, kernels spare memory rather than passes over it.
+LARGE_STATE = 1 << 20
 
 
 class Entries(NamedTuple):
@@ -64,6 +68,10 @@ class Kernel(eqx.Module):
             parts.append(Split(minus(None, acted.im), acted.re))
         return total(parts)
 
+    def added_to(self, target: Array, y: Array, finish: Callable[[Split], Array]) -> Array:
+        """`target + finish(act(y))`, for a linear `finish` that treats every level alike."""
+        return target + finish(self.act(y))
+
     def dag(self) -> "Kernel":
         raise NotImplementedError
 
@@ -80,6 +88,10 @@ class Kernel(eqx.Module):
     def split_diagonal(self) -> tuple[Split | None, "Kernel | None"]:
         """A diagonal and a kernel that sum to this one, with what is cheap to find in the first."""
         return None, self
+
+    def centred(self) -> tuple["Kernel", Numbers]:
+        """Less a real multiple of the identity that lowers `bound`, and that multiple."""
+        return self, 0.0
 
     @property
     def width(self) -> int:

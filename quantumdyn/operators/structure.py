@@ -5,13 +5,14 @@ import itertools
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from .._arrays import Numbers, namespace
 from .._precision import real_dtype
 from ..linalg.split import Split
 from .composite import Local, Product, Scaled, Sum
 from .explicit import Banded, Dense, Sparse
+from .fourier import Fourier, is_on_grid
 from .kernel import Entries, Kernel, joined, scatter
 
 # Up to this size, products are multiplied out. Past it nothing of the full size is allocated.
@@ -46,9 +47,9 @@ def from_entries(size: int, entries: Entries) -> Kernel:
     few = len(offsets) <= min(_MOST_BANDS, 0.75 * size)
     if len(offsets) <= 3 or (few and (len(offsets) - 4) * size <= 8 * count):
         bands = {int(offset): entries.select(offset_of == offset) for offset in offsets}
-        return Banded.of({o: _tidy(scatter((size,), b.rows, b.values)) for o, b in bands.items()})
+        return Banded.of({o: scatter((size,), b.rows, b.values).tidied() for o, b in bands.items()})
     if size <= _ALWAYS_DENSE or count >= _SPARSE_BELOW_FILL * size**2:
-        return Dense(size, _tidy(entries.dense(size)))
+        return Dense(size, entries.dense(size).tidied())
     return Sparse.of(size, entries)
 
 
@@ -58,19 +59,16 @@ def merged(size: int, entries: Entries) -> Entries:
         entries.rows.astype(np.int64) * size + entries.columns, return_inverse=True
     )
     return Entries(
-        *np.divmod(positions, size), _tidy(scatter(positions.shape, slot, entries.values))
+        *np.divmod(positions, size), scatter(positions.shape, slot, entries.values).tidied()
     )
-
-
-def _tidy(values: Split) -> Split:
-    return values.pruned() if namespace(values) is np else values
 
 
 def _multiplied_out(kernel: Kernel) -> Kernel:
     """A small product on tensor factors as an explicit kernel, where that is no slower."""
     if not isinstance(kernel, Local) or kernel.size > MULTIPLIED_OUT:
         return kernel
-    if kernel.size <= _ALWAYS_DENSE or all(isinstance(f, Banded) for f in kernel.factors):
+    tiny = kernel.size <= _ALWAYS_DENSE and not is_on_grid(kernel)
+    if tiny or all(isinstance(f, Banded) for f in kernel.factors):
         return from_entries(kernel.size, kernel.entries())
     return kernel
 
@@ -81,6 +79,8 @@ def scale(factor: Split, kernel: Kernel) -> Kernel:
         return Sum(kernel.size, tuple(scale(factor, term) for term in kernel.terms))
     if isinstance(kernel, Scaled):
         return Scaled(kernel.size, factor * kernel.factor, kernel.kernel)
+    if isinstance(kernel, Fourier):
+        return kernel.with_symbol(factor * kernel.symbol)
     shareable = namespace(factor) is not np and kernel.size > 4 and not isinstance(kernel, Banded)
     if shareable or not isinstance(kernel, _EXPLICIT):
         return Scaled(kernel.size, factor, kernel)
@@ -129,8 +129,10 @@ def matmul(a: Kernel, b: Kernel) -> Kernel:
         return Local.of(a.size, p | q | {left: matmul(p[left], q[left]) for left in p.keys() & q})
     if isinstance(a, Banded) and isinstance(b, Banded) and a.width == b.width == 1:
         return a.times_band(b)
-    product = Product(a.size, a, b)
-    if a.size > MULTIPLIED_OUT and not (isinstance(a, Banded) and isinstance(b, Banded)):
+    if isinstance(a, Fourier) and isinstance(b, Fourier) and a.layout == b.layout:
+        return a.times(b)
+    product, banded = Product(a.size, a, b), isinstance(a, Banded) and isinstance(b, Banded)
+    if not banded and (a.size > MULTIPLIED_OUT or is_on_grid(a, b)):
         return product
     return from_entries(a.size, product.entries())
 
@@ -148,6 +150,8 @@ def evidently_commute(a: Kernel, b: Kernel) -> bool:
         return evidently_commute(a, b.kernel)
     if isinstance(a, Local) and isinstance(b, Local):
         return _aligned(a, b) and not set(a.lefts) & set(b.lefts)
+    if isinstance(a, Fourier) and isinstance(b, Fourier):
+        return a.layout == b.layout
     return a is b or all(isinstance(k, Banded) and k.offsets == (0,) for k in (a, b))
 
 
@@ -172,16 +176,33 @@ def kron(kernels: list[Kernel]) -> Kernel:
     return result
 
 
-def centred(kernel: Kernel) -> tuple[Kernel, Array]:
-    """The kernel less a real multiple of the identity that makes it small, and that multiple."""
+def with_one_diagonal(kernel: Kernel) -> Kernel:
+    """A large sum with its diagonal terms worked out, so that an action need not do that."""
+    if kernel.size <= MULTIPLIED_OUT:
+        return kernel
     diagonal, rest = kernel.split_diagonal()
-    shift = jnp.zeros((), real_dtype())
     if diagonal is None:
-        return kernel if rest is None else rest, shift
-    if diagonal.re is not None:
-        # Any shift is exact once its phase is put back, so it needs no derivative.
-        shift = lax.stop_gradient(diagonal.re.max() / 2 + diagonal.re.min() / 2)
-        diagonal = Split(diagonal.re - shift, diagonal.im)
-    merged = Banded.of({0: diagonal})
+        return kernel
+    return (
+        Banded.of({0: diagonal})
+        if rest is None
+        else Sum(kernel.size, (Banded.of({0: diagonal}), rest))
+    )
+
+
+def centred(kernel: Kernel) -> tuple[Kernel, Array]:
+    """The kernel less a real multiple of the identity that makes it small, and that multiple.
+
+    Any shift is exact once its phase is put back, so it needs no derivative.
+    """
+    diagonal, rest = kernel.split_diagonal()
+    terms: list[Kernel] = []
+    shift = jnp.zeros((), real_dtype())
+    if diagonal is not None:
+        diagonal, middle = diagonal.centred()
+        terms, shift = [Banded.of({0: diagonal})], shift + middle
+    if rest is not None:
+        rest, middle = rest.centred()
+        terms, shift = [*terms, rest], shift + middle
     # Kept as a sum, whose bound is the sum of the two bounds.
-    return merged if rest is None else Sum(kernel.size, (merged, rest)), shift
+    return terms[0] if len(terms) == 1 else Sum(kernel.size, tuple(terms)), shift

@@ -13,7 +13,7 @@ from jax import Array, lax
 from .._precision import real_dtype
 from ..linalg import planes
 from ..linalg.split import Split, minus
-from .composite import Sum
+from .composite import Sum, terms_of
 from .explicit import Banded, Dense, Rows
 from .kernel import Kernel, with_lane
 from .sandwiches import sandwiched
@@ -50,14 +50,6 @@ class Sandwich(NamedTuple):
     @property
     def sides(self) -> tuple[Kernel, Kernel]:
         return self.left, self.left if self.right is None else self.right
-
-
-def terms_of(kernel: Kernel) -> list[Kernel]:
-    return (
-        [t for term in kernel.terms for t in terms_of(term)]
-        if isinstance(kernel, Sum)
-        else [kernel]
-    )
 
 
 class Superoperator(Kernel):

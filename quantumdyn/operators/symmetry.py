@@ -13,6 +13,7 @@ from .._precision import roundoff
 from ..linalg import planes
 from .composite import Local, Scaled, Sum
 from .explicit import Banded, Dense, Sparse
+from .fourier import Fourier, is_on_grid
 from .kernel import Entries, Kernel, joined, scatter, with_lane
 from .structure import MULTIPLIED_OUT
 
@@ -25,10 +26,13 @@ def seen_hermitian(kernel: Kernel, rounding: float = 2.0**-53) -> bool:
         np.isfinite(x).all() for x in jax.tree.leaves(kernel)
     ):
         return False
+    if isinstance(kernel, Fourier):
+        return kernel.symbol.pruned().im is None
     if kernel.size <= _COMPARED_DENSELY or isinstance(kernel, Dense):
         matrix = np.asarray(kernel.dense().join())
         return _negligible(matrix - matrix.conj().T, matrix, rounding)
-    if kernel.size <= MULTIPLIED_OUT or isinstance(kernel, Banded | Sparse):
+    small = kernel.size <= MULTIPLIED_OUT and not is_on_grid(kernel)
+    if small or isinstance(kernel, Banded | Sparse):
         rows, columns, values = entries = kernel.entries()
         both = joined([entries, Entries(columns, rows, values.conj().map(np.negative))])
         positions = both.rows.astype(np.int64) * kernel.size + both.columns

@@ -54,7 +54,7 @@ class Swept(eqx.Module):
         where = f"at {len(places)} of {self.status.size} points, first at {first}: "
         if worst != Status.INACCURATE:
             raise failure(worst, where)
-        cure = "Use double precision, or a larger `tol`."
+        cure = "Use double precision or a larger `tol`, or a longer or finer grid."
         warn_inaccurate(f"{where}{worst.message}. {cure}")
         return self
 

@@ -48,7 +48,8 @@ class Signal(eqx.Module):
 
     def __call__(self, t: Any) -> Array:
         t = jnp.asarray(as_numbers(t, "t", real=True))
-        return _evaluate(fresh(self), t.ravel()).reshape(t.shape)
+        values = _evaluate(fresh(self), t.ravel())
+        return values.reshape(t.shape + values.shape[1:])
 
     def shift(self, delay: Any) -> "Signal":
         """The same signal `delay` later: `signal.shift(delay)(t) == signal(t - delay)`."""
@@ -128,6 +129,11 @@ class Signal(eqx.Module):
     @property
     def _is_opaque(self) -> bool:
         """Whether it may be rougher than `_time_scale` says."""
+        return False
+
+    @property
+    def _is_field(self) -> bool:
+        """Whether `_at` gives a value for each level."""
         return False
 
     def _edge_sets(self) -> list[Edges]:
@@ -232,6 +238,10 @@ class Combination(Signal):
     @property
     def _is_opaque(self) -> bool:
         return any(s._is_opaque for s in self.operands)
+
+    @property
+    def _is_field(self) -> bool:
+        return any(s._is_field for s in self.operands)
 
     def _edge_sets(self) -> list[Edges]:
         return [edges for s in self.operands for edges in s._edge_sets()]

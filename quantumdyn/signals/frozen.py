@@ -98,14 +98,14 @@ def _count_breaks(jaxpr: core.Jaxpr, marks: dict[Any, set[str]], breaking: set[s
 
 
 def freeze(
-    name: str, f: Callable[..., Any], inputs: Sequence[Numbers]
+    name: str, f: Callable[..., Any], inputs: Sequence[Numbers], shape: tuple[int, ...] = ()
 ) -> tuple[Frozen, tuple[Numbers, ...]]:
     """Trace `f(t, *inputs)` now. Returns it frozen, and the tracers that it captured."""
 
     # A new wrapper each time: JAX would answer for a known function from its cache.
     def scalar(t: Array, *inputs: Array) -> Array:
         value = jnp.asarray(f(t, *inputs))
-        if value.shape != ():
+        if value.shape != shape:
             raise ValueError(f"`f` must return a scalar for a scalar time, got shape {value.shape}")
         return value.astype(complex_dtype() if jnp.iscomplexobj(value) else real_dtype())
 
@@ -114,8 +114,8 @@ def freeze(
         closed = jax.make_jaxpr(scalar)(jax.ShapeDtypeStruct((), real_dtype()), *types)
     except (jax.errors.TracerArrayConversionError, jax.errors.ConcretizationTypeError) as error:
         raise ValueError(
-            "`f` must be traceable by JAX: use `jax.numpy` in place of `numpy` and `math`, and "
-            "`jnp.where` in place of `if`"
+            f"`{'potential' if shape else 'f'}` must be traceable by JAX: use `jax.numpy` in place "
+            "of `numpy` and `math`, and `jnp.where` in place of `if`"
         ) from error
     constants = [None if is_traced(c) else _snapshot(c) for c in closed.consts]
     return Frozen(name, closed.jaxpr, constants), tuple(filter(is_traced, closed.consts))

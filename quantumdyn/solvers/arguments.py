@@ -19,6 +19,7 @@ from ..operators.driven import Term, TimeOperator, as_time_operator
 from ..operators.symmetry import acts_hermitian, seen_hermitian
 from ..signals.base import product
 from ..signals.checks import positive, require_resolved
+from ..states import Overlap
 from .problem import replace
 
 MAX_STEPS = 1_000_000
@@ -70,6 +71,8 @@ def as_options(times: Any, tol: Any, method: Any, save_states: Any, max_steps: A
 class Observables(eqx.Module):
     names: tuple[Any, ...] = eqx.field(static=True, default=())
     operators: tuple[TimeOperator, ...] = ()
+    # The names of those that are an `Overlap`, with its bra as their diagonal.
+    overlaps: tuple[Any, ...] = eqx.field(static=True, default=())
 
     @property
     def terms(self) -> list[Term]:
@@ -88,7 +91,7 @@ class Observables(eqx.Module):
         return expect
 
 
-def as_observables(given: Any, H: TimeOperator) -> Observables:
+def as_observables(given: Any, H: TimeOperator, *, kets: bool = False) -> Observables:
     if given is None:
         return Observables()
     if not isinstance(given, Mapping):
@@ -97,8 +100,9 @@ def as_observables(given: Any, H: TimeOperator) -> Observables:
         )
     if len({type(name) for name in given}) > 1:
         raise ValueError(f"the names in `observables` must be of one type, got {list(given)}")
-    operators = [as_like(a, f"observables[{name!r}]", H) for name, a in given.items()]
-    return Observables(tuple(given), tuple(operators))
+    bras = {name: a._bra for name, a in given.items() if kets and isinstance(a, Overlap)}
+    operators = [as_like(bras.get(n, a), f"observables[{n!r}]", H) for n, a in given.items()]
+    return Observables(tuple(given), tuple(operators), tuple(bras))
 
 
 def as_like(x: Any, name: str, H: TimeOperator) -> TimeOperator:

@@ -25,12 +25,12 @@ from .arguments import (
     worst_failed,
 )
 from .calling import compiled, run_compiled
+from .choice import general_method
 from .densities import Start, as_start, require_room
 from .dissipation import Model, as_jumps
 from .lindblad import solve_density
 from .loop import spoil
 from .marks import marked
-from .prepare import choose_method
 from .problem import replace
 from .resolvent import AIM, Liouvillian, norm
 from .result import Outcome
@@ -106,7 +106,7 @@ def correlation(
         model = start.model
     else:
         start, model = as_start(rho0, H), Model(H, as_jumps(jumps, rates, H))
-    options = options.or_method(choose_method(model.signals))
+    options = options.or_method(general_method(model.signals))
     found = run_compiled(_correlate, model, start, operators, delays, options)
     return replace(found, values=found.values[0]) if times is None else found
 

@@ -15,12 +15,12 @@ from ..devices.resources import require_memory
 from ..operators.driven import as_time_operator
 from .arguments import MAX_STEPS, Observables, Options, as_hermitian, as_observables, as_options
 from .calling import compiled, run_compiled
+from .choice import general_method
 from .densities import Start, as_start, require_room
 from .dissipation import as_jumps
 from .ensembles import Ensemble, as_counts, as_key, map_chunks, standard_error
 from .homodyne import Detection, judged, observe, observed
 from .marks import marked
-from .prepare import choose_method
 from .problem import replace
 
 _DEFAULT_TOL = 0.05
@@ -101,7 +101,7 @@ def smesolve(
     each = 3 * numbers + 2 * substeps * len(options.times) * len(detection.kicks)
     needs = {"the trajectories' final states and records. Lower `ntraj`": ntraj * each}
     require_memory(needs | options.saved_numbers(2 * numbers * ntraj))
-    options = options.or_method(choose_method(detection.signals))
+    options = options.or_method(general_method(detection.signals))
     start = as_start(rho0, H, hermitian=True)
     return run_compiled(_solve, detection, start, named, options, as_key(key), sizes)
 

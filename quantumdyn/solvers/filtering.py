@@ -22,12 +22,12 @@ from .arguments import (
     worst_failed,
 )
 from .calling import compiled, run_compiled
+from .choice import general_method
 from .densities import Start, as_start, require_room
 from .dissipation import as_jumps
 from .homodyne import Detection, judged, observe, observed
 from .loop import spoil
 from .marks import marked
-from .prepare import choose_method
 from .problem import Report, replace
 from .result import Result, new_result
 
@@ -73,7 +73,7 @@ def filter_record(
             f"`record` must have shape {shape}, a current for each bin between `times` and each "
             f"of `measured`, got {record.shape}"
         )
-    options = options.or_method(choose_method(detection.signals))
+    options = options.or_method(general_method(detection.signals))
     start, named = as_start(rho0, H, hermitian=True), as_observables(observables, H)
     return run_compiled(_solve, detection, start, record.reshape(shape), named, options)
 

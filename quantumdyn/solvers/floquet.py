@@ -8,7 +8,7 @@ from jax import Array, lax
 
 from .._arrays import as_numbers
 from ..linalg.elementary import phase_factor
-from ..linalg.spectral import eigh, matmul
+from ..linalg.spectral import eigh, matmul, with_fixed_phases
 from ..operators.driven import TimeOperator, as_time_operator
 from ..signals.checks import positive
 from .arguments import MAX_STEPS, Observables, Options, as_hermitian, as_options
@@ -68,9 +68,7 @@ def _solve(H: TimeOperator, period: Array, times: Array, options: Options) -> Fl
     saves = jnp.concatenate([jnp.zeros(1, period.dtype), within[order], period[None]])
     result = evolve_kets(H, None, Observables(), replace(options, times=saves))
 
-    vectors = _eigenvectors(result.final)
-    largest = vectors[jnp.argmax(jnp.abs(vectors), axis=0), np.arange(len(vectors))]
-    vectors *= phase_factor(-jnp.angle(largest))[None]
+    vectors = with_fixed_phases(_eigenvectors(result.final))
     energies = -jnp.angle((vectors.conj() * matmul(result.final, vectors)).sum(0)) / period
     ranks = jnp.argsort(energies)
     energies, modes = energies[ranks], vectors[:, ranks]

@@ -9,7 +9,6 @@ from jax import Array
 
 from .marks import status_p
 from .primitive import Operands, lane_count, solve_p
-from .problem import Report
 
 
 def _operands(eqn: Any, leaves: Sequence[Any]) -> Operands:
@@ -22,9 +21,10 @@ def status_of(eqn: Any, outputs: Sequence[Array]) -> Array | None:
         return outputs[0]
     if eqn.primitive is not solve_p or eqn.params["wanted"] is not None:
         return None
-    if _operands(eqn, eqn.invars).directions:
+    problem, directions, *_ = _operands(eqn, [v.aval for v in eqn.invars])
+    if directions:
         return None
-    return Report(*outputs[-len(Report._fields) :]).status
+    return jax.tree.unflatten(jax.tree.structure(problem.output_types(1)), outputs)[1].status
 
 
 def working_numbers(eqn: Any) -> int:

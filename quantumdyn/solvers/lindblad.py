@@ -26,9 +26,10 @@ from .arguments import (
     worst_failed,
 )
 from .calling import compiled, run_compiled
+from .choice import general_method
 from .densities import Start, Trace, as_start, require_room, traces_of
 from .dissipation import Model, as_jumps
-from .prepare import choose_method, prepare
+from .prepare import prepare
 from .primitive import solve
 from .problem import Report, Values, replace
 from .result import Result, new_result
@@ -72,7 +73,7 @@ def mesolve(
     named, jumps = as_observables(observables, H), as_jumps(jumps, rates, H)
     require_room(H, options)
     model = Model(H, jumps)
-    options = options.or_method(choose_method(model.signals))
+    options = options.or_method(general_method(model.signals))
     return run_compiled(solve_density, model, as_start(rho0, H), named, options)
 
 

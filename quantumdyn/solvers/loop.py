@@ -9,13 +9,15 @@ from jax import Array, lax
 
 from ..errors import Status
 from ..linalg import planes
-from ..linalg.tables import with_slots
+from ..linalg.tables import row, with_slots
 from ..methods import Exponential, Taylor
 from ..methods.base import select
 from ..methods.taylor import probe_sizes
 from . import gain
-from .problem import Problem, Report, Values, replace
+from .problem import Problem, Report, Segment, Values, replace
 from .stepping import Cursor, Mode, enter, new_cursor, plan_step
+
+_FEWEST_SAVES_PASSED = 6
 
 
 class Progress(NamedTuple):
@@ -23,6 +25,15 @@ class Progress(NamedTuple):
     state: Any
     scratch: Any
     amplified: gain.Amplified | None = None
+    edges: Array | None = None
+    passing: "Passing | None" = None
+
+
+class Passing(NamedTuple):
+    """The save times inside a stretch of segments that steps run across."""
+
+    offsets: Array  # `(count, lanes)`
+    states: Array
 
 
 def for_derivatives(problem: Problem, lanes: int, sizes: Any = None) -> Problem:
@@ -45,13 +56,28 @@ def initial_planes(problem: Problem, lanes: int) -> Array:
 
 
 def take_step(local: Problem, progress: Progress, mode: Mode) -> Progress:
-    step = plan_step(local, progress.cursor, mode)
-    state, scratch = local.method._advance(step.plan, *progress[1:3], step.accepted)
-    amplified = progress.amplified
+    cursor, state, scratch, amplified, edges, passing = progress
+    step = plan_step(local, cursor, mode, state=state)
+    if passing is None:
+        state, scratch = local.method._advance(step.plan, state, scratch, step.accepted)
+    else:
+        ahead, size = passing.offsets - cursor.offset[None], step.cursor.offset - cursor.offset
+        fractions = jnp.where(ahead < size[None], jnp.maximum(ahead, 0) / size[None], 1)
+        fractions = jnp.where(ahead < 0, 0, fractions)
+        inside, scratch = local.method._advance_past(
+            step.plan, state, scratch, step.accepted, fractions
+        )
+        # The last offset is the end of the stretch, so its state is the one after the step.
+        reached = (step.accepted[None] & (ahead >= 0))[:, None, None, None]
+        state = inside[-1]
+        passing = passing._replace(states=jnp.where(reached, inside, passing.states))
     if amplified is not None:
         updated = gain.update(state, amplified, step.error, planes.column_norms(local.initial))
         state, amplified = select(step.accepted, updated, (state, amplified))
-    return Progress(step.cursor, state, scratch, amplified)
+    if edges is not None and local.watch:
+        own = state[:, :, : local.generator.columns]
+        edges = jnp.maximum(edges, local.watch.probabilities(own, local.initial))
+    return Progress(step.cursor, state, scratch, amplified, edges, passing)
 
 
 def unfinished(cursor: Cursor) -> Array:
@@ -68,19 +94,16 @@ def evolve(problem: Problem, lanes: int, mode: Mode) -> tuple[Values, Report]:
     def read(state: Any) -> Array:
         return method._read(generator, state, initial)[:, :, : generator.columns]
 
-    def cross_segment(index: Array, carry: tuple[Progress, Any]) -> tuple[Progress, Any]:
-        progress, saved = carry
-        local = problem.at(index)
-        progress = lax.while_loop(
+    def cross(local: Problem, progress: Progress) -> Progress:
+        return lax.while_loop(
             lambda p: unfinished(p.cursor),
             lambda p: take_step(local, p, mode),
             progress._replace(cursor=enter(local, progress.cursor, mode)),
         )
-        if not jax.tree.leaves(saved):
-            return progress, saved
 
+    def save(saved: Any, segment: Segment, state: Any) -> Any:
         def record() -> Any:
-            y = read(progress.state)
+            y = read(state)
             return y if problem.save_states else None, problem.measure(y)
 
         # What an edge writes is overwritten by the save time that the slot belongs to.
@@ -88,26 +111,55 @@ def evolve(problem: Problem, lanes: int, mode: Mode) -> tuple[Values, Report]:
             now = record()
         else:
             blank = jax.tree.map(lambda table: jnp.zeros(table.shape[1:], table.dtype), saved)
-            now = lax.cond(local.segment.saves.any(), record, lambda: blank)
-        slots = local.segment.slot
-        return progress, jax.tree.map(lambda table, x: with_slots(table, slots, x), saved, now)
+            now = lax.cond(segment.saves.any(), record, lambda: blank)
+        return jax.tree.map(lambda table, x: with_slots(table, segment.slot, x), saved, now)
 
-    state = method._start(generator, start)
-    progress = Progress(
-        new_cursor(problem, lanes), state, method._scratch(generator, state), amplified
-    )
+    def cross_segment(index: Array, carry: tuple[Progress, Any]) -> tuple[Progress, Any]:
+        local, saved = problem.at(index), carry[1]
+        progress = cross(local, carry[0])
+        if not jax.tree.leaves(saved):
+            return progress, saved
+        return progress, save(saved, local.segment, progress.state)
+
+    def cross_stretch(carry: tuple[Array, Progress, Any]) -> tuple[Array, Progress, Any]:
+        index, progress, saved = carry
+        local, ends, count = problem.stretch(index, width)
+        offsets = jnp.broadcast_to(ends - local.segment.start[None], (width, lanes))
+        states = jnp.broadcast_to(progress.state, (width, *progress.state.shape))
+        progress = cross(local, progress._replace(passing=Passing(offsets, states)))
+        assert progress.passing is not None
+        states = progress.passing.states
+
+        def save_one(i: Array, saved: Any) -> Any:
+            return save(saved, problem.at(index + i).segment, row(states, i))
+
+        saved = lax.fori_loop(np.int32(0), count, save_one, saved)
+        return index + count, progress._replace(passing=None), saved
+
+    width = min(method._saves_in_a_step(generator), problem.time_count)
+    passes = width >= _FEWEST_SAVES_PASSED and not mode.derivatives
+    state, watch = method._start(generator, start), None if mode.derivatives else problem.watch
+    scratch = method._scratch(generator, state, taped=passes)
+    edges = watch.probabilities(initial, initial) if watch else None
+    progress = Progress(new_cursor(problem, lanes), state, scratch, amplified, edges)
     saved = jax.tree.map(jnp.zeros_like, tuple(problem.output_types(lanes)[0][1:]))
-    progress, saved = lax.fori_loop(
-        np.int32(0), np.int32(problem.segment_count), cross_segment, (progress, saved)
-    )
+    segments = np.int32(problem.segment_count)
+    if passes:
+        first = (jnp.int32(0), progress, saved)
+        _, progress, saved = lax.while_loop(lambda c: c[0] < segments, cross_stretch, first)
+    else:
+        progress, saved = lax.fori_loop(np.int32(0), segments, cross_segment, (progress, saved))
 
     cursor, final = progress.cursor, read(progress.state)
     error = cursor.error
     if progress.amplified is not None:
         error = gain.total_error(progress.amplified, error)
     status = final_status(cursor, final, error, problem.tol)
+    if watch and progress.edges is not None:
+        wrapped = (progress.edges > watch.limit).any(0)
+        status = jnp.maximum(status, np.int32(Status.INACCURATE) * wrapped.astype(np.int32))
     values, error = spoil(status, (Values(final, *saved), error))
-    return values, Report(error, status, cursor.steps, cursor.rejected)
+    return values, Report(error, status, cursor.steps, cursor.rejected, progress.edges)
 
 
 def final_status(cursor: Cursor, final: Array, error: Array, tol: Array) -> Array:

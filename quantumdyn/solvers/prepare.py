@@ -1,7 +1,7 @@
 """From operators, signals and times to a `Problem`. All of it is ordinary, differentiable JAX."""
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
@@ -14,7 +14,6 @@ from .._precision import is_double, real_dtype, roundoff
 from ..errors import Status
 from ..linalg.split import Split, minus
 from ..linalg.su2 import Components
-from ..methods import Exponential, Magnus6, Method, Taylor
 from ..methods.generator import Drive, Generator
 from ..operators import structure
 from ..operators.driven import TimeOperator
@@ -23,6 +22,7 @@ from ..operators.superoperator import fastest_form
 from ..signals import Signal
 from ..signals.base import Table
 from .arguments import Options, worst_failed
+from .edges import Watch
 from .problem import Observable, Problem, Segment
 
 
@@ -46,26 +46,26 @@ class Equation(NamedTuple):
     real: bool = False
 
 
-def choose_method(signals: Iterable[Signal | None], *, qubit: bool = False) -> Method:
-    if all(signal is None or signal._is_steady for signal in signals):
-        return Exponential()
-    return Magnus6() if qubit else Taylor()
-
-
-def schrodinger_equation(H: TimeOperator, status: Array) -> Equation:
+def schrodinger_equation(H: TimeOperator, status: Array, *, centred: bool = True) -> Equation:
     forces, shift = [], jnp.zeros((), real_dtype())
     for signal, operator in H._terms:
         kernel, turned = operator._kernel, None
-        if signal is None:
+        if signal is None and centred:
             kernel, shift = structure.centred(kernel)
-        elif not signal._is_real:
-            turned = structure.scale(Split(None, np.ones(())), kernel)
+        elif signal is not None:
+            kernel = structure.with_one_diagonal(kernel)
+            if not signal._is_real:
+                turned = structure.scale(Split(None, np.ones(())), kernel)
         forces.append(Force(signal, kernel, turned))
-    return Equation(forces, status, shift, H.hermitian, H.hermitian)
+    return Equation(forces, status, shift, H.hermitian, H._contracts)
 
 
 def prepare(
-    equation: Equation, initial: Array, observables: Sequence[Observable], options: Options
+    equation: Equation,
+    initial: Array,
+    observables: Sequence[Observable],
+    options: Options,
+    watch: Watch | None = None,
 ) -> Problem:
     times, driven = options.times, [f.signal for f in equation.forces if f.signal is not None]
     segments, signals = _cut_time(times, driven)
@@ -107,6 +107,7 @@ def prepare(
         time_count=len(times),
         segment_count=len(segments.start),
         save_states=options.save_states,
+        watch=watch,
     )
 
 
@@ -192,8 +193,9 @@ def _input_error(generator: Generator, segments: Segment, rounded_edges: bool) -
     jumps, rates = jnp.zeros_like(segments.end[1:]), jnp.abs(generator.shift)
     for drive in generator.drives:
         after, before = values(drive.signal, segments.start), values(drive.signal, segments.end)
-        jumps += drive.bound * jnp.abs(after[1:] - before[:-1])
-        rates += drive.bound * jnp.abs(before)
+        over_levels = tuple(range(1, before.ndim))
+        jumps += drive.bound * jnp.abs(after[1:] - before[:-1]).max(over_levels)
+        rates += drive.bound * jnp.abs(before).max(over_levels)
     slips = roundoff() * jnp.abs(segments.end)
     # Edges round independently of each other.
     from_edges = 2 * jnp.sqrt(jnp.square(slips[:-1] * jumps).sum())

@@ -16,6 +16,7 @@ from ..methods import Method
 from ..methods.generator import Generator
 from ..operators.kernel import Kernel
 from ..signals.base import Table
+from .edges import Watch
 
 Module = TypeVar("Module", bound=eqx.Module)
 
@@ -38,6 +39,13 @@ class Observable(eqx.Module):
         return planes.inner(y, planes.collapse(self.kernel.act(y)), real=self.real)
 
 
+class Amplitude(Observable):
+    """The sum over levels of the kernel's action: ⟨ket|y⟩, if its diagonal is the bra."""
+
+    def measure(self, y: Array) -> Array:
+        return planes.collapse(self.kernel.act(y)).sum(0)
+
+
 class Values(NamedTuple):
     """The differentiable outputs, with time first and lanes last."""
 
@@ -51,6 +59,7 @@ class Report(NamedTuple):
     status: Array
     steps: Array
     rejected: Array
+    edges: Array | None = None  # the most probability at a grid's edges, in position and momentum
 
 
 class Problem(eqx.Module):
@@ -69,6 +78,7 @@ class Problem(eqx.Module):
     time_count: int = eqx.field(static=True)
     segment_count: int = eqx.field(static=True)
     save_states: bool = eqx.field(static=True)
+    watch: Watch | None = eqx.field(static=True, default=None)
 
     @property
     def segment(self) -> Segment:
@@ -82,6 +92,19 @@ class Problem(eqx.Module):
     def at_each(self, indices: Array) -> "Problem":
         """`at`, with a segment for each lane, for tables that the lanes share."""
         return self._picked(lambda table: jnp.moveaxis(table[indices][..., 0], 0, -1))
+
+    def stretch(self, index: Array, most: int) -> tuple["Problem", Array, Array]:
+        """`at`, for up to `most` segments that only save times divide.
+
+        It also gives their `(most, lanes)` ends, padded with the last, and their number.
+        """
+        rows, final = self.segments.rows, self.segment_count - 1
+        numbers = index + np.arange(most, dtype=np.int32)
+        goes_on = rows.saves[jnp.minimum(numbers, final)].all(1) & (numbers < final)
+        count = 1 + jnp.cumprod(goes_on[:-1].astype(np.int32)).sum(dtype=np.int32)
+        ends, local = rows.end[jnp.minimum(numbers, index + count - 1)], self.at(index)
+        whole = Table(local.segment._replace(end=ends[-1]))
+        return replace(local, segments=whole), ends, count
 
     def _picked(self, pick: Callable[[Array], Array]) -> "Problem":
         return jax.tree.map(
@@ -111,7 +134,7 @@ class Problem(eqx.Module):
                 for o in self.observables
             ),
         )
-        return values, Report(array(), count, count, count)
+        return values, Report(array(), count, count, count, self.watch and array(2))
 
 
 def _is_table(node: Any) -> bool:

@@ -7,10 +7,10 @@ from ..methods import Method
 from ..operators.driven import as_time_operator
 from .arguments import MAX_STEPS, Observables, as_options
 from .calling import run_compiled
+from .choice import general_method
 from .densities import require_room
 from .dissipation import Model, as_jumps
 from .lindblad import solve_channel
-from .prepare import choose_method
 from .result import Result
 from .schrodinger import evolve_kets
 
@@ -38,4 +38,4 @@ def propagator(
         return evolve_kets(H, None, Observables(), options)
     require_room(H, options, matrices=H.shape[0] ** 2)
     model = Model(H, jumps)
-    return run_compiled(solve_channel, model, options.or_method(choose_method(model.signals)))
+    return run_compiled(solve_channel, model, options.or_method(general_method(model.signals)))

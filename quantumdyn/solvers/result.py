@@ -13,6 +13,14 @@ from .problem import Report
 
 Kind = Literal["kets", "density", "channel"]
 
+_EDGE_CURES = {
+    "position_edge": (
+        "the ends of the grid",
+        "Make the grid longer, add a `qd.grid.absorber`, or list the axis as `periodic` if it is",
+    ),
+    "momentum_edge": ("the grid's highest momenta", "Use more points, for a finer spacing"),
+}
+
 
 class Outcome(eqx.Module):
     """Values with an `error`, a `status` and the `tol` that was asked for."""
@@ -42,12 +50,14 @@ class Outcome(eqx.Module):
         where = locate(statuses, worst)
         if worst != Status.INACCURATE:
             raise self._failure(worst, where)
-        missed = statuses == worst
+        warn_inaccurate(where + self._shortfall(statuses == worst))
+        return self
+
+    def _shortfall(self, missed: np.ndarray) -> str:
+        """What is inaccurate about the `missed` members, and the cure."""
         error = np.broadcast_to(self.error, missed.shape)[missed].max()
         tol = np.broadcast_to(self.tol, missed.shape)[missed].min()
-        message = f"{where}the estimated error {error:.1e} exceeds `tol` = {tol:.1e}. {self._cure}."
-        warn_inaccurate(message)
-        return self
+        return f"the estimated error {error:.1e} exceeds `tol` = {tol:.1e}. {self._cure}."
 
     def _failure(self, status: Status, where: str) -> Exception:
         return failure(status, where)
@@ -100,14 +110,29 @@ class Result(Outcome):
     _method: str = eqx.field(static=True)
     _fixed_steps: bool = eqx.field(static=True)
     _kind: Kind = eqx.field(static=True, default="kets")
+    _edge_limit: float = eqx.field(static=True, default=np.inf)
 
     @property
     def stats(self) -> dict[str, Any]:
         """The name of the `"method"`, and how many `"steps"` it took and `"rejected"`.
 
-        A master equation adds its `"trace_drift"`.
+        A master equation adds its `"trace_drift"`, and a grid the most probability seen at its
+        edges, as `"position_edge"` and `"momentum_edge"`.
         """
         return {"method": self._method, **self._counts}
+
+    def _shortfall(self, missed: np.ndarray) -> str:
+        faults = []
+        for name, (edge, cure) in _EDGE_CURES.items():
+            reached = np.broadcast_to(self._counts.get(name, 0), missed.shape)[missed].max()
+            if reached > self._edge_limit:
+                faults.append(
+                    f"a probability of {reached:.1e} reached {edge}, where the state wraps around; "
+                    f"`edge_limit` is {self._edge_limit:.1e}. {cure}."
+                )
+        if not faults or np.any(self.error > self.tol):
+            faults.append(super()._shortfall(missed))
+        return " Also, ".join(faults)
 
     @property
     def _cure(self) -> str:
@@ -129,13 +154,15 @@ def new_result(
     report: Report,
     stats: dict[str, Array] | None = None,
     kind: Kind = "kets",
+    edge_limit: float = np.inf,
 ) -> Result:
-    error, status, steps, rejected = report
+    error, status, steps, rejected, edges = report
     counts = {"steps": steps, "rejected": rejected, **(stats or {})}
+    if edges is not None:
+        counts |= dict(zip(_EDGE_CURES, edges, strict=True))
     name, fixed = type(options.method).__name__, options.method._fixed_step is not None
-    return Result(
-        options.times, states, final, expect, error, status, options.tol, counts, name, fixed, kind
-    )
+    values = (options.times, states, final, expect)
+    return Result(*values, error, status, options.tol, counts, name, fixed, kind, edge_limit)
 
 
 def locate(statuses: np.ndarray, status: Status) -> str:

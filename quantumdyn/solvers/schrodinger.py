@@ -1,5 +1,6 @@
 """The Schrödinger equation, dψ/dt = -iH(t)ψ."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,13 +13,16 @@ from ..devices.resources import require_memory
 from ..linalg import planes
 from ..linalg.elementary import phase_factor
 from ..methods import Method
-from ..operators.driven import TimeOperator, as_time_operator
+from ..operators.constant import Operator
+from ..operators.driven import TimeOperator, as_moving
 from ..states import require_dims, state_array
 from .arguments import MAX_STEPS, Observables, Options, as_observables, as_options, terms_status
 from .calling import compiled, run_compiled
-from .prepare import choose_method, prepare, schrodinger_equation
+from .choice import method_for_kets
+from .edges import watch_for
+from .prepare import prepare, schrodinger_equation
 from .primitive import solve
-from .problem import Observable
+from .problem import Amplitude, Observable, replace
 from .result import Result, new_result
 
 
@@ -40,6 +44,7 @@ def sesolve(
         psi0: The state at `times[0]`: a ket `(n,)`, or k kets as the columns of `(n, k)`.
         times: The times to save at, sorted.
         observables: Operators by name, constant or not, whose ⟨ψ|A|ψ⟩ go in `result.expect`.
+            A `qd.Overlap` among them gives an amplitude instead.
         tol: The largest error of the state over all `times`, relative to its initial norm. The
             default is 1e-8 in double precision and 1e-4 in single.
         method: One of `qd.methods`. The default follows from the structure of `H`.
@@ -52,7 +57,7 @@ def sesolve(
         >>> print(f"{result.expect['z'][-1]:.4f}", result.ok)
         -0.8051 True
     """
-    H = as_time_operator(H, "H")
+    H = as_moving(H, "H")
     require_dims(psi0, "psi0", H)
     psi0 = state_array(psi0, "psi0")
     if len(psi0) != H.shape[0]:
@@ -60,7 +65,7 @@ def sesolve(
         raise ValueError(
             f"`psi0` must have shape ({n},) or ({n}, k) to match `H`, got {psi0.shape}"
         )
-    named = as_observables(observables, H)
+    named = as_observables(observables, H, kets=True)
     return evolve_kets(H, psi0, named, as_options(times, tol, method, save_states, max_steps))
 
 
@@ -71,21 +76,28 @@ def evolve_kets(
     n = H.shape[0]
     numbers = 2 * n * (n if psi0 is None else psi0.size // n)
     require_memory({f"states of {n} levels": 4 * numbers} | options.saved_numbers(numbers))
-    qubit = H.hermitian and n == 2
-    options = options.or_method(choose_method((s for s, _ in H._terms), qubit=qubit))
-    return run_compiled(_solve, H, psi0, observables, options)
+    H = H._map(Operator._fused)
+    fused = tuple(observable._map(Operator._fused) for observable in observables.operators)
+    options = options.or_method(method_for_kets(H, numbers // (2 * n)))
+    return run_compiled(_solve, H, psi0, replace(observables, operators=fused), options)
 
 
 @compiled
 def _solve(
     H: TimeOperator, psi0: Array | None, observables: Observables, options: Options
 ) -> Result:
+    watch = None if psi0 is None else watch_for(a._kernel for _, a in H._terms)
     if psi0 is None:
         psi0 = jnp.eye(H.shape[0], dtype=real_dtype())
     initial = planes.from_complex(jnp.asarray(psi0, complex_dtype()).reshape(len(psi0), -1))
-    equation = schrodinger_equation(H, terms_status([*H._terms, *observables.terms]))
-    measured = [Observable(a._kernel, a.hermitian) for _, a in observables.terms]
-    values, report = solve(prepare(equation, initial, measured, options))
+    status = terms_status([*H._terms, *observables.terms])
+    equation = schrodinger_equation(H, status, centred=options.method._centres)
+    measured = [
+        (Amplitude if name in observables.overlaps else Observable)(a._kernel, a.hermitian)
+        for name, observable in zip(observables.names, observables.operators, strict=True)
+        for _, a in observable._terms
+    ]
+    values, report = solve(prepare(equation, initial, measured, options, watch))
 
     times = options.times
     phases = phase_factor(equation.shift * (times[0] - times))
@@ -94,5 +106,7 @@ def _solve(
     if values.states is not None:
         states = (phases[:, None, None] * planes.to_complex(values.states)).reshape(-1, *psi0.shape)
     expect = observables.combine(values.expect, times)
+    expect |= {name: phases[:, None] * expect[name] for name in observables.overlaps}
     expect = {name: x.reshape(-1, *psi0.shape[1:]) for name, x in expect.items()}
-    return new_result(options, states, final, expect, report)
+    limit = watch.limit if watch else math.inf
+    return new_result(options, states, final, expect, report, edge_limit=limit)

@@ -1,7 +1,7 @@
 """Step control: how long the next step is, and whether it stands.
 
-Steps depend on the generator alone, lane by lane, and carry no derivative except where they
-meet the ends of a segment.
+Steps are chosen lane by lane, and carry no derivative except where they meet the ends of a segment.
+The signals' time scales cap them, whatever a method makes of the state.
 """
 
 from typing import Any, NamedTuple
@@ -13,9 +13,10 @@ from jax import Array, lax
 from .._precision import roundoff
 from ..errors import Status
 from ..linalg.elementary import computed_once, decided_once, rough_power
-from ..methods.base import Goal
+from ..methods.base import Goal, Method
 from ..methods.generator import Interval
 from ..signals.base import two_sum
+from .edges import longest_unseen
 from .problem import Problem
 
 # The share of `tol` that steps aim to spend. Gain may amplify what they leave.
@@ -77,7 +78,16 @@ def enter(local: Problem, cursor: Cursor, mode: Mode) -> Cursor:
     return cursor._replace(offset=jnp.zeros_like(cursor.offset), done=done)
 
 
-def plan_step(local: Problem, cursor: Cursor, mode: Mode, taken: Taken | None = None) -> Step:
+def _steps_at_once(method: Method, remaining: Array, fitting: Array) -> Array:
+    """As many as the method likes, of those that remain and that fit between two looks."""
+    fitting = jnp.floor(1.001 * jnp.where(fitting < method._stride, fitting, method._stride))
+    whole = jnp.where(fitting > method._coarsening, fitting - fitting % method._coarsening, fitting)
+    return jnp.maximum(jnp.where(remaining < whole, remaining, whole), 1)
+
+
+def plan_step(
+    local: Problem, cursor: Cursor, mode: Mode, taken: Taken | None = None, state: Any = None
+) -> Step:
     method, generator = local.method, local.generator
     frozen: Problem = lax.stop_gradient(local)
     sign = -1 if mode.backward else 1
@@ -94,9 +104,12 @@ def plan_step(local: Problem, cursor: Cursor, mode: Mode, taken: Taken | None = 
     goal = Goal(per_time, frozen.tol, mode.derivatives, mode.pulled)
 
     resolved = frozen.generator.time_scale(t) * method._time_scales_in_a_step(generator, goal)
+    unseen = resolved
+    if local.watch and not mode.derivatives:
+        unseen = jnp.minimum(unseen, longest_unseen(generator, t, dt, left, state))
     if method._fixed_step is None:
         longest = method._longest_step(frozen.generator, t, left, goal)
-        wanted = jnp.minimum(jnp.minimum(cursor.proposal, resolved), longest)
+        wanted = jnp.minimum(jnp.minimum(cursor.proposal, unseen / method._coarsening), longest)
         shortest = 16 * roundoff() * (offset + jnp.abs(origin) if generator.rounds_time else offset)
         forced = wanted <= shortest
         # Equal steps to the end of the segment, so that the last is not a sliver.
@@ -105,8 +118,12 @@ def plan_step(local: Problem, cursor: Cursor, mode: Mode, taken: Taken | None = 
         longest, forced = lax.stop_gradient(method._fixed_step), active
         length = jnp.abs(target - origin)
         count = jnp.rint(left / length * jnp.ceil(length / longest * (1 - 8 * roundoff())))
-    last = ~(count > 1)
-    size = computed_once(jnp.where(last, left, (offset + left / count) - offset))
+    run: Any = 1
+    if method._stride > 1:
+        run = _steps_at_once(method, count, unseen * count / left)
+        goal = goal._replace(steps=run.astype(np.int32))
+    last = ~(count > run)
+    size = computed_once(jnp.where(last, left, (offset + run * left / count) - offset))
 
     if taken is not None:
         last, size = taken.last, jnp.where(taken.last, left, taken.end - offset)
@@ -117,7 +134,7 @@ def plan_step(local: Problem, cursor: Cursor, mode: Mode, taken: Taken | None = 
         start, end = local.segment[:2][::sign]
         start, end = jnp.where(offset == 0, start - origin, 0), jnp.where(last, end - target, 0)
         interval = Interval(t + start, dt, interval.h + (end - start))
-    assessment = method._assess(generator, interval, goal)
+    assessment = method._attempt(generator, interval, goal, state)
     _, error, rounding, trusted, limit, residual, strain = lax.stop_gradient(assessment)
 
     proposal, passed = cursor.proposal, trusted
@@ -132,16 +149,20 @@ def plan_step(local: Problem, cursor: Cursor, mode: Mode, taken: Taken | None = 
         growth = jnp.where(growth > 0.2, jnp.minimum(growth, 5), 0.2)
         # A step cut short by the segment's end says little about the next.
         kept = jnp.where(last & passed & (growth >= 1), proposal, 0)
-        proposal = jnp.where(active, jnp.minimum(jnp.maximum(size * growth, kept), limit), proposal)
+        limit = jnp.minimum(jnp.maximum(size / run * growth, kept), limit)
+    if method._fixed_step is None:
+        proposal = jnp.where(active, limit, proposal)
 
     finite = jnp.isfinite(rounding)
     accepted = active & finite & (passed | forced) if taken is None else taken.accepted
     accepted = decided_once(accepted, t)
-    known = trusted & (size <= 1.001 * resolved)
+    known = trusted & (size <= 1.001 * run * resolved)
     error = jnp.where(known, error + rounding + residual, _UNKNOWN_ERROR)
-    steps = cursor.steps + accepted.astype(np.int32)
+    steps = cursor.steps + goal.steps * accepted.astype(np.int32)
     rejected = cursor.rejected + (active & ~accepted).astype(np.int32)
     spare_steps = frozen.max_steps + local.segment_count - cursor.steps - cursor.rejected
+    if method.order is None:
+        longest = jnp.minimum(longest, jnp.where(last, np.inf, proposal))
     too_many = (spare_steps <= 0) | (0.5 * left > longest * spare_steps.astype(left.dtype))
     status = jnp.where(finite, jnp.where(too_many, Status.STEP_LIMIT, 0), Status.NOT_FINITE)
     negative = frozen.generator.has_negative_rate(lax.stop_gradient(interval), frozen.tol)

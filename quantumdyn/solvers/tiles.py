@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array, lax
 
 from ..methods.generator import Interval
+from ..methods.taylor import LARGEST_SQUARED
 from .problem import Problem
 
 _QUBIT_LANES, _MOST_LANES = 512, 256
@@ -24,7 +25,8 @@ def tile_width(problem: Problem, lanes: int, plain: bool) -> int:
     # A smooth drive's derivative keeps the history of a tangent or a cotangent too.
     state = problem.generator.numbers * (2 if problem.generator.varying and not plain else 1)
     qubit = problem.generator.is_qubit
-    if state >= _FILLS_A_TILE:
+    large_ket = not problem.generator.real and problem.generator.size > LARGEST_SQUARED
+    if state >= _FILLS_A_TILE or large_ket or problem.watch:
         return 1
     widest = _QUBIT_LANES if qubit else min(max(_NUMBERS_IN_A_TILE // state, 16), _MOST_LANES)
     even = -(-lanes // -(-lanes // widest))
@@ -39,7 +41,8 @@ def by_effort(problem: Problem, lanes: int) -> Array:
     whole, generator = Interval(start, jnp.zeros_like(start), end - start), local.generator
     rate = generator.steady_rate(start)
     for drive in generator.varying:
-        rate += drive.bound * sum(jnp.abs(drive.sample(whole, np.array([0.3, 0.5, 0.7])))) / 3
+        sizes = sum(jnp.abs(drive.sample(whole, np.array([0.3, 0.5, 0.7])))) / 3
+        rate += drive.bound * (jnp.max(sizes, 0) if drive.is_field else sizes)
     # One sort of integers is several times faster than an argsort: the low bits hold the lane.
     low = np.int32(2 ** (lanes - 1).bit_length() - 1)
     effort = lax.bitcast_convert_type((rate * generator.span).astype(np.float32), np.int32)

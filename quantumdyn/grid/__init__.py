@@ -1,0 +1,27 @@
+"""Wave packets on coordinate grids: their operators, states and distributions."""
+
+from .distributions import Moments, density, moments, momentum_density, spectrum
+from .layout import Grid
+from .operators import absorber, flux, hamiltonian, kinetic, momentum, position
+from .packets import Relaxed, gaussian, relax
+from .potentials import adiabatic, potential
+
+__all__ = [
+    "Grid",
+    "Moments",
+    "Relaxed",
+    "absorber",
+    "adiabatic",
+    "density",
+    "flux",
+    "gaussian",
+    "hamiltonian",
+    "kinetic",
+    "moments",
+    "momentum",
+    "momentum_density",
+    "position",
+    "potential",
+    "relax",
+    "spectrum",
+]

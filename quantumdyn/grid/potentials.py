@@ -1,0 +1,186 @@
+"""Operators that are diagonal in position, from users' functions."""
+
+import functools
+import itertools
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from .._arrays import Numbers, as_integer, as_numbers, is_traced, namespace
+from .._precision import real_dtype, roundoff
+from ..linalg import spectral
+from ..linalg.split import Split
+from ..operators.constant import Operator
+from ..operators.driven import Term, TimeOperator
+from ..operators.explicit import Banded
+from ..signals import Signal
+from ..signals.field import Field
+from ..signals.frozen import freeze
+from .layout import Grid, as_grid
+
+
+def potential(grid: Grid, V: Any, *, args: Sequence[Any] = ()) -> Any:
+    """The operator that multiplies by `V(x, y, ..., *args)`, or by an array of such values.
+
+    On a grid with surfaces, `V` may give a matrix as nested lists, whose off-diagonal elements
+    couple them. A concrete `V` must be finite at every point. It may be complex.
+
+    Args:
+        args: Further arguments of `V`. A signal among them is passed as its value at each time,
+            which makes a time-dependent operator; `V` must then be real, or a Hermitian matrix.
+
+    Example:
+        >>> grid = qd.grid.Grid(x=(-8, 8, 64))
+        >>> path = qd.signals.Linear([0, 5], [0, 2])
+        >>> qd.grid.potential(grid, lambda x, x0: (x - x0) ** 2 / 2, args=[path])
+        TimeOperator(dims=(64,), signals=1, hermitian=True)
+    """
+    grid = as_grid(grid)
+    if not isinstance(args, list | tuple) or (args and not callable(V)):
+        raise ValueError("`args` must be a list of further arguments, for a potential function")
+    if any(isinstance(x, Signal) for x in args):
+        return _moving(grid, V, args)
+    return pointwise(grid, sampled(grid, V, args))
+
+
+def adiabatic(grid: Grid, V: Any, surface: int, *, args: Sequence[Any] = ()) -> Operator:
+    """The projector on an adiabatic surface of a Hermitian matrix `V`. Surface 0 is the lowest."""
+    surface = as_integer(surface, "surface", below=as_grid(grid).surfaces)
+    values = sampled(grid, V, args)
+    if len(values) == 1 or not (is_traced(values) or _is_hermitian(values)):
+        raise ValueError("`V` must give a Hermitian matrix, on a grid with several `surfaces`")
+    matrices = values.reshape(*values.shape[:2], -1).transpose(2, 0, 1)
+    eigh = jax.vmap(spectral.eigh) if is_traced(values) else np.linalg.eigh
+    vector = eigh(matrices)[1][:, :, surface].T
+    return pointwise(grid, (vector[:, None] * vector.conj()[None]).reshape(values.shape), True)
+
+
+def sampled(grid: Grid, V: Any, args: Sequence[Any] = (), name: str = "the potential") -> Numbers:
+    """`(m, m, *points)` values, where m is 1 for a scalar that all surfaces share."""
+    # Concrete even inside `jit`, so that they can be checked and their structure read.
+    with jax.ensure_compile_time_eval(), np.errstate(all="ignore"):
+        values = _as_matrix(grid, V(*grid._mesh(), *args) if callable(V) else V, name)
+    if not is_traced(values) and not (finite := np.isfinite(values)).all():
+        row, column, *point = where = np.unravel_index(finite.argmin(), finite.shape)
+        pairs = zip(grid._axes, point, strict=True)
+        place = ", ".join(f"{axis.name} = {axis.coords[i]:g}" for axis, i in pairs)
+        element = f"element [{row}][{column}] of " if len(values) > 1 else ""
+        raise ValueError(
+            f"{element}{name} is {values[where]} at {place}. It must be finite at every point: "
+            "soften or cap it, or shift the grid off that point"
+        )
+    return values
+
+
+def _as_matrix(grid: Grid, given: Any, name: str) -> Numbers:
+    points, m = grid._layout.shape, grid.surfaces
+
+    def on_points(element: Any) -> Numbers:
+        values = as_numbers(element, name)
+        sizes = zip(values.shape, points, strict=False)
+        if values.ndim not in (0, len(points)) or any(n not in (1, p) for n, p in sizes):
+            raise ValueError(f"{name} must have the points' shape {points}, got {values.shape}")
+        return namespace(values).broadcast_to(values, points)
+
+    nested = isinstance(given, list | tuple) and all(isinstance(r, list | tuple) for r in given)
+    if not nested and np.ndim(given) != len(points) + 2:
+        return on_points(given)[None, None]
+    if len(given) != m or any(len(row) != m for row in given):
+        raise ValueError(
+            f"{name} is a matrix of {len(given)} rows, so it must be square, and the grid built "
+            f"with `surfaces={len(given)}`"
+        )
+    elements = [on_points(element) for row in given for element in row]
+    dtype = np.result_type(*(element.dtype for element in elements))
+    xp = namespace(elements)
+    return xp.stack([element.astype(dtype) for element in elements]).reshape(m, m, *points)
+
+
+def _is_hermitian(values: np.ndarray) -> bool:
+    defect = np.abs(values - values.conj().swapaxes(0, 1))
+    return bool((defect <= 8 * roundoff() * np.abs(values).max((0, 1))).all())
+
+
+def pointwise(grid: Grid, values: Numbers, hermitian: bool = False) -> Operator:
+    """The operator of `sampled` values, which a caller may know to be Hermitian."""
+    m, xp, points = len(values), namespace(values), grid._layout.points
+    if xp is np and (hermitian := _is_hermitian(values)):
+        values = (values + values.conj().swapaxes(0, 1)) / 2
+    bands = {0: Split.of(grid._flat(values[0, 0]))} if m == 1 else {}
+    for offset in range(1 - m, m) if m > 1 else ():
+        rows = [values[i, (i + offset) % m] * (0 <= i + offset < m) for i in range(m)]
+        if offset == 0 or xp is not np or np.any(rows):
+            bands[offset * points] = Split.of(xp.stack(rows).ravel())
+    kernel = Banded.of(bands)
+    if hermitian or (m == 1 and bands[0].im is None):
+        return Operator(kernel, grid.shape, True)
+    if xp is np:
+        absorbs = _is_hermitian(values - 1j * _losses(values)) and (_losses(values) <= 0).all()
+        return Operator(kernel, grid.shape, False, _absorbs=bool(absorbs))
+    if values.dtype.kind != "c":
+        # A real matrix is taken to be symmetric, which solvers then check.
+        return Operator(kernel, grid.shape, True, True)
+    return Operator(kernel, grid.shape, False)
+
+
+def _losses(values: np.ndarray) -> np.ndarray:
+    m = len(values)
+    return values.imag * np.eye(m).reshape(m, m, *[1] * (values.ndim - 2))
+
+
+def _moving(grid: Grid, V: Any, args: Sequence[Any]) -> TimeOperator:
+    signals = tuple(x for x in args if isinstance(x, Signal))
+
+    def filled(values: Sequence[Any]) -> list[Any]:
+        rest = iter(values)
+        return [next(rest) if isinstance(x, Signal) else x for x in args]
+
+    with jax.ensure_compile_time_eval():
+        first = [signal(0.0) for signal in signals]
+    examples = [sampled(grid, V, filled(first))]
+    # A coupling is often zero at the start, which would hide that it is not Hermitian.
+    with jax.ensure_compile_time_eval():
+        later = V(
+            *grid._mesh(),
+            *filled(
+                [
+                    x + (0.37 if s._is_real else 0.37 + 0.21j)
+                    for x, s in zip(first, signals, strict=True)
+                ]
+            ),
+        )
+        examples.append(_as_matrix(grid, later, "the potential"))
+    m, real = len(examples[0]), examples[0].dtype.kind != "c"
+    concrete = [np.nan_to_num(x) for x in examples if not is_traced(x)]
+    if (m == 1 and not real) or not all(map(_is_hermitian, concrete)):
+        raise ValueError(
+            "a potential with signals among its `args` must be real, or a Hermitian matrix. "
+            "Add a loss as a term of its own"
+        )
+
+    def term(i: int, j: int, part: Any, unit: complex) -> Term:
+        def element(t: Array, *values: Array) -> Array:
+            given = V(*grid._mesh(jnp, real_dtype()), *filled(values))
+            matrix = _as_matrix(grid, given, "the potential")
+            # NaN, where it could not be seen beforehand that the matrix is not Hermitian.
+            defect = jnp.abs(matrix[i, j] - matrix[j, i].conj())
+            wrong = defect > 64 * roundoff() * jnp.abs(matrix).max((0, 1))
+            value = part(matrix[i, j])
+            return grid._flat(value if m == 1 else jnp.where(wrong, np.nan, value))
+
+        name = getattr(V, "__name__", type(V).__name__)
+        frozen, captured = freeze(name, element, first, (grid.size,))
+        place = np.zeros((m, m), complex)
+        place[j, i], place[i, j] = np.conj(unit), unit
+        ones = np.multiply.outer(place, np.ones(grid._layout.shape))
+        return Term(Field(signals, captured, frozen), pointwise(grid, ones))
+
+    pairs = list(itertools.combinations_with_replacement(range(m), 2))
+    terms = [term(i, j, jnp.real, 1) for i, j in pairs]
+    terms += [term(i, j, jnp.imag, 1j) for i, j in pairs if i != j and not real]
+    return functools.reduce(operator.add, (TimeOperator((t,)) for t in terms))

@@ -1,0 +1,127 @@
+"""The exponential of a Hermitian operator, by Chebyshev polynomials.
+
+With ‖H‖ <= x and φ_k = (-i)ᵏ T_k(H/x) y, exp(-isH) y = J₀(sx) φ₀ + 2 Σ J_k(sx) φ_k. Both the
+recurrence φ_{k+1} = φ_{k-1} - 2i (H/x) φ_k and the weights are real on planes.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from .._precision import roundoff
+from ..linalg import planes
+from ..linalg.bessel import LARGEST_ARGUMENT, ORDERS, bessel, orders_needed
+from ..linalg.tables import row
+from .base import Assessment, Goal, Method, affordable_states
+from .generator import Generator, Interval
+from .series import Expansion, steady_expansion
+
+_MOST_SAVES = 32
+_PAIRS_IN_A_PRODUCT = 8
+
+
+class Polynomial(NamedTuple):
+    """exp(-iH) for a steady `expansion` with ‖H‖ <= `size`."""
+
+    expansion: Expansion
+    size: Array
+    terms: Array
+
+    @classmethod
+    def within(cls, tail: Array, expansion: Expansion, size: Array) -> "Polynomial":
+        return cls(expansion, size, orders_needed(size, tail))
+
+    def where(self, accepted: Array) -> "Polynomial":
+        """The identity in the other lanes."""
+        size, terms = jnp.where(accepted, self.size, 0), jnp.where(accepted, self.terms, 1)
+        return Polynomial(self.expansion, size, terms)
+
+    def _weights(self, fractions: Array) -> Array:
+        """`(pairs, 2, fractions, lanes)`."""
+        k = np.arange(ORDERS, dtype=np.int32)[:, None, None]
+        weights = bessel(fractions * self.size[None]) * np.where(k, 2, 1).astype(fractions.dtype)
+        weights = jnp.where(k < self.terms[None, None], weights, 0)
+        return weights.reshape(-1, 2, *fractions.shape)
+
+    def _recurrence(self) -> Callable[[Array, Array, Any], Array]:
+        inverse = jnp.where(self.size > 0, 1 / self.size, 0)
+
+        def after(earlier: Array, latest: Array, factor: Any) -> Array:
+            steady = tuple((factor * inverse * c, kernel) for c, kernel in self.expansion.steady)
+            return Expansion(steady).added_to(earlier, latest)
+
+        return after
+
+    def apply(self, y: Array) -> Array:
+        """It holds three states, each updated in place."""
+        weights, after = self._weights(jnp.ones_like(self.size)[None])[:, :, 0], self._recurrence()
+
+        def add_pair(i: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+            even, odd, total = carry
+            odd = after(odd, even, jnp.where(i > 0, 2, 1).astype(y.dtype))
+            first, second = row(weights, i)
+            total += planes.scale(first, even) + planes.scale(second, odd)
+            return after(even, odd, 2), odd, total
+
+        zero = jnp.zeros_like(y)
+        return lax.fori_loop(np.int32(0), (self.terms.max() + 1) // 2, add_pair, (y, zero, zero))[2]
+
+    def apply_at(self, fractions: Array, y: Array) -> Array:
+        """exp(-isH) y for `(count, lanes)` values of s. They share every action of H."""
+        after, block = self._recurrence(), 2 * _PAIRS_IN_A_PRODUCT
+        weights = self._weights(fractions).reshape(-1, block, *fractions.shape)
+
+        def add_block(i: Array, carry: tuple[Any, Array]) -> tuple[Any, Array]:
+            def next_pair(pair: tuple[Array, Array], j: Array) -> tuple[Any, Any]:
+                even, odd = pair
+                odd = after(odd, even, jnp.where(i + j > 0, 2, 1).astype(y.dtype))
+                return (after(even, odd, 2), odd), (even, odd)
+
+            pair, terms = lax.scan(next_pair, carry[0], jnp.arange(block // 2, dtype=np.int32))
+            parts = (planes.mixtures(row(weights, i)[j::2], terms[j]) for j in range(2))
+            return pair, sum(parts, carry[1])
+
+        start = ((y, jnp.zeros_like(y)), jnp.zeros((len(fractions), *y.shape), y.dtype))
+        return lax.fori_loop(np.int32(0), -(-self.terms.max() // block), add_block, start)[1]
+
+
+class Chebyshev(Method):
+    """exp(-iHt) as a Chebyshev series, for a Hermitian H that is constant or piecewise constant.
+
+    It takes little more than one action of H for each radian of half its spectral range, whatever
+    the state, and holds three states. The range is a rigorous bound from the structure of H. One
+    series serves up to 32 save times.
+    """
+
+    order = None
+
+    def _check(self, generator: Generator) -> None:
+        self._require(generator, kets=True, steady=True, hermitian=True)
+
+    def _longest_step(self, generator: Generator, t: Array, left: Array, goal: Goal) -> Array:
+        return LARGEST_ARGUMENT / generator.steady_rate(t)
+
+    def _assess(self, generator: Generator, interval: Interval, goal: Goal) -> Assessment:
+        rate, rounding = generator.rate_and_rounding(interval, [])
+        tail = jnp.maximum(0.5 * goal.per_time * jnp.abs(interval.h), roundoff())
+        size, zero = jnp.abs(interval.h) * rate, jnp.zeros_like(rate)
+        plan = Polynomial.within(tail, steady_expansion(generator, interval), size)
+        trusted = size <= 1.01 * LARGEST_ARGUMENT
+        return Assessment(plan, zero, rounding + 8 * roundoff(), trusted, zero + np.inf, tail)
+
+    def _advance(self, plan: Any, state: Any, scratch: Any, accepted: Array) -> tuple[Any, Any]:
+        return plan.where(accepted).apply(state), scratch
+
+    def _saves_in_a_step(self, generator: Generator) -> int:
+        return min(_MOST_SAVES, affordable_states(generator) // 6)
+
+    def _advance_past(
+        self, plan: Any, state: Array, scratch: Any, accepted: Array, fractions: Array
+    ) -> tuple[Array, Any]:
+        return plan.where(accepted).apply_at(fractions, state), scratch
+
+    def _working_numbers(self, generator: Generator) -> int:
+        return (8 + 6 * self._saves_in_a_step(generator)) * generator.numbers

@@ -1,0 +1,112 @@
+"""The exponential in the Krylov space of the state."""
+
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from .._precision import roundoff
+from ..linalg import planes
+from ..linalg.elementary import phase_factor
+from ..linalg.krylov import Space, krylov_space
+from .base import Assessment, Goal, Method, affordable_states, select
+from .generator import Generator, Interval
+from .series import steady_expansion
+
+_MOST_SAVES = 16
+
+
+class Krylov(Method):
+    order = None
+    _hermitian: ClassVar[bool]
+    _most_vectors: ClassVar[int]
+
+    def _weights(self, matrix: Array, fractions: Array) -> Array:
+        """The first column of exp(-is `matrix`) for each s."""
+        raise NotImplementedError
+
+    def _dimension(self, generator: Generator) -> int:
+        return min(self._most_vectors, max(affordable_states(generator), 12))
+
+    def _check(self, generator: Generator) -> None:
+        self._require(generator, kets=True, steady=True, hermitian=self._hermitian)
+
+    def _longest_step(self, generator: Generator, t: Array, left: Array, goal: Goal) -> Array:
+        return jnp.full_like(t, np.inf)
+
+    def _attempt(
+        self, generator: Generator, interval: Interval, goal: Goal, state: Any
+    ) -> Assessment:
+        _, rounding = generator.rate_and_rounding(interval, [])
+        length, most = jnp.abs(interval.h), self._dimension(generator)
+        tail = jnp.maximum(0.5 * goal.per_time * length, roundoff())
+        expansion = steady_expansion(generator, interval)
+        space = krylov_space(
+            lambda v: planes.times_i(expansion.apply(lambda j: v)),
+            state,
+            most,
+            tail,
+            hermitian=self._hermitian,
+        )
+        excess, count = space.log_error.max(0) - jnp.log(tail), space.length.astype(length.dtype)
+        # The bound grows as the step to the power `count`, and the error allowed as the step.
+        stretch = jnp.where(count < most, most / count, 0.98 * jnp.exp(-excess / (most - 1)))
+        stretch = jnp.where(jnp.isnan(excess), 0.01, stretch)
+        rounding = 2 * rounding + 2 * count * roundoff()
+        limit = jnp.where(length > 0, length * stretch, np.inf)
+        return Assessment(space, 0 * length, rounding, excess <= 0, limit, tail)
+
+    def _advance(self, plan: Any, state: Any, scratch: Any, accepted: Array) -> tuple[Any, Any]:
+        whole = jnp.ones((1, len(accepted)), state.dtype)
+        return self._advance_past(plan, state, scratch, accepted, whole)[0][0], scratch
+
+    def _saves_in_a_step(self, generator: Generator) -> int:
+        return min(_MOST_SAVES, affordable_states(generator) // 8)
+
+    def _advance_past(
+        self, plan: Space, state: Array, scratch: Any, accepted: Array, fractions: Array
+    ) -> tuple[Array, Any]:
+        matrix = plan.matrix.map(lambda part: select(accepted, part, jnp.zeros_like(part)))
+        by_lane = jax.vmap(jax.vmap(self._weights, (2, None), 2), (3, 1), 3)
+        joined = matrix.re if matrix.im is None else jax.lax.complex(*matrix.parts)
+        inside = plan.combine(by_lane(jnp.swapaxes(jnp.asarray(joined), 0, 1), fractions))
+        return select(accepted, inside, jnp.broadcast_to(state, inside.shape)), scratch
+
+    def _working_numbers(self, generator: Generator) -> int:
+        states = 8 + self._dimension(generator) + 4 * self._saves_in_a_step(generator)
+        return states * generator.numbers
+
+
+class Lanczos(Krylov):
+    """exp(-iHt) in a Krylov space, for a Hermitian H that is constant or piecewise constant.
+
+    Its cost follows the energies that the state has, not all those of H, so it suits large Fock
+    spaces, and dense matrices, whose norm is hard to bound. It holds up to 40 states.
+    """
+
+    _hermitian = True
+    _most_vectors = 40
+
+    def _weights(self, matrix: Array, fractions: Array) -> Array:
+        below = jnp.diag(jnp.diagonal(matrix, -1), -1)
+        values, vectors = jnp.linalg.eigh(jnp.diag(jnp.diagonal(matrix)) + below + below.T)
+        phases = phase_factor(-fractions[:, None] * values[None])
+        mixing = (vectors * vectors[:1]).T.astype(phases.dtype)
+        return jnp.matmul(phases, mixing, precision="highest")
+
+
+class Arnoldi(Krylov):
+    """`Lanczos` for an H that need not be Hermitian, with 24 states that are kept orthogonal."""
+
+    _hermitian = False
+    _most_vectors = 24
+
+    def _weights(self, matrix: Array, fractions: Array) -> Array:
+        generator, norm = planes.from_complex(-1j * matrix)[..., None], jnp.linalg.norm(matrix)
+
+        def column(s: Array) -> Array:
+            return planes.to_complex(planes.expm(s * generator, (s * norm)[None])[..., 0])[:, 0]
+
+        return jax.vmap(column)(fractions)

@@ -1,0 +1,171 @@
+"""Kernels that terms on a few sites are fused into, for a solve."""
+
+import functools
+import math
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from .._arrays import Numbers
+from ..linalg import planes
+from ..linalg.split import Split
+from .composite import Local, Sum
+from .explicit import Dense
+from .kernel import LARGE_STATE, Kernel
+
+# A block on the last sites is widened up to this, since short rows make a slow product.
+_WIDEST = 64
+_CHUNK_LEVELS, _CHUNK_SPAN = 1 << 15, 1 << 10
+
+
+class Block(Dense):
+    """A small matrix on the middle axis of a large state, which is never transposed."""
+
+    def act(self, y: Array, axis: int = 0) -> Split:
+        before, after = math.prod(y.shape[:axis]), math.prod(y.shape[axis + 1 :])
+
+        def product(part: Array) -> Array:
+            if part.shape[-1] > 1:
+                return planes.real_product(part, y, axis)
+            matrix = part[..., 0]
+            if self.size * after <= _WIDEST:
+                wide = jnp.kron(matrix.T, jnp.eye(after, dtype=y.dtype))
+                return jnp.matmul(y.reshape(before, -1), wide, precision="highest").reshape(y.shape)
+            copies = jnp.broadcast_to(matrix, (before, *matrix.shape))
+            rows = y.reshape(before, self.size, after)
+            return jnp.matmul(copies, rows, precision="highest").reshape(y.shape)
+
+        return self.matrix.map(product)
+
+    def dag(self) -> "Block":
+        return Block(self.size, super().dag().matrix)
+
+    def _hermitian_parts(self) -> list[Array]:
+        """The eigenvalues of (A + A†)/2 and of (A - A†)/2i."""
+        matrix = lax.stop_gradient(jnp.asarray(self.matrix.join()) + 0j)
+        return list(jnp.linalg.eigvalsh(jnp.stack([matrix, -1j * matrix]), symmetrize_input=True))
+
+    def bound(self) -> Array:
+        return jnp.add(*(jnp.abs(values).max() for values in self._hermitian_parts()))
+
+    def centred(self) -> tuple[Kernel, Numbers]:
+        shift = Split(self._hermitian_parts()[0]).centred()[1]
+        moved = self.matrix + Split(-shift * jnp.eye(self.size, dtype=shift.dtype))
+        return Block(self.size, moved), shift
+
+    def split_diagonal(self) -> tuple[Split | None, Kernel | None]:
+        return None, self
+
+
+class Blocks(Sum):
+    """A sum of blocks, each a `Local` of one `Block`, from the last sites to the first."""
+
+    def split_diagonal(self) -> tuple[Split | None, Kernel | None]:
+        return None, self
+
+    def added_to(self, target: Array, y: Array, finish: Callable[[Split], Array]) -> Array:
+        if y.size < LARGE_STATE:
+            return super().added_to(target, y, finish)
+        groups: list[list[Local]] = []
+        for term in self.terms:
+            assert isinstance(term, Local)
+            first, end = _extent([*groups[-1], term]) if groups else (1, np.inf)
+            if end / first > (_CHUNK_LEVELS if end == self.size else _CHUNK_SPAN):
+                groups.append([])
+            groups[-1].append(term)
+        for group in groups:
+            target = _added_in_chunks(group, target, y, finish)
+        return target
+
+
+def _extent(terms: list[Local]) -> tuple[int, int]:
+    """The levels before the first site that the terms touch, and up to the last."""
+    ends = (term.lefts[0] * term.factors[0].size for term in terms)
+    return math.gcd(*(term.lefts[0] for term in terms)), math.lcm(*ends)
+
+
+def _largest_divisor(n: int, most: int) -> int:
+    return next(d for d in range(max(min(n, most), 1), 0, -1) if n % d == 0)
+
+
+def _added_in_chunks(
+    terms: list[Local], target: Array, y: Array, finish: Callable[[Split], Array]
+) -> Array:
+    """In place, on pieces that stay in the cache while all these terms act on them."""
+    (first, end), size = _extent(terms), terms[0].size
+    span, right = end // first, size // end
+    columns = _largest_divisor(right, _CHUNK_LEVELS // span)
+    rows = _largest_divisor(first, _CHUNK_LEVELS // (span * columns))
+    levels, each = rows * span * columns, math.prod(y.shape[1:])
+    moved = (Local(levels, (rows * t.lefts[0] // first,), t.factors) for t in terms)
+    kernel, shape = Sum(levels, tuple(moved)), (rows, span, columns * each)
+    source = y.reshape(first, span, -1)
+
+    def add_chunk(i: Array, whole: Array) -> Array:
+        row, column = divmod(i, right // columns)
+        corner = (row * rows, 0 * i, column * shape[2])
+        chunk = lax.dynamic_slice(source, corner, shape).reshape(levels, *y.shape[1:])
+        added = lax.dynamic_slice(whole, corner, shape) + finish(kernel.act(chunk)).reshape(shape)
+        return lax.dynamic_update_slice(whole, added, corner)
+
+    count = np.int32(size // levels)
+    return lax.fori_loop(np.int32(0), count, add_chunk, target.reshape(source.shape)).reshape(
+        y.shape
+    )
+
+
+class Stack(Kernel):
+    """A sum of kernels of one structure, whose leaves are stacked. It compiles as one of them."""
+
+    kernels: Kernel
+
+    def act(self, y: Array, axis: int = 0) -> Split:
+        def add(total: Split, kernel: Kernel) -> tuple[Split, None]:
+            return total + kernel.act(y, axis), None
+
+        first = jax.tree.map(lambda leaf: leaf[0], self.kernels)
+        zero = jax.eval_shape(functools.partial(first.act, axis=axis), y)
+        return lax.scan(add, zero.map(lambda t: jnp.zeros(t.shape, t.dtype)), self.kernels)[0]
+
+    def dag(self) -> "Stack":
+        return Stack(self.size, jax.vmap(lambda kernel: kernel.dag())(self.kernels))
+
+    def bound(self) -> Array:
+        return jax.vmap(lambda kernel: kernel.bound())(self.kernels).sum()
+
+    @property
+    def width(self) -> int:
+        return len(jax.tree.leaves(self.kernels)[0]) * self.kernels.width
+
+
+class Diagonal(Kernel):
+    """Σ_t diag(`first[t]`) ⊗ diag(`second[t]`), whose factors are far shorter than a state."""
+
+    first: Split
+    second: Split
+
+    def _values(self) -> Split:
+        def outer(a: Array, b: Array) -> Array:
+            summed = jnp.einsum("ti...,tj...->ij...", a, b, precision="highest")
+            return summed.reshape(self.size, *summed.shape[2:])
+
+        return self.first.bilinear(self.second, outer)
+
+    def act(self, y: Array, axis: int = 0) -> Split:
+        return self._values().map(lambda part: planes.along(part, y, axis) * y)
+
+    def dag(self) -> "Diagonal":
+        return Diagonal(self.size, self.first.conj(), self.second.conj())
+
+    def bound(self) -> Array:
+        return self._values().abs().max()
+
+    def split_diagonal(self) -> tuple[Split | None, Kernel | None]:
+        return self._values(), None
+
+    @property
+    def width(self) -> int:
+        return 1

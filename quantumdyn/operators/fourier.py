@@ -1,0 +1,115 @@
+"""The kernel of an operator that is diagonal in a grid's momenta."""
+
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from equinox import field
+from jax import Array, lax
+
+from .._arrays import Numbers, namespace
+from ..linalg.split import Split, minus, total
+from .explicit import Dense
+from .kernel import Entries, Kernel
+
+
+class Layout(NamedTuple):
+    """What a solver must know of a grid."""
+
+    shape: tuple[int, ...]
+    periodic: tuple[bool, ...]  # for each axis, whether its ends are meant to be joined
+    edge_limit: float
+
+    @property
+    def points(self) -> int:
+        return math.prod(self.shape)
+
+    def transform(self, x: Numbers, *, inverse: bool = False) -> Numbers:
+        """The discrete Fourier transform of complex values, with whole grids on the last axis."""
+        fft, axes = namespace(x).fft, range(-len(self.shape), 0)
+        unfolded = x.reshape(*x.shape[:-1], -1, *self.shape)
+        return (fft.ifftn if inverse else fft.fftn)(unfolded, axes=tuple(axes)).reshape(x.shape)
+
+
+class Fourier(Kernel):
+    """Multiplies each plane wave, on one or more copies of a grid, by its entry of `symbol`."""
+
+    layout: Layout = field(static=True)
+    symbol: Split
+    even: bool = field(
+        static=True
+    )  # whether k and -k agree, so that a real symbol is a real matrix
+    degree: float = field(static=True)  # as a polynomial in the momenta
+
+    def with_symbol(self, symbol: Split) -> "Fourier":
+        return Fourier(symbol.shape[0], self.layout, symbol, self.even, self.degree)
+
+    def plus(self, other: "Fourier") -> "Fourier":
+        even, degree = self.even and other.even, max(self.degree, other.degree)
+        return Fourier(self.size, self.layout, self.symbol + other.symbol, even, degree)
+
+    def times(self, other: "Fourier") -> "Fourier":
+        even, degree = self.even and other.even, self.degree + other.degree
+        return Fourier(self.size, self.layout, self.symbol * other.symbol, even, degree)
+
+    def act(self, y: Array, axis: int = 0) -> Split:
+        # A real matrix acts on two real arrays at once, as on the parts of a complex one.
+        paired = self.even and y.shape[-3] == 2 and axis != y.ndim - 3
+        rows = jnp.moveaxis(y, axis, -1)
+        pair = y.ndim - 4
+        rows = lax.complex(*jnp.unstack(rows, axis=pair)) if paired else lax.complex(rows, 0 * rows)
+        waves = self.layout.transform(rows)
+
+        def through(part: Array) -> Split:
+            factor = lax.expand_dims(part.T, range(waves.ndim - 2))
+            scaled = lax.complex(factor * waves.real, factor * waves.imag)
+            back = self.layout.transform(scaled, inverse=True)
+            if paired:
+                parts = Split(jnp.stack([back.real, back.imag], pair))
+            else:
+                parts = Split(back.real, None if self.even else back.imag)
+            return parts.map(lambda x: jnp.moveaxis(x, -1, axis))
+
+        acted = [] if self.symbol.re is None else [through(self.symbol.re)]
+        if self.symbol.im is not None:
+            turned = through(self.symbol.im)
+            acted.append(Split(minus(None, turned.im), turned.re))
+        return total(acted)
+
+    def dag(self) -> "Fourier":
+        return self.with_symbol(self.symbol.conj())
+
+    def dense(self) -> Split:
+        waves = self.layout.transform(np.eye(self.size, dtype=complex))
+
+        def matrix(part: Numbers) -> Split:
+            xp = namespace(part)
+            scaled = xp.asarray(waves) * (part + 0j)[None]
+            back = self.layout.transform(scaled, inverse=True).T
+            return Split(back.real, None if self.even else back.imag)
+
+        units = (Split(np.ones(())), Split(None, np.ones(())))
+        parts = zip(units, (self.symbol.re, self.symbol.im), strict=True)
+        return total([unit * matrix(part) for unit, part in parts if part is not None])
+
+    def entries(self) -> Entries:
+        return Dense(self.size, self.dense()).entries()
+
+    def bound(self) -> Array:
+        return jnp.max(self.symbol.abs())
+
+    def centred(self) -> tuple[Kernel, Numbers]:
+        symbol, shift = self.symbol.centred()
+        return self.with_symbol(symbol), shift
+
+    @property
+    def width(self) -> int:
+        return 4 * self.layout.points.bit_length()
+
+
+def is_on_grid(*trees: Any) -> bool:
+    """Whether a Fourier transform is involved, so that no matrix should be formed."""
+    nodes = jax.tree.leaves(trees, is_leaf=lambda node: isinstance(node, Fourier))
+    return any(isinstance(node, Fourier) for node in nodes)
