@@ -34,7 +34,8 @@ _MESSAGES = {
     Status.INACCURATE: "the estimated error exceeds `tol`, or a packet reached a grid's edge",
     Status.STEP_LIMIT: (
         "the solve needs more than `max_steps` steps. Check the units of `H` and `times`, "
-        "remove fast phases with `qd.RotatingFrame`, or raise `max_steps`"
+        "remove fast phases with `qd.RotatingFrame`, lower a rate that is far above the rest, or "
+        "raise `max_steps`"
     ),
     Status.NOT_FINITE: (
         "a NaN or an infinity arose on the way. Check that every signal in `H` is finite "

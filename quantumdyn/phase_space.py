@@ -22,7 +22,7 @@ def wigner(state: Any, x: Any, p: Any) -> Array:
     """The `(len(p), len(x))` Wigner function of one oscillator's ket or density matrix.
 
     With a = (x + ip)/√2, it integrates to one over x and p. Its rows are those of
-    `matplotlib.pyplot.pcolormesh(x, p, W)`.
+    `matplotlib.pyplot.pcolormesh(x, p, W)`. Reduce a composite state with `ptrace` first.
 
     Example:
         >>> print(f"{qd.wigner(qd.basis(5, 1), [0.0], [0.0])[0, 0]:.4f}")

@@ -184,6 +184,18 @@ def test_the_filter_of_a_dispersive_readout_is_bayes_rule():
     assert_allclose(jax.value_and_grad(ours)(0.8), jax.value_and_grad(exact)(0.8), atol=1e-7)
 
 
+def test_the_error_of_a_filter_covers_what_an_unlikely_record_magnifies():
+    miss, times = 1e-6, np.append(0, np.linspace(1, 11, 21))
+    H = qd.signals.Piecewise([0, 1], [np.pi - 2 * miss]) * qd.sigmax() / 2
+    measured = [qd.signals.Piecewise([1, 12], [1.0]) * qd.sigmaz()]
+    with pytest.warns(qd.AccuracyWarning):
+        result = qd.filter_record(H, [1, 0], times, measured=measured, record=[0] + [2] * 20)
+    growth = np.exp(2 * (times[1:] - 1))
+    kets = np.stack([np.sin(miss) * growth, -1j * np.cos(miss) / growth], axis=1)
+    exact = [np.outer(ket, ket.conj()) / np.vdot(ket, ket) for ket in kets]
+    assert np.linalg.norm(result.states[1:] - np.array(exact), axis=(1, 2)).max() <= result.error
+
+
 def test_homodyne_steps_that_are_too_long_are_flagged():
     with pytest.warns(qd.AccuracyWarning, match="`substeps`"):
         qd.smesolve(X, [1, 0], [0, 5], measured=[Z], key=KEY, ntraj=20, substeps=4)

@@ -1,6 +1,7 @@
 """The state that a measured record implies."""
 
 import dataclasses
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -59,7 +60,7 @@ def filter_record(
         times: The edges of the record's bins.
         record: `(len(times) - 1, len(measured))` currents, each averaged over its bin and scaled
             as in `smesolve`: pure noise has the variance 1 / (the bin's length).
-        tol: The error that the bins may add up to, for currents that are constant in each.
+        tol: The largest error of the state, for currents that are constant in each bin.
 
     The other arguments are those of `smesolve`.
     """
@@ -86,14 +87,23 @@ def _solve(
     initial, status = detection.begin(start, observables, options)
     stepping = replace(options, tol=options.tol / max(len(record), 1))
 
+    n = detection.model.size
+    spread = jnp.eye(n, dtype=initial.dtype).reshape(initial.shape) / math.sqrt(n)
+
     @jax.checkpoint
-    def step(y: Array, piece: tuple[Array, Array]) -> tuple[Array, Any]:
-        y, gain, report = detection.step(y, piece[0], replace(stepping, times=piece[1]))
-        return y, (observe(y, observables, options), gain, report)
+    def step(carry: tuple[Array, Array], piece: tuple[Array, Array]) -> tuple[Any, Any]:
+        # A record that the state made unlikely magnifies earlier errors. A positive matrix that
+        # lies above them stays above them, so it is filtered along with the state.
+        both = jnp.concatenate(carry, axis=2)
+        both, gain, report = detection.step(both, piece[0], replace(stepping, times=piece[1]))
+        y, errors = both[:, :, :1], lax.stop_gradient(both[:, :, 1:] + report.error * spread)
+        report = report._replace(error=jnp.sqrt(jnp.square(errors).sum()))
+        return (y, errors), (observe(y, observables, options), gain, report)
 
     bins = jnp.stack([times[:-1], times[1:]], axis=1)
-    final, (seen, gains, reports) = lax.scan(step, initial, (record, bins))
-    error, _, steps, rejected = (x.sum(dtype=x.dtype) for x in reports)
+    (final, _), (seen, gains, reports) = lax.scan(step, (initial, 0 * spread), (record, bins))
+    error = reports.error.max(initial=0)
+    steps, rejected = (x.sum(dtype=x.dtype) for x in (reports.steps, reports.rejected))
     status = jnp.maximum(status, worst_failed({Status.BAD_SIGNAL: all_finite(record)}))
     # After a failure every later bin sees a bad state, so the first one tells the cause.
     first = jnp.append(reports.status, 0)[jnp.argmax(jnp.append(reports.status > 1, True))]

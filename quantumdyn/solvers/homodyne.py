@@ -67,7 +67,10 @@ class Detection(eqx.Module):
         return self.model.signals
 
     def step(self, y: Array, currents: Array, options: Options) -> tuple[Array, Array, Report]:
-        """The normalised planes at the last of `options.times`, and the log of the trace gained."""
+        """The planes at the last of `options.times`, and the log of the trace gained.
+
+        That is the first column's trace, and every column is divided by it.
+        """
         equation = self.model.master_equation(jnp.int32(0))
         kicks = [
             force._replace(signal=signal_product(Constant(current), force.signal))

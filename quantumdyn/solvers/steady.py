@@ -92,7 +92,8 @@ def as_stationary(
     if model.signals:
         raise ValueError(
             f"`H`, `jumps` and `rates` must be constant for `{solver}`, got a signal. Remove a "
-            "carrier with `qd.RotatingFrame` and take `H(0)`, or evolve with `qd.mesolve`"
+            "carrier with `qd.RotatingFrame` and take `H(0)`, or evolve from a given `rho0` with "
+            "`qd.mesolve` or `qd.correlation`"
         )
     start = None if rho0 is None else as_start(rho0, H, hermitian=True)
     return Stationary(model, start, as_tol(tol), bool(direct))
