@@ -44,10 +44,12 @@ def compare(name):
     compiled = min(
         (row for row in peers if row["contender"].startswith("dynamiqs")),
         key=lambda row: row["repeat s"],
+        default=None,
     )
     for row in ours:
         row["speed-up"] = fastest["repeat s"] / row["repeat s"]
-        row["first call / dynamiqs'"] = row["first call s"] / compiled["first call s"]
+        if compiled:
+            row["first call / dynamiqs'"] = row["first call s"] / compiled["first call s"]
         met = row["speed-up"] >= workload.target and row["error"] <= ERROR
         row["target"] = f"{workload.target:g}× {'met' if met else 'MISSED'}"
     return rows

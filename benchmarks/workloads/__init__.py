@@ -1,5 +1,6 @@
 """The workloads, by name."""
 
+from .closed import Chain, Packet
 from .gradient import Gradient
 from .labframe import LabFrame
 from .lindblad import DampedQubits, Kerr, KerrGradient, Spins
@@ -14,4 +15,6 @@ WORKLOADS = {
     "spins": Spins(),
     "damped-sweep": DampedQubits(),
     "kerr-gradient": KerrGradient(),
+    "chain": Chain(),
+    "packet": Packet(),
 }
