@@ -9,6 +9,7 @@ from pathlib import Path
 from .compare import compare
 from .control import time_to_solution
 from .jumps import jump_trajectories
+from .large import chain_saves, chain_scaling, quench_memory, split_step
 from .measure import machine
 from .memory import eleven_spins
 from .roofline import roofline
@@ -21,6 +22,10 @@ BENCHMARKS = {name: partial(compare, name) for name in WORKLOADS} | {
     "gradient-smooth": smooth_gradients,
     "jumps": jump_trajectories,
     "spins-memory": eleven_spins,
+    "chain-memory": quench_memory,
+    "chain-scaling": chain_scaling,
+    "chain-saves": chain_saves,
+    "split-step": split_step,
     "control": time_to_solution,
     "roofline": roofline,
 }

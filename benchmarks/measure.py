@@ -50,7 +50,16 @@ def peak_megabytes():
 
 def machine():
     versions = {}
-    for package in ("quantumdyn", "jax", "dynamiqs", "qutip", "qutip-qtrl", "scipy", "quspin", "wavepacket"):
+    for package in (
+        "quantumdyn",
+        "jax",
+        "dynamiqs",
+        "qutip",
+        "qutip-qtrl",
+        "scipy",
+        "quspin",
+        "wavepacket",
+    ):
         try:
             versions[package] = metadata.version(package)
         except metadata.PackageNotFoundError:

@@ -81,7 +81,9 @@ class Chain(Workload):
         import qutip
 
         H, psi = qutip.Qobj(self.matrix()).to("dia"), qutip.Qobj(self.initial)
-        run = partial(qutip.sesolve, H, psi, [0, self.duration], options=qutip_options("vern9", tol))
+        run = partial(
+            qutip.sesolve, H, psi, [0, self.duration], options=qutip_options("vern9", tol)
+        )
         return lambda: run().final_state.full().ravel()
 
 

@@ -136,8 +136,8 @@ def _sum_of_squares(rows: Array, factors: Array) -> Array:
 
 def inner(a: Array, b: Array, *, real: bool) -> Array:
     """⟨a|b⟩ for each column: `(k, lanes)` if it is known to be real, else `(2, k, lanes)`."""
-    re = (a * b).sum((0, 1))
-    return re if real else jnp.stack([re, (times_i(a) * b).sum((0, 1))])
+    re = column_products(a, b)
+    return re if real else jnp.stack([re, column_products(times_i(a), b)])
 
 
 def expm(a: Array, norm: Array) -> Array:
@@ -168,6 +168,8 @@ def small_product(matrix: np.ndarray, values: Array) -> Array:
 
 def mixtures(weights: Array, terms: Array) -> Array:
     """Σ_j weights[j, b, lane] · terms[j] for each b."""
+    if terms.shape[-1] == weights.shape[-1] == 1:
+        return jnp.tensordot(weights[..., 0].T, terms, 1, precision="highest")
     return jnp.einsum("jbl,jnpkl->bnpkl", weights, terms, precision="highest")
 
 

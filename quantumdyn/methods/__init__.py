@@ -6,7 +6,7 @@ from .commutator_free import CommutatorFree4, CommutatorFree6
 from .exponential import Exponential
 from .krylov import Arnoldi, Lanczos
 from .magnus import Magnus4, Magnus6
-from .splitting import Split2, Split4, Split6
+from .splitting import Split2, Split4, Split6, SplitOrChebyshev
 from .taylor import Taylor
 
 __all__ = [
@@ -22,5 +22,6 @@ __all__ = [
     "Split2",
     "Split4",
     "Split6",
+    "SplitOrChebyshev",
     "Taylor",
 ]

@@ -74,6 +74,12 @@ class Method(eqx.Module):
         if need := next((need for need, lacking in lacks.items() if lacking), None):
             raise ValueError(f"`method` {type(self).__name__} needs {need}. Leave `method` out")
 
+    def _stand_in(
+        self, generator: Generator, left: Array, proposal: Array
+    ) -> tuple["Method", Array] | None:
+        """An exact method, and whether it covers what is `left` more cheaply than such steps."""
+        return None
+
     def _time_scales_in_a_step(self, generator: Generator, goal: Goal) -> Array | float:
         """How many of the signals' time scales a step may cover."""
         return 1.0

@@ -14,13 +14,12 @@ from jax import Array, lax
 from .._precision import roundoff
 from ..linalg import planes
 from ..linalg.bessel import LARGEST_ARGUMENT, ORDERS, bessel, orders_needed
-from ..linalg.tables import row
+from ..linalg.tables import row, with_row
 from .base import Assessment, Goal, Method, affordable_states
 from .generator import Generator, Interval
 from .series import Expansion, steady_expansion
 
 _MOST_SAVES = 32
-_PAIRS_IN_A_PRODUCT = 8
 
 
 class Polynomial(NamedTuple):
@@ -56,36 +55,47 @@ class Polynomial(NamedTuple):
         return after
 
     def apply(self, y: Array) -> Array:
-        """It holds three states, each updated in place."""
+        """By Clenshaw's recurrence, which holds `y` and two states that are updated in place."""
         weights, after = self._weights(jnp.ones_like(self.size)[None])[:, :, 0], self._recurrence()
+        pairs = (self.terms.max() + 1) // 2
 
-        def add_pair(i: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-            even, odd, total = carry
-            odd = after(odd, even, jnp.where(i > 0, 2, 1).astype(y.dtype))
-            first, second = row(weights, i)
-            total += planes.scale(first, even) + planes.scale(second, odd)
-            return after(even, odd, 2), odd, total
+        def lower_pair(i: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+            (even, odd), (first, second) = carry, row(weights, pairs - 1 - i)
+            odd = after(odd + planes.scale(second, y), even, 2)
+            factor = jnp.where(i < pairs - 1, 2, 1).astype(y.dtype)
+            return after(even + planes.scale(first, y), odd, factor), odd
 
         zero = jnp.zeros_like(y)
-        return lax.fori_loop(np.int32(0), (self.terms.max() + 1) // 2, add_pair, (y, zero, zero))[2]
+        return lax.fori_loop(np.int32(0), pairs, lower_pair, (zero, zero))[0]
 
     def apply_at(self, fractions: Array, y: Array) -> Array:
         """exp(-isH) y for `(count, lanes)` values of s. They share every action of H."""
-        after, block = self._recurrence(), 2 * _PAIRS_IN_A_PRODUCT
+        after, block = self._recurrence(), _block_length(len(fractions))
         weights = self._weights(fractions).reshape(-1, block, *fractions.shape)
+        pairs = (self.terms.max() + 1) // 2
+
+        def next_pair(j: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+            even, odd, terms = carry
+            odd = after(odd, even, jnp.where(j > 0, 2, 1).astype(y.dtype))
+            terms = with_row(with_row(terms, 2 * j % block, even), 2 * j % block + 1, odd)
+            return after(even, odd, 2), odd, terms
 
         def add_block(i: Array, carry: tuple[Any, Array]) -> tuple[Any, Array]:
-            def next_pair(pair: tuple[Array, Array], j: Array) -> tuple[Any, Any]:
-                even, odd = pair
-                odd = after(odd, even, jnp.where(i + j > 0, 2, 1).astype(y.dtype))
-                return (after(even, odd, 2), odd), (even, odd)
+            end = jnp.minimum((i + 1) * (block // 2), pairs)
+            # Rows left over from the block before have no weight.
+            running = lax.fori_loop(i * (block // 2), end, next_pair, carry[0])
+            return running, carry[1] + planes.mixtures(row(weights, i), running[2])
 
-            pair, terms = lax.scan(next_pair, carry[0], jnp.arange(block // 2, dtype=np.int32))
-            parts = (planes.mixtures(row(weights, i)[j::2], terms[j]) for j in range(2))
-            return pair, sum(parts, carry[1])
+        def zeros(count: int) -> Array:
+            return jnp.zeros((count, *y.shape), y.dtype)
 
-        start = ((y, jnp.zeros_like(y)), jnp.zeros((len(fractions), *y.shape), y.dtype))
-        return lax.fori_loop(np.int32(0), -(-self.terms.max() // block), add_block, start)[1]
+        start = ((y, jnp.zeros_like(y), zeros(block)), zeros(len(fractions)))
+        return lax.fori_loop(np.int32(0), -(-2 * pairs // block), add_block, start)[1]
+
+
+def _block_length(saves: int) -> int:
+    """How many terms are kept, to be mixed for all the saves by one matrix product."""
+    return 1 << saves.bit_length()
 
 
 class Chebyshev(Method):

@@ -20,7 +20,8 @@ from ..linalg.tables import row
 from ..operators.explicit import Banded
 from ..operators.kernel import Kernel
 from ..operators.pointwise import Parts, parts_of
-from .base import Goal, select
+from .base import Goal, Method, select
+from .chebyshev import Chebyshev
 from .composition import Composition
 from .generator import Drive, Generator, Interval
 from .series import Expansion, Series, sum_series, terms_needed
@@ -242,7 +243,7 @@ class Split4(Splitting):
 
 
 class Split6(Splitting):
-    """`Split2` at order 6, with eleven pairs of transforms a step. The default on one surface."""
+    """`Split2` at order 6, with eleven pairs of transforms a step."""
 
     order = 6
     _stride = 4
@@ -272,3 +273,23 @@ class Split6(Splitting):
             0.357208872795928,
         ),
     )
+
+
+class SplitOrChebyshev(Split6):
+    """`Split6`, or `Chebyshev` wherever that takes fewer transforms, for a steady Hermitian H.
+
+    Splitting wins for a smooth packet under high walls, and the series for a rough one, a tight
+    `tol` or close save times. The choice is made anew at each step.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+
+    def _check(self, generator: Generator) -> None:
+        super()._check(generator)
+        self._require(generator, steady=True, hermitian=True)
+
+    def _stand_in(self, generator: Generator, left: Array, proposal: Array) -> tuple[Method, Array]:
+        steps = jnp.maximum(1.5 * jnp.ceil(left / proposal), 3)
+        actions = 1.1 * generator.steady_rate(left) * left + 12
+        return Chebyshev(), actions < self._nystrom.stages * steps

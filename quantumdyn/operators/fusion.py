@@ -5,6 +5,7 @@ together. Diagonal terms that no block holds become one diagonal. Nothing of the
 """
 
 import itertools
+import weakref
 from collections import defaultdict
 from collections.abc import Hashable
 from typing import NamedTuple
@@ -30,6 +31,8 @@ _MOST_EXPANDED_TERMS = 1024
 # The levels before a run of sites, and up to its end.
 Span = tuple[int, int]
 
+_known: dict[int, Kernel] = {}
+
 
 class _Term(NamedTuple):
     coefficient: Split
@@ -43,6 +46,17 @@ class _Term(NamedTuple):
 
 def fused(kernel: Kernel) -> Kernel:
     """The same operator in the form that acts fastest on kets."""
+    if id(kernel) in _known:
+        return _known[id(kernel)]
+    result = _fused(kernel)
+    # For a chain of spins this takes as long as ten actions, and kernels never change.
+    if isinstance(kernel, Sum) and result is not kernel and namespace(kernel, result) is np:
+        _known[id(kernel)] = result
+        weakref.finalize(kernel, _known.pop, id(kernel), None)
+    return result
+
+
+def _fused(kernel: Kernel) -> Kernel:
     if is_on_grid(kernel):
         return separated(kernel) or kernel
     if kernel.size <= structure.MULTIPLIED_OUT:

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 import jax
 
+from .._precision import is_double
 from ..methods import (
     Arnoldi,
     Chebyshev,
@@ -13,6 +14,7 @@ from ..methods import (
     Magnus6,
     Method,
     Split6,
+    SplitOrChebyshev,
     Taylor,
 )
 from ..methods.splitting import can_split
@@ -43,7 +45,8 @@ def method_for_kets(H: TimeOperator, columns: int) -> Method:
     kernels = [(a._kernel, not _are_steady([signal])) for signal, a in H._terms]
     on_grid = is_on_grid(H)
     if on_grid and few and can_split(kernels, coupled=False):
-        return Split6()
+        # In single precision a series would round by the whole range of H.
+        return SplitOrChebyshev() if steady and H.hermitian and is_double() else Split6()
     if not steady:
         if H.hermitian and n == 2:
             return Magnus6()

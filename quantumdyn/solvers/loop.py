@@ -18,6 +18,7 @@ from .problem import Problem, Report, Segment, Values, replace
 from .stepping import Cursor, Mode, enter, new_cursor, plan_step
 
 _FEWEST_SAVES_PASSED = 6
+_HOPE = 1.03
 
 
 class Progress(NamedTuple):
@@ -80,6 +81,23 @@ def take_step(local: Problem, progress: Progress, mode: Mode) -> Progress:
     return Progress(step.cursor, state, scratch, amplified, edges, passing)
 
 
+def take_cheaper_step(local: Problem, progress: Progress, mode: Mode) -> Progress:
+    cursor, segment = progress.cursor, local.segment
+    left = segment.end - segment.start - cursor.offset
+    offer = local.method._stand_in(local.generator, left, cursor.proposal)
+    if offer is None:
+        return take_step(local, progress, mode)
+
+    def exactly() -> Progress:
+        unlimited = progress._replace(cursor=cursor._replace(proposal=left + np.inf))
+        after = take_step(replace(local, method=offer[0]), unlimited, mode)
+        # The state may turn smoother, so that the method's own steps are worth another try.
+        return after._replace(cursor=after.cursor._replace(proposal=_HOPE * cursor.proposal))
+
+    cheaper = (offer[1] | cursor.done).all()
+    return lax.cond(cheaper, exactly, lambda: take_step(local, progress, mode))
+
+
 def unfinished(cursor: Cursor) -> Array:
     return ~cursor.done.all()
 
@@ -97,7 +115,7 @@ def evolve(problem: Problem, lanes: int, mode: Mode) -> tuple[Values, Report]:
     def cross(local: Problem, progress: Progress) -> Progress:
         return lax.while_loop(
             lambda p: unfinished(p.cursor),
-            lambda p: take_step(local, p, mode),
+            lambda p: take_cheaper_step(local, p, mode),
             progress._replace(cursor=enter(local, progress.cursor, mode)),
         )
 
