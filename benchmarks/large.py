@@ -82,7 +82,7 @@ def chain_saves():
 
 
 def _split_step(points):
-    axis, steps = (*Packet.axis[:2], points), 2**24 // points**2
+    axis, steps = (*Packet.axis[:2], points), max(2**24 // points**2, 128)
     grid = qd.grid.Grid(x=axis, y=axis)
     H, psi = qd.grid.hamiltonian(grid, henon_heiles), qd.grid.gaussian(grid, (2, 0), 0.5**0.5)
     options = {"method": qd.methods.Split2(dt=1e-4), "tol": 1e-3, "save_states": False}
@@ -103,4 +103,4 @@ def _split_step(points):
 
 
 def split_step():
-    return [in_new_process(_split_step, points) for points in (128, 256)]
+    return [in_new_process(_split_step, points) for points in (64, 128, 256, 1024)]

@@ -15,6 +15,7 @@ from .._precision import roundoff
 from ..linalg import planes
 from ..linalg.bessel import LARGEST_ARGUMENT, ORDERS, bessel, orders_needed
 from ..linalg.tables import row, with_row
+from ..operators.kernel import LARGE_STATE
 from .base import Assessment, Goal, Method, affordable_states
 from .generator import Generator, Interval
 from .series import Expansion, steady_expansion
@@ -60,13 +61,16 @@ class Polynomial(NamedTuple):
         pairs = (self.terms.max() + 1) // 2
 
         def lower_pair(i: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
-            (even, odd), (first, second) = carry, row(weights, pairs - 1 - i)
+            even, odd = (x.reshape(y.shape) for x in carry)
+            first, second = row(weights, pairs - 1 - i)
             odd = after(odd + planes.scale(second, y), even, 2)
             factor = jnp.where(i < pairs - 1, 2, 1).astype(y.dtype)
-            return after(even + planes.scale(first, y), odd, factor), odd
+            even = after(even + planes.scale(first, y), odd, factor)
+            return even.reshape(zero.shape), odd.reshape(zero.shape)
 
-        zero = jnp.zeros_like(y)
-        return lax.fori_loop(np.int32(0), pairs, lower_pair, (zero, zero))[0]
+        # XLA may reorder the axes of length one, and then copy a state for each of its uses.
+        zero = jnp.zeros(y.shape if y.size < LARGE_STATE else y.size, y.dtype)
+        return lax.fori_loop(np.int32(0), pairs, lower_pair, (zero, zero))[0].reshape(y.shape)
 
     def apply_at(self, fractions: Array, y: Array) -> Array:
         """exp(-isH) y for `(count, lanes)` values of s. They share every action of H."""

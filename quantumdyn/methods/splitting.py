@@ -28,6 +28,7 @@ from .series import Expansion, Series, sum_series, terms_needed
 
 # The ‖h V‖ of each piece of a kick that couples surfaces, and the most pieces.
 _REACH, _MOST_PIECES = 2.0, 1000
+_IN_ONE_CACHE = range(1 << 13, 1 << 17)
 
 
 class Scheme(NamedTuple):
@@ -80,6 +81,20 @@ def _phases(energies: Split, h: Array) -> Array:
     return lax.complex(computed_once(size * cosine), computed_once(-size * sine))
 
 
+def _turned(phases: Array, rows: Array) -> Array:
+    """Their product. XLA shares out a plain one, and the next transform then misses the cache."""
+    half = rows.shape[-1] // 2
+
+    def turn_half(i: Array, rows: Array) -> Array:
+        a, b = (lax.dynamic_slice_in_dim(x, i * half, half, 2) for x in (phases, rows))
+        return lax.dynamic_update_slice_in_dim(rows, a * b, i * half, 2)
+
+    if rows.size not in _IN_ONE_CACHE or rows.shape[-1] % 2:
+        return phases * rows
+    in_place = functools.partial(lax.fori_loop, np.int32(0), np.int32(2), turn_half)
+    return lax.platform_dependent(rows, cpu=in_place, default=lambda rows: phases * rows)
+
+
 def _to_rows(y: Array) -> Array:
     """Planes as complex `(lanes, k, n)`."""
     return planes.to_complex(jnp.moveaxis(y, -1, 0)).swapaxes(1, 2)
@@ -121,11 +136,11 @@ class _Motion:
         bands = self.potential(dt)
         if self.coupled:
             return functools.partial(_coupled_kick, Banded.of(bands), h)
-        return functools.partial(jnp.multiply, _phases(bands[0], h))
+        return functools.partial(_turned, _phases(bands[0], h))
 
     def drift(self, h: Array) -> Callable[[Array], Array]:
         phases, transform = _phases(self.kinetic, h), self.layout.transform
-        return lambda rows: transform(phases * transform(rows), inverse=True)
+        return lambda rows: transform(_turned(phases, transform(rows)), inverse=True)
 
 
 def _coupled_kick(potential: Banded, h: Array, rows: Array) -> Array:

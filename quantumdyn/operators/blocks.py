@@ -149,6 +149,8 @@ class Diagonal(Kernel):
 
     def _values(self) -> Split:
         def outer(a: Array, b: Array) -> Array:
+            # XLA would take minutes to work out the product of two constants as it compiles.
+            a = lax.optimization_barrier(jnp.asarray(a))
             summed = jnp.einsum("ti...,tj...->ij...", a, b, precision="highest")
             return summed.reshape(self.size, *summed.shape[2:])
 

@@ -14,7 +14,7 @@ from .._precision import real_dtype
 from ..linalg.split import Split, concatenate, minus, total
 
 # From this many numbers in a state, kernels spare memory rather than passes over it.
-LARGE_STATE = 1 << 20
+LARGE_STATE = 1 << 24
 
 
 class Entries(NamedTuple):

@@ -6,11 +6,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from .._arrays import fresh, is_traced
 from .._precision import complex_dtype, real_dtype
 from ..signals import Signal
+
+_LARGEST_FOLDED = 4096
 
 
 def compiled(f: Callable[..., Any]) -> Callable[..., Any]:
@@ -18,7 +20,7 @@ def compiled(f: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(f)
     def traced(*arguments: Any) -> Any:
-        return f(*jax.tree.map(_in_working_precision, arguments))
+        return f(*jax.tree.map(lambda x: _unfolded(_in_working_precision(x)), arguments))
 
     cached = jax.jit(traced)
 
@@ -36,6 +38,11 @@ def run_compiled(f: Callable[..., Any], *arguments: Any) -> Any:
     """`f`'s outcome, which in a plain call raises or warns as its status says."""
     outcome = f(*arguments)
     return outcome if is_traced(outcome) else outcome.check()
+
+
+def _unfolded(x: Array) -> Array:
+    """Under a caller's `jit`, XLA would take minutes to work on a large constant as it compiles."""
+    return lax.optimization_barrier(x) if x.size > _LARGEST_FOLDED else x
 
 
 def _in_working_precision(x: Array) -> Array:
