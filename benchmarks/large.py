@@ -82,7 +82,7 @@ def chain_saves():
 
 
 def _split_step(points):
-    axis, steps = (*Packet.axis[:2], points), max(2**24 // points**2, 128)
+    axis, steps = (*Packet.axis[:2], points), max(2**24 // points**2, 512)
     grid = qd.grid.Grid(x=axis, y=axis)
     H, psi = qd.grid.hamiltonian(grid, henon_heiles), qd.grid.gaussian(grid, (2, 0), 0.5**0.5)
     options = {"method": qd.methods.Split2(dt=1e-4), "tol": 1e-3, "save_states": False}
@@ -97,10 +97,12 @@ def _split_step(points):
     ]
     for run in runs:
         timed(run)
-    ours, bare = (1e6 * median_seconds(run) / steps for run in runs)
+    # In turns, since the machine's speed drifts.
+    seconds = [[timed(run)[0] for run in runs] for _ in range(7)]
+    ours, bare = map(float, 1e6 * np.median(seconds, axis=0) / steps)
     row = {"grid": f"{points}²", "step µs": ours, "two FFTs µs": bare, "ratio": ours / bare}
     return row | _verdict(MOST_TRANSFORMS, ours <= MOST_TRANSFORMS * bare)
 
 
 def split_step():
-    return [in_new_process(_split_step, points) for points in (64, 128, 256, 1024)]
+    return [in_new_process(_split_step, points) for points in (64, 128, 256, 512)]

@@ -1,5 +1,6 @@
 """The usual states. A ket is a complex array `(n,)`, and a density matrix `(n, n)`."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,6 +12,7 @@ from jax.scipy.special import gammaln
 
 from ._arrays import Numbers, as_integer, as_numbers, is_qutip, is_scipy_sparse, is_traced
 from ._precision import complex_dtype, real_dtype
+from .devices.resources import require_memory
 from .linalg.split import Split
 from .operators.constant import Operator, as_dims
 from .operators.explicit import Banded
@@ -62,6 +64,7 @@ def basis(n: int | Sequence[int], k: Any) -> Array:
     levels = list(k) if isinstance(k, list | tuple) or np.ndim(k) else [k]
     if len(levels) != len(dims):
         raise ValueError(f"`k` must give one level for each of the dims {dims}, got {k}")
+    require_memory({f"a ket of {math.prod(dims)} levels": 3 * math.prod(dims)})
     ket = jnp.ones(1, real_dtype())
     for size, level in zip(dims, levels, strict=True):
         if is_traced(level):

@@ -16,9 +16,15 @@ METHODS = [getattr(qd.methods, name) for name in qd.methods.__all__ if name != "
 FIXED_STEP = [method for method in METHODS if "dt" in inspect.signature(method).parameters]
 
 
-def system(n, smooth):
+def system(method, n, smooth):
     rng = np.random.default_rng(n)
-    static, driven, ket = random_hermitian(rng, n), random_hermitian(rng, n), random_ket(rng, n)
+    if method.__name__.startswith("Split"):
+        ring = qd.grid.Grid(x=(0, 4 * np.pi, n + 2), periodic="x", edge_limit=2)
+        static = qd.grid.hamiltonian(ring, rng.uniform(-1, 1, ring.size), mass=1.0)
+        driven, ket = qd.grid.potential(ring, rng.uniform(-1, 1, ring.size)), random_ket(rng, n + 2)
+    else:
+        static, driven, ket = random_hermitian(rng, n), random_hermitian(rng, n), random_ket(rng, n)
+    matrices = np.asarray(static), np.asarray(driven)
 
     def H(amplitude):
         shape = s.Cosine(1.0, 1.3, 0.4) if smooth else s.Piecewise([0, 1, 4], [1.0, -0.5])
@@ -27,7 +33,7 @@ def system(n, smooth):
     def reference(amplitude):
         def matrix(t):
             shape = np.cos(1.3 * t + 0.4) if smooth else 1.0 if t < 1 else -0.5
-            return static + amplitude * shape * driven
+            return matrices[0] + amplitude * shape * matrices[1]
 
         return integrate(matrix, ket, [0, 4], edges=[1])
 
@@ -37,7 +43,7 @@ def system(n, smooth):
 @pytest.mark.parametrize("n", [2, 3])
 @pytest.mark.parametrize("method", FIXED_STEP)
 def test_order_of_convergence(method, n):
-    H, ket, reference = system(n, smooth=True)
+    H, ket, reference = system(method, n, smooth=True)
     errors = []
     for dt in (0.4, 0.2, 0.1):
         result = qd.sesolve(H(1.0), ket, [0, 4], method=method(dt=dt), tol=1e-2)
@@ -66,7 +72,8 @@ def test_order_of_the_fit_that_taylor_rests_on():
 @pytest.mark.parametrize("n", [2, 3])
 @pytest.mark.parametrize("method", METHODS)
 def test_batches_norms_and_derivatives(method, n):
-    H, ket, reference = system(n, smooth=method.order is not None)
+    steady = method.order is None or method is qd.methods.SplitOrChebyshev
+    H, ket, reference = system(method, n, smooth=not steady)
 
     def solve(amplitude):
         result = qd.sesolve(H(amplitude), ket, [0, 4], method=method(), tol=1e-9)

@@ -45,8 +45,8 @@ def gaussian(
 
 def _beyond(distances: list[Numbers], deviation: Numbers) -> Numbers:
     """The probability past two limits at these distances on either side of a normal mean."""
-    tail = erfc if is_traced((distances, deviation)) else math.erfc
-    return sum(tail(jax.lax.stop_gradient(d / deviation) / math.sqrt(2)) for d in distances) / 2
+    scores = [d / deviation / math.sqrt(2) for d in distances]
+    return sum(erfc(z) if is_traced(z) else math.erfc(z) for z in scores) / 2
 
 
 def _along_axis(axis: Axis, center: Numbers, sigma: Numbers, k: Numbers, limit: float) -> Numbers:
@@ -91,8 +91,8 @@ class Relaxed(Levels):
 def relax(H: Any, psi0: Any, *, tol: Any = None, max_steps: int = MAX_ACTIONS) -> Relaxed:
     """The limit of exp(-τH) `psi0` in imaginary time τ: the lowest state that `psi0` overlaps.
 
-    Polynomials of H stand in for the exponential, which takes far fewer actions. An exact symmetry
-    of `psi0` is kept, unless rounding lets a far lower state grow. The rest is as in `eigenstates`.
+    Polynomials of H stand in for the exponential, which takes far fewer actions. Any overlap counts,
+    however small, so take excited states from `eigenstates`. Options and derivatives are as there.
     """
     found = lowest_from(H, psi0, tol, max_steps)
     first = (found.energies[0], found.states[:, 0], found.residuals[0])

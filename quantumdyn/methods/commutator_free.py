@@ -49,7 +49,7 @@ class CommutatorFree(Composition):
     def _tail(self, interval: Interval, goal: Goal) -> Array:
         """What each exponential of a step may leave."""
         share = 0.02 * goal.per_time * jnp.abs(interval.h) / len(self._moments)
-        return jnp.maximum(share, roundoff())
+        return jnp.maximum(share if self.dt is None else 0 * share, roundoff())
 
     def _run(
         self, generator: Generator, interval: Interval, count: Array, goal: Goal, y: Array

@@ -238,7 +238,7 @@ class Split2(Splitting):
     """
 
     order = 2
-    _stride, _coarsening = 128, 16
+    _stride, _coarsening = 512, 16
     _general = _nystrom = Scheme((), ())
 
 

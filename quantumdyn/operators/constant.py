@@ -14,6 +14,7 @@ from jax import Array
 
 from .._arrays import Numbers, as_integer, as_numbers, is_qutip, is_scipy_sparse, namespace
 from .._precision import complex_dtype, roundoff
+from ..devices.resources import require_memory
 from ..linalg import planes
 from ..linalg.split import Split
 from . import structure
@@ -64,13 +65,17 @@ class Operator(eqx.Module):
             return self
         return Operator(self._kernel.dag(), self._dims, self.hermitian, self._asserted)
 
+    def _matrix(self) -> Split:
+        require_memory({f"the matrix of {self.shape[0]} levels": 3 * self.shape[0] ** 2})
+        return self._kernel.dense()
+
     def to_dense(self) -> Array:
         """The matrix, as a complex array."""
-        parts = self._kernel.dense().map(lambda part: jnp.asarray(part, complex_dtype()))
+        parts = self._matrix().map(lambda part: jnp.asarray(part, complex_dtype()))
         return parts.join()
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        return np.asarray(self._kernel.dense().join(), dtype or complex)
+        return np.asarray(self._matrix().join(), dtype or complex)
 
     def __repr__(self) -> str:
         kind = type(self._kernel).__name__.lower()

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 
 from .._arrays import as_integer, as_numbers, is_qutip, is_scipy_sparse
 from .._precision import complex_dtype
+from ..devices.resources import require_memory
 from . import structure
 from .constant import Operator, as_dims, derived, identity
 from .driven import TimeOperator, as_time_operator, bilinear, simplest
@@ -25,6 +26,8 @@ def tensor(*factors: Any) -> Any:
         raise ValueError("`tensor` needs at least one factor")
     kets = [_as_ket(factor) for factor in factors]
     if all(ket is not None for ket in kets):
+        size = math.prod(map(len, kets))
+        require_memory({f"a ket of {size} levels": 3 * size})
         return functools.reduce(jnp.kron, [jnp.asarray(ket, complex_dtype()) for ket in kets])
     if any(ket is not None for ket in kets):
         raise ValueError("`tensor` takes operators or kets, got a mixture")

@@ -1,0 +1,89 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+from references import finite_difference, random_hermitian
+from scipy import sparse
+from test_many_body import ising, on_sites
+
+import quantumdyn as qd
+
+
+def ising_levels(count, field):
+    """The lowest four, from the energies of the free fermions."""
+    chain = field * np.eye(count) + np.eye(count, k=1)
+    modes = np.sort(np.linalg.svd(chain, compute_uv=False))
+    return np.sort([0, modes[0], modes[1], modes[2], modes[0] + modes[1]])[:4] * 2 - modes.sum()
+
+
+@pytest.mark.parametrize("count", [6, 11])
+def test_ising_levels_and_their_derivatives(count):
+    def energies(field):
+        return qd.eigenstates(ising(count, field), 4).energies
+
+    def exact(field):
+        return ising_levels(count, field)
+
+    fields = np.array([0.3, 1.4])
+    assert_allclose(jax.vmap(energies)(fields), [exact(h) for h in fields], rtol=0, atol=1e-11)
+    assert_allclose(jax.jacrev(energies)(1.4), finite_difference(exact, 1.4), atol=1e-8)
+    curvature = jax.jit(jax.grad(jax.grad(lambda h: energies(h)[0])))(1.4)
+    assert_allclose(
+        curvature, finite_difference(lambda h: finite_difference(exact, h), 1.4)[0], atol=1e-6
+    )
+
+
+@pytest.mark.parametrize("n", [40, 600])
+def test_states_of_a_complex_matrix_and_their_derivatives(n):
+    rng = np.random.default_rng(n)
+    A, B, seen = (
+        np.diag(np.arange(n) / 10) + random_hermitian(rng, n),
+        *(random_hermitian(rng, n) for _ in "BC"),
+    )
+    found, (values, vectors) = qd.eigenstates(A, 3), np.linalg.eigh(A)
+    assert np.linalg.norm(vectors[:, 3:].conj().T @ found.states, axis=0).max() <= found.error
+    assert (abs(found.energies - values[:3]) <= found.residuals + 1e-13).all()
+    assert_allclose(found.states.conj().T @ found.states, np.eye(3), atol=1e-12)
+
+    def ours(c):
+        return qd.expect(seen, qd.eigenstates(A + c * qd.asoperator(B), 3).states[:, 1])
+
+    others, ket = np.delete(vectors, 1, axis=1), vectors[:, 1]
+    moved = others @ (others.conj().T @ B @ ket / (values[1] - np.delete(values, 1)))
+    assert_allclose(jax.grad(ours)(0.0), 2 * np.vdot(ket, seen @ moved).real, atol=1e-8)
+
+
+@pytest.mark.parametrize("k", [2, 13])
+def test_a_level_that_is_more_degenerate_than_the_block_is_wide(k):
+    H = sum(on_sites(qd.sigmax(), 11))
+    levels = qd.eigenstates(H, k)
+    assert_allclose(levels.energies, ([-11] + [-9] * 11 + [-7])[:k], rtol=0, atol=1e-11)
+    assert_allclose(H @ levels.states, levels.states * levels.energies, atol=1e-8)
+    assert_allclose(levels.states.conj().T @ levels.states, np.eye(k), atol=1e-12)
+    assert_allclose(jax.grad(lambda c: qd.eigenstates(c * H, k).energies[1])(1.0), -9)
+
+
+def test_a_dense_band_far_above_an_isolated_level():
+    n = 700
+    H = sparse.diags([-np.ones(n - 1), -40 * np.eye(n)[0], -np.ones(n - 1)], [-1, 0, 1])
+    assert_allclose(qd.eigenstates(H, 4).energies, np.linalg.eigvalsh(H.toarray())[:4], atol=1e-11)
+    with pytest.warns(qd.AccuracyWarning, match="max_steps"):
+        qd.eigenstates(H, 4, max_steps=50)
+
+
+def test_single_precision(single):
+    assert_allclose(qd.eigenstates(ising(11), 4).energies, ising_levels(11, 0.9), atol=2e-5)
+
+
+def test_bad_input():
+    with pytest.raises(ValueError, match="Hermitian"):
+        qd.eigenstates(qd.destroy(3), 1)
+    with pytest.raises(ValueError, match="from 1 to 3"):
+        qd.eigenstates(qd.number(3), 4)
+    with pytest.raises(ValueError, match=r"H\(t\)"):
+        qd.eigenstates(qd.signals.Cosine(1, 1) * qd.sigmax(), 1)
+    solve = jax.jit(lambda matrix: qd.eigenstates(matrix, 1))
+    assert solve(jnp.triu(jnp.ones((3, 3)))).status == qd.Status.NOT_HERMITIAN
+    failed = jax.jit(lambda h: qd.eigenstates(ising(11, h), 1))(np.nan)
+    assert failed.status == qd.Status.BAD_OPERATOR and np.isnan(failed.energies).all()
