@@ -42,6 +42,32 @@ def test_values_and_gradients_export(solver, n, loss, signal, method, single):
     assert_exports(value)
 
 
+LINE = qd.grid.Grid(x=(-9, 9, 600))
+SPINS = sum(qd.embed(qd.sigmax(), i, [2] * 11) for i in range(11))
+
+
+def packet(x):
+    H = qd.grid.hamiltonian(LINE, lambda y, a: (y - a) ** 2, args=[x * s.Cosine(1, 1)])
+    return qd.sesolve(H, qd.grid.gaussian(LINE, momentum=x), [0, 1]).final
+
+
+def chain(H, method=None):
+    return qd.sesolve(H, qd.basis(2**11, 0), np.linspace(0, 1, 9), method=method).states
+
+
+LARGE_SOLVERS = {
+    "Split6": packet,
+    "Chebyshev": lambda x: chain(x * SPINS),
+    "Lanczos": lambda x: chain(x * SPINS, qd.methods.Lanczos()),
+    "eigenstates": lambda x: qd.eigenstates(x * SPINS, 1).states,
+}
+
+
+@pytest.mark.parametrize("solver", LARGE_SOLVERS)
+def test_large_systems_export(solver, single):
+    assert_exports(lambda x: LARGE_SOLVERS[solver](x).real.sum())
+
+
 KEY, JUMPS = jax.random.key(0), [qd.destroy(12)]
 OPEN_SOLVERS = {
     "mesolve": lambda H, ket: qd.mesolve(s.Cosine(1, 1) * H, ket, [0, 1], JUMPS).final,

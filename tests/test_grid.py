@@ -76,6 +76,14 @@ def test_the_error_is_known_for_a_rough_potential_under_a_laser(method):
         assert largest_error(result.states, exact) <= result.error <= tol
 
 
+def test_the_error_is_known_for_a_potential_that_the_grid_does_not_resolve():
+    rng, ring = np.random.default_rng(2), g.Grid(x=(0, 12, 4), periodic="x", edge_limit=2)
+    H, ket = g.hamiltonian(ring, rng.uniform(-3, 3, 4)), random_ket(rng, 4)
+    for tol in (1e-5, 1e-8, 1e-11):
+        result = qd.sesolve(H, ket, [0, 4], tol=tol, method=qd.methods.Split6())
+        assert np.linalg.norm(result.final - expm(-4j * np.asarray(H)) @ ket) <= result.error
+
+
 def transported(distance, duration=4.0):
     path = s.Linear([0, duration], [0, distance])
     H = g.hamiltonian(LINE, harmonic, args=[path])
@@ -161,11 +169,11 @@ def test_the_spectrum_of_a_coherent_state_is_poissonian():
         g.spectrum(times, c, [0, 50])
 
 
-def test_relaxation_finds_the_lowest_state_of_its_symmetry():
-    H, psi = g.hamiltonian(LINE, harmonic), g.gaussian(LINE, sigma=0.8)
+def test_relaxation_finds_the_ground_state():
+    H, psi = g.hamiltonian(LINE, harmonic), g.gaussian(LINE, 1, 1.3, 0.5)
     ground = g.relax(H, psi)
     assert np.linalg.norm(ground.state - g.gaussian(LINE, sigma=0.5**0.5)) < 1e-8
-    assert_allclose([ground.energy, g.relax(H, LINE.coords["x"] * psi).energy], [0.5, 1.5])
+    assert abs(ground.energy - 0.5) <= ground.residual + 1e-14
     slope = jax.grad(lambda m: g.relax(g.hamiltonian(LINE, harmonic, m), psi).energy)(4.0)
     assert_allclose(slope, -1 / 32, atol=1e-8)
     cooled = qd.sesolve(-1j * H, psi, [0, 1]).final

@@ -166,7 +166,9 @@ def test_sweeps_and_derivatives_of_a_chain():
         return first_spin(11, field, 1.0)
 
     fields = np.array([0.0, 0.6, 1.4])
-    values, slopes = qd.sweep(jax.value_and_grad(final), {"field": fields}).values
+    values, slopes = qd.sweep(
+        lambda field: jax.value_and_grad(final)(field), {"field": fields}
+    ).values
     assert_allclose(values, [exact(h) for h in fields], atol=2e-8)
     assert_allclose(slopes, [finite_difference(exact, h) for h in fields], atol=2e-8)
     assert_allclose(jax.jit(jax.jacfwd(final))(0.6), slopes[1], atol=2e-8)

@@ -11,7 +11,7 @@ from jax import Array
 from jax.scipy.special import erfc
 
 from .._arrays import Numbers, as_integer, is_traced, namespace
-from .._precision import complex_dtype
+from .._precision import complex_dtype, real_dtype
 from ..solvers.eigen import MAX_ACTIONS, Levels, lowest_from
 from .layout import Axis, Grid, allowed_only, as_grid
 
@@ -51,6 +51,7 @@ def _beyond(distances: list[Numbers], deviation: Numbers) -> Numbers:
 
 def _along_axis(axis: Axis, center: Numbers, sigma: Numbers, k: Numbers, limit: float) -> Numbers:
     xp, length, fastest = namespace(center, sigma, k), axis.hi - axis.lo, np.pi / axis.spacing
+    dtype = float if xp is np else real_dtype()
     sigma = allowed_only(sigma, sigma > 0, f"`sigma` must be positive, got {sigma}")
     k = allowed_only(
         k,
@@ -69,7 +70,7 @@ def _along_axis(axis: Axis, center: Numbers, sigma: Numbers, k: Numbers, limit: 
         )
         fits = _beyond([center - axis.lo, axis.hi - center], sigma) <= limit
         center, images = allowed_only(center, fits, refusal), np.zeros(1)
-    x = xp.asarray(axis.coords[None] + length * images[:, None], center.dtype) - center
+    x = xp.asarray(axis.coords[None] + length * images[:, None], dtype) - center
     size = xp.exp(-((x / sigma) ** 2) / 4)
     parts = xp.stack([(size * xp.cos(k * x)).sum(0), (size * xp.sin(k * x)).sum(0)])
     re, im = parts / xp.sqrt((parts**2).sum())
@@ -89,10 +90,11 @@ class Relaxed(Levels):
 
 
 def relax(H: Any, psi0: Any, *, tol: Any = None, max_steps: int = MAX_ACTIONS) -> Relaxed:
-    """The limit of exp(-τH) `psi0` in imaginary time τ: the lowest state that `psi0` overlaps.
+    """The ground state, as the limit of exp(-τH) `psi0` in imaginary time τ.
 
-    Polynomials of H stand in for the exponential, which takes far fewer actions. Any overlap counts,
-    however small, so take excited states from `eigenstates`. Options and derivatives are as there.
+    Polynomials of H stand in for the exponential, which takes far fewer actions. A `psi0` of
+    another symmetry may end in the lowest state of that symmetry, or leave it through rounding, so
+    take excited states from `eigenstates`. Options and derivatives are as there.
     """
     found = lowest_from(H, psi0, tol, max_steps)
     first = (found.energies[0], found.states[:, 0], found.residuals[0])

@@ -1,8 +1,6 @@
 """Operators that are diagonal in position, from users' functions."""
 
-import functools
 import itertools
-import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -98,6 +96,7 @@ def _as_matrix(grid: Grid, given: Any, name: str) -> Numbers:
     elements = [on_points(element) for row in given for element in row]
     dtype = np.result_type(*(element.dtype for element in elements))
     xp = namespace(elements)
+    dtype = dtype if xp is np else jax.dtypes.canonicalize_dtype(dtype)
     return xp.stack([element.astype(dtype) for element in elements]).reshape(m, m, *points)
 
 
@@ -183,4 +182,4 @@ def _moving(grid: Grid, V: Any, args: Sequence[Any]) -> TimeOperator:
     pairs = list(itertools.combinations_with_replacement(range(m), 2))
     terms = [term(i, j, jnp.real, 1) for i, j in pairs]
     terms += [term(i, j, jnp.imag, 1j) for i, j in pairs if i != j and not real]
-    return functools.reduce(operator.add, (TimeOperator((t,)) for t in terms))
+    return TimeOperator(tuple(terms))

@@ -33,6 +33,11 @@ class Composition(Method):
     def _fixed_step(self) -> Array | None:
         return self.dt
 
+    @property
+    def _sure_order(self) -> int:
+        """The order that short steps have on any problem."""
+        return self.order
+
     def _run(
         self, generator: Generator, interval: Interval, count: Array, goal: Goal, y: Array
     ) -> Array:
@@ -69,8 +74,8 @@ class Composition(Method):
         count, others = count.astype(rate.dtype), others.astype(rate.dtype)
         ratio, step = count / others, length / count
         # Longer steps may lose their order on a rough state or potential, down to the first.
-        doubt = jnp.maximum(ratio * step * rate / _ASYMPTOTIC, 1) ** self.order
-        share = jnp.minimum(doubt / jnp.abs(ratio**self.order - 1), 1 / jnp.minimum(ratio, 1))
+        doubt = jnp.maximum(ratio * step * rate / _ASYMPTOTIC, 1) ** self._sure_order
+        share = jnp.minimum(doubt / jnp.abs(ratio**self._sure_order - 1), 1 / jnp.minimum(ratio, 1))
         error = _SAFETY * share * jnp.maximum(apart - rounding, 0) + unseen
         trusted = apart < 1
         return Assessment(after, error, rounding, trusted, 0 * length + np.inf, residual)

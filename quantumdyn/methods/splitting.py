@@ -168,6 +168,11 @@ class Splitting(Composition):
         # Energies near zero, as a packet's are, would be rounded like the largest on the grid.
         return is_double()
 
+    @property
+    def _sure_order(self) -> int:
+        # Nyström's weights rest on an identity that a barely resolved potential breaks.
+        return min(self.order, 4)
+
     def _check(self, generator: Generator) -> None:
         self._require(generator, kets=True)
         terms = [(drive.kernel, False) for drive in generator.steady]
