@@ -1,3 +1,5 @@
+import sys
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -145,3 +147,16 @@ def test_integers_that_would_wrap_around_are_refused(single):
         qd.sweep(lambda f: f, {"f": [5_000_000_000]})
     with pytest.raises(ValueError, match="too large for int32"):
         qd.signals.Function(lambda t, f: f * t, 5_000_000_000)
+
+
+def test_chunks_that_factorise_matrices_run_one_at_a_time(monkeypatch):
+    """Side by side they can deadlock in XLA."""
+    module, asked = sys.modules["quantumdyn.parallel.sweep"], []
+    pool = module.ThreadPoolExecutor
+    monkeypatch.setattr(module, "usable_cores", lambda: 2)
+    monkeypatch.setattr(module, "ThreadPoolExecutor", lambda n: asked.append(n) or pool(n))
+    axes = {"c": np.arange(1.0, 9)}
+    qd.sweep(lambda c: 2 * c, axes)
+    levels = qd.sweep(lambda c: qd.eigenstates(c * qd.sigmax(), 1).energies[0], axes)
+    assert asked == [2, 1]
+    assert_allclose(levels.values, -axes["c"])

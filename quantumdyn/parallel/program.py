@@ -2,6 +2,7 @@
 
 import functools
 import math
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -14,6 +15,8 @@ from .._arrays import Numbers
 from .._tracing import all_equations, fingerprint
 from ..solvers.inspection import working_numbers
 from .statuses import hides_a_solve, point_status, replay
+
+_factorises: weakref.WeakKeyDictionary["Computation", bool] = weakref.WeakKeyDictionary()
 
 
 class Program:
@@ -43,10 +46,20 @@ class Program:
         """The values and the status of one point, for use under a transformation."""
         return self.computation(self.constants, point)
 
-    def compiled(self, chunk: dict[str, Numbers]) -> Callable[[dict[str, Numbers]], Any]:
-        """A function from chunks like this one to their values and statuses."""
-        executable = _batched(self.computation).lower(self.constants, chunk).compile()
-        return functools.partial(executable, self.constants)
+    def compiled(
+        self, chunk: dict[str, Numbers]
+    ) -> tuple[Callable[[dict[str, Numbers]], Any], bool]:
+        """A function from chunks like this one to their values and statuses.
+
+        It also tells whether several threads may call that at once. A batch of factorisations
+        waits for XLA's own threads while it holds one of them, so several can wait for ever.
+        """
+        lowered = _batched(self.computation).lower(self.constants, chunk)
+        if self.computation not in _factorises:
+            _factorises[self.computation] = "@lapack_" in lowered.as_text()
+        return functools.partial(lowered.compile(), self.constants), not _factorises[
+            self.computation
+        ]
 
 
 class Computation:

@@ -91,7 +91,7 @@ def _run_chunks(
         # The last chunk repeats its last point, so that every chunk has the compiled shape.
         return grid.points(np.minimum(np.arange(start, start + chunk_size), grid.size - 1))
 
-    compiled, name = program.compiled(chunk(0)), get_precision()
+    (compiled, shareable), name = program.compiled(chunk(0)), get_precision()
     types = (program.output_types, jax.ShapeDtypeStruct((), np.int32))
     outputs = jax.tree.map(lambda t: np.empty((grid.size, *t.shape), t.dtype), types)
 
@@ -103,7 +103,7 @@ def _run_chunks(
             whole[start : start + count] = np.asarray(part)[:count]
         return count
 
-    pool = ThreadPoolExecutor(workers)
+    pool = ThreadPoolExecutor(workers if shareable else 1)
     try:
         with progress_bar(grid.size, "point", progress) as bar:
             futures = [pool.submit(run, start) for start in range(0, grid.size, chunk_size)]
