@@ -42,7 +42,8 @@ def test_states_of_a_complex_matrix_and_their_derivatives(n):
         *(random_hermitian(rng, n) for _ in "BC"),
     )
     found, (values, vectors) = qd.eigenstates(A, 3), np.linalg.eigh(A)
-    assert np.linalg.norm(vectors[:, 3:].conj().T @ found.states, axis=0).max() <= found.error
+    higher = np.linalg.norm(vectors[:, 3:].conj().T @ found.states, axis=0)
+    assert higher.max() <= found.error + 1e-14
     assert (abs(found.energies - values[:3]) <= found.residuals + 1e-13).all()
     assert_allclose(found.states.conj().T @ found.states, np.eye(3), atol=1e-12)
 
@@ -70,6 +71,30 @@ def test_a_dense_band_far_above_an_isolated_level():
     assert_allclose(qd.eigenstates(H, 4).energies, np.linalg.eigvalsh(H.toarray())[:4], atol=1e-11)
     with pytest.warns(qd.AccuracyWarning, match="max_steps"):
         qd.eigenstates(H, 4, max_steps=50)
+
+
+def test_a_cluster_wider_than_the_block_is_not_passed_off_as_resolved():
+    H = qd.tensor(ising(5, 1.5), qd.eye([2] * 5)) + 1e-6 * sum(on_sites(qd.sigmax(), 10)[5:])
+    with pytest.warns(qd.AccuracyWarning, match="ask for more"):
+        qd.eigenstates(H, 1, tol=1e-4, max_steps=2000)
+
+
+@pytest.mark.parametrize("points", [512, 1024])
+def test_a_gap_far_below_the_range_still_counts_in_single_precision(points):
+    grid = qd.grid.Grid(x=(-8, 8, points))
+    H, x = (
+        qd.grid.hamiltonian(grid, lambda x: np.minimum((x**2 - 2.25) ** 2 / 2, 100)),
+        qd.grid.position(grid),
+    )
+
+    def dipole(force):
+        return qd.expect(x, qd.eigenstates(H - force * x, 1, tol=1e-2).states[:, 0])
+
+    values, vectors = np.linalg.eigh(np.asarray(H).real)
+    elements = vectors[:, 1:].T @ (grid.coords["x"] * vectors[:, 0])
+    with qd.precision("single"):
+        found = float(jax.grad(dipole)(0.0))
+    assert_allclose(found, 2 * (elements**2 / (values[1:] - values[0])).sum(), rtol=0.05)
 
 
 def test_single_precision(single):

@@ -206,6 +206,48 @@ def test_a_packet_that_wraps_around_between_saves_is_flagged(method):
     assert not result.ok and result.stats["position_edge"] > 1e-2
 
 
+def test_a_small_fast_part_that_wraps_around_is_flagged():
+    grid = g.Grid(x=(-60, 60, 1024))
+    bound = 1 / np.cosh(grid.coords["x"])
+    psi = bound / np.linalg.norm(bound) + 0.01 * g.gaussian(grid, 0, 2, 20)
+    with pytest.warns(qd.AccuracyWarning, match="ends of the grid"):
+        qd.sesolve(g.hamiltonian(grid, -(bound**2)), psi, [0, 5])
+
+
+def test_a_frame_keeps_the_grid():
+    grid = g.Grid(x=(-10, 10, 48), surfaces=2)
+    upper, flip = (g.potential(grid, V) for V in ([[0, 0], [0, 1]], [[0, 1], [1, 0]]))
+    H = g.hamiltonian(grid, harmonic) + 20 * upper + s.Cosine(1.0, 20.0) * flip
+    frame, psi = qd.RotatingFrame(upper, 20.0), g.gaussian(grid, 1)
+    turned = qd.sesolve(frame.hamiltonian(H), psi, [0, 1])
+    assert_allclose(frame.to_lab(turned.final, 1.0), qd.sesolve(H, psi, [0, 1]).final, atol=2e-8)
+    slow = qd.sesolve(frame.hamiltonian(H, cutoff=20), psi, [0, 1], observables={"up": upper})
+    assert_allclose(slow.expect["up"][-1], np.sin(0.5) ** 2, atol=2e-8)
+    assert "position_edge" in turned.stats and "position_edge" in slow.stats
+
+
+def test_strang_steps_are_not_fooled_by_a_revival():
+    ring = g.Grid(x=(0, 2 * np.pi, 8), periodic="x")
+    H, psi = g.hamiltonian(ring, lambda x: 0.002 * np.cos(x)), np.ones(8) / 8**0.5
+    result = qd.sesolve(H, psi, [0, 8 * np.pi], method=qd.methods.Split2(), tol=1e-6)
+    assert np.linalg.norm(result.final - expm(-8j * np.pi * np.asarray(H)) @ psi) <= result.error
+    with pytest.warns(qd.AccuracyWarning, match="`dt`"):
+        qd.sesolve(H, psi, [0, 8 * np.pi], method=qd.methods.Split2(dt=30.0), tol=1e-6)
+
+
+def test_a_moving_potential_need_not_be_finite_before_the_solve():
+    width = s.Linear([1, 3], [1, 2])
+    H = g.hamiltonian(LINE, lambda x, w: -jnp.exp(-((x / w) ** 2)), args=[width])
+    assert qd.sesolve(H, g.gaussian(LINE), [1, 1.2]).ok
+
+
+def test_relaxation_does_not_stop_in_one_well_of_two():
+    grid = g.Grid(x=(-8, 8, 64))
+    H = g.hamiltonian(grid, lambda x: np.minimum((x**2 - 2.2**2) ** 2 / 2, 60))
+    ground = g.relax(H, g.gaussian(grid, 2.2, 0.5), tol=1e-4, max_steps=10**6)
+    assert abs(qd.expect(g.position(grid), ground.state)) < 1e-3
+
+
 def test_an_absorber_or_a_periodic_axis_is_the_cure():
     grid = g.Grid(x=(-40, 40, 256))
     psi = g.gaussian(grid, momentum=5)
@@ -234,7 +276,7 @@ RAMP = s.Linear([0, 1], [0, 1])
         (lambda: g.hamiltonian(PLANE, lambda x, y: 1 / np.hypot(x, y - 1)), "inf at x = 0, y = 1"),
         (lambda: jax.jit(lambda: g.potential(LINE, jnp.sqrt))(), "nan at x = -10"),
         (lambda: g.potential(PAIR, lambda x: [[0, 0], [0, 1 / x]]), r"element \[1\]\[1\]"),
-        (lambda: g.potential(LINE, lambda x, a: 1 / (x - a), args=[RAMP]), "at x = 0"),
+        (lambda: g.potential(LINE, lambda x, a: (1 + a) / x, args=[RAMP]), "at x = 0"),
         (lambda: g.potential(LINE, lambda x, a: 1j * a * x, args=[RAMP]), "must be real"),
         (lambda: g.potential(PAIR, lambda x, a: [[0, a], [0, 0]], args=[RAMP]), "Hermitian"),
         (lambda: g.potential(LINE, lambda x, a: np.exp(a * x), args=[RAMP]), "jax.numpy"),
@@ -246,6 +288,9 @@ RAMP = s.Linear([0, 1], [0, 1])
         (lambda: g.gaussian(LINE, center=8), "longer"),
         (lambda: g.gaussian(LINE, sigma=0.05), "more points"),
         (lambda: g.absorber(LINE, 11, 1), "half of the axis"),
+        (lambda: g.absorber(g.Grid(x=(0, 9, 8), periodic="x"), {"x": 1}, 1), "`x` is `periodic`"),
+        (lambda: g.flux(LINE, lambda x: x - 5), "true or false"),
+        (lambda: qd.RotatingFrame(g.position(LINE)).hamiltonian(g.kinetic(LINE)), "surfaces"),
         (lambda: g.absorber(LINE, 1, -1), "at least 0"),
         (lambda: g.density(LINE, np.ones(5)), "64 elements"),
         (lambda: g.Grid(x=(1, 0, 8)), "lo < hi"),

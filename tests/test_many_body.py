@@ -35,7 +35,7 @@ def ising(count, field=0.9):
 
 
 def product(dims, placed):
-    factors = [placed.get(i, sparse.identity(d)) for i, d in enumerate(dims)]
+    factors = [sparse.csr_matrix(placed.get(i, np.eye(d))) for i, d in enumerate(dims)]
     return sparse.csr_matrix(
         functools.reduce(functools.partial(sparse.kron, format="csr"), factors)
     )
@@ -172,6 +172,17 @@ def test_sweeps_and_derivatives_of_a_chain():
     assert_allclose(values, [exact(h) for h in fields], atol=2e-8)
     assert_allclose(slopes, [finite_difference(exact, h) for h in fields], atol=2e-8)
     assert_allclose(jax.jit(jax.jacfwd(final))(0.6), slopes[1], atol=2e-8)
+
+
+def test_the_gradient_of_a_long_driven_chain_compiles_without_a_fold_to_transpose():
+    """With one, compiling for twenty spins does not end."""
+
+    def final(field, ket):
+        H, seen = s.Cosine(field, 1.0) * ising(20), {"z": on_sites(qd.sigmaz(), 20)[0]}
+        return qd.sesolve(H, ket, [0, 1], observables=seen).expect["z"][-1]
+
+    lowered = jax.jit(jax.grad(final)).lower(0.9, jax.ShapeDtypeStruct((2**20,), complex))
+    assert lowered.compile().memory_analysis().temp_size_in_bytes < 260 * 16 * 2**20
 
 
 @pytest.mark.parametrize("hub", [False, True])

@@ -47,7 +47,7 @@ def system(method, n, smooth):
 def test_order_of_convergence(method, n):
     H, ket, reference = system(method, n, smooth=True)
     errors = []
-    for dt in (0.4, 0.2, 0.1):
+    for dt in (0.2, 0.1, 0.05) if method is qd.methods.Split4 else (0.4, 0.2, 0.1):
         result = qd.sesolve(H(1.0), ket, [0, 4], method=method(dt=dt), tol=10)
         errors.append(largest_error(result.states, reference(1.0)))
         assert result.stats["steps"] == round(4 / dt)

@@ -67,7 +67,10 @@ class Moments(NamedTuple):
 
 
 def moments(grid: Grid, psi: Any) -> Moments:
-    """Those of a ket, or of kets along the last axis, each taken as normalised."""
+    """Those of a ket, or of kets along the last axis, each taken as normalised.
+
+    A `periodic` axis counts as cut at its ends. For an angle, observe cos φ and sin φ instead.
+    """
     fields: list[dict[str, Array]] = []
     for of_momenta, points in ((False, as_grid(grid).coords), (True, grid.momenta)):
         values, means, variances = _probabilities(grid, psi, of_momenta=of_momenta), {}, {}

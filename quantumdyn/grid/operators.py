@@ -1,11 +1,11 @@
 """Hamiltonians and observables on a grid."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from .._arrays import Numbers, as_numbers, namespace
+from .._arrays import Numbers, as_numbers, is_traced, namespace
 from ..linalg.split import Split
 from ..operators.constant import Operator
 from ..operators.explicit import Banded
@@ -71,6 +71,8 @@ def absorber(grid: Grid, width: Any, strength: Any) -> Operator:
     strength = allowed_only(strength, fit, f"`strength` must be at least 0, got {strength}")
     layers = []
     for axis, w in zip(grid._axes, widths, strict=True):
+        if axis.periodic and isinstance(width, Mapping) and axis.name in width:
+            raise ValueError(f"the axis `{axis.name}` is `periodic`, so it has no end to absorb at")
         if axis.periodic:
             continue
         half, xp = (axis.hi - axis.lo) / 2, namespace(w)
@@ -94,8 +96,9 @@ def flux(grid: Grid, region: Any, mass: Any = 1.0) -> Operator:
 
     It is i[T, region], so its integral over time is exactly what the region gained by motion.
     """
-    inside = potentials.pointwise(grid, potentials.sampled(as_grid(grid), region, name="`region`"))
-    if not inside.hermitian:
-        raise ValueError("`region` must be true or false at each point, got complex values")
+    values = potentials.sampled(as_grid(grid), region, name="`region`")
+    inside = potentials.pointwise(grid, values)
+    if not inside.hermitian or not (is_traced(values) or np.abs(values).max() <= 1 + 1e-6):
+        raise ValueError("`region` must be true or false at each point, as `lambda x: x > 5` is")
     energy = kinetic(grid, mass)
     return Operator((1j * (energy @ inside - inside @ energy))._kernel, grid.shape, True)

@@ -90,11 +90,11 @@ class Relaxed(Levels):
 
 
 def relax(H: Any, psi0: Any, *, tol: Any = None, max_steps: int = MAX_ACTIONS) -> Relaxed:
-    """The ground state, as the limit of exp(-τH) `psi0` in imaginary time τ.
+    """The eigenstate that exp(-τH) `psi0` settles in, as the imaginary time τ grows.
 
-    Polynomials of H stand in for the exponential, which takes far fewer actions. A `psi0` of
-    another symmetry may end in the lowest state of that symmetry, or leave it through rounding, so
-    take excited states from `eigenstates`. Options and derivatives are as there.
+    It is the ground state if `psi0` has a fair part in that. A start in another well, or of
+    another symmetry, may settle in the lowest state there; `eigenstates` needs no start.
+    Polynomials of H stand in for the exponential. Options and derivatives are as in `eigenstates`.
     """
     found = lowest_from(H, psi0, tol, max_steps)
     first = (found.energies[0], found.states[:, 0], found.residuals[0])

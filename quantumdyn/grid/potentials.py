@@ -63,7 +63,13 @@ def sampled(grid: Grid, V: Any, args: Sequence[Any] = (), name: str = "the poten
     # Concrete even inside `jit`, so that they can be checked and their structure read.
     with jax.ensure_compile_time_eval(), np.errstate(all="ignore"):
         values = _as_matrix(grid, V(*grid._mesh(), *args) if callable(V) else V, name)
-    if not is_traced(values) and not (finite := np.isfinite(values)).all():
+    if not is_traced(values):
+        _require_finite(grid, values, name)
+    return values
+
+
+def _require_finite(grid: Grid, values: np.ndarray, name: str) -> None:
+    if not (finite := np.isfinite(values)).all():
         row, column, *point = where = np.unravel_index(finite.argmin(), finite.shape)
         pairs = zip(grid._axes, point, strict=True)
         place = ", ".join(f"{axis.name} = {axis.coords[i]:g}" for axis, i in pairs)
@@ -72,7 +78,6 @@ def sampled(grid: Grid, V: Any, args: Sequence[Any] = (), name: str = "the poten
             f"{element}{name} is {values[where]} at {place}. It must be finite at every point: "
             "soften or cap it, or shift the grid off that point"
         )
-    return values
 
 
 def _as_matrix(grid: Grid, given: Any, name: str) -> Numbers:
@@ -139,21 +144,16 @@ def _moving(grid: Grid, V: Any, args: Sequence[Any]) -> TimeOperator:
         rest = iter(values)
         return [next(rest) if isinstance(x, Signal) else x for x in args]
 
-    with jax.ensure_compile_time_eval():
+    # A coupling is often zero at first, and the solve may start later: so two sets of values.
+    with jax.ensure_compile_time_eval(), np.errstate(all="ignore"):
         first = [signal(0.0) for signal in signals]
-    examples = [sampled(grid, V, filled(first))]
-    # A coupling is often zero at the start, which would hide that it is not Hermitian.
-    with jax.ensure_compile_time_eval():
-        later = V(
-            *grid._mesh(),
-            *filled(
-                [
-                    x + (0.37 if s._is_real else 0.37 + 0.21j)
-                    for x, s in zip(first, signals, strict=True)
-                ]
-            ),
-        )
-        examples.append(_as_matrix(grid, later, "the potential"))
+        other = [x + (0.37 if x.dtype.kind != "c" else 0.37 + 0.21j) for x in first]
+        examples = [
+            _as_matrix(grid, V(*grid._mesh(), *filled(values)), "the potential")
+            for values in (first, other)
+        ]
+    if not is_traced(examples):
+        _require_finite(grid, np.where(np.isfinite(examples[0]), *examples), "the potential")
     m, real = len(examples[0]), examples[0].dtype.kind != "c"
     concrete = [np.nan_to_num(x) for x in examples if not is_traced(x)]
     if (m == 1 and not real) or not all(map(_is_hermitian, concrete)):

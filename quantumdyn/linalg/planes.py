@@ -12,6 +12,7 @@ import functools
 import math
 from collections.abc import Callable
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -115,7 +116,7 @@ def column_norms(y: Array) -> Array:
 def column_products(a: Array, b: Array) -> Array:
     """`(k, lanes)` real parts of ⟨a|b⟩."""
     rows = (a * b).reshape(len(a) * a.shape[1], -1)
-    return _folded(rows, lax.add, jnp.sum).reshape(a.shape[2], -1)
+    return _summed(rows).reshape(a.shape[2], -1)
 
 
 def relative_norm(y: Array) -> Callable[[Array], Array]:
@@ -175,7 +176,16 @@ def mixtures(weights: Array, terms: Array) -> Array:
 
 def sum_over_state(y: Array) -> Array:
     """`(..., n, 2, k, lanes)` summed to `(..., lanes)`."""
-    return _folded(y.reshape(*y.shape[:-4], -1, y.shape[-1]), lax.add, jnp.sum)
+    return _summed(y.reshape(*y.shape[:-4], -1, y.shape[-1]))
+
+
+@jax.custom_jvp
+def _summed(rows: Array) -> Array:
+    return _folded(rows, lax.add, jnp.sum)
+
+
+# XLA's time to lay out the transpose of a fold grows exponentially with its rounds.
+_summed.defjvps(lambda tangent, total, rows: tangent.sum(-2))
 
 
 def _folded(

@@ -31,18 +31,25 @@ def _in_basis(vectors: Array, matrix: Array) -> Array:
     return matmul(vectors.conj().T, matmul(matrix, vectors))
 
 
-@jax.custom_jvp
-def eigh(matrix: Array) -> tuple[Array, Array]:
-    """Eigenvalues and vectors. Within a degenerate level, the vectors do not turn."""
+def eigh(matrix: Array, close: float | None = None) -> tuple[Array, Array]:
+    """Eigenvalues and vectors. Within a degenerate level, the vectors do not turn.
+
+    Levels are degenerate if they are this `close`, in roundings of the largest.
+    """
+    return _eigh(64 * math.sqrt(len(matrix)) if close is None else close, matrix)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _eigh(close: float, matrix: Array) -> tuple[Array, Array]:
     values, vectors = jnp.linalg.eigh(matrix)
     return values, vectors
 
 
-@eigh.defjvp
-def _eigh_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Any, Any]:
-    values, vectors = eigh(*primals)
+@_eigh.defjvp
+def _eigh_jvp(close: float, primals: tuple[Array], tangents: tuple[Array]) -> tuple[Any, Any]:
+    values, vectors = _eigh(close, *primals)
     change, gaps = _in_basis(vectors, *tangents), values[None] - values[:, None]
-    apart = jnp.abs(gaps) > 16 * noise_level(values)
+    apart = jnp.abs(gaps) > close * roundoff() * jnp.abs(values).max()
     inverse = jnp.where(apart, 1 / jnp.where(apart, gaps, 1), 0).astype(change.dtype)
     return (values, vectors), (change.diagonal().real, matmul(vectors, inverse * change))
 

@@ -18,7 +18,7 @@ from .spectral import matmul
 # A round lowers what lies above the block by the cosh of this, against the last wanted level.
 _GAIN = 7.0
 _FIRST_DEGREE, _GROWTH = 16.0, 1.5
-_ROUNDINGS_OF_A_RESIDUAL = 64
+_ROUNDINGS_OF_A_RESIDUAL = 32
 
 Action = Callable[[Array], Array]
 
@@ -31,7 +31,7 @@ class Block(NamedTuple):
 
 class Search(NamedTuple):
     block: Block
-    error: Array  # how far the last round moved a wanted vector out of the block
+    error: Array  # how much of a wanted vector may lie in levels above the block
     actions: Array
     longest: Array  # the highest degree that the next round may have
     stalled: Array
@@ -83,18 +83,30 @@ def lowest(act: Action, start: Array, wanted: int, tol: Array, most_actions: Arr
     """Improve the columns of `start` until the first `wanted` stay put. ‖A‖ must be below 1."""
 
     def improve(search: Search) -> Search:
-        block, last = search.block, search.block.values[wanted - 1]
-        # A level that fills the block leaves no gap above it, so the degree sets one.
-        edge = jnp.maximum(block.values[-1], last + (1 - last) * (_GAIN / 2 / search.longest) ** 2)
-        needed = _GAIN / jnp.arccosh(1 + 2 * (edge - last) / (1 - edge))
-        degree = jnp.clip(jnp.nan_to_num(needed), 2, search.longest).astype(np.int32)
-        new = _diagonalised(act, _filtered(act, block, edge, degree))
+        block = search.block
+
+        def with_degree(block: Block, longest: Array) -> tuple[Block, Array]:
+            last = block.values[wanted - 1]
+            # A level that fills the block leaves no gap above it, so the degree sets one.
+            edge = jnp.maximum(block.values[-1], last + (1 - last) * (_GAIN / 2 / longest) ** 2)
+            needed = _GAIN / jnp.arccosh(1 + 2 * (edge - last) / (1 - edge))
+            degree = jnp.clip(jnp.nan_to_num(needed), 2, longest).astype(np.int32)
+            return _diagonalised(act, _filtered(act, block, edge, degree)), degree
+
+        # A long polynomial leaves roundings in proportion, which a shorter one then removes.
+        shorter = jnp.maximum(search.longest / 16, _FIRST_DEGREE)
+        new, degrees = lax.scan(with_degree, block, jnp.stack([search.longest, shorter]))
         ours = new.vectors[:, :wanted]
-        error = _norms(ours - matmul(block.vectors, matmul(block.vectors.conj().T, ours))).max()
-        rounded = new.residuals[:wanted].max() <= _ROUNDINGS_OF_A_RESIDUAL * roundoff()
-        longest = _GROWTH * jnp.maximum(degree.astype(error.dtype), _FIRST_DEGREE)
+        moved = _norms(ours - matmul(block.vectors, matmul(block.vectors.conj().T, ours)))
+        # Little moves among levels that the polynomial cannot yet tell apart, but a residual stays.
+        floor = (_ROUNDINGS_OF_A_RESIDUAL + shorter / 2) * roundoff()
+        excess = new.residuals[:wanted] - floor
+        gaps = jnp.maximum(new.values[-1] - new.values[:wanted], excess)
+        error = jnp.maximum(moved, jnp.where(excess > 0, excess / gaps, 0)).max()
+        rounded = (excess <= 0).all()
+        longest = _GROWTH * jnp.maximum(degrees[0].astype(error.dtype), _FIRST_DEGREE)
         stalled = rounded & (error > search.error / 2)
-        return Search(new, error, search.actions + degree, longest, stalled)
+        return Search(new, error, search.actions + degrees.sum(dtype=np.int32), longest, stalled)
 
     def unfinished(search: Search) -> Array:
         return (search.error > tol) & ~search.stalled & (search.actions < most_actions)

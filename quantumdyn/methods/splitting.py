@@ -5,7 +5,7 @@ The weights of order 4 and 6 are those of Blanes and Moan. Time passes during th
 
 import functools
 from collections.abc import Callable, Iterable
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -20,7 +20,7 @@ from ..linalg.tables import row
 from ..operators.explicit import Banded
 from ..operators.kernel import Kernel
 from ..operators.pointwise import Parts, parts_of
-from .base import Goal, Method, select
+from .base import Assessment, Goal, Method, select
 from .chebyshev import Chebyshev
 from .composition import Composition
 from .generator import Drive, Generator, Interval
@@ -28,6 +28,7 @@ from .series import Expansion, Series, sum_series, terms_needed
 
 # The ‖h V‖ of each piece of a kick that couples surfaces, and the most pieces.
 _REACH, _MOST_PIECES = 2.0, 1000
+_LONGEST_DRIFT = 5.0
 _IN_ONE_CACHE = range(1 << 13, 1 << 17)
 
 
@@ -245,6 +246,19 @@ class Split2(Splitting):
     order = 2
     _stride, _coarsening = 512, 16
     _general = _nystrom = Scheme((), ())
+
+    def _longest_step(self, generator: Generator, t: Array, left: Array, goal: Goal) -> Array:
+        """A drift of whole turns is none, so two runs of such steps agree, and are wrong."""
+        energies = _Motion(generator, t).kinetic.parts[0]
+        return _LONGEST_DRIFT / (energies.max(0) - energies.min(0))
+
+    def _attempt(
+        self, generator: Generator, interval: Interval, goal: Goal, state: Any
+    ) -> Assessment:
+        found, length = super()._attempt(generator, interval, goal, state), jnp.abs(interval.h)
+        longest = self._longest_step(generator, interval.t, length, goal)
+        short = length <= 1.01 * longest * jnp.asarray(goal.steps, length.dtype)
+        return found._replace(trusted=found.trusted & short)
 
 
 class Split4(Splitting):

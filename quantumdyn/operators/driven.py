@@ -154,8 +154,8 @@ def as_time_operator(x: Any, name: str) -> TimeOperator:
     if any(signal is not None and signal._is_field for signal, _ in x._terms):
         raise ValueError(
             f"`{name}` holds a potential with signals among its `args`, which can only be added, "
-            "scaled and evolved by `sesolve`. Take it at one time, as `V(t)`, or write it as a sum "
-            "of signal × potential"
+            "scaled and passed as the `H` of `sesolve`. Take it at one time, as `V(t)`, or write "
+            "it as a sum of signal × potential"
         )
     return x
 

@@ -10,6 +10,7 @@ from equinox import field
 from jax import Array, lax
 
 from .._arrays import Numbers, namespace
+from ..devices.resources import require_memory
 from ..linalg.split import Split, minus, total
 from .explicit import Dense
 from .kernel import Entries, Kernel
@@ -82,6 +83,7 @@ class Fourier(Kernel):
         return self.with_symbol(self.symbol.conj())
 
     def dense(self) -> Split:
+        require_memory({f"the matrix of a grid of {self.size} points": 8 * self.size**2})
         waves = self.layout.transform(np.eye(self.size, dtype=complex))
 
         def matrix(part: Numbers) -> Split:

@@ -18,6 +18,9 @@ from ..signals.tones import tones
 from . import structure
 from .constant import Operator, as_constant, common_dims, derived
 from .driven import Term, TimeOperator, as_time_operator, plus_hc, simplest, summed
+from .fourier import is_on_grid
+from .kernel import Kernel
+from .pointwise import parts_of
 
 
 class _Charges(Fingerprint):
@@ -101,7 +104,14 @@ class RotatingFrame(eqx.Module):
         self, a: Operator, dims: tuple[int, ...] | None, half: bool
     ) -> Iterator[tuple[np.ndarray, Operator]]:
         """The parts of `a` by how they change the generators; with `half`, one of each ± pair."""
-        entries, charges = a._kernel.entries(), self._charges.values
+        kernel, charges = a._kernel, self._charges.values
+        if is_on_grid(kernel):
+            waves, bands = self._parts_on_grid(kernel)
+            yield np.zeros(charges.shape[1]), derived(waves, dims, half)
+            if bands is None:
+                return
+            kernel = bands
+        entries = kernel.entries()
         changes = charges[entries.rows] - charges[entries.columns]
         # Changes that differ by rounding alone are one change.
         grain = 2.0**-48 * np.maximum(np.abs(charges).max(0), np.finfo(float).tiny)
@@ -113,6 +123,18 @@ class RotatingFrame(eqx.Module):
                 continue
             kernel = structure.from_entries(a.shape[0], entries.select(group.ravel() == i))
             yield changes[first[i]] * (label != 0), derived(kernel, dims, half and not label.any())
+
+    def _parts_on_grid(self, kernel: Kernel) -> tuple[Kernel, Kernel | None]:
+        """The part in the momenta, which the frame leaves alone, and the potential."""
+        parts, charges = parts_of(kernel), self._charges.values
+        if parts and parts.momentum:
+            by_surface = charges.reshape(-1, parts.momentum.layout.points, charges.shape[1])
+            if (by_surface == by_surface[:, :1]).all():
+                return parts.momentum, parts.position
+        raise ValueError(
+            "on a grid, a frame needs generators that only tell the `surfaces` apart, and an "
+            "operator that is a function of the momenta plus a potential"
+        )
 
     def to_lab(self, states: Any, times: Any, *, density: bool = False) -> Array:
         """Kets or columns of kets taken from the frame to the lab, at a time or with time first.

@@ -1,6 +1,6 @@
 """Watch for probability at the edges of a grid, where a packet would wrap around unnoticed."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -8,8 +8,8 @@ import numpy as np
 from jax import Array, lax
 
 from ..linalg import planes
-from ..linalg.split import Split, total
-from ..methods.generator import Drive, Generator
+from ..linalg.split import total
+from ..methods.generator import Generator
 from ..operators.kernel import Kernel
 from ..operators.pointwise import layouts
 
@@ -45,6 +45,71 @@ class Watch(NamedTuple):
             momentum = jnp.maximum(momentum, (_weight(fastest.real) + _weight(fastest.imag)) / n)
         return jnp.stack([position.max(0), momentum.max(0)])
 
+    def longest_unseen(
+        self, generator: Generator, t: Array, dt: Array, left: Array, y: Array
+    ) -> Array:
+        """How long the state may move before it is looked at again."""
+        norms = planes.column_norms(y)
+        y = y * jnp.where(norms > 0, 1 / norms, 0)[None, None]
+
+        def act(y: Array, later: Array | float = 0.0) -> Array:
+            terms = (
+                d.kernel.act(planes.weighted(d.at(t, dt + later), y)) for d in generator.drives
+            )
+            return planes.collapse(total(list(terms)))
+
+        def spread(later: Array | float) -> Array:
+            moved = act(y, later)
+            return planes.column_norms(
+                moved - planes.column_products(y, moved)[None, None] * y
+            ).max(0)
+
+        rate = spread(0.0) / _UNSEEN_RADIANS
+        if generator.varying:
+            ahead = jnp.minimum(jnp.minimum(left, 4 * generator.time_scale(t)), 1 / rate)
+            for share in (0.5, 1.0):
+                rate = jnp.maximum(rate, spread(share * ahead) / _UNSEEN_RADIANS)
+        for axis in self.axes:
+            if not axis.periodic:
+                rate = jnp.maximum(
+                    rate, self._arrival_rate(axis, act, y[:, :, : generator.columns])
+                )
+        return jnp.where(rate > 0, 1 / rate, np.inf)
+
+    def _arrival_rate(self, axis: Axis, act: Callable[[Array], Array], y: Array) -> Array:
+        """The speed of the fastest part that matters, over the distance of the outermost one.
+
+        A small, fast part, such as a freed electron, hardly shows in the spread of energies.
+        """
+        n, rows = axis.points, y.reshape(axis.before, axis.points, -1, *y.shape[1:])
+
+        def within(x: Array, depth: np.ndarray) -> Array:
+            """For each point, whether it and all that are no deeper hold less than the limit."""
+            order = np.argsort(depth, kind="stable")
+            weights = jnp.square(x).sum((0, 2, 3))
+            return (jnp.cumsum(weights[order], 0) <= self.limit)[np.argsort(order)]
+
+        inward = np.minimum(np.arange(n), np.arange(n)[::-1])
+        empty = within(rows, inward).sum(0, dtype=y.dtype) / (2 * n)
+        waves = jnp.fft.fft(lax.complex(rows[:, :, :, 0], rows[:, :, :, 1]), axis=1, norm="ortho")
+        parts = jnp.stack([waves.real, waves.imag], 3)
+        fast = within(parts, -inward).astype(waves.dtype)
+        # One point more, so that the tail is never empty.
+        fast = jnp.maximum(*(jnp.roll(fast.real, by, 0) for by in (1, -1))).at[n // 2].set(1)
+        tail = jnp.fft.ifft(waves * fast[None, :, None].astype(waves.dtype), axis=1)
+        # For U = exp(2πix/L), ‖[H, U]ψ‖ is 2π/L times the speed.
+        turn = np.exp(2j * np.pi * np.arange(n) / n).astype(waves.dtype).reshape(1, n, 1, 1, 1)
+
+        def as_planes(z: Array) -> Array:
+            return jnp.stack([z.real, z.imag], 3).reshape(y.shape)
+
+        moved = act(as_planes(tail)).reshape(rows.shape)
+        turned = turn * lax.complex(moved[:, :, :, 0], moved[:, :, :, 1])
+        change = planes.column_norms(act(as_planes(turn * tail)) - as_planes(turned))
+        size = planes.column_norms(as_planes(tail))
+        speed = jnp.where(size > 0, change / size, 0) / (2 * np.pi)
+        return (speed / (empty + 2 / _PARTS_OF_AN_AXIS)).max(0)
+
 
 def _weight(x: Array) -> Array:
     return jnp.square(x).sum(range(x.ndim - 2))
@@ -58,28 +123,3 @@ def watch_for(kernels: Iterable[Kernel]) -> Watch | None:
         for i, n in enumerate(layout.shape)
     }
     return Watch(tuple(sorted(axes)), min(g.edge_limit for _, g in grids)) if grids else None
-
-
-def longest_unseen(generator: Generator, t: Array, dt: Array, left: Array, y: Array) -> Array:
-    """How long the state may move before it is looked at again, from its spread of energies."""
-    norms = planes.column_norms(y)
-    y = y * jnp.where(norms > 0, 1 / norms, 0)[None, None]
-
-    def acted(drives: Iterable[Drive], dt: Array) -> list[Split]:
-        return [drive.kernel.act(planes.weighted(drive.at(t, dt), y)) for drive in drives]
-
-    def spread(terms: list[Split]) -> Array:
-        moved = planes.collapse(total(terms))
-        return planes.column_norms(moved - planes.column_products(y, moved)[None, None] * y).max(0)
-
-    steady = acted(generator.steady, dt)
-    widest = spread(steady + acted(generator.varying, dt))
-    if generator.varying:
-        ahead = jnp.minimum(
-            jnp.minimum(left, 4 * generator.time_scale(t)), _UNSEEN_RADIANS / widest
-        )
-        for share in (0.5, 1.0):
-            widest = jnp.maximum(
-                widest, spread(steady + acted(generator.varying, dt + share * ahead))
-            )
-    return jnp.where(widest > 0, _UNSEEN_RADIANS / widest, np.inf)

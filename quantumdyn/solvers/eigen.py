@@ -30,6 +30,8 @@ from .result import Outcome
 MAX_ACTIONS = 20_000
 _LARGEST_DENSE, _FEWEST_GUARDS = 512, 4
 _BLOCKS_HELD = 8
+# Levels within this many roundings of the range of H count as one.
+_CLOSE = 16.0
 
 
 class Levels(Outcome):
@@ -74,7 +76,7 @@ def eigenstates(H: Any, k: int, *, tol: Any = None, max_steps: int = MAX_ACTIONS
     of the level's energies has one.
 
     Args:
-        tol: The error of the states, as in `sesolve`. That of the energies is about its square.
+        tol: The error of the states, as in `sesolve`. That of the energies is in `residuals`.
         max_steps: The most actions of `H` on the block of states.
 
     Example:
@@ -141,13 +143,13 @@ def _outcome(
 def _by_matrix(H: Operator, wanted: Array, tol: Array) -> Eigenstates:
     matrix = jnp.asarray(H._kernel.dense().join())
     matrix = matrix.astype(complex_dtype() if jnp.iscomplexobj(matrix) else real_dtype())
-    values, vectors = spectral.eigh(matrix)
+    values, vectors = spectral.eigh(matrix, _CLOSE)
     lowest, ours = values[: len(wanted)], vectors[:, : len(wanted)]
     misses = lax.stop_gradient(matmul(matrix, ours) - ours * lowest.astype(ours.dtype)[None])
     # First-order perturbation theory, for what rounding mixed in from clearly higher levels.
     gaps = values[len(wanted) :, None] - lowest[None]
     mixed = jnp.abs(matmul(vectors[:, len(wanted) :].conj().T, misses))
-    shares = jnp.where(gaps > 16 * spectral.noise_level(values), mixed / gaps, 0)
+    shares = jnp.where(gaps > _CLOSE * roundoff() * jnp.abs(values).max(), mixed / gaps, 0)
     error = jnp.linalg.norm(lax.stop_gradient(shares), axis=0).max() + 8 * roundoff()
     return _outcome(H, (), lowest, ours, jnp.linalg.norm(misses, axis=0), error, tol)
 
@@ -196,7 +198,8 @@ def _levels(
 def _levels_jvp(k: int, primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Any, Any]:
     kernel, scale = primals[0], _scale(primals[0])
     (values, vectors, misses), error = found = _levels(k, *primals)
-    dtype, close = vectors.dtype, 256 * roundoff() * scale
+    # An energy is off by the square of its residual over the gap.
+    dtype, close = vectors.dtype, _CLOSE * roundoff() * scale + 2 * error * misses[:k].max()
     # A guard that is degenerate with a wanted level has converged with it, and belongs to it.
     vectors *= (values <= values[k - 1] + close).astype(dtype)[None]
     changed = jax.jvp(lambda kernel: _act(kernel, vectors), (kernel,), (tangents[0],))[1]

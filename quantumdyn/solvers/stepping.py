@@ -16,7 +16,6 @@ from ..linalg.elementary import computed_once, decided_once, rough_power
 from ..methods.base import Goal, Method
 from ..methods.generator import Interval
 from ..signals.base import two_sum
-from .edges import longest_unseen
 from .problem import Problem
 
 # The share of `tol` that steps aim to spend. Gain may amplify what they leave.
@@ -106,7 +105,7 @@ def plan_step(
     resolved = frozen.generator.time_scale(t) * method._time_scales_in_a_step(generator, goal)
     unseen = resolved
     if local.watch and not mode.derivatives:
-        unseen = jnp.minimum(unseen, longest_unseen(generator, t, dt, left, state))
+        unseen = jnp.minimum(unseen, local.watch.longest_unseen(generator, t, dt, left, state))
     if method._fixed_step is None:
         longest = method._longest_step(frozen.generator, t, left, goal)
         wanted = jnp.minimum(jnp.minimum(cursor.proposal, unseen / method._coarsening), longest)
