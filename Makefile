@@ -8,7 +8,7 @@ demo: $(VENV)/.has-plot
 	$(BIN)/quantumdyn demo
 
 test: $(VENV)/.has-test
-	$(BIN)/python -m pytest -n 2 --dist loadfile $(ARGS)
+	$(BIN)/python -m pytest -n 2 --dist worksteal $(ARGS)
 
 lint: $(VENV)/.has-lint $(VENV)/.has-test
 	$(BIN)/ruff check .

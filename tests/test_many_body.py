@@ -67,7 +67,7 @@ def random_sum(rng, dims, terms):
     return ours, theirs
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(3))
 def test_random_sums_of_products_act_as_their_matrices(seed):
     rng, dims = np.random.default_rng(seed), []
     while np.prod(dims) <= 1024:

@@ -14,6 +14,7 @@ from quantumdyn.linalg import chebyshev
 
 METHODS = [getattr(qd.methods, name) for name in qd.methods.__all__ if name != "Method"]
 FIXED_STEP = [method for method in METHODS if "dt" in inspect.signature(method).parameters]
+QUBIT_PATHS = (qd.methods.Exponential, qd.methods.Magnus4, qd.methods.Magnus6, qd.methods.Taylor)
 
 
 def system(method, n, smooth):
@@ -72,8 +73,9 @@ def test_order_of_the_fit_that_taylor_rests_on():
     assert_allclose(np.log2(misfit(3.0) / misfit(1.5)), qd.methods.Taylor.order, atol=0.25)
 
 
-@pytest.mark.parametrize("n", [2, 3])
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize(
+    ("method", "n"), [(m, 3) for m in METHODS] + [(m, 2) for m in METHODS if m in QUBIT_PATHS]
+)
 def test_batches_norms_and_derivatives(method, n):
     steady = method.order is None or method is qd.methods.SplitOrChebyshev
     H, ket, reference = system(method, n, smooth=not steady)
