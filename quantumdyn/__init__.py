@@ -1,6 +1,6 @@
 """Differentiable quantum dynamics on JAX, with a known error."""
 
-from . import control, grid, methods, signals
+from . import control, grid, methods, signals, verify
 from ._precision import get_precision, precision, set_precision
 from .errors import (
     AccuracyWarning,
@@ -107,5 +107,6 @@ __all__ = [
     "tensor",
     "thermal_dm",
     "trace_distance",
+    "verify",
     "wigner",
 ]

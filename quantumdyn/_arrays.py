@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ._precision import complex_dtype, real_dtype
+from ._precision import complex_dtype, drawn_dtype, real_dtype
 
 # A NumPy array, a JAX array or a tracer, which share no useful static type.
 Numbers: TypeAlias = Any
@@ -100,7 +100,9 @@ def all_finite(tree: Any) -> Numbers:
 
 def scrambled(size: int) -> jax.Array:
     """Fixed values in [-1, 1) that no physical symmetry is likely to share."""
-    return jax.random.uniform(jax.random.key(0), (size,), real_dtype(), -1.0, 1.0)
+    return jax.random.uniform(jax.random.key(0), (size,), drawn_dtype(), -1.0, 1.0).astype(
+        real_dtype()
+    )
 
 
 def kept_integers(x: Any, name: str) -> np.ndarray:

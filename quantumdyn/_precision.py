@@ -1,12 +1,16 @@
-"""The precision switch. It is JAX's x64 flag and nothing else."""
+"""The precision switch, which is JAX's x64 flag."""
 
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, Literal
 
 import jax
 import numpy as np
 
 Precision = Literal["single", "double"]
+
+# A user context is part of the key of every compiled program.
+_like_single = jax.make_user_context(None)
 
 
 def _wants_x64(name: Precision) -> bool:
@@ -28,26 +32,51 @@ def precision(name: Precision) -> AbstractContextManager[Any]:
     return jax.enable_x64(_wants_x64(name))
 
 
+@contextmanager
+def double_like_single(*, steps: bool) -> Iterator[None]:
+    """Double precision with single's random numbers, and if `steps` its tolerances and methods."""
+    with precision("double"), _like_single("steps" if steps else "draws"):
+        yield
+
+
+def inherited_scope() -> Callable[[], AbstractContextManager[None]]:
+    """A scope that gives another thread the precision and the default device of this one."""
+    name, likeness, device = get_precision(), _like_single.value, jax.default_device.value
+
+    @contextmanager
+    def scope() -> Iterator[None]:
+        with precision(name), _like_single(likeness), jax.default_device(device):
+            yield
+
+    return scope
+
+
 def get_precision() -> Precision:
     """The precision in force: `"single"` or `"double"`."""
-    return "double" if is_double() else "single"
-
-
-def is_double() -> bool:
-    return jax.dtypes.canonicalize_dtype(np.float64) == np.float64
+    return "double" if real_dtype() == np.float64 else "single"
 
 
 def real_dtype() -> np.dtype:
-    return np.dtype(np.float64 if is_double() else np.float32)
+    return np.dtype(jax.dtypes.canonicalize_dtype(np.float64))
 
 
 def complex_dtype() -> np.dtype:
-    return np.dtype(np.complex128 if is_double() else np.complex64)
+    return np.dtype(jax.dtypes.canonicalize_dtype(np.complex128))
+
+
+def is_double() -> bool:
+    """Whether to aim for the accuracy of double precision."""
+    return get_precision() == "double" and _like_single.value != "steps"
+
+
+def drawn_dtype() -> np.dtype:
+    """The type in which to draw random numbers. One key gives others in another type."""
+    return np.dtype(np.float32) if _like_single.value else real_dtype()
 
 
 def roundoff() -> float:
     """The largest relative error of one rounding."""
-    return float(np.finfo(real_dtype()).eps) / 2
+    return 2.0**-53 if is_double() else 2.0**-24
 
 
 def default_tol() -> float:

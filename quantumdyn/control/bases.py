@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 
 from .._arrays import Numbers, as_integer, as_numbers, namespace
-from .._precision import real_dtype
+from .._precision import drawn_dtype, real_dtype
 from ..signals.checks import positive
 from .parameters import Fixed
 
@@ -45,7 +45,7 @@ class Basis(eqx.Module):
     ) -> Self:
         """`count` functions with random coefficients, such that controls are of about `scale`."""
         shape = (as_integer(count, "count", least=1), as_integer(controls, "controls", least=1))
-        draws = jax.random.normal(key, shape, real_dtype())
+        draws = jax.random.normal(key, shape, drawn_dtype()).astype(real_dtype())
         return cls(scale * cls._spread(count) * draws, scale=scale, **options)
 
     @staticmethod

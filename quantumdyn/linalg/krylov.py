@@ -37,10 +37,6 @@ def _by_column(factors: Array, y: Array) -> Array:
     return factors[None, None] * y
 
 
-def _inverse(norms: Array) -> Array:
-    return jnp.where(norms > jnp.finfo(norms.dtype).tiny, 1 / norms, 0)
-
-
 def krylov_space(
     act: Callable[[Array], Array], y: Array, dimension: int, error: Array, *, hermitian: bool
 ) -> Space:
@@ -49,7 +45,7 @@ def krylov_space(
     The bound is β₁⋯βₘ/m!, of Jawecki, Auzinger and Koch. It needs no orthogonality, so for a
     Hermitian A each vector is compared with the last two only.
     """
-    norms = planes.column_norms(y)
+    first_vector, norms = planes.unit_columns(y)
     wanted, blank = jnp.log(error), jnp.zeros((dimension, *norms.shape), y.dtype)
 
     def grow(carry: tuple[Array, Array, Array, Space]) -> tuple[Array, Array, Array, Space]:
@@ -79,7 +75,7 @@ def krylov_space(
         overlaps += Split(jnp.where(below, size[None], 0))
         matrix = jax.tree.map(lambda table, part: with_row(table, j, part), matrix, overlaps)
         space = Space(vectors, matrix, norms, count, log_error)
-        return j + 1, _by_column(_inverse(size), w), growing, space
+        return j + 1, _by_column(planes.reciprocal(size), w), growing, space
 
     square = jnp.zeros((dimension, *blank.shape), y.dtype)
     empty = Space(
@@ -89,5 +85,5 @@ def krylov_space(
         jnp.zeros(error.shape, np.int32),
         jnp.zeros_like(norms),
     )
-    start = (jnp.int32(0), _by_column(_inverse(norms), y), jnp.ones(error.shape, bool), empty)
+    start = (jnp.int32(0), first_vector, jnp.ones(error.shape, bool), empty)
     return lax.while_loop(lambda carry: carry[2].any(), grow, start)[3]

@@ -113,6 +113,17 @@ def column_norms(y: Array) -> Array:
     return (largest * jnp.sqrt(_sum_of_squares(rows, 1 / largest))).reshape(y.shape[2:])
 
 
+def reciprocal(norms: Array) -> Array:
+    """1/`norms`, and zero for a column of zeros."""
+    return jnp.where(norms > jnp.finfo(norms.dtype).tiny, 1 / norms, 0)
+
+
+def unit_columns(y: Array) -> tuple[Array, Array]:
+    """`y` with columns of norm one, and the norms that they had."""
+    norms = column_norms(y)
+    return y * reciprocal(norms)[None, None], norms
+
+
 def column_products(a: Array, b: Array) -> Array:
     """`(k, lanes)` real parts of ⟨a|b⟩."""
     rows = (a * b).reshape(len(a) * a.shape[1], -1)

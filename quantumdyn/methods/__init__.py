@@ -6,6 +6,7 @@ from .commutator_free import CommutatorFree4, CommutatorFree6
 from .exponential import Exponential
 from .krylov import Arnoldi, Lanczos
 from .magnus import Magnus4, Magnus6
+from .mixed import MixedPrecision
 from .splitting import Split2, Split4, Split6, SplitOrChebyshev
 from .taylor import Taylor
 
@@ -19,6 +20,7 @@ __all__ = [
     "Magnus4",
     "Magnus6",
     "Method",
+    "MixedPrecision",
     "Split2",
     "Split4",
     "Split6",

@@ -43,6 +43,8 @@ class Method(eqx.Module):
     # How many steps it likes to be handed at once, and a number that those should be a multiple of.
     _stride: ClassVar[int] = 1
     _coarsening: ClassVar[int] = 1
+    # Names in `result.stats`. If there are any, the scratch space is their `(names, lanes)` counts.
+    _counted: ClassVar[tuple[str, ...]] = ()
 
     @property
     def _centres(self) -> bool:

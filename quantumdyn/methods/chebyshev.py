@@ -40,13 +40,13 @@ class Polynomial(NamedTuple):
         return Polynomial(self.expansion, size, terms)
 
     def _weights(self, fractions: Array) -> Array:
-        """`(pairs, 2, fractions, lanes)`."""
+        """`(orders, fractions, lanes)`."""
         k = np.arange(ORDERS, dtype=np.int32)[:, None, None]
         weights = bessel(fractions * self.size[None]) * np.where(k, 2, 1).astype(fractions.dtype)
-        weights = jnp.where(k < self.terms[None, None], weights, 0)
-        return weights.reshape(-1, 2, *fractions.shape)
+        return jnp.where(k < self.terms[None, None], weights, 0)
 
-    def _recurrence(self) -> Callable[[Array, Array, Any], Array]:
+    def recurrence(self) -> Callable[[Array, Array, Any], Array]:
+        """`earlier` - i `factor` (H/x) `latest`."""
         inverse = jnp.where(self.size > 0, 1 / self.size, 0)
 
         def after(earlier: Array, latest: Array, factor: Any) -> Array:
@@ -57,8 +57,8 @@ class Polynomial(NamedTuple):
 
     def apply(self, y: Array) -> Array:
         """By Clenshaw's recurrence, which holds `y` and two states that are updated in place."""
-        weights, after = self._weights(jnp.ones_like(self.size)[None])[:, :, 0], self._recurrence()
-        pairs = (self.terms.max() + 1) // 2
+        weights = self._weights(jnp.ones_like(self.size)[None]).reshape(-1, 2, len(self.size))
+        after, pairs = self.recurrence(), (self.terms.max() + 1) // 2
 
         def lower_pair(i: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
             even, odd = (x.reshape(y.shape) for x in carry)
@@ -74,9 +74,12 @@ class Polynomial(NamedTuple):
 
     def apply_at(self, fractions: Array, y: Array) -> Array:
         """exp(-isH) y for `(count, lanes)` values of s. They share every action of H."""
-        after, block = self._recurrence(), _block_length(len(fractions))
-        weights = self._weights(fractions).reshape(-1, block, *fractions.shape)
-        pairs = (self.terms.max() + 1) // 2
+        return self.mixed(self._weights(fractions), y, 1 << len(fractions).bit_length())
+
+    def mixed(self, weights: Array, y: Array, block: int) -> Array:
+        """Σ_k `weights[k, b]` φ_k for each b. One matrix product mixes a `block` of terms."""
+        after, pairs, count = self.recurrence(), (self.terms.max() + 1) // 2, weights.shape[1]
+        weights = weights.reshape(-1, block, *weights.shape[1:])
 
         def next_pair(j: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
             even, odd, terms = carry
@@ -90,16 +93,11 @@ class Polynomial(NamedTuple):
             running = lax.fori_loop(i * (block // 2), end, next_pair, carry[0])
             return running, carry[1] + planes.mixtures(row(weights, i), running[2])
 
-        def zeros(count: int) -> Array:
-            return jnp.zeros((count, *y.shape), y.dtype)
+        def zeros(rows: int) -> Array:
+            return jnp.zeros((rows, *y.shape), y.dtype)
 
-        start = ((y, jnp.zeros_like(y), zeros(block)), zeros(len(fractions)))
+        start = ((y, jnp.zeros_like(y), zeros(block)), zeros(count))
         return lax.fori_loop(np.int32(0), -(-2 * pairs // block), add_block, start)[1]
-
-
-def _block_length(saves: int) -> int:
-    """How many terms are kept, to be mixed for all the saves by one matrix product."""
-    return 1 << saves.bit_length()
 
 
 class Chebyshev(Method):

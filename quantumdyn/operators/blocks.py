@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.custom_batching import sequential_vmap
 
 from .._arrays import Numbers
 from ..linalg import planes
@@ -19,6 +20,12 @@ from .kernel import LARGE_STATE, Kernel
 # A block on the last sites is widened up to this, since short rows make a slow product.
 _WIDEST = 64
 _CHUNK_LEVELS, _CHUNK_SPAN = 1 << 15, 1 << 10
+
+
+@sequential_vmap
+def _eigenvalues(matrix: Array) -> Array:
+    """Never as a batch: on a CPU, batches that run side by side can deadlock."""
+    return jnp.linalg.eigvalsh(matrix, symmetrize_input=True)
 
 
 class Block(Dense):
@@ -46,7 +53,7 @@ class Block(Dense):
     def _hermitian_parts(self) -> list[Array]:
         """The eigenvalues of (A + A†)/2 and of (A - A†)/2i."""
         matrix = lax.stop_gradient(jnp.asarray(self.matrix.join()) + 0j)
-        return list(jnp.linalg.eigvalsh(jnp.stack([matrix, -1j * matrix]), symmetrize_input=True))
+        return [_eigenvalues(matrix), _eigenvalues(-1j * matrix)]
 
     def bound(self) -> Array:
         return jnp.add(*(jnp.abs(values).max() for values in self._hermitian_parts()))

@@ -139,7 +139,7 @@ class Operator(eqx.Module):
             return NotImplemented
         if not _is_matrix_object(other):
             state = _operand_array(other, self._kernel.size, 0)
-            return _apply(fused(self._kernel), state)
+            return applied(fused(self._kernel), state)
         other = as_constant(other, "the other operand")
         dims, a, b = common_dims(self, other), self._kernel, other._kernel
         hermitian = self.hermitian and other.hermitian and structure.evidently_commute(a, b)
@@ -149,7 +149,7 @@ class Operator(eqx.Module):
         if _is_matrix_object(other):
             return as_constant(other, "the other operand") @ self
         rows = _operand_array(other, self._kernel.size, -1)
-        return _apply(fused(self._kernel.dag()), rows.conj().T).conj().T
+        return applied(fused(self._kernel.dag()), rows.conj().T).conj().T
 
 
 def _is_foreign(x: Any) -> bool:
@@ -173,7 +173,7 @@ def _operand_array(x: Any, size: int, axis: int) -> Numbers:
 
 
 @jax.jit
-def _apply(kernel: Kernel, state: Array) -> Array:
+def applied(kernel: Kernel, state: Array) -> Array:
     columns = planes.from_complex(state.astype(complex_dtype()).reshape(len(state), -1))
     product = planes.collapse(with_lane(kernel).act(columns[..., None]))
     return planes.to_complex(product[..., 0]).reshape(state.shape)

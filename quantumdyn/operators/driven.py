@@ -1,5 +1,6 @@
 """Operators that depend on time."""
 
+import dataclasses
 import functools
 import operator
 from collections.abc import Callable
@@ -8,11 +9,13 @@ from typing import Any, NamedTuple
 import equinox as eqx
 
 from .._arrays import Numbers, as_numbers
+from .._precision import is_double
 from ..linalg.split import Split
 from ..signals import Signal
 from . import structure
 from .constant import Operator, as_constant, common_dims, identity, is_number
 from .explicit import Banded
+from .offsets import without_offset
 
 
 class Term(NamedTuple):
@@ -78,6 +81,15 @@ class TimeOperator(eqx.Module):
 
     def _map(self, f: Callable[[Operator], Operator]) -> "TimeOperator":
         return TimeOperator(tuple(Term(s, f(a)) for s, a in self._terms))
+
+    def _without_offset(self) -> tuple["TimeOperator", float]:
+        """In single precision, less an energy that is common to its levels; and that energy."""
+        terms, offset = list(self._terms), 0.0
+        for i, (signal, a) in enumerate(terms):
+            if signal is None and not is_double():
+                kernel, own = without_offset(a._kernel)
+                terms[i], offset = Term(None, dataclasses.replace(a, _kernel=kernel)), offset + own
+        return TimeOperator(tuple(terms)), offset
 
     def __add__(self, other: Any) -> "TimeOperator":
         if isinstance(other, int) and other == 0:  # where `sum` starts

@@ -11,7 +11,7 @@ import numpy as np
 from jax import lax
 
 from .._arrays import as_integer, is_traced
-from .._precision import get_precision, precision
+from .._precision import inherited_scope
 from ..devices.resources import even_chunk, free_bytes, usable_cores
 from ..errors import warn_inaccurate
 from .axes import Axes
@@ -91,13 +91,13 @@ def _run_chunks(
         # The last chunk repeats its last point, so that every chunk has the compiled shape.
         return grid.points(np.minimum(np.arange(start, start + chunk_size), grid.size - 1))
 
-    (compiled, shareable), name = program.compiled(chunk(0)), get_precision()
+    (compiled, shareable), scope = program.compiled(chunk(0)), inherited_scope()
     types = (program.output_types, jax.ShapeDtypeStruct((), np.int32))
     outputs = jax.tree.map(lambda t: np.empty((grid.size, *t.shape), t.dtype), types)
 
     def run(start: int) -> int:
         count = min(chunk_size, grid.size - start)
-        with precision(name):  # a scope is local to its thread
+        with scope():
             parts = compiled(chunk(start))
         for whole, part in zip(jax.tree.leaves(outputs), jax.tree.leaves(parts), strict=True):
             whole[start : start + count] = np.asarray(part)[:count]

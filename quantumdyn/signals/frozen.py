@@ -6,15 +6,17 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.extend import core
 
 from .._arrays import Numbers, is_traced
-from .._precision import complex_dtype, get_precision, real_dtype
+from .._precision import complex_dtype, get_precision, precision, real_dtype
 from .._tracing import Fingerprint, all_equations, fingerprint, value_key
 
 _KINKS = {"abs", "max", "min", "clamp"}
 _JUMPS = {"lt", "le", "gt", "ge", "lt_to", "le_to", "sign", "floor", "ceil", "round", "rem"}
+_WIDE = {"float32": np.float64, "complex64": np.complex128}
 
 
 class Frozen:
@@ -23,8 +25,14 @@ class Frozen:
     Captured tracers cannot be built in; `freeze` returns them, to be passed as the first inputs.
     """
 
-    def __init__(self, name: str, jaxpr: core.Jaxpr, constants: Sequence[Numbers | None]) -> None:
-        self._name, self._jaxpr, self._constants = name, jaxpr, constants
+    def __init__(
+        self,
+        name: str,
+        jaxpr: core.Jaxpr,
+        constants: Sequence[Numbers | None],
+        again: Callable[[], "Frozen"] | None,
+    ) -> None:
+        self._name, self._jaxpr, self._constants, self._again = name, jaxpr, constants, again
         self._precision = get_precision()
         self._key = Fingerprint(fingerprint(jaxpr), value_key(constants))
 
@@ -40,6 +48,14 @@ class Frozen:
     @property
     def is_real(self) -> bool:
         return not jnp.iscomplexobj(self._jaxpr.outvars[0].aval)
+
+    def rebuilt(self) -> "Frozen":
+        """For the precision in force, if the function still computes what it did."""
+        if get_precision() == self._precision or self._again is None:
+            return self
+        with precision(self._precision):
+            unchanged = self._again() == self
+        return self._again() if unchanged else self
 
     def __call__(self, t: Array, inputs: Sequence[Numbers]) -> Array:
         if get_precision() != self._precision:
@@ -109,6 +125,10 @@ def freeze(
             raise ValueError(f"`f` must return a scalar for a scalar time, got shape {value.shape}")
         return value.astype(complex_dtype() if jnp.iscomplexobj(value) else real_dtype())
 
+    def again() -> Frozen:
+        return freeze(name, f, wide, shape)[0]
+
+    wide = [jax.ShapeDtypeStruct(x.shape, _WIDE.get(x.dtype.name, x.dtype)) for x in inputs]
     types = [jax.ShapeDtypeStruct(x.shape, jax.dtypes.canonicalize_dtype(x.dtype)) for x in inputs]
     try:
         closed = jax.make_jaxpr(scalar)(jax.ShapeDtypeStruct((), real_dtype()), *types)
@@ -118,7 +138,9 @@ def freeze(
             "of `numpy` and `math`, and `jnp.where` in place of `if`"
         ) from error
     constants = [None if is_traced(c) else _snapshot(c) for c in closed.consts]
-    return Frozen(name, closed.jaxpr, constants), tuple(filter(is_traced, closed.consts))
+    captured = tuple(filter(is_traced, closed.consts))
+    concrete = not captured and not is_traced((inputs, jnp.zeros(())))
+    return Frozen(name, closed.jaxpr, constants, again if concrete else None), captured
 
 
 def _snapshot(constant: Numbers) -> Numbers:

@@ -1,7 +1,10 @@
 """How a public solver calls its compiled part."""
 
+import contextlib
 import functools
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from typing import Any
 
 import jax
@@ -13,6 +16,8 @@ from .._precision import complex_dtype, real_dtype
 from ..signals import Signal
 
 _LARGEST_FOLDED = 4096
+
+_hamiltonians: ContextVar[dict[int, Any] | None] = ContextVar("hamiltonians", default=None)
 
 
 def compiled(f: Callable[..., Any]) -> Callable[..., Any]:
@@ -38,6 +43,24 @@ def run_compiled(f: Callable[..., Any], *arguments: Any) -> Any:
     """`f`'s outcome, which in a plain call raises or warns as its status says."""
     outcome = f(*arguments)
     return outcome if is_traced(outcome) else outcome.check()
+
+
+@contextlib.contextmanager
+def noting_hamiltonians() -> Iterator[dict[int, Any]]:
+    """The H of each plain solve made inside, by the `id` of its result while that lives."""
+    hamiltonians: dict[int, Any] = {}
+    token = _hamiltonians.set(hamiltonians)
+    try:
+        yield hamiltonians
+    finally:
+        _hamiltonians.reset(token)
+
+
+def noted(result: Any, H: Any) -> Any:
+    if (hamiltonians := _hamiltonians.get()) is not None and not is_traced(result):
+        hamiltonians[id(result)] = H
+        weakref.finalize(result, hamiltonians.pop, id(result), None)
+    return result
 
 
 def _unfolded(x: Array) -> Array:

@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array, lax
 
 from .._arrays import as_integer
-from .._precision import default_tol
+from .._precision import default_tol, drawn_dtype
 from ..devices.resources import require_memory
 from ..operators.driven import as_time_operator
 from .arguments import MAX_STEPS, Observables, Options, as_hermitian, as_observables, as_options
@@ -136,7 +136,9 @@ def _solve(
     @jax.checkpoint
     def interval(both: Array, piece: tuple[Array, ...]) -> tuple[Array, Any]:
         begins, ends, key = piece
-        noise = jax.random.normal(key, (count, len(detection.kicks)), times.dtype)
+        noise = jax.random.normal(key, (count, len(detection.kicks)), drawn_dtype()).astype(
+            times.dtype
+        )
         # The second state takes a double step, and then an empty one.
         coarse = (begins[::2], ends[1::2]), (ends[1::2],) * 2
         coarse_times = (jnp.stack(pair, 1).ravel() for pair in zip(*coarse, strict=True))

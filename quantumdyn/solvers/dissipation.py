@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array, lax
 
 from .._arrays import Numbers, all_finite, all_true, as_numbers, is_traced
-from .._precision import real_dtype
+from .._precision import is_double, real_dtype
 from ..errors import BadValueError, Status
 from ..linalg.split import Split
 from ..operators import structure
@@ -97,10 +97,13 @@ class Model(eqx.Module):
     steady: _Part | None
     driven: tuple[_Part, ...]
     dissipating: tuple[_Part, ...]  # whose signals are rates
+    offset: Numbers  # a common energy that `steady` lacks
 
     def __init__(self, H: TimeOperator, jumps: Sequence[Jump]) -> None:
         self.hamiltonian, self.jumps = H, tuple(jumps)
-        others = [_Part(signal, a._kernel) for signal, a in H._terms]
+        centred, offset = H._without_offset()
+        self.offset = np.float64(offset)
+        others = [_Part(signal, a._kernel) for signal, a in centred._terms]
         rated = []
         for operator, rate in jumps:
             signal, weight = (rate, np.ones(())) if isinstance(rate, Signal) else (None, rate)
@@ -126,6 +129,11 @@ class Model(eqx.Module):
     @property
     def size(self) -> int:
         return self.hamiltonian.shape[0]
+
+    @property
+    def dims(self) -> tuple[int, ...] | None:
+        operators = [self.hamiltonian, *(jump.operator for jump in self.jumps)]
+        return next((a._dims for a in operators if a._dims), None)
 
     @property
     def signals(self) -> list[Signal | None]:
@@ -165,6 +173,9 @@ class Model(eqx.Module):
         forces = [] if self.steady is None else [Force(None, self.superoperator())]
         forces += self._forces(self._superoperator)
         shift = jnp.zeros((), real_dtype())
+        if self.steady is not None and not is_double():
+            # It turns no phase here, but the levels were rounded along with it.
+            shift = structure.centred(self.steady.hamiltonian)[1]
         return Equation(forces, status, shift, False, self.hamiltonian.hermitian, real=True)
 
     def between_jumps(self, status: Array) -> Equation:
@@ -173,4 +184,4 @@ class Model(eqx.Module):
         if self.steady is not None:
             kernel, shift = structure.centred(self.steady.hamiltonian)
             forces.insert(0, Force(None, kernel))
-        return Equation(forces, status, shift, False, self.hamiltonian.hermitian)
+        return Equation(forces, status, shift + self.offset, False, self.hamiltonian.hermitian)

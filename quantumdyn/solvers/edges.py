@@ -31,8 +31,7 @@ class Watch(NamedTuple):
 
     def probabilities(self, y: Array, initial: Array) -> Array:
         """`(2, lanes)`: the most at an edge of any axis and column, in position and momentum."""
-        norms = planes.column_norms(initial)
-        y = y * jnp.where(norms > 0, 1 / norms, 0)[None, None]
+        y = y * planes.reciprocal(planes.column_norms(initial))[None, None]
         position = momentum = jnp.zeros_like(y[0, 0])
         for before, n, periodic in self.axes:
             width, rows = max(n // _PARTS_OF_AN_AXIS, 1), y.reshape(before, n, -1, *y.shape[1:])
@@ -49,8 +48,7 @@ class Watch(NamedTuple):
         self, generator: Generator, t: Array, dt: Array, left: Array, y: Array
     ) -> Array:
         """How long the state may move before it is looked at again."""
-        norms = planes.column_norms(y)
-        y = y * jnp.where(norms > 0, 1 / norms, 0)[None, None]
+        y, _ = planes.unit_columns(y)
 
         def act(y: Array, later: Array | float = 0.0) -> Array:
             terms = (

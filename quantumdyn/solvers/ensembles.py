@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array, lax
 
 from .._arrays import as_integer
-from .._precision import get_precision, precision
+from .._precision import inherited_scope
 from ..devices.resources import even_chunk
 from .result import Outcome
 
@@ -71,10 +71,10 @@ def map_chunks(f: Callable[[Array], Any], key: Array, count: int, chunk_size: in
 
 def in_threads(f: Callable[[Array], Any], keys: Array, workers: int) -> Any:
     """`f(keys)`, a chunk to a thread, since XLA would leave all cores but one idle."""
-    name = get_precision()
+    scope = inherited_scope()
 
     def run(chunk: int) -> Any:
-        with precision(name):  # a scope is local to its thread
+        with scope():
             return jax.device_get(f(keys[chunk : chunk + 1]))
 
     pool = ThreadPoolExecutor(workers)

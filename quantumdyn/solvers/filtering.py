@@ -110,7 +110,9 @@ def _solve(
     status = marked(judged(jnp.where(status > 0, status, first), error, options.tol))
     states, final, expect = observed(initial, seen, final, observables, options, status)
     report = Report(error, status, steps, rejected)
-    result = new_result(options, states, final, expect, report, kind="density")
+    result = new_result(
+        options, states, final, expect, report, detection.model.dims, kind="density"
+    )
     fields = {field.name: getattr(result, field.name) for field in dataclasses.fields(result)}
     return Filtered(
         **fields, log_likelihood=spoil(status[None], jnp.cumsum(jnp.pad(gains, (1, 0))))

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from .._precision import roundoff
+from .._precision import drawn_dtype, roundoff
 from ..errors import Status
 from ..linalg import planes
 from ..linalg.split import Split, total
@@ -68,7 +68,7 @@ def squared_norm(y: Array) -> Array:
 
 def _draw(keys: Array, count: Array, dtype: Any) -> tuple[Array, Array]:
     def pair(key: Array, count: Array) -> Array:
-        return jax.random.uniform(jax.random.fold_in(key, count), (2,), dtype)
+        return jax.random.uniform(jax.random.fold_in(key, count), (2,), drawn_dtype()).astype(dtype)
 
     waiting, choice = jax.vmap(pair, out_axes=1)(keys, count)
     return -jnp.log1p(-waiting), choice

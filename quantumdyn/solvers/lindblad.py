@@ -25,7 +25,7 @@ from .arguments import (
     as_options,
     worst_failed,
 )
-from .calling import compiled, run_compiled
+from .calling import compiled, noted, run_compiled
 from .choice import general_method
 from .densities import Start, Trace, as_start, require_room, traces_of
 from .dissipation import Model, as_jumps
@@ -74,7 +74,7 @@ def mesolve(
     require_room(H, options)
     model = Model(H, jumps)
     options = options.or_method(general_method(model.signals))
-    return run_compiled(solve_density, model, as_start(rho0, H), named, options)
+    return noted(run_compiled(solve_density, model, as_start(rho0, H), named, options), H)
 
 
 def _evolve(
@@ -125,8 +125,8 @@ def solve_density(model: Model, start: Start, observables: Observables, options:
     }
     states = None if values.states is None else matrices(values.states)
     report = report._replace(error=report.error * growth)
-    drift = _drift(_joined(traces))
-    return new_result(options, states, matrices(values.final), expect, report, drift, "density")
+    final, drift = matrices(values.final), _drift(_joined(traces))
+    return new_result(options, states, final, expect, report, model.dims, drift, "density")
 
 
 @compiled
@@ -143,4 +143,4 @@ def solve_channel(model: Model, options: Options) -> Result:
 
     states = None if values.states is None else column_stacked(values.states)
     final = column_stacked(values.final)
-    return new_result(options, states, final, {}, report, _drift(traces), "channel")
+    return new_result(options, states, final, {}, report, model.dims, _drift(traces), "channel")

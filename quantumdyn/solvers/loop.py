@@ -177,7 +177,8 @@ def evolve(problem: Problem, lanes: int, mode: Mode) -> tuple[Values, Report]:
         wrapped = (progress.edges > watch.limit).any(0)
         status = jnp.maximum(status, np.int32(Status.INACCURATE) * wrapped.astype(np.int32))
     values, error = spoil(status, (Values(final, *saved), error))
-    return values, Report(error, status, cursor.steps, cursor.rejected, progress.edges)
+    counted = progress.scratch if method._counted else None
+    return values, Report(error, status, cursor.steps, cursor.rejected, progress.edges, counted)
 
 
 def final_status(cursor: Cursor, final: Array, error: Array, tol: Array) -> Array:

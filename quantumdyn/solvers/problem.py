@@ -60,6 +60,7 @@ class Report(NamedTuple):
     steps: Array
     rejected: Array
     edges: Array | None = None  # the most probability at a grid's edges, in position and momentum
+    counted: Array | None = None  # what the method counts
 
 
 class Problem(eqx.Module):
@@ -134,7 +135,9 @@ class Problem(eqx.Module):
                 for o in self.observables
             ),
         )
-        return values, Report(array(), count, count, count, self.watch and array(2))
+        names = self.method._counted
+        counted = array(len(names), dtype=np.int32) if names else None
+        return values, Report(array(), count, count, count, self.watch and array(2), counted)
 
 
 def _is_table(node: Any) -> bool:

@@ -111,6 +111,7 @@ class Result(Outcome):
     _fixed_steps: bool = eqx.field(static=True)
     _kind: Kind = eqx.field(static=True, default="kets")
     _edge_limit: float = eqx.field(static=True, default=np.inf)
+    _dims: tuple[int, ...] | None = eqx.field(static=True, default=None)
 
     @property
     def stats(self) -> dict[str, Any]:
@@ -152,17 +153,20 @@ def new_result(
     final: Array,
     expect: dict[Any, Array],
     report: Report,
+    dims: tuple[int, ...] | None,
     stats: dict[str, Array] | None = None,
     kind: Kind = "kets",
     edge_limit: float = np.inf,
 ) -> Result:
-    error, status, steps, rejected, edges = report
+    error, status, steps, rejected, edges, counted = report
     counts = {"steps": steps, "rejected": rejected, **(stats or {})}
     if edges is not None:
         counts |= dict(zip(_EDGE_CURES, edges, strict=True))
+    if counted is not None:
+        counts |= dict(zip(options.method._counted, counted, strict=True))
     name, fixed = type(options.method).__name__, options.method._fixed_step is not None
     values = (options.times, states, final, expect)
-    return Result(*values, error, status, options.tol, counts, name, fixed, kind, edge_limit)
+    return Result(*values, error, status, options.tol, counts, name, fixed, kind, edge_limit, dims)
 
 
 def locate(statuses: np.ndarray, status: Status) -> str:

@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from .._arrays import Numbers
-from .._precision import complex_dtype, real_dtype
+from .._arrays import Numbers, is_traced
+from .._precision import complex_dtype, is_double, real_dtype
 from ..devices.resources import require_memory
 from ..linalg import planes
 from ..linalg.elementary import phase_factor
@@ -17,13 +18,16 @@ from ..operators.constant import Operator
 from ..operators.driven import TimeOperator, as_moving
 from ..states import require_dims, state_array
 from .arguments import MAX_STEPS, Observables, Options, as_observables, as_options, terms_status
-from .calling import compiled, run_compiled
+from .calling import compiled, noted, run_compiled
 from .choice import method_for_kets
 from .edges import watch_for
 from .prepare import prepare, schrodinger_equation
 from .primitive import solve
 from .problem import Amplitude, Observable, replace
 from .result import Result, new_result
+
+# Up to this, the host's own rounding of a phase is below one of single precision.
+_MOST_HOST_RADIANS = 1e8
 
 
 def sesolve(
@@ -76,15 +80,36 @@ def evolve_kets(
     n = H.shape[0]
     numbers = 2 * n * (n if psi0 is None else psi0.size // n)
     require_memory({f"states of {n} levels": 4 * numbers} | options.saved_numbers(numbers))
-    H = H._map(Operator._fused)
+    centred, offset = H._without_offset()
+    centred, common = centred._map(Operator._fused), _common_phase(offset, options.times)
     fused = tuple(observable._map(Operator._fused) for observable in observables.operators)
-    options = options.or_method(method_for_kets(H, numbers // (2 * n)))
-    return run_compiled(_solve, H, psi0, replace(observables, operators=fused), options)
+    options = options.or_method(method_for_kets(centred, numbers // (2 * n)))
+    observables = replace(observables, operators=fused)
+    return noted(run_compiled(_solve, centred, common, psi0, observables, options), H)
+
+
+class CommonPhase(NamedTuple):
+    """An energy taken out of H, as a part left to the device and the phase factors of the rest."""
+
+    energy: Numbers
+    factors: Numbers
+
+
+def _common_phase(offset: float, times: Numbers) -> CommonPhase | None:
+    if is_double():
+        return None
+    if is_traced(times) or not abs(offset) * (times.max() - times.min()) < _MOST_HOST_RADIANS:
+        return CommonPhase(np.float64(offset), np.ones(len(times), complex))
+    return CommonPhase(np.float64(0), np.exp(-1j * offset * (times - times[0])))
 
 
 @compiled
 def _solve(
-    H: TimeOperator, psi0: Array | None, observables: Observables, options: Options
+    H: TimeOperator,
+    common: CommonPhase | None,
+    psi0: Array | None,
+    observables: Observables,
+    options: Options,
 ) -> Result:
     watch = None if psi0 is None else watch_for(a._kernel for _, a in H._terms)
     if psi0 is None:
@@ -92,6 +117,8 @@ def _solve(
     initial = planes.from_complex(jnp.asarray(psi0, complex_dtype()).reshape(len(psi0), -1))
     status = terms_status([*H._terms, *observables.terms])
     equation = schrodinger_equation(H, status, centred=options.method._centres)
+    if common is not None:
+        equation = equation._replace(shift=equation.shift + common.energy)
     measured = [
         (Amplitude if name in observables.overlaps else Observable)(a._kernel, a.hermitian)
         for name, observable in zip(observables.names, observables.operators, strict=True)
@@ -101,6 +128,8 @@ def _solve(
 
     times = options.times
     phases = phase_factor(equation.shift * (times[0] - times))
+    if common is not None:
+        phases *= common.factors
     final = (phases[-1] * planes.to_complex(values.final)).reshape(psi0.shape)
     states = None
     if values.states is not None:
@@ -109,4 +138,4 @@ def _solve(
     expect |= {name: phases[:, None] * expect[name] for name in observables.overlaps}
     expect = {name: x.reshape(-1, *psi0.shape[1:]) for name, x in expect.items()}
     limit = watch.limit if watch else math.inf
-    return new_result(options, states, final, expect, report, edge_limit=limit)
+    return new_result(options, states, final, expect, report, H._dims, edge_limit=limit)

@@ -1,0 +1,166 @@
+"""The precision that a program asks for, and that a device gives."""
+
+import collections
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from .._precision import get_precision, real_dtype
+from ..devices.naming import as_device, describe
+from ..linalg import planes
+from .report import Table, Verdict
+
+_PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
+_NAMES = {"f64": "float64", "f32": "float32", "f16": "float16", "bf16": "bfloat16"}
+_TYPE = re.compile(r"tensor<(?:[\d?]+x)*(?:complex<)?(b?f\d\w*)>")
+_PRODUCT = re.compile(r"stablehlo\.(?:dot_general|dot|convolution)\b")
+# Large enough for a device to use its matrix units.
+_SIZE = 128
+
+
+@dataclass(frozen=True)
+class Products:
+    """A `count` of matrix products that `multiply` and `accumulate` in the same types."""
+
+    multiply: str
+    accumulate: str
+    count: int
+
+
+@dataclass(frozen=True, repr=False)
+class ArithmeticReport(Verdict):
+    """What `arithmetic_report` found.
+
+    Attributes:
+        ok: Whether the device kept every bit, and no product leaves its precision to the device.
+        bits: The significant bits that the device kept to `"multiply"`, `"accumulate"` and
+            `"store"`, and to multiply in a product that asks for no precision, `"default"`.
+        products: The kinds of matrix product in the program, as `Products`.
+        stored: The floating-point types that the program carries through its loops and returns.
+    """
+
+    ok: bool
+    device: str
+    precision: str
+    bits: dict[str, int]
+    platform: str | None
+    products: list[Products]
+    stored: list[str]
+
+    def _blocks(self) -> list[str | Table]:
+        lowest, full = min(self.bits[use] for use in USES), full_bits(self.precision)
+        kept = f"all {full}" if lowest >= full else f"only {lowest} of {full}"
+        conclusion = f"In {self.precision} precision, {self.device} keeps {kept} bits."
+        labels = {"default": "multiply, if a product asks for no precision"}
+        measured = Table(("to", "bits"), [(labels.get(k, k), n) for k, n in self.bits.items()])
+        if self.platform is None:
+            return [conclusion, measured]
+        if loose := sum(p.count for p in self.products if p.multiply not in _NAMES.values()):
+            conclusion += (
+                f" {loose} of the program's matrix products may run in fewer: give them "
+                '`precision="highest"`.'
+            )
+        rows = [(p.count, p.multiply, p.accumulate) for p in self.products]
+        return [
+            conclusion,
+            measured,
+            Table((f"products on {self.platform}", "multiply", "accumulate"), rows),
+            f"The program stores {' and '.join(self.stored) or 'no floating-point numbers'}.",
+        ]
+
+
+USES = ("multiply", "accumulate", "store")
+
+
+def full_bits(precision: str) -> int:
+    return 53 if precision == "double" else 24
+
+
+def arithmetic_report(
+    fn: Callable[..., Any] | None = None,
+    *args: Any,
+    device: Any = None,
+    platform: str | None = None,
+) -> ArithmeticReport:
+    """The precision really used to multiply, accumulate and store.
+
+    The device is measured with numbers that show each lost bit. `fn(*args)` is not run: the
+    program that it lowers to is read, the rules of its derivatives included.
+
+    Args:
+        fn: A function that `jax.jit` can trace. Without it, only the device is measured.
+        device: A JAX device or its name, such as `"gpu:1"`. The default is JAX's.
+        platform: What to lower for, such as `"cuda"`, which need not be present. The default is
+            the device's.
+
+    Example:
+        >>> qd.verify.arithmetic_report().bits["multiply"]
+        53
+    """
+    chosen = as_device(device)
+    if fn is not None and not callable(fn):
+        raise ValueError(f"`fn` must be a function, got {type(fn).__name__}")
+    if platform is not None and (fn is None or platform not in _PLATFORMS):
+        raise ValueError(
+            f"`platform` needs `fn`, and must be one of {_PLATFORMS}, got {platform!r}"
+        )
+    products: list[Products] = []
+    stored: list[str] = []
+    with jax.default_device(chosen):
+        bits = _measured_bits()
+        if fn is not None:
+            numbers, rest = eqx.partition(args, eqx.is_inexact_array_like)
+            program = jax.jit(lambda x: eqx.filter(fn(*eqx.combine(x, rest)), eqx.is_array))
+            lowered = program.trace(numbers).lower(
+                lowering_platforms=(platform,) if platform else None
+            )
+            platform = platform or chosen.platform
+            products, stored = _read(lowered.as_text(), platform)
+    ok = min(bits[use] for use in USES) >= full_bits(get_precision())
+    ok &= all(p.multiply in _NAMES.values() for p in products)
+    return ArithmeticReport(ok, describe(chosen), get_precision(), bits, platform, products, stored)
+
+
+def _measured_bits() -> dict[str, int]:
+    """Row k of each sum is 1 + 2⁻ᵏ, which takes k + 1 bits."""
+    small = np.ldexp(1.0, -np.arange(1, _SIZE + 1).clip(max=60)).astype(real_dtype())
+    parts, ones = np.zeros((_SIZE, _SIZE), small.dtype), np.ones((_SIZE, _SIZE), small.dtype)
+    parts[:, 0], parts[:, 1] = 1, small
+
+    def sums(whole: jax.Array, parts: jax.Array, ones: jax.Array) -> dict[str, jax.Array]:
+        return {
+            "multiply": planes.real_product(whole[..., None], ones),
+            "accumulate": planes.real_product(parts[..., None], ones),
+            "store": parts[:, :1] + parts[:, 1:2],
+            "default": jnp.matmul(whole, ones),
+        }
+
+    found = jax.jit(sums)(np.diag(1 + small), parts, ones)
+    kept = {use: np.asarray(found[use], float)[:, 0] - 1 == small for use in (*USES, "default")}
+    return {use: 1 + int(np.logical_and.accumulate(x).sum()) for use, x in kept.items()}
+
+
+def _read(text: str, platform: str) -> tuple[list[Products], list[str]]:
+    kinds: collections.Counter[tuple[str, str]] = collections.Counter()
+    stored: set[str] = set()
+    for line in text.splitlines():
+        types = [_NAMES.get(name, name) for name in _TYPE.findall(line)]
+        if _PRODUCT.search(line) and types:
+            kinds[_multiplied_in(line, types[0], platform), types[-1]] += 1
+        elif "stablehlo.while" in line or "@main" in line:
+            stored.update(types)
+    return [Products(*kind, count) for kind, count in sorted(kinds.items())], sorted(stored)
+
+
+def _multiplied_in(line: str, operand: str, platform: str) -> str:
+    if algorithm := re.search(r"lhs_precision_type = (\w+)", line):
+        return _NAMES.get(algorithm[1], algorithm[1].upper())
+    if operand != "float32" or platform == "cpu" or line.count("HIGHEST") == 2:
+        return operand
+    return f"{'bfloat16' if platform == 'tpu' else 'TF32'} at the device's choice"
