@@ -15,6 +15,9 @@ from jax import Array, lax
 
 from .._arrays import Numbers
 
+# The head has few bits, so that its multiples are exact.
+_PI_HEAD, _PI_TAIL = 3.140625, 9.67653589793238462643e-4
+
 
 def horner(coefficients: Sequence[Numbers], x: Numbers) -> Numbers:
     """The polynomial with these coefficients, lowest power first."""
@@ -105,13 +108,17 @@ def cos_and_sinc(square: Array, radius: float) -> tuple[Array, Array]:
     return series(0), series(1)
 
 
+def within_a_turn(x: Array) -> Array:
+    """The angle less its whole turns."""
+    halves = 2 * jnp.floor(x * (0.5 / math.pi) + 0.5)
+    return x - halves * _PI_HEAD - halves * _PI_TAIL
+
+
 @jax.custom_jvp
 def cos_and_sin(x: Array) -> tuple[Array, Array]:
     """cos x and sin x, with an absolute error of a rounding of max(1, |x|)."""
-    head = 3.140625  # few bits, so that its multiples are exact
-    tail = 9.67653589793238462643e-4
     turns = jnp.floor(x * (1 / math.pi) + 0.5)
-    rest = jnp.clip(x - turns * head - turns * tail, -1.6, 1.6)
+    rest = jnp.clip(x - turns * _PI_HEAD - turns * _PI_TAIL, -1.6, 1.6)
     sign = 1 - 2 * (turns - 2 * jnp.floor(turns * 0.5))
     cosine, sinc = cos_and_sinc(rest * rest, 1.6)
     return sign * cosine, sign * rest * sinc

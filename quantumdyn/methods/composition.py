@@ -65,7 +65,7 @@ class Composition(Method):
         for drive, fit in zip(generator.varying, outlines, strict=True):
             # A jump between the steps' own samples could leave both runs alike, and wrong.
             if drive.signal and drive.signal._is_opaque:
-                unseen += length * drive.bound * fit.misfit
+                unseen += drive.bound * generator.beyond_noise(interval, fit.misfit, fit.swing)
         rate, rounding = generator.rate_and_rounding(interval, [fit[2:] for fit in outlines])
         rounding, residual = self._overheads(generator, interval, goal, state, rounding)
 

@@ -160,6 +160,20 @@ class Generator(eqx.Module):
                 found |= lowest * drive.bound * self.span < -0.01 * tol
         return found
 
+    def _clock(self, interval: Interval) -> Array:
+        """The size of the times that the signals round."""
+        return jnp.abs(interval.t) + jnp.abs(interval.h) + self.clock_offset
+
+    def beyond_noise(self, interval: Interval, misfit: Array, swing: Array) -> Array:
+        """A signal's misfit times the step, less what the rounding of time puts into its samples.
+
+        No shorter step would cure that part, and `rate_and_rounding` counts it.
+        """
+        missed = jnp.abs(interval.h) * misfit
+        if not self.rounds_time:
+            return missed
+        return jnp.maximum(missed - 3 * roundoff() * self._clock(interval) * swing, 0)
+
     def rate_and_rounding(
         self, interval: Interval, outlines: list[tuple[Array, Array]]
     ) -> tuple[Array, Array]:
@@ -167,12 +181,12 @@ class Generator(eqx.Module):
 
         `outlines` has each varying signal's mean over the step, and how far it strays from that.
         """
-        t, _, h = lax.stop_gradient(interval)
+        t, _, h = interval = lax.stop_gradient(interval)
         rate, variation = self.steady_rate(t), jnp.zeros_like(t)
         for drive, (mean, swing) in zip(self.varying, lax.stop_gradient(outlines), strict=True):
             rate += drive.bound * (jnp.abs(mean) + swing)
             variation += drive.bound * 2 * swing
         roundings = 2 + 3 * jnp.abs(h) * (rate + jnp.abs(self.shift))
         if self.rounds_time:
-            roundings += 2 * (jnp.abs(t) + jnp.abs(h) + self.clock_offset) * variation
+            roundings += 2 * self._clock(interval) * variation
         return rate, computed_once(roundoff() * roundings)

@@ -147,10 +147,11 @@ class Magnus(Method):
             # The difference shows nothing of how well a drive of zero amplitude is integrated.
             turn = rate + 1 / generator.time_scale(t)
             limit = jnp.minimum(limit, rough_power(goal.tol / _SLOPE_ERROR, 1 / 8) / turn)
-        for drive, values in zip(generator.varying, samples, strict=True):
+        for drive, values, (_, swing) in zip(generator.varying, samples, outlines, strict=True):
             # At a kink the halves are hardly better than the whole, and may agree with it by luck.
             if drive.signal and drive.signal._is_opaque:
-                error += _CUSP * jnp.abs(h) * drive.bound * chebyshev.roughness(values, nodes)
+                roughness = chebyshev.roughness(values, nodes)
+                error += _CUSP * drive.bound * generator.beyond_noise(interval, roughness, swing)
         return Assessment(plan, error, rounding, jnp.abs(h) <= limit, 0.9 * limit)
 
     def _working_numbers(self, generator: Generator) -> int:

@@ -18,11 +18,13 @@ from jax import Array, lax
 from numpy.polynomial import legendre
 
 from .._precision import get_precision
+from ..devices.resources import require_memory
 from ..linalg import planes
 from ..linalg.bessel import LARGEST_ARGUMENT, bessel
-from ..linalg.elementary import cos_and_sin
+from ..linalg.elementary import computed_once, cos_and_sin
+from ..linalg.split import Split
 from ..linalg.tables import row, with_row
-from .base import Assessment, Goal, affordable_states, select
+from .base import Assessment, Goal, select
 from .chebyshev import Chebyshev, Polynomial
 from .generator import Generator, Interval
 from .series import Expansion
@@ -30,14 +32,14 @@ from .series import Expansion
 _SINGLE_ROUNDOFF = 2.0**-24
 _TAIL = 2e-8
 # The ‖h H‖ of a step. A shorter one would take as many actions in double as `Chebyshev` does.
-_SHORTEST, _LONGEST = 20.0, 200.0
+_SHORTEST, _LONGEST = 40.0, 200.0
 # Enough terms and quadrature nodes for the longest.
 _ORDERS, _NODES, _BLOCK = 256, 160, 32
 # The refined error is about this times ‖h H‖².
 _NOISE = 8e-15
-_FEWEST_COEFFICIENTS, _MOST_COEFFICIENTS = 32, 48
-# The coefficients that u needs beyond one for each two radians of its fastest part.
-_MARGIN = 18
+# u has this many coefficients. It needs one for each two radians of its fastest part, and a margin.
+_COEFFICIENTS, _MARGIN = 48, 18
+_STATES_HELD = 160
 # Coefficients that matter to the residual, and those that are surely more than rounding.
 _KEPT, _SIGNIFICANT = 3e-7, 1e-5
 # A state's energies are taken to lie within this many standard deviations of their mean.
@@ -64,18 +66,15 @@ def _largest_norm(y: Array) -> Array:
 
 
 @functools.cache
-def _rule(count: int) -> tuple[np.ndarray, np.ndarray]:
+def _rule() -> tuple[np.ndarray, np.ndarray]:
     """Gauss's nodes on [0, 1] and then 1, and each node's weight in each Legendre moment."""
     x, w = legendre.leggauss(_NODES)
-    return np.append((x + 1) / 2, 1), legendre.legvander(x, count - 1) * w[:, None] / 2
+    return np.append((x + 1) / 2, 1), legendre.legvander(x, _COEFFICIENTS - 1) * w[:, None] / 2
 
 
-def _weights(series: Polynomial, centre: Array, count: int) -> tuple[Array, Array, Array]:
-    """For each term of the series, the Legendre moments of its weight in u, and its weight at 1.
-
-    The moments come as real and imaginary `(orders, count, lanes)`.
-    """
-    nodes, to_moments = _rule(count)
+def _weights(series: Polynomial, centre: Array) -> tuple[Split, Array]:
+    """For each term, the Legendre moments of its weight in u; and that in y(1)."""
+    nodes, to_moments = _rule()
     k = np.arange(_ORDERS, dtype=np.int32)[:, None, None]
     weights = bessel(nodes[:, None] * series.size[None])[:_ORDERS] * np.where(k, 2.0, 1.0)
     weights = jnp.where(k < series.terms[None, None], weights, 0)
@@ -83,44 +82,51 @@ def _weights(series: Polynomial, centre: Array, count: int) -> tuple[Array, Arra
         jnp.einsum("kql,qj->kjl", weights[:, :-1] * part[None], to_moments, precision="highest")
         for part in cos_and_sin(nodes[:-1, None] * centre[None])
     )
-    return re, im, weights[:, -1:]
+    return Split(re, im), weights[:, -1:]
+
+
+def _joined(parts: Array, j: Array) -> Array:
+    """Row j of a mixture whose weights' real parts came first, and their imaginary parts second."""
+    return computed_once(row(parts, j) + planes.times_i(row(parts, j + len(parts) // 2)))
 
 
 def _residuals(
     expansion: Expansion, centre: Array, coefficients: Array, used: Array, y: Array
-) -> tuple[Array, Array, Array]:
-    """The coefficients of (A + ie)u - u' in their place, and the values u(0) and u(1)."""
+) -> tuple[Array, Array]:
+    """The coefficients of (A + ie)u - u' followed by y - u(0), in single precision; and u(1)."""
 
     def lower(i: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         # The sums of the higher coefficients of the other parity, and of the same.
         table, other, same = carry
         j = used.max() - 1 - i
-        c = select(j < used, row(table, j).astype(y.dtype), jnp.zeros_like(y))
+        c = computed_once(planes.scale((j < used).astype(y.dtype), _joined(coefficients, j)))
         slope = (4 * j + 2).astype(y.dtype) * other
         residual = _act(expansion, c) + planes.scale(centre, planes.times_i(c)) - slope
-        return with_row(table, j, residual.astype(table.dtype)), same + c, other
+        return with_row(table, j, _lowered(residual)), same + c, other
 
     zero = jnp.zeros_like(y)
-    table, even, odd = lax.fori_loop(np.int32(0), used.max(), lower, (coefficients, zero, zero))
-    return table, even - odd, even + odd
+    start = (jnp.zeros((_COEFFICIENTS + 1, *y.shape), np.float32), zero, zero)
+    table, even, odd = lax.fori_loop(np.int32(0), used.max(), lower, start)
+    return table.at[-1].set(_lowered(y - (even - odd))), even + odd
 
 
-def _carried(series: Polynomial, weights: Array, sources: Array) -> tuple[Array, Array]:
+def _carried(series: Polynomial, weights: Split, sources: Array) -> tuple[Array, Array]:
     """Σ_k (-i)ᵏ T_k Σ_j `weights[k, j]` `sources[j]`, and the summed norms of its partial sums."""
     after, pairs = series.recurrence(), (series.terms.max() + 1) // 2
     blocks = -(-2 * pairs // _BLOCK)
-    weights = weights.reshape(-1, _BLOCK, *weights.shape[1:]).swapaxes(1, 2)
+    by_block = [part.reshape(-1, _BLOCK, *part.shape[1:]) for part in weights.parts]
+    both = jnp.concatenate(by_block, 1).swapaxes(1, 2)
 
     def lower_block(i: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         block = blocks - 1 - i
-        terms = planes.mixtures(row(weights, block), sources)
+        terms = planes.mixtures(row(both, block), sources)
         count = jnp.minimum(pairs - block * (_BLOCK // 2), _BLOCK // 2)
 
         def lower_pair(n: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
             (even, odd, sizes), k = carry, 2 * (count - 1 - n)
-            odd = after(odd + row(terms, k + 1), even, 2)
+            odd = after(odd + _joined(terms, k + 1), even, 2)
             factor = jnp.where(block + k > 0, 2, 1).astype(even.dtype)
-            even = after(even + row(terms, k), odd, factor)
+            even = after(even + _joined(terms, k), odd, factor)
             return even, odd, sizes + 2 * _largest_norm(even)
 
         return lax.fori_loop(np.int32(0), count, lower_pair, carry)
@@ -129,32 +135,32 @@ def _carried(series: Polynomial, weights: Array, sources: Array) -> tuple[Array,
     return lax.fori_loop(np.int32(0), blocks, lower_block, (zero, zero, 0 * series.size))[::2]
 
 
-def _refined(series: Polynomial, centre: Array, blur: Array, count: int, y: Array) -> Refined:
+def _refined(series: Polynomial, centre: Array, blur: Array, y: Array) -> Refined:
     """The step from `y`, whose columns have norm one. `blur` is a single action's error."""
     coarse = Polynomial(_lowered(series.expansion), _lowered(series.size), series.terms)
-    re, im, at_end = _weights(series, centre, count)
-    j = np.arange(count, dtype=np.int32)[:, None]
+    moments, at_end = _weights(series, centre)
+    j = np.arange(_COEFFICIENTS, dtype=np.int32)[:, None]
 
-    both = _lowered(jnp.concatenate([re * (2 * j + 1)[None], im * (2 * j + 1)[None]], 1))
-    parts = coarse.mixed(both, _lowered(y), _BLOCK)
-    coefficients = parts[:count] + planes.times_i(parts[count:])
-    sizes = lax.map(_largest_norm, coefficients)
+    projections = jnp.concatenate([part * (2 * j + 1)[None] for part in moments.parts], 1)
+    coefficients = coarse.mixed(_lowered(projections), _lowered(y), _BLOCK)
+    sizes = lax.map(lambda i: _largest_norm(_joined(coefficients, i)), j[:, 0])
     used, significant = (jnp.where(sizes > x, j + 1, 0).max(0) for x in (_KEPT, _SIGNIFICANT))
-    residuals, start, end = _residuals(series.expansion, centre, coefficients, used, y)
+    sources, end = _residuals(series.expansion, centre, coefficients, used, y)
 
     # What arises at s is carried for 1 - s, which mirrors the Legendre polynomials.
-    cosine, sine = cos_and_sin(centre)
-    mirror = jnp.where(j < used[None], 1 - 2 * (j % 2), 0)[None]
-    turned = (mirror * (cosine * re + sine * im), mirror * (cosine * im - sine * re), at_end)
-    weights, missed = jnp.concatenate(turned, 1), _lowered(y - start)[None]
-    sources = jnp.concatenate([residuals, planes.times_i(residuals), missed])
+    back = Split(*cos_and_sin(-centre))
+    carried = back.bilinear(moments, planes.scale).map(lambda part: part * (1 - 2 * (j % 2))[None])
+    weights = Split(
+        *(
+            jnp.concatenate(pair, 1)
+            for pair in zip(carried.parts, (at_end, 0 * at_end), strict=True)
+        )
+    )
     correction, partial_sums = _carried(coarse, _lowered(weights), sources)
 
-    sizes = lax.map(_largest_norm, residuals)
-    sizes = jnp.concatenate([sizes, sizes, _largest_norm(missed[0])[None]])
-    mixing = jnp.sqrt(jnp.square(weights * sizes[None]).sum(1)).sum(0)
+    mixing = jnp.linalg.norm(weights.abs() * lax.map(_largest_norm, sources)[None], axis=1).sum(0)
     error = blur * partial_sums + 3 * _SINGLE_ROUNDOFF * mixing
-    after = planes.scale(cosine, end) - planes.scale(sine, planes.times_i(end)) + correction
+    after = planes.collapse(back.map(lambda part: planes.scale(part, end))) + correction
     return Refined(after, error, jnp.stack([2 * series.terms, used]), significant)
 
 
@@ -178,7 +184,7 @@ class MixedPrecision(Chebyshev):
     Each step is taken in single precision, its residual is found in double, and the correction is
     found in single again. A step that would miss `tol` that way is taken in double. It pays only
     where single precision is several times faster. `result.stats` counts the `"single_actions"`
-    and the `"double_actions"` of the accepted steps. It holds about 150 states.
+    and the `"double_actions"` of the accepted steps. It holds about 160 states.
     """
 
     _counted = ("single_actions", "double_actions")
@@ -190,10 +196,8 @@ class MixedPrecision(Chebyshev):
                 "`method` MixedPrecision keeps the state and its residuals in double precision. "
                 "Use `qd.set_precision('double')`"
             )
-
-    def _coefficients(self, generator: Generator) -> int:
-        affordable = affordable_states(generator) // 4
-        return min(max(affordable, _FEWEST_COEFFICIENTS), _MOST_COEFFICIENTS)
+        what = f"the {_STATES_HELD} states that MixedPrecision holds. Leave `method` out"
+        require_memory({what: self._working_numbers(generator)})
 
     def _longest_step(self, generator: Generator, t: Array, left: Array, goal: Goal) -> Array:
         rate = generator.steady_rate(t)
@@ -203,7 +207,7 @@ class MixedPrecision(Chebyshev):
     def _attempt(
         self, generator: Generator, interval: Interval, goal: Goal, state: Any
     ) -> Assessment:
-        exact, count = self._assess(generator, interval, goal), self._coefficients(generator)
+        exact = self._assess(generator, interval, goal)
         size, length = exact.plan.size, jnp.abs(interval.h)
         allowed = goal.per_time * length - exact.rounding
         y, norms = planes.unit_columns(state)
@@ -212,11 +216,11 @@ class MixedPrecision(Chebyshev):
 
         noise = _NOISE * _SHORTEST * size * jnp.square(blur / (3 * _SINGLE_ROUNDOFF))
         hopeful = (noise < allowed) & (size > 0) & (size <= 1.01 * _LONGEST)
-        widest = 2 * (count - _MARGIN)
+        widest = 2 * (_COEFFICIENTS - _MARGIN)
         tried, idle = hopeful & (width <= 1.05 * widest), jnp.zeros(size.shape, np.int32)
         refined = lax.cond(
             tried.any(),
-            lambda: _refined(series.where(tried), centre, blur, count, y),
+            lambda: _refined(series.where(tried), centre, blur, y),
             lambda: Refined(y, 0 * size, jnp.stack([idle, idle]), idle),
         )
         passed = tried & (refined.error <= allowed)
@@ -227,7 +231,7 @@ class MixedPrecision(Chebyshev):
         actions = jnp.where(tried[None], refined.actions, 0) + (size > 0)[None]
         actions += jnp.stack([idle, jnp.where(fallen & (size > 0), in_double.terms, 0)])
 
-        room = (count - _MARGIN + 4) / jnp.maximum(refined.significant - _MARGIN + 8, 1)
+        room = (_COEFFICIENTS - _MARGIN + 4) / jnp.maximum(refined.significant - _MARGIN + 8, 1)
         growth = jnp.minimum(jnp.clip(0.8 * allowed / refined.error, 0.8, 4), room)
         stretch = jnp.minimum(jnp.where(tried, jnp.where(passed, growth, 0.6), 1), widest / width)
         limit = jnp.where(hopeful, length * jnp.maximum(stretch, _SHORTEST / size), np.inf)
@@ -249,4 +253,4 @@ class MixedPrecision(Chebyshev):
         return jnp.zeros((len(self._counted), state.shape[-1]), np.int32)
 
     def _working_numbers(self, generator: Generator) -> int:
-        return (20 + 3 * self._coefficients(generator)) * generator.numbers + 4096 * _NODES
+        return _STATES_HELD * generator.numbers + 4096 * _NODES

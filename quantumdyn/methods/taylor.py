@@ -129,9 +129,10 @@ class Taylor(Method):
         aim = reach(rate, goal)
         # `size` grows locally as the power slope/size of the step.
         limit = jnp.where(size > 0, length * rough_power(aim / size, size / slope), np.inf)
+        missed = (d.bound * generator.beyond_noise(interval, f.misfit, f.swing) for f, d in fits)
         assessment = Assessment(
             plan=Plan(capped(series), size, pulled, transposed),
-            error=length * sum((fit.misfit * d.bound for fit, d in fits), jnp.zeros_like(t)),
+            error=sum(missed, jnp.zeros_like(t)),
             rounding=rounding + 0.4 * roundoff() * jnp.exp(jnp.minimum(size, 2 * aim)),
             trusted=enough & (size <= _LENIENCE * aim),
             limit=jnp.where(enough, limit, jnp.minimum(limit, 0.7 * length)),

@@ -8,8 +8,8 @@ import numpy as np
 from jax import Array, lax
 
 from .._arrays import Numbers, as_numbers, is_traced
-from .._precision import roundoff
-from ..linalg.elementary import cos_and_sin, decay, phase_factor
+from .._precision import is_double, roundoff
+from ..linalg.elementary import cos_and_sin, decay, phase_factor, within_a_turn
 from .base import Edges, Signal, Table, product
 from .checks import positive, real_scalar, require_resolved
 
@@ -107,7 +107,10 @@ class Tone(Signal):
         self.phase = real_scalar(phase, "phase")
 
     def _angle(self, t: Array, dt: Array) -> Array:
-        return self.omega * (t + dt) + self.phase
+        if is_double():
+            return self.omega * (t + dt) + self.phase
+        # Added to a large angle, `dt` would round, and no polynomial fits that noise.
+        return within_a_turn(self.omega * t + self.phase) + self.omega * dt
 
     def _time_scale(self, t: Array, span: Array) -> Numbers:
         return 1 / jnp.abs(self.omega)
@@ -148,7 +151,8 @@ class Chirp(Tone):
         self.rate = real_scalar(rate, "rate")
 
     def _at(self, t: Array, dt: Array) -> Array:
-        angle = self._angle(t, dt) + 0.5 * (self.rate * (t + dt)) * (t + dt)
+        swept = within_a_turn(0.5 * (self.rate * t) * t) + (self.rate * dt) * (t + 0.5 * dt)
+        angle = self._angle(t, dt) + swept
         return product(self.amplitude, cos_and_sin(angle)[0])
 
     def _time_scale(self, t: Array, span: Array) -> Numbers:

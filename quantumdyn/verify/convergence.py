@@ -32,7 +32,7 @@ _FINER_IF_SMALLER = {"dt", "step", "tol", "spacing", "dx"}
 _FINER_IF_LARGER = {"levels", "points"}
 # An error that falls more slowly than this power of the setting has stopped falling.
 _SLOWEST_ORDER = 0.25
-_STEEPEST_ORDER = 200.0
+_HIGHEST_FIXED_ORDER, _STEEPEST_ORDER = 14.0, 200.0
 
 
 @dataclass(frozen=True, repr=False)
@@ -70,7 +70,10 @@ class ConvergenceStudy(Verdict):
         if not self._settles:
             return f"The answer does not settle in `{self.name}`: it is off by {self.error:.1e}."
         text = f"The answer converges in `{self.name}`"
-        text += "" if self.order is None else f" with order {self.order:.3g}"
+        if np.any(self.orders > _HIGHEST_FIXED_ORDER):
+            text += " faster than a fixed order would"
+        elif self.order is not None:
+            text += f" with order {self.order:.3g}"
         text += "" if self.floor is None else f", down to a floor of {self.floor:.1e}"
         text += f". The finest run is within about {self.error:.1e}"
         if self.tol is None:
@@ -133,7 +136,9 @@ def convergence_study(
     status = Status(max((np.max(x.status) for x in outcomes(values[-1])), default=0))
     notes = [f"At the finest setting the solver reports: {status.message}."] if status else []
     notes += [f"{', '.join(sorted(skipped))} changed shape, and went uncompared."] * bool(skipped)
-    notes += _remarks(name, falling, floor, settles)
+    if settles and floor is not None:
+        other = "" if name == "tol" else ", or by the solver's `tol` if its steps adapt"
+        notes.append(f"The floor is set by rounding{other}.")
     within = np.logical_and.accumulate(bounds[::-1] <= (tol or 0))[::-1]
     padding = [np.nan] * (len(settings) - len(errors))
     return ConvergenceStudy(
@@ -298,13 +303,3 @@ def _bounds(
     else:
         finest = max(finest, floor)
     return np.append(np.cumsum(changes[::-1])[::-1], 0) + finest
-
-
-def _remarks(name: str, orders: np.ndarray, floor: float | None, settles: bool) -> list[str]:
-    remarks = []
-    if settles and len(orders) > 1 and orders[-1] > 1.3 * orders[-2] and orders[-1] > 7:
-        remarks.append("The order grows, so the error falls faster than any power.")
-    if settles and floor is not None:
-        other = "" if name == "tol" else ", or by the solver's `tol` if its steps adapt"
-        remarks.append(f"The floor is set by rounding{other}.")
-    return remarks
