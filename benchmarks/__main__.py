@@ -12,6 +12,7 @@ from .jumps import jump_trajectories
 from .large import chain_saves, chain_scaling, quench_memory, split_step
 from .measure import machine
 from .memory import eleven_spins
+from .precision import mixed_precision
 from .roofline import roofline
 from .scaling import gradient_scaling, smooth_gradients, sweep_scaling
 from .workloads import WORKLOADS
@@ -26,6 +27,7 @@ BENCHMARKS = {name: partial(compare, name) for name in WORKLOADS} | {
     "chain-scaling": chain_scaling,
     "chain-saves": chain_saves,
     "split-step": split_step,
+    "mixed-precision": mixed_precision,
     "control": time_to_solution,
     "roofline": roofline,
 }

@@ -1,5 +1,7 @@
 """Every solver lowers for CUDA, with no product left to default to TF32. No GPU is needed."""
 
+import re
+
 import jax
 import numpy as np
 import pytest
@@ -17,9 +19,9 @@ SOLVERS = {
 def assert_exports(value):
     batched = jax.jit(jax.vmap(jax.value_and_grad(value)))
     text = jax.export.export(batched, platforms=["cuda"])(np.ones(4, np.float32)).mlir_module()
-    products = [line for line in text.splitlines() if "stablehlo.dot_general" in line]
-    assert products and all("HIGHEST" in line for line in products)
-    assert "f64" not in text
+    products = [line for line in text.splitlines() if re.search(r"hlo.(dot|convolution)", line)]
+    assert products and all(line.count("HIGHEST") == 2 for line in products)
+    assert not re.search(r"[<x](b?f16|f64)>", text)
 
 
 @pytest.mark.parametrize("solver", SOLVERS)
@@ -51,6 +53,10 @@ def packet(x):
     return qd.sesolve(H, qd.grid.gaussian(LINE, momentum=x), [0, 1]).final
 
 
+def trap(x):
+    return x * qd.grid.hamiltonian(LINE, np.square)
+
+
 def chain(H, method=None):
     return qd.sesolve(H, qd.basis(2**11, 0), np.linspace(0, 1, 9), method=method).states
 
@@ -60,12 +66,33 @@ LARGE_SOLVERS = {
     "Chebyshev": lambda x: chain(x * SPINS),
     "Lanczos": lambda x: chain(x * SPINS, qd.methods.Lanczos()),
     "eigenstates": lambda x: qd.eigenstates(x * SPINS, 1).states,
+    "eigenstates of a matrix": lambda x: qd.eigenstates(x * qd.position(12), 2).states,
+    "relax": lambda x: qd.grid.relax(trap(x), qd.grid.gaussian(LINE)).state,
 }
 
 
 @pytest.mark.parametrize("solver", LARGE_SOLVERS)
 def test_large_systems_export(solver, single):
     assert_exports(lambda x: LARGE_SOLVERS[solver](x).real.sum())
+
+
+@pytest.mark.parametrize("name", sorted(set(qd.methods.__all__) - {"Method"}))
+def test_every_method_multiplies_in_full_precision(name):
+    def solve(x):
+        H = (
+            trap(x)
+            if name.startswith("Split")
+            else x * random_hermitian(np.random.default_rng(0), 12)
+        )
+        H = qd.asoperator(H, hermitian=True)
+        return qd.sesolve(H, qd.basis(H.shape[0], 0), [0, 1], method=getattr(qd.methods, name)())
+
+    # The rules for derivatives are the same for all of them.
+    with qd.precision("double" if name == "MixedPrecision" else "single"):
+        report = qd.verify.arithmetic_report(jax.vmap(solve), np.ones(2), platform="cuda")
+    types = ["float32", "float64"] if name == "MixedPrecision" else ["float32"]
+    assert report.ok and report.stored == types
+    assert all(p.multiply == p.accumulate in types for p in report.products)
 
 
 KEY, JUMPS = jax.random.key(0), [qd.destroy(12)]
@@ -76,6 +103,17 @@ OPEN_SOLVERS = {
     ).expect["H"],
     "smesolve": lambda H, ket: qd.smesolve(H, ket, [0, 1], measured=JUMPS, key=KEY, ntraj=2).final,
     "steadystate": lambda H, ket: qd.steadystate(H, JUMPS, direct=False).state,
+    "direct steadystate": lambda H, ket: qd.steadystate(H, JUMPS, direct=True).state,
+    "channel": lambda H, ket: qd.propagator(H, [0, 1], JUMPS).final,
+    "correlation": lambda H, ket: qd.correlation(H, ket, [0, 1], JUMPS, H, H).values,
+    "filter_record": lambda H, ket: (
+        qd.filter_record(H, ket, [0, 1], measured=JUMPS, record=np.ones((1, 1))).final
+    ),
+    "measures": lambda H, ket: (
+        qd.fidelity(rho := (H @ H).to_dense(), rho.T)
+        + qd.entropy(qd.ptrace(rho, [0], (3, 4)))
+        + qd.wigner(rho, [0.0, 1.0], [0.0, 1.0])
+    ),
     "spectrum": lambda H, ket: qd.spectrum(H, [0.0], JUMPS, *JUMPS).values,
     "floquet": lambda H, ket: qd.floquet(H, 1.0).quasienergies,
 }

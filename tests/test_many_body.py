@@ -1,4 +1,5 @@
 import functools
+import re
 import tracemalloc
 
 import jax
@@ -79,6 +80,18 @@ def test_random_sums_of_products_act_as_their_matrices(seed):
     result = qd.sesolve(H, ket, [0, 1])
     exact = expm_multiply(-1j * (theirs + theirs.conj().T) / 20, ket)
     assert np.linalg.norm(result.final - exact) <= result.error <= 1e-8
+
+
+def test_no_blocks_are_factorised_as_a_batch():
+    # On a CPU, such batches can deadlock when they run side by side.
+    x = [qd.embed(qd.sigmax(), i, [2] * 11) for i in range(11)]
+
+    def solve(g):
+        H = g * sum(x) + g * x[0] @ x[5] + g * x[1] @ x[9]
+        return qd.sesolve(H, qd.basis(2**11, 0), [0, 1]).final
+
+    text = jax.jit(jax.vmap(solve)).lower(np.ones(3)).as_text()
+    assert set(re.findall(r'num_batch_dims = "(\d+)"', text)) == {"0"}
 
 
 def test_the_memory_saving_form_of_an_action_is_the_same(monkeypatch):

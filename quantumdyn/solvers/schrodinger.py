@@ -26,9 +26,6 @@ from .primitive import solve
 from .problem import Amplitude, Observable, replace
 from .result import Result, new_result
 
-# Up to this, the host's own rounding of a phase is below one of single precision.
-_MOST_HOST_RADIANS = 1e8
-
 
 def sesolve(
     H: Any,
@@ -93,14 +90,16 @@ class CommonPhase(NamedTuple):
 
     energy: Numbers
     factors: Numbers
+    rounding: Numbers  # that of the factors
 
 
 def _common_phase(offset: float, times: Numbers) -> CommonPhase | None:
     if is_double():
         return None
-    if is_traced(times) or not abs(offset) * (times.max() - times.min()) < _MOST_HOST_RADIANS:
-        return CommonPhase(np.float64(offset), np.ones(len(times), complex))
-    return CommonPhase(np.float64(0), np.exp(-1j * offset * (times - times[0])))
+    if is_traced(times) or not np.isfinite(times).all():
+        return CommonPhase(np.float64(offset), np.ones(len(times), complex), np.float64(0))
+    angles = offset * (times[0] - times)
+    return CommonPhase(np.float64(0), np.exp(1j * angles), 2.0**-51 * np.abs(angles).max())
 
 
 @compiled
@@ -124,7 +123,10 @@ def _solve(
         for name, observable in zip(observables.names, observables.operators, strict=True)
         for _, a in observable._terms
     ]
-    values, report = solve(prepare(equation, initial, measured, options, watch))
+    problem = prepare(equation, initial, measured, options, watch)
+    if common is not None:
+        problem = replace(problem, input_error=problem.input_error + common.rounding)
+    values, report = solve(problem)
 
     times = options.times
     phases = phase_factor(equation.shift * (times[0] - times))

@@ -1,6 +1,5 @@
 """Refine one setting of a calculation, and watch its answer settle."""
 
-import itertools
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -13,18 +12,10 @@ from scipy.optimize import brentq
 from .._arrays import as_numbers
 from .._precision import roundoff
 from ..errors import AccuracyWarning, Status
-from ..solvers.result import Result
+from .distances import Distances
 from .outputs import (
-    gaps,
-    joined,
-    largest_finite,
-    named_outputs,
     on_host,
     outcomes,
-    ratio,
-    save_times,
-    saved_states,
-    state_distances,
 )
 from .report import Table, Verdict, positive_number, require_values
 
@@ -120,9 +111,8 @@ def convergence_study(
         warnings.simplefilter("ignore", AccuracyWarning)
         values = [on_host(fn(**{name: setting})) for setting in settings.tolist()]
 
-    skipped: set[str] = set()
-    pairs = itertools.pairwise(values) if reference is None else ((x, reference) for x in values)
-    errors = np.array([_distance(*pair, skipped) for pair in pairs])
+    distance, finer = Distances(), values[1:] if reference is None else [reference] * len(values)
+    errors = np.array([distance(*pair) for pair in [*zip(values, finer, strict=False)][::-1]])[::-1]
     spacings = settings if settings[0] > settings[-1] else 1 / settings
     orders = _orders(np.maximum(errors, roundoff()), spacings, reference is None)
     last = _last_falling(errors, orders)
@@ -135,7 +125,7 @@ def convergence_study(
 
     status = Status(max((np.max(x.status) for x in outcomes(values[-1])), default=0))
     notes = [f"At the finest setting the solver reports: {status.message}."] if status else []
-    notes += [f"{', '.join(sorted(skipped))} changed shape, and went uncompared."] * bool(skipped)
+    notes += [f"`{key}` changed shape, and went uncompared." for key in sorted(distance.skipped)]
     if settles and floor is not None:
         other = "" if name == "tol" else ", or by the solver's `tol` if its steps adapt"
         notes.append(f"The floor is set by rounding{other}.")
@@ -181,84 +171,6 @@ def _as_axis(axis: Any, fewest: int) -> tuple[str, np.ndarray]:
             f"`axis[{name!r}]` must go from coarse to fine, each value once, got {given}"
         )
     return name, np.asarray(given) if np.asarray(given).dtype.kind in "iu" else values
-
-
-def _distance(values: Any, finer: Any, skipped: set[str]) -> float:
-    """The largest relative difference among the outputs that can be compared."""
-    if (
-        not outcomes(finer)
-        and isinstance(finer, list | tuple)
-        and not isinstance(values, list | tuple)
-    ):
-        finer = np.asarray(finer)
-    if isinstance(values, Result) and not isinstance(finer, Result):
-        return _from_states(values, as_numbers(finer, "reference"))
-    ours, theirs, found = named_outputs(values), named_outputs(finer), []
-    if ours.keys() != theirs.keys():
-        raise ValueError(f"the outputs to compare must match, got {list(ours)} and {list(theirs)}")
-    for name, a in ours.items():
-        b, arrays = theirs[name], {}
-        if not isinstance(a, Result):
-            arrays = {name: (a, b)}
-        elif not isinstance(b, Result):
-            found.append(_from_states(a, b))
-        elif (states := _common_states(a, b)) is not None:
-            found.append(state_distances(*states, b).max())
-        else:
-            skipped.add(f"`{joined(name, 'states')}`")
-            # Together, so that one that vanishes by symmetry is not measured against itself.
-            keys = [key for key in a.expect if key in b.expect]
-            both = [[np.ravel(x.expect[key]) for key in keys] for x in (a, b)]
-            arrays = {name: tuple(map(np.concatenate, both))} if keys else {}
-        for key, (x, y) in arrays.items():
-            if np.shape(x) == np.shape(y):
-                found.append(float(ratio(gaps(x, y).max(initial=0), largest_finite(y))))
-                found += [] if np.isfinite(x).any() else [np.nan]
-            else:
-                skipped.add(f"`{key}`")
-    if not found:
-        raise ValueError(
-            "`fn` returns nothing that keeps its shape from one setting to the next. Add "
-            "`observables`, or return the numbers that matter"
-        )
-    return float(np.max(found))
-
-
-def _from_states(result: Result, exact: np.ndarray) -> float:
-    _, states = saved_states(result)
-    if exact.shape == result.final.shape:
-        states = states[:, -1:]
-    elif result.states is None or exact.shape != result.states.shape:
-        raise ValueError(
-            f"`reference` must have the shape of the final state, {result.final.shape}, or of all "
-            f"the states, got {exact.shape}"
-        )
-    return float(state_distances(states, exact.reshape(states.shape), result).max())
-
-
-def _common_states(a: Result, b: Result) -> tuple[np.ndarray, np.ndarray] | None:
-    """Both results' states in one space, or None if there is no telling how."""
-    times, others = save_times(a), save_times(b)
-    if times.shape != others.shape or np.abs(times - others).max() > 1e-6 * np.abs(times).max():
-        raise ValueError("the results to compare must have the same `times`")
-    (_, x), (_, y) = saved_states(a), saved_states(b)
-    x, y = (x, y) if x.shape[1] == y.shape[1] else (x[:, -1:], y[:, -1:])
-    if x.shape == y.shape:
-        return x, y
-    on_grid, dense = "momentum_edge" in a.stats, a._kind == "density"
-    if on_grid or not a._dims or len(a._dims) != len(b._dims or ()):
-        return None
-    if a._kind == "channel" or (not dense and x.shape[3] != y.shape[3]):
-        return None
-    whole = np.maximum(a._dims, b._dims or ())
-
-    def padded(states: np.ndarray, dims: Any) -> np.ndarray:
-        shape, goal = (*dims, *(dims if dense else states.shape[3:])), (*whole, *whole)
-        widths = [(0, goal[i] - n if dense or i < len(dims) else 0) for i, n in enumerate(shape)]
-        grown = np.pad(states.reshape(*states.shape[:2], *shape), [(0, 0), (0, 0), *widths])
-        return grown.reshape(*states.shape[:2], whole.prod(), -1)
-
-    return padded(x, a._dims), padded(y, b._dims)
 
 
 def _orders(errors: np.ndarray, spacings: np.ndarray, are_changes: bool) -> np.ndarray:

@@ -5,7 +5,6 @@ import enum
 import html
 import json
 import math
-import textwrap
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -14,7 +13,6 @@ import numpy as np
 from .._arrays import as_numbers, is_traced
 
 FORMAT_VERSION = 1
-_WIDTH = 100
 
 
 class Table(NamedTuple):
@@ -52,14 +50,14 @@ class Report:
         """The conclusion in a sentence, and then tables and remarks."""
         raise NotImplementedError
 
+    def _shown(self) -> list[str | Table]:
+        return [b for b in self._blocks() if not isinstance(b, Table) or b.rows]
+
     def __repr__(self) -> str:
-        blocks = (b for b in self._blocks() if not isinstance(b, Table) or b.rows)
-        return "\n\n".join(
-            b.text() if isinstance(b, Table) else textwrap.fill(b, _WIDTH) for b in blocks
-        )
+        return "\n\n".join(b.text() if isinstance(b, Table) else b for b in self._shown())
 
     def _repr_html_(self) -> str:
-        first, *rest = (b for b in self._blocks() if not isinstance(b, Table) or b.rows)
+        first, *rest = self._shown()
         parts = (b.html() if isinstance(b, Table) else f"<p>{html.escape(b)}</p>" for b in rest)
         return f"<p><b>{html.escape(str(first))}</b></p>{''.join(parts)}"
 

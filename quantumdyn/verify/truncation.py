@@ -103,6 +103,7 @@ def truncation_check(
     totals = populations.sum(-2, keepdims=True)
     # With loss, what matters is the share of the initial norm.
     shares = ratio(populations, np.maximum(totals, totals[..., :1, :, :]))
+    shares = np.where(np.isfinite(totals), shares, np.nan)
     shares = np.moveaxis(shares, -1, -2).reshape(*shares.shape[:-2], -1, *sizes)
 
     cuts = []
