@@ -48,7 +48,7 @@ def _compare(problem):
     runs = {
         "double": partial(_in_precision, "double", partial(solve, method=series, tol=TOL)),
         "mixed": partial(_in_precision, "double", partial(solve, method=mixed, tol=TOL)),
-        "single": partial(_in_precision, "single", partial(solve, method=series, tol=1e-4)),
+        "single": partial(_in_precision, "single", partial(solve, method=series, tol=2e-4)),
     }
     results = [run()[1] for run in runs.values()]
     # In turns, since the machine's speed drifts.

@@ -23,6 +23,7 @@ _FINER_IF_SMALLER = {"dt", "step", "tol", "spacing", "dx"}
 _FINER_IF_LARGER = {"levels", "points"}
 # An error that falls more slowly than this power of the setting has stopped falling.
 _SLOWEST_ORDER = 0.25
+_LARGEST_SETTLED = 0.2
 _HIGHEST_FIXED_ORDER, _STEEPEST_ORDER = 14.0, 200.0
 
 
@@ -117,7 +118,11 @@ def convergence_study(
     orders = _orders(np.maximum(errors, roundoff()), spacings, reference is None)
     last = _last_falling(errors, orders)
     floor = None if last == len(errors) - 1 else float(np.median(errors[last + 1 :]))
-    settles = bool(np.isfinite(errors[-1]) and (floor is None or errors[-1] <= _highest_floor()))
+    if floor is None:
+        # Wild answers can draw closer by chance.
+        settles = bool(errors[-1] < _LARGEST_SETTLED * max(1, errors[0]))
+    else:
+        settles = bool(errors[-1] <= _highest_floor())
     falling = orders[: last + 1][orders[: last + 1] >= _SLOWEST_ORDER]
     # The last fall before a floor is cut short by it.
     falling = falling[:-1] if floor is not None and len(falling) > 1 else falling
