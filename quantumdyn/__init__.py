@@ -2,6 +2,7 @@
 
 from . import control, grid, methods, signals, verify
 from ._precision import get_precision, precision, set_precision
+from ._version import __version__ as __version__
 from .errors import (
     AccuracyWarning,
     BadValueError,
@@ -30,6 +31,7 @@ from .operators.library import (
     sigmaz,
 )
 from .operators.tensor import embed, tensor
+from .parallel.job import Job
 from .parallel.sweep import sweep
 from .parallel.swept import Swept
 from .phase_space import wigner
@@ -46,11 +48,10 @@ from .solvers.schrodinger import sesolve
 from .solvers.steady import steadystate
 from .states import Overlap, basis, coherent, ket2dm, thermal_dm
 
-__version__ = "0.1.0"
-
 __all__ = [
     "AccuracyWarning",
     "BadValueError",
+    "Job",
     "Operator",
     "Overlap",
     "QuantumDynError",

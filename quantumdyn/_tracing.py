@@ -3,8 +3,9 @@
 JAX compares jaxprs by identity, so a function traced afresh would be compiled afresh.
 """
 
+import hashlib
 import weakref
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from typing import Any
 
 import jax
@@ -74,6 +75,16 @@ def value_key(value: Any) -> Hashable:
     except TypeError:
         return object()
     return value
+
+
+def digest(text: str, arrays: Iterable[Any]) -> str:
+    """A fingerprint that holds from one process to the next."""
+    total = hashlib.sha256(text.encode())
+    for x in arrays:
+        is_key = isinstance(x, jax.Array) and jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key)
+        array = np.asarray(jax.random.key_data(x) if is_key else x)
+        total.update(f"{array.dtype}{array.shape}".encode() + array.tobytes())
+    return total.hexdigest()
 
 
 def all_equations(jaxpr: core.Jaxpr) -> Iterator[core.JaxprEqn]:

@@ -6,8 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from . import __version__
+from ._batch import inspect_store, run_file
 from ._demo import chevron
 from .verify import device_check
+
+_PRECISIONS = ("single", "double")
 
 
 def _side(text: str) -> int:
@@ -20,36 +23,56 @@ def _add_demo(commands: Any) -> None:
     demo = commands.add_parser("demo", help="sweep a Rabi chevron and check it")
     demo.add_argument("--out", type=Path, default=Path("chevron.png"), help="the picture's path")
     demo.add_argument("--points", type=_side, default=201, help="points along each axis")
-    demo.set_defaults(act=lambda options: chevron(options.points, options.out))
+    demo.set_defaults(act=lambda options: 0 if chevron(options.points, options.out) else 1)
 
 
 def _add_verify(commands: Any) -> None:
     verify = commands.add_parser("verify", help="check that a device gives right answers")
     verify.add_argument("--device", help="such as cpu, gpu or gpu:1 (default: JAX's)")
-    verify.add_argument("--precision", choices=("single", "double"), default="double")
+    verify.add_argument("--precision", choices=_PRECISIONS, default="double")
     verify.add_argument("--tol", type=float, help="default: 1e-8 in double, 1e-3 in single")
     verify.add_argument("--periods", type=float, default=100, help="the longest runs' length")
     verify.add_argument("--json", action="store_true", help="print the report as JSON")
     verify.set_defaults(act=_verify)
 
 
-def _verify(options: argparse.Namespace) -> bool:
+def _verify(options: argparse.Namespace) -> int:
     report = device_check(
         options.device, precision=options.precision, tol=options.tol, periods=options.periods
     )
     print(report.to_json() if options.json else report)
-    return report.ok
+    return 0 if report.ok else 1
+
+
+def _add_run(commands: Any) -> None:
+    run = commands.add_parser("run", help="run or resume the `qd.Job` of a Python file")
+    run.add_argument("file", type=Path, help="a Python file that defines one `qd.Job`")
+    run.add_argument("--out", type=Path, required=True, help="the Zarr store for the results")
+    run.add_argument("--precision", choices=_PRECISIONS, help="default: double")
+    where = run.add_mutually_exclusive_group()
+    where.add_argument("--devices", help="such as gpu or cpu,gpu:1 (default: all of JAX's)")
+    where.add_argument("--scheduler", help="a Dask scheduler's address, or its scheduler file")
+    run.add_argument("--cache", type=Path, help="the folder for compiled programs")
+    run.add_argument("--quiet", action="store_true", help="show no progress bar")
+    run.set_defaults(act=run_file)
+
+
+def _add_inspect(commands: Any) -> None:
+    inspect = commands.add_parser("inspect", help="tell what is done and what failed in a store")
+    inspect.add_argument("store", type=Path)
+    inspect.add_argument("--json", action="store_true", help="print the report as JSON")
+    inspect.set_defaults(act=inspect_store)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    """0 if all went well, 1 if a check or a point failed, and 2 for a bad request."""
+    """0 if all went well, 1 if a check or a point failed, 2 for a refusal, 3 if points remain."""
     parser = argparse.ArgumentParser(prog="quantumdyn", description="Quantum dynamics on JAX.")
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", required=True)
-    for add in (_add_demo, _add_verify):
+    for add in (_add_demo, _add_verify, _add_run, _add_inspect):
         add(commands)
     options = parser.parse_args(arguments)
     try:
-        return 0 if options.act(options) else 1
-    except (OSError, ValueError) as error:
+        return options.act(options)
+    except (ImportError, OSError, ValueError) as error:
         parser.exit(2, f"quantumdyn: {error}\n")

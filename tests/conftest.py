@@ -8,7 +8,9 @@ import quantumdyn as qd
 if jax.__version_info__ < (0, 11):
     # Halves the time to compile. Later versions have only the newer emitters, and test those.
     os.environ["XLA_FLAGS"] = os.getenv("XLA_FLAGS", "") + " --xla_cpu_use_fusion_emitters=false"
-jax.config.update("jax_num_cpu_devices", 2)
+jax.config.update("jax_num_cpu_devices", 8)
+# Each device compiles for itself, so only the tests of several devices use more than one.
+jax.config.update("jax_default_device", jax.devices()[0])
 qd.set_precision("double")
 
 

@@ -113,4 +113,5 @@ def test_a_product_that_leaves_its_precision_open_is_reported(single):
 
     assert not report(None) and "TF32" in report(None).products[0].multiply
     assert not report("TF32_TF32_F32") and report(None, "cpu")
+    assert not qd.verify.arithmetic_report(lambda x: user(user(x, "highest"), "highest"), np.eye(4))
     assert report("highest") and report("highest").stored == ["bfloat16", "float32"]

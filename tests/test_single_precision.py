@@ -98,6 +98,9 @@ def test_what_a_budget_demands_and_allows():
 
     pulsed = Z + s.Piecewise([40, 40.001], [1e4]) * X
     assert qd.verify.phase_budget(pulsed, time=100).spread == pytest.approx(2.2)
+    narrow = s.Gaussian(1e3, 5.0, 0.1).shift(300.0) * Z
+    area = 2e2 * np.sqrt(2 * np.pi)
+    assert qd.verify.phase_budget(narrow, time=1e5).spread == pytest.approx(area / 1e5, rel=0.1)
     spins = sum(qd.embed(qd.sigmax(), i, [2] * 11) for i in range(11)) + 50
     assert qd.verify.phase_budget(spins).spread == pytest.approx(22)
     for arguments, cause in (

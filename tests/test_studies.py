@@ -230,3 +230,44 @@ def test_cuts_of_several_modes_in_batches_and_states():
     ):
         with pytest.raises(ValueError, match=cause):
             truncation_check([1, 0, 0, 0], **arguments)
+
+
+def test_two_settings_that_make_the_same_run_prove_nothing():
+    def capped(dt):
+        H, times = Z + s.Cosine(3.0, 5.0) * X, np.linspace(0, 20, 201)
+        return qd.sesolve(H, [1, 0], times, method=qd.methods.Magnus4(dt=dt))
+
+    def squeezed(levels):
+        return qd.sesolve(qd.plus_hc(qd.destroy(levels) ** 2), qd.basis(levels, 0), [0, 1])
+
+    study = convergence_study(capped, {"dt": [0.5, 0.25, 0.125]}, tol=1e-8)
+    assert not study and study.error > 4e-3
+    assert not convergence_study(squeezed, {"levels": [6, 9, 10]})
+    assert not convergence_study(lambda n: 1 + 1 / (n // 2), {"n": [4, 8, 9]})
+    assert not convergence_study(lambda n: 1.0, {"n": [4, 8, 9]}, tol=0.1)
+    assert not truncation_check(np.arange(9) % 5 == 0, dims=9)
+
+
+def test_observables_are_judged_in_their_own_units_where_states_are_not_saved():
+    def damped(rate, times=(0, 2e4, 4e4, 2e6)):
+        seen = {"x": 1e-9 * X, "one": np.eye(2), "none": 0 * Z}
+        options = {"rates": [rate], "observables": seen, "save_states": False}
+        return qd.mesolve(0.7 * Z, [0.6, 0.8], times, [qd.destroy(2)], **options)
+
+    study = precision_study(damped, 2e-5, tol=1e-5)
+    assert not study and study.differences["state"].total < 1e-5 and study.trusted_until == 0
+    assert "`expect.none` vanishes" in str(study)
+    study = convergence_study(
+        lambda h: damped(1 + h, (0, 1, 2, 99)), {"h": [0.4, 0.2, 0.1]}, tol=1e-3
+    )
+    assert not study and study.error > 0.01
+
+
+def test_values_that_are_lost_or_pinned_to_a_precision_never_pass():
+    def pinned():
+        with qd.precision("double"):
+            return float(qd.sesolve(0.7 * Z, [0.6, 0.8], [0, 1e6]).final[0].real)
+
+    assert precision_study(pinned).leaks == ["a solve"]
+    assert not precision_study(lambda: jnp.array([1, np.nan]))
+    assert not convergence_study(lambda h: np.array([1 + h, np.nan]), {"h": [0.4, 0.2, 0.1]})

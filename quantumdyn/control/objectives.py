@@ -10,6 +10,7 @@ from jax import Array, lax
 
 from .._arrays import as_numbers, is_traced
 from .._precision import default_tol, real_dtype
+from ..devices.meshes import map_over, traced_devices
 from ..measures import fidelity
 from ..parallel.axes import Axes
 from ..solvers.result import Result
@@ -133,17 +134,23 @@ def roughness(pulse: Pulse) -> Array:
     return jnp.square(jnp.diff(pulse.commands, axis=0)).sum() / (pulse.duration / pulse.slices)
 
 
-def _members(fn: Callable[..., Any], axes: Mapping[Any, Any]) -> Array:
+def _members(fn: Callable[..., Any], axes: Mapping[Any, Any], devices: Any) -> Array:
     grid = Axes(axes)
-    values = jax.vmap(lambda point: fn(**point))(grid.points(np.arange(grid.size)))
+    points = grid.points(np.arange(grid.size))
+    values = map_over(jax.vmap(lambda point: fn(**point)), points, traced_devices(devices))
     if getattr(values, "shape", None) != (grid.size,):
         raise ValueError("`fn` must return one number for each member of the ensemble")
     return values.reshape(grid.shape)
 
 
-def mean_over(fn: Callable[..., Any], axes: Mapping[Any, Any], *, weights: Any = None) -> Array:
-    """The mean of `fn` over an ensemble, given like a sweep's axes, with `weights` of its shape."""
-    values = _members(fn, axes)
+def mean_over(
+    fn: Callable[..., Any], axes: Mapping[Any, Any], *, weights: Any = None, devices: Any = None
+) -> Array:
+    """The mean of `fn` over an ensemble, given like a sweep's axes, with `weights` of its shape.
+
+    `devices` share the members. The default is those of `optimize`, and outside it one.
+    """
+    values = _members(fn, axes, devices)
     if weights is None:
         return values.mean()
     weights = as_numbers(weights, "weights", real=True)
@@ -155,14 +162,18 @@ def mean_over(fn: Callable[..., Any], axes: Mapping[Any, Any], *, weights: Any =
 
 
 def worst_over(
-    fn: Callable[..., Any], axes: Mapping[Any, Any], *, norm: float | None = None
+    fn: Callable[..., Any],
+    axes: Mapping[Any, Any],
+    *,
+    norm: float | None = None,
+    devices: Any = None,
 ) -> Array:
     """The largest value of `fn` over an ensemble, given like a sweep's axes.
 
     With `norm` = p it is the p-norm of the values: a smooth upper bound, which suits L-BFGS.
-    That needs values that are not negative, and is NaN otherwise.
+    That needs values that are not negative, and is NaN otherwise. `devices` is as for `mean_over`.
     """
-    values = _members(fn, axes)
+    values = _members(fn, axes, devices)
     if norm is None:
         return values.max()
     if not norm >= 1:

@@ -15,6 +15,7 @@ from jax import Array
 
 from .._arrays import as_integer, fresh
 from .._precision import default_tol, real_dtype
+from ..devices.meshes import lending, plain_devices, unfixed
 from ..errors import BadValueError, Status, warn_inaccurate
 from ..parallel.program import Program
 from ..parallel.progress import progress_bar
@@ -81,6 +82,7 @@ def optimize(
     starts: int | None = None,
     key: Array | None = None,
     progress: bool | None = None,
+    devices: Any = None,
 ) -> Optimized:
     """Minimise `loss(params)`, a real number, over a `Pulse` or any pytree of numbers.
 
@@ -96,6 +98,8 @@ def optimize(
         starts: How many first points to optimise side by side.
         key: The random key that the starts' keys come from.
         progress: Whether to show a bar. By default one appears after two seconds.
+        devices: Those that share the members of each `mean_over` and `worst_over` in the loss. The
+            default is all of this host's.
 
     Example:
         >>> def loss(rabi):
@@ -111,7 +115,11 @@ def optimize(
         search = _resumed(initial, optimizer)
     else:
         search = _new_search(_first_points(initial, starts, key), optimizer)
-    program = _traced(loss, search)
+    with lending(plain_devices(devices)):
+        program = _traced(loss, search)
+    if program.places_itself:
+        # An array that is fixed on one device could not join a program on several.
+        program.constants, search = unfixed(program.constants), _unfixed(search)
     search = _refreshed(search, program)
     if patience is None:
         patience = 10 if line_search_memory(search.walks.state) else 200
@@ -198,6 +206,10 @@ def _traced(loss: Callable[[Any], Any], search: _Search) -> Program:
     return Program(scalar, point)
 
 
+def _unfixed(search: _Search) -> _Search:
+    return search._replace(walks=unfixed(search.walks))
+
+
 def _constants(program: Program, search: _Search) -> Any:
     """What the loss captured, and the fixed numbers, for when all starts share them."""
     return program.constants, fresh(search.parameters.fixed)
@@ -205,7 +217,8 @@ def _constants(program: Program, search: _Search) -> Any:
 
 def _evaluate(program: Program, points: Any, search: _Search, tighter: float = 1.0) -> Any:
     constants, fixed = _constants(program, search), search.walks.fixed
-    return evaluate(program.computation, constants, points, fixed, np.array(tighter))
+    outputs = evaluate(program.computation, constants, points, fixed, np.array(tighter))
+    return unfixed(outputs) if program.places_itself else outputs
 
 
 def _refreshed(search: _Search, program: Program) -> _Search:
@@ -230,7 +243,8 @@ def _run(
 ) -> tuple[_Search, str]:
     def block(walks: Walk, count: int) -> Any:
         arguments = (_constants(program, search), walks, np.int32(count), *rules)
-        return jax.block_until_ready(descend(program.computation, search.optimizer, *arguments))
+        outputs = jax.block_until_ready(descend(program.computation, search.optimizer, *arguments))
+        return unfixed(outputs) if program.places_itself else outputs
 
     block(search.walks, 0)
     taken, count, reason, start = 0, 1, "steps", time.perf_counter()

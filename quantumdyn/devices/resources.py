@@ -3,11 +3,11 @@
 import contextlib
 import os
 from pathlib import Path
-
-import jax
+from typing import Any
 
 from .._precision import real_dtype
 from ..errors import TooLargeError
+from .naming import default_device
 
 _ASSUMED_FREE_BYTES = 2 << 30
 _ALWAYS_FITS = 1 << 26
@@ -25,9 +25,9 @@ def even_chunk(points: int, largest: int, workers: int) -> int:
     return -(-points // (rounds * workers))
 
 
-def free_bytes() -> int:
-    """Memory still free on the default device, or a modest guess where it cannot be read."""
-    stats = jax.local_devices()[0].memory_stats()
+def free_bytes(device: Any) -> int:
+    """Memory still free on it, or a modest guess where that cannot be read."""
+    stats = device.memory_stats()
     if stats and "bytes_limit" in stats:
         return stats["bytes_limit"] - stats["bytes_in_use"]
     try:
@@ -38,7 +38,7 @@ def free_bytes() -> int:
 
 def total_bytes() -> float:
     """All the memory of the default device that this process may use, or infinity if unknown."""
-    stats = jax.local_devices()[0].memory_stats()
+    stats = default_device().memory_stats()
     if stats and "bytes_limit" in stats:
         return stats["bytes_limit"]
     limits = [float("inf")]

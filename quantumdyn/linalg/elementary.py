@@ -14,6 +14,7 @@ import numpy as np
 from jax import Array, lax
 
 from .._arrays import Numbers
+from . import shards
 
 # The head has few bits, so that its multiples are exact.
 _PI_HEAD, _PI_TAIL = 3.140625, 9.67653589793238462643e-4
@@ -170,6 +171,8 @@ def transposed_apart(x: Array, axis: int) -> Array:
     Fused with what makes or uses it, a transposition stops all of that from being vectorised.
     Nothing is fused across a branch, so this takes one whose two ways agree.
     """
+    if shards.current():
+        return shards.split(jnp.swapaxes(shards.split(x, axis), axis, axis + 1), axis)
 
     def swap(x: Array) -> Array:
         # Flat, or XLA would only relabel the axes.

@@ -18,6 +18,7 @@ import numpy as np
 from jax import Array, lax
 
 from .._precision import is_double, real_dtype
+from . import shards
 from .elementary import computed_once, transposed_apart
 from .split import Split, plus
 
@@ -209,7 +210,7 @@ def _folded(
 
     XLA's own reductions are up to ten times slower on a CPU, above all with few lanes.
     """
-    while (length := rows.shape[-2]) > 1:
+    while (length := rows.shape[-2]) > 1 and not shards.current():
         pieces = next((k for k in range(_WRITTEN_OUT_SUM, 1, -1) if length % k == 0), 1)
         if pieces == 1 or _WRITTEN_OUT_SUM < length <= _SHORT_SUM:
             break

@@ -9,7 +9,7 @@ from jax import Array, lax
 
 from .._arrays import scrambled
 from .._precision import roundoff
-from ..linalg import planes
+from ..linalg import planes, shards
 from . import algebras
 from .base import Assessment, Goal, select
 from .generator import Generator, Interval
@@ -26,7 +26,7 @@ def _squaring_threshold(generator: Generator) -> float:
 
 
 def _can_square(shape: tuple[int, ...]) -> bool:
-    return shape[0] * shape[1] <= 2 * LARGEST_SQUARED
+    return shape[0] * shape[1] <= 2 * LARGEST_SQUARED and not shards.current()
 
 
 def _matrix(expansion: Expansion, squared: Array, shape: tuple[int, ...]) -> Array:

@@ -15,7 +15,7 @@ from jax import Array, lax
 from numpy.polynomial.legendre import legvander
 
 from .._precision import is_double
-from ..linalg import planes
+from ..linalg import planes, shards
 from .generator import Generator
 from .quadrature import nodes
 from .series import Expansion
@@ -28,7 +28,7 @@ _RADII = np.array([3.0, 5, 8, 12, 20, 40])
 
 def possible(generator: Generator) -> bool:
     suits = generator.real and generator.contracting and generator.size <= _LARGEST
-    return suits and bool(generator.varying)
+    return suits and bool(generator.varying) and not shards.current()
 
 
 def threshold(generator: Generator) -> float:

@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array, lax
 
 from .._arrays import Numbers
-from ..linalg import chebyshev
+from ..linalg import chebyshev, shards
 from ..linalg.elementary import computed_once, rough_power
 from ..linalg.planes import small_product
 from ..linalg.su2 import Components
@@ -72,6 +72,11 @@ class Magnus(Method):
         return self.dt
 
     def _check(self, generator: Generator) -> None:
+        if shards.current():
+            raise ValueError(
+                f"`method` {type(self).__name__} forms dense matrices, so its state cannot be "
+                "split over `devices`. Leave `method` out"
+            )
         if generator.size > _LARGEST:
             raise ValueError(
                 f"`method` {type(self).__name__} forms dense matrices, so it takes at most "

@@ -13,7 +13,7 @@ import numpy as np
 from jax import Array, lax
 
 from .._precision import is_double, roundoff
-from ..linalg import planes
+from ..linalg import planes, shards
 from ..linalg.elementary import computed_once, cos_and_sin
 from ..linalg.split import Split, total
 from ..linalg.tables import row
@@ -90,7 +90,7 @@ def _turned(phases: Array, rows: Array) -> Array:
         a, b = (lax.dynamic_slice_in_dim(x, i * half, half, 2) for x in (phases, rows))
         return lax.dynamic_update_slice_in_dim(rows, a * b, i * half, 2)
 
-    if rows.size not in _IN_ONE_CACHE or rows.shape[-1] % 2:
+    if rows.size not in _IN_ONE_CACHE or rows.shape[-1] % 2 or shards.current():
         return phases * rows
     in_place = functools.partial(lax.fori_loop, np.int32(0), np.int32(2), turn_half)
     return lax.platform_dependent(rows, cpu=in_place, default=lambda rows: phases * rows)

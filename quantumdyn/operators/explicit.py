@@ -8,9 +8,9 @@ from jax import Array, lax
 
 from .._arrays import Numbers, namespace
 from .._tracing import Fingerprint, value_key
-from ..linalg import planes
+from ..linalg import planes, shards
 from ..linalg.split import Split, total
-from .kernel import Entries, Kernel, bound_from_sums, joined, scatter
+from .kernel import Entries, Kernel, bound_from_sums, joined, levels_first, scatter
 
 # Sizes for which a few matrix products buy a much tighter bound than sums of magnitudes give.
 _TIGHTLY_BOUNDED = range(5, 513)
@@ -19,6 +19,9 @@ _GATHERED_AT_ONCE = 1 << 18
 
 def _shifted(values: Numbers, by: int) -> Numbers:
     """`result[i] = values[i + by]`, and zero past the ends."""
+    sharding = shards.current()
+    if sharding and len(values) == sharding.levels and namespace(values) is jnp:
+        return shards.shifted(values, by)
     widths = [(max(-by, 0), max(by, 0))] + [(0, 0)] * (values.ndim - 1)
     return namespace(values).pad(values, widths)[max(by, 0) :][: len(values)]
 
@@ -38,7 +41,16 @@ class Banded(Kernel):
     def bands(self) -> dict[int, Split]:
         return dict(zip(self.offsets, self.diagonals, strict=True))
 
+    def _on_shards(self, y: Array) -> Split:
+        def band(offset: int, diagonal: Split) -> Split:
+            source = shards.shifted(y, offset)
+            return diagonal.map(lambda part: planes.along(part, y) * source)
+
+        return total([band(*item) for item in self.bands.items()])
+
     def act(self, y: Array, axis: int = 0) -> Split:
+        if shards.current():
+            return levels_first(self._on_shards, y, axis)
         before, after = max(-self.offsets[0], 0), max(self.offsets[-1], 0)
         widths = [(before, after, 0) if i == axis else (0, 0, 0) for i in range(y.ndim)]
         padded = lax.pad(y, np.zeros((), y.dtype), widths)

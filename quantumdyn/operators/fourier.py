@@ -11,9 +11,10 @@ from jax import Array, lax
 
 from .._arrays import Numbers, namespace
 from ..devices.resources import require_memory
+from ..linalg import shards
 from ..linalg.split import Split, minus, total
 from .explicit import Dense
-from .kernel import Entries, Kernel
+from .kernel import Entries, Kernel, levels_first
 
 
 class Layout(NamedTuple):
@@ -29,9 +30,18 @@ class Layout(NamedTuple):
 
     def transform(self, x: Numbers, *, inverse: bool = False) -> Numbers:
         """The discrete Fourier transform of complex values, with whole grids on the last axis."""
+        if shards.current() and namespace(x) is jnp:
+            z = self.on_shards(jnp.moveaxis(x, -1, 0), x.shape[-1] // self.points, inverse=inverse)
+            return jnp.moveaxis(z, 0, -1)
         fft, axes = namespace(x).fft, range(-len(self.shape), 0)
         unfolded = x.reshape(*x.shape[:-1], -1, *self.shape)
         return (fft.ifftn if inverse else fft.fftn)(unfolded, axes=tuple(axes)).reshape(x.shape)
+
+    def on_shards(self, z: Array, left: int, *, inverse: bool = False) -> Array:
+        """`transform` with the levels first, of which `left` come before the grid."""
+        for points in self.shape:
+            z, left = shards.transform(z, left, points, inverse=inverse), left * points
+        return z
 
 
 class Fourier(Kernel):
@@ -55,7 +65,18 @@ class Fourier(Kernel):
         even, degree = self.even and other.even, self.degree + other.degree
         return Fourier(self.size, self.layout, self.symbol * other.symbol, even, degree)
 
+    def on_shards(self, y: Array, left: int, symbol: Split) -> Split:
+        """`act` as a tensor factor, given the symbol at each level of the whole ket."""
+        left *= self.size // self.layout.points
+        waves = self.layout.on_shards(lax.complex(y[:, 0], y[:, 1]), left)
+        factor = jnp.asarray(symbol.join(), waves.dtype)[:, None]
+        back = self.layout.on_shards(factor * waves, left, inverse=True)
+        # The whole product stands in for that with the real part, as planes allow.
+        return Split(jnp.stack([back.real, back.imag], 1))
+
     def act(self, y: Array, axis: int = 0) -> Split:
+        if shards.current():
+            return levels_first(lambda y: self.on_shards(y, 1, self.symbol), y, axis)
         # A real matrix acts on two real arrays at once, as on the parts of a complex one.
         paired = self.even and y.shape[-3] == 2 and axis != y.ndim - 3
         rows = jnp.moveaxis(y, axis, -1)

@@ -103,5 +103,16 @@ def with_lane(tree: Any) -> Any:
     return jax.tree.map(lambda leaf: jnp.asarray(leaf)[..., None], tree)
 
 
+def levels_first(act: Callable[[Array], Split], y: Array, axis: int) -> Split:
+    """`act`, which wants the levels on the first axis, for a stack of planes."""
+    if axis == 0:
+        return act(y)
+    stack = tuple(range(axis))
+    behind = tuple(y.ndim - 1 - axis + i for i in stack)
+    moved = jnp.moveaxis(y, stack, behind)
+    acted = act(moved.reshape(*moved.shape[:2], -1, y.shape[-1]))
+    return acted.map(lambda part: jnp.moveaxis(part.reshape(*moved.shape[:-1], -1), behind, stack))
+
+
 def bound_from_sums(row_sums: Array, column_sums: Array) -> Array:
     return (jnp.sqrt(row_sums.max()) * jnp.sqrt(column_sums.max())).astype(real_dtype())

@@ -9,11 +9,13 @@ from typing import Any
 import numpy as np
 from jax import Array, lax
 
-from ..linalg import planes
+from ..linalg import planes, shards
 from ..linalg.elementary import transposed_apart
-from ..linalg.split import Split
+from ..linalg.split import Split, total
+from .composite import terms_of
 from .explicit import Banded, Sparse
-from .kernel import Kernel
+from .kernel import Kernel, levels_first
+from .sharded import Factor
 
 _LARGEST_STENCIL = 64
 
@@ -25,6 +27,8 @@ def sandwiched(
 
     The rows of R, `square`, lie along `axis`, and its columns along the next.
     """
+    if shards.current():
+        return levels_first(functools.partial(_on_shards, terms), square, axis), Split(None)
     stencils = [term for term in terms if _is_stencil(term[1:])]
     shifted = _Shifts(square, axis, [k for term in stencils for k in term[1:] if k is not None])
     flipped = functools.cache(lambda: transposed_apart(square, axis))
@@ -46,6 +50,26 @@ def sandwiched(
             product = product if a is None else a.act_on_parts(product, axis)
         direct += weight.bilinear(product, planes.scale)
     return direct, mirrored
+
+
+def _on_shards(terms: Sequence[Any], square: Array) -> Split:
+    """For a matrix that is split by rows, where only the kernels on the left need exchanges."""
+    n, products = len(square), []
+    for weight, a, b in terms:
+        product = Split(square)
+        if b is not None:
+            product = shards.on_shards(lambda rows, b: b.act(rows, 1), square, b).conj()
+        if a is not None:
+            lefts = [k if isinstance(k, Banded) else Factor(n * n, 1, k) for k in terms_of(a)]
+            product = total([_from_the_left(kernel, product) for kernel in lefts])
+        products.append(weight.bilinear(product, planes.scale))
+    return total(products)
+
+
+def _from_the_left(kernel: Kernel, product: Split) -> Split:
+    shape = product.shape
+    acted = kernel.act_on_parts(product.map(lambda x: x.reshape(kernel.size, -1, *x.shape[2:])))
+    return acted.map(lambda x: x.reshape(*shape[:-1], -1))
 
 
 def _is_stencil(sides: Sequence[Kernel | None]) -> bool:

@@ -11,12 +11,13 @@ import numpy as np
 from jax import Array, lax
 
 from .._precision import real_dtype
-from ..linalg import planes
+from ..linalg import planes, shards
 from ..linalg.split import Split, minus
 from .composite import Sum, terms_of
 from .explicit import Banded, Dense, Rows
 from .kernel import Kernel, with_lane
 from .sandwiches import sandwiched
+from .sharded import for_shards
 from .structure import from_entries, merged
 
 _LARGEST_DENSE = 9
@@ -106,10 +107,12 @@ def plane_shape(n: int) -> tuple[int, int]:
 
 
 def fastest_form(kernel: Kernel) -> Kernel:
-    """A very small superoperator as a matrix, and any other kernel as it is."""
-    if isinstance(kernel, Superoperator) and kernel.size <= _LARGEST_DENSE:
+    """The form in which the time loop applies it: a very small superoperator as a matrix."""
+    if not isinstance(kernel, Superoperator):
+        return for_shards(kernel)
+    if kernel.size <= _LARGEST_DENSE and not shards.current():
         return Dense(kernel.size, kernel.dense())
-    return kernel
+    return shards.whole(kernel)
 
 
 def for_matrices(kernel: Kernel) -> Kernel:

@@ -10,11 +10,12 @@ from jax import Array
 
 from .._arrays import namespace, scrambled
 from .._precision import roundoff
-from ..linalg import planes
+from ..linalg import planes, shards
 from .composite import Local, Scaled, Sum
 from .explicit import Banded, Dense, Sparse
 from .fourier import Fourier, is_on_grid
 from .kernel import Entries, Kernel, joined, scatter, with_lane
+from .sharded import for_shards
 from .structure import MULTIPLIED_OUT
 
 _COMPARED_DENSELY = 64
@@ -61,6 +62,12 @@ def _key(kernel: Kernel) -> Hashable:
 def acts_hermitian(kernel: Kernel) -> Array:
     """Whether it is Hermitian, judged at run time by its action on a generic vector."""
     kernel = jax.lax.stop_gradient(kernel)
-    probe = scrambled(2 * kernel.size).reshape(-1, 2, 1, 1)
-    direct, adjoint = (planes.collapse(with_lane(k).act(probe)) for k in (kernel, kernel.dag()))
+    sharding = shards.current()
+    # Beside a density matrix that is split, a ket is small.
+    with shards.scope(sharding if sharding and sharding.levels == kernel.size else None):
+        probe, acting = shards.split(scrambled(2 * kernel.size)), for_shards(kernel)
+        direct, adjoint = (
+            planes.collapse(with_lane(k).act(probe.reshape(-1, 2, 1, 1)))
+            for k in (acting, acting.dag())
+        )
     return jnp.abs(direct - adjoint).max() <= 64 * roundoff() * kernel.bound()

@@ -1,1 +1,1 @@
-"""Sweeps."""
+"""Sweeps and jobs, on any number of devices and hosts."""

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from .._arrays import Numbers, as_numbers, is_qutip, is_traced, kept_integers, namespace
+from .._tracing import digest
 from ..states import state_array
 
 
@@ -38,6 +39,14 @@ class Axes:
         xp = namespace(numbers, self.coords)
         places = zip(self.groups, xp.unravel_index(numbers, self.shape), strict=True)
         return {name: xp.asarray(self.coords[name])[i] for names, i in places for name in names}
+
+    def only(self, numbers: np.ndarray) -> "Axes":
+        """These points, as one zipped axis."""
+        points = self.points(numbers)
+        return Axes({tuple(points): tuple(points.values())})
+
+    def digest(self) -> str:
+        return digest(repr(self.groups), self.coords.values())
 
 
 def _column(name: str, values: Any) -> Numbers:

@@ -8,13 +8,17 @@ from typing import Any
 
 import equinox as eqx
 import jax
+import numpy as np
 from jax import Array
 from jax.extend import core
 
-from .._arrays import Numbers
-from .._tracing import all_equations, fingerprint
+from .._arrays import Numbers, fresh
+from .._tracing import all_equations, digest, fingerprint
+from ..devices.meshes import lending
+from ..errors import warn_inaccurate
 from ..solvers.inspection import working_numbers
-from .statuses import hides_a_solve, point_status, replay
+from .axes import Axes
+from .statuses import hides_a_solve, point_status, replay, returns_a_result
 
 _factorises: weakref.WeakKeyDictionary["Computation", bool] = weakref.WeakKeyDictionary()
 
@@ -31,7 +35,7 @@ class Program:
             return numbers
 
         closed, self.output_types = jax.make_jaxpr(numeric_part, return_shape=True)(point)
-        self.constants = list(closed.consts)
+        self.constants, self._point = list(closed.consts), point
         self.computation = Computation(closed.jaxpr, jax.tree.structure(self.output_types))
 
     @property
@@ -46,20 +50,62 @@ class Program:
         """The values and the status of one point, for use under a transformation."""
         return self.computation(self.constants, point)
 
-    def compiled(
-        self, chunk: dict[str, Numbers]
-    ) -> tuple[Callable[[dict[str, Numbers]], Any], bool]:
-        """A function from chunks like this one to their values and statuses.
+    @property
+    def leaf_types(self) -> list[Any]:
+        """Those of one point's values, and last that of its status."""
+        return [*jax.tree.leaves(self.output_types), jax.ShapeDtypeStruct((), np.int32)]
 
-        It also tells whether several threads may call that at once. A batch of factorisations
-        waits for XLA's own threads while it holds one of them, so several can wait for ever.
-        """
-        lowered = _batched(self.computation).lower(self.constants, chunk)
-        if self.computation not in _factorises:
+    @property
+    def output_bytes(self) -> int:
+        return sum(math.prod(t.shape) * t.dtype.itemsize for t in self.leaf_types)
+
+    def unflattened(self, leaves: list[Any]) -> tuple[Any, Any]:
+        return jax.tree.unflatten(jax.tree.structure(self.output_types), leaves[:-1]), leaves[-1]
+
+    @property
+    def places_itself(self) -> bool:
+        """Whether it names devices, and so cannot be moved to others."""
+        return _places_itself(self.computation)
+
+    def placed(self, tree: Any, device: Any) -> Any:
+        return tree if self.places_itself else jax.device_put(fresh(tree), device)
+
+    def flat_and_batched(self) -> Any:
+        """The jitted map from the constants and a chunk to the leaves of its values and status."""
+        return _batched(self.computation)
+
+    def compiled(self, chunk: dict[str, Numbers], device: Any) -> tuple[Callable[..., Any], bool]:
+        """`flat_and_batched` for chunks like this one, and whether it factorises on the CPU."""
+        constants = self.placed(self.constants, device)
+        lowered = self.flat_and_batched().lower(constants, chunk)
+        if device.platform == "cpu" and self.computation not in _factorises:
             _factorises[self.computation] = "@lapack_" in lowered.as_text()
-        return functools.partial(lowered.compile(), self.constants), not _factorises[
-            self.computation
-        ]
+        factorises = device.platform == "cpu" and _factorises[self.computation]
+        return functools.partial(lowered.compile(), constants), factorises
+
+    def digest(self) -> str:
+        """It changes with what is computed, and not with how the source is written."""
+        run = jax.jit(lambda constants, point: jax.tree.leaves(self.computation(constants, point)))
+        lowered = run.trace(self.constants, self._point).lower(lowering_platforms=("cpu",))
+        return digest(lowered.as_text(), self.constants)
+
+
+def swept_program(fn: Callable[..., Any], grid: Axes) -> Program:
+    if not callable(fn):
+        raise ValueError(f"`fn` must be a function, got {type(fn).__name__}")
+    with lending(None):
+        program = Program(fn, {name: _one_of(column) for name, column in grid.coords.items()})
+    if program.hides_a_solve and not returns_a_result(program.output_types):
+        warn_inaccurate(
+            "the accuracy of a solve went unchecked, because it is inside a loop, a branch or a "
+            "custom derivative. Return its result from the swept function."
+        )
+    return program
+
+
+def _one_of(column: Any) -> jax.ShapeDtypeStruct:
+    dtype = jax.dtypes.canonicalize_dtype(column.dtype, allow_extended_dtype=True)
+    return jax.ShapeDtypeStruct(column.shape[1:], dtype)
 
 
 class Computation:
@@ -85,7 +131,20 @@ class Computation:
 
 @functools.lru_cache(maxsize=32)
 def _batched(computation: Computation) -> Any:
-    return jax.jit(jax.vmap(lambda constants, point: computation(constants, point), (None, 0)))
+    def flat(constants: list[Any], point: Any) -> list[Array]:
+        return jax.tree.leaves(computation(constants, point))
+
+    return jax.jit(jax.vmap(flat, (None, 0)))
+
+
+@functools.lru_cache(maxsize=32)
+def _places_itself(computation: Computation) -> bool:
+    def places(eqn: core.JaxprEqn) -> bool:
+        shardings = [*eqn.params.get("in_shardings", ()), *eqn.params.get("out_shardings", ())]
+        named = any(isinstance(s, jax.sharding.Sharding) for s in shardings)
+        return named or eqn.primitive.name in ("shard_map", "sharding_constraint")
+
+    return any(map(places, all_equations(computation.jaxpr)))
 
 
 @functools.lru_cache(maxsize=32)

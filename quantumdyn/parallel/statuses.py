@@ -16,6 +16,7 @@ from jax.extend import core
 
 from .._arrays import all_finite
 from .._tracing import all_equations
+from ..devices.meshes import AXIS, PARTS, WHOLE, on_parts
 from ..errors import Status
 from ..solvers.inspection import status_of, tightened
 from ..solvers.marks import status_p
@@ -32,6 +33,8 @@ def hides_a_solve(jaxpr: core.Jaxpr) -> bool:
     """Whether a solve sits where `replay` can't follow, as in a loop or a custom derivative."""
 
     def hides(eqn: core.JaxprEqn) -> bool:
+        if _is_shared_out(eqn):
+            return hides_a_solve(eqn.params["jaxpr"])
         if eqn.primitive.name != "jit":
             return True
         inner = eqn.params["jaxpr"].jaxpr
@@ -64,6 +67,8 @@ def replay(
         if eqn.primitive.name == "jit" and _solves(eqn):
             inner = eqn.params["jaxpr"]
             outputs, status = replay(inner.jaxpr, inner.consts, operands, tighter)
+        elif _is_shared_out(eqn) and _solves(eqn):
+            outputs, status = _replay_on_devices(eqn, operands, tighter)
         else:
             if tighter is not None:
                 operands = tightened(eqn, operands, tighter)
@@ -75,6 +80,20 @@ def replay(
             worst = jnp.maximum(worst, status.max(initial=0))
         known.update(zip(eqn.outvars, outputs, strict=True))
     return [read(atom) for atom in jaxpr.outvars], worst
+
+
+def _is_shared_out(eqn: core.JaxprEqn) -> bool:
+    """Whether it is a batch that this package has spread over devices."""
+    return eqn.primitive.name == "shard_map" and eqn.params["mesh"].axis_names == (AXIS,)
+
+
+def _replay_on_devices(eqn: core.JaxprEqn, operands: list[Any], tighter: Array | None) -> Any:
+    def part(tighter: Array | None, *operands: Any) -> tuple[list[Any], Array]:
+        outputs, status = replay(eqn.params["jaxpr"], (), operands, tighter)
+        return outputs, status[None]
+
+    specs = (WHOLE, *eqn.params["in_specs"]), (list(eqn.params["out_specs"]), PARTS)
+    return on_parts(part, eqn.params["mesh"], *specs)(tighter, *operands)
 
 
 def _is_result(node: Any) -> bool:

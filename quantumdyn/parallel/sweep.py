@@ -1,7 +1,8 @@
 """Run a function over a grid of named parameters."""
 
+import collections
+import contextlib
 from collections.abc import Callable, Mapping
-from concurrent.futures import ThreadPoolExecutor, as_completed
 from typing import Any
 
 import equinox as eqx
@@ -11,18 +12,18 @@ import numpy as np
 from jax import lax
 
 from .._arrays import as_integer, is_traced
-from .._precision import inherited_scope
-from ..devices.resources import even_chunk, free_bytes, usable_cores
-from ..errors import warn_inaccurate
+from ..devices.meshes import map_over, traced_devices
+from ..devices.naming import Devices, are_local, as_devices, default_device
+from . import hosts
 from .axes import Axes
-from .program import Program
+from .local import CPU_CHUNK_BYTES, blocks_of, plan, run_locally
+from .program import Program, swept_program
 from .progress import progress_bar
-from .statuses import returns_a_result
+from .remote import as_executor, run_remotely
 from .swept import Swept
 
-# A CPU gains nothing from larger chunks, and smaller ones keep its cores and the bar moving.
-_CPU_CHUNK_BYTES = 16 << 20
-_SHARE_OF_FREE_MEMORY = 0.25
+# An executor does not tell how many workers it has.
+_BLOCKS_FOR_AN_EXECUTOR = 128
 
 
 def sweep(
@@ -31,6 +32,8 @@ def sweep(
     *,
     chunk_size: int | None = None,
     progress: bool | None = None,
+    devices: Any = None,
+    executor: Any = None,
 ) -> Swept:
     """Evaluate `fn` at every point of a grid, compiled once and batched.
 
@@ -40,8 +43,11 @@ def sweep(
         fn: Takes one keyword argument for each name, and returns any pytree of arrays.
         axes: Values for each name. Names form a product, in this order. A tuple of names, given
             a tuple of arrays, is one axis along which they are zipped.
-        chunk_size: Points computed at once. The default fits the device's memory.
+        chunk_size: Points computed at once. The default fits each device's memory.
         progress: Whether to show a bar. By default one appears after two seconds.
+        devices: Those that share the points: devices, names like `"gpu"` or `"gpu:1"`, or `"all"`
+            for every host's. The default is all of this host's, or under `jit` and `grad` one.
+        executor: A `concurrent.futures` executor or a Dask client, whose workers do the points.
 
     Example:
         >>> def flip(detuning, amplitude):
@@ -50,65 +56,84 @@ def sweep(
         >>> qd.sweep(flip, {"detuning": [-1.0, 0.0, 1.0], "amplitude": [1.0, 2.0]})
         Swept(detuning: 3, amplitude: 2; 6 OK)
     """
-    if not callable(fn):
-        raise ValueError(f"`fn` must be a function, got {type(fn).__name__}")
     grid = Axes(axes)
-    point = {name: _one_of(column) for name, column in grid.coords.items()}
-    program = Program(fn, point)
-    if program.hides_a_solve and not returns_a_result(program.output_types):
-        warn_inaccurate(
-            "the accuracy of a solve went unchecked, because it is inside a loop, a branch or a "
-            "custom derivative. Return its result from the swept function."
-        )
-    on_cpu = jax.default_backend() == "cpu"
-    workers = usable_cores() if on_cpu else 1
-    if chunk_size is None:
-        memory = int(_SHARE_OF_FREE_MEMORY * free_bytes())
-        workers = max(1, min(workers, memory // program.bytes_per_point))
-        budget = min(memory // workers, _CPU_CHUNK_BYTES) if on_cpu else memory
-        chunk_size = even_chunk(grid.size, max(1, budget // program.bytes_per_point), workers)
-    chunk_size = min(as_integer(chunk_size, "chunk_size", least=1), grid.size)
-
+    chunk_size = None if chunk_size is None else as_integer(chunk_size, "chunk_size", least=1)
+    program, shares = swept_program(fn, grid), collections.Counter[str]()
     if is_traced((grid.coords, program.constants)) or is_traced(jnp.zeros(())):
-        points = grid.points(jnp.arange(grid.size))
-        flat = lax.map(program.traced, points, batch_size=chunk_size)
+        if executor is not None:
+            raise ValueError("`executor` needs a plain call. Under `jit` or `grad`, use `devices`")
+        values, status = _traced(program, grid, chunk_size, traced_devices(devices))
     else:
-        flat = _run_chunks(program, grid, chunk_size, workers, progress)
-    values, status = jax.tree.map(lambda x: x.reshape(grid.shape + x.shape[1:]), flat)
+        chosen = workplace(program, devices, executor)
+        leaves = _plain(program, grid, chunk_size, chosen, executor, progress, shares)
+        values, status = program.unflattened([x.reshape(grid.shape + x.shape[1:]) for x in leaves])
     values = eqx.combine(values, program.labels)
-    return Swept(values, tuple(grid.coords.values()), status, tuple(grid.groups))
+    swept = Swept(values, tuple(grid.coords.values()), status, tuple(grid.groups))
+    return swept._with_shares(dict(shares))
 
 
-def _one_of(column: Any) -> jax.ShapeDtypeStruct:
-    dtype = jax.dtypes.canonicalize_dtype(column.dtype, allow_extended_dtype=True)
-    return jax.ShapeDtypeStruct(column.shape[1:], dtype)
+def workplace(program: Program, devices: Any, executor: Any) -> Devices:
+    """The devices that share the points of a plain call."""
+    if devices is not None and executor is not None:
+        raise ValueError("give `devices` or `executor`, not both: a worker uses its default device")
+    if not program.places_itself:
+        return as_devices(devices)
+    if devices is not None or executor is not None:
+        raise ValueError("`fn` names devices itself, so leave out `devices` and `executor` here")
+    return (default_device(),)
 
 
-def _run_chunks(
-    program: Program, grid: Axes, chunk_size: int, workers: int, progress: bool | None
-) -> Any:
-    def chunk(start: int) -> dict[str, Any]:
-        # The last chunk repeats its last point, so that every chunk has the compiled shape.
-        return grid.points(np.minimum(np.arange(start, start + chunk_size), grid.size - 1))
+def _traced(program: Program, grid: Axes, chunk_size: int | None, devices: Devices | None) -> Any:
+    count = len(devices or (None,))
+    own = next((d for d in devices or () if are_local((d,))), default_device())
+    size = chunk_size or plan(program, -(-grid.size // count), (own,), None)[0].chunk_size
 
-    (compiled, shareable), scope = program.compiled(chunk(0)), inherited_scope()
-    types = (program.output_types, jax.ShapeDtypeStruct((), np.int32))
-    outputs = jax.tree.map(lambda t: np.empty((grid.size, *t.shape), t.dtype), types)
+    def run(numbers: jax.Array) -> Any:
+        return lax.map(program.traced, grid.points(numbers), batch_size=min(size, len(numbers)))
 
-    def run(start: int) -> int:
-        count = min(chunk_size, grid.size - start)
-        with scope():
-            parts = compiled(chunk(start))
-        for whole, part in zip(jax.tree.leaves(outputs), jax.tree.leaves(parts), strict=True):
-            whole[start : start + count] = np.asarray(part)[:count]
-        return count
+    # Split along an axis that the devices divide, the outputs can stay where they were made.
+    axis = next((i for i, n in enumerate(grid.shape) if n % count == 0), 0)
+    numbers = jnp.moveaxis(jnp.arange(grid.size).reshape(grid.shape), axis, 0)
+    flat = map_over(run, numbers.ravel(), devices)
+    return jax.tree.map(
+        lambda x: jnp.moveaxis(x.reshape(numbers.shape + x.shape[1:]), 0, axis), flat
+    )
 
-    pool = ThreadPoolExecutor(workers if shareable else 1)
-    try:
-        with progress_bar(grid.size, "point", progress) as bar:
-            futures = [pool.submit(run, start) for start in range(0, grid.size, chunk_size)]
-            for future in as_completed(futures):
-                bar.update(future.result())
-    finally:
-        pool.shutdown(cancel_futures=True)
+
+def _plain(
+    program: Program,
+    grid: Axes,
+    chunk_size: int | None,
+    devices: Devices,
+    executor: Any,
+    progress: bool | None,
+    shares: collections.Counter[str],
+) -> list[np.ndarray]:
+    if not are_local(devices):
+        points = hosts.points_by_process(grid, devices)
+        own = tuple(device for device in devices if are_local((device,)))
+        # With fewer points than devices, a process may have none, but still needs outputs to send.
+        numbers = points[jax.process_index()]
+        part = grid.only(numbers if len(numbers) else np.zeros(1, int))
+        return hosts.exchanged(
+            _plain(program, part, chunk_size, own, None, progress, shares), points
+        )
+
+    if executor is None:
+        planned = plan(program, grid.size, devices, chunk_size)
+        blocks = blocks_of(grid.size, min(share.chunk_size for share in planned))
+        finished = run_locally(program, grid, blocks, planned)
+    else:
+        largest = max(CPU_CHUNK_BYTES // program.bytes_per_point, 1)
+        size = min(chunk_size or min(largest, -(-grid.size // _BLOCKS_FOR_AN_EXECUTOR)), grid.size)
+        finished = run_remotely(
+            program, grid, blocks_of(grid.size, size), size, as_executor(executor)
+        )
+    outputs = [np.empty((grid.size, *t.shape), t.dtype) for t in program.leaf_types]
+    with progress_bar(grid.size, "point", progress) as bar, contextlib.closing(finished):
+        for name, block, parts in finished:
+            for whole, values in zip(outputs, parts, strict=True):
+                whole[block.start : block.stop] = values
+            shares[name] += len(block)
+            bar.update(len(block))
     return outputs

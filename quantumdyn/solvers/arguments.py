@@ -13,6 +13,7 @@ from .._arrays import Numbers, all_finite, all_true, as_integer, as_numbers, is_
 from .._precision import complex_dtype, default_tol, real_dtype
 from ..errors import Status
 from ..linalg import planes
+from ..linalg.shards import Sharding
 from ..methods import Method
 from ..operators.constant import asoperator, common_dims, is_number
 from ..operators.driven import Term, TimeOperator, as_time_operator
@@ -31,9 +32,13 @@ class Options(eqx.Module):
     method: Any  # None until the solver has chosen
     max_steps: Numbers
     save_states: bool = eqx.field(static=True)
+    sharding: Sharding | None = eqx.field(static=True, default=None)
 
     def or_method(self, default: Method) -> "Options":
         return replace(self, method=default) if self.method is None else self
+
+    def on_each_device(self, numbers: int) -> int:
+        return numbers // (1 if self.sharding is None else self.sharding.mesh.size)
 
     def saved_numbers(self, numbers: int) -> dict[str, int]:
         """For `require_memory`, given the real numbers in one state."""

@@ -5,19 +5,25 @@ import functools
 import weakref
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from .._arrays import fresh, is_traced
-from .._precision import complex_dtype, real_dtype
+from .._precision import complex_dtype, get_precision, real_dtype
 from ..signals import Signal
 
 _LARGEST_FOLDED = 4096
 
-_hamiltonians: ContextVar[dict[int, Any] | None] = ContextVar("hamiltonians", default=None)
+
+class Notes(NamedTuple):
+    precisions: set[str]
+    hamiltonians: dict[int, Any]  # by the `id` of a plain call's result, while that lives
+
+
+_notes: ContextVar[Notes | None] = ContextVar("notes", default=None)
 
 
 def compiled(f: Callable[..., Any]) -> Callable[..., Any]:
@@ -41,25 +47,27 @@ def compiled(f: Callable[..., Any]) -> Callable[..., Any]:
 
 def run_compiled(f: Callable[..., Any], *arguments: Any) -> Any:
     """`f`'s outcome, which in a plain call raises or warns as its status says."""
+    if (notes := _notes.get()) is not None:
+        notes.precisions.add(get_precision())
     outcome = f(*arguments)
     return outcome if is_traced(outcome) else outcome.check()
 
 
 @contextlib.contextmanager
-def noting_hamiltonians() -> Iterator[dict[int, Any]]:
-    """The H of each plain solve made inside, by the `id` of its result while that lives."""
-    hamiltonians: dict[int, Any] = {}
-    token = _hamiltonians.set(hamiltonians)
+def taking_notes() -> Iterator[Notes]:
+    """Of the solves that this thread calls inside."""
+    notes = Notes(set(), {})
+    token = _notes.set(notes)
     try:
-        yield hamiltonians
+        yield notes
     finally:
-        _hamiltonians.reset(token)
+        _notes.reset(token)
 
 
 def noted(result: Any, H: Any) -> Any:
-    if (hamiltonians := _hamiltonians.get()) is not None and not is_traced(result):
-        hamiltonians[id(result)] = H
-        weakref.finalize(result, hamiltonians.pop, id(result), None)
+    if (notes := _notes.get()) is not None and not is_traced(result):
+        notes.hamiltonians[id(result)] = H
+        weakref.finalize(result, notes.hamiltonians.pop, id(result), None)
     return result
 
 

@@ -39,7 +39,7 @@ def general_method(signals: Iterable[Signal | None]) -> Method:
     return Exponential() if _are_steady(signals) else Taylor()
 
 
-def method_for_kets(H: TimeOperator, columns: int) -> Method:
+def method_for_kets(H: TimeOperator, columns: int, *, split: bool = False) -> Method:
     n, signals = H.shape[0], [signal for signal, _ in H._terms]
     few, steady, numbers = 4 * columns <= n, _are_steady(signals), 2 * n * columns
     kernels = [(a._kernel, not _are_steady([signal])) for signal, a in H._terms]
@@ -48,7 +48,7 @@ def method_for_kets(H: TimeOperator, columns: int) -> Method:
         # In single precision a series would round by the whole range of H.
         return SplitOrChebyshev() if steady and H.hermitian and is_double() else Split6()
     if not steady:
-        if H.hermitian and n == 2:
+        if H.hermitian and n == 2 and not split:
             return Magnus6()
         huge = H.hermitian and numbers > _MOST_FOR_TAYLOR and not on_grid
         return CommutatorFree6() if huge else Taylor()

@@ -4,14 +4,18 @@ import math
 from typing import Any
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from .._arrays import Numbers, is_traced
 from .._precision import complex_dtype, roundoff
+from ..devices.meshes import unfixed
 from ..devices.resources import require_memory
-from ..linalg import planes
+from ..linalg import planes, shards
+from ..linalg.elementary import transposed_apart
+from ..linalg.shards import Sharding
 from ..linalg.split import Split
 from ..operators.constant import Operator, common_dims
 from ..operators.driven import TimeOperator
@@ -23,6 +27,7 @@ from .arguments import (
     Observables,
     Options,
 )
+from .placing import split_rows
 from .problem import Observable
 
 _NEGLIGIBLE = 256
@@ -34,7 +39,7 @@ def require_room(H: TimeOperator, options: Options, *, matrices: int = 1) -> Non
     what = f"density matrices of {n} levels. `qd.mcsolve` needs only kets"
     if matrices > 1:
         what = f"{matrices} density matrices of {n} levels, evolved side by side"
-    numbers = matrices * n**2
+    numbers = options.on_each_device(matrices * n**2)
     require_memory({what: 12 * numbers} | options.saved_numbers(2 * numbers))
 
 
@@ -48,7 +53,9 @@ class Start(eqx.Module):
 
     def matrix(self) -> Array:
         array = jnp.asarray(self.array, complex_dtype())
-        return array if array.ndim == 2 else array[:, None] * array.conj()[None]
+        if array.ndim == 1:
+            array = shards.whole(array)[:, None] * shards.whole(array).conj()[None]
+        return shards.split(array)
 
     def columns(self) -> Array:
         """Real planes: the packed Hermitian part, and the other part if there may be one."""
@@ -78,8 +85,31 @@ class Start(eqx.Module):
         return jnp.where(ratio > 1, ratio, 1)
 
 
-def as_start(rho0: Any, H: TimeOperator, *, hermitian: bool = False) -> Start:
+def as_start(
+    rho0: Any, H: TimeOperator, *, hermitian: bool = False, sharding: Sharding | None = None
+) -> Start:
     """With `hermitian`, a concrete matrix that is not is refused."""
+    if sharding is None:
+        return _as_start(rho0, H, hermitian)
+    if (
+        isinstance(rho0, jax.Array)
+        and rho0.shape == H.shape
+        and not is_traced((rho0, jnp.zeros(())))
+    ):
+        rows = split_rows(rho0, sharding)
+        return Start(rows, bool(_asymmetry(rows, sharding) <= _NEGLIGIBLE * roundoff()))
+    start = _as_start(rho0, H, hermitian)
+    array = split_rows(start.array, sharding) if start.array.ndim == 2 else start.array
+    return Start(array, start.hermitian, unfixed(start.asserted))
+
+
+@jax.jit(static_argnums=1)
+def _asymmetry(matrix: Array, sharding: Sharding) -> Array:
+    with shards.scope(sharding):
+        return jnp.abs(matrix - transposed_apart(matrix, 0).conj()).max() / jnp.abs(matrix).max()
+
+
+def _as_start(rho0: Any, H: TimeOperator, hermitian: bool) -> Start:
     n, name = H.shape[0], "rho0"
     require_dims(rho0, name, H)
     if isinstance(rho0, Operator):

@@ -1,5 +1,6 @@
 """Diffusive trajectories."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,8 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from .._arrays import as_integer
+from .._arrays import as_integer, is_traced
 from .._precision import default_tol, drawn_dtype
+from ..devices.meshes import map_over, plain_devices, traced_devices, unfixed
+from ..devices.naming import Devices, are_local
 from ..devices.resources import require_memory
 from ..operators.driven import as_time_operator
 from .arguments import MAX_STEPS, Observables, Options, as_hermitian, as_observables, as_options
@@ -18,7 +21,7 @@ from .calling import compiled, run_compiled
 from .choice import general_method
 from .densities import Start, as_start, require_room
 from .dissipation import as_jumps
-from .ensembles import Ensemble, as_counts, as_key, map_chunks, standard_error
+from .ensembles import Ensemble, as_counts, as_key, chunked_keys, standard_error, unchunked
 from .homodyne import Detection, judged, observe, observed
 from .marks import marked
 from .problem import replace
@@ -56,6 +59,7 @@ class _Sizes(eqx.Module):
     ntraj: int = eqx.field(static=True)
     chunk_size: int = eqx.field(static=True)
     substeps: int = eqx.field(static=True)
+    devices: Devices | None = eqx.field(static=True)
 
 
 def smesolve(
@@ -74,6 +78,7 @@ def smesolve(
     tol: Any = None,
     save_states: bool = False,
     chunk_size: int | None = None,
+    devices: Any = None,
 ) -> DiffusiveTrajectories:
     """Random states conditioned on homodyne currents I dt = √η ⟨L + L†⟩ dt + dW.
 
@@ -95,15 +100,22 @@ def smesolve(
     if (substeps := as_integer(substeps, "substeps", least=2)) % 2:
         raise ValueError(f"`substeps` must be even, to compare with double steps, got {substeps}")
     numbers, named = H.shape[0] ** 2, as_observables(observables, H)
-    sizes = _Sizes(*as_counts(ntraj, chunk_size, max(_NUMBERS_IN_A_CHUNK // numbers, 1)), substeps)
-    require_room(H, replace(options, save_states=False), matrices=2 * sizes.chunk_size)
     detection = Detection(H, as_jumps(jumps, rates, H), measured, efficiency)
+    start = as_start(rho0, H, hermitian=True)
+    options = options.or_method(general_method(detection.signals))
+    inputs = (detection, start, named, options, as_key(key))
+    plain = not is_traced((inputs, jnp.zeros(())))
+    chosen = plain_devices(devices) if plain else traced_devices(devices)
+    largest = max(_NUMBERS_IN_A_CHUNK // numbers, 1)
+    sizes = _Sizes(*as_counts(ntraj, chunk_size, largest, len(chosen or [None])), substeps, chosen)
+    require_room(H, replace(options, save_states=False), matrices=2 * sizes.chunk_size)
     each = 3 * numbers + 2 * substeps * len(options.times) * len(detection.kicks)
     needs = {"the trajectories' final states and records. Lower `ntraj`": ntraj * each}
     require_memory(needs | options.saved_numbers(2 * numbers * ntraj))
-    options = options.or_method(general_method(detection.signals))
-    start = as_start(rho0, H, hermitian=True)
-    return run_compiled(_solve, detection, start, named, options, as_key(key), sizes)
+    if not (plain and chosen):
+        return run_compiled(_solve, *inputs, sizes)
+    outcome = run_compiled(_solve, *unfixed(inputs), sizes)
+    return unfixed(outcome) if are_local(chosen) else outcome
 
 
 @compiled
@@ -157,9 +169,9 @@ def _solve(
         values = observed(initial, seen, both[0], observables, options, worst)
         return *values, currents.reshape(-1, len(detection.kicks)), worst, distances
 
-    states, final, samples, records, statuses, distances = map_chunks(
-        jax.vmap(trajectory), key, sizes.ntraj, sizes.chunk_size
-    )
+    keys = chunked_keys(key, sizes.ntraj, sizes.chunk_size)
+    outputs = map_over(functools.partial(lax.map, jax.vmap(trajectory)), keys, sizes.devices)
+    states, final, samples, records, statuses, distances = unchunked(outputs, sizes.ntraj)
     means = jax.tree.map(lambda x: x.mean(0), samples)
     errors, error = jax.tree.map(standard_error, samples), distances.mean(0).max(initial=0)
     outcome = (error, marked(judged(statuses.max(), error, options.tol)), options.tol)

@@ -1,13 +1,14 @@
 """Watch for probability at the edges of a grid, where a packet would wrap around unnoticed."""
 
 from collections.abc import Callable, Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from ..linalg import planes
+from ..linalg import planes, shards
+from ..linalg.elementary import computed_once, cos_and_sin
 from ..linalg.split import total
 from ..methods.generator import Generator
 from ..operators.kernel import Kernel
@@ -24,6 +25,45 @@ class Axis(NamedTuple):
     points: int
     periodic: bool
 
+    def places(self, levels: int) -> Array:
+        """The point of this axis that each level lies at."""
+        after = levels // (self.before * self.points)
+        return shards.split(jnp.arange(levels)) // after % self.points
+
+    def transform(self, y: Array, *, inverse: bool = False) -> Array:
+        """Unitary, from planes to planes."""
+        z = shards.transform(
+            lax.complex(y[:, 0], y[:, 1]), self.before, self.points, inverse=inverse
+        )
+        return jnp.stack([z.real, z.imag], 1) * self.points ** (0.5 if inverse else -0.5)
+
+    def count_within(self, y: Array, rank: Callable[[Any], Any], limit: float) -> Array:
+        """How many points, in the order of their `rank`, together hold no more than `limit`."""
+        if not shards.current():
+            weights = jnp.square(y).reshape(self.before, self.points, -1, *y.shape[2:]).sum((0, 2))
+            in_order = weights[np.argsort(rank(np.arange(self.points)))]
+            return (jnp.cumsum(in_order, 0) <= limit).sum(0, dtype=np.int32)
+        ranks = _column(rank(self.places(len(y))))
+
+        # By bisection, since a running sum would gather the state.
+        def refine(i: Array, count: Array) -> Array:
+            more = count + (np.int32(2 ** self.points.bit_length()) >> (i + 1))
+            fits = (_weight(y, ranks < more[None, None]) <= limit) & (more <= self.points)
+            return jnp.where(fits, more, count)
+
+        start = jnp.zeros(y.shape[2:], np.int32)
+        return lax.fori_loop(np.int32(0), np.int32(self.points.bit_length()), refine, start)
+
+    def depth(self, place: Any) -> Any:
+        """How far a point lies from the nearer end."""
+        return abs(self.points - 1 - abs(2 * place - self.points + 1)) // 2
+
+    def from_the_ends(self, place: Any) -> Any:
+        return 2 * self.depth(place) + (2 * place >= self.points)
+
+    def from_the_middle(self, place: Any) -> Any:
+        return abs(2 * place - self.points + 1) - (2 * place < self.points - 1)
+
 
 class Watch(NamedTuple):
     axes: tuple[Axis, ...]
@@ -33,15 +73,13 @@ class Watch(NamedTuple):
         """`(2, lanes)`: the most at an edge of any axis and column, in position and momentum."""
         y = y * planes.reciprocal(planes.column_norms(initial))[None, None]
         position = momentum = jnp.zeros_like(y[0, 0])
-        for before, n, periodic in self.axes:
-            width, rows = max(n // _PARTS_OF_AN_AXIS, 1), y.reshape(before, n, -1, *y.shape[1:])
-            if not periodic:
-                position = jnp.maximum(
-                    position, _weight(rows[:, :width]) + _weight(rows[:, -width:])
-                )
-            waves = jnp.fft.fft(lax.complex(rows[:, :, :, 0], rows[:, :, :, 1]), axis=1)
-            fastest = waves[:, (n + 1) // 2 - width : n // 2 + width + 1]
-            momentum = jnp.maximum(momentum, (_weight(fastest.real) + _weight(fastest.imag)) / n)
+        for axis in self.axes:
+            n, places = axis.points, _column(axis.places(len(y)))
+            width = max(n // _PARTS_OF_AN_AXIS, 1)
+            if not axis.periodic:
+                position = jnp.maximum(position, _weight(y, axis.depth(places) < width))
+            fastest = (places >= (n + 1) // 2 - width) & (places <= n // 2 + width)
+            momentum = jnp.maximum(momentum, _weight(axis.transform(y), fastest))
         return jnp.stack([position.max(0), momentum.max(0)])
 
     def longest_unseen(
@@ -79,38 +117,33 @@ class Watch(NamedTuple):
 
         A small, fast part, such as a freed electron, hardly shows in the spread of energies.
         """
-        n, rows = axis.points, y.reshape(axis.before, axis.points, -1, *y.shape[1:])
-
-        def within(x: Array, depth: np.ndarray) -> Array:
-            """For each point, whether it and all that are no deeper hold less than the limit."""
-            order = np.argsort(depth, kind="stable")
-            weights = jnp.square(x).sum((0, 2, 3))
-            return (jnp.cumsum(weights[order], 0) <= self.limit)[np.argsort(order)]
-
-        inward = np.minimum(np.arange(n), np.arange(n)[::-1])
-        empty = within(rows, inward).sum(0, dtype=y.dtype) / (2 * n)
-        waves = jnp.fft.fft(lax.complex(rows[:, :, :, 0], rows[:, :, :, 1]), axis=1, norm="ortho")
-        parts = jnp.stack([waves.real, waves.imag], 3)
-        fast = within(parts, -inward).astype(waves.dtype)
+        n, places, waves = axis.points, _column(axis.places(len(y))), axis.transform(y)
+        empty = axis.count_within(y, axis.from_the_ends, self.limit).astype(y.dtype) / (2 * n)
+        count = axis.count_within(waves, axis.from_the_middle, self.limit)[None, None]
         # One point more, so that the tail is never empty.
-        fast = jnp.maximum(*(jnp.roll(fast.real, by, 0) for by in (1, -1))).at[n // 2].set(1)
-        tail = jnp.fft.ifft(waves * fast[None, :, None].astype(waves.dtype), axis=1)
+        before, after = (axis.from_the_middle((places + by) % n) < count for by in (1, -1))
+        tail = axis.transform(
+            jnp.where(before | after | (places == n // 2), waves, 0), inverse=True
+        )
         # For U = exp(2πix/L), ‖[H, U]ψ‖ is 2π/L times the speed.
-        turn = np.exp(2j * np.pi * np.arange(n) / n).astype(waves.dtype).reshape(1, n, 1, 1, 1)
+        cosine, sine = map(computed_once, cos_and_sin(places.astype(y.dtype) * (2 * np.pi / n)))
 
-        def as_planes(z: Array) -> Array:
-            return jnp.stack([z.real, z.imag], 3).reshape(y.shape)
+        def turned(y: Array) -> Array:
+            return cosine * y + sine * planes.times_i(y)
 
-        moved = act(as_planes(tail)).reshape(rows.shape)
-        turned = turn * lax.complex(moved[:, :, :, 0], moved[:, :, :, 1])
-        change = planes.column_norms(act(as_planes(turn * tail)) - as_planes(turned))
-        size = planes.column_norms(as_planes(tail))
+        change = planes.column_norms(act(turned(tail)) - turned(act(tail)))
+        size = planes.column_norms(tail)
         speed = jnp.where(size > 0, change / size, 0) / (2 * np.pi)
         return (speed / (empty + 2 / _PARTS_OF_AN_AXIS)).max(0)
 
 
-def _weight(x: Array) -> Array:
-    return jnp.square(x).sum(range(x.ndim - 2))
+def _column(values: Array) -> Array:
+    return values[:, None, None, None]
+
+
+def _weight(y: Array, chosen: Array) -> Array:
+    """`(k, lanes)` probabilities of the `chosen` levels."""
+    return planes.column_products(y, jnp.where(chosen, y, 0))
 
 
 def watch_for(kernels: Iterable[Kernel]) -> Watch | None:

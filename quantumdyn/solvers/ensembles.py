@@ -1,17 +1,17 @@
 """What the solvers of random trajectories share."""
 
 import functools
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from .._arrays import as_integer
-from .._precision import inherited_scope
+from ..devices.balance import Worker, share_out
+from ..devices.naming import name_of
 from ..devices.resources import even_chunk
 from .result import Outcome
 
@@ -64,24 +64,16 @@ def unchunked(outputs: Any, count: int) -> Any:
     return jax.tree.map(lambda x: x.reshape(len(x) * x.shape[1], *x.shape[2:])[:count], outputs)
 
 
-def map_chunks(f: Callable[[Array], Any], key: Array, count: int, chunk_size: int) -> Any:
-    """`f(keys)`, whose outputs have trajectories first, chunk by chunk."""
-    return unchunked(lax.map(f, chunked_keys(key, count, chunk_size)), count)
+def in_threads(f: Callable[[Array], Any], keys: Array, workers: Sequence[Any]) -> Any:
+    """`f(keys)`, a chunk at a time on each of the `workers`, which are devices and may repeat."""
 
+    def run(device: Any, chunks: list[int]) -> Any:
+        with jax.default_device(device):
+            return jax.device_get(f(keys[chunks[0] : chunks[0] + 1]))
 
-def in_threads(f: Callable[[Array], Any], keys: Array, workers: int) -> Any:
-    """`f(keys)`, a chunk to a thread, since XLA would leave all cores but one idle."""
-    scope = inherited_scope()
-
-    def run(chunk: int) -> Any:
-        with scope():
-            return jax.device_get(f(keys[chunk : chunk + 1]))
-
-    pool = ThreadPoolExecutor(workers)
-    try:
-        return jax.tree.map(lambda *xs: np.concatenate(xs), *pool.map(run, range(len(keys))))
-    finally:
-        pool.shutdown(cancel_futures=True)
+    threads = [Worker(name_of(device), functools.partial(run, device)) for device in workers]
+    parts = {taken[0]: outputs for _, taken, outputs in share_out(range(len(keys)), threads)}
+    return jax.tree.map(lambda *xs: np.concatenate(xs), *(parts[i] for i in range(len(keys))))
 
 
 def standard_error(samples: Array) -> Array:

@@ -9,8 +9,9 @@ import numpy as np
 from jax import Array, lax
 
 from .._precision import complex_dtype
+from ..devices.meshes import unfixed
 from ..errors import Status
-from ..linalg import planes
+from ..linalg import planes, shards
 from ..linalg.split import Split
 from ..methods import Method
 from ..operators.driven import as_time_operator
@@ -29,6 +30,7 @@ from .calling import compiled, noted, run_compiled
 from .choice import general_method
 from .densities import Start, Trace, as_start, require_room, traces_of
 from .dissipation import Model, as_jumps
+from .placing import as_sharding
 from .prepare import prepare
 from .primitive import solve
 from .problem import Report, Values, replace
@@ -47,6 +49,7 @@ def mesolve(
     method: Method | None = None,
     save_states: bool = True,
     max_steps: int = MAX_STEPS,
+    devices: Any = None,
 ) -> Result:
     """Evolve dρ/dt = -i(Hρ - ρH†) + Σ rate · (LρL† - L†Lρ/2 - ρL†L/2).
 
@@ -58,6 +61,7 @@ def mesolve(
         rates: For each jump a number or a real signal, at least 0. The default is 1.
         observables: Operators by name, whose tr(Aρ) go in `result.expect`.
         tol: The largest Frobenius error of ρ over all `times`, relative to its initial norm.
+        devices: Those to split the rows of ρ over. Their number must divide the levels.
 
     The other options are those of `sesolve`. `result.stats["trace_drift"]` is the largest change
     of the trace.
@@ -70,11 +74,15 @@ def mesolve(
     """
     H = as_time_operator(H, "H")
     options = as_options(times, tol, method, save_states, max_steps)
+    options = replace(options, sharding=as_sharding(devices, H.shape[0], matrix=True))
     named, jumps = as_observables(observables, H), as_jumps(jumps, rates, H)
     require_room(H, options)
     model = Model(H, jumps)
     options = options.or_method(general_method(model.signals))
-    return noted(run_compiled(solve_density, model, as_start(rho0, H), named, options), H)
+    start = as_start(rho0, H, sharding=options.sharding)
+    if options.sharding is not None:
+        model, named, options = unfixed((model, named, options))
+    return noted(run_compiled(solve_density, model, start, named, options), H)
 
 
 def _evolve(
@@ -107,6 +115,13 @@ def _joined(columns: Array) -> Array:
 
 @compiled
 def solve_density(model: Model, start: Start, observables: Observables, options: Options) -> Result:
+    with shards.scope(options.sharding):
+        return _evolved_density(shards.whole(model), start, observables, options)
+
+
+def _evolved_density(
+    model: Model, start: Start, observables: Observables, options: Options
+) -> Result:
     initial, growth = start.columns(), start.growth()
     real = [start.hermitian is not False and a.hermitian for a in observables.operators]
     trusted = start.asserted is not None or any(real)
@@ -116,7 +131,7 @@ def solve_density(model: Model, start: Start, observables: Observables, options:
     values, report, traces = _evolve(model, initial, observables, tighter, status)
 
     def matrices(packed: Array) -> Array:
-        return unpack(_joined(packed))
+        return shards.split(unpack(_joined(packed)), packed.ndim - 2)
 
     by_column = observables.combine(values.expect, options.times).items()
     expect = {

@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array, lax
 
 from ..errors import Status
-from ..linalg import planes
+from ..linalg import planes, shards
 from ..linalg.tables import row, with_slots
 from ..methods import Exponential, Taylor
 from ..methods.base import select
@@ -53,7 +53,7 @@ def for_derivatives(problem: Problem, lanes: int, sizes: Any = None) -> Problem:
 
 
 def initial_planes(problem: Problem, lanes: int) -> Array:
-    return jnp.broadcast_to(problem.initial, (*problem.initial.shape[:-1], lanes))
+    return shards.split(jnp.broadcast_to(problem.initial, (*problem.initial.shape[:-1], lanes)))
 
 
 def take_step(local: Problem, progress: Progress, mode: Mode) -> Progress:

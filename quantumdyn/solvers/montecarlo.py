@@ -13,6 +13,8 @@ from jax import Array, lax
 
 from .._arrays import as_integer, is_traced
 from .._precision import complex_dtype, is_double
+from ..devices.meshes import map_over, traced_devices, unfixed
+from ..devices.naming import Devices, are_local, as_devices, default_device
 from ..devices.resources import require_memory, usable_cores
 from ..linalg import planes
 from ..linalg.elementary import phase_factor
@@ -87,6 +89,7 @@ class JumpTrajectories(Ensemble):
 class _Sizes(eqx.Module):
     ntraj: int = eqx.field(static=True)
     max_jumps: int = eqx.field(static=True)
+    devices: Devices | None = eqx.field(static=True)  # those that run one program together
 
 
 def mcsolve(
@@ -104,6 +107,7 @@ def mcsolve(
     max_jumps: int = 256,
     max_steps: int = MAX_STEPS,
     chunk_size: int | None = None,
+    devices: Any = None,
 ) -> JumpTrajectories:
     """Random kets that jump, whose mean follows the master equation of `mesolve`.
 
@@ -118,6 +122,7 @@ def mcsolve(
         max_jumps: How many jumps of each trajectory are recorded. More may happen.
         max_steps: The most steps for one trajectory. Each jump takes one.
         chunk_size: Trajectories evolved at once, which changes only time and memory.
+        devices: Those that share the trajectories, as for `sweep`.
 
     Example:
         >>> import jax
@@ -134,13 +139,22 @@ def mcsolve(
     psi0 = state_array(psi0, "psi0")
     if psi0.shape not in ((n,), (n, 1)):
         raise ValueError(f"`psi0` must be a ket of shape ({n},) to match `H`, got {psi0.shape}")
-    numbers = _NUMBERS_IN_A_CHUNK.get(jax.default_backend(), _NUMBERS_ELSEWHERE)
-    # Large kets are spread over the cores by XLA, and only a plain call can use threads.
     plain = not is_traced((H, psi0, named, jumps, options, key, jnp.zeros(())))
-    workers = usable_cores() if plain and jax.default_backend() == "cpu" and n < numbers else 1
+    chosen = as_devices(devices) if plain else traced_devices(devices)
+    together = None if plain and are_local(chosen or ()) else chosen
+    workers = list(chosen or [default_device()])
+    numbers = min(_NUMBERS_IN_A_CHUNK.get(d.platform, _NUMBERS_ELSEWHERE) for d in workers)
+    # Large kets are spread over the cores by XLA, and only a plain call can use threads.
+    if (
+        plain
+        and not together
+        and n < numbers
+        and (cpus := [d for d in workers if d.platform == "cpu"])
+    ):
+        workers += cpus * (usable_cores() // len(cpus) - 1)
     largest = min(max(numbers // (2 * n), 1), numbers // 8)
-    ntraj, chunk_size = as_counts(ntraj, chunk_size, largest, workers)
-    sizes = _Sizes(ntraj, as_integer(max_jumps, "max_jumps"))
+    ntraj, chunk_size = as_counts(ntraj, chunk_size, largest, len(workers))
+    sizes = _Sizes(ntraj, as_integer(max_jumps, "max_jumps"), together)
     per_time = 2 * len(named.terms) * len(options.times)
     require_memory(
         {
@@ -151,9 +165,12 @@ def mcsolve(
         | options.saved_numbers(2 * n * ntraj)
     )
     inputs = Inputs(Model(H, jumps), psi0, named, options)
-    keys = chunked_keys(as_key(key), ntraj, chunk_size)
-    chunks = functools.partial(_unravel, inputs, sizes)
-    outputs = chunks(keys) if workers == 1 else in_threads(chunks, keys, workers)
+    key = as_key(key)
+    if plain and (len(workers) > 1 or devices is not None):
+        inputs, key = unfixed((inputs, key))
+    keys, chunks = chunked_keys(key, ntraj, chunk_size), functools.partial(_unravel, inputs, sizes)
+    threaded = plain and not together and (len(workers) > 1 or devices is not None)
+    outputs = in_threads(chunks, keys, workers) if threaded else chunks(keys)
     return run_compiled(_summarise, inputs, outputs, sizes)
 
 
@@ -168,7 +185,10 @@ def _unravel(inputs: Inputs, sizes: _Sizes, keys: Array) -> Any:
     equation = model.between_jumps(model.status(observables.terms))
     measured = [Observable(a._kernel, a.hermitian) for _, a in observables.terms]
     problem = with_lane(prepare(equation, initial, measured, options))
-    outputs = lax.map(lambda chunk: unravel(problem, model.jumps, chunk, sizes.max_jumps), keys)
+    run = functools.partial(
+        lax.map, lambda keys: unravel(problem, model.jumps, keys, sizes.max_jumps)
+    )
+    outputs = map_over(run, keys, sizes.devices)
     return jax.tree.map(lambda x: jnp.moveaxis(x, -1, 1), outputs)
 
 

@@ -12,6 +12,7 @@ from jax import Array, lax
 from .._arrays import all_finite, all_true
 from .._precision import is_double, real_dtype, roundoff
 from ..errors import Status
+from ..linalg import shards
 from ..linalg.split import Split, minus
 from ..linalg.su2 import Components
 from ..methods.generator import Drive, Generator
@@ -69,7 +70,8 @@ def prepare(
 ) -> Problem:
     times, driven = options.times, [f.signal for f in equation.forces if f.signal is not None]
     segments, signals = _cut_time(times, driven)
-    qubit, restricted = equation.hermitian and len(initial) == 2, iter(signals)
+    qubit = equation.hermitian and len(initial) == 2 and not shards.current()
+    restricted = iter(signals)
 
     drives = []
     for signal, kernel, turned, is_rate in equation.forces:
@@ -98,7 +100,7 @@ def prepare(
         method=options.method,
         segments=Table(segments),
         first_time=lax.stop_gradient(times[0]),
-        initial=initial,
+        initial=shards.split(initial),
         observables=tuple(observables),
         tol=lax.stop_gradient(options.tol),
         max_steps=options.max_steps.astype(np.int32),
@@ -108,6 +110,7 @@ def prepare(
         segment_count=len(segments.start),
         save_states=options.save_states,
         watch=watch,
+        sharding=shards.current(),
     )
 
 

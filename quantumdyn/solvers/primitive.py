@@ -22,6 +22,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from ..errors import warn_inaccurate
+from ..linalg import shards
 from ..methods.base import select
 from ..operators.kernel import with_lane
 from .adjoint import pull_back
@@ -49,7 +50,9 @@ def solve(problem: Problem) -> tuple[Values, Report]:
     """Run the loop on a problem without lanes."""
     problem = with_lane(problem)
     outputs = [x[..., 0] for x in _bind(Operands(problem), None)]
-    return jax.tree.unflatten(jax.tree.structure(problem.output_types(1)), outputs)
+    values, report = jax.tree.unflatten(jax.tree.structure(problem.output_types(1)), outputs)
+    states = None if values.states is None else shards.split(values.states, 1)
+    return Values(shards.split(values.final), states, values.expect), report
 
 
 def _varying_axes(aval: Any) -> frozenset[Any]:
@@ -145,7 +148,8 @@ def _run(
     width = tile_width(operands.problem, lanes, plain) if tiled else lanes
 
     def run_tile(leaves: list[Array], fresh: Array) -> list[Array]:
-        return _run_tile(jax.tree.unflatten(structure, leaves), wanted, fresh)
+        with shards.scope(operands.problem.sharding):
+            return _run_tile(jax.tree.unflatten(structure, leaves), wanted, fresh)
 
     if width == lanes:
         return run_tile(list(leaves), jnp.ones(lanes, bool))

@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array
 
 from ..linalg import planes
+from ..linalg.shards import Sharding
 from ..linalg.tables import row
 from ..methods import Method
 from ..methods.generator import Generator
@@ -80,6 +81,7 @@ class Problem(eqx.Module):
     segment_count: int = eqx.field(static=True)
     save_states: bool = eqx.field(static=True)
     watch: Watch | None = eqx.field(static=True, default=None)
+    sharding: Sharding | None = eqx.field(static=True, default=None)
 
     @property
     def segment(self) -> Segment:

@@ -11,16 +11,18 @@ from jax import Array
 from .._arrays import Numbers, is_traced
 from .._precision import complex_dtype, is_double, real_dtype
 from ..devices.resources import require_memory
-from ..linalg import planes
+from ..linalg import planes, shards
 from ..linalg.elementary import phase_factor
 from ..methods import Method
 from ..operators.constant import Operator
 from ..operators.driven import TimeOperator, as_moving
-from ..states import require_dims, state_array
+from ..operators.sharded import for_shards
+from ..states import require_dims
 from .arguments import MAX_STEPS, Observables, Options, as_observables, as_options, terms_status
 from .calling import compiled, noted, run_compiled
 from .choice import method_for_kets
 from .edges import watch_for
+from .placing import as_sharding, as_state, split_rows, with_split_diagonals
 from .prepare import prepare, schrodinger_equation
 from .primitive import solve
 from .problem import Amplitude, Observable, replace
@@ -37,6 +39,7 @@ def sesolve(
     method: Method | None = None,
     save_states: bool = True,
     max_steps: int = MAX_STEPS,
+    devices: Any = None,
 ) -> Result:
     """Evolve a ket under the Hamiltonian `H`, which need not be Hermitian.
 
@@ -51,6 +54,8 @@ def sesolve(
         method: One of `qd.methods`. The default follows from the structure of `H`.
         save_states: Whether to keep the state at each time, and not only the last.
         max_steps: The most steps to try, beyond one for each save time and edge.
+        devices: Those to split the state over, if it is too large for one. Their number must
+            divide its length.
 
     Example:
         >>> H = qd.signals.Gaussian(1.0, 5.0, 1.0) * qd.sigmax() / 2
@@ -60,14 +65,16 @@ def sesolve(
     """
     H = as_moving(H, "H")
     require_dims(psi0, "psi0", H)
-    psi0 = state_array(psi0, "psi0")
+    sharding = as_sharding(devices, H.shape[0])
+    psi0 = as_state(psi0, "psi0", sharding)
     if len(psi0) != H.shape[0]:
         n = H.shape[0]
         raise ValueError(
             f"`psi0` must have shape ({n},) or ({n}, k) to match `H`, got {psi0.shape}"
         )
     named = as_observables(observables, H, kets=True)
-    return evolve_kets(H, psi0, named, as_options(times, tol, method, save_states, max_steps))
+    options = as_options(times, tol, method, save_states, max_steps)
+    return evolve_kets(H, psi0, named, replace(options, sharding=sharding))
 
 
 def evolve_kets(
@@ -75,13 +82,19 @@ def evolve_kets(
 ) -> Result:
     """`sesolve` on converted arguments. Without `psi0`, it evolves the identity."""
     n = H.shape[0]
-    numbers = 2 * n * (n if psi0 is None else psi0.size // n)
+    columns, sharding = n if psi0 is None else psi0.size // n, options.sharding
+    numbers = options.on_each_device(2 * n * columns)
     require_memory({f"states of {n} levels": 4 * numbers} | options.saved_numbers(numbers))
     centred, offset = H._without_offset()
     centred, common = centred._map(Operator._fused), _common_phase(offset, options.times)
     fused = tuple(observable._map(Operator._fused) for observable in observables.operators)
-    options = options.or_method(method_for_kets(centred, numbers // (2 * n)))
+    options = options.or_method(method_for_kets(centred, columns, split=sharding is not None))
     observables = replace(observables, operators=fused)
+    if sharding is not None:
+        centred, observables, options = with_split_diagonals(
+            (centred, observables, options), sharding
+        )
+        psi0 = split_rows(psi0, sharding)
     return noted(run_compiled(_solve, centred, common, psi0, observables, options), H)
 
 
@@ -103,7 +116,12 @@ def _common_phase(offset: float, times: Numbers) -> CommonPhase | None:
 
 
 @compiled
-def _solve(
+def _solve(*arguments: Any) -> Result:
+    with shards.scope(arguments[-1].sharding):
+        return _evolved(*arguments)
+
+
+def _evolved(
     H: TimeOperator,
     common: CommonPhase | None,
     psi0: Array | None,
@@ -119,7 +137,9 @@ def _solve(
     if common is not None:
         equation = equation._replace(shift=equation.shift + common.energy)
     measured = [
-        (Amplitude if name in observables.overlaps else Observable)(a._kernel, a.hermitian)
+        (Amplitude if name in observables.overlaps else Observable)(
+            for_shards(a._kernel), a.hermitian
+        )
         for name, observable in zip(observables.names, observables.operators, strict=True)
         for _, a in observable._terms
     ]
@@ -136,8 +156,11 @@ def _solve(
     states = None
     if values.states is not None:
         states = (phases[:, None, None] * planes.to_complex(values.states)).reshape(-1, *psi0.shape)
+        states = shards.split(states, 1)
     expect = observables.combine(values.expect, times)
     expect |= {name: phases[:, None] * expect[name] for name in observables.overlaps}
     expect = {name: x.reshape(-1, *psi0.shape[1:]) for name, x in expect.items()}
     limit = watch.limit if watch else math.inf
-    return new_result(options, states, final, expect, report, H._dims, edge_limit=limit)
+    return new_result(
+        options, states, shards.split(final), expect, report, H._dims, edge_limit=limit
+    )

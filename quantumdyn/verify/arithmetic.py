@@ -12,9 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._precision import get_precision, real_dtype
+from .._reports import Table, Verdict
 from ..devices.naming import as_device, describe
 from ..linalg import planes
-from .report import Table, Verdict
 
 _PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
 _NAMES = {"f64": "float64", "f32": "float32", "f16": "float16", "bf16": "bfloat16"}
@@ -32,13 +32,17 @@ class Products:
     accumulate: str
     count: int
 
+    @property
+    def are_full(self) -> bool:
+        return {self.multiply, self.accumulate} <= {"float32", "float64"}
+
 
 @dataclass(frozen=True, repr=False)
 class ArithmeticReport(Verdict):
     """What `arithmetic_report` found.
 
     Attributes:
-        ok: Whether the device kept every bit, and no product leaves its precision to the device.
+        ok: Whether the device kept every bit, and no product can fall below float32.
         bits: The significant bits that the device kept to `"multiply"`, `"accumulate"` and
             `"store"`, and to multiply in a product that asks for no precision, `"default"`.
         products: The kinds of matrix product in the program, as `Products`.
@@ -61,9 +65,10 @@ class ArithmeticReport(Verdict):
         measured = Table(("to", "bits"), [(labels.get(k, k), n) for k, n in self.bits.items()])
         if self.platform is None:
             return [conclusion, measured]
-        if loose := sum(p.count for p in self.products if p.multiply not in _NAMES.values()):
+        if loose := sum(p.count for p in self.products if not p.are_full):
             conclusion += (
-                f" {loose} of the program's matrix products may run in fewer: give them "
+                f" {loose} of the program's matrix products may run in fewer: give them full "
+                "types and "
                 '`precision="highest"`.'
             )
         rows = [(p.count, p.multiply, p.accumulate) for p in self.products]
@@ -103,7 +108,7 @@ def arithmetic_report(
         >>> qd.verify.arithmetic_report().bits["multiply"]
         53
     """
-    chosen = as_device(device)
+    chosen, platform = as_device(device), "cuda" if platform == "gpu" else platform
     if fn is not None and not callable(fn):
         raise ValueError(f"`fn` must be a function, got {type(fn).__name__}")
     if platform is not None and (fn is None or platform not in _PLATFORMS):
@@ -123,7 +128,7 @@ def arithmetic_report(
             platform = platform or chosen.platform
             products, stored = _read(lowered.as_text(), platform)
     ok = min(bits[use] for use in USES) >= full_bits(get_precision())
-    ok &= all(p.multiply in _NAMES.values() for p in products)
+    ok &= all(p.are_full for p in products)
     return ArithmeticReport(ok, describe(chosen), get_precision(), bits, platform, products, stored)
 
 

@@ -9,17 +9,17 @@ import numpy as np
 
 from .._arrays import fresh
 from .._precision import precision
+from .._reports import Report, Table, positive_number, require_values
 from ..operators import structure
 from ..operators.constant import Operator
 from ..operators.driven import as_moving
 from ..signals import Signal
-from .report import Report, Table, positive_number, require_values
 
 _ROUNDOFFS = {"single": 2.0**-24, "double": 2.0**-53}
 # The error of a difference of levels, in roundings of their range. A typical value, not a bound.
 _ROUNDINGS = 0.7
 _LARGEST_DIAGONALISED = 512
-_SAMPLES = 8192
+_SAMPLES, _MOST_PAIRED = 8192, 24
 
 
 @dataclass(frozen=True, repr=False)
@@ -67,8 +67,8 @@ class PhaseBudget(Report):
         return [
             conclusion,
             Table(("precision", "energy error", "phase error", "longest time"), rows),
-            f"The levels span {self.spread:.3g}. These are typical values, to a factor of ten. "
-            "`result.error` is the bound.",
+            f"The levels span {self.spread:.3g}. These are typical values, to a factor of ten, and "
+            "`result.error` is the bound. If H is traced, a common energy counts too.",
         ]
 
 
@@ -135,9 +135,15 @@ def _centred_bound(a: Operator) -> jax.Array:
 
 
 def _mean(signal: Signal, size: Any, time: float) -> float:
-    """From one scattered sample in each cell of a grid that the signal's edges are part of."""
+    """From one scattered sample in each cell of a grid that is fine wherever a pulse may be."""
     edges = [np.clip(np.asarray(edges.times, float), 0, time) for edges in signal._edge_sets()]
-    cells = np.unique(np.concatenate([np.linspace(0, time, _SAMPLES + 1), *edges]))
+    # A pulse sits at one of its parameters, or after a delay at the sum of two.
+    numbers = [float(x) for x in jax.tree.leaves(signal) if np.ndim(x) == 0 and np.isrealobj(x)]
+    centres = np.unique([0.0, *numbers])
+    centres = np.add.outer(centres, centres) if len(centres) <= _MOST_PAIRED else centres
+    distances = time * np.geomspace(1e-12, 1 / 64, 128)
+    around = np.add.outer(np.unique(centres), [-distances, distances]).ravel().clip(0, time)
+    cells = np.unique(np.concatenate([np.linspace(0, time, _SAMPLES + 1), around, *edges]))
     widths = np.diff(cells)
     places = cells[:-1] + widths * np.random.default_rng(0).uniform(0.05, 0.95, len(widths))
     sizes = jax.lax.map(lambda t: size(signal(t)), jnp.asarray(places), batch_size=32)

@@ -11,19 +11,24 @@ from scipy.optimize import brentq
 
 from .._arrays import as_numbers
 from .._precision import roundoff
+from .._reports import Table, Verdict, positive_number, require_values
 from ..errors import AccuracyWarning, Status
+from ..solvers.result import Result
 from .distances import Distances
 from .outputs import (
+    named_outputs,
     on_host,
     outcomes,
 )
-from .report import Table, Verdict, positive_number, require_values
+from .truncation import truncation_check
 
 _FINER_IF_SMALLER = {"dt", "step", "tol", "spacing", "dx"}
 _FINER_IF_LARGER = {"levels", "points"}
 # An error that falls more slowly than this power of the setting has stopped falling.
 _SLOWEST_ORDER = 0.25
 _LARGEST_SETTLED = 0.2
+# A change this many times the one before is too sudden to trust by itself.
+_CLIFF = 1e-5
 _HIGHEST_FIXED_ORDER, _STEEPEST_ORDER = 14.0, 200.0
 
 
@@ -60,7 +65,9 @@ class ConvergenceStudy(Verdict):
 
     def _conclusion(self) -> str:
         if not self._settles:
-            return f"The answer does not settle in `{self.name}`: it is off by {self.error:.1e}."
+            return (
+                f"The answer does not settle in `{self.name}`, and may be off by {self.error:.1e}."
+            )
         text = f"The answer converges in `{self.name}`"
         if np.any(self.orders > _HIGHEST_FIXED_ORDER):
             text += " faster than a fixed order would"
@@ -81,7 +88,7 @@ class ConvergenceStudy(Verdict):
 
 
 def convergence_study(
-    fn: Callable[..., Any], axis: Mapping[str, Any], *, reference: Any = None, tol: Any = None
+    fn: Callable[..., Any], settings: Mapping[str, Any], *, reference: Any = None, tol: Any = None
 ) -> ConvergenceStudy:
     """Call `fn` at ever finer values of one setting, such as a step, `tol`, a grid or a Fock cut.
 
@@ -90,7 +97,7 @@ def convergence_study(
 
     Args:
         fn: Takes the setting as a keyword, and returns a result, arrays, or any pytree of those.
-        axis: The name of the setting and its values from coarse to fine, as `{"dt": [...]}`.
+        settings: The name of the setting and its values from coarse to fine, as `{"dt": [...]}`.
         reference: The exact answer, in the form that `fn` returns. For a result, it may be the
             final state or all the states.
         tol: The relative error that is acceptable.
@@ -104,17 +111,17 @@ def convergence_study(
     """
     if not callable(fn):
         raise ValueError(f"`fn` must be a function, got {type(fn).__name__}")
-    require_values((axis, reference, jnp.zeros(())), "convergence_study")
-    name, settings = _as_axis(axis, 3 if reference is None else 2)
+    require_values((settings, reference, jnp.zeros(())), "convergence_study")
+    name, ladder = _as_ladder(settings, 3 if reference is None else 2)
     tol = None if tol is None else positive_number(tol, "tol")
     with warnings.catch_warnings():
         # Coarse runs are meant to be inaccurate.
         warnings.simplefilter("ignore", AccuracyWarning)
-        values = [on_host(fn(**{name: setting})) for setting in settings.tolist()]
+        values = [on_host(fn(**{name: setting})) for setting in ladder.tolist()]
 
     distance, finer = Distances(), values[1:] if reference is None else [reference] * len(values)
     errors = np.array([distance(*pair) for pair in [*zip(values, finer, strict=False)][::-1]])[::-1]
-    spacings = settings if settings[0] > settings[-1] else 1 / settings
+    spacings = ladder if ladder[0] > ladder[-1] else 1 / ladder
     orders = _orders(np.maximum(errors, roundoff()), spacings, reference is None)
     last = _last_falling(errors, orders)
     floor = None if last == len(errors) - 1 else float(np.median(errors[last + 1 :]))
@@ -126,27 +133,35 @@ def convergence_study(
     falling = orders[: last + 1][orders[: last + 1] >= _SLOWEST_ORDER]
     # The last fall before a floor is cut short by it.
     falling = falling[:-1] if floor is not None and len(falling) > 1 else falling
-    bounds = errors if reference is not None else _bounds(errors, spacings, orders[-1], floor)
+    bounds, doubts = errors, list[str]()
+    if reference is None:
+        least, doubts = _hidden_error(values, errors, name)
+        bounds = _bounds(errors, spacings, orders[-1], floor, least)
+        settles &= least < _LARGEST_SETTLED and not (doubts and tol is None)
 
     status = Status(max((np.max(x.status) for x in outcomes(values[-1])), default=0))
     notes = [f"At the finest setting the solver reports: {status.message}."] if status else []
-    notes += [f"`{key}` changed shape, and went uncompared." for key in sorted(distance.skipped)]
-    if settles and floor is not None:
+    notes += [
+        f"`{key}` went uncompared: it changes shape, or vanishes."
+        for key in sorted(distance.skipped)
+    ]
+    notes += doubts
+    if settles and floor is not None and not doubts:
         other = "" if name == "tol" else ", or by the solver's `tol` if its steps adapt"
         notes.append(f"The floor is set by rounding{other}.")
     within = np.logical_and.accumulate(bounds[::-1] <= (tol or 0))[::-1]
-    padding = [np.nan] * (len(settings) - len(errors))
+    padding = [np.nan] * (len(ladder) - len(errors))
     return ConvergenceStudy(
         ok=settles and (tol is None or bool(within[-1])) and status <= Status.INACCURATE,
         name=name,
-        settings=settings,
+        settings=ladder,
         errors=np.append(errors, padding),
         orders=np.append(orders, padding),
         order=float(np.median(falling[-3:])) if settles and len(falling) else None,
-        floor=floor if settles else None,
+        floor=floor if settles and not doubts else None,
         error=float(bounds[-1]),
         tol=tol,
-        sufficient=settings[within].tolist()[0] if settles and tol and within[-1] else None,
+        sufficient=ladder[within].tolist()[0] if settles and tol and within[-1] else None,
         notes=notes,
         values=values,
         _measure="change to the next" if reference is None else "error",
@@ -158,24 +173,63 @@ def _highest_floor() -> float:
     return 10 * roundoff() ** 0.5
 
 
-def _as_axis(axis: Any, fewest: int) -> tuple[str, np.ndarray]:
-    if not isinstance(axis, Mapping) or len(axis) != 1 or not isinstance(next(iter(axis)), str):
+def _as_ladder(settings: Any, fewest: int) -> tuple[str, np.ndarray]:
+    if (
+        not isinstance(settings, Mapping)
+        or len(settings) != 1
+        or not isinstance(next(iter(settings)), str)
+    ):
         raise ValueError(
-            f'`axis` must be one name with its values, as `{{"dt": [...]}}`, got {axis!r}'
+            f'`settings` must be one name with its values, as `{{"dt": [...]}}`, got {settings!r}'
         )
-    ((name, given),) = axis.items()
-    values = as_numbers(given, f"axis[{name!r}]", real=True, ndim=1)
+    ((name, given),) = settings.items()
+    values = as_numbers(given, f"settings[{name!r}]", real=True, ndim=1)
     steps = np.sign(np.diff(values))
     if len(values) < fewest or not np.all((values > 0) & (values < np.inf)):
         raise ValueError(
-            f"`axis[{name!r}]` must hold at least {fewest} positive values, got {given}"
+            f"`settings[{name!r}]` must hold at least {fewest} positive values, got {given}"
         )
     direction = -1 if name in _FINER_IF_SMALLER else 1 if name in _FINER_IF_LARGER else steps[0]
     if direction == 0 or np.any(steps != direction):
         raise ValueError(
-            f"`axis[{name!r}]` must go from coarse to fine, each value once, got {given}"
+            f"`settings[{name!r}]` must go from coarse to fine, each value once, got {given}"
         )
     return name, np.asarray(given) if np.asarray(given).dtype.kind in "iu" else values
+
+
+def _hidden_error(values: list[Any], changes: np.ndarray, name: str) -> tuple[float, list[str]]:
+    """An error that the finest run may have though the last change is small, and why.
+
+    Two settings can make the same run: save times cap a step, and a parity leaves a level empty.
+    """
+    before, finest = (named_outputs(x) for x in values[-2:])
+    pairs = [(before[key], x) for key, x in finest.items() if isinstance(x, Result)]
+    tops = [top for a, b in pairs if (top := _top_amplitude(a, b)) is not None]
+    if tops:
+        top = max(tops)
+        doubt = f"The top levels of the finest run still hold an amplitude of {top:.1e}."
+        return top, [doubt] * (top > max(10 * changes[-1], _highest_floor()))
+    confirmed = np.any((changes[:-1] > 0) & (changes[:-1] <= _highest_floor()))
+    if confirmed or changes[-1] > min(_CLIFF * changes[-2], _highest_floor()):
+        return 0.0, []
+    if pairs and all(a.final.shape == b.final.shape for a, b in pairs):
+        error = max(float(np.max(b.error)) for _, b in pairs)
+        doubt = "The last two runs hardly differ, so the solver's own estimate stands."
+        return error, [doubt] * (not all(np.all(b.ok) for _, b in pairs))
+    doubt = (
+        f"The last two runs hardly differ, unlike any before, so `{name}` may have had no effect. "
+        "Add a finer setting."
+    )
+    return float(next((x for x in changes[-2::-1] if x > 0), np.inf)), [doubt]
+
+
+def _top_amplitude(coarser: Result, finest: Result) -> float | None:
+    """In the modes whose cut has changed, if any."""
+    if "momentum_edge" in finest.stats or finest._kind == "channel":
+        return None
+    sizes = zip(coarser._dims or (), finest._dims or (), strict=False)
+    modes = [i for i, (a, b) in enumerate(sizes) if a != b]
+    return truncation_check(finest, modes=modes).population ** 0.5 if modes else None
 
 
 def _orders(errors: np.ndarray, spacings: np.ndarray, are_changes: bool) -> np.ndarray:
@@ -210,7 +264,7 @@ def _last_falling(errors: np.ndarray, orders: np.ndarray) -> int:
 
 
 def _bounds(
-    changes: np.ndarray, spacings: np.ndarray, order: float, floor: float | None
+    changes: np.ndarray, spacings: np.ndarray, order: float, floor: float | None, least: float
 ) -> np.ndarray:
     """Each run's error: its distance from the finest run at most, plus the error of that."""
     finest = changes[-1]
@@ -219,4 +273,4 @@ def _bounds(
         finest = 2 * finest / min((spacings[-2] / spacings[-1]) ** order - 1, 2)
     else:
         finest = max(finest, floor)
-    return np.append(np.cumsum(changes[::-1])[::-1], 0) + finest
+    return np.append(np.cumsum(changes[::-1])[::-1], 0) + max(finest, least)

@@ -14,6 +14,7 @@ from .outputs import (
     save_times,
     saved_states,
     state_distances,
+    vanishing,
 )
 
 
@@ -23,11 +24,12 @@ class Distances:
     An array is measured against its size in the first comparison, which should be the finest.
 
     Attributes:
-        skipped: The names of the outputs that changed shape.
+        skipped: The names of the outputs that changed shape, or are zero to rounding.
     """
 
     def __init__(self) -> None:
         self.skipped: set[str] = set()
+        self._zeros: dict[str, list[str]] = {}
         self._scales: dict[str, float] = {}
 
     def __call__(self, values: Any, finer: Any) -> float:
@@ -38,36 +40,43 @@ class Distances:
         ours, theirs = named_outputs(values), named_outputs(finer)
         if ours.keys() != theirs.keys():
             raise ValueError(f"the outputs must match, got {list(ours)} and {list(theirs)}")
-        found = [self._of(name, a, theirs[name]) for name, a in ours.items()]
-        if all(x is None for x in found):
+        found = _largest([self._of(name, a, theirs[name]) for name, a in ours.items()])
+        if found is None:
             raise ValueError(
                 "`fn` returns nothing that keeps its shape from one setting to the next, or has "
                 "that of `reference`. Add `observables`, or return the numbers that matter"
             )
-        return float(np.max([x for x in found if x is not None]))
+        return found
 
     def _of(self, name: str, a: Any, b: Any) -> float | None:
         if not isinstance(a, Result):
             return self._of_arrays(name, a, b)
         if not isinstance(b, Result):
             return _from_states(a, np.asarray(b))
-        if (states := _common_states(a, b)) is not None:
-            return float(state_distances(*states, b).max())
-        self.skipped.add(joined(name, "states"))
-        if not (keys := [key for key in a.expect if key in b.expect]):
-            return None
-        # Together, so that one that vanishes by symmetry is not measured against itself.
-        ours, theirs = (np.concatenate([np.ravel(x.expect[key]) for key in keys]) for x in (a, b))
-        return self._of_arrays(joined(name, "expect"), ours, theirs)
+        found: list[float | None] = []
+        if (states := _common_states(a, b)) is None:
+            self.skipped.add(joined(name, "states"))
+        else:
+            found.append(float(state_distances(*states, b).max()))
+        if states is None or a.states is None or b.states is None:
+            zeros = self._zeros.setdefault(name, vanishing(b, name))
+            self.skipped.update(zeros)
+            for key in [key for key in a.expect if key in b.expect]:
+                if (label := joined(name, f"expect.{key}")) not in zeros:
+                    found.append(self._of_arrays(label, a.expect[key], b.expect[key]))
+        return _largest(found)
 
     def _of_arrays(self, name: str, a: Any, b: Any) -> float | None:
         if np.shape(a) != np.shape(b):
             self.skipped.add(name)
             return None
-        if np.size(a) and not np.isfinite(a).any():
-            return np.nan
         scale = self._scales.setdefault(name, largest_finite(b) or 1.0)
         return float(gaps(a, b).max(initial=0)) / scale
+
+
+def _largest(found: list[float | None]) -> float | None:
+    known = [x for x in found if x is not None]
+    return float(np.max(known)) if known else None
 
 
 def _from_states(result: Result, exact: np.ndarray) -> float:

@@ -16,6 +16,7 @@ from ..solvers.result import Outcome, Result
 _DIAGNOSTICS = {"error", "status", "tol", "residual", "times", "delays", "omegas"}
 # Their phases, and their basis at a degeneracy, are arbitrary.
 _EIGENVECTORS = {(Eigenstates, "states"), (Floquet, "modes")}
+_ROUNDINGS_OF_A_ZERO = 100
 
 
 def _is_whole(node: Any) -> bool:
@@ -101,10 +102,22 @@ def ratio(a: Any, b: Any) -> np.ndarray:
 
 
 def gaps(a: Any, b: Any) -> np.ndarray:
-    """|a - b|, which is zero where both are the same infinity, or both are NaN."""
+    """|a - b|, which is zero where both are the same infinity."""
     a, b = np.asarray(a, complex), np.asarray(b, complex)
     with np.errstate(invalid="ignore"):
-        return np.where((a == b) | (np.isnan(a) & np.isnan(b)), 0, np.abs(a - b))
+        return np.where(a == b, 0, np.abs(a - b))
+
+
+def observable_scales(result: Result) -> dict[Any, float]:
+    """Each one's largest value, but for those that are only rounding beside the others."""
+    sizes = {name: largest_finite(values) for name, values in result.expect.items()}
+    least = _ROUNDINGS_OF_A_ZERO * np.finfo(result.error.dtype).eps * max(sizes.values(), default=0)
+    return {name: size for name, size in sizes.items() if size > least}
+
+
+def vanishing(result: Result, prefix: str) -> list[str]:
+    scales = observable_scales(result)
+    return [joined(prefix, f"expect.{name}") for name in result.expect if name not in scales]
 
 
 def largest_finite(x: Any) -> float:

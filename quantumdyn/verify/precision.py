@@ -12,14 +12,24 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._precision import default_tol, double_like_single, precision, real_dtype
+from .._precision import default_tol, double_like_single, get_precision, precision, real_dtype
+from .._reports import Table, Verdict, positive_number, require_values
 from ..errors import AccuracyWarning, QuantumDynError, Status
-from ..solvers.calling import noting_hamiltonians
+from ..solvers.calling import taking_notes
 from ..solvers.result import Result
 from .casting import Caster
 from .differences import differences
-from .outputs import gaps, joined, largest_finite, named_outputs, on_host, outcomes, ratio
-from .report import Table, Verdict, positive_number, require_values
+from .outputs import (
+    gaps,
+    joined,
+    largest_finite,
+    named_outputs,
+    observable_scales,
+    on_host,
+    outcomes,
+    ratio,
+    vanishing,
+)
 
 _SECONDS_FOR_REPEATS, _MOST_REPEATS = 0.3, 15
 
@@ -31,13 +41,13 @@ class Difference:
     Attributes:
         rounding: From the run with the same methods and steps, so from the arithmetic alone.
         total: From the run that double precision would make by itself.
-        judged: Whether it counts towards `ok`. Those that do are relative.
+        scale: What it is divided by to count towards `ok`, or None if it does not count.
     """
 
     times: np.ndarray | None
     rounding: np.ndarray
     total: np.ndarray
-    judged: bool
+    scale: float | None
 
 
 @dataclass(frozen=True)
@@ -82,14 +92,22 @@ class PrecisionStudy(Verdict):
             return (
                 f"The study cannot be trusted: {', '.join(self.leaks)} stayed in the other "
                 "precision. Pass such arrays as arguments, or make them inside the function, and "
-                "fix no dtype there."
+                "fix no dtype or precision there."
             )
-        found = f"it differs from double by {self.difference:.1e}"
+        found = f"it differs from double by {self.difference:.2e}"
         if self.ok:
             return f"Single precision serves: {found}, within {self.tol:.1e}."
         if not np.isfinite(self.difference):
-            return "Single precision cannot be trusted: some values are not finite."
+            return (
+                "The precisions cannot be compared: a solve failed, or some values are not finite."
+            )
         until = "" if self.trusted_until is None else f" It holds up to t = {self.trusted_until:g}."
+        if all(
+            np.max(d.rounding) <= 0.1 * self.tol * d.scale
+            for d in self.differences.values()
+            if d.scale
+        ):
+            until += " Little of that is rounding, so a smaller `tol` in the solves may cure it."
         return f"Single precision does not serve: {found}, more than {self.tol:.1e}.{until}"
 
     def _blocks(self) -> list[str | Table]:
@@ -165,7 +183,7 @@ def precision_study(fn: Callable[..., Any], *args: Any, tol: Any = None) -> Prec
         with precision("single"):
             asked = [float(np.min(x.tol)) for x in solves if hasattr(x, "tol")]
             tol = min(asked, default=default_tol())
-    judged = [np.max(d.total) for d in found.values() if d.judged]
+    judged = [np.max(d.total) / d.scale for d in found.values() if d.scale]
     failed = any(np.max(x.status) > Status.INACCURATE for x in solves)
     difference = float(np.max(judged)) if judged and not failed else np.nan
     leaks = list(dict.fromkeys(leak for run in runs.values() for leak in run.leaks))
@@ -173,7 +191,7 @@ def precision_study(fn: Callable[..., Any], *args: Any, tol: Any = None) -> Prec
         ok=difference <= tol and not leaks,
         tol=tol,
         difference=difference,
-        trusted_until=_trusted_until([d for d in found.values() if d.judged], tol),
+        trusted_until=_trusted_until(found, tol),
         differences=found,
         runs={name: run.timing for name, run in runs.items()},
         refusal=refusal,
@@ -184,7 +202,7 @@ def precision_study(fn: Callable[..., Any], *args: Any, tol: Any = None) -> Prec
 
 
 def _run(fn: Callable[..., Any], args: Any, scope: AbstractContextManager[Any]) -> _Run:
-    with scope, warnings.catch_warnings(), noting_hamiltonians() as hamiltonians:
+    with scope, warnings.catch_warnings(), taking_notes() as notes:
         # The report says what they would.
         warnings.simplefilter("ignore", AccuracyWarning)
         cast = Caster()
@@ -200,7 +218,8 @@ def _run(fn: Callable[..., Any], args: Any, scope: AbstractContextManager[Any]) 
         named = named_outputs(values)
         leaks = [f"`{name}`" for name in cast.stuck]
         leaks += [f"the output `{name}`" for name, x in named.items() if _is_foreign(x)]
-        known = {name: hamiltonians.get(id(x)) for name, x in named.items()}
+        leaks += ["a solve"] * bool(notes.precisions - {get_precision()})
+        known = {name: notes.hamiltonians.get(id(x)) for name, x in named.items()}
         values = on_host(values)
     counts = [np.sum(x.stats["steps"]) for x in outcomes(values) if isinstance(x, Result)]
     timing = Timing(first, statistics.median(repeats), int(sum(counts)) if counts else None)
@@ -234,22 +253,26 @@ def _compared(single: _Run, matched: _Run, double: _Run) -> dict[str, Difference
         others = [run.named[name] for run in (matched, double)]
         if isinstance(x, Result):
             rounding, total = (differences(x, y, double.hamiltonians[name]) for y in others)
+            scales = {"state": 1.0}
+            if x.states is None:
+                # A damped state forgets the errors that it had on the way.
+                scales |= {f"expect.{k}": size for k, size in observable_scales(others[1]).items()}
             for key in [key for key in total if key in rounding]:
                 times, values = total[key]
                 found[joined(name, key)] = Difference(
-                    times, rounding[key][1], values, key == "state"
+                    times, rounding[key][1], values, scales.get(key)
                 )
         else:
             near, far = (ratio(gaps(x, y).max(initial=0), largest_finite(y)) for y in others)
-            found[name] = Difference(None, near, far, True)
+            found[name] = Difference(None, near, far, 1.0)
     return found
 
 
-def _trusted_until(judged: list[Difference], tol: float) -> float | None:
+def _trusted_until(found: dict[str, Difference], tol: float) -> float | None:
     ends = []
-    for d in judged:
-        if d.times is not None:
-            within = d.times[np.logical_and.accumulate(d.total <= tol)]
+    for d in found.values():
+        if d.times is not None and d.scale:
+            within = d.times[np.logical_and.accumulate(d.total <= tol * d.scale)]
             ends.append(float(within[-1]) if within.size else -np.inf)
     return min(ends) if ends and min(ends) > -np.inf else None
 
@@ -262,6 +285,9 @@ def _notes(runs: dict[str, _Run]) -> list[str]:
             errors = [largest_finite(x.error) for x in solves if hasattr(x, "error")]
             estimate = f" The estimate is {max(errors):.1e}." if errors and worst == 1 else ""
             notes.append(f"In {name} precision the solver reports: {worst.message}.{estimate}")
+    for prefix, x in runs["double"].named.items():
+        if isinstance(x, Result) and x.states is None:
+            notes += [f"`{key}` vanishes, and was not judged." for key in vanishing(x, prefix)]
     if widened := list(dict.fromkeys(runs["double"].widened)):
         notes.append(
             f"{', '.join(f'`{name}`' for name in widened)} came in single precision, so the effect "

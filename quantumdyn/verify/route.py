@@ -9,12 +9,12 @@ import jax
 import jax.numpy as jnp
 
 from .. import _precision
+from .._reports import Table, Verdict, positive_number, require_values
 from ..devices.naming import as_device, describe
 from ..errors import AccuracyWarning
 from . import kernels, trajectories
 from .arithmetic import USES, arithmetic_report
 from .checks import Check, Fault, Setting
-from .report import Table, Verdict, positive_number, require_values
 
 # Each stage rests on those before it, which is what lets a failure be diagnosed.
 _STAGES = {

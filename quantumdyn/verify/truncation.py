@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from .._arrays import as_integer
+from .._reports import Table, Verdict, positive_number, require_values
 from ..operators.constant import as_dims
 from ..parallel.swept import Swept
 from ..solvers.ensembles import Ensemble
@@ -16,11 +17,10 @@ from ..solvers.result import Outcome, Result
 from ..solvers.steady import SteadyState
 from ..states import state_array
 from .outputs import ratio, save_times, saved_states
-from .report import Table, Verdict, positive_number, require_values
 
 # Below this share of the limit, a level counts as empty.
 _EMPTY = 1e-3
-_FEWEST_LOOKS = 5
+_FEWEST_TIMES = 5
 
 
 @dataclass(frozen=True)
@@ -43,14 +43,14 @@ class TruncationCheck(Verdict):
         ok: Whether the top levels of every mode stayed within `limit`.
         population: The largest population at the top of any mode.
         modes: A `Cut` for each mode that was checked.
-        looks: The number of times at which there was a state to look at.
+        times_checked: The number of times at which there was a state to look at.
     """
 
     ok: bool
     limit: float
     population: float
     modes: list[Cut]
-    looks: int
+    times_checked: int
     notes: list[str]
 
     def _blocks(self) -> list[str | Table]:
@@ -115,14 +115,14 @@ def truncation_check(
         *member, moment = map(int, np.unravel_index(np.argmax(seen), seen.shape))
         when = None if times is None else float(times[moment])
         cuts.append(Cut(mode, sizes[mode], top, float(seen.max()), when, tuple(member)))
-    worst, looks = float(np.max([cut.population for cut in cuts])), populations.shape[-3]
+    worst, times_checked = float(np.max([cut.population for cut in cuts])), populations.shape[-3]
     notes = []
-    if times is not None and looks < _FEWEST_LOOKS and worst <= limit:
+    if times is not None and times_checked < _FEWEST_TIMES and worst <= limit:
         notes.append(
-            f"There were states at only {looks} of the times, and the top may have been reached "
+            f"Only {times_checked} states were saved, and the top may have been reached "
             "in between. Save more of them, or use `convergence_study` in the number of levels."
         )
-    return TruncationCheck(worst <= limit, limit, worst, cuts, looks, notes)
+    return TruncationCheck(worst <= limit, limit, worst, cuts, times_checked, notes)
 
 
 def _populations(x: Any) -> tuple[np.ndarray | None, np.ndarray]:
@@ -184,5 +184,5 @@ def _top(populations: np.ndarray, limit: float) -> int:
     levels = populations.shape[1]
     least = max(levels // 8, 2 if levels >= 4 else 1)
     filled = np.flatnonzero((populations > _EMPTY * limit).any(0))
-    stride = int(np.gcd.reduce(np.diff(filled))) if len(filled) > 2 else 1
+    stride = int(np.gcd.reduce(np.diff(filled))) if len(filled) > 1 else 1
     return max(least, stride)

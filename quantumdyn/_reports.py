@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._arrays import as_numbers, is_traced
+from ._arrays import as_numbers, is_traced
 
 FORMAT_VERSION = 1
 

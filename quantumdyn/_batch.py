@@ -1,0 +1,130 @@
+"""The commands that run and inspect a job."""
+
+import argparse
+import contextlib
+import errno
+import os
+import signal
+import sys
+import threading
+import traceback
+import types
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from ._precision import get_precision, set_precision
+from .parallel.job import Job
+from .parallel.summary import JobSummary
+
+_REFUSED, _UNFINISHED = 2, 3
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
+def inspect_store(options: argparse.Namespace) -> int:
+    summary = Job.inspect(options.store)
+    print(summary.to_json() if options.json else summary)
+    return _exit_code(summary)
+
+
+def _exit_code(summary: JobSummary) -> int:
+    return _UNFINISHED if summary.done < summary.points else int(not summary.ok)
+
+
+def run_file(options: argparse.Namespace) -> int:
+    if not options.file.is_file():
+        raise ValueError(f"there is no file {options.file}")
+    set_precision(options.precision or "double")
+    _keep_compiled_programs(options.cache)
+    with _stopping() as stopped:
+        if (job := _load(options.file)) is None:
+            return _REFUSED
+        if options.precision not in (None, get_precision()):
+            raise ValueError(
+                f"{options.file} sets {get_precision()} precision, against --precision"
+            )
+        devices = options.devices and options.devices.split(",")
+        with _client(options.scheduler) as client:
+            try:
+                summary = job.run(
+                    options.out,
+                    devices=devices,
+                    executor=client,
+                    progress=not options.quiet,
+                    stop=stopped.is_set,
+                )
+            except Exception as error:
+                return _report(error, options.file)
+    print(summary)
+    return _exit_code(summary)
+
+
+def _report(error: Exception, file: Path) -> int:
+    """Say why a run broke off, in as few words as will do."""
+    if isinstance(error, OSError) and error.errno in _NO_ROOM:
+        message = f"quantumdyn: {error.strerror}. What was stored is kept: make room, and run again"
+        print(message, file=sys.stderr)
+        return _UNFINISHED
+    frames = traceback.extract_tb(error.__traceback__)
+    in_job = any(Path(frame.filename) == file.resolve() for frame in frames)
+    if not in_job and isinstance(error, ImportError | OSError | ValueError):
+        raise error
+    traceback.print_exception(error)
+    return _REFUSED if in_job else _UNFINISHED
+
+
+def _load(file: Path) -> Job | None:
+    """The file's job, or None after showing what the file raised."""
+    sys.path.insert(0, str(file.resolve().parent))
+    # Not by `runpy`, which unlists the module before the job's function has run.
+    module = sys.modules["quantumdyn_job"] = types.ModuleType("quantumdyn_job")
+    module.__file__, names = str(file.resolve()), vars(module)
+    try:
+        exec(compile(file.read_bytes(), file.resolve(), "exec"), names)
+    except Exception:
+        traceback.print_exc()
+        return None
+    jobs = {id(x): x for x in names.values() if isinstance(x, Job)}
+    if len(jobs) != 1:
+        raise ValueError(
+            f"{file} must define one job at its top level, as `job = qd.Job(fn, axes)`, and it "
+            f"defines {len(jobs)}"
+        )
+    return next(iter(jobs.values()))
+
+
+def _keep_compiled_programs(folder: Path | None) -> None:
+    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    folder = folder or Path(os.environ.get("JAX_COMPILATION_CACHE_DIR") or home / "quantumdyn")
+    jax.config.update("jax_compilation_cache_dir", str(folder))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
+
+
+@contextlib.contextmanager
+def _stopping() -> Iterator[threading.Event]:
+    """The first SIGTERM or SIGINT sets the event. A second one ends the process at once."""
+    stopped, numbers = threading.Event(), (signal.SIGTERM, signal.SIGINT)
+
+    def stop(*_: Any) -> None:
+        stopped.set()
+        for number in numbers:
+            signal.signal(number, signal.SIG_DFL)
+
+    earlier = [signal.signal(number, stop) for number in numbers]
+    try:
+        yield stopped
+    finally:
+        for number, handler in zip(numbers, earlier, strict=True):
+            signal.signal(number, handler)
+
+
+def _client(scheduler: str | None) -> contextlib.AbstractContextManager[Any]:
+    if scheduler is None:
+        return contextlib.nullcontext()
+    try:
+        from distributed import Client
+    except ImportError as error:
+        raise ImportError("--scheduler needs Dask: install quantumdyn's `dask` extra") from error
+    return Client(scheduler_file=scheduler) if Path(scheduler).is_file() else Client(scheduler)

@@ -1,0 +1,208 @@
+"""A sweep whose results go to disk as they finish, and that can be resumed."""
+
+import contextlib
+import datetime
+import math
+import os
+import platform
+from collections.abc import Callable, Mapping
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from .._arrays import as_integer, is_traced
+from .._precision import get_precision
+from .._version import __version__
+from ..devices.naming import are_local, describe
+from ..devices.resources import even_chunk
+from ..solvers.result import Result
+from .axes import Axes
+from .datasets import Dataset, named_nodes
+from .local import CPU_CHUNK_BYTES, plan, run_locally
+from .program import Program, swept_program
+from .progress import progress_bar
+from .remote import as_executor, run_remotely
+from .store import NOT_DONE, Store, box_within, sole_writer
+from .summary import JobSummary, summarise
+from .sweep import workplace
+
+# So many that a kill loses little, and so few that storing them costs little.
+_BLOCKS = 128
+_LARGEST_BLOCK_BYTES = 16 << 20
+
+
+class Job:
+    """A sweep to be stored in Zarr. `quantumdyn run` runs the one that a Python file defines.
+
+    Args:
+        fn: As for `sweep`.
+        axes: As for `sweep`.
+        block_size: The most points that are stored together, and that a kill can lose for each
+            worker. The default is 1/128 of them, or 16 MB of values if that is fewer.
+    """
+
+    def __init__(
+        self,
+        fn: Callable[..., Any],
+        axes: Mapping[str | tuple[str, ...], Any],
+        *,
+        block_size: int | None = None,
+    ) -> None:
+        self._fn, self._grid = fn, Axes(axes)
+        self._block_size = None
+        if block_size is not None:
+            self._block_size = as_integer(block_size, "block_size", least=1)
+
+    def run(
+        self,
+        out: str | os.PathLike[str],
+        *,
+        devices: Any = None,
+        executor: Any = None,
+        progress: bool | None = None,
+        stop: Callable[[], bool] = lambda: False,
+    ) -> JobSummary:
+        """Compute the points that the store `out` still lacks, creating it if need be.
+
+        A store of another job, or one that is being written, is refused with a `ValueError`.
+        Once `stop()` is true, the run ends early. The other options are those of `sweep`.
+        """
+        path, grid = Path(out).resolve(), self._grid
+        if is_traced((grid.coords, jnp.zeros(()))):
+            raise ValueError("a job runs outside `jit`, `vmap` and `grad`")
+        with sole_writer(path):
+            program = swept_program(self._fn, grid)
+            chosen = workplace(program, devices, executor)
+            if not are_local(chosen):
+                raise ValueError("a job has one writer, so it reaches other hosts by `executor`")
+            executor = None if executor is None else as_executor(executor)
+            writer = _Writer(program, grid)
+            store = writer.opened(path, self._block_size)
+            blocks = [block for block, status in store.statuses() if (status == NOT_DONE).any()]
+            if blocks:
+                names = [type(executor).__name__] if executor else list(map(describe, chosen))
+                store.begin_run(_provenance(names))
+                finished = _started(program, grid, blocks, store, chosen, executor, stop)
+                done = grid.size - sum(map(len, blocks))
+                with (
+                    progress_bar(grid.size, "point", progress, done) as bar,
+                    contextlib.closing(finished),
+                ):
+                    for _, block, leaves in finished:
+                        store.write(block, writer.dataset(leaves, store.shape_of(block)))
+                        bar.update(len(block))
+            return summarise(path)
+
+    @staticmethod
+    def inspect(out: str | os.PathLike[str]) -> JobSummary:
+        """What is done and what failed in a store, even while it is being written."""
+        return summarise(Path(out).resolve())
+
+
+def _started(
+    program: Program,
+    grid: Axes,
+    blocks: list[range],
+    store: Store,
+    devices: Any,
+    executor: Any,
+    stop: Any,
+) -> Any:
+    # Not by the blocks that are left, so that a resumed run compiles the same program.
+    longest = math.prod(store.box)
+    if executor is not None:
+        size = even_chunk(longest, max(CPU_CHUNK_BYTES // program.bytes_per_point, 1), 1)
+        return run_remotely(program, grid, blocks, size, executor, stop)
+    shares = plan(program, grid.size, devices, None)
+    shares = [s._replace(chunk_size=even_chunk(longest, s.chunk_size, 1)) for s in shares]
+    return run_locally(program, grid, blocks, shares, stop)
+
+
+def _versions() -> dict[str, str]:
+    packages = {name: metadata.version(name) for name in ("jax", "jaxlib", "numpy", "zarr")}
+    return {"quantumdyn": __version__, **packages, "python": platform.python_version()}
+
+
+def _provenance(devices: list[str]) -> dict[str, Any]:
+    return {
+        "started": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
+        "host": platform.node(),
+        "precision": get_precision(),
+        "devices": devices,
+        "versions": _versions(),
+    }
+
+
+class _Writer:
+    """Turns a program's outputs into the variables of its store."""
+
+    def __init__(self, program: Program, grid: Axes) -> None:
+        self._program, self._grid = program, grid
+        self._times: dict[str, np.ndarray | None] = {}
+
+    def dataset(self, leaves: list[np.ndarray], shape: tuple[int, ...]) -> Dataset:
+        shaped = [x.reshape(shape + x.shape[1:]) for x in leaves]
+        return self._dataset(shaped)
+
+    def _dataset(self, leaves: list[np.ndarray]) -> Dataset:
+        values, status = self._program.unflattened(leaves)
+        return Dataset(self._grid.groups, self._grid.coords, values, status, self._shared_times)
+
+    def _shared_times(self, prefix: str, result: Result) -> np.ndarray | None:
+        """They are shared if no axis reaches them, which `vmap` can tell."""
+
+        def times(point: Any) -> Any:
+            return dict(named_nodes(self._program.traced(point)[0]))[prefix].times
+
+        if prefix not in self._times:
+            self._times[prefix] = None
+            if result.status.ndim == len(self._grid.shape):
+                with contextlib.suppress(ValueError):
+                    shared = jax.jit(jax.vmap(times, out_axes=None))
+                    self._times[prefix] = np.asarray(shared(self._grid.points(np.zeros(1, int))))
+        return self._times[prefix]
+
+    def opened(self, path: Path, block_size: int | None) -> Store:
+        program, grid = self._program, self._grid
+        blanks = [
+            np.broadcast_to(np.zeros((), t.dtype), grid.shape + t.shape) for t in program.leaf_types
+        ]
+        layout = self._dataset(blanks)
+        identity = {
+            "precision": get_precision(),
+            "grid": grid.digest(),
+            "variables": list(layout.variables),
+            "program": program.digest(),
+        }
+        if not path.exists() or (path.is_dir() and not any(path.iterdir())):
+            points = min(-(-grid.size // _BLOCKS), _LARGEST_BLOCK_BYTES // program.output_bytes)
+            record = {
+                "axes": grid.groups,
+                "identity": identity,
+                "versions": _versions(),
+                "runs": [],
+            }
+            Store.create(path, layout, box_within(grid.shape, block_size or points), record)
+        store = Store(path, writable=True)
+        _require_same(store, identity)
+        return store
+
+
+def _require_same(store: Store, identity: dict[str, Any]) -> None:
+    stored, then, now = store.record["identity"], store.record["versions"], _versions()
+    upgraded = [f"{x} {then[x]}" for x in ("quantumdyn", "jax") if then[x] != now[x]]
+    faults = {
+        "precision": f"was made in {stored['precision']} precision",
+        "grid": "was made for another grid: the names or values of the axes have changed",
+        "variables": f"holds other variables: {', '.join(stored['variables'])}",
+        "program": "was made by another job: the function, or a value that it reads, has changed",
+    }
+    if upgraded:
+        faults["program"] += f", or else it needs {' and '.join(upgraded)} to go on"
+    for key, fault in faults.items():
+        if stored[key] != identity[key]:
+            raise ValueError(f"{store.path} {fault}. Choose another place, or delete it")
