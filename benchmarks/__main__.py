@@ -8,6 +8,7 @@ from pathlib import Path
 
 from .compare import compare
 from .control import time_to_solution
+from .jobs import balance, job_scaling
 from .jumps import jump_trajectories
 from .large import chain_saves, chain_scaling, quench_memory, split_step
 from .measure import machine
@@ -28,6 +29,8 @@ BENCHMARKS = {name: partial(compare, name) for name in WORKLOADS} | {
     "chain-saves": chain_saves,
     "split-step": split_step,
     "mixed-precision": mixed_precision,
+    "job-scaling": job_scaling,
+    "balance": balance,
     "control": time_to_solution,
     "roofline": roofline,
 }

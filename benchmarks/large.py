@@ -12,14 +12,10 @@ import quantumdyn as qd
 from quantumdyn.linalg.bessel import orders_needed
 from quantumdyn.operators.structure import centred
 
-from .measure import in_new_process, median_seconds, peak_megabytes, timed
+from .measure import in_new_process, median_seconds, peak_megabytes, timed, verdict
 from .workloads.closed import FIELD, Packet, henon_heiles, ising
 
 SITES, MOST_VECTORS, MOST_TRANSFORMS = 24, 8, 1.3
-
-
-def _verdict(target, met):
-    return {"target": f"{target} {'met' if met else 'MISSED'}"}
 
 
 def free_fermions(sites, t):
@@ -38,7 +34,7 @@ def _quench():
         np.abs(result.expect["z"] - np.array([free_fermions(SITES, t) for t in times])).max()
     )
     row = {"spins": SITES, "first call s": seconds, "error": error, "state vectors": vectors}
-    return row | _verdict(MOST_VECTORS, vectors <= MOST_VECTORS and error <= 2 * result.tol)
+    return row | verdict(MOST_VECTORS, vectors <= MOST_VECTORS and error <= 2 * result.tol)
 
 
 def quench_memory():
@@ -101,7 +97,7 @@ def _split_step(points):
     seconds = [[timed(run)[0] for run in runs] for _ in range(7)]
     ours, bare = map(float, 1e6 * np.median(seconds, axis=0) / steps)
     row = {"grid": f"{points}²", "step µs": ours, "two FFTs µs": bare, "ratio": ours / bare}
-    return row | _verdict(MOST_TRANSFORMS, ours <= MOST_TRANSFORMS * bare)
+    return row | verdict(MOST_TRANSFORMS, ours <= MOST_TRANSFORMS * bare)
 
 
 def split_step():

@@ -13,16 +13,21 @@ from importlib import metadata
 import jax
 
 
-def in_new_process(f, *args):
+def in_new_process(f, *args, cpu_devices=1):
     """So that no one profits from another's compilations or pays for another's memory."""
     with ProcessPoolExecutor(1, mp_context=multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(_in_double_precision, f, *args).result()
+        return pool.submit(_in_double_precision, cpu_devices, f, *args).result()
 
 
-def _in_double_precision(f, *args):
+def _in_double_precision(cpu_devices, f, *args):
+    jax.config.update("jax_num_cpu_devices", cpu_devices)
     jax.config.update("jax_enable_x64", True)
     jax.block_until_ready(jax.numpy.zeros(()) + 1)
     return f(*args)
+
+
+def verdict(target, met):
+    return {"target": f"{target} {'met' if met else 'MISSED'}"}
 
 
 def timed(run):

@@ -7,7 +7,7 @@ from scipy.sparse.linalg import expm_multiply
 
 import quantumdyn as qd
 
-from .measure import in_new_process, timed
+from .measure import in_new_process, timed, verdict
 from .workloads.closed import Chain, Packet, henon_heiles, ising
 
 TOL = 1e-10
@@ -60,7 +60,7 @@ def _compare(problem):
         row |= {"repeat s": float(repeat), "speed-up": float(seconds[0] / repeat)}
         row |= {key: int(count) for key, count in result.stats.items() if key.endswith("actions")}
         if name == "mixed":
-            row["target"] = f"{TOL:g} {'met' if error <= TOL and result.ok else 'MISSED'}"
+            row |= verdict(TOL, error <= TOL and result.ok)
         rows.append(row)
     return rows
 

@@ -1,6 +1,9 @@
 """A state that is split over devices gives the same answers, and is never gathered."""
 
 import functools
+import itertools
+import math
+import re
 
 import jax
 import jax.numpy as jnp
@@ -24,12 +27,19 @@ def first(count):
     return jax.devices()[:count]
 
 
+def gathers(program):
+    """XLA can also gather by a sum of padded shards, which is as large as the state."""
+    summed = re.findall(r"= (.*?) all-reduce\(", program)
+    shapes = [shape.split(",") for types in summed for shape in re.findall(r"\[([\d,]+)\]", types)]
+    return "all-gather" in program or any(math.prod(map(int, shape)) > 200 for shape in shapes)
+
+
 def chain(dims):
     rng = np.random.default_rng(0)
     sites = [qd.embed(random_hermitian(rng, n), i, dims) for i, n in enumerate(dims)]
     levels = [qd.embed(qd.number(n), i, dims) for i, n in enumerate(dims)]
     far = sites[0] @ sites[-1] + sites[1] @ sites[-2] + levels[0] @ levels[5]
-    return sum(a @ b for a, b in zip(sites, sites[1:], strict=False)) + far + sum(levels)
+    return sum(a @ b for a, b in itertools.pairwise(sites)) + far + sum(levels)
 
 
 def trap(*shape, surfaces=1):
@@ -73,15 +83,17 @@ def test_every_kind_of_operator_acts_without_gathering(count):
         kets = random_matrix(np.random.default_rng(1), n, 2)
         arguments = (H._fused()._kernel, jax.device_put(kets, sharding.along(0)))
         compiled, matrix = jax.jit(act).lower(*arguments).compile(), np.asarray(H)
-        assert "all-gather" not in compiled.as_text(), name
+        assert not gathers(compiled.as_text()), name
         for found, expected in zip(compiled(*arguments), (matrix, matrix.conj().T), strict=True):
-            assert_allclose(found, expected @ kets, atol=1e-13 * np.abs(matrix).max() * n, err_msg=name)
+            assert_allclose(
+                found, expected @ kets, atol=1e-13 * np.abs(matrix).max() * n, err_msg=name
+            )
 
 
 def spins(x, devices, ket=None):
     dims = [2] * 13 + [3]
     z, flips = ([qd.embed(a, i, dims) for i in range(13)] for a in (Z, X))
-    H = x * sum(flips) + sum(a @ b for a, b in zip(z, z[1:], strict=False))
+    H = x * sum(flips) + sum(a @ b for a, b in itertools.pairwise(z))
     H += z[0] @ qd.embed(qd.jmat(1, "x"), 13, dims)
     return qd.sesolve(H, ket, [0, 0.1, 0.2], observables={"seen": flips[0]}, devices=devices)
 
@@ -94,8 +106,8 @@ def packet(x, devices, ket):
 
 
 def cavity(x, devices, rho):
-    a, rng = qd.destroy(96), np.random.default_rng(0)
-    H, jumps = qd.number(96) / 50 + s.Cosine(x, 1.0) * (a + a.dag()), [a, random_hermitian(rng, 96)]
+    a, shuffled = qd.destroy(96), np.eye(96)[np.random.default_rng(0).permutation(96)]
+    H, jumps = qd.number(96) / 50 + s.Cosine(x, 1.0) * (a + a.dag()), [a, shuffled]
     return qd.mesolve(H, rho, [0, 0.05], jumps, observables={"seen": a}, devices=devices)
 
 
@@ -127,10 +139,12 @@ def run(model, count, differentiate):
 
 
 def assert_same_and_split(model, count, differentiate):
-    (found, text, memory), (expected, _, alone) = (run(model, n, differentiate) for n in (count, None))
+    (found, text, memory), (expected, _, alone) = (
+        run(model, n, differentiate) for n in (count, None)
+    )
     for a, b in zip(jax.tree.leaves(found), jax.tree.leaves(expected), strict=True):
         assert_allclose(a, b, rtol=0, atol=1e-13)
-    assert "all-gather" not in text
+    assert not gathers(text)
     assert memory < 1.6 * alone / count
 
 
@@ -142,7 +156,15 @@ def test_values(model, count):
 
 @pytest.mark.parametrize(
     ("model", "count"),
-    [(spins, 3), *(slow(m, n) for m in (spins, packet, cavity) for n in (1, 2, 3, 8) if (m, n) != (spins, 3))],
+    [
+        (spins, 3),
+        *(
+            slow(m, n)
+            for m in (spins, packet, cavity)
+            for n in (1, 2, 3, 8)
+            if (m, n) != (spins, 3)
+        ),
+    ],
 )
 def test_gradients(model, count):
     assert_same_and_split(model, count, differentiate=True)
@@ -156,21 +178,27 @@ def test_a_plain_call_returns_a_split_state_and_takes_one():
     assert {shard.data.shape for shard in rest.states.addressable_shards} == {(2, 3)}
     assert_allclose(rest.final, whole.final, atol=1e-13)
 
-    rho = qd.mesolve(H, jnp.outer(ket, ket.conj()), [0, 2], devices=first(3)).final
+    jumps = [random_matrix(np.random.default_rng(0), 24) / 24]
+    solve = functools.partial(qd.mesolve, H, jnp.outer(ket, ket.conj()), [0, 0.1], jumps)
+    rho = solve(devices=first(3)).final
     assert {shard.data.shape for shard in rho.addressable_shards} == {(8, 24)}
-    assert_allclose(rho, np.outer(whole.final, whole.final.conj()), atol=1e-8)
+    assert_allclose(rho, solve().final, atol=1e-13)
 
 
 def test_a_packet_that_reaches_the_edge_of_a_split_line_is_flagged():
     line = qd.grid.Grid(x=(-20, 20, 192))
-    solve = functools.partial(qd.sesolve, qd.grid.kinetic(line), qd.grid.gaussian(line, momentum=5), [0, 8])
+    solve = functools.partial(
+        qd.sesolve, qd.grid.kinetic(line), qd.grid.gaussian(line, momentum=5), [0, 8]
+    )
     with pytest.warns(qd.AccuracyWarning, match="ends of the grid"):
         split, alone = solve(devices=first(2)), solve()
-    assert split.stats["position_edge"] == pytest.approx(alone.stats["position_edge"], rel=1e-9)
+    assert_allclose(split.stats["position_edge"], alone.stats["position_edge"], rtol=1e-9)
 
 
 def test_what_cannot_be_split_says_so():
-    with pytest.raises(ValueError, match="must divide the 16 levels of the state, and 3 does not. Use 2"):
+    with pytest.raises(
+        ValueError, match=r"must divide the 16 levels of the state, and 3 does not. Use 2"
+    ):
         qd.sesolve(qd.number(16), qd.basis(16, 0), [0, 1], devices=first(3))
     with pytest.raises(ValueError, match="must divide the 6 levels"):
         qd.mesolve(qd.number(6), qd.basis(6, 0), [0, 1], devices=first(4))

@@ -1,5 +1,3 @@
-import sys
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,6 +6,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from references import N
 
 import quantumdyn as qd
+from quantumdyn.parallel import local
 
 DETUNINGS, AMPLITUDES = np.linspace(-1, 1, 5), np.array([0.5, 1.0, 2.0])
 AXES = {"detuning": DETUNINGS, "amplitude": AMPLITUDES}
@@ -113,12 +112,12 @@ def test_worker_threads_keep_the_precision(single):
 
 
 def test_chunks_follow_the_free_memory(monkeypatch, capsys):
-    from quantumdyn.parallel import sweep as module
-
-    sizes, compiled = [], module.Program.compiled
-    monkeypatch.setattr(module, "free_bytes", lambda: 1 << 20)
+    sizes, compiled = [], local.Program.compiled
+    monkeypatch.setattr(local, "free_bytes", lambda device: 1 << 20)
     monkeypatch.setattr(
-        module.Program, "compiled", lambda self, c: sizes.append(len(c["x"])) or compiled(self, c)
+        local.Program,
+        "compiled",
+        lambda self, c, d: sizes.append(len(c["x"])) or compiled(self, c, d),
     )
     swept = qd.sweep(lambda x: jnp.full(1000, x).sum(), {"x": np.arange(500.0)}, progress=True)
     assert_allclose(swept.values, 1000 * np.arange(500))
@@ -151,12 +150,11 @@ def test_integers_that_would_wrap_around_are_refused(single):
 
 def test_chunks_that_factorise_matrices_run_one_at_a_time(monkeypatch):
     """Side by side they can deadlock in XLA."""
-    module, asked = sys.modules["quantumdyn.parallel.sweep"], []
-    pool = module.ThreadPoolExecutor
-    monkeypatch.setattr(module, "usable_cores", lambda: 2)
-    monkeypatch.setattr(module, "ThreadPoolExecutor", lambda n: asked.append(n) or pool(n))
+    asked, in_turn = set(), local.in_turn
+    monkeypatch.setattr(local, "in_turn", lambda flag: asked.add(flag) or in_turn(flag))
     axes = {"c": np.arange(1.0, 9)}
     qd.sweep(lambda c: 2 * c, axes)
+    assert asked == {False}
     levels = qd.sweep(lambda c: qd.eigenstates(c * qd.sigmax(), 1).energies[0], axes)
-    assert asked == [2, 1]
+    assert asked == {False, True}
     assert_allclose(levels.values, -axes["c"])

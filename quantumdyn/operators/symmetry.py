@@ -64,8 +64,10 @@ def acts_hermitian(kernel: Kernel) -> Array:
     kernel = jax.lax.stop_gradient(kernel)
     sharding = shards.current()
     # Beside a density matrix that is split, a ket is small.
-    with shards.scope(sharding if sharding and sharding.levels == kernel.size else None):
-        probe, acting = shards.split(scrambled(2 * kernel.size)), for_shards(kernel)
+    of_kets = sharding and sharding.levels == kernel.size
+    probe = (shards.split if of_kets else shards.whole)(scrambled(2 * kernel.size))
+    with shards.scope(sharding if of_kets else None):
+        acting = for_shards(kernel)
         direct, adjoint = (
             planes.collapse(with_lane(k).act(probe.reshape(-1, 2, 1, 1)))
             for k in (acting, acting.dag())

@@ -66,6 +66,8 @@ class Start(eqx.Module):
 
     def is_hermitian(self, tol: Numbers) -> Numbers:
         """Whether it is, as far as that was taken on trust or is unknown."""
+        if self.asserted is not None and (sharding := shards.current()):
+            return ~(_asymmetry(lax.stop_gradient(self.matrix()), sharding) > 64 * roundoff())
         if self.asserted is not None:
             return acts_hermitian(self.asserted._kernel)
         if self.hermitian:

@@ -1,0 +1,101 @@
+"""Jobs: their memory, what storing costs, and sharing work with a slow device."""
+
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+
+import jax
+import numpy as np
+
+import quantumdyn as qd
+from quantumdyn.parallel import local
+
+from .measure import in_new_process, peak_megabytes, timed, verdict
+
+MOST_FOR_STORING, MOST_OVER_IDEAL, SLOWED = 0.1, 1.15, 3.0
+
+
+def excitation(detuning, amplitude):
+    H = detuning * qd.sigmaz() / 2 + qd.signals.Gaussian(amplitude, 5.0, 1.5) * qd.sigmax() / 2
+    return abs(qd.sesolve(H, qd.basis(2, 0), [0, 10], tol=1e-9).final[1]) ** 2
+
+
+def axes(rows, columns=2500):
+    return {"detuning": np.linspace(-3, 3, rows), "amplitude": np.linspace(0, 4, columns)}
+
+
+def _job(rows):
+    import zarr  # noqa: F401  (part of the baseline)
+
+    baseline = peak_megabytes()
+    with tempfile.TemporaryDirectory() as folder:
+        run = partial(qd.Job(excitation, axes(rows)).run, Path(folder) / "out.zarr", progress=False)
+        seconds, summary = timed(run)
+    assert summary.ok
+    return {"job s": seconds, "memory MB": peak_megabytes() - baseline}
+
+
+def _sweep(rows):
+    return timed(partial(qd.sweep, excitation, axes(rows), progress=False))[0]
+
+
+def job_scaling():
+    """Both times include compiling. Runs alternate, since the machine's speed drifts."""
+    rows = []
+    for count in (400, 4000):
+        runs = [(in_new_process(_job, count), in_new_process(_sweep, count)) for _ in range(2)]
+        job, sweep = min(job["job s"] for job, _ in runs), min(sweep for _, sweep in runs)
+        memory = max(job["memory MB"] for job, _ in runs)
+        row = {"points": 2500 * count, "memory MB": memory, "job s": job, "sweep s": sweep}
+        rows.append(row | {"storing": job / sweep - 1})
+    rows[-1] |= verdict(MOST_FOR_STORING, rows[-1]["storing"] < MOST_FOR_STORING)
+    return rows
+
+
+def _balance():
+    fast, slow = jax.devices()
+    call, busy = local._Executable.__call__, {fast: 0.0, slow: 0.0}
+
+    def slowed(self, blocks):
+        seconds, outputs = timed(partial(call, self, blocks))
+        factor = SLOWED if self._share.device == slow else 1
+        time.sleep((factor - 1) * seconds)
+        busy[self._share.device] += factor * seconds
+        return outputs
+
+    local._Executable.__call__ = slowed
+    shared = partial(qd.sweep, excitation, axes(1000), progress=False)
+    halves = [
+        partial(qd.sweep, excitation, axes(1000, 1250), progress=False, devices=d) for d in busy
+    ]
+
+    def equally():
+        with ThreadPoolExecutor(2) as pool:
+            return [future.result() for future in [pool.submit(half) for half in halves]]
+
+    # One thread for each device, in both ways.
+    local.usable_cores = lambda: 1
+    shared()
+    busy.update({fast: 0.0, slow: 0.0})
+    seconds, swept = timed(shared)
+    points = sum(swept.shares.values())
+    ideal = points / sum(swept.shares[f"cpu:{device.id}"] / busy[device] for device in busy)
+    equally()
+    equal, share = timed(equally)[0], swept.shares["cpu:1"] / points
+    return [
+        {
+            "split": "by speed",
+            "seconds": seconds,
+            "over ideal": seconds / ideal,
+            "slow share": share,
+        }
+        | verdict(MOST_OVER_IDEAL, seconds <= MOST_OVER_IDEAL * ideal),
+        {"split": "equal", "seconds": equal, "over ideal": equal / ideal, "slow share": 0.5},
+    ]
+
+
+def balance():
+    """The ideal time is that at the sum of the two devices' speeds in the same run."""
+    return in_new_process(_balance, cpu_devices=2)
