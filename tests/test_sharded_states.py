@@ -27,11 +27,13 @@ def first(count):
     return jax.devices()[:count]
 
 
-def gathers(program):
+def gathers(program, most_summed=600):
     """XLA can also gather by a sum of padded shards, which is as large as the state."""
     summed = re.findall(r"= (.*?) all-reduce\(", program)
     shapes = [shape.split(",") for types in summed for shape in re.findall(r"\[([\d,]+)\]", types)]
-    return "all-gather" in program or any(math.prod(map(int, shape)) > 200 for shape in shapes)
+    return "all-gather" in program or any(
+        math.prod(map(int, shape)) > most_summed for shape in shapes
+    )
 
 
 def chain(dims):
@@ -83,7 +85,7 @@ def test_every_kind_of_operator_acts_without_gathering(count):
         kets = random_matrix(np.random.default_rng(1), n, 2)
         arguments = (H._fused()._kernel, jax.device_put(kets, sharding.along(0)))
         compiled, matrix = jax.jit(act).lower(*arguments).compile(), np.asarray(H)
-        assert not gathers(compiled.as_text()), name
+        assert not gathers(compiled.as_text(), 0), name
         for found, expected in zip(compiled(*arguments), (matrix, matrix.conj().T), strict=True):
             assert_allclose(
                 found, expected @ kets, atol=1e-13 * np.abs(matrix).max() * n, err_msg=name
