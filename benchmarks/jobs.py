@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 import quantumdyn as qd
-from quantumdyn.parallel import local
+from quantumdyn.parallel import job, local
 
 from .measure import in_new_process, peak_megabytes, timed, verdict
 
@@ -29,12 +29,27 @@ def axes(rows, columns=2500):
 def _job(rows):
     import zarr  # noqa: F401  (part of the baseline)
 
-    baseline = peak_megabytes()
+    baseline, storing = peak_megabytes(), []
+
+    def clocked(f):
+        def call(*arguments):
+            seconds, value = timed(partial(f, *arguments))
+            storing.append(seconds)
+            return value
+
+        return call
+
+    job.summarise, job.Store.write = clocked(job.summarise), clocked(job.Store.write)
+    job._Writer.opened, job._Writer.dataset = (
+        clocked(job._Writer.opened),
+        clocked(job._Writer.dataset),
+    )
     with tempfile.TemporaryDirectory() as folder:
         run = partial(qd.Job(excitation, axes(rows)).run, Path(folder) / "out.zarr", progress=False)
         seconds, summary = timed(run)
     assert summary.ok
-    return {"job s": seconds, "memory MB": peak_megabytes() - baseline}
+    row = {"points": summary.points, "memory MB": peak_megabytes() - baseline, "job s": seconds}
+    return row | {"storing s": sum(storing), "share": sum(storing) / seconds}
 
 
 def _sweep(rows):
@@ -42,15 +57,11 @@ def _sweep(rows):
 
 
 def job_scaling():
-    """Both times include compiling. Runs alternate, since the machine's speed drifts."""
-    rows = []
-    for count in (400, 4000):
-        runs = [(in_new_process(_job, count), in_new_process(_sweep, count)) for _ in range(2)]
-        job, sweep = min(job["job s"] for job, _ in runs), min(sweep for _, sweep in runs)
-        memory = max(job["memory MB"] for job, _ in runs)
-        row = {"points": 2500 * count, "memory MB": memory, "job s": job, "sweep s": sweep}
-        rows.append(row | {"storing": job / sweep - 1})
-    rows[-1] |= verdict(MOST_FOR_STORING, rows[-1]["storing"] < MOST_FOR_STORING)
+    """Storing is all the time spent on the store, though computing goes on meanwhile."""
+    rows = [
+        in_new_process(_job, n) | {"sweep s": in_new_process(_sweep, n)} for n in (400, 4000, 8000)
+    ]
+    rows[-1] |= verdict(MOST_FOR_STORING, rows[-1]["share"] < MOST_FOR_STORING)
     return rows
 
 

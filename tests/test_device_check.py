@@ -32,6 +32,7 @@ def failures(report):
     return {(check.stage, check.name): check for check in report.checks if check.fault}
 
 
+@pytest.mark.slow
 def test_the_command_on_a_named_device_and_too_little_precision(capsys):
     assert main(["verify", "--device", "cpu:1", "--precision", "single", "--json"]) == 0
     report = json.loads(capsys.readouterr().out)

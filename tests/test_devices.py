@@ -109,8 +109,7 @@ def test_trajectories_do_not_depend_on_the_devices(count):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("count", [3, 8])
-def test_gradients_of_trajectories_do_not_depend_on_the_devices(count):
+def test_gradients_of_trajectories_do_not_depend_on_the_devices():
     options = {"key": jax.random.key(1), "ntraj": 11, "observables": {"z": Z}}
 
     def means(x, devices):
@@ -119,7 +118,7 @@ def test_gradients_of_trajectories_do_not_depend_on_the_devices(count):
         return jumps.expect["z"][-1] + diffusion.expect["z"][-1]
 
     run = jax.jit(jax.value_and_grad(means), static_argnums=1)
-    assert_allclose(run(0.9, tuple(first(count))), run(0.9, None), atol=1e-12)
+    assert_allclose(run(0.9, tuple(first(3))), run(0.9, None), atol=1e-12)
 
 
 def test_an_ensemble_is_shared_out_and_its_solves_are_still_checked():

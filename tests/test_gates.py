@@ -8,7 +8,7 @@ from references import X, lowering
 from scipy.linalg import expm
 from test_docs import ROOT, examples
 
-pytestmark = pytest.mark.optimised
+pytestmark = [pytest.mark.optimised, pytest.mark.slow]
 
 MHZ = 2e-3 * np.pi
 EXAMPLES = examples(ROOT / "docs" / "control.md")

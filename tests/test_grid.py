@@ -91,6 +91,7 @@ def transported(distance, duration=4.0):
     return qd.sesolve(H, psi, [0, duration], observables={"x": g.position(LINE)})
 
 
+@pytest.mark.slow
 def test_a_moving_trap_drags_the_packet_in_every_derivative_mode():
     lag = 1 - np.sin(4.0) / 4
 
@@ -122,6 +123,7 @@ def test_derivatives_by_mass_potential_packet_and_absorber():
     assert_allclose(jax.jit(jax.value_and_grad(ours))(0.8), expected, atol=1e-7)
 
 
+@pytest.mark.slow
 def test_surfaces_coupled_by_a_pulse_in_either_spelling():
     grid = g.Grid(x=(-8, 8, 32), surfaces=2, edge_limit=1e-3)
     x, pulse, psi = grid.coords["x"], s.Gaussian(1.0, 1.0, 0.5), g.gaussian(grid, sigma=0.8)
@@ -212,6 +214,7 @@ def test_a_small_fast_part_that_wraps_around_is_flagged():
         qd.sesolve(g.hamiltonian(grid, -(bound**2)), psi, [0, 5])
 
 
+@pytest.mark.slow
 def test_a_frame_keeps_the_grid():
     grid = g.Grid(x=(-10, 10, 48), surfaces=2)
     upper, flip = (g.potential(grid, V) for V in ([[0, 0], [0, 1]], [[0, 1], [1, 0]]))

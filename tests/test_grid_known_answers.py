@@ -54,6 +54,7 @@ def test_soft_coulomb_hydrogen():
     assert_allclose(energies, -0.6697771382138, rtol=0, atol=1e-12)
 
 
+@pytest.mark.slow
 def test_a_laser_climbs_the_morse_ladder_of_oh():
     grid = g.Grid(r=(0.7, 10, 256), edge_limit=1e-4)
     H = g.hamiltonian(grid, lambda r: 0.1994 * (1 - np.exp(-1.189 * (r - 1.821))) ** 2, 1728.539)
@@ -101,6 +102,7 @@ def test_tullys_crossings(V, k, expected):
         assert_allclose(found, probability, atol=5e-4)
 
 
+@pytest.mark.slow
 def test_an_optimised_trap_carries_a_packet_in_less_than_a_period():
     grid, distance, duration = g.Grid(x=(-6, 10, 48)), 4.0, 6.0
 

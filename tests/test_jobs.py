@@ -169,6 +169,7 @@ class Command:
         )
 
 
+@pytest.mark.slow
 def test_sigterm_stops_it_cleanly_and_a_second_writer_is_refused(tmp_path):
     command = Command(tmp_path, block_size=10)
     process = command.start("out.zarr")

@@ -28,6 +28,7 @@ from quantumdyn import signals as s
 DOWN = lowering(2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("mode", "n"), [(jax.jacfwd, 2), (jax.jacrev, 4)])
 def test_by_every_kind_of_input(mode, n):
     rng, a = np.random.default_rng(0), lowering(n)

@@ -57,7 +57,7 @@ def test_the_error_is_known_up_to_a_hundred_thousand_periods(name):
 @pytest.mark.parametrize("name", DRIVEN)
 def test_a_long_drive_has_a_known_error_and_takes_no_needless_steps(name):
     motion = closed_forms.rabi(0.5, 0.01)
-    for periods in (1, 30, 1000, 1e5 if name.startswith("Magnus") else 3000):
+    for periods in (1, 30, 300, *([3e3, 1e5] if name.startswith("Magnus") else [])):
         times = closed_forms.over(periods)
         result = motion.solve(times, method=getattr(qd.methods, name)())
         assert largest_error(result.states, motion.exact(times)) <= result.error

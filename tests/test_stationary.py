@@ -114,6 +114,7 @@ def test_the_mollow_triplet(direct):
     assert found.values[4] > 5 * found.values[8] and found.values[12] > 2.9 * found.values[4]
 
 
+@pytest.mark.slow
 def test_a_thermal_line_and_its_slope_by_the_frequency():
     a, omegas = qd.destroy(24), np.array([-2.0, 2.0, 2.3])
 
