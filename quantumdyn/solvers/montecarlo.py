@@ -140,18 +140,9 @@ def mcsolve(
     if psi0.shape not in ((n,), (n, 1)):
         raise ValueError(f"`psi0` must be a ket of shape ({n},) to match `H`, got {psi0.shape}")
     plain = not is_traced((H, psi0, named, jumps, options, key, jnp.zeros(())))
-    chosen = as_devices(devices) if plain else traced_devices(devices)
-    together = None if plain and are_local(chosen or ()) else chosen
-    workers = list(chosen or [default_device()])
-    numbers = min(_NUMBERS_IN_A_CHUNK.get(d.platform, _NUMBERS_ELSEWHERE) for d in workers)
-    # Large kets are spread over the cores by XLA, and only a plain call can use threads.
-    if (
-        plain
-        and not together
-        and n < numbers
-        and (cpus := [d for d in workers if d.platform == "cpu"])
-    ):
-        workers += cpus * (usable_cores() // len(cpus) - 1)
+    together, threads = _team(devices, n, plain)
+    workers = threads or together or [default_device()]
+    numbers = min(map(_numbers_in_a_chunk, workers))
     largest = min(max(numbers // (2 * n), 1), numbers // 8)
     ntraj, chunk_size = as_counts(ntraj, chunk_size, largest, len(workers))
     sizes = _Sizes(ntraj, as_integer(max_jumps, "max_jumps"), together)
@@ -164,14 +155,28 @@ def mcsolve(
         }
         | options.saved_numbers(2 * n * ntraj)
     )
-    inputs = Inputs(Model(H, jumps), psi0, named, options)
-    key = as_key(key)
-    if plain and (len(workers) > 1 or devices is not None):
+    inputs, key = Inputs(Model(H, jumps), psi0, named, options), as_key(key)
+    if plain and (threads or together):
         inputs, key = unfixed((inputs, key))
     keys, chunks = chunked_keys(key, ntraj, chunk_size), functools.partial(_unravel, inputs, sizes)
-    threaded = plain and not together and (len(workers) > 1 or devices is not None)
-    outputs = in_threads(chunks, keys, workers) if threaded else chunks(keys)
+    outputs = in_threads(chunks, keys, threads) if threads else chunks(keys)
     return run_compiled(_summarise, inputs, outputs, sizes)
+
+
+def _numbers_in_a_chunk(device: Any) -> int:
+    return _NUMBERS_IN_A_CHUNK.get(device.platform, _NUMBERS_ELSEWHERE)
+
+
+def _team(devices: Any, levels: int, plain: bool) -> tuple[Devices | None, Devices]:
+    """The devices that run one program together, or else the device of each thread."""
+    if not plain:
+        return traced_devices(devices), ()
+    if not are_local(chosen := as_devices(devices)):
+        return chosen, ()
+    # Large kets are spread over a CPU's cores by XLA.
+    cpus = tuple(d for d in chosen if d.platform == "cpu" and levels < _numbers_in_a_chunk(d))
+    threads = chosen + cpus * (usable_cores() // max(len(cpus), 1) - 1)
+    return None, () if devices is None and len(threads) == 1 else threads
 
 
 def _normalised(inputs: Inputs) -> Inputs:
