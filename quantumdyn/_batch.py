@@ -38,25 +38,22 @@ def run_file(options: argparse.Namespace) -> int:
         raise ValueError(f"there is no file {options.file}")
     set_precision(options.precision or "double")
     _keep_compiled_programs(options.cache)
-    with _stopping() as stopped:
-        if (job := _load(options.file)) is None:
-            return _REFUSED
-        if options.precision not in (None, get_precision()):
-            raise ValueError(
-                f"{options.file} sets {get_precision()} precision, against --precision"
+    if (job := _load(options.file)) is None:
+        return _REFUSED
+    if options.precision not in (None, get_precision()):
+        raise ValueError(f"{options.file} sets {get_precision()} precision, against --precision")
+    devices = options.devices and options.devices.split(",")
+    with _client(options.scheduler) as client, _stopping() as stopped:
+        try:
+            summary = job.run(
+                options.out,
+                devices=devices,
+                executor=client,
+                progress=not options.quiet,
+                stop=stopped.is_set,
             )
-        devices = options.devices and options.devices.split(",")
-        with _client(options.scheduler) as client:
-            try:
-                summary = job.run(
-                    options.out,
-                    devices=devices,
-                    executor=client,
-                    progress=not options.quiet,
-                    stop=stopped.is_set,
-                )
-            except Exception as error:
-                return _report(error, options.file)
+        except Exception as error:
+            return _report(error, options.file)
     print(summary)
     return _exit_code(summary)
 
@@ -67,23 +64,29 @@ def _report(error: Exception, file: Path) -> int:
         message = f"quantumdyn: {error.strerror}. What was stored is kept: make room, and run again"
         print(message, file=sys.stderr)
         return _UNFINISHED
+    if type(error).__module__.startswith(("distributed.", "concurrent.")):
+        print(
+            f"quantumdyn: the cluster failed: {error!r}. What was stored is kept", file=sys.stderr
+        )
+        return _UNFINISHED
     frames = traceback.extract_tb(error.__traceback__)
     in_job = any(Path(frame.filename) == file.resolve() for frame in frames)
     if not in_job and isinstance(error, ImportError | OSError | ValueError):
         raise error
     traceback.print_exception(error)
-    return _REFUSED if in_job else _UNFINISHED
+    return _REFUSED
 
 
 def _load(file: Path) -> Job | None:
     """The file's job, or None after showing what the file raised."""
     sys.path.insert(0, str(file.resolve().parent))
+    sys.argv = [str(file)]
     # Not by `runpy`, which unlists the module before the job's function has run.
     module = sys.modules["quantumdyn_job"] = types.ModuleType("quantumdyn_job")
     module.__file__, names = str(file.resolve()), vars(module)
     try:
         exec(compile(file.read_bytes(), file.resolve(), "exec"), names)
-    except Exception:
+    except (Exception, SystemExit):
         traceback.print_exc()
         return None
     jobs = {id(x): x for x in names.values() if isinstance(x, Job)}

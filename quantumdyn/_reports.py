@@ -89,6 +89,8 @@ def _plain(x: Any) -> Any:
         return {str(key): _plain(value) for key, value in x.items()}
     if isinstance(x, list | tuple):
         return [_plain(value) for value in x]
+    if isinstance(x, complex):
+        return str(x)
     if isinstance(x, enum.Enum):
         return x.value
     return None if isinstance(x, float) and not math.isfinite(x) else x

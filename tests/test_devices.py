@@ -14,6 +14,7 @@ from references import X, Z
 
 import quantumdyn as qd
 from quantumdyn.devices.balance import Worker, _would_delay, share_out
+from quantumdyn.devices.meshes import plain_devices
 from quantumdyn.parallel import local
 
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
@@ -53,6 +54,8 @@ def test_the_default_is_every_device_unless_jax_is_told_one():
         traced = jax.jit(lambda c: qd.sweep(lambda x: c * x, {"x": np.arange(19.0)}).values)(fixed)
     assert len(swept.shares) > 4 and (swept.values == 2 * np.arange(19)).all()
     assert (traced == swept.values).all()
+    with jax.default_device(None), jax.set_mesh(jax.sharding.Mesh(jax.devices(), "u")):
+        assert plain_devices(None) is None and qd.sweep(lambda x: x, {"x": [1.0]}).ok.all()
     with jax.default_device(jax.devices()[3]):
         assert qd.sweep(lambda x: x, {"x": [1.0]}).shares == {"cpu:3": 1}
     for options, cause in (

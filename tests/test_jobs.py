@@ -51,7 +51,7 @@ def test_the_store_holds_what_a_sweep_gives(tmp_path):
     summary = qd.Job(experiment, axes, block_size=2).run(tmp_path / "out.zarr")
     stored = assert_holds(tmp_path / "out.zarr", experiment, axes)
     assert stored["fixed.z"].dims == ("rabi", "end", "fixed.time") and "moving.times" in stored
-    record = stored.attrs["quantumdyn"]
+    record = json.loads(stored.attrs["quantumdyn"])
     assert record["format_version"] == 1 and record["runs"][0]["versions"]["jax"] == jax.__version__
     assert record["runs"][0]["precision"] == "double" and record["runs"][0]["devices"] == ["cpu:0"]
     assert not summary and summary.counts == {"OK": 4, "BAD_OPERATOR": 2}
@@ -113,6 +113,52 @@ def test_what_would_be_mixed_in_is_refused(tmp_path):
     assert os.listdir(tmp_path / "thesis") == ["draft.tex"]
     with pytest.raises(ValueError, match="cannot store a variable called 'a/b'"):
         job(name="a/b").run(tmp_path / "other.zarr")
+    with pytest.raises(ValueError, match="only in case"):
+        job(name="X").run(tmp_path / "other.zarr")
+
+
+def test_another_axis_another_constant_or_another_callback_is_another_job(tmp_path):
+    axes, tables, factor = {"x": [1.0, 2], "y": [3.0, 4]}, (np.arange(9.0), np.ones(9)), [1]
+
+    def picked(which):
+        return lambda x, y: [x * table for table in tables][which]
+
+    def called_back(x, y):
+        return jax.pure_callback(lambda x: factor[0] * x, x, x, vmap_method="expand_dims")
+
+    pairs = [(lambda x, y: 2 * x, lambda x, y: 2 * y), (picked(0), picked(1)), (called_back,) * 2]
+    for i, (before, changed) in enumerate(pairs):
+        for _ in range(2):
+            factor[0] = 1
+            qd.Job(before, axes, block_size=1).run(tmp_path / f"{i}.zarr", stop=after(1))
+        factor[0] = 100
+        with pytest.raises(ValueError, match="another job"):
+            qd.Job(changed, axes).run(tmp_path / f"{i}.zarr")
+
+
+def test_lost_chunks_are_done_again_and_a_reworked_store_is_refused(tmp_path):
+    job, out = qd.Job(simple, AXES, block_size=5), tmp_path / "out.zarr"
+    job.run(out)
+    (out / "count/c/1/0").unlink()
+    (out / "pair/c/2/0/0").write_bytes(b"")
+    assert qd.Job.inspect(out).done == 20 and job.run(out).done == 30
+    stored = assert_holds(out, simple, AXES)
+
+    square = {name: {"chunks": (2, 2, 2)[: stored[name].ndim]} for name in stored}
+    for name, dataset, options, cause in (
+        ("cut", stored.isel(x=slice(3, 6)), {}, "cut or rechunked"),
+        ("rechunked", stored.drop_encoding(), {"encoding": square}, "cut or rechunked"),
+        ("reversed", stored.isel(x=slice(None, None, -1)), {}, "coordinate 'x'"),
+        ("thinned", stored.drop_vars("sum"), {}, "'sum' is missing"),
+    ):
+        dataset.to_zarr(tmp_path / name, consolidated=False, **options)
+        with pytest.raises(ValueError, match=cause):
+            job.run(tmp_path / name)
+
+
+def test_a_failure_on_a_complex_axis_is_listed(tmp_path):
+    summary = qd.Job(lambda c: 1 / (c - 1j), {"c": [1j, 2j]}).run(tmp_path / "out.zarr")
+    assert json.loads(summary.to_json())["failures"][0]["point"] == {"c": "1j"}
 
 
 def test_a_store_of_format_1_opens_and_a_later_one_is_refused(tmp_path):
@@ -122,7 +168,7 @@ def test_a_store_of_format_1_opens_and_a_later_one_is_refused(tmp_path):
     assert (summary.done, summary.points, summary.counts) == (4, 6, {"OK": 3, "NOT_FINITE": 1})
     assert stored["value"].sel(x=2.0, y=4.0) == 0.5
     group = zarr.open_group(out, mode="r+")
-    group.attrs["quantumdyn"] = group.attrs["quantumdyn"] | {"format_version": 2}
+    group.attrs["quantumdyn"] = json.dumps({"format_version": 2})
     with pytest.raises(ValueError, match="format version 2"):
         qd.Job.inspect(out)
 
@@ -206,6 +252,7 @@ def run_here(tmp_path, monkeypatch):
 
     monkeypatch.setattr("quantumdyn._batch._keep_compiled_programs", lambda folder: None)
     monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setattr(sys, "argv", sys.argv)
     yield run
     qd.set_precision("double")
 
@@ -236,6 +283,7 @@ def test_job_files_good_and_bad(run_here, tmp_path, capsys):
     assert (
         run_here(SQUARES.replace("x * x", "x.wrong")) == 2 and "line 2" in capsys.readouterr().err
     )
+    assert run_here(SQUARES.replace("'x'", "'y'")) == run_here("raise SystemExit") == 2
     for source, options, cause in (
         ("x = 1", (), "must define one job"),
         (SQUARES + "qd.set_precision('double')", ("--precision", "single"), "against --precision"),

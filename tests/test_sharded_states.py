@@ -172,6 +172,22 @@ def test_gradients(model, count):
     assert_same_and_split(model, count, differentiate=True)
 
 
+@pytest.mark.slow
+def test_the_memory_of_dissipative_spins_falls_with_the_devices():
+    x, y, down = ([qd.embed(a, i, [2] * 11) for i in range(11)] for a in (X, Y, qd.sigmam()))
+    H = sum(x) + sum(a @ b for a, b in itertools.pairwise(y))
+
+    def memory(devices):
+        solve = functools.partial(qd.mesolve, H, np.eye(1, 2**11)[0], jumps=down, devices=devices)
+        compiled = (
+            jax.jit(lambda end: solve([0, end], save_states=False).final).lower(1.0).compile()
+        )
+        return compiled.memory_analysis().temp_size_in_bytes
+
+    alone = memory(None)
+    assert all(memory(first(count)) < 1.6 * alone / count for count in (2, 8))
+
+
 def test_a_plain_call_returns_a_split_state_and_takes_one():
     H, ket = qd.number(24) + qd.position(24), qd.coherent(24, 1.0)
     whole = qd.sesolve(H, ket, [0, 1, 2])
@@ -204,5 +220,9 @@ def test_what_cannot_be_split_says_so():
         qd.sesolve(qd.number(16), qd.basis(16, 0), [0, 1], devices=first(3))
     with pytest.raises(ValueError, match="must divide the 6 levels"):
         qd.mesolve(qd.number(6), qd.basis(6, 0), [0, 1], devices=first(4))
+    mesh = jax.make_mesh((8,), ("u",))
+    ket = jax.device_put(np.ones(16), jax.NamedSharding(mesh, jax.P("u")))
+    with pytest.raises(ValueError, match="Auto axes"):
+        jax.jit(lambda ket: qd.sesolve(qd.number(16), ket, [0, 1], devices=mesh))(ket)
     with pytest.raises(ValueError, match="cannot be split"):
         qd.sesolve(X, [1, 0], [0, 1], devices=first(2), method=qd.methods.Magnus4())

@@ -43,7 +43,12 @@ def traced_devices(devices: Any) -> Devices | None:
 def plain_devices(devices: Any) -> Devices | None:
     """`traced_devices` for a program that is compiled here, and so may take every device."""
     chosen = as_devices(devices)
-    return None if devices is None and len(chosen) == 1 else chosen
+    return None if devices is None and (len(chosen) == 1 or in_a_mesh()) else chosen
+
+
+def in_a_mesh() -> bool:
+    """Whether the caller has set a mesh, with which no other can be used."""
+    return not jax.sharding.get_abstract_mesh().empty
 
 
 def unfixed(tree: Any) -> Any:

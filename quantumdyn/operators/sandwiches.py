@@ -10,8 +10,8 @@ import numpy as np
 from jax import Array, lax
 
 from ..linalg import planes, shards
-from ..linalg.elementary import transposed_apart
-from ..linalg.split import Split, total
+from ..linalg.elementary import computed_once, transposed_apart
+from ..linalg.split import Split
 from .composite import terms_of
 from .explicit import Banded, Sparse
 from .kernel import Kernel, levels_first
@@ -54,16 +54,33 @@ def sandwiched(
 
 def _on_shards(terms: Sequence[Any], square: Array) -> Split:
     """For a matrix that is split by rows, where only the kernels on the left need exchanges."""
-    n, products = len(square), []
+    n, so_far = len(square), Split(None)
     for weight, a, b in terms:
-        product = Split(square)
-        if b is not None:
-            product = shards.on_shards(lambda rows, b: b.act(rows, 1), square, b).conj()
-        if a is not None:
-            lefts = [k if isinstance(k, Banded) else Factor(n * n, 1, k) for k in terms_of(a)]
-            product = total([_from_the_left(kernel, product) for kernel in lefts])
-        products.append(weight.bilinear(product, planes.scale))
-    return total(products)
+        for left in [None] if a is None else _in_pieces(a, n):
+            # This waits for the term before, or XLA would hold all their exchanges at once.
+            waiting = sum(0 * lax.stop_gradient(part) for part in so_far.parts)
+            product = Split(square + waiting)
+            if left is not None:
+                product = _from_the_left(left, product)
+            if b is not None:
+                product = shards.on_shards(_from_the_right, product, b)
+            so_far = (so_far + weight.bilinear(product, planes.scale)).map(computed_once)
+    return so_far
+
+
+def _in_pieces(kernel: Kernel, n: int) -> list[Kernel]:
+    """Terms that each take one exchange."""
+    pieces: list[Kernel] = []
+    for term in terms_of(kernel):
+        if isinstance(term, Banded):
+            pieces += [Banded(n, (offset,), (band,)) for offset, band in term.bands.items()]
+        else:
+            pieces.append(Factor(n * n, 1, term))
+    return pieces
+
+
+def _from_the_right(rows: Split, kernel: Kernel) -> Split:
+    return kernel.act_on_parts(rows.conj(), 1).conj()
 
 
 def _from_the_left(kernel: Kernel, product: Split) -> Split:

@@ -1,6 +1,5 @@
 """A sweep that every process of a `jax.distributed` run calls alike."""
 
-import hashlib
 from typing import Any
 
 import jax
@@ -9,16 +8,20 @@ from jax.experimental import multihost_utils
 
 from ..devices.naming import Devices
 from .axes import Axes
+from .program import Program
 
 
-def points_by_process(grid: Axes, devices: Devices) -> list[np.ndarray]:
+def points_by_process(program: Program, grid: Axes, devices: Devices) -> list[np.ndarray]:
     """Dealt out like cards, one to each device, so that costly regions are shared."""
     owners = np.array([device.process_index for device in devices])
     if set(owners) != set(range(jax.process_count())):
         raise ValueError("`devices` must be this process's own, or include some of every process")
-    digest = np.frombuffer(hashlib.sha256(grid.digest().encode()).digest(), np.uint8)
+    digest = np.frombuffer(bytes.fromhex(grid.digest() + program.digest()), np.uint8)
     if not (multihost_utils.process_allgather(digest) == digest).all():
-        raise ValueError("`axes` must be the same in every process of a sweep over several hosts")
+        raise ValueError(
+            "`axes`, `fn` and all that it reads must be the same in every process. Seed any "
+            "random numbers alike"
+        )
     owner = np.resize(owners, grid.size)
     return [np.flatnonzero(owner == process) for process in range(jax.process_count())]
 

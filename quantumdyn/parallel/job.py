@@ -2,10 +2,11 @@
 
 import contextlib
 import datetime
+import functools
 import math
 import os
 import platform
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._arrays import as_integer, is_traced
-from .._precision import get_precision
+from .._precision import default_tol, get_precision
 from .._version import __version__
 from ..devices.naming import are_local, describe
 from ..devices.resources import even_chunk
@@ -82,16 +83,16 @@ class Job:
             executor = None if executor is None else as_executor(executor)
             writer = _Writer(program, grid)
             store = writer.opened(path, self._block_size)
-            blocks = [block for block, status in store.statuses() if (status == NOT_DONE).any()]
+            start = functools.partial(_started, program, grid, store, chosen, executor)
+            pending = {block: (status == NOT_DONE).any() for block, status in store.statuses()}
+            blocks, done = ([b for b in pending if pending[b] == flag] for flag in (True, False))
+            if program.calls_back and done:
+                writer.require_repeated(store, start({done[0], done[-1]}, lambda: False))
             if blocks:
                 names = [type(executor).__name__] if executor else list(map(describe, chosen))
                 store.begin_run(_provenance(names))
-                finished = _started(program, grid, blocks, store, chosen, executor, stop)
-                done = grid.size - sum(map(len, blocks))
-                with (
-                    progress_bar(grid.size, "point", progress, done) as bar,
-                    contextlib.closing(finished),
-                ):
+                bar = progress_bar(grid.size, "point", progress, sum(map(len, done)))
+                with bar, contextlib.closing(start(blocks, stop)) as finished:
                     for _, block, leaves in finished:
                         store.write(block, writer.dataset(leaves, store.shape_of(block)))
                         bar.update(len(block))
@@ -106,10 +107,10 @@ class Job:
 def _started(
     program: Program,
     grid: Axes,
-    blocks: list[range],
     store: Store,
     devices: Any,
     executor: Any,
+    blocks: Iterable[range],
     stop: Any,
 ) -> Any:
     # Not by the blocks that are left, so that a resumed run compiles the same program.
@@ -189,7 +190,20 @@ class _Writer:
             Store.create(path, layout, box_within(grid.shape, block_size or points), record)
         store = Store(path, writable=True)
         _require_same(store, identity)
+        store.require_coordinates(layout)
         return store
+
+    def require_repeated(self, store: Store, finished: Any) -> None:
+        """Compare blocks that were computed again with those in the store."""
+        for _, block, leaves in list(finished):
+            for name, (_, values) in self.dataset(leaves, store.shape_of(block)).variables.items():
+                found, stored = values + 0j, store.read(block, name) + 0j
+                slack = default_tol() * np.abs(stored[np.isfinite(stored)]).max(initial=0)
+                if not np.allclose(found, stored, rtol=0, atol=slack, equal_nan=True):
+                    raise ValueError(
+                        f"{store.path} was made by another job: a callback now gives other values "
+                        f"of {name!r}. Choose another place, or delete it"
+                    )
 
 
 def _require_same(store: Store, identity: dict[str, Any]) -> None:

@@ -67,6 +67,12 @@ class Program:
         """Whether it names devices, and so cannot be moved to others."""
         return _places_itself(self.computation)
 
+    @property
+    def calls_back(self) -> bool:
+        """Whether it takes values from Python as it runs, which `digest` cannot see."""
+        names = {eqn.primitive.name for eqn in all_equations(self.computation.jaxpr)}
+        return bool(names & {"pure_callback", "io_callback", "buffer_callback", "ffi_call"})
+
     def placed(self, tree: Any, device: Any) -> Any:
         return tree if self.places_itself else jax.device_put(fresh(tree), device)
 
@@ -85,7 +91,12 @@ class Program:
 
     def digest(self) -> str:
         """It changes with what is computed, and not with how the source is written."""
-        run = jax.jit(lambda constants, point: jax.tree.leaves(self.computation(constants, point)))
+
+        def leaves(constants: list[Any], point: Any) -> list[Array]:
+            return jax.tree.leaves(self.computation(constants, point))
+
+        # Without the unused arguments, the text would not tell which ones are read.
+        run = jax.jit(leaves, keep_unused=True)
         lowered = run.trace(self.constants, self._point).lower(lowering_platforms=("cpu",))
         return digest(lowered.as_text(), self.constants)
 

@@ -1,11 +1,12 @@
 """A job's results on disk, as a Zarr group that xarray opens.
 
 A *block* is a box of the grid and one chunk of every variable. Its `status` is written last, after
-the rest has reached the disk, so a block is either whole or still to do.
+the rest has reached the disk. A block is done only if all its chunks are there.
 """
 
 import contextlib
 import itertools
+import json
 import math
 import os
 import shutil
@@ -75,6 +76,24 @@ def _consolidate(path: Path) -> None:
         _zarr().consolidate_metadata(path)
 
 
+def _chunks(array: Any, box: tuple[int, ...]) -> tuple[int, ...]:
+    return (*box, *(max(n, 1) for n in array.shape[len(box) :]))
+
+
+def _require_storable(names: list[str], labels: list[str]) -> None:
+    """Each name becomes a folder, and the `labels` are listed with spaces between them."""
+    folded = [name.casefold() for name in names]
+    for name in names:
+        odd = "/" in name or "\\" in name or name.startswith((".", "__")) or name == "zarr.json"
+        if odd or (name in labels and len(name.split()) > 1):
+            raise ValueError(f"Zarr cannot store a variable called {name!r}. Rename it")
+        if folded.count(name.casefold()) > 1:
+            raise ValueError(
+                f"another name differs from {name!r} only in case, and on some file systems the "
+                "two would be one. Rename it"
+            )
+
+
 class Store:
     """`record` holds the format's version, what identifies the job, and each run's provenance."""
 
@@ -84,7 +103,7 @@ class Store:
             raise ValueError(f"there is no {path}")
         try:
             self._group = _zarr().open_group(path, mode="r+" if writable else "r")
-            self.record = dict(self._group.attrs[_KEY])
+            self.record = json.loads(self._group.attrs[_KEY])
             version = self.record["format_version"]
         except (FileNotFoundError, NotADirectoryError, KeyError, TypeError, ValueError):
             raise ValueError(f"{path} exists, and does not hold the results of a job") from None
@@ -93,22 +112,39 @@ class Store:
                 f"{path} has format version {version}, and this quantumdyn reads "
                 f"{FORMAT_VERSION}. Upgrade it"
             )
-        self._arrays = dict(self._group.arrays())
+        self.shape, self.box = tuple(self.record["shape"]), tuple(self.record["block"])
+        self.dims = tuple(names[0] for names in self.record["axes"])
+        # A chunk of zeros is written too, so that a missing one is known to be lost.
+        with _zarr().config.set({"array.write_empty_chunks": True}):
+            self._arrays = dict(self._group.arrays())
+        self._variables = [self._variable(name) for name in self.record["identity"]["variables"]]
         self._status = self._arrays[self.record["status"]]
-        self.shape, self.box = self._status.shape, self._status.chunks
-        self.dims = self._status.metadata.dimension_names
+
+    def _variable(self, name: str) -> Any:
+        array = self._arrays.get(name)
+        if array is None or not (self.path / name / "zarr.json").is_file():
+            raise ValueError(f"{self.path} is damaged: its variable {name!r} is missing")
+        if array.shape[: len(self.shape)] != self.shape or array.chunks != _chunks(array, self.box):
+            raise ValueError(f"{self.path} was cut or rechunked after its job had written it")
+        return array
+
+    def require_coordinates(self, layout: Dataset) -> None:
+        for name, (_, values) in layout.coords.items():
+            stored = self._arrays.get(name)
+            if stored is None or not np.array_equal(stored[...], values, equal_nan=True):
+                raise ValueError(f"the coordinate {name!r} of {self.path} is not the job's")
 
     @classmethod
     def create(cls, path: Path, layout: Dataset, box: tuple[int, ...], record: Any) -> None:
         """Under another name first, so that a kill leaves a whole store or none."""
-        for name in (*layout.coords, *layout.variables):
-            if "/" in name or "\\" in name or name.startswith((".", "__")) or name == "zarr.json":
-                raise ValueError(f"Zarr cannot store a variable called {name!r}. Rename it")
-        draft = path.with_name(f"{path.name}.unfinished")
+        labels = [name for name, (dims, _) in layout.coords.items() if dims != (name,)]
+        _require_storable([*layout.coords, *layout.variables], labels)
+        draft, status = path.with_name(f".{path.name}.quantumdyn-draft"), layout.status_name
         shutil.rmtree(draft, ignore_errors=True)
-        record = {"format_version": FORMAT_VERSION, "status": layout.status_name, **record}
-        labels = " ".join(name for name, (dims, _) in layout.coords.items() if dims != (name,))
-        attributes = {_KEY: record} | ({"coordinates": labels} if labels else {})
+        geometry = {"status": status, "shape": layout.variables[status][1].shape, "block": box}
+        # As text, since netCDF takes no nested attributes.
+        attributes = {_KEY: json.dumps({"format_version": FORMAT_VERSION, **geometry, **record})}
+        attributes |= {"coordinates": " ".join(labels)} if labels else {}
         try:
             group = _zarr().create_group(draft, zarr_format=3, attributes=attributes)
             for name, (dims, values) in layout.coords.items():
@@ -120,7 +156,7 @@ class Store:
                     shape=values.shape,
                     dtype=values.dtype,
                     chunks=(*box, *(max(n, 1) for n in values.shape[len(box) :])),
-                    fill_value=NOT_DONE if name == layout.status_name else values.dtype.type(blank),
+                    fill_value=NOT_DONE if name == status else values.dtype.type(blank),
                     dimension_names=dims,
                 )
             _consolidate(draft)
@@ -137,7 +173,7 @@ class Store:
             if leftover.is_file():
                 leftover.unlink()
         self.record["runs"] = [*self.record["runs"], provenance]
-        self._group.attrs[_KEY] = self.record
+        self._group.attrs[_KEY] = json.dumps(self.record)
         _flush(self.path / "zarr.json")
 
     def _corners(self) -> Iterator[tuple[int, ...]]:
@@ -151,15 +187,18 @@ class Store:
         place = (*np.floor_divide(corner, self.box).tolist(), *[0] * (array.ndim - len(corner)))
         return self.path / array.path / array.metadata.encode_chunk_key(place)
 
+    def _files(self, corner: tuple[int, ...]) -> Iterator[Path]:
+        return (self._chunk_path(array, corner) for array in self._variables if array.size)
+
     def _block(self, corner: tuple[int, ...]) -> range:
         start = int(np.ravel_multi_index(corner, self.shape))
         return range(start, start + math.prod(s.stop - s.start for s in self._region(corner)))
 
     def statuses(self) -> Iterator[tuple[range, np.ndarray]]:
-        """Each block with its points' statuses. One that cannot be read is still to do."""
+        """Each block with its points' statuses. One that is not whole is still to do."""
         for corner in self._corners():
             block, status = self._block(corner), None
-            if self._chunk_path(self._status, corner).exists():
+            if all(file.is_file() and file.stat().st_size for file in self._files(corner)):
                 with contextlib.suppress(RuntimeError, ValueError):
                     status = self._status[self._region(corner)].ravel()
             yield block, np.full(len(block), NOT_DONE) if status is None else status
@@ -175,9 +214,11 @@ class Store:
         for name in sorted(dataset.variables, key=lambda name: name == dataset.status_name):
             array = self._arrays[name]
             array[self._region(corner)] = dataset.variables[name][1]
-            # Zarr leaves out a chunk that holds only the fill value.
-            if (file := self._chunk_path(array, corner)).exists():
-                _flush(file)
+            if array.size:
+                _flush(self._chunk_path(array, corner))
+
+    def read(self, block: range, name: str) -> np.ndarray:
+        return self._arrays[name][self._region(self._corner(block))]
 
     def labels(self, number: int) -> dict[str, Any]:
         """The values of a point, or along an axis whose entries are arrays, its place."""

@@ -110,7 +110,7 @@ def _plain(
     shares: collections.Counter[str],
 ) -> list[np.ndarray]:
     if not are_local(devices):
-        points = hosts.points_by_process(grid, devices)
+        points = hosts.points_by_process(program, grid, devices)
         own = tuple(device for device in devices if are_local((device,)))
         # With fewer points than devices, a process may have none, but still needs outputs to send.
         numbers = points[jax.process_index()]

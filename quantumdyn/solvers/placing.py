@@ -35,6 +35,11 @@ def as_state(x: Any, name: str, sharding: Sharding | None) -> Numbers:
 
 
 def split_rows(x: Numbers, sharding: Sharding) -> Numbers:
+    if is_traced(x) and jax.typeof(x).sharding.mesh.explicit_axes:
+        raise ValueError(
+            "a traced state must be split over a mesh with Auto axes. Make it with "
+            "`jax.sharding.Mesh`, not `jax.make_mesh`"
+        )
     if is_traced((x, jnp.zeros(()))):
         return x
     if isinstance(x, jax.Array):
