@@ -14,7 +14,7 @@ pytestmark = pytest.mark.usefixtures("single")
 
 NAMES = sorted(set(qd.methods.__all__) - {"Method", "MixedPrecision"})
 SPLIT = [name for name in NAMES if name.startswith("Split")]
-DRIVEN = ["Magnus4", "Magnus6", "Taylor", "CommutatorFree4", "CommutatorFree6"]
+DRIVEN = ["Magnus4", "Magnus6", "CommutatorFree4", "CommutatorFree6"]
 
 
 def in_eigenbasis(H, ket, times):
@@ -54,10 +54,10 @@ def test_the_error_is_known_up_to_a_hundred_thousand_periods(name):
 
 
 @pytest.mark.filterwarnings("ignore::quantumdyn.AccuracyWarning")
-@pytest.mark.parametrize("name", DRIVEN)
+@pytest.mark.parametrize("name", [*DRIVEN, pytest.param("Taylor", marks=pytest.mark.slow)])
 def test_a_long_drive_has_a_known_error_and_takes_no_needless_steps(name):
     motion = closed_forms.rabi(0.5, 0.01)
-    for periods in (1, 30, 300, *([3e3, 1e5] if name.startswith("Magnus") else [])):
+    for periods in (1, 30, 300, *([] if name.startswith("Commutator") else [3e3, 1e5])):
         times = closed_forms.over(periods)
         result = motion.solve(times, method=getattr(qd.methods, name)())
         assert largest_error(result.states, motion.exact(times)) <= result.error

@@ -165,12 +165,12 @@ class Generator(eqx.Module):
         return jnp.abs(interval.t) + jnp.abs(interval.h) + self.clock_offset
 
     def beyond_noise(self, interval: Interval, misfit: Array, swing: Array) -> Array:
-        """A signal's misfit times the step, less what the rounding of time puts into its samples.
+        """A signal's misfit times the step, less the noise of a user's function at a rounded time.
 
         No shorter step would cure that part, and `rate_and_rounding` counts it.
         """
         missed = jnp.abs(interval.h) * misfit
-        if not self.rounds_time:
+        if not any(drive.signal and drive.signal._is_opaque for drive in self.varying):
             return missed
         return jnp.maximum(missed - 3 * roundoff() * self._clock(interval) * swing, 0)
 
