@@ -220,6 +220,8 @@ def test_what_cannot_be_split_says_so():
         qd.sesolve(qd.number(16), qd.basis(16, 0), [0, 1], devices=first(3))
     with pytest.raises(ValueError, match="must divide the 6 levels"):
         qd.mesolve(qd.number(6), qd.basis(6, 0), [0, 1], devices=first(4))
+    with qd.precision("single"), pytest.raises(ValueError, match="32 bits"):
+        qd.mesolve(qd.number(2**16), qd.basis(2**16, 0), [0, 1], devices=first(8))
     mesh = jax.make_mesh((8,), ("u",))
     ket = jax.device_put(np.ones(16), jax.NamedSharding(mesh, jax.P("u")))
     with pytest.raises(ValueError, match="Auto axes"):

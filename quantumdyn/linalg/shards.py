@@ -201,6 +201,5 @@ def round_the_ring(add: Callable[[Any, Array, Array], Any], start: Any, shard: A
         passed = lax.ppermute(carry[1], AXIS, [((d + 1) % count, d) for d in range(count)])
         return (add(carry[0], passed, (own + ahead) % count), passed), None
 
-    return lax.scan(turn, (add(start, shard, own), shard), jnp.arange(1, count, dtype=np.int32))[0][
-        0
-    ]
+    turns = jnp.arange(1, count, dtype=np.int32)
+    return lax.scan(turn, (add(start, shard, own), shard), turns)[0][0]

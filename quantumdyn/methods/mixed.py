@@ -19,7 +19,7 @@ from numpy.polynomial import legendre
 
 from .._precision import get_precision
 from ..devices.resources import require_memory
-from ..linalg import planes
+from ..linalg import planes, shards
 from ..linalg.bessel import LARGEST_ARGUMENT, bessel
 from ..linalg.elementary import computed_once, cos_and_sin
 from ..linalg.split import Split
@@ -197,7 +197,8 @@ class MixedPrecision(Chebyshev):
                 "Use `qd.set_precision('double')`"
             )
         what = f"the {_STATES_HELD} states that MixedPrecision holds. Leave `method` out"
-        require_memory({what: self._working_numbers(generator)})
+        sharers = shards.device_count() if shards.current() else 1
+        require_memory({what: self._working_numbers(generator) // sharers})
 
     def _longest_step(self, generator: Generator, t: Array, left: Array, goal: Goal) -> Array:
         rate = generator.steady_rate(t)

@@ -35,7 +35,7 @@ def named_nodes(values: Any) -> list[tuple[str, Any]]:
 
 
 class Dataset:
-    """`variables` and `coords` by name, as xarray takes them."""
+    """`variables`, with `status` and `ok` first, and `coords` by name, as xarray takes them."""
 
     def __init__(
         self,

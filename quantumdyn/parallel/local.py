@@ -42,7 +42,9 @@ def plan(program: Program, points: int, devices: Devices, chunk_size: int | None
         memory, threads = int(_SHARE_OF_FREE_MEMORY * free_bytes(device)), 1
         if device.platform == "cpu":
             memory //= cpus
-            threads = max(1, min(usable_cores() // cpus, memory // needed))
+            # Programs that span devices would wait for each other's exchanges.
+            cores = 1 if program.places_itself else usable_cores() // cpus
+            threads = max(1, min(cores, memory // needed))
             memory = min(memory // threads, CPU_CHUNK_BYTES)
         limits.append(Share(device, threads, memory // needed))
     if chunk_size is not None:

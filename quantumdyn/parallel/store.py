@@ -155,7 +155,7 @@ class Store:
                     name,
                     shape=values.shape,
                     dtype=values.dtype,
-                    chunks=(*box, *(max(n, 1) for n in values.shape[len(box) :])),
+                    chunks=_chunks(values, box),
                     fill_value=NOT_DONE if name == status else values.dtype.type(blank),
                     dimension_names=dims,
                 )
@@ -211,7 +211,8 @@ class Store:
 
     def write(self, block: range, dataset: Dataset) -> None:
         corner = self._corner(block)
-        for name in sorted(dataset.variables, key=lambda name: name == dataset.status_name):
+        # In reverse, so that `ok` and `status` follow the values that they vouch for.
+        for name in reversed(dataset.variables):
             array = self._arrays[name]
             array[self._region(corner)] = dataset.variables[name][1]
             if array.size:

@@ -141,8 +141,8 @@ class Trace(Observable):
 
     def measure(self, y: Array) -> Array:
         rows, columns, values = self.kernel.entries()
-        n = self.kernel.size
-        y = y.reshape(n**2, 1, *y.shape[2:])
+        n = np.int64(self.kernel.size)  # n² may not fit the 32 bits of the positions
+        y = y.reshape(-1, 1, *y.shape[2:])
         direct, mirrored = y[columns * n + rows], y[rows * n + columns]
         rho = Split((direct + mirrored) / 2, (direct - mirrored) / 2)
         product = values.bilinear(rho, lambda a, x: (planes.along(a, x) * x).sum((0, 1)))

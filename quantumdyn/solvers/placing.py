@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._arrays import Numbers, is_traced
+from .._precision import get_precision
 from ..devices.meshes import mesh_of, unfixed
 from ..devices.naming import as_devices
 from ..linalg.shards import Sharding
@@ -25,7 +26,13 @@ def as_sharding(devices: Any, levels: int, *, matrix: bool = False) -> Sharding 
             f"the number of `devices` must divide the {levels} levels of the state, and "
             f"{len(chosen)} does not. Use {fitting[-1]} of them"
         )
-    return Sharding(mesh_of(chosen), levels**2 if matrix else levels)
+    elements = levels**2 if matrix else levels
+    if elements >= 2**31 and get_precision() == "single":
+        raise ValueError(
+            f"in single precision JAX counts in 32 bits, too few for a state of {elements} "
+            "elements. Use `qd.set_precision('double')`"
+        )
+    return Sharding(mesh_of(chosen), elements)
 
 
 def as_state(x: Any, name: str, sharding: Sharding | None) -> Numbers:

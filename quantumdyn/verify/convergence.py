@@ -15,11 +15,7 @@ from .._reports import Table, Verdict, positive_number, require_values
 from ..errors import AccuracyWarning, Status
 from ..solvers.result import Result
 from .distances import Distances
-from .outputs import (
-    named_outputs,
-    on_host,
-    outcomes,
-)
+from .outputs import named_outputs, on_host, outcomes
 from .truncation import truncation_check
 
 _FINER_IF_SMALLER = {"dt", "step", "tol", "spacing", "dx"}
