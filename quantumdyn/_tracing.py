@@ -87,6 +87,19 @@ def digest(text: str, arrays: Iterable[Any]) -> str:
     return total.hexdigest()
 
 
+def inner_arrays(jaxpr: core.Jaxpr) -> Iterator[Any]:
+    """The arrays that are built into it, at any depth."""
+    atoms = list(jaxpr.outvars)
+    for eqn in jaxpr.eqns:
+        atoms += eqn.invars
+        for value in eqn.params.values():
+            for item in value if isinstance(value, tuple) else (value,):
+                yield from item.consts if isinstance(item, core.ClosedJaxpr) else ()
+        for inner in core.jaxprs_in_params(eqn.params):
+            yield from inner_arrays(inner)
+    yield from (atom.val for atom in atoms if isinstance(atom, core.Literal) and np.ndim(atom.val))
+
+
 def all_equations(jaxpr: core.Jaxpr) -> Iterator[core.JaxprEqn]:
     """Every equation, those of nested programs included."""
     for eqn in jaxpr.eqns:

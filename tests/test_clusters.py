@@ -47,8 +47,11 @@ def test_workers_compile_once_even_if_they_are_of_another_kind(monkeypatch, comp
         platforms.append(asked if platforms else ("cuda",))
         return packed(program, chunk, platforms[-1])
 
+    table = np.arange(5000.0)
+
+    @jax.jit
     def double(x):
-        return 2 * x
+        return jax.numpy.asarray(table)[2] * x
 
     monkeypatch.setattr(remote, "_packed", for_a_gpu_first)
     with ThreadPoolExecutor(3) as pool:

@@ -18,7 +18,7 @@ def test_a_chain_reaches_what_single_precision_cannot_or_falls_back():
     terms = [(-1, {i: Z, i + 1: Z}) for i in range(10)] + [(-0.9, {i: X}) for i in range(11)]
     H = matrix = 0
     for c, placed in terms:
-        factors = [placed.get(i, np.eye(2)) for i in range(11)]
+        factors = [sparse.csr_array(placed.get(i, np.eye(2))) for i in range(11)]
         H += c * functools.reduce(
             lambda a, b: a @ b, (qd.embed(a, i, dims) for i, a in placed.items())
         )

@@ -117,7 +117,9 @@ def test_a_refusal_is_a_finding_and_a_mistake_is_an_error():
 
 def test_a_sweep_is_judged_by_its_worst_point():
     def run():
-        return qd.sweep(lambda end: qd.sesolve(0.7 * Z, [0.6, 0.8], [0, end]), {"end": [1.0, 1e6]})
+        return qd.sweep(
+            lambda end: qd.sesolve(Z / 3, [0.6, 0.8], [0, end]), {"end": [1.0, 1e6 / 0.7]}
+        )
 
     study = precision_study(run)
     assert not study and study.difference > 1e-3 and "the solver reports" in str(study)

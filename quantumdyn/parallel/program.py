@@ -13,7 +13,7 @@ from jax import Array
 from jax.extend import core
 
 from .._arrays import Numbers, fresh
-from .._tracing import all_equations, digest, fingerprint
+from .._tracing import all_equations, digest, fingerprint, inner_arrays
 from ..devices.meshes import lending
 from ..errors import warn_inaccurate
 from ..solvers.inspection import working_numbers
@@ -98,7 +98,8 @@ class Program:
         # Without the unused arguments, the text would not tell which ones are read.
         run = jax.jit(leaves, keep_unused=True)
         lowered = run.trace(self.constants, self._point).lower(lowering_platforms=("cpu",))
-        return digest(lowered.as_text(), self.constants)
+        # JAX 0.12 passes the constants of inner programs apart from the text.
+        return digest(lowered.as_text(), [*self.constants, *inner_arrays(self.computation.jaxpr)])
 
 
 def swept_program(fn: Callable[..., Any], grid: Axes) -> Program:

@@ -118,7 +118,8 @@ def _chain(draw: Draw) -> tuple[Any, ...]:
     for placed in [*terms, {i: np.diag(draw(2)) for i in (4, 6)}]:
         first, second = (embed(a, i, dims) for i, a in placed.items())
         operator += first @ second
-        matrix += functools.reduce(sparse.kron, [placed.get(i, np.eye(2)) for i in range(11)])
+        factors = (sparse.csr_array(placed.get(i, np.eye(2))) for i in range(11))
+        matrix += functools.reduce(sparse.kron, factors)
     return _fused_and_plain(operator, sparse.csr_matrix(matrix), draw)
 
 

@@ -157,7 +157,7 @@ def precision_study(fn: Callable[..., Any], *args: Any, tol: Any = None) -> Prec
 
     Example:
         >>> def precess(end):
-        ...     return qd.sesolve(0.7 * qd.sigmaz(), [0.6, 0.8], [0, end])
+        ...     return qd.sesolve(qd.sigmaz() / 3, [0.6, 0.8], [0, end])
         >>> qd.verify.precision_study(precess, 10.0).ok, qd.verify.precision_study(precess, 1e6).ok
         (True, False)
     """
