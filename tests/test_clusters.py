@@ -53,6 +53,8 @@ def test_workers_compile_once_even_if_they_are_of_another_kind(monkeypatch, comp
     def double(x):
         return jax.numpy.asarray(table)[2] * x
 
+    qd.sweep(double, {"x": [1.0]})
+    compilations.clear()
     monkeypatch.setattr(remote, "_packed", for_a_gpu_first)
     with ThreadPoolExecutor(3) as pool:
         swept = qd.sweep(double, {"x": np.arange(50.0)}, executor=pool, chunk_size=4)
