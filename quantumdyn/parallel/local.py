@@ -120,7 +120,14 @@ def run_locally(
         run, appetite = _Executable(program, grid, share), max(share.chunk_size // longest, 1)
         name = name_of(share.device)
         workers += [Worker(name, run, appetite, run.prepare) for _ in range(share.threads)]
-    for worker, taken, outputs in share_out(blocks, workers, stop):
+    if len(shares) == 1:
+        # Now, so that compiling does not count as a run long enough for a progress bar.
+        workers[0].prepare()
+    return _by_block(share_out(blocks, workers, stop))
+
+
+def _by_block(shared: Iterable[tuple[Worker, list[range], Any]]) -> Generator[Finished, None, None]:
+    for worker, taken, outputs in shared:
         start = 0
         for block in taken:
             yield worker.name, block, [x[start : start + len(block)] for x in outputs]
