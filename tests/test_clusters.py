@@ -62,6 +62,7 @@ def test_workers_compile_once_even_if_they_are_of_another_kind(monkeypatch, comp
     assert platforms == [("cuda",), ("cuda", "cpu")] and len(compilations) == 1
 
 
+@pytest.mark.slow
 def test_a_job_that_loses_a_dask_worker(tmp_path):
     def wave(x, y):
         return qd.sesolve(x * qd.sigmaz() + y * qd.sigmax(), [1, 0], [0, 1])
@@ -131,6 +132,7 @@ print("right")
 """
 
 
+@pytest.mark.slow
 def test_two_hosts_share_a_sweep_a_gradient_and_a_state():
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))

@@ -94,6 +94,7 @@ def test_an_unstable_method(plant):
     assert check.fault == Fault.UNSTABLE_METHOD and check.stage == "short runs"
 
 
+@pytest.mark.slow
 def test_a_permuted_batch(plant):
     def permuted(*arguments, run=primitive.map_tiles):
         return [jnp.roll(x, 1, -1) for x in run(*arguments)]

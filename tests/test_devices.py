@@ -124,6 +124,7 @@ def test_gradients_of_trajectories_do_not_depend_on_the_devices():
     assert_allclose(run(0.9, tuple(first(3))), run(0.9, None), atol=1e-12)
 
 
+@pytest.mark.slow
 def test_an_ensemble_is_shared_out_and_its_solves_are_still_checked():
     def loss(rabi, method=None):
         def member(detuning):

@@ -139,6 +139,7 @@ def test_a_huge_exponent():
     assert_allclose(result.final @ N.ravel(), [1, 0, 0, 0], atol=1e-9)
 
 
+@pytest.mark.slow
 def test_stiff_decay_under_a_smooth_drive_takes_few_steps():
     a, fast = lowering(3), np.outer([1, 0, 0], [0, 0, 1])
 

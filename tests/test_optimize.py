@@ -21,6 +21,7 @@ def rosenbrock(p):
 START = {"x": -1.2, "y": 1, "name": "kept"}
 
 
+@pytest.mark.slow
 def test_a_complex_parameter_descends():
     a = qd.destroy(12)
 

@@ -70,7 +70,7 @@ def operators():
     yield "a grid and a spin", qd.tensor(line, X) + qd.tensor(qd.eye(48), Z)
 
 
-@pytest.mark.parametrize("count", [slow(2), 3, 8])
+@pytest.mark.parametrize("count", [slow(2), slow(3), 8])
 def test_every_kind_of_operator_acts_without_gathering(count):
     for name, H in operators():
         n = H.shape[0]

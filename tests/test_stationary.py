@@ -65,6 +65,7 @@ def test_implicit_derivatives(direct):
     assert_allclose(jax.jit(derivative(ours))(x), derivative(exact)(x), atol=1e-9)
 
 
+@pytest.mark.slow
 @BOTH_SOLVERS
 def test_a_steady_state_that_is_not_unique(direct):
     J = np.kron(DOWN, np.eye(2)) + np.kron(np.eye(2), DOWN)
