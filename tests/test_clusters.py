@@ -10,6 +10,7 @@ from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
 import jax
 import numpy as np
+import pytest
 import xarray
 from distributed import Client, LocalCluster
 from numpy.testing import assert_allclose
