@@ -7,6 +7,7 @@ from typing import Any
 
 from . import __version__
 from ._batch import inspect_store, run_file
+from ._counts import print_counts
 from ._demo import chevron
 from .verify import device_check
 
@@ -64,12 +65,27 @@ def _add_inspect(commands: Any) -> None:
     inspect.set_defaults(act=inspect_store)
 
 
+def _add_circuit(commands: Any) -> None:
+    circuit = commands.add_parser("circuit", help="run an OpenQASM file and print its counts")
+    circuit.add_argument("file", type=Path)
+    circuit.add_argument("--shots", type=int, default=1024, help="default: 1024")
+    circuit.add_argument("--seed", type=int, help="default: a new one for each run")
+    circuit.add_argument(
+        "--input", action="append", metavar="NAME=VALUE", help="an `input`'s value"
+    )
+    circuit.add_argument("--reverse", action="store_true", help="first bit rightmost, as in Qiskit")
+    circuit.add_argument("--precision", choices=_PRECISIONS, default="double")
+    circuit.add_argument("--devices", help="to split the state over, such as gpu or cpu,gpu:1")
+    circuit.add_argument("--json", action="store_true", help="print the counts as JSON")
+    circuit.set_defaults(act=print_counts)
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
     """0 if all went well, 1 if a check or a point failed, 2 for a refusal, 3 if points remain."""
     parser = argparse.ArgumentParser(prog="quantumdyn", description="Quantum dynamics on JAX.")
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", required=True)
-    for add in (_add_demo, _add_verify, _add_run, _add_inspect):
+    for add in (_add_demo, _add_verify, _add_run, _add_inspect, _add_circuit):
         add(commands)
     options = parser.parse_args(arguments)
     try:

@@ -11,6 +11,8 @@ from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from .._precision import inherited_scope
 
 # The weight of the latest measurement in a worker's speed.
@@ -35,6 +37,14 @@ class Worker:
         latest = (time.perf_counter() - start) / len(blocks)
         self.seconds_a_block = _LATEST * latest + (1 - _LATEST) * (self.seconds_a_block or latest)
         return outputs
+
+
+def apportioned(speeds: Any, count: int, limits: Any = np.inf) -> np.ndarray:
+    """How many of `count` blocks each takes for the soonest end, if possible within `limits`."""
+    taken = np.zeros(len(speeds), int)
+    for _ in range(count):
+        taken[np.lexsort([(taken + 1) / speeds, taken + 1 > limits])[0]] += 1
+    return taken
 
 
 def _would_delay(worker: Worker, others: list[Worker], waiting: int, now: float) -> bool:

@@ -36,9 +36,9 @@ def free_bytes(device: Any) -> int:
         return _ASSUMED_FREE_BYTES
 
 
-def total_bytes() -> float:
-    """All the memory of the default device that this process may use, or infinity if unknown."""
-    stats = default_device().memory_stats()
+def total_bytes(device: Any = None) -> float:
+    """All that this process may use of it, or of the default one, or infinity if unknown."""
+    stats = (device or default_device()).memory_stats()
     if stats and "bytes_limit" in stats:
         return stats["bytes_limit"]
     limits = [float("inf")]
@@ -49,10 +49,10 @@ def total_bytes() -> float:
     return min(limits)
 
 
-def require_memory(needs: dict[str, int]) -> None:
+def require_memory(needs: dict[str, int], device: Any = None) -> None:
     """Refuse a job that cannot fit. `needs` counts real numbers, by what they are for."""
     needed = sum(needs.values()) * real_dtype().itemsize
-    if needed > _ALWAYS_FITS and needed > (available := total_bytes()):
+    if needed > _ALWAYS_FITS and needed > (available := total_bytes(device)):
         raise TooLargeError(
             f"this needs about {needed / 1e9:.3g} GB of memory, and the device has "
             f"{available / 1e9:.3g} GB. Most of it is for {max(needs, key=needs.__getitem__)}"

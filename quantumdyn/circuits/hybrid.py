@@ -1,0 +1,161 @@
+"""Unequal devices as a team: the size of the state's blocks, who takes them, who holds them."""
+
+import dataclasses
+import math
+import threading
+from collections import Counter
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+
+from .._arrays import as_integer, as_numbers
+from .._precision import complex_dtype
+from ..devices.balance import Worker, apportioned, share_out
+from ..devices.naming import Devices, are_local, as_devices, name_of
+from ..devices.resources import free_bytes
+from ..errors import TooLargeError
+from .hosts import Hosts
+
+# A block is cut into at most 2^this pieces at once.
+MOST_SWAPS = 4
+_BLOCKS_A_DEVICE = 16
+# Smaller blocks spend their time on being handed out, unless memory asks for them.
+_LEAST_BLOCK_QUBITS = 10
+# Its pieces, itself, the work space and the result.
+_BLOCKS_IN_USE = 5
+_MOST_GLOBAL_QUBITS = 16
+
+
+@dataclasses.dataclass(frozen=True)
+class Hybrid:
+    """As `devices` of `simulate`: share the state's blocks by each device's measured speed.
+
+    Attributes:
+        devices: By default all of JAX's on this host, and its CPU.
+        memory: For each device, the bytes that it may use, or None for what is free.
+        shares: For each device, a fixed share of the blocks in place of the measured one.
+        block_qubits: The size of a block. By default there are about 16 for each device.
+    """
+
+    devices: Any = None
+    _: dataclasses.KW_ONLY
+    memory: Sequence[float | None] | None = None
+    shares: Sequence[float] | None = None
+    block_qubits: int | None = None
+
+
+def _for_each(given: Any, name: str, devices: Devices) -> list[Any]:
+    if np.ndim(given) != 1 or len(given) != len(devices):
+        raise ValueError(
+            f"`{name}` must list one for each of {len(devices)} devices, got {given!r}"
+        )
+    numbers = as_numbers([1 if x is None else x for x in given], name, real=True)
+    if not ((numbers > 0) & np.isfinite(numbers)).all() or (name == "shares" and None in given):
+        raise ValueError(f"`{name}` must be positive and finite, got {given!r}")
+    return list(given)
+
+
+class Team:
+    """A `Hybrid` for a state of so many qubits. It lasts for one call of `simulate`."""
+
+    def __init__(self, hybrid: Hybrid, qubits: int, widest: int) -> None:
+        devices = as_devices(hybrid.devices)
+        if hybrid.devices is None and devices[0].platform != "cpu":
+            devices += as_devices("cpu:0")
+        memory = [None] * len(devices) if hybrid.memory is None else hybrid.memory
+        limits = dict(zip(devices, _for_each(memory, "memory", devices), strict=True))
+        self.shares = None
+        if hybrid.shares is not None:
+            self.shares = dict(
+                zip(devices, _for_each(hybrid.shares, "shares", devices), strict=True)
+            )
+        self.hosts = Hosts(devices)
+        self.room = {d: limit or _free(d) for d, limit in limits.items() if are_local((d,))}
+        self.local_qubits = self._block_qubits(hybrid.block_qubits, qubits, widest, len(devices))
+        self.blocks = 2 ** (qubits - self.local_qubits)
+        self.held, self.most_held, self.done = (Counter[Any]() for _ in range(3))
+        self.workers = {device: Worker(name_of(device), lambda _: None) for device in self.room}
+        self.lock = threading.Lock()
+        self.prepared: set[Any] = set()
+
+    def _block_qubits(self, given: Any, qubits: int, widest: int, devices: int) -> int:
+        least = max(widest, qubits - _MOST_GLOBAL_QUBITS)
+        most = qubits - self.hosts.global_qubits
+        if least > most:
+            raise ValueError(f"{qubits} qubits are too few to share among these processes")
+        smallest = self.hosts.gathered(min(self.room.values())).min()
+        fitting = math.log2(smallest / (_BLOCKS_IN_USE * complex_dtype().itemsize))
+        if given is None:
+            spread = qubits - (_BLOCKS_A_DEVICE * devices - 1).bit_length()
+            given = max(least, int(min(max(spread, _LEAST_BLOCK_QUBITS), most, fitting)))
+        if as_integer(given, "block_qubits", least=least, below=most + 1) > fitting:
+            raise TooLargeError(
+                f"a device has {smallest:.3g} bytes of `memory`, and working on a block of {given} "
+                f"qubits takes {_BLOCKS_IN_USE * complex_dtype().itemsize * 2**given:.3g}"
+            )
+        return int(given)
+
+    def stats(self) -> dict[str, Any]:
+        total = self.done.total()
+        return {
+            "shares": tuple((name_of(d), self.done[d] / total) for d in self.room),
+            "held": tuple((name_of(d), self.most_held[d]) for d in self.room),
+        }
+
+    def keep(self, pieces: list[Array], device: Any) -> list[Any]:
+        """On the device while it has room, and otherwise in the host's memory."""
+        size = sum(piece.nbytes for piece in pieces)
+        with self.lock:
+            fits = self.held[device] + (1 + _BLOCKS_IN_USE) * size <= self.room[device]
+            self.held[device] += fits * size
+            self.most_held[device] = max(self.most_held[device], self.held[device])
+        return pieces if fits else jax.device_get(pieces)
+
+    def release(self, piece: Any) -> Any:
+        if isinstance(piece, jax.Array):
+            with self.lock:
+                self.held[piece.device] -= piece.nbytes
+        return piece
+
+    def owners(self) -> np.ndarray:
+        """The process of each block in the next stage."""
+        if self.shares is None:
+            times = [w.seconds_a_block for w in self.workers.values() if w.seconds_a_block]
+            speed = sum(1 / seconds for seconds in times)
+        else:
+            speed = sum(self.shares[device] for device in self.room)
+        return self.hosts.owners(speed, self.blocks, 2**self.local_qubits)
+
+    def work_through(
+        self, blocks: list[int], process: Callable[[int, Any], None], prepare: Callable[[Any], None]
+    ) -> None:
+        """`process` each block on some device, which is first `prepare`d."""
+
+        def run(device: Any, taken: list[int]) -> None:
+            for block in taken:
+                process(block, device)
+            self.done[device] += len(taken)
+
+        def run_own(device: Any, own: np.ndarray, _: Any) -> None:
+            run(device, own.tolist())
+
+        if self.shares is None:
+            for device, worker in self.workers.items():
+                worker.run, worker.prepare = partial(run, device), partial(prepare, device)
+            workers = list(self.workers.values())
+        else:
+            counts = apportioned([self.shares[device] for device in self.room], len(blocks))
+            parts = zip(self.room, np.split(np.array(blocks, int), np.cumsum(counts)), strict=False)
+            # Each has one turn, in which it does all its own.
+            workers = [Worker(name_of(d), partial(run_own, d, own)) for d, own in parts]
+            blocks = list(range(len(workers)))
+        for _ in share_out(blocks, workers):
+            pass
+
+
+def _free(device: Any) -> float:
+    return math.inf if device.platform == "cpu" else 0.9 * free_bytes(device)

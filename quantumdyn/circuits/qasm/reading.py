@@ -1,0 +1,53 @@
+"""OpenQASM text and files as circuits."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from ..circuit import Circuit
+from .source import QasmError, decoded, read_file, without_comments
+
+
+def _read(text: str, path: Path | None, inputs: Any) -> tuple[Circuit, list[str]]:
+    """The circuit, and the names of its bits."""
+    try:
+        from .interpreter import Interpreter
+    except ImportError as error:
+        raise ImportError(
+            "reading OpenQASM needs its reference parser: pip install 'openqasm3[parser]'"
+        ) from error
+    if inputs is not None and not isinstance(inputs, Mapping):
+        raise ValueError(f"`inputs` must be a dict of names and numbers, got {inputs!r}")
+    interpreter = Interpreter(path and path.parent, inputs or {})
+    source = without_comments(text, str(path) if path else None)
+    try:
+        return interpreter.circuit(source), interpreter.bit_names
+    except RecursionError:
+        raise source.error("conditions or aliases are nested too deeply") from None
+
+
+def read_with_names(path: Path, inputs: Any = None) -> tuple[Circuit, list[str]]:
+    return _read(read_file(path), path, inputs)
+
+
+def from_qasm(text: str | bytes, *, inputs: Mapping[str, Any] | None = None) -> Circuit:
+    """The circuit of an OpenQASM 2 or 3 program, or a `QasmError` with the line and the cause.
+
+    Qubits and bits are numbered in the order of their declarations. `inputs` gives the values of
+    `input` variables, which may be traced.
+
+    >>> qd.circuits.from_qasm("qreg q[2]; h q[0]; cx q[0], q[1];")
+    Circuit(2 qubits, 0 bits, 2 operations)
+    """
+    text = decoded(text) if isinstance(text, bytes) else text
+    if not isinstance(text, str):
+        raise ValueError(f"`text` must be a string, got {type(text).__name__}. See `load_qasm`")
+    if ";" not in text and text.endswith(".qasm"):
+        raise QasmError("this is a file's name, not its text. Use `load_qasm`")
+    return _read(text, None, inputs)[0]
+
+
+def load_qasm(path: str | os.PathLike[str], *, inputs: Mapping[str, Any] | None = None) -> Circuit:
+    """`from_qasm` for a file, which may include others in its folder."""
+    return read_with_names(Path(path), inputs)[0]

@@ -1,0 +1,52 @@
+"""A circuit's leaves as its program takes them, with the error that they allow."""
+
+from typing import Any
+
+import numpy as np
+from jax import lax
+
+from .._arrays import Numbers, as_numbers, namespace
+from .._precision import real_dtype, roundoff
+from .circuit import Circuit
+from .elements import Values
+from .kernels import dot
+from .library import KINDS
+from .planning import Plan
+from .result import MOST_DEFECT
+
+
+def _cornered(stack: Numbers) -> Numbers:
+    return namespace(stack).pad(stack, [(0, 0), *[(0, 4 - stack.shape[1])] * 2])
+
+
+_STANDARD = np.concatenate([_cornered(np.array([m], complex)) for m in KINDS.values()])
+
+
+def defects(stack: Numbers) -> Numbers:
+    """‖U†U − 1‖ of each."""
+    on_the_host = isinstance(stack, np.ndarray)
+    stack = stack if on_the_host else lax.stop_gradient(stack)
+    squares = stack.conj().mT @ stack if on_the_host else dot(stack.conj().mT, stack)
+    return (abs(squares - np.eye(stack.shape[1])) ** 2).sum((1, 2)) ** 0.5
+
+
+@np.errstate(all="ignore")
+def prepared(circuit: Circuit, plan: Plan) -> tuple[Values, Numbers, Any]:
+    """The values, the error of the final state, and whether the values are fit for gates."""
+    given = as_numbers(circuit.angles, "circuit.angles", real=True)
+    xp = namespace(given)
+    angles = xp.append(given, 0.0)[plan.angle] * plan.scale + plan.fixed_angle
+    error = roundoff() * plan.roundings
+    if xp is np and real_dtype() == np.float32:
+        # Whole turns go first, while there are digits to spare.
+        angles = (angles + np.pi) % (2 * np.pi) - np.pi
+        error += abs(angles - angles.astype(np.float32)) @ (plan.scale != 0)
+    sizes = abs(angles if xp is np else lax.stop_gradient(angles))
+    error += 2 * roundoff() * (sizes * plan.in_phases).sum()
+    stacks = [as_numbers(stack, "circuit.matrices", ndim=3) + 0j for stack in circuit.matrices]
+    fit = xp.isfinite(sizes).all()
+    for each in map(defects, stacks):
+        error, fit = error + each.sum() / 2, fit & (each <= MOST_DEFECT).all()
+    small = [_cornered(stack) for stack in stacks if stack.shape[1] <= 4]
+    wide = {stack.shape[1].bit_length() - 1: stack for stack in stacks if stack.shape[1] > 4}
+    return Values(angles, namespace(small).concatenate([_STANDARD, *small]), wide), error, fit
