@@ -6,6 +6,8 @@ import sys
 from functools import partial
 from pathlib import Path
 
+from .circuit_scaling import circuit_balance, circuit_depth, circuit_memory
+from .circuits import brickwork, fourier_transform, variational
 from .compare import compare
 from .control import time_to_solution
 from .jobs import balance, job_scaling
@@ -31,6 +33,12 @@ BENCHMARKS = {name: partial(compare, name) for name in WORKLOADS} | {
     "mixed-precision": mixed_precision,
     "job-scaling": job_scaling,
     "balance": balance,
+    "circuit": brickwork,
+    "circuit-qft": fourier_transform,
+    "circuit-gradient": variational,
+    "circuit-depth": circuit_depth,
+    "circuit-memory": circuit_memory,
+    "circuit-balance": circuit_balance,
     "control": time_to_solution,
     "roofline": roofline,
 }

@@ -64,6 +64,10 @@ def machine():
         "scipy",
         "quspin",
         "wavepacket",
+        "qiskit-aer",
+        "qulacs",
+        "qsimcirq",
+        "pennylane-lightning",
     ):
         try:
             versions[package] = metadata.version(package)

@@ -32,7 +32,7 @@ def namespace(*trees: Any) -> Any:
 def fresh(tree: Any) -> Any:
     """With a new view of each NumPy array.
 
-    JAX 0.12 remembers an array's dtype by the array's identity, even across a change of precision.
+    JAX remembers an array's dtype by the array's identity, even across a change of precision.
     """
     return jax.tree.map(lambda x: x.view() if type(x) is np.ndarray else x, tree)
 

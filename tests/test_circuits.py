@@ -78,6 +78,19 @@ def test_single_precision_is_within_its_error(single):
         simulate(Circuit(9, [repeated] * 10))
 
 
+@pytest.mark.slow
+def test_a_trace_in_single_precision_leaves_nothing_behind():
+    start, flip = Circuit(1, [g.h(0), g.t(0), g.rx(0.1, 0)]), np.array([[0, 1], [1, 0.0]])
+
+    def state(x):
+        return simulate(Circuit(1, [start, g.ry(x, 0), g.unitary(flip + 0 * x, 0)])).state
+
+    with qd.precision("single"):
+        kept = jax.jit(state).lower(0.3)
+    assert kept.out_info.dtype == np.complex64
+    assert_allclose(jax.jit(state)(0.3), state(0.3), atol=1e-15)
+
+
 def ladder(qubits, layers):
     rows = [g.cz(range(i % 2, qubits - 1, 2), range(i % 2 + 1, qubits, 2)) for i in range(layers)]
     return Circuit(qubits, [[g.ry(0.0, range(qubits)), row] for row in rows])
@@ -193,7 +206,7 @@ def test_the_adjoint_gradient_of_every_leaf(fusion):
         change = rng.normal(size=np.shape(leaf)) * (1 + 2j if np.iscomplexobj(leaf) else 1)
         direction = structure.unflatten([change if j == i else 0 for j in range(len(leaves))])
         expected = central_difference(value, inputs, direction, 1e-6)
-        assert_allclose((slopes[i] * change).sum().real, expected, atol=1e-7, err_msg=str(i))
+        assert_allclose((slopes[i] * change).sum().real, expected, atol=1e-8)
 
 
 def pair_energy(angles):

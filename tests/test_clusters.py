@@ -129,12 +129,26 @@ result = qd.sesolve(H, qd.basis(2**11, 0), [0, 1], devices="all")
 assert result.ok and not result.final.is_fully_addressable
 last = process_allgather(result.final, tiled=True)[-1]
 assert abs(last - (-1j * np.sin(1)) ** 11) < 1e-8
+
+g, simulate = qd.circuits.gates, qd.circuits.simulate
+layer = [g.ry(np.arange(1.0, 13), range(12)), g.cx(range(11), range(1, 12)), g.swap(0, 7)]
+circuit = qd.circuits.Circuit(12, [layer, g.measure(0), g.when(0, g.h(1)), layer, g.measure(5)])
+read = {"observables": {"a": "X0 Z9"}, "shots": 20, "key": jax.random.key(0)}
+expected = simulate(circuit, **read)
+for devices in ("all", qd.circuits.Hybrid("all"), qd.circuits.Hybrid("all", shares=[1, 1, 3, 3])):
+    result = simulate(circuit, devices=devices, **read)
+    assert not result.state.is_fully_addressable and result.counts() == expected.counts()
+    assert np.abs(process_allgather(result.state, tiled=True) - expected.state).max() < 1e-14
+    assert abs(result.expect["a"] - expected.expect["a"]) < 1e-14
+    plain = qd.circuits.Circuit(12, [layer, layer])
+    state = process_allgather(simulate(plain, expected.state, devices=devices).state, tiled=True)
+    assert np.abs(state - simulate(plain, expected.state).state).max() < 1e-14
 print("right")
 """
 
 
 @pytest.mark.slow
-def test_two_hosts_share_a_sweep_a_gradient_and_a_state():
+def test_two_hosts_share_a_sweep_a_gradient_a_state_and_a_circuit():
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{free.getsockname()[1]}"

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import equinox as eqx
 import numpy as np
 
-from .._arrays import Numbers, as_integer, as_numbers, is_traced, namespace
+from .._arrays import Numbers, as_integer, as_numbers, fresh, is_traced, namespace
 from .library import GATES
 
 
@@ -58,7 +58,7 @@ class Gates:
 
 
 def _joined(arrays: list[Numbers]) -> Numbers:
-    return arrays[0] if len(arrays) == 1 else namespace(arrays).concatenate(arrays)
+    return arrays[0] if len(arrays) == 1 else namespace(arrays).concatenate(fresh(arrays))
 
 
 def as_indices(given: Any, name: str) -> tuple[int, ...]:

@@ -120,27 +120,35 @@ def _each(mesh: Mesh | None, strings: Strings, psi: Array) -> Array:
     return on_mesh(mesh, run, (WHOLE, PARTS), WHOLE)(strings, psi)
 
 
-def _action(mesh: Mesh | None, strings: Strings, weights: Array, psi: Array) -> Array:
+def _summed(
+    mesh: Mesh | None, strings: Strings, weights: Array, psi: Array, *, projected: bool
+) -> Array:
+    """Hψ, or if `projected` each level's real part of ψ*·Hψ, which takes half the memory."""
+
     def run(place: Any, strings: Strings, weights: Array, psi: Array) -> Array:
         def add(row: Array, total: Array) -> Array:
             flipped, high, low = _pass(strings, row, psi, place, mesh)
-            diagonal = dot(high * at(weights, row), low.T)
-            return total + lax.complex(diagonal * flipped.real, diagonal * flipped.imag).ravel()
+            diagonal, flipped = dot(high * at(weights, row), low.T).ravel(), flipped.ravel()
+            if projected:
+                # As a complex product, since XLA would store the parts of ψ outside the loop.
+                return total + diagonal * (flipped.conj() * psi).real
+            return total + lax.complex(diagonal * flipped.real, diagonal * flipped.imag)
 
-        return lax.fori_loop(np.int32(0), strings.count, add, jnp.zeros_like(psi))
+        zeros = jnp.zeros_like(psi.real if projected else psi)
+        return lax.fori_loop(np.int32(0), strings.count, add, zeros)
 
     return on_mesh(mesh, run, (WHOLE, WHOLE, PARTS), PARTS)(strings, weights, psi)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def pauli_expectation(mesh: Mesh | None, strings: Strings, weights: Array, psi: Array) -> Array:
-    return (weights * _each(mesh, strings, psi)).sum()
+    return _summed(mesh, strings, weights, psi, projected=True).sum()
 
 
 @functools.partial(pauli_expectation.defjvp, symbolic_zeros=True)
 def _pauli_expectation_jvp(mesh: Mesh | None, inputs: Any, tangents: Any) -> tuple[Array, Array]:
     (strings, weights, psi), (_, of_weights, of_psi) = inputs, tangents
-    image = _action(mesh, strings, weights, psi)
+    image = _summed(mesh, strings, weights, psi, projected=False)
     value = _real_products(psi, image).sum()
     slope = jnp.zeros_like(value)
     if not isinstance(of_psi, SymbolicZero):

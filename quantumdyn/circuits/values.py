@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from jax import lax
 
-from .._arrays import Numbers, as_numbers, namespace
+from .._arrays import Numbers, as_numbers, fresh, namespace
 from .._precision import real_dtype, roundoff
 from .circuit import Circuit
 from .elements import Values
@@ -35,18 +35,20 @@ def prepared(circuit: Circuit, plan: Plan) -> tuple[Values, Numbers, Any]:
     """The values, the error of the final state, and whether the values are fit for gates."""
     given = as_numbers(circuit.angles, "circuit.angles", real=True)
     xp = namespace(given)
-    angles = xp.append(given, 0.0)[plan.angle] * plan.scale + plan.fixed_angle
+    lasting = plan.angle, plan.scale, plan.fixed_angle, plan.in_phases, _STANDARD
+    numbers, scales, fixed, in_phases, standard = fresh(lasting)
+    angles = xp.append(given, 0.0)[numbers] * scales + fixed
     error = roundoff() * plan.roundings
     if xp is np and real_dtype() == np.float32:
         # Whole turns go first, while there are digits to spare.
         angles = (angles + np.pi) % (2 * np.pi) - np.pi
-        error += abs(angles - angles.astype(np.float32)) @ (plan.scale != 0)
+        error += abs(angles - angles.astype(np.float32)) @ (scales != 0)
     sizes = abs(angles if xp is np else lax.stop_gradient(angles))
-    error += 2 * roundoff() * (sizes * plan.in_phases).sum()
+    error += 2 * roundoff() * (sizes * in_phases).sum()
     stacks = [as_numbers(stack, "circuit.matrices", ndim=3) + 0j for stack in circuit.matrices]
     fit = xp.isfinite(sizes).all()
     for each in map(defects, stacks):
         error, fit = error + each.sum() / 2, fit & (each <= MOST_DEFECT).all()
     small = [_cornered(stack) for stack in stacks if stack.shape[1] <= 4]
     wide = {stack.shape[1].bit_length() - 1: stack for stack in stacks if stack.shape[1] > 4}
-    return Values(angles, namespace(small).concatenate([_STANDARD, *small]), wide), error, fit
+    return Values(angles, namespace(small).concatenate([standard, *small]), wide), error, fit
