@@ -80,10 +80,11 @@ def test_single_precision_is_within_its_error(single):
 
 @pytest.mark.slow
 def test_a_trace_in_single_precision_leaves_nothing_behind():
-    start, flip = Circuit(1, [g.h(0), g.t(0), g.rx(0.1, 0)]), np.array([[0, 1], [1, 0.0]])
+    flip = [[0, 1], [1, 0]]
+    start = Circuit(1, [g.h(0), g.t(0), g.rx(0.1, 0), g.unitary(flip, 0)])
 
     def state(x):
-        return simulate(Circuit(1, [start, g.ry(x, 0), g.unitary(flip + 0 * x, 0)])).state
+        return simulate(Circuit(1, [start, g.ry(x, 0), g.unitary(np.array(flip) + 0 * x, 0)])).state
 
     with qd.precision("single"):
         kept = jax.jit(state).lower(0.3)
@@ -299,7 +300,6 @@ MEASURING = Circuit(1, [g.rx(1.0, 0), g.measure(0), g.h(0)])
     ("call", "message"),
     [
         (lambda: g.cx(1, 1), "must differ"),
-        (lambda: g.rx(0), r"takes \(theta, qubit\)"),
         (lambda: g.rx(0, 0.5), "must be an integer"),
         (lambda: g.h(-1), "at least 0"),
         (lambda: g.rx([1, 2], 0), "vmap"),
@@ -312,7 +312,9 @@ MEASURING = Circuit(1, [g.rx(1.0, 0), g.measure(0), g.h(0)])
         (lambda: Circuit(2, [g.h]), "must list gates"),
         (lambda: Circuit(2, g.rx(1, 0)).with_angles([1, 2]), r"shape \(1,\)"),
         (lambda: simulate("qreg q[1];"), "from_qasm"),
-        (lambda: simulate(Circuit(1, g.rx(np.inf, 0))), "not finite"),
+        (lambda: simulate(Circuit(1, g.rx(np.inf, 0))), r"angles\[0\]` is inf"),
+        (lambda: simulate(Circuit(1), observables={"a": {"X": np.nan}}), "`observables` are not"),
+        (lambda: simulate(Circuit(1), shots=0, key=KEY), "`shots` must be an integer"),
         (lambda: simulate(Circuit(1, g.unitary([[1, 1], [0, 1]], 0))), "far from unitary"),
         (lambda: simulate(Circuit(2), [1, 0]), "`psi0` must be a ket of 2"),
         (lambda: simulate(Circuit(1), [0, 0]), "`psi0` is zero"),
@@ -331,6 +333,39 @@ MEASURING = Circuit(1, [g.rx(1.0, 0), g.measure(0), g.h(0)])
 def test_refusals(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+def test_a_weight_has_no_derivative_through_a_measurement_either():
+    def value(weight):
+        return simulate(MEASURING, observables={"z": {"Z": weight}}, shots=9, key=KEY).expect["z"]
+
+    with pytest.raises(ValueError, match="no derivative"):
+        jax.grad(value)(1.0)
+
+
+def test_gates_take_keywords_and_can_be_counted():
+    circuit = Circuit(3, [g.crx(target=2, control=1, theta=0.5), g.when([0, 1], g.h(0), values=0)])
+    assert circuit.gate_counts() == {"crx": 1, "if": 1, "h": 1}
+    assert "crx(0.5) q[1], q[2];" in qd.circuits.to_qasm(circuit)
+    with pytest.raises(TypeError, match=r"takes \(theta, qubit\)"):
+        g.rx(0)
+
+
+@pytest.mark.parametrize("devices", [None, jax.devices()[:2], jax.devices()[:3]])
+def test_bits_that_were_never_measured_into_are_zero(devices):
+    def z(angle):
+        chosen = g.when(0, g.x(0), otherwise=[g.ry(angle, 0), g.when(1, g.h(0), values=1)])
+        circuit = Circuit(4, [chosen, g.measure(0)])
+        return simulate(circuit, observables={"z": {"Z0": 1 + 0j}}, devices=devices).expect["z"]
+
+    assert_allclose(z(0.7), np.cos(0.7), atol=1e-15)
+    if devices is None:
+        assert_allclose(jax.grad(z)(0.7), -np.sin(0.7), atol=1e-15)
+
+
+def test_large_angles_beside_a_traced_one_count_in_the_error(single):
+    result = jax.jit(lambda x: simulate(Circuit(1, [g.ry(x, 0), g.ry(1000.1, 0)])))(0.5)
+    assert np.linalg.norm(result.state - np.array([np.cos(500.3), np.sin(500.3)])) < result.error
 
 
 def test_a_leaky_gate_counts_in_the_error():

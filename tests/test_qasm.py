@@ -130,6 +130,31 @@ def test_the_static_part_of_version_3():
     assert " ".join(op[0] for op in rest) == "if x else if reset end end"
 
 
+@pytest.mark.parametrize(
+    ("version", "text", "expected"),
+    [
+        (2, "opaque delay_140(t) a; delay_140(10) q[0]; x q[0];", g.x(0)),
+        (2, "gphase(0.3) q[0]; gphase(0.1) ;", [g.gphase(0.3), g.gphase(0.1)]),
+        (2, "gate gphase(t) a { rz(t) a; } gphase(0.3) q[0];", g.rz(0.3, 0)),
+        (2, "gate f in { x in; } f q[1];", g.x(1)),
+        (3, "const angle a = -pi/2; crz(a) q[0], q[1];", g.crz(1.5 * np.pi, 0, 1)),
+        (3, "const angle[2] a = 1.0; rx(a) q[0];", g.rx(np.pi / 2, 0)),
+        (3, "for angle a in {0.5, 1} rx(a / 2) q[0];", g.rx([0.25, 0.5], [0, 0])),
+        (3, "rx(-7 % 3) q[0]; rx(floor(3.5) / 2) q[7 / 4];", g.rx([-1, 1.5], [0, 1])),
+        (3, "stretch s; duration d = 10ns; delay[d] q; x q[0];", g.x(0)),
+        (3, "if (c[0] & c[1]) x q[0];", g.when([0, 1], g.x(0))),
+    ],
+)
+def test_what_other_tools_write(version, text, expected):
+    found = from_qasm(f"OPENQASM {version}.0; qreg q[2]; creg c[2]; {text}")
+    assert_same_gates(found, Circuit(2, expected))
+
+
+def test_a_condition_that_never_holds_is_left_out_of_version_2():
+    text = to_qasm(from_qasm("qreg q[1]; creg c[2]; if (c == 5) x q; h q;"), version=2)
+    assert_same_gates(from_qasm(text), Circuit(1, g.h(0)))
+
+
 def test_qiskits_parameters_are_inputs_that_may_be_traced():
     theirs = QuantumCircuit(1)
     theirs.rx(2 * Parameter("a").sin(), 0)
@@ -155,7 +180,7 @@ def test_exports_read_back(version):
         assert_allclose(state, expected, atol=1e-12)
     else:
         assert_same_but_for_a_phase(state, expected)
-        assert_same_but_for_a_phase(state_of(qiskit_2(text), psi0), expected)
+        assert_same_but_for_a_phase(state_of(qasm2.loads(text), psi0), expected)
 
 
 def test_conditions_export():
@@ -208,6 +233,12 @@ DOUBLING = "gate g0 a { }" + "".join(f"gate g{i + 1} a {{ g{i} a; g{i} a; }}" fo
         (2, "rx(" + "-" * 2000 + "1) q;", "too deeply"),
         (3, "for int i in [0:999] for int j in [0:999] for int k in [0:999] { }", "limit of 5,"),
         (3, "pow(10 ** 9) @ x q;", "limit of 5,"),
+        (3, "pow(1/2) @ x q;", "whole powers"),
+        (3, "for int i in [1:3] rx(i/2) q;", "division of integers"),
+        (3, "rx(1/0) q;", "division by zero"),
+        (3, "const uint[2] a = 5;", "does not fit"),
+        (3, "gate f(n) a { pow(n) @ x a; }", "not known before"),
+        (2, "qubit r;", "keyword of version 3"),
         (3, "pow(0.5) @ x q;", "whole powers"),
         (3, "while (c[0]) { h q; }", "`while` is not supported"),
         (3, "if (c < 2) h q;", "condition is not supported"),

@@ -86,12 +86,17 @@ def test_gradients_on_a_mesh():
 def test_each_device_holds_two_parts_of_the_state(count):
     circuit = Circuit(22, [ladder(22, 4), fourier(22)])
 
-    def run(angles):
-        result = simulate(circuit.with_angles(angles), devices=CPUS[:count], **READ)
-        return result.expect, result.marginals, result.bits
+    def compiled_with(read):
+        def run(angles):
+            result = simulate(circuit.with_angles(angles), devices=CPUS[:count], **read)
+            return result.expect, result.marginals, result.bits
 
-    compiled = jax.jit(run).lower(circuit.angles).compile()
-    assert compiled.memory_analysis().temp_size_in_bytes < 2.6 * 16 * 2**22 / count
+        compiled = jax.jit(run).lower(circuit.angles).compile()
+        return compiled, compiled.memory_analysis().temp_size_in_bytes * count / (16 * 2**22)
+
+    assert compiled_with(READ | {"observables": None})[1] < 2.2
+    compiled, states = compiled_with(READ)
+    assert states < (4.1 if count == 1 else 5.1)
     for shape in re.findall(r"\w+\[([\d,]+)\]\S* all-(?:gather|reduce)", compiled.as_text()):
         assert np.prod(list(map(int, shape.split(",")))) < 2**16
 

@@ -1,6 +1,7 @@
 """A circuit: which gates act where is static, and their angles and matrices are leaves."""
 
 import itertools
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -46,6 +47,9 @@ class Gates:
     angles: Sequence[Numbers] = ()
     matrices: Sequence[Numbers] = ()
 
+    def __repr__(self) -> str:
+        return f"Gates({_by_name(self.operations)})"
+
     def all_angles(self) -> Numbers:
         # Concrete runs are joined first, so that they add nothing to a traced program.
         runs = itertools.groupby(self.angles, lambda run: isinstance(run, np.ndarray))
@@ -55,6 +59,10 @@ class Gates:
         """One for each size of matrix, the smallest first."""
         sizes = sorted({stack.shape[-1] for stack in self.matrices})
         return tuple(_joined([m for m in self.matrices if m.shape[-1] == size]) for size in sizes)
+
+
+def _by_name(operations: Sequence[Operation]) -> dict[str, int]:
+    return dict(Counter(op.name for op in operations if op.name not in ("else", "end")))
 
 
 def _joined(arrays: list[Numbers]) -> Numbers:
@@ -158,6 +166,10 @@ class Circuit(eqx.Module):
     @property
     def bits(self) -> int:
         return self._structure.bits
+
+    def gate_counts(self) -> dict[str, int]:
+        """How many operations there are of each name. `to_qasm` lists them in order."""
+        return _by_name(self._structure.operations)
 
     def with_angles(self, angles: Any) -> "Circuit":
         """The same gates with other angles. This costs the same at any depth."""

@@ -59,10 +59,9 @@ class Context(NamedTuple):
 
     def holds(self, row: Rows) -> Array:
         """Whether its classical condition is met."""
-        if self.record is None:
-            return jnp.asarray(True)
         records, values, answers = jnp.moveaxis(at(self.program.conditions, row.condition), 2, 0)
-        return ((self.record.outcomes[records] == values).all(1) == answers[:, 0]).all()
+        outcomes = 0 if self.record is None else self.record.outcomes[records]
+        return ((outcomes == values).all(1) == answers[:, 0]).all()
 
     def acts(self, row: Rows) -> Array:
         return (self.place & row.global_mask == row.global_value) & self.holds(row)

@@ -39,9 +39,11 @@ def on_mesh(
     return on_parts(lambda *parts: f(lax.axis_index(AXIS), *parts), mesh, inputs, outputs)
 
 
-def _forward(
+def forward(
     mesh: Mesh | None, program: Program, values: Values, psi0: Array | None, record: Record | None
-) -> tuple[Array, Record | None]:
+) -> tuple[Array, Any]:
+    """The final state, and the record of the measurements on the way."""
+
     def run(place: Any, program: Program, values: Values, psi0: Any, record: Any) -> Any:
         x = first_reals(Context(program, values, place, record), psi0)
         for steps in program.segments:
@@ -80,7 +82,7 @@ def _backward(
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def evolved(mesh: Mesh | None, program: Program, values: Values, psi0: Array | None) -> Array:
     """The final state of a program that measures nothing."""
-    return _forward(mesh, program, values, psi0, None)[0]
+    return forward(mesh, program, values, psi0, None)[0]
 
 
 @evolved.defjvp
@@ -88,7 +90,7 @@ def _evolved_jvp(mesh: Mesh | None, inputs: Any, tangents: Any) -> tuple[Array, 
     def tangent(known: Any, changes: Any) -> Array:
         program, values, psi0, _ = known
         return jax.jvp(
-            lambda v, psi: _forward(mesh, program, v, psi, None)[0], (values, psi0), changes
+            lambda v, psi: forward(mesh, program, v, psi, None)[0], (values, psi0), changes
         )[1]
 
     def adjoint(known: Any, cotangent: Array) -> Any:
@@ -98,20 +100,3 @@ def _evolved_jvp(mesh: Mesh | None, inputs: Any, tangents: Any) -> tuple[Array, 
 
     state = evolved(mesh, *inputs)
     return state, linear_map(tangent, adjoint, (*inputs, state), tuple(tangents[1:]))
-
-
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def measured(
-    mesh: Mesh | None, program: Program, values: Values, psi0: Array | None, record: Record
-) -> Any:
-    """The final state and the record of a program that measures on the way."""
-    return _forward(mesh, program, values, psi0, record)
-
-
-@measured.defjvp
-def _measured_jvp(*_: Any) -> Any:
-    raise ValueError(
-        "a circuit that measures or resets on the way has no derivative here, since that of its "
-        "shots would miss the change in their probabilities. Write its conditions as controls, "
-        "and measure at the end"
-    )

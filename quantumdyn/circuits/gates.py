@@ -8,6 +8,7 @@ for a row of gates, whose angles may be sequences too:
 Circuit(4 qubits, 0 bits, 6 operations)
 """
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -38,10 +39,15 @@ def _rows(gate: str, arguments: tuple[Any, ...]) -> list[tuple[int, ...]]:
 
 def _standard(name: str, arguments: str, meaning: str) -> Callable[..., Gates]:
     gate = GATES[name]
+    kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
+    signature = inspect.Signature([inspect.Parameter(x, kind) for x in arguments.split(", ")])
 
-    def make(*given: Any) -> Gates:
-        if len(given) != gate.angles + gate.qubits:
-            raise ValueError(f"`{name}` takes ({arguments}), got {len(given)} arguments")
+    def make(*given: Any, **named: Any) -> Gates:
+        if named or len(given) != gate.angles + gate.qubits:
+            try:
+                given = signature.bind(*given, **named).args
+            except TypeError as error:
+                raise TypeError(f"`{name}` takes ({arguments}): {error}") from None
         rows = _rows(name, given[gate.angles :])
         operations = [Operation(name, qubits) for qubits in rows]
         if not gate.angles:
@@ -61,6 +67,7 @@ def _standard(name: str, arguments: str, meaning: str) -> Callable[..., Gates]:
 
     make.__name__ = make.__qualname__ = name
     make.__doc__ = f"`{name}({arguments})`: {meaning}."
+    make.__signature__ = signature  # type: ignore[attr-defined]
     return make
 
 
@@ -103,8 +110,8 @@ rzz = _standard("rzz", "theta, a, b", "exp(−iθσz⊗σz/2)")
 rzx = _standard("rzx", "theta, a, b", "exp(−iθσz⊗σx/2)")
 xx_plus_yy = _standard("xx_plus_yy", "theta, beta, a, b", "a rotation between 01 and 10")
 xx_minus_yy = _standard("xx_minus_yy", "theta, beta, a, b", "a rotation between 00 and 11")
-ccx = _standard("ccx", "control, control, target", "the Toffoli gate")
-ccz = _standard("ccz", "control, control, target", "doubly controlled σz")
+ccx = _standard("ccx", "control1, control2, target", "the Toffoli gate")
+ccz = _standard("ccz", "control1, control2, target", "doubly controlled σz")
 cswap = _standard("cswap", "control, a, b", "the Fredkin gate")
 
 
@@ -130,7 +137,8 @@ def _only_gates(given: Any, what: str) -> Gates:
 
 
 def _values(given: Any, count: int, what: str) -> tuple[int, ...]:
-    values = (1,) * count if given is None else as_indices(given, "values")
+    values = as_indices(1 if given is None else given, "values")
+    values *= count if np.ndim(given) == 0 else 1
     if len(values) != count or set(values) - {0, 1}:
         raise ValueError(f"`values` must list a 0 or 1 for each of {count} {what}, got {given!r}")
     return values
@@ -172,10 +180,10 @@ def reset(qubits: Any) -> Gates:
     return Gates([Operation("reset", (q,)) for q in as_indices(qubits, "qubits")])
 
 
-def when(bits: Any, gates: Any, *, values: Any = None, otherwise: Any = ()) -> Gates:
+def when(bits: Any, gates: Any, *, values: Any = None, otherwise: Any = None) -> Gates:
     """`gates` if the classical `bits` have the `values`, by default all 1, or else `otherwise`."""
     bits = _distinct(as_indices(bits, "bits"), "when", "bits")
     test = Operation("if", bits=bits, values=_values(values, len(bits), "bits"))
-    other = as_gates(otherwise, "otherwise")
+    other = as_gates(() if otherwise is None else otherwise, "otherwise")
     rest = [Gates([Operation("else")]), other] if other.operations else []
     return as_gates([Gates([test]), gates, rest, Gates([Operation("end")])])

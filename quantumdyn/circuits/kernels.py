@@ -16,6 +16,15 @@ def dot(a: Numbers, b: Numbers) -> Array:
     return jnp.matmul(a, b, precision="highest")
 
 
+def real_products(a: Array, b: Array) -> Array:
+    # Given real and imaginary parts to sum over, XLA would first store each of them.
+    return (a.conj() * b).real
+
+
+def squares(amplitudes: Array) -> Array:
+    return real_products(amplitudes, amplitudes)
+
+
 def to_reals(psi: Array, width: int) -> Array:
     """With the bit for the imaginary part just above the lowest `width` bits."""
     rows = psi.reshape(-1, 1 << width)

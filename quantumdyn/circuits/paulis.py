@@ -21,7 +21,7 @@ from .._arrays import as_numbers
 from ..devices.meshes import AXIS, PARTS, WHOLE
 from .elements import added_at, at, taken
 from .evolution import on_mesh
-from .kernels import dot
+from .kernels import dot, real_products
 
 _IN_A_PASS = 8
 
@@ -58,7 +58,9 @@ def _factors(text: Any, qubits: int, name: str) -> dict[int, str]:
 
 def as_pauli_sum(given: str | Mapping[str, Any], qubits: int, name: str) -> PauliSum:
     terms = {given: 1.0} if isinstance(given, str) else given
-    weights = as_numbers([*terms.values(), 0.0], f"the weights of {name}", real=True, ndim=1)
+    # Other packages keep real weights as complex numbers.
+    listed = [w.real if isinstance(w, complex) and not w.imag else w for w in terms.values()]
+    weights = as_numbers([*listed, 0.0], f"the weights of {name}", real=True, ndim=1)
     groups: dict[tuple[int, int], list[tuple[int, int, int]]] = {}
     for number, text in enumerate(terms):
         factors = _factors(text, qubits, name)
@@ -100,17 +102,13 @@ def _pass(strings: Strings, row: Array, psi: Array, place: Any, mesh: Mesh | Non
     return flipped.reshape(-1, low), signs(high), signs(lax.iota(flips.dtype, low))
 
 
-def _real_products(a: Array, b: Array) -> Array:
-    return a.real * b.real + a.imag * b.imag
-
-
 def _each(mesh: Mesh | None, strings: Strings, psi: Array) -> Array:
     """The expectation of every string, without its sign."""
 
     def run(place: Any, strings: Strings, psi: Array) -> Array:
         def add(row: Array, values: Array) -> Array:
             flipped, high, low = _pass(strings, row, psi, place, mesh)
-            products = _real_products(psi.reshape(flipped.shape), flipped)
+            products = real_products(psi.reshape(flipped.shape), flipped)
             return added_at(values, row, (dot(products, low) * high).sum(0))
 
         zeros = jnp.zeros(strings.signs.shape, psi.real.dtype)
@@ -130,8 +128,7 @@ def _summed(
             flipped, high, low = _pass(strings, row, psi, place, mesh)
             diagonal, flipped = dot(high * at(weights, row), low.T).ravel(), flipped.ravel()
             if projected:
-                # As a complex product, since XLA would store the parts of ψ outside the loop.
-                return total + diagonal * (flipped.conj() * psi).real
+                return total + diagonal * real_products(flipped, psi)
             return total + lax.complex(diagonal * flipped.real, diagonal * flipped.imag)
 
         zeros = jnp.zeros_like(psi.real if projected else psi)
@@ -149,10 +146,10 @@ def pauli_expectation(mesh: Mesh | None, strings: Strings, weights: Array, psi: 
 def _pauli_expectation_jvp(mesh: Mesh | None, inputs: Any, tangents: Any) -> tuple[Array, Array]:
     (strings, weights, psi), (_, of_weights, of_psi) = inputs, tangents
     image = _summed(mesh, strings, weights, psi, projected=False)
-    value = _real_products(psi, image).sum()
+    value = real_products(psi, image).sum()
     slope = jnp.zeros_like(value)
     if not isinstance(of_psi, SymbolicZero):
-        slope += 2 * _real_products(of_psi, image).sum()
+        slope += 2 * real_products(of_psi, image).sum()
     if not isinstance(of_weights, SymbolicZero):
         slope += (of_weights * _each(mesh, strings, psi)).sum()
     return value, slope

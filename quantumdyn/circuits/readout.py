@@ -14,6 +14,7 @@ from .._arrays import Numbers, all_finite
 from ..measures import expect
 from ..operators.constant import as_constant
 from .circuit import as_indices
+from .kernels import squares
 from .paulis import PauliSum, as_pauli_sum, pauli_expectation
 
 # A sample is drawn this many qubits at a time, each from a random number of its own. One number
@@ -29,18 +30,19 @@ class Readout(eqx.Module):
     def is_finite(self) -> Numbers:
         return all_finite(self.observables)
 
-    def __call__(
-        self, state: Array, mesh: Mesh | None
-    ) -> tuple[dict[Any, Array], dict[Any, Array]]:
+    def __call__(self, state: Array, mesh: Mesh | None) -> tuple[dict[Any, Array], ...]:
+        return self.expectations(state, mesh), self.probabilities(state)
+
+    def expectations(self, state: Array, mesh: Mesh | None) -> dict[Any, Array]:
         def value(observable: Any) -> Array:
             if isinstance(observable, PauliSum):
                 return pauli_expectation(mesh, observable.strings, observable.weights, state)
             return expect(observable, state)
 
-        return (
-            {name: value(observable) for name, observable in self.observables.items()},
-            {name: _marginal(state, qubits) for name, qubits in self.marginals},
-        )
+        return {name: value(observable) for name, observable in self.observables.items()}
+
+    def probabilities(self, state: Array) -> dict[Any, Array]:
+        return {name: _marginal(state, qubits) for name, qubits in self.marginals}
 
 
 def _named(given: Any, argument: str, example: str) -> Mapping[Any, Any]:
@@ -81,15 +83,11 @@ def as_readout(observables: Any, marginals: Any, qubits: int) -> Readout:
     )
 
 
-def _squares(amplitudes: Array) -> Array:
-    return amplitudes.real**2 + amplitudes.imag**2
-
-
 def _marginal(state: Array, kept: tuple[int, ...]) -> Array:
     qubits = range(len(state).bit_length() - 1)
     runs = [(keep, len(list(run))) for keep, run in itertools.groupby(qubits, kept.__contains__)]
     summed = tuple(axis for axis, (keep, _) in enumerate(runs) if not keep)
-    ascending = _squares(state).reshape([2**length for _, length in runs]).sum(summed)
+    ascending = squares(state).reshape([2**length for _, length in runs]).sum(summed)
     order = [sorted(kept).index(qubit) for qubit in kept]
     return ascending.reshape((2,) * len(kept)).transpose(order).ravel()
 
@@ -102,13 +100,13 @@ def sampler(state: Array) -> Callable[[Array], Array]:
     """From uniform `(shots, draws_for_a_sample)` to the `(shots, qubits)` values of the qubits."""
     levels = [state.reshape(-1, min(len(state), 2**_AT_A_TIME))]
     while len(levels[0]) > 1:
-        sums = (_squares(levels[0]) if len(levels) == 1 else levels[0]).sum(1)
+        sums = (squares(levels[0]) if len(levels) == 1 else levels[0]).sum(1)
         levels.insert(0, sums.reshape(-1, min(len(sums), 2**_AT_A_TIME)))
 
     def sample(draws: Array) -> Array:
         row, bits = jnp.zeros(len(draws), int), []
         for level, draw in zip(levels, draws.T, strict=True):
-            weights = _squares(level[row]) if level is levels[-1] else level[row]
+            weights = squares(level[row]) if level is levels[-1] else level[row]
             # Summed in order, so that an outcome of no weight gets no room.
             *edges, total = itertools.accumulate(weights.T)
             choice: Any = sum((edge <= draw * total) & (edge < total) for edge in edges)

@@ -18,13 +18,13 @@ _CAUSES = {
         "an angle, a matrix or an observable's weight is not finite, or a gate's matrix is far "
         f"from unitary, with ‖U†U − 1‖ above {MOST_DEFECT}"
     ),
-    Status.BAD_STATE: "`psi0` is zero, or holds a NaN or an infinity",
+    Status.BAD_STATE: "`psi0` is zero, or its norm is not finite",
     Status.BAD_OPTION: "`tol` must be positive and finite",
 }
 
 
-def refusal(status: Status, where: str = "") -> BadValueError:
-    return BadValueError(f"{where}{_CAUSES.get(status, status.message)}.", status)
+def refusal(status: Status, where: str = "", cause: str | None = None) -> BadValueError:
+    return BadValueError(f"{where}{cause or _CAUSES.get(status, status.message)}.", status)
 
 
 class Simulation(Outcome):
@@ -57,7 +57,8 @@ class Simulation(Outcome):
     def stats(self) -> dict[str, Any]:
         """The `"passes"` over the state, and the `"swaps"` of a local qubit with a global one.
 
-        A hybrid run adds, by device, its `"shares"` of the work and the most bytes it `"held"`.
+        A hybrid run adds, by device, its `"shares"` of the work and the most bytes it `"held"`
+        between stages.
         """
         return {name: dict(x) if isinstance(x, tuple) else x for name, x in self._stats}
 

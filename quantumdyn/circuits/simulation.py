@@ -26,14 +26,15 @@ from ..solvers.placing import split_rows
 from ..states import state_array
 from .circuit import Circuit, as_circuit
 from .elements import Values
-from .evolution import evolved, measured
+from .evolution import evolved, forward
 from .hybrid import MOST_SWAPS, Hybrid, Team
+from .kernels import squares
 from .planning import Plan, Program, planned
 from .readout import Readout, as_readout
 from .result import Simulation, refusal
 from .shots import Shots, in_a_compiled_loop, in_a_plain_loop
 from .stages import run_in_stages
-from .values import prepared
+from .values import bad_leaf, prepared
 
 _FUSION, _MOST_FUSION = 4, 10
 # Up to here a state is no larger than a fused gate's matrix, and takes the gates one by one.
@@ -110,7 +111,7 @@ def simulate(
     def outcome() -> Simulation:
         error, status, limit = _judged(readout, psi0, estimate, fit, tol)
         if not is_traced(status) and status > Status.INACCURATE:
-            raise refusal(Status(int(status)))
+            raise refusal(Status(int(status)), cause=_bad_value(circuit, readout))
         if team:
             state, seen, bits = _by_a_team(team, *task, psi0)
         else:
@@ -197,7 +198,11 @@ def _as_shots(shots: Any, key: Any, circuit: Circuit, plan: Plan, reads: bool) -
     if shots is None and not records:
         return None
     if key is None:
-        cause = "`shots` are random" if shots else "this circuit measures or resets on the way"
+        cause = (
+            "`shots` are random"
+            if shots is not None
+            else "this circuit measures or resets on the way"
+        )
         raise ValueError(f"{cause}, so `key` is needed, like `jax.random.key(0)`")
     if shots is None and reads:
         raise ValueError(
@@ -217,15 +222,22 @@ def _as_shots(shots: Any, key: Any, circuit: Circuit, plan: Plan, reads: bool) -
 def _judged(readout: Readout, psi0: Array | None, error: Array, fit: Array, tol: Array) -> Any:
     """The error, the status and `tol`."""
     readout, psi0, tol = lax.stop_gradient((readout, psi0, tol))
+    weight = 1.0 if psi0 is None else squares(psi0).sum()
     status = worst_failed(
         {
             Status.INACCURATE: error <= tol,
             Status.BAD_OPERATOR: fit & readout.is_finite,
-            Status.BAD_STATE: psi0 is None or jnp.isfinite(psi0).all() & (psi0 != 0).any(),
+            Status.BAD_STATE: jnp.isfinite(weight) & (weight > 0),
             Status.BAD_OPTION: jnp.isfinite(tol) & (tol > 0),
         }
     )
     return jnp.where(status > Status.INACCURATE, np.nan, error), marked(status), tol
+
+
+def _bad_value(circuit: Circuit, readout: Readout) -> str | None:
+    if is_traced((circuit, readout)):
+        return None
+    return bad_leaf(circuit) or (None if readout.is_finite else "`observables` are not finite")
 
 
 def _voided(status: Array, numbers: Any, bits: Array | None) -> Any:
@@ -236,9 +248,22 @@ def _voided(status: Array, numbers: Any, bits: Array | None) -> Any:
 
 
 @compiled
-def _read(reading: _Reading, state: Array) -> tuple[Any, Array | None]:
+def _expectations(reading: _Reading, state: Array) -> dict[Any, Array]:
+    return reading.readout.expectations(state, reading.mesh)
+
+
+@compiled
+def _statistics(reading: _Reading, state: Array) -> tuple[dict[Any, Array], Array | None]:
     bits = None if reading.shots is None else reading.shots.of_one_state(state)
-    return reading.readout(state, reading.mesh), bits
+    return reading.readout.probabilities(state), bits
+
+
+def _read(reading: _Reading, state: Array) -> tuple[Any, Array | None]:
+    """In two programs, since one would hold the work space of both at once."""
+    expect = _expectations(reading, state) if reading.readout.observables else {}
+    is_wanted = reading.readout.marginals or reading.shots is not None
+    marginals, bits = _statistics(reading, state) if is_wanted else ({}, None)
+    return (expect, marginals), bits
 
 
 @compiled
@@ -246,17 +271,31 @@ def _evolved(evolution: _Evolution, psi0: Array | None) -> Array:
     return evolved(evolution.mesh, evolution.program, evolution.values, psi0)
 
 
-@compiled
+@jax.custom_jvp
 def _measured(evolution: _Evolution, reading: _Reading, psi0: Array | None) -> Any:
     assert reading.shots is not None
-    run = functools.partial(measured, evolution.mesh, evolution.program, evolution.values, psi0)
+    run = functools.partial(forward, evolution.mesh, evolution.program, evolution.values, psi0)
     return in_a_compiled_loop(run, reading.shots, reading.readout, reading.mesh)
+
+
+@_measured.defjvp
+def _measured_jvp(*_: Any) -> Any:
+    raise ValueError(
+        "a circuit that measures or resets on the way has no derivative here, since that of its "
+        "shots would miss the change in their probabilities. Write its conditions as controls, "
+        "and measure at the end"
+    )
+
+
+@compiled
+def _shot_by_shot(evolution: _Evolution, reading: _Reading, psi0: Array | None) -> Any:
+    return _measured(evolution, reading, psi0)
 
 
 def _run(evolution: _Evolution, reading: _Reading, psi0: Any) -> Any:
     """The state, what is read off it, and the bits."""
     if evolution.program.records:
-        return _measured(evolution, reading, psi0)
+        return _shot_by_shot(evolution, reading, psi0)
     state = _evolved(evolution, psi0)
     return state, *_read(reading, state)
 

@@ -31,6 +31,22 @@ def defects(stack: Numbers) -> Numbers:
 
 
 @np.errstate(all="ignore")
+def bad_leaf(circuit: Circuit) -> str | None:
+    """What is wrong with the first of a concrete circuit's values that is unfit for a gate."""
+    angles = np.asarray(circuit.angles)
+    for number in np.flatnonzero(~np.isfinite(angles))[:1]:
+        return f"`circuit.angles[{number}]` is {angles[number]}, which is not finite"
+    for stack in circuit.matrices:
+        each = defects(np.asarray(stack, complex))
+        for number in np.flatnonzero(~(each <= MOST_DEFECT))[:1]:
+            return (
+                f"matrix {number} of those of size {stack.shape[1]} is far from unitary, with "
+                f"‖U†U − 1‖ = {each[number]:.3g} where at most {MOST_DEFECT} is taken"
+            )
+    return None
+
+
+@np.errstate(all="ignore")
 def prepared(circuit: Circuit, plan: Plan) -> tuple[Values, Numbers, Any]:
     """The values, the error of the final state, and whether the values are fit for gates."""
     given = as_numbers(circuit.angles, "circuit.angles", real=True)
@@ -44,6 +60,8 @@ def prepared(circuit: Circuit, plan: Plan) -> tuple[Values, Numbers, Any]:
         angles = (angles + np.pi) % (2 * np.pi) - np.pi
         error += abs(angles - angles.astype(np.float32)) @ (scales != 0)
     sizes = abs(angles if xp is np else lax.stop_gradient(angles))
+    # Beside a traced angle, the concrete ones are rounded as they are.
+    error += 0 if xp is np else roundoff() * sizes.sum()
     error += 2 * roundoff() * (sizes * in_phases).sum()
     stacks = [as_numbers(stack, "circuit.matrices", ndim=3) + 0j for stack in circuit.matrices]
     fit = xp.isfinite(sizes).all()

@@ -9,7 +9,7 @@ from ..circuit import Operation
 from ..library import GATES
 from .expressions import Scope
 from .parsing import Parsed
-from .source import MOST_GATE_NESTING, MOST_OPERATIONS, MOST_QUBITS
+from .source import MOST_GATE_NESTING, MOST_OPERATIONS, MOST_QUBITS, RENAMED
 
 _ALIASES = {"U": "u", "u3": "u", "u1": "p", "phase": "p", "CX": "cx", "cu1": "cp", "cphase": "cp"}
 # Qiskit's matrices for these differ from the specification's by a phase, which a control shows.
@@ -56,7 +56,8 @@ def _modifiers(given: Parsed, scope: Scope) -> tuple[tuple[int, ...], int]:
         if name == "inv":
             power = -power
         elif name == "pow":
-            exponent = scope.number(argument)
+            # With the true division of version 2, lest pow(1/2) be taken for pow(0).
+            exponent = scope._replace(version=2).number(argument)
             if type(exponent) not in (int, float) or exponent % 1 != 0:
                 raise given.error(f"only whole powers of a gate are supported, got {exponent}")
             power *= int(exponent)
@@ -73,7 +74,8 @@ def as_call(given: Parsed, gates: dict[str, Definition], scope: Scope) -> Call:
     is_phase = isinstance(node, ast.QuantumPhase)
     name, arguments = ("gphase", [node.argument]) if is_phase else (node.name.name, node.arguments)
     if name not in gates:
-        raise given.error(f"the gate `{name}` is not defined")
+        hint = ". It is a keyword of version 3, and this is version 2" * name.endswith(RENAMED)
+        raise given.error(f"the gate `{name}` is not defined{hint}")
     gate, (controls, power) = gates[name], _modifiers(given, scope)
     if len(arguments) != gate.angles:
         raise given.error(f"`{name}` takes {gate.angles} parameters, got {len(arguments)}")

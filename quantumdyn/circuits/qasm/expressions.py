@@ -19,7 +19,7 @@ _FUNCTIONS = {name: name for name in ("sin", "cos", "tan", "exp", "log", "sqrt",
 _FUNCTIONS |= {f"{a}{f}": f"a{f}" for f in ("sin", "cos", "tan") for a in ("a", "arc")}
 _FUNCTIONS |= {"ln": "log", "ceiling": "ceil"}
 _ARITHMETIC = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.truediv}
-_ARITHMETIC |= {"%": operator.mod, "**": operator.pow}
+_ARITHMETIC |= {"%": lambda a, b: abs(a) % abs(b) * (1 - 2 * (a < 0)), "**": operator.pow}
 
 
 class Register(NamedTuple):
@@ -51,6 +51,16 @@ def _literal(text: str) -> int | float:
     return int(text, 0) if text[1:2] in tuple("xXbBoO") else float(text)
 
 
+def _quotient(given: Parsed, a: int, b: int, whole: bool) -> int:
+    if a % b and not whole:
+        cause = f"{a}/{b} is a division of integers in OpenQASM 3. For a fraction, divide by {b}.0"
+        if not all(isinstance(x, ast.IntegerLiteral) for x in (given.node.lhs, given.node.rhs)):
+            # Qiskit writes the true quotient of a loop's variable so.
+            raise given.error(f"{cause}, and for a whole number put that in `floor`")
+        warnings.warn(str(given.error(cause)), stacklevel=2)
+    return abs(a) // abs(b) * (1 if a * b >= 0 else -1)
+
+
 class Scope(NamedTuple):
     """`names` holds numbers and registers."""
 
@@ -80,17 +90,22 @@ class Scope(NamedTuple):
             case ast.Identifier(name):
                 value = self.names.get(name, _CONSTANTS.get(name))
                 if value is None or isinstance(value, Register):
-                    fault = "is not defined" if value is None else "is not known before the run"
+                    fault = (
+                        "is not known before the run" if name in self.names else "is not defined"
+                    )
                     raise given.error(f"`{name}` {fault}, where a number is needed")
                 return value
             case ast.UnaryExpression(op, operand) if op.name == "-":
                 return -self._number(given, operand, whole)
             case ast.BinaryExpression(op, left, right) if op.name in _ARITHMETIC:
                 a, b = self._number(given, left, whole), self._number(given, right, whole)
-                return self._combined(given, op.name, a, b, whole)
+                if op.name == "/" and type(a) is type(b) is int and self.version == 3 and b:
+                    return _quotient(given.at(node), a, b, whole)
+                return self._combined(op.name, a, b)
             case ast.FunctionCall(ast.Identifier(name), [argument]) if name in _FUNCTIONS:
                 x = self._number(given, argument, whole)
-                return getattr(jnp if is_traced(x) else math, _FUNCTIONS[name])(x)
+                value = getattr(jnp if is_traced(x) else math, _FUNCTIONS[name])(x)
+                return value if whole else value * 1.0
             case ast.FunctionCall(ast.Identifier(name)):
                 raise given.error(f"`{name}` is not a known function of one number")
         raise given.error(
@@ -98,13 +113,8 @@ class Scope(NamedTuple):
             "functions"
         )
 
-    def _combined(self, given: Parsed, symbol: str, a: Any, b: Any, whole: bool) -> Any:
+    def _combined(self, symbol: str, a: Any, b: Any) -> Any:
         are_integers = type(a) is type(b) is int
-        if symbol == "/" and are_integers and self.version == 3:
-            if a % b and not whole:
-                cause = f"{a}/{b} is a division of integers in OpenQASM 3. Write {a}.0/{b} if not"
-                warnings.warn(str(given.error(cause)), stacklevel=2)
-            return abs(a) // abs(b) * (1 if a * b >= 0 else -1)
         if symbol == "**" and not is_traced((a, b)):
             # This fails at once where exact integers would grow without end.
             power = math.pow(a, b)
@@ -126,6 +136,22 @@ class Scope(NamedTuple):
         value = self.number(given, whole=True)
         if type(value) is not int:
             raise given.error(f"a whole number is needed here, got {value}")
+        return value
+
+    def typed(self, given: Parsed, kind: Any, value: Any) -> Any:
+        """`value` as a variable of that type holds it."""
+        size = self.integer(given.at(kind.size)) if getattr(kind, "size", None) else 64
+        size = min(max(size, 1), 64)
+        if isinstance(kind, ast.FloatType):
+            return value * 1.0
+        if isinstance(kind, ast.AngleType):
+            unit = math.tau / 2**size
+            return (value if size > 52 else (value / unit + 0.5) // 1 * unit) % math.tau
+        least = -(2 ** (size - 1)) if isinstance(kind, ast.IntType) else 0
+        if not isinstance(kind, ast.IntType | ast.UintType) or type(value) is not int:
+            raise given.error("a value must be a whole `int`, a `float` or an `angle`")
+        if not least <= value < least + 2**size:
+            raise given.error(f"this value does not fit its type of {size} bits")
         return value
 
     def integers(self, given: Parsed, size: int | None = None) -> range | list[int]:
@@ -193,13 +219,16 @@ class Scope(NamedTuple):
             case ast.BinaryExpression(op, left, right) if op.name in ("==", "!="):
                 test = self._equality(given.at(left), given.at(right))
                 return test if op.name == "==" else test.opposite()
-            case ast.BinaryExpression(op, left, right) if op.name in ("&&", "||"):
+            case ast.BinaryExpression(op, left, right) if op.name in ("&&", "||") or (
+                op.name in ("&", "|")
+                and all(self.register(given.at(x), "bit").single for x in (left, right))
+            ):
                 a, b = self.test(given.at(left)), self.test(given.at(right))
-                a, b = (a, b) if op.name == "&&" else (a.opposite(), b.opposite())
+                a, b = (a, b) if "&" in op.name else (a.opposite(), b.opposite())
                 if not a.negated and not b.negated:
                     agree = a.values | b.values == b.values | a.values
                     both = Test(a.values | b.values) if agree else _NEVER
-                    return both if op.name == "&&" else both.opposite()
+                    return both if "&" in op.name else both.opposite()
             case ast.BooleanLiteral(value):
                 return Test({}, negated=not value)
             case ast.Identifier() | ast.IndexExpression() | ast.IndexedIdentifier():

@@ -38,6 +38,11 @@ _UNSUPPORTED = {
     "ClassicalAssignment": "an assignment other than of a measurement",
     "ClassicalDeclaration": "a variable that is neither `bit` nor `const`",
     "Pragma": "`pragma`",
+    "BreakStatement": "`break`",
+    "ContinueStatement": "`continue`",
+    "EndStatement": "`end`",
+    "CalibrationDefinition": "`defcal`",
+    "CalibrationStatement": "`cal`",
 }
 
 
@@ -79,13 +84,15 @@ class Interpreter:
         for statement in statements(source):
             word = _FIRST_WORD.match(statement.text)[0]  # type: ignore[index]
             if word == "OPENQASM":
-                raise statement.error("a header like `OPENQASM 3.0;` may only come first")
+                raise statement.error("a header is like `OPENQASM 3.0;`, with its `;`, and first")
             if word == "include":
                 self.include(statement)
             elif word == "gate" or (word == "opaque" and self.scope.version == 2):
                 self.define(statement)
             elif statement.text != ";":
-                for given in parsed(statement, self.scope.version):
+                # PennyLane writes a global phase in version 2 as well.
+                is_phase = word == "gphase" and word + RENAMED not in self.gates
+                for given in parsed(statement, 3 if is_phase else self.scope.version):
                     self.run(given, self.scope)
 
     def include(self, statement: Text) -> None:
@@ -137,7 +144,7 @@ class Interpreter:
             raise head.error(f"the gate `{gate.name}` is defined twice")
         self.own_gates.add(gate.name)
         # Qiskit writes a delay as an opaque gate.
-        is_unknown = opaque and gate.name != "delay" + RENAMED
+        is_unknown = opaque and not re.fullmatch(rf"delay({RENAMED}|_\d+)", gate.name)
         self.gates[gate.name] = gate._replace(body=None) if is_unknown else gate
 
     def charge(self, given: Parsed, work: int, foreseen: int = 0) -> None:
@@ -238,31 +245,25 @@ class Interpreter:
     def loop(self, given: Parsed, scope: Scope) -> None:
         node, before = given.node, self.work
         values: Any = node.set_declaration
-        if isinstance(node.type, ast.FloatType) and isinstance(values, ast.DiscreteSet):
+        is_real = isinstance(node.type, ast.FloatType | ast.AngleType)
+        if is_real and isinstance(values, ast.DiscreteSet):
             values = [scope.angle(given.at(value)) for value in values.values]
         else:
             values = scope.integers(given.at(values))
         count = len(values[: MOST_OPERATIONS + 1])
         for turn, value in enumerate(values):
-            typed = value * 1.0 if isinstance(node.type, ast.FloatType) else value
+            typed = scope.typed(given, node.type, value) if is_real else value
             self.block(given, scope, node.block, {node.identifier.name: typed})
             # Refused on the evidence of the turns so far, and not only when it has happened.
             self.charge(given, 0, (self.work - before) // (turn + 1) * (count - turn - 1))
 
     def constant(self, given: Parsed, scope: Scope, value: Any) -> None:
         node = given.node
-        if isinstance(node.type, ast.IntType | ast.UintType) and type(value) is int:
-            self.name(given, scope, node.identifier.name, value)
-        elif isinstance(node.type, ast.FloatType | ast.AngleType):
-            self.name(given, scope, node.identifier.name, value * 1.0)
-        else:
-            raise given.error(
-                f"`{node.identifier.name}` must be a whole `int`, a `float` or an `angle`"
-            )
+        self.name(given, scope, node.identifier.name, scope.typed(given, node.type, value))
 
     def input(self, given: Parsed, name: str) -> Any:
         if name not in self.inputs:
-            raise given.error(f"the input `{name}` has no value. Pass it in `inputs`")
+            raise given.error(f"the input `{name}` has no value. Give it in `inputs`, or `--input`")
         self.unused.discard(name)
         value = as_numbers(self.inputs[name], f"inputs[{name!r}]", real=True, ndim=0)
         if is_traced(value):
@@ -297,6 +298,8 @@ class Interpreter:
                     self.measure(given, scope, value.qubit, identifier)
                 elif value is not None and scope.number(given.at(value)) != 0:
                     raise given.error("bits must start at 0")
+            case ast.ClassicalDeclaration(ast.DurationType() | ast.StretchType()):
+                pass
             case ast.IODeclaration(ast.IOKeyword.output, ast.BitType(size), identifier):
                 self.declare(given, scope, "bit", identifier.name, size)
             case ast.IODeclaration(ast.IOKeyword.input, _, identifier):

@@ -19,7 +19,8 @@ RENAMED = "__of_version_2"
 _STRING_OR_COMMENT = re.compile(r'"[^"\n]*"|//[^\n]*|/\*(?:.*?\*/|(.*))', re.DOTALL)
 _MARK = re.compile(r'"[^"\n]*"|[;(){}\[\]]')
 _PLAIN = re.compile(r'(?:[^;(){}\[\]"]++|\[[^;(){}\[\]"]*+\]|\([^;(){}\[\]"]*+\))*+;')
-_SPACE, _ELSE, _SET_FOLLOWS = re.compile(r"\s*"), re.compile(r"\s*else\b"), re.compile(r"\bin\s*$")
+_SPACE, _ELSE = re.compile(r"\s*"), re.compile(r"\s*else\b")
+_SET_FOLLOWS = re.compile(r"\bfor\s[^;{}]*\sin\s*$")
 _CLOSING = {"(": ")", "[": "]", "{": "}"}
 
 
@@ -95,7 +96,7 @@ def _end_of_statement(source: Text, start: int) -> int:
             if not opened or _CLOSING[text[opened[-1]]] != symbol:
                 raise source.error(f"this `{symbol}` closes nothing that is open", place)
             first = opened.pop()
-            ends = symbol == "}" and not _SET_FOLLOWS.search(text[max(start, first - 40) : first])
+            ends = symbol == "}" and not _SET_FOLLOWS.search(text[max(start, first - 200) : first])
         elif ends and opened and text[opened[-1]] != "{":
             break
         if ends and not opened and not _ELSE.match(text, place + 1):

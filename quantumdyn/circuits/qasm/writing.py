@@ -9,15 +9,16 @@ from ..._arrays import is_traced
 from ..._precision import default_tol
 from ...errors import warn_inaccurate
 from ..circuit import Circuit, Operation, as_circuit
-from ..result import MOST_DEFECT
-from ..values import defects
+from ..values import bad_leaf, defects
 from .synthesis import Plain, of_standard, of_unitary
 
-_IN_BOTH = "id x y z h s sdg t tdg sx p rx ry rz u cx cy cz ch cp crx cry crz cu swap ccx cswap"
+# Version 2 keeps to the original qelib1.inc, which every reader knows.
+_IN_BOTH = "id x y z h s sdg t tdg p rx ry rz u cx cy cz ch cp crz ccx"
 _LIBRARIES = {
-    2: {*_IN_BOTH.split(), "sxdg", "csx", "rxx", "rzz", "u2", "cu3", "c3x", "c4x"},
-    3: {*_IN_BOTH.split(), "gphase"},
+    2: {*_IN_BOTH.split(), "u2"},
+    3: {*_IN_BOTH.split(), "sx", "crx", "cry", "cu", "swap", "cswap", "gphase"},
 }
+_SPELLINGS = {2: {"u": "u3", "p": "u1", "cp": "cu1"}, 3: {"u": "U"}}
 
 
 def _number(x: float) -> str:
@@ -33,7 +34,7 @@ def _statement(name: str, qubits: tuple[int, ...], angles: tuple[float, ...] = (
 def _phase_definition(count: int) -> str:
     """Version 2 has no modifiers. For bits, a·b = (a + b − (a xor b)) / 2."""
     *rest, a, b = names = [f"q{i}" for i in range(count)]
-    smaller, others = "cp" if count == 3 else f"phase{count - 1}", ", ".join(rest)
+    smaller, others = "cu1" if count == 3 else f"phase{count - 1}", ", ".join(rest)
     return (
         f"gate phase{count}(t) {', '.join(names)} {{ {smaller}(t/2) {others}, {a}; "
         f"{smaller}(t/2) {others}, {b}; cx {a}, {b}; {smaller}(-t/2) {others}, {b}; cx {a}, {b}; }}"
@@ -64,6 +65,7 @@ class _Writer:
             wide = f"phase{count}" if self.version == 2 else f"ctrl({count - 1}) @ p"
             name = ("gphase", "p", "cp", wide)[min(count, 3)]
         is_unseen = name == "gphase" and self.version == 2
+        name = _SPELLINGS[self.version].get(name, name)
         return [] if is_unseen else [_statement(name, gate.qubits, gate.angles)]
 
     def gate(self, operation: Operation) -> list[str]:
@@ -73,7 +75,7 @@ class _Writer:
         may_modify = self.version == 3 and name not in ("u", "gphase")
         if name in _LIBRARIES[self.version] and (may_modify or not (controls or inverse)):
             modifiers = "".join("ctrl @ " if value else "negctrl @ " for _, value in controls)
-            name = {2: "u3", 3: "U"}[self.version] if name == "u" else name
+            name = _SPELLINGS[self.version].get(name, name)
             operands = (*(qubit for qubit, _ in controls), *qubits)
             return [_statement(modifiers + "inv @ " * inverse + name, operands, tuple(angles))]
         if name == "unitary":
@@ -130,6 +132,8 @@ class _Writer:
                 test, changed = operation if operation.name == "if" else None, False
             elif test is None:
                 yield from self.statements(operation)
+            elif not test.bits and operation.name != "if":
+                yield from self.statements(operation) * (not test.inverse)
             else:
                 whole = self.whole_register(test)
                 is_inequality = test.inverse and len(test.bits) != 1
@@ -174,9 +178,9 @@ def to_qasm(circuit: Circuit, *, version: int = 3) -> str:
         raise ValueError(f"`version` must be 2 or 3, got {version!r}")
     if is_traced(circuit):
         raise ValueError("`circuit` must hold values to be written. Return it from `jit` first")
+    if cause := bad_leaf(circuit):
+        raise ValueError(cause)
     worst = [defects(np.asarray(stack, complex)).max() for stack in circuit.matrices]
-    if not np.isfinite(circuit.angles).all() or not np.max(worst, initial=0) <= MOST_DEFECT:
-        raise ValueError("`circuit` has an angle that is not finite, or a matrix far from unitary")
     if (defect := np.max(worst, initial=0)) > default_tol():
         warn_inaccurate(f"a matrix has ‖U†U − 1‖ = {defect:.1e}, and a unitary near it is written.")
     return "\n".join(_Writer(circuit, version).lines()) + "\n"
