@@ -16,6 +16,7 @@ from .large import chain_saves, chain_scaling, quench_memory, split_step
 from .measure import machine
 from .memory import eleven_spins
 from .precision import mixed_precision
+from .prediction import circuit_accuracy, dynamics_accuracy, planner_choice
 from .roofline import roofline
 from .scaling import gradient_scaling, smooth_gradients, sweep_scaling
 from .workloads import WORKLOADS
@@ -39,6 +40,9 @@ BENCHMARKS = {name: partial(compare, name) for name in WORKLOADS} | {
     "circuit-depth": circuit_depth,
     "circuit-memory": circuit_memory,
     "circuit-balance": circuit_balance,
+    "predict-circuits": circuit_accuracy,
+    "predict-dynamics": dynamics_accuracy,
+    "planner": planner_choice,
     "control": time_to_solution,
     "roofline": roofline,
 }

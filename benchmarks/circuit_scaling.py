@@ -1,15 +1,18 @@
 """How circuits scale: the start with depth, memory with qubits, and time on unequal devices."""
 
+import contextlib
 import itertools
 import time
 from functools import partial
+from unittest import mock
 
 import jax
 
 from quantumdyn.circuits import Hybrid, from_qasm, simulate, stages, to_qasm
+from quantumdyn.performance.timer import stopwatch
 
 from .circuits import as_circuit, brick_gates, fourier_gates
-from .measure import in_new_process, median_seconds, peak_megabytes, timed, verdict
+from .measure import in_new_process, median_seconds, peak_megabytes, verdict
 
 MOST_STATES, OVER_EQUAL, SLOWED = 2.5, 1.5, 3
 
@@ -21,13 +24,13 @@ def _start(count):
         compiling.append(seconds * event.endswith(("compile_duration", "mlir_module_duration")))
 
     jax.monitoring.register_event_duration_secs_listener(listen)
-    building, circuit = timed(
+    building, circuit = stopwatch(
         partial(as_circuit, 12, itertools.islice(brick_gates(12, count), count))
     )
-    first, _ = timed(partial(simulate, circuit))
+    first, _ = stopwatch(partial(simulate, circuit))
     row = {"gates": count, "building s": building, "first s": first, "compiling s": sum(compiling)}
     row["repeat s"], text = median_seconds(partial(simulate, circuit), 1.0), to_qasm(circuit)
-    return row | {"reading OpenQASM s": timed(partial(from_qasm, text))[0]}
+    return row | {"reading OpenQASM s": stopwatch(partial(from_qasm, text))[0]}
 
 
 def circuit_depth():
@@ -38,7 +41,7 @@ def _memory(qubits):
     circuit = as_circuit(qubits, [*brick_gates(qubits, 4), *fourier_gates(qubits)])
     read = {"observables": {"a": "X0 Z9"}, "marginals": {"b": [0, 9]}, "shots": 1000}
     baseline = peak_megabytes()
-    seconds, result = timed(partial(simulate, circuit, key=jax.random.key(0), **read))
+    seconds, result = stopwatch(partial(simulate, circuit, key=jax.random.key(0), **read))
     states = (peak_megabytes() - baseline) * 1e6 / result.state.nbytes
     row = {"qubits": qubits, "seconds": seconds, "states": states}
     row["norm error"] = abs(float(result.marginals["b"].sum()) - 1)
@@ -49,22 +52,28 @@ def circuit_memory():
     return [in_new_process(_memory, 28)]
 
 
+@contextlib.contextmanager
+def slowing(device):
+    """After each block of a hybrid run, it waits for twice the time that the block took."""
+    process = stages._Stage.process
+
+    def slowed(stage, block, own):
+        seconds = stopwatch(process, stage, block, own)[0]
+        time.sleep((SLOWED - 1) * seconds * (own == device))
+
+    with mock.patch.object(stages._Stage, "process", slowed):
+        yield
+
+
 def _balance():
-    devices, process = jax.devices(), stages._Stage.process
-
-    def slowed(stage, block, device):
-        seconds = timed(partial(process, stage, block, device))[0]
-        time.sleep((SLOWED - 1) * seconds * (device == devices[1]))
-
+    devices = jax.devices()
     circuit, rows = as_circuit(24, brick_gates(24, 10)), []
     for name, shares in (("equal", [1, 1]), ("by speed", None)):
         run = partial(simulate, circuit, devices=Hybrid(devices, shares=shares))
-        stages._Stage.process = process
-        run()
-        unslowed = median_seconds(run)
-        stages._Stage.process = slowed
-        row = {"shares": name, "unslowed s": unslowed, "seconds": median_seconds(run)}
-        rows.append(row | {"slow share": run().stats["shares"]["cpu:1"]})
+        row = {"shares": name, "unslowed s": median_seconds(run)}
+        with slowing(devices[1]):
+            row |= {"seconds": median_seconds(run), "slow share": run().stats["shares"]["cpu:1"]}
+        rows.append(row)
     gain = rows[0]["seconds"] / rows[1]["seconds"]
     rows[1] |= {"speed-up": gain} | verdict(OVER_EQUAL, gain >= OVER_EQUAL)
     return rows

@@ -7,8 +7,9 @@ import jax
 import numpy as np
 
 import quantumdyn as qd
+from quantumdyn.performance.timer import stopwatch
 
-from .measure import in_new_process, median_seconds, timed, verdict
+from .measure import in_new_process, median_seconds, verdict
 
 OVER_DOUBLE_PEERS, OF_QSIM = 1.3, 1.5
 
@@ -119,7 +120,7 @@ SIMULATORS = {
 
 def _at_its_best(name, qubits, gates):
     runs = SIMULATORS[name](qubits, gates)
-    firsts = {setting: timed(run)[0] for setting, run in runs.items()}
+    firsts = {setting: stopwatch(run)[0] for setting, run in runs.items()}
     close = [setting for setting in runs if firsts[setting] < 1.5 * min(firsts.values())]
     seconds, setting = min((median_seconds(runs[setting], 2.0), setting) for setting in close)
     row = {"simulator": name, "setting": setting, "first s": firsts[setting], "seconds": seconds}
@@ -189,7 +190,7 @@ def _lightning_energy(qubits, gates):
 def _energy_times(make, qubits, gates):
     angles = np.array([angle for _, own, _ in gates for angle in own])
     value, both = (partial(f, angles) for f in make(qubits, gates))
-    first, (_, slopes) = timed(both)
+    first, (_, slopes) = stopwatch(both)
     value()
     times = {"energy s": median_seconds(value), "with gradient s": median_seconds(both)}
     return {"first s": first} | times, np.asarray(slopes)

@@ -5,7 +5,9 @@ import importlib
 import jax
 import numpy as np
 
-from .measure import in_new_process, median_seconds, peak_megabytes, timed
+from quantumdyn.performance.timer import stopwatch
+
+from .measure import in_new_process, median_seconds, peak_megabytes
 from .workloads import WORKLOADS
 
 ERROR = 1e-7
@@ -20,7 +22,7 @@ def _contend(name, contender, reference):
     row, tol = {"contender": contender}, TOLERANCES[0]
     while True:
         run = workload.contenders()[contender](tol)
-        seconds, values = timed(run)
+        seconds, values = stopwatch(run)
         row.setdefault("first call s", seconds * stride)
         row.setdefault("memory MB", peak_megabytes() - baseline)
         error = workload.error(np.asarray(values), reference[::stride])

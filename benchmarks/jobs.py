@@ -11,8 +11,9 @@ import numpy as np
 
 import quantumdyn as qd
 from quantumdyn.parallel import job, local
+from quantumdyn.performance.timer import stopwatch
 
-from .measure import in_new_process, peak_megabytes, timed, verdict
+from .measure import in_new_process, peak_megabytes, verdict
 
 MOST_FOR_STORING, MOST_OVER_IDEAL, SLOWED = 0.1, 1.15, 3.0
 
@@ -33,7 +34,7 @@ def _job(rows):
 
     def clocked(f):
         def call(*arguments):
-            seconds, value = timed(partial(f, *arguments))
+            seconds, value = stopwatch(partial(f, *arguments))
             storing.append(seconds)
             return value
 
@@ -46,14 +47,14 @@ def _job(rows):
     )
     with tempfile.TemporaryDirectory() as folder:
         run = partial(qd.Job(excitation, axes(rows)).run, Path(folder) / "out.zarr", progress=False)
-        seconds, summary = timed(run)
+        seconds, summary = stopwatch(run)
     assert summary.ok
     row = {"points": summary.points, "memory MB": peak_megabytes() - baseline, "job s": seconds}
     return row | {"storing s": sum(storing), "share": sum(storing) / seconds}
 
 
 def _sweep(rows):
-    return timed(partial(qd.sweep, excitation, axes(rows), progress=False))[0]
+    return stopwatch(partial(qd.sweep, excitation, axes(rows), progress=False))[0]
 
 
 def job_scaling():
@@ -70,7 +71,7 @@ def _balance():
     call, busy = local._Executable.__call__, {fast: 0.0, slow: 0.0}
 
     def slowed(self, blocks):
-        seconds, outputs = timed(partial(call, self, blocks))
+        seconds, outputs = stopwatch(partial(call, self, blocks))
         factor = SLOWED if self._share.device == slow else 1
         time.sleep((factor - 1) * seconds)
         busy[self._share.device] += factor * seconds
@@ -90,11 +91,11 @@ def _balance():
     local.usable_cores = lambda: 1
     shared()
     busy.update({fast: 0.0, slow: 0.0})
-    seconds, swept = timed(shared)
+    seconds, swept = stopwatch(shared)
     points = sum(swept.shares.values())
     ideal = points / sum(swept.shares[f"cpu:{device.id}"] / busy[device] for device in busy)
     equally()
-    equal, share = timed(equally)[0], swept.shares["cpu:1"] / points
+    equal, share = stopwatch(equally)[0], swept.shares["cpu:1"] / points
     return [
         {
             "split": "by speed",

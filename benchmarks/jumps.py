@@ -6,7 +6,9 @@ import jax
 import numpy as np
 from scipy.sparse.linalg import expm_multiply
 
-from .measure import in_new_process, median_seconds, peak_megabytes, timed
+from quantumdyn.performance.timer import stopwatch
+
+from .measure import in_new_process, median_seconds, peak_megabytes
 from .workloads.base import dynamiqs_method
 from .workloads.lindblad import Kerr, lindbladian
 
@@ -53,7 +55,7 @@ def _dynamiqs(kerr):
 def _contend(name, build, exact):
     importlib.import_module(name.split()[0].lower())
     baseline, run = peak_megabytes(), build(Kerr())
-    first, samples = timed(run)
+    first, samples = stopwatch(run)
     # Before the first jumps there is no spread to compare with.
     samples, exact = np.asarray(samples)[:, 5:], exact[5:]
     deviations = (samples.mean(0) - exact) / (samples.std(0, ddof=1) / np.sqrt(len(samples)))

@@ -11,8 +11,9 @@ from scipy.linalg import expm
 import quantumdyn as qd
 from quantumdyn.linalg.bessel import orders_needed
 from quantumdyn.operators.structure import centred
+from quantumdyn.performance.timer import stopwatch
 
-from .measure import in_new_process, median_seconds, peak_megabytes, timed, verdict
+from .measure import in_new_process, median_seconds, peak_megabytes, verdict
 from .workloads.closed import FIELD, Packet, henon_heiles, ising
 
 SITES, MOST_VECTORS, MOST_TRANSFORMS = 24, 8, 1.3
@@ -28,7 +29,7 @@ def _quench():
     baseline, times = peak_megabytes(), [0, 0.5, 1.0]
     first = {"z": qd.embed(qd.sigmaz(), 0, [2] * SITES)}
     run = partial(qd.sesolve, ising(SITES), qd.basis(2**SITES, 0), times, observables=first)
-    seconds, result = timed(partial(run, save_states=False))
+    seconds, result = stopwatch(partial(run, save_states=False))
     vectors = (peak_megabytes() - baseline) / (result.final.nbytes / 1e6)
     error = float(
         np.abs(result.expect["z"] - np.array([free_fermions(SITES, t) for t in times])).max()
@@ -47,7 +48,7 @@ def _action(sites):
     bound = float(centred(ising(sites)._fused()._kernel)[0].bound())
     sizes = (4.0, 40.0 if sites > 18 else 380.0)
     terms = [int(orders_needed(jnp.array([x]), jnp.array([4.5e-9]))[0]) for x in sizes]
-    timed(partial(run, [0, sizes[0] / bound]))
+    stopwatch(partial(run, [0, sizes[0] / bound]))
     short, long = (median_seconds(partial(run, [0, x / bound]), 1.0) for x in sizes)
     seconds = (long - short) / (terms[1] - terms[0])
     return {
@@ -68,7 +69,7 @@ def _saves():
         run = partial(
             qd.sesolve, H, up, np.linspace(0, 20, count), observables=seen, save_states=False
         )
-        timed(run)
+        stopwatch(run)
         rows.append({"save times": count, "repeat s": median_seconds(run)})
     return rows
 
@@ -92,9 +93,9 @@ def _split_step(points):
         partial(transforms, psi.reshape(grid.shape)),
     ]
     for run in runs:
-        timed(run)
+        stopwatch(run)
     # In turns, since the machine's speed drifts.
-    seconds = [[timed(run)[0] for run in runs] for _ in range(7)]
+    seconds = [[stopwatch(run)[0] for run in runs] for _ in range(7)]
     ours, bare = map(float, 1e6 * np.median(seconds, axis=0) / steps)
     row = {"grid": f"{points}²", "step µs": ours, "two FFTs µs": bare, "ratio": ours / bare}
     return row | verdict(MOST_TRANSFORMS, ours <= MOST_TRANSFORMS * bare)

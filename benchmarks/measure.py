@@ -1,16 +1,18 @@
 """Time and memory of a call, in a process of its own."""
 
+import ctypes
+import gc
 import multiprocessing
 import os
 import platform
 import resource
-import statistics
 import sys
-import time
 from concurrent.futures import ProcessPoolExecutor
 from importlib import metadata
 
 import jax
+
+from quantumdyn.performance import timed
 
 
 def in_new_process(f, *args, cpu_devices=1):
@@ -30,18 +32,9 @@ def verdict(target, met):
     return {"target": f"{target} {'met' if met else 'MISSED'}"}
 
 
-def timed(run):
-    start = time.perf_counter()
-    values = jax.block_until_ready(run())
-    return time.perf_counter() - start, values
-
-
 def median_seconds(run, budget=3.0):
     """The median of at least three calls, and of as many more as fit the budget."""
-    seconds = []
-    while len(seconds) < 3 or (sum(seconds) < budget and len(seconds) < 200):
-        seconds.append(timed(run)[0])
-    return statistics.median(seconds)
+    return timed(run, budget=budget).seconds
 
 
 def peak_megabytes():
@@ -51,6 +44,14 @@ def peak_megabytes():
             return next(int(line.split()[1]) for line in status if "VmHWM" in line) * 1024 / 1e6
     unit = 1 if sys.platform == "darwin" else 1024
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e6
+
+
+def restart_the_peak():
+    """Give freed memory back, so that the next peak is a call's own. For Linux with glibc."""
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)
+    with open("/proc/self/clear_refs", "w") as marks:
+        marks.write("5")
 
 
 def machine():

@@ -1,8 +1,9 @@
 """The peak memory of eleven dissipative spins, in density matrices."""
 
 import quantumdyn as qd
+from quantumdyn.performance.timer import stopwatch
 
-from .measure import in_new_process, peak_megabytes, timed
+from .measure import in_new_process, peak_megabytes
 
 SITES, MOST_MATRICES = 11, 12
 
@@ -17,7 +18,7 @@ def _spins(driven):
     if driven:
         H += qd.signals.Cosine(3.0, 2.0) * sum(x)
     up, options = qd.basis(2**SITES, 0), {"observables": {"z": z[0]}, "save_states": False}
-    seconds, result = timed(lambda: qd.mesolve(H, up, [0, 0.01, 0.02], down, **options))
+    seconds, result = stopwatch(lambda: qd.mesolve(H, up, [0, 0.01, 0.02], down, **options))
     matrices = (peak_megabytes() - baseline) / (result.final.nbytes / 1e6)
     row = {"H": "driven" if driven else "constant", "steps": int(result.stats["steps"])}
     row |= {"first call s": seconds, "density matrices": matrices}

@@ -6,8 +6,9 @@ import numpy as np
 from scipy.sparse.linalg import expm_multiply
 
 import quantumdyn as qd
+from quantumdyn.performance.timer import stopwatch
 
-from .measure import in_new_process, timed, verdict
+from .measure import in_new_process, verdict
 from .workloads.closed import Chain, Packet, henon_heiles, ising
 
 TOL = 1e-10
@@ -38,7 +39,7 @@ def _packet():
 
 def _in_precision(name, run):
     with qd.precision(name):
-        return timed(run)
+        return stopwatch(run)
 
 
 def _compare(problem):

@@ -12,13 +12,14 @@ import numpy as np
 import quantumdyn as qd
 from quantumdyn.methods.series import Expansion, new_history, sum_series
 from quantumdyn.operators.kernel import with_lane
+from quantumdyn.performance.timer import stopwatch
 
-from .measure import in_new_process, median_seconds, timed
+from .measure import in_new_process, median_seconds
 
 
 def _rate(f, *args, operations):
     run = partial(jax.jit(f), *args)
-    timed(run)
+    stopwatch(run)
     return operations / median_seconds(run) / 1e9
 
 

@@ -5,8 +5,9 @@ from functools import partial
 import jax
 
 import quantumdyn as qd
+from quantumdyn.performance.timer import stopwatch
 
-from .measure import in_new_process, median_seconds, peak_megabytes, timed
+from .measure import in_new_process, median_seconds, peak_megabytes
 from .workloads.gradient import our_loss, random_pulse
 from .workloads.sweeps import Ladder, Qubit
 
@@ -18,7 +19,7 @@ def _sweep(side):
     def run():
         return qd.sweep(point, workload.axes, progress=False).check().values
 
-    first, _ = timed(run)
+    first, _ = stopwatch(run)
     seconds = median_seconds(run)
     return {
         "points": side**2,

@@ -1,6 +1,6 @@
 """Differentiable quantum dynamics on JAX, with a known error."""
 
-from . import circuits, control, grid, methods, signals, verify
+from . import circuits, control, grid, methods, performance, signals, verify
 from ._precision import get_precision, precision, set_precision
 from ._version import __version__ as __version__
 from .errors import (
@@ -87,6 +87,7 @@ __all__ = [
     "methods",
     "momentum",
     "number",
+    "performance",
     "plus_hc",
     "position",
     "precision",

@@ -34,11 +34,9 @@ def _exit_code(summary: JobSummary) -> int:
 
 
 def run_file(options: argparse.Namespace) -> int:
-    if not options.file.is_file():
-        raise ValueError(f"there is no file {options.file}")
     set_precision(options.precision or "double")
     _keep_compiled_programs(options.cache)
-    if (job := _load(options.file)) is None:
+    if (job := load_job(options.file)) is None:
         return _REFUSED
     if options.precision not in (None, get_precision()):
         raise ValueError(f"{options.file} sets {get_precision()} precision, against --precision")
@@ -77,8 +75,10 @@ def _report(error: Exception, file: Path) -> int:
     return _REFUSED
 
 
-def _load(file: Path) -> Job | None:
+def load_job(file: Path) -> Job | None:
     """The file's job, or None after showing what the file raised."""
+    if not file.is_file():
+        raise ValueError(f"there is no file {file}")
     sys.path.insert(0, str(file.resolve().parent))
     sys.argv = [str(file)]
     # Not by `runpy`, which unlists the module before the job's function has run.

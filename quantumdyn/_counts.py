@@ -14,7 +14,7 @@ from .circuits.qasm.reading import read_with_names
 _FORMAT_VERSION = 1
 
 
-def _inputs(assignments: list[str]) -> dict[str, float]:
+def named_inputs(assignments: list[str]) -> dict[str, float]:
     try:
         return {name: float(value) for name, _, value in (a.partition("=") for a in assignments)}
     except ValueError:
@@ -26,7 +26,7 @@ def print_counts(options: argparse.Namespace) -> int:
     devices = options.devices.split(",") if options.devices else None
     with precision(options.precision):
         key = jax.random.key(as_integer(seed, "--seed", below=2**31))
-        circuit, names = read_with_names(options.file, _inputs(options.input or []))
+        circuit, names = read_with_names(options.file, named_inputs(options.input or []))
         result = simulate(circuit, shots=options.shots, key=key, devices=devices)
         counts = result.counts()
     if not circuit._structure.measures:

@@ -9,6 +9,7 @@ from . import __version__
 from ._batch import inspect_store, run_file
 from ._counts import print_counts
 from ._demo import chevron
+from ._planning import print_plan, save_machine
 from .verify import device_check
 
 _PRECISIONS = ("single", "double")
@@ -80,12 +81,34 @@ def _add_circuit(commands: Any) -> None:
     circuit.set_defaults(act=print_counts)
 
 
+def _add_planning(commands: Any) -> None:
+    calibrate = commands.add_parser("calibrate", help="measure this machine, for `plan`")
+    calibrate.add_argument("--out", type=Path, default=Path("machine.json"))
+    calibrate.add_argument("--devices", help="such as gpu or cpu,gpu (default: all)")
+    calibrate.set_defaults(act=save_machine)
+
+    plan = commands.add_parser("plan", help="predict a run, and rank the ways to make it")
+    plan.add_argument("file", type=Path, nargs="?", help="OpenQASM, or Python with a `qd.Job`")
+    for name in ("qubits", "depth", "dimension", "steps"):
+        plan.add_argument(f"--{name}", type=int, help="in place of a file")
+    plan.add_argument("--machine", help="a JSON file, A100 or H100 (default: calibrate now)")
+    plan.add_argument("--gpus", type=int, help="on each host of an A100 or H100 (default: 8)")
+    plan.add_argument("--hosts", type=int, help="of those (default: 1)")
+    plan.add_argument("--input", action="append", metavar="NAME=VALUE", help="an `input`'s value")
+    plan.add_argument("--batch", type=int, default=1, help="runs made at once")
+    plan.add_argument("--tol", type=float, help="the error allowed in a circuit (default: 1e-8)")
+    plan.add_argument("--precision", choices=_PRECISIONS, help="default: any that meets the tol")
+    plan.add_argument("--up-to", type=int, default=512, help="GPUs in the curve (default: 512)")
+    plan.add_argument("--json", action="store_true", help="print the reports as JSON")
+    plan.set_defaults(act=print_plan)
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
     """0 if all went well, 1 if a check or a point failed, 2 for a refusal, 3 if points remain."""
     parser = argparse.ArgumentParser(prog="quantumdyn", description="Quantum dynamics on JAX.")
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", required=True)
-    for add in (_add_demo, _add_verify, _add_run, _add_inspect, _add_circuit):
+    for add in (_add_demo, _add_verify, _add_run, _add_inspect, _add_circuit, _add_planning):
         add(commands)
     options = parser.parse_args(arguments)
     try:

@@ -26,7 +26,7 @@ _BLOCKS_A_DEVICE = 16
 # Smaller blocks spend their time on being handed out, unless memory asks for them.
 _LEAST_BLOCK_QUBITS = 10
 # Its pieces, itself, the work space and the result.
-_BLOCKS_IN_USE = 5
+BLOCKS_IN_USE = 5
 _MOST_GLOBAL_QUBITS = 16
 
 
@@ -59,6 +59,23 @@ def _for_each(given: Any, name: str, devices: Devices) -> list[Any]:
     return list(given)
 
 
+def block_qubits(given: Any, qubits: int, allowed: range, devices: int, room: float) -> int:
+    """`room` is the bytes of the device that has least."""
+    least, most = max(allowed.start, qubits - _MOST_GLOBAL_QUBITS), allowed.stop - 1
+    if least > most:
+        raise ValueError(f"{qubits} qubits are too few to share among these processes")
+    fitting = math.log2(room / (BLOCKS_IN_USE * complex_dtype().itemsize))
+    if given is None:
+        spread = qubits - (_BLOCKS_A_DEVICE * devices - 1).bit_length()
+        given = max(least, int(min(max(spread, _LEAST_BLOCK_QUBITS), most, fitting)))
+    if as_integer(given, "block_qubits", least=least, below=most + 1) > fitting:
+        raise TooLargeError(
+            f"a device has {room:.3g} bytes of `memory`, and working on a block of {given} "
+            f"qubits takes {BLOCKS_IN_USE * complex_dtype().itemsize * 2**given:.3g}"
+        )
+    return int(given)
+
+
 class Team:
     """A `Hybrid` for a state of so many qubits. It lasts for one call of `simulate`."""
 
@@ -75,29 +92,18 @@ class Team:
             )
         self.hosts = Hosts(devices)
         self.room = {d: limit or _free(d) for d, limit in limits.items() if are_local((d,))}
-        self.local_qubits = self._block_qubits(hybrid.block_qubits, qubits, widest, len(devices))
+        self.local_qubits = block_qubits(
+            hybrid.block_qubits,
+            qubits,
+            range(widest, 1 + qubits - self.hosts.global_qubits),
+            len(devices),
+            self.hosts.gathered(min(self.room.values())).min(),
+        )
         self.blocks = 2 ** (qubits - self.local_qubits)
         self.held, self.most_held, self.done = (Counter[Any]() for _ in range(3))
         self.workers = {device: Worker(name_of(device), lambda _: None) for device in self.room}
         self.lock = threading.Lock()
         self.prepared: set[Any] = set()
-
-    def _block_qubits(self, given: Any, qubits: int, widest: int, devices: int) -> int:
-        least = max(widest, qubits - _MOST_GLOBAL_QUBITS)
-        most = qubits - self.hosts.global_qubits
-        if least > most:
-            raise ValueError(f"{qubits} qubits are too few to share among these processes")
-        smallest = self.hosts.gathered(min(self.room.values())).min()
-        fitting = math.log2(smallest / (_BLOCKS_IN_USE * complex_dtype().itemsize))
-        if given is None:
-            spread = qubits - (_BLOCKS_A_DEVICE * devices - 1).bit_length()
-            given = max(least, int(min(max(spread, _LEAST_BLOCK_QUBITS), most, fitting)))
-        if as_integer(given, "block_qubits", least=least, below=most + 1) > fitting:
-            raise TooLargeError(
-                f"a device has {smallest:.3g} bytes of `memory`, and working on a block of {given} "
-                f"qubits takes {_BLOCKS_IN_USE * complex_dtype().itemsize * 2**given:.3g}"
-            )
-        return int(given)
 
     def stats(self) -> dict[str, Any]:
         total = self.done.total()
@@ -110,7 +116,7 @@ class Team:
         """On the device while it has room, and otherwise in the host's memory."""
         size = sum(piece.nbytes for piece in pieces)
         with self.lock:
-            fits = self.held[device] + (1 + _BLOCKS_IN_USE) * size <= self.room[device]
+            fits = self.held[device] + (1 + BLOCKS_IN_USE) * size <= self.room[device]
             self.held[device] += fits * size
             self.most_held[device] = max(self.most_held[device], self.held[device])
         return pieces if fits else jax.device_get(pieces)

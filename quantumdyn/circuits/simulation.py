@@ -14,7 +14,8 @@ from jax.sharding import Mesh
 from .._arrays import Numbers, as_integer, is_traced
 from .._precision import complex_dtype, get_precision
 from ..devices.meshes import mesh_of, unfixed
-from ..devices.naming import as_devices
+from ..devices.naming import as_devices, default_device
+from ..devices.plans import as_configuration
 from ..devices.resources import require_memory
 from ..errors import Status, TooLargeError
 from ..linalg.shards import Sharding
@@ -39,7 +40,7 @@ from .values import bad_leaf, prepared
 _FUSION, _MOST_FUSION = 4, 10
 # Up to here a state is no larger than a fused gate's matrix, and takes the gates one by one.
 _UNFUSED_QUBITS = 8
-_MOST_QUBITS = {"single": 30, "double": 60}
+MOST_QUBITS = {"single": 30, "double": 60}
 
 
 class _Evolution(eqx.Module):
@@ -65,6 +66,7 @@ def simulate(
     devices: Any = None,
     fusion: int | None = None,
     tol: Any = None,
+    plan: Any = None,
 ) -> Simulation:
     """Run a circuit on the ket `psi0`, by default with every qubit in 0.
 
@@ -78,23 +80,48 @@ def simulate(
         devices: Devices to split the state over, or a `Hybrid`.
         fusion: The qubits in a fused gate, by default 4.
         tol: The `error` above which the result is not `ok`. It does not change the work.
+        plan: From `qd.performance.plan`, in place of `devices`, `fusion` and the precision.
 
     >>> g = qd.circuits.gates
     >>> bell = qd.circuits.Circuit(2, [g.h(0), g.cx(0, 1)])
     >>> round(float(qd.circuits.simulate(bell, observables={"xx": "XX"}).expect["xx"]), 5)
     1.0
     """
+    if plan is None:
+        return _simulated(circuit, psi0, observables, marginals, shots, key, devices, fusion, tol)
+    chosen = as_configuration(plan, devices=devices, fusion=fusion)
+    devices = chosen._found()
+    if chosen.hybrid:
+        devices = Hybrid(devices, shares=chosen.shares and chosen.shares * chosen.hosts)
+    elif devices == (default_device(),):
+        devices = None
+    with chosen._scope():
+        read = observables, marginals, shots, key
+        return _simulated(circuit, psi0, *read, devices, chosen.fusion, tol)
+
+
+def _simulated(
+    circuit: Circuit,
+    psi0: Any,
+    observables: Any,
+    marginals: Any,
+    shots: Any,
+    key: Any,
+    devices: Any,
+    fusion: Any,
+    tol: Any,
+) -> Simulation:
     circuit, tol = as_circuit(circuit), as_tol(tol)
-    qubits, widest = circuit.qubits, max((m.shape[-1] for m in circuit.matrices), default=2)
-    _require_countable(qubits)
-    mesh, team = _placement(devices, qubits, min(qubits, max(2, widest.bit_length() - 1)))
+    qubits = circuit.qubits
+    require_countable(qubits)
+    mesh, team = _placement(devices, qubits, least_local(circuit))
     local = team.local_qubits if team else qubits - (mesh.size.bit_length() - 1 if mesh else 0)
     _require_room(qubits, 2, mesh, team)
     psi0, readout = _as_ket(psi0, qubits), as_readout(observables, marginals, qubits)
-    width, swaps = _as_width(fusion, local), MOST_SWAPS if team else 1
+    width, swaps = as_width(fusion, local), MOST_SWAPS if team else 1
     plan = planned(circuit._structure, psi0 is None, width, qubits - local, swaps)
     shooting = _as_shots(shots, key, circuit, plan, bool(observables or marginals))
-    _require_room(qubits, _states_needed(plan, shooting) + (psi0 is not None), mesh, team)
+    _require_room(qubits, states_needed(plan, shooting) + (psi0 is not None), mesh, team)
     values, estimate, fit = prepared(circuit, plan)
     reading = _Reading(readout, shooting, team.hosts.mesh if team else mesh)
     task = _Evolution(plan.program, values, mesh), reading
@@ -124,8 +151,14 @@ def simulate(
     return run_compiled(outcome)
 
 
-def _require_countable(qubits: int) -> None:
-    if qubits > _MOST_QUBITS["double"]:
+def least_local(circuit: Circuit) -> int:
+    """The qubits that a device or a block must hold, for the targets of any one gate."""
+    widest = max((stack.shape[-1] for stack in circuit.matrices), default=2)
+    return min(circuit.qubits, max(2, widest.bit_length() - 1))
+
+
+def require_countable(qubits: int) -> None:
+    if qubits > MOST_QUBITS["double"]:
         raise TooLargeError(
             f"a state of {qubits} qubits has 2^{qubits} amplitudes: no memory holds it"
         )
@@ -143,14 +176,14 @@ def _require_room(qubits: int, states: float, mesh: Mesh | None, team: Team | No
     purpose = f"{states:g} states of {qubits} qubits"
     cure = "" if team else ". More `devices`, or a `qd.circuits.Hybrid`, may hold them"
     require_memory({purpose + cure: int(states * 2 ** (qubits + 1)) // parts}, device)
-    if qubits > _MOST_QUBITS[get_precision()]:
+    if qubits > MOST_QUBITS[get_precision()]:
         raise ValueError(
             f"in single precision JAX counts in 32 bits, too few for {qubits} qubits. Use "
             "`qd.set_precision('double')`"
         )
 
 
-def _states_needed(plan: Plan, shots: Shots | None) -> int:
+def states_needed(plan: Plan, shots: Shots | None) -> int:
     kinds = {kind.name for steps in plan.program.segments for kind in steps.kinds}
     keeps_the_first = shots is not None and shots.records > 0 and shots.count > 1
     return 2 + bool(kinds & {"controlled", "wide"}) + keeps_the_first
@@ -173,7 +206,7 @@ def _placement(devices: Any, qubits: int, widest: int) -> tuple[Mesh | None, Tea
     return None, Team(devices, qubits, widest)
 
 
-def _as_width(fusion: Any, local: int) -> int:
+def as_width(fusion: Any, local: int) -> int:
     if fusion is None:
         return local if local <= _UNFUSED_QUBITS else _FUSION
     return min(local, as_integer(fusion, "fusion", least=2, below=_MOST_FUSION + 1))

@@ -17,7 +17,7 @@ from .series import Expansion, pull_series
 from .taylor import LARGEST_SQUARED, LEAST_SQUARED_SIZE, Plan, Taylor
 
 
-def _squaring_threshold(generator: Generator) -> float:
+def squaring_threshold(generator: Generator) -> float:
     """The ‖h H‖ above which squaring the matrix is cheaper than acting on the columns."""
     if not _can_square(generator.shape):
         return np.inf
@@ -66,7 +66,7 @@ class Exponential(Taylor):
     def _longest_step(self, generator: Generator, t: Array, left: Array, goal: Goal) -> Array:
         if generator.is_qubit:
             return jnp.full_like(t, np.inf)
-        leap = generator.steady_rate(t) * left > _squaring_threshold(generator)
+        leap = generator.steady_rate(t) * left > squaring_threshold(generator)
         return jnp.where(leap, np.inf, super()._longest_step(generator, t, left, goal))
 
     def _tail(self, generator: Generator, length: Array, goal: Goal) -> Array:

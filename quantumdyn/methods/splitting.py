@@ -73,7 +73,7 @@ def _weighted(level: Array, values: Split) -> Split:
     return values.map(lambda part: (level if level.ndim == 2 else level[None]) * part)
 
 
-def _phases(energies: Split, h: Array) -> Array:
+def phase_factors(energies: Split, h: Array) -> Array:
     """exp(-ih energies), as `(lanes, 1, n)`."""
     angles = energies.map(lambda part: (h[None] * part).T[:, None])
     cosine, sine = cos_and_sin(jnp.zeros(angles.shape, h.dtype) if angles.re is None else angles.re)
@@ -82,7 +82,7 @@ def _phases(energies: Split, h: Array) -> Array:
     return lax.complex(computed_once(size * cosine), computed_once(-size * sine))
 
 
-def _turned(phases: Array, rows: Array) -> Array:
+def turned(phases: Array, rows: Array) -> Array:
     """Their product. XLA shares out a plain one, and the next transform then misses the cache."""
     half = rows.shape[-1] // 2
 
@@ -137,11 +137,11 @@ class _Motion:
         bands = self.potential(dt)
         if self.coupled:
             return functools.partial(_coupled_kick, Banded.of(bands), h)
-        return functools.partial(_turned, _phases(bands[0], h))
+        return functools.partial(turned, phase_factors(bands[0], h))
 
     def drift(self, h: Array) -> Callable[[Array], Array]:
-        phases, transform = _phases(self.kinetic, h), self.layout.transform
-        return lambda rows: transform(_turned(phases, transform(rows)), inverse=True)
+        phases, transform = phase_factors(self.kinetic, h), self.layout.transform
+        return lambda rows: transform(turned(phases, transform(rows)), inverse=True)
 
 
 def _coupled_kick(potential: Banded, h: Array, rows: Array) -> Array:

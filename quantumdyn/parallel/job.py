@@ -23,7 +23,7 @@ from ..devices.resources import even_chunk
 from ..solvers.result import Result
 from .axes import Axes
 from .datasets import Dataset, named_nodes
-from .local import CPU_CHUNK_BYTES, plan, run_locally
+from .local import CPU_CHUNK_BYTES, run_locally, shares_of
 from .program import Program, swept_program
 from .progress import progress_bar
 from .remote import as_executor, run_remotely
@@ -53,7 +53,7 @@ class Job:
         *,
         block_size: int | None = None,
     ) -> None:
-        self._fn, self._grid = fn, Axes(axes)
+        self._fn, self._axes, self._grid = fn, axes, Axes(axes)
         self._block_size = None
         if block_size is not None:
             self._block_size = as_integer(block_size, "block_size", least=1)
@@ -118,7 +118,7 @@ def _started(
     if executor is not None:
         size = even_chunk(longest, max(CPU_CHUNK_BYTES // program.bytes_per_point, 1), 1)
         return run_remotely(program, grid, blocks, size, executor, stop)
-    shares = plan(program, grid.size, devices, None)
+    shares = shares_of(program, grid.size, devices, None)
     shares = [s._replace(chunk_size=even_chunk(longest, s.chunk_size, 1)) for s in shares]
     return run_locally(program, grid, blocks, shares, stop)
 

@@ -34,17 +34,26 @@ class Share(NamedTuple):
     chunk_size: int
 
 
-def plan(program: Program, points: int, devices: Devices, chunk_size: int | None) -> list[Share]:
+def shares_of(
+    program: Program, points: int, devices: Devices, chunk_size: int | None
+) -> list[Share]:
     """How each device works on up to this many points, within its memory."""
-    cpus, needed = sum(d.platform == "cpu" for d in devices), program.bytes_per_point
-    limits = []
-    for device in devices:
-        memory, threads = int(_SHARE_OF_FREE_MEMORY * free_bytes(device)), 1
+    # Programs that span devices would wait for each other's exchanges.
+    cores = 1 if program.places_itself else usable_cores()
+    free = [(device, free_bytes(device)) for device in devices]
+    return sized_shares(program.bytes_per_point, points, free, cores, chunk_size)
+
+
+def sized_shares(
+    needed: int, points: int, free: list[tuple[Any, Any]], cores: int, chunk_size: int | None
+) -> list[Share]:
+    """`shares_of`, for points of `needed` bytes, and anything with a `platform` as a device."""
+    cpus, limits = sum(device.platform == "cpu" for device, _ in free), []
+    for device, room in free:
+        memory, threads = int(_SHARE_OF_FREE_MEMORY * room), 1
         if device.platform == "cpu":
             memory //= cpus
-            # Programs that span devices would wait for each other's exchanges.
-            cores = 1 if program.places_itself else usable_cores() // cpus
-            threads = max(1, min(cores, memory // needed))
+            threads = max(1, min(cores // cpus, memory // needed))
             memory = min(memory // threads, CPU_CHUNK_BYTES)
         limits.append(Share(device, threads, memory // needed))
     if chunk_size is not None:

@@ -106,7 +106,7 @@ def swept_program(fn: Callable[..., Any], grid: Axes) -> Program:
     if not callable(fn):
         raise ValueError(f"`fn` must be a function, got {type(fn).__name__}")
     with lending(None):
-        program = Program(fn, {name: _one_of(column) for name, column in grid.coords.items()})
+        program = Program(fn, one_point_of(grid))
     if program.hides_a_solve and not returns_a_result(program.output_types):
         warn_inaccurate(
             "the accuracy of a solve went unchecked, because it is inside a loop, a branch or a "
@@ -115,9 +115,12 @@ def swept_program(fn: Callable[..., Any], grid: Axes) -> Program:
     return program
 
 
-def _one_of(column: Any) -> jax.ShapeDtypeStruct:
-    dtype = jax.dtypes.canonicalize_dtype(column.dtype, allow_extended_dtype=True)
-    return jax.ShapeDtypeStruct(column.shape[1:], dtype)
+def one_point_of(grid: Axes) -> dict[str, jax.ShapeDtypeStruct]:
+    def one_of(column: Any) -> jax.ShapeDtypeStruct:
+        dtype = jax.dtypes.canonicalize_dtype(column.dtype, allow_extended_dtype=True)
+        return jax.ShapeDtypeStruct(column.shape[1:], dtype)
+
+    return {name: one_of(column) for name, column in grid.coords.items()}
 
 
 class Computation:

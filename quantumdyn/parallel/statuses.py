@@ -5,7 +5,7 @@ replayed and each solve's status is taken from there.
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -49,11 +49,16 @@ def _reports(jaxpr: core.Jaxpr) -> bool:
 
 
 def replay(
-    jaxpr: core.Jaxpr, constants: Sequence[Any], inputs: Sequence[Any], tighter: Array | None = None
+    jaxpr: core.Jaxpr,
+    constants: Sequence[Any],
+    inputs: Sequence[Any],
+    tighter: Array | None = None,
+    instead: Callable[[core.JaxprEqn, list[Any]], list[Any]] | None = None,
 ) -> tuple[list[Any], Array]:
     """The outputs of `jaxpr`, and the worst status of the solves in it.
 
-    With `tighter`, each solve's error is made that many times smaller.
+    With `tighter`, each solve's error is made that many times smaller. With `instead`, that gives
+    the outputs of a solve from its equation and its operands.
     """
     known = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *inputs], strict=True))
     worst = jnp.int32(0)
@@ -66,7 +71,9 @@ def replay(
         status: Array | None
         if eqn.primitive.name == "jit" and _solves(eqn):
             inner = eqn.params["jaxpr"]
-            outputs, status = replay(inner.jaxpr, inner.consts, operands, tighter)
+            outputs, status = replay(inner.jaxpr, inner.consts, operands, tighter, instead)
+        elif instead is not None and eqn.primitive is solve_p:
+            outputs, status = instead(eqn, operands), None
         elif _is_shared_out(eqn) and _solves(eqn):
             outputs, status = _replay_on_devices(eqn, operands, tighter)
         else:

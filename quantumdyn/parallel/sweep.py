@@ -14,9 +14,10 @@ from jax import lax
 from .._arrays import as_integer, is_traced
 from ..devices.meshes import map_over, traced_devices
 from ..devices.naming import Devices, are_local, as_devices, default_device
+from ..devices.plans import as_configuration
 from . import hosts
 from .axes import Axes
-from .local import CPU_CHUNK_BYTES, blocks_of, plan, run_locally
+from .local import CPU_CHUNK_BYTES, blocks_of, run_locally, shares_of
 from .program import Program, swept_program
 from .progress import progress_bar
 from .remote import as_executor, run_remotely
@@ -34,6 +35,7 @@ def sweep(
     progress: bool | None = None,
     devices: Any = None,
     executor: Any = None,
+    plan: Any = None,
 ) -> Swept:
     """Evaluate `fn` at every point of a grid, compiled once and batched.
 
@@ -48,6 +50,7 @@ def sweep(
         devices: Those that share the points: devices, names like `"gpu"` or `"gpu:1"`, or `"all"`
             for every host's. The default is all of this host's, or under `jit` and `grad` one.
         executor: A `concurrent.futures` executor or a Dask client, whose workers do the points.
+        plan: From `qd.performance.plan`, in place of `devices`, `chunk_size` and the precision.
 
     Example:
         >>> def flip(detuning, amplitude):
@@ -56,6 +59,11 @@ def sweep(
         >>> qd.sweep(flip, {"detuning": [-1.0, 0.0, 1.0], "amplitude": [1.0, 2.0]})
         Swept(detuning: 3, amplitude: 2; 6 OK)
     """
+    if plan is not None:
+        chosen = as_configuration(plan, chunk_size=chunk_size, devices=devices, executor=executor)
+        with chosen._scope():
+            size, devices = chosen.chunk_size, chosen._found()
+            return sweep(fn, axes, chunk_size=size, progress=progress, devices=devices)
     grid = Axes(axes)
     chunk_size = None if chunk_size is None else as_integer(chunk_size, "chunk_size", least=1)
     program, shares = swept_program(fn, grid), collections.Counter[str]()
@@ -64,8 +72,8 @@ def sweep(
             raise ValueError("`executor` needs a plain call. Under `jit` or `grad`, use `devices`")
         values, status = _traced(program, grid, chunk_size, traced_devices(devices))
     else:
-        chosen = workplace(program, devices, executor)
-        leaves = _plain(program, grid, chunk_size, chosen, executor, progress, shares)
+        places = workplace(program, devices, executor)
+        leaves = _plain(program, grid, chunk_size, places, executor, progress, shares)
         values, status = program.unflattened([x.reshape(grid.shape + x.shape[1:]) for x in leaves])
     values = eqx.combine(values, program.labels)
     swept = Swept(values, tuple(grid.coords.values()), status, tuple(grid.groups))
@@ -86,7 +94,7 @@ def workplace(program: Program, devices: Any, executor: Any) -> Devices:
 def _traced(program: Program, grid: Axes, chunk_size: int | None, devices: Devices | None) -> Any:
     count = len(devices or (None,))
     own = next((d for d in devices or () if are_local((d,))), default_device())
-    size = chunk_size or plan(program, -(-grid.size // count), (own,), None)[0].chunk_size
+    size = chunk_size or shares_of(program, -(-grid.size // count), (own,), None)[0].chunk_size
 
     def run(numbers: jax.Array) -> Any:
         return lax.map(program.traced, grid.points(numbers), batch_size=min(size, len(numbers)))
@@ -120,7 +128,7 @@ def _plain(
         )
 
     if executor is None:
-        planned = plan(program, grid.size, devices, chunk_size)
+        planned = shares_of(program, grid.size, devices, chunk_size)
         blocks = blocks_of(grid.size, min(share.chunk_size for share in planned))
         finished = run_locally(program, grid, blocks, planned)
     else:

@@ -17,7 +17,7 @@ from . import gain
 from .problem import Problem, Report, Segment, Values, replace
 from .stepping import Cursor, Mode, enter, new_cursor, plan_step
 
-_FEWEST_SAVES_PASSED = 6
+FEWEST_SAVES_PASSED = 6
 _HOPE = 1.03
 
 
@@ -155,7 +155,7 @@ def evolve(problem: Problem, lanes: int, mode: Mode) -> tuple[Values, Report]:
         return index + count, progress._replace(passing=None), saved
 
     width = min(method._saves_in_a_step(generator), problem.time_count)
-    passes = width >= _FEWEST_SAVES_PASSED and not mode.derivatives
+    passes = width >= FEWEST_SAVES_PASSED and not mode.derivatives
     state, watch = method._start(generator, start), None if mode.derivatives else problem.watch
     scratch = method._scratch(generator, state, taped=passes)
     edges = watch.probabilities(initial, initial) if watch else None

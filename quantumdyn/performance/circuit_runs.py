@@ -1,0 +1,225 @@
+"""A circuit's time and memory: on one device or a mesh, or in blocks on a hybrid team."""
+
+import dataclasses
+import math
+from collections import Counter
+from collections.abc import Iterator
+
+import numpy as np
+
+from .._precision import Precision, default_tol, precision, roundoff
+from ..circuits.circuit import Circuit, Structure
+from ..circuits.hybrid import BLOCKS_IN_USE, MOST_SWAPS, block_qubits
+from ..circuits.planning import Plan, Steps, planned
+from ..circuits.simulation import MOST_QUBITS, as_width, least_local, states_needed
+from ..circuits.values import defects, prepared
+from ..devices.plans import Configuration
+from . import passes
+from .estimates import Estimate, Part, Seat, parts_of, seats_of, side_by_side, slowdown, total
+from .machine import Link, Machine
+from .roofline import Work, real_bytes
+
+_WIDTHS = (3, 4, 5)
+# To rank configurations, a deeper circuit is planned only this far, and the rest taken as alike.
+_SAMPLED_OPERATIONS = 400
+_DISPATCHES_A_BLOCK, _BEYOND_CACHES = 5, 1e12
+# In a host's memory: the result, and the pieces with the gaps that the allocator leaves.
+_STATES_OF_A_HYBRID = 2.6
+
+
+class CircuitRuns:
+    """`batch` runs of a circuit at once, from zero or from a given state."""
+
+    def __init__(self, circuit: Circuit, batch: int, given_state: bool, tol: float | None) -> None:
+        self.circuit, self.batch, self.given_state, self.tol = circuit, batch, given_state, tol
+        self.structure, self.repeats = circuit._structure, 1.0
+
+    def sampled(self) -> "CircuitRuns":
+        whole, sample = self.structure, CircuitRuns(self.circuit, self.batch, True, self.tol)
+        gates = [operation for operation in whole.operations if operation.is_gate]
+        if len(gates) <= 2 * _SAMPLED_OPERATIONS:
+            return self
+        first = (len(gates) - _SAMPLED_OPERATIONS) // 2
+        sample.structure = Structure(whole.qubits, 0, gates[first : first + _SAMPLED_OPERATIONS])
+        sample.repeats, sample.given_state = len(gates) / _SAMPLED_OPERATIONS, self.given_state
+        return sample
+
+    def _planned(self, fusion: int | None, local: int, swaps: int) -> Plan:
+        from_zero, split = not self.given_state and self.repeats == 1, self.circuit.qubits - local
+        return planned(self.structure, from_zero, as_width(fusion, local), split, swaps)
+
+    def single_error(self) -> float:
+        plan = self._planned(None, self.circuit.qubits, 1)
+        with precision("single"):
+            if self.repeats == 1:
+                error = prepared(self.circuit, plan)[1]
+            else:
+                # The angles of the sample are not known, so each is taken to round its worst.
+                error = (1 + np.pi) * roundoff() * plan.roundings * self.repeats
+                error += sum(defects(np.asarray(m, complex)).sum() for m in self.circuit.matrices)
+        return float(error) / (self.tol or default_tol())
+
+    def splits_evenly(self, machine: Machine, placement: Configuration) -> bool:
+        kinds = {(seat.platform, seat.device.model) for seat in seats_of(machine, placement)}
+        return len(kinds) == 1 and (len(placement.devices) * placement.hosts).bit_count() == 1
+
+    def variants(self, machine: Machine, placement: Configuration) -> Iterator[Configuration]:
+        seats, ways = seats_of(machine, placement), [False] * self.splits_evenly(machine, placement)
+        # Blocks pay only if the devices differ, or if the host must hold the state.
+        is_uneven = len({(seat.device.bandwidth, seat.device.load) for seat in seats}) > 1
+        room = sum(seat.copies * seat.device.memory for seat in seats)
+        spills = real_bytes(placement.precision) * 2.0 ** (self.circuit.qubits + 2) > room
+        ways += [True] * (not ways or is_uneven or (spills and seats[0].platform == "gpu"))
+        for hybrid in ways:
+            for fusion in (None,) if self.circuit.qubits <= 8 else _WIDTHS:
+                yield dataclasses.replace(placement, hybrid=hybrid, fusion=fusion)
+
+    def estimate(self, machine: Machine, configuration: Configuration) -> Estimate:
+        if self.circuit.qubits > (most := MOST_QUBITS[configuration.precision]):
+            raise ValueError(f"{configuration.precision} precision takes at most {most} qubits")
+        if configuration.chunk_size is not None:
+            raise ValueError("`chunk_size` is for sweeps, not for circuits")
+        seats = seats_of(machine, configuration)
+        run = self._in_blocks if configuration.hybrid else self._in_equal_parts
+        plan, found = run(machine, configuration, seats)
+        call = Part("host", "call", seats[0].host.overheads.call, "overhead")
+        remarks = ("It measures on the way, so this is one shot.",) * (plan.program.records > 0)
+        return found._replace(
+            seconds=found.seconds + call.seconds, parts=[*found.parts, call], remarks=remarks
+        )
+
+    def _compiling(self, plan: Plan, seat: Seat) -> float:
+        loops = sum(len(steps.kinds) for steps in plan.program.segments)
+        return seat.host.overheads.compile_circuit * (1 + loops) / 2
+
+    def _in_equal_parts(
+        self, machine: Machine, configuration: Configuration, seats: list[Seat]
+    ) -> tuple[Plan, Estimate]:
+        count, real = sum(seat.copies for seat in seats), real_bytes(configuration.precision)
+        local = self.circuit.qubits - (count.bit_length() - 1)
+        if local < least_local(self.circuit):
+            raise ValueError(f"{self.circuit.qubits} qubits are too few for {count} devices")
+        plan = self._planned(configuration.fusion, local, 1)
+        size, states = self.batch * real * 2.0 ** (local + 1), states_needed(plan, None)
+        works = [passes.allocation(size).times(states), passes.gather(size)]
+        works.append(passes.copy(size).times(2 + self.given_state))
+        swaps = Counter[bool]()
+        for steps in plan.program.segments:
+            own = passes.of_steps(steps, slice(steps.count), plan.program.width, real, self.batch)
+            works += [work.times(self.repeats) for work in own]
+            for kind in (steps.kinds[code] for code in steps.kind[: steps.count]):
+                if kind.name == "exchange":
+                    swaps[2 ** kind.sizes[0] >= len(configuration.devices)] += 1
+
+        def on(seat: Seat) -> list[Part]:
+            parts = parts_of(works, seat, configuration.precision, slowdown(seat, seats))
+            for between_hosts, times in swaps.items():
+                link, calls = (
+                    machine.network if between_hosts else seat.host.link,
+                    times * self.repeats,
+                )
+                assert link is not None
+                name = "network" if between_hosts else "exchange"
+                parts.append(_sent(seat, name, link, size / 2, calls))
+            return parts
+
+        seconds, parts = side_by_side(list(map(on, seats)))
+        memory = Counter[str]()
+        for seat in seats:
+            memory[seat.memory] += int((states + self.given_state + bool(swaps) / 2) * size)
+        shares = {seat.name: 1 / count for seat in seats}
+        return plan, Estimate(seconds, self._compiling(plan, seats[0]), parts, dict(memory), shares)
+
+    def _in_blocks(
+        self, machine: Machine, configuration: Configuration, seats: list[Seat]
+    ) -> tuple[Plan, Estimate]:
+        qubits, hosts, name = self.circuit.qubits, configuration.hosts, configuration.precision
+        if self.batch > 1 or hosts.bit_count() > 1:
+            raise ValueError("a hybrid run takes no batch, and a power of two of hosts")
+        if not all("cpu:0" in seat.host.named() for seat in seats):
+            raise ValueError("the machine lists no CPU, whose memory a hybrid run needs")
+        rooms = [math.inf if s.platform == "cpu" else 0.9 * s.device.memory for s in seats]
+        allowed = range(least_local(self.circuit), 2 + qubits - hosts.bit_length())
+        with precision(name):
+            local = block_qubits(None, qubits, allowed, hosts * len(seats), min(rooms))
+        plan, real = self._planned(configuration.fusion, local, MOST_SWAPS), real_bytes(name)
+        size, blocks = real * 2.0 ** (local + 1), 2 ** (qubits - local)
+        fixed = np.resize(configuration.shares, len(seats)) if configuration.shares else None
+        seconds, parts, done = 0.0, list[Part](), np.zeros(len(seats))
+        stages = list(_stages(plan.program.segments[0], plan.program.width, real, size))
+        for number, (works, cuts) in enumerate(stages):
+            each = [
+                _on_a_block(works, cuts, size, seat, seats, name, number == len(stages) - 1)
+                for seat in seats
+            ]
+            taken = _dealt(np.array(list(map(total, each))), seats, blocks, fixed)
+            by_seat = [[p.times(n) for p in own] for own, n in zip(each, taken, strict=True)]
+            if machine.network and hosts > 1:
+                leaving = size * (1 - 1 / min(hosts, cuts)) if cuts > 1 else size / 2
+                for own, seat, n in zip(by_seat, seats, taken, strict=True):
+                    own.append(_sent(seat, "network", machine.network, leaving, n))
+            longest, own = side_by_side(by_seat)
+            seconds += longest * self.repeats
+            parts, done = parts + [p.times(self.repeats) for p in own], done + taken
+        state = blocks * size / hosts
+        cpu = seats[0]._replace(name="cpu:0", device=seats[0].host.named()["cpu:0"])
+        fresh = passes.allocation(state)._replace(footprint=_BEYOND_CACHES)
+        last = parts_of([fresh.times(_STATES_OF_A_HYBRID), passes.copy(state)], cpu, name, 1)
+        seconds, parts = seconds + total(last), parts + last
+        done /= done @ [seat.copies for seat in seats]
+        memory = {seat.host_memory: _STATES_OF_A_HYBRID * state for seat in seats}
+        for seat, share, room in zip(seats, done, rooms, strict=True):
+            if seat.platform == "gpu":
+                memory[seat.name] = min(room, (BLOCKS_IN_USE + 2 * share * blocks) * size)
+        shares = {seat.name: float(share) for seat, share in zip(seats, done, strict=True)}
+        compiling = len(configuration.devices) * self._compiling(plan, seats[0])
+        return plan, Estimate(seconds, compiling, parts, memory, shares)
+
+
+def _sent(seat: Seat, kernel: str, link: Link, size: float, calls: float) -> Part:
+    limit = "latency" if link.latency * link.bandwidth > size else "link"
+    return Part(seat.name, kernel, calls * link.seconds(size), limit, calls, bytes=calls * size)
+
+
+def _stages(steps: Steps, width: int, real: int, size: float) -> Iterator[tuple[list[Work], int]]:
+    """A block's work in each stage, and the pieces into which it is then cut."""
+    first = 0
+    for end, code in enumerate(steps.kind[: steps.count + 1]):
+        if code < 0 or steps.kinds[code].name in ("exchange", "weigh"):
+            works = passes.of_steps(steps, slice(first, end), width, real)
+            # It is joined, worked on and cut, each time into a new buffer.
+            cold = passes.copy(size)._replace(footprint=_BEYOND_CACHES)
+            works += [cold.times(2), passes.allocation(size).times(3)]
+            yield works, 1 if code < 0 else 2 ** len(steps.kinds[code].sizes)
+            first = end + 1
+
+
+def _on_a_block(
+    works: list[Work],
+    cuts: int,
+    size: float,
+    seat: Seat,
+    seats: list[Seat],
+    name: Precision,
+    is_last: bool,
+) -> list[Part]:
+    slowed = slowdown(seat, seats)
+    parts = parts_of([*works, passes.gather(size).times(is_last)], seat, name, slowed)
+    dispatches = _DISPATCHES_A_BLOCK + cuts / 2
+    seconds = slowed * dispatches * seat.host.overheads.dispatch
+    parts.append(Part(seat.name, "dispatch", seconds, "overhead", dispatches))
+    if seat.platform == "gpu" and seat.device.transfer:
+        # Pieces may come from anywhere, and go back to the host if they cannot stay.
+        parts.append(_sent(seat, "transfer", seat.device.transfer, size / cuts, 2 * cuts))
+    return parts
+
+
+def _dealt(
+    seconds: np.ndarray, seats: list[Seat], blocks: int, shares: np.ndarray | None
+) -> np.ndarray:
+    """The most blocks that a device of each seat takes, if each goes to who ends it soonest."""
+    counts, each = np.array([s.copies for s in seats]), seconds if shares is None else 1 / shares
+    taken = np.floor(blocks / (counts / each).sum() / each)
+    while taken @ counts < blocks:
+        taken[np.argmin((taken + 1) * each)] += 1
+    return taken

@@ -1,0 +1,55 @@
+"""A workload known only by its sizes."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+
+from .._arrays import as_integer
+from ..circuits import Circuit, gates
+from ..circuits.simulation import require_countable
+from ..operators.library import destroy, number
+from ..signals import Cosine
+from ..solvers.lindblad import mesolve
+from ..solvers.schrodinger import sesolve
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Sizes:
+    """`qubits` and `depth` for a circuit, or `dimension` and `steps` for a solve.
+
+    The circuit has `depth` layers of two rotations on each qubit and a row of `cz` on neighbours.
+    The solve is that of a driven oscillator, as a ket, or if `open` as a density matrix with decay.
+    """
+
+    qubits: int | None = None
+    depth: int | None = None
+    dimension: int | None = None
+    steps: int | None = None
+    open: bool = False
+
+    def __post_init__(self) -> None:
+        given = [name for name, x in dataclasses.asdict(self).items() if x is not None]
+        if given[:-1] not in (["qubits", "depth"], ["dimension", "steps"]) or (
+            self.open and self.qubits is not None
+        ):
+            raise ValueError("give `qubits` and `depth`, or `dimension`, `steps` and maybe `open`")
+        for name in given[:-1]:
+            as_integer(getattr(self, name), name, least=2 if name == "dimension" else 1)
+
+    def _example(self) -> Any:
+        if self.qubits is None or self.depth is None:
+            return self._solve
+        require_countable(self.qubits)
+        every = range(self.qubits)
+        turns = [gates.rx(1.0, every), gates.rz(1.0, every)]
+        rows = [[gates.cz(q, q + 1) for q in every[first:-1:2]] for first in range(2)]
+        return Circuit(self.qubits, [[turns, rows[layer % 2]] for layer in range(self.depth)])
+
+    def _solve(self, detuning: Any) -> Any:
+        n = self.dimension or 0
+        a, start = destroy(n), np.eye(1, n)[0]
+        H = (1 + detuning) * number(n) / n + Cosine(n**-0.5, 1.0) * (a + a.dag())
+        if self.open:
+            return mesolve(H, start, [0, 100], [a], rates=[0.1 / n], save_states=False).final
+        return sesolve(H, start, [0, 100], save_states=False).final

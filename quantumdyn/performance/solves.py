@@ -1,0 +1,131 @@
+"""The work and the memory of one solve."""
+
+import math
+from typing import Any, NamedTuple
+
+import jax
+
+from ..methods import Chebyshev, Taylor
+from ..methods.magnus import Magnus
+from ..methods.splitting import Splitting
+from ..methods.taylor import fit_degree
+from ..operators.pointwise import layouts
+from ..solvers.loop import FEWEST_SAVES_PASSED
+from ..solvers.problem import Problem
+from ..solvers.stepping import Mode, new_cursor, plan_step
+from ..solvers.tiles import tile_width
+from . import passes
+from .actions import Action, split_work
+from .counting import counted
+from .effort import Effort
+from .roofline import Work
+
+_STEP_LAUNCHES = 200
+
+
+def problem_of(eqn: Any) -> Problem:
+    """That of a solve's equation, with shapes and types for leaves."""
+    types = [jax.ShapeDtypeStruct(v.aval.shape, v.aval.dtype) for v in eqn.invars]
+    return jax.tree.unflatten(eqn.params["structure"], types).problem
+
+
+def with_lanes(tree: Any, lanes: int) -> Any:
+    def resized(x: Any) -> Any:
+        return x if x.shape[-1] == 1 else jax.ShapeDtypeStruct((*x.shape[:-1], lanes), x.dtype)
+
+    return jax.tree.map(resized, tree)
+
+
+def step_work(problem: Problem, lanes: int) -> Work:
+    """Of choosing and judging a step in a tile of lanes. On a qubit that is all of the step."""
+    footprint = 64 * lanes * problem.initial.dtype.itemsize
+    if not isinstance(problem.method, Taylor | Magnus | Chebyshev):
+        return Work("step control", footprint, footprint, launches=_STEP_LAUNCHES)
+
+    def step(problem: Problem) -> Any:
+        return plan_step(problem.at(jax.numpy.int32(0)), new_cursor(problem, lanes), Mode())
+
+    count = counted(jax.make_jaxpr(step)(with_lanes(problem, lanes)).jaxpr)
+    return Work("step control", count.bytes, footprint, *count[:2], 1 + count.launches)
+
+
+def _widened(work: Work, factor: float) -> Work:
+    numbers = ("bytes", "footprint", "flops", "elementwise")
+    return work._replace(**{name: factor * getattr(work, name) for name in numbers})
+
+
+class Solve(NamedTuple):
+    """`works` are those of a tile of `width` lanes, and `lanes` belong to one point of a sweep."""
+
+    problem: Problem
+    lanes: int
+    width: int
+    works: list[Work]
+    states: float  # held by each lane of a tile
+
+    def for_a_chunk(self, points: int, *, tiled: bool) -> tuple[list[Work], float]:
+        """Its work, and the bytes that it holds apart from its outputs."""
+        lanes = points * self.lanes
+        width = tile_width(self.problem, lanes, True) if tiled else lanes
+        tiles, generator = math.ceil(lanes / width), self.problem.generator
+        held = self.states * width * generator.numbers * self.problem.initial.dtype.itemsize
+        return [_widened(work, width / self.width).times(tiles) for work in self.works], held
+
+
+def _terms(problem: Problem, y: Any, effort: Effort) -> list[Work]:
+    method, generator, width = (
+        problem.method,
+        with_lanes(problem.generator, y.shape[-1]),
+        y.shape[-1],
+    )
+    works, steady = [], [drive.kernel for drive in generator.steady]
+    if effort.polynomial_terms:
+        kernels = [drive.kernel for drive in generator.drives]
+        works.append(Action("polynomial").work(y, kernels, []).times(effort.polynomial_terms))
+    if effort.terms:
+        assert isinstance(method, Taylor)
+        degree = fit_degree(generator) if generator.varying else 0
+        varying = [
+            (
+                jax.ShapeDtypeStruct((degree + 1, *[generator.size] * d.is_field, width), y.dtype),
+                d.kernel,
+            )
+            for d in generator.varying
+        ]
+        form = "watched series" if method._watches_state(generator) else "series"
+        works.append(Action(form, degree, 48).work(y, steady, varying).times(effort.terms))
+    return works
+
+
+def described(problem: Problem, lanes: int, effort: Effort, points: int) -> Solve:
+    """`effort` is that of the usual lane, and `problem` shows which leaves the lanes share."""
+    method, generator, real = problem.method, problem.generator, problem.initial.dtype.itemsize
+    width = tile_width(problem, lanes * points, True)
+    y = jax.ShapeDtypeStruct((*generator.shape, width), problem.initial.dtype)
+    size = y.size * real
+    works = [step_work(problem, width).times(effort.steps), *_terms(problem, y, effort)]
+    if effort.stages:
+        shape = next(found for d in generator.drives for _, found in layouts(d.kernel)).shape
+        works.append(split_work(size, real, shape).times(effort.stages))
+    if effort.squarings:
+        matrix = generator.parts * generator.size**2 * width * real
+        flops = 2 * generator.parts**2 * generator.size**3 * width
+        works.append(Work("squaring", 6 * matrix, 3 * matrix, flops, 0, 4, effort.squarings))
+    shared = min(method._saves_in_a_step(generator), problem.time_count)
+    shared *= shared >= FEWEST_SAVES_PASSED
+    if shared:
+        mixing = Work("product 4", 4 * size, 2 * shared * size, 2 * shared * y.size)
+        works.append(mixing.times(effort.terms + effort.polynomial_terms))
+    saving = problem.time_count * (problem.save_states + 3 * len(problem.observables))
+    works.append(passes.copy(size).times(saving + 4 * effort.steps * (not generator.is_qubit)))
+    return Solve(problem, lanes, width, works, _states(problem, shared))
+
+
+def _states(problem: Problem, shared: int) -> float:
+    """As XLA lays them out. The methods' own figures are bounds, and so do for the rest."""
+    method, generator = problem.method, problem.generator
+    if isinstance(method, Chebyshev):
+        return 8.5 + 4.8 * shared
+    if isinstance(method, Splitting):
+        return 16.5
+    return method._working_numbers(generator) / generator.numbers
