@@ -3,6 +3,7 @@
 import argparse
 import json
 import sys
+from pathlib import Path
 from typing import Any
 
 from ._batch import load_job
@@ -31,6 +32,8 @@ def _machine(options: argparse.Namespace) -> Machine:
     if options.gpus or options.hosts:
         raise ValueError(f"--gpus and --hosts go with a --machine of {' or '.join(HOSTS)}")
     if options.machine is not None:
+        if not Path(options.machine).exists():
+            raise ValueError(f"--machine {options.machine} is no file, nor one of {list(HOSTS)}")
         return Machine.load(options.machine)
     print("Calibrating. `quantumdyn calibrate` saves that for --machine.", file=sys.stderr)
     return calibrate()

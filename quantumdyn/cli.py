@@ -1,6 +1,8 @@
 """The `quantumdyn` command."""
 
 import argparse
+import io
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -111,6 +113,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     for add in (_add_demo, _add_verify, _add_run, _add_inspect, _add_circuit, _add_planning):
         add(commands)
     options = parser.parse_args(arguments)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         return options.act(options)
     except (ImportError, OSError, ValueError) as error:

@@ -151,10 +151,10 @@ def test_the_planner_rules_out_what_does_not_fit_or_is_too_coarse():
 
 
 def test_a_deep_circuit_is_ranked_by_a_sample():
-    circuit = ladder(22, 200)
+    circuit = Circuit(22, [ladder(22, 40), [g.rz(0.1, 0)] * 2600, ladder(22, 40)])
     best = plan(circuit, cpus()).best
     exact = predict(circuit, cpus(), fusion=best.configuration.fusion)
-    assert best.seconds == pytest.approx(exact.seconds, rel=0.2)
+    assert best.seconds == pytest.approx(exact.seconds, rel=0.3) and "sample" in str(best)
 
 
 def test_scaling_begins_where_the_state_fits():
@@ -196,6 +196,49 @@ def test_sweep_takes_a_plan_that_keeps_its_accuracy():
     assert_allclose(qd.sweep(flipped, axes, plan=found).values, np.cos(axes["x"]), atol=1e-14)
     loose = plan(lambda x: flipped(x, 1e-3), cpus(), axes=axes)
     assert "single" in {way.configuration.precision for way in loose.ranked}
+
+
+@pytest.mark.slow
+def test_single_precision_is_not_offered_where_it_would_spoil_the_inputs_or_the_phase():
+    def detuned(w):
+        H = 1e-3 * (w - 5e9) * qd.sigmaz() + 3 * qd.sigmax()
+        return qd.sesolve(H, [1, 0], [0, 1], tol=1e-3).final
+
+    def long(w):
+        return qd.sesolve(w * qd.sigmaz() + qd.sigmax(), [1, 0], [0, 1e4], tol=1e-3).final
+
+    for fn, values in ((detuned, 5e9 + np.linspace(-2e3, 2e3, 99)), (long, np.linspace(1, 9, 99))):
+        assert "single precision" in plan(fn, cpus(), axes={"w": values}).ruled_out
+
+
+@pytest.mark.slow
+def test_the_slowest_point_and_the_saved_states_count():
+    def driven_for(t):
+        H = qd.sigmaz() + qd.signals.Cosine(1.0, 1.0) * qd.sigmax()
+        return qd.sesolve(H, [1, 0], [0, t]).final
+
+    alone = predict(lambda: driven_for(1e6), cpus())
+    assert "max_steps" in str(alone)
+    assert predict(driven_for, cpus(), axes={"t": [1.0] * 999 + [1e6]}).seconds > alone.seconds
+
+    def reduced():
+        times = np.linspace(0, 1, 2000)
+        return abs(qd.sesolve(qd.number(400), np.ones(400), times).states).max()
+
+    used = jax.jit(reduced).lower().compile().memory_analysis().temp_size_in_bytes
+    assert 0.7 * used < predict(reduced, cpus()).peak_bytes < 1.6 * used
+    huge = Sizes(dimension=10**5, steps=10, open=True)
+    assert predict(huge, cpus(memory=4e12)).fits and not predict(huge, cpus(memory=1e11)).fits
+
+
+def test_odd_and_mixed_hosts_are_planned():
+    circuit, odd = Sizes(qubits=34, depth=2), Machine.preset("A100", gpus=6, hosts=8)
+    assert len(plan(circuit, odd).configuration.devices) == 4
+    assert scaling(circuit, odd, up_to=100).devices == [16, 32, 64]
+    plain, accelerated = {"devices": [CPU]}, FIELDS["hosts"][0]
+    first, last = (FIELDS | {"hosts": x} for x in ([accelerated, plain], [plain, accelerated]))
+    assert "gpu:0" in plan(circuit, Machine.from_dict(first)).configuration.devices
+    assert "devices that the first host lacks" in plan(circuit, Machine.from_dict(last)).ruled_out
 
 
 def driven(levels, signal, damping=0.0):

@@ -1,5 +1,6 @@
 """A circuit's time and memory: on one device or a mesh, or in blocks on a hybrid team."""
 
+import copy
 import dataclasses
 import math
 from collections import Counter
@@ -20,8 +21,8 @@ from .machine import Link, Machine
 from .roofline import Work, real_bytes
 
 _WIDTHS = (3, 4, 5)
-# To rank configurations, a deeper circuit is planned only this far, and the rest taken as alike.
-_SAMPLED_OPERATIONS = 400
+# To rank configurations, a deep circuit is planned only in so many stretches of so many gates.
+_STRETCHES, _STRETCH = 4, 150
 _DISPATCHES_A_BLOCK, _BEYOND_CACHES = 5, 1e12
 # In a host's memory: the result, and the pieces with the gaps that the allocator leaves.
 _STATES_OF_A_HYBRID = 2.6
@@ -35,13 +36,18 @@ class CircuitRuns:
         self.structure, self.repeats = circuit._structure, 1.0
 
     def sampled(self) -> "CircuitRuns":
-        whole, sample = self.structure, CircuitRuns(self.circuit, self.batch, True, self.tol)
+        whole, sample = self.structure, copy.copy(self)
         gates = [operation for operation in whole.operations if operation.is_gate]
-        if len(gates) <= 2 * _SAMPLED_OPERATIONS:
+        if len(gates) <= 2 * _STRETCHES * _STRETCH:
             return self
-        first = (len(gates) - _SAMPLED_OPERATIONS) // 2
-        sample.structure = Structure(whole.qubits, 0, gates[first : first + _SAMPLED_OPERATIONS])
-        sample.repeats, sample.given_state = len(gates) / _SAMPLED_OPERATIONS, self.given_state
+        firsts = ((np.arange(_STRETCHES) + 0.5) * len(gates) / _STRETCHES).astype(
+            int
+        ) - _STRETCH // 2
+        chosen = [gate for first in firsts for gate in gates[first : first + _STRETCH]]
+        sample.structure, sample.repeats = (
+            Structure(whole.qubits, 0, chosen),
+            len(gates) / len(chosen),
+        )
         return sample
 
     def _planned(self, fusion: int | None, local: int, swaps: int) -> Plan:
@@ -84,6 +90,9 @@ class CircuitRuns:
         plan, found = run(machine, configuration, seats)
         call = Part("host", "call", seats[0].host.overheads.call, "overhead")
         remarks = ("It measures on the way, so this is one shot.",) * (plan.program.records > 0)
+        remarks += ("This is from a sample of the gates. `predict` takes all.",) * (
+            self.repeats > 1
+        )
         return found._replace(
             seconds=found.seconds + call.seconds, parts=[*found.parts, call], remarks=remarks
         )
@@ -134,8 +143,10 @@ class CircuitRuns:
         self, machine: Machine, configuration: Configuration, seats: list[Seat]
     ) -> tuple[Plan, Estimate]:
         qubits, hosts, name = self.circuit.qubits, configuration.hosts, configuration.precision
-        if self.batch > 1 or hosts.bit_count() > 1:
-            raise ValueError("a hybrid run takes no batch, and a power of two of hosts")
+        if hosts.bit_count() > 1:
+            raise ValueError(f"a state is split over a power of two of hosts, not over {hosts}")
+        if self.batch > 1:
+            raise ValueError("a `batch` needs devices that are alike and a power of two in number")
         if not all("cpu:0" in seat.host.named() for seat in seats):
             raise ValueError("the machine lists no CPU, whose memory a hybrid run needs")
         rooms = [math.inf if s.platform == "cpu" else 0.9 * s.device.memory for s in seats]

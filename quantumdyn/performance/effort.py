@@ -50,7 +50,7 @@ class Effort(NamedTuple):
     squarings: Any = 0.0  # products of whole matrices
 
 
-class _Scales(NamedTuple):
+class Scales(NamedTuple):
     """`(segments, slices, lanes)` values. Sizes are bounds, and spreads the state's own."""
 
     length: Array
@@ -59,6 +59,7 @@ class _Scales(NamedTuple):
     driven: Array
     steady_spread: Array
     driven_spread: Array
+    signature: Array  # a signed matrix element of H
 
     @property
     def rate(self) -> Array:
@@ -77,39 +78,50 @@ def _spread(kernel: Kernel, y: Array, *, real: bool) -> Array:
     return jnp.sqrt(jnp.nan_to_num(jnp.maximum(square / weight - mean**2, 0)))
 
 
-def _scales(problem: Problem, lanes: int) -> _Scales:
+def _element(kernel: Kernel, like: Array, *, real: bool) -> Array:
+    """Between fixed random states, which are the same in both precisions. It ignores a shift."""
+    draws = jax.random.normal(jax.random.key(0), (2, *like.shape[:-1], 1), np.float32)
+    left, right = jnp.broadcast_to(draws.astype(like.dtype), (2, *like.shape))
+    weight = planes.sum_over_state(right * right)
+    if not real:
+        turned = planes.times_i(right)
+        left -= planes.scale(planes.sum_over_state(left * turned) / weight, turned)
+    image = planes.collapse_times_minus_i(kernel.act(right))
+    return planes.sum_over_state(left * image) / jnp.sqrt(weight)
+
+
+def scales_of(problem: Problem, lanes: int) -> Scales:
     whole, y = problem.generator, initial_planes(problem, lanes)
     slices = max(_SLICES // problem.segment_count, 1) if whole.varying else 1
     spreads = [
         d.bound if d.is_field else _spread(d.kernel, y, real=whole.real) for d in whole.drives
     ]
 
-    def of_a_slice(index: Array, number: Array) -> _Scales:
+    elements = [_element(d.kernel, y, real=whole.real) for d in whole.drives]
+
+    def of_a_slice(index: Array, number: Array) -> Scales:
         local = problem.at(index)
         start, end = (jnp.broadcast_to(t, (lanes,)) for t in local.segment[:2])
         length, generator, zero = (end - start) / slices, local.generator, 0 * start
         interval, nodes = Interval(start + number * length, zero, length), np.arange(1, 8, 2) / 8
-        levels = [jnp.abs(d.level(start)) for d in generator.steady]
-        levels += [
-            jnp.abs(d.sample(interval, nodes)).reshape(-1, lanes).max(0) for d in generator.varying
-        ]
+        values = [d.level(start)[None] for d in generator.steady]
+        values += [d.sample(interval, nodes).reshape(-1, lanes) for d in generator.varying]
 
         def summed(sizes: list[Array]) -> tuple[Array, Array]:
-            terms, count = list(map(jnp.multiply, levels, sizes)), len(generator.steady)
-            return sum(terms[:count], zero), sum(terms[count:], zero)
+            terms = [jnp.abs(x).max(0) * size for x, size in zip(values, sizes, strict=True)]
+            return sum(terms[: len(whole.steady)], zero), sum(terms[len(whole.steady) :], zero)
 
-        bounds, scale = (
-            [d.bound for d in generator.drives],
-            generator.time_scale(interval.t + length / 2),
-        )
-        return _Scales(length, scale, *summed(bounds), *summed(spreads))
+        signed = sum((x[len(x) // 3] * own for x, own in zip(values, elements, strict=True)), zero)
+        scale = generator.time_scale(interval.t + length / 2)
+        bounds = summed([d.bound for d in generator.drives])
+        return Scales(length, scale, *bounds, *summed(spreads), signed)
 
     indices = jnp.arange(problem.segment_count, dtype=np.int32)
     over_slices = jax.vmap(of_a_slice, (None, 0))
     return jax.vmap(over_slices, (0, None))(indices, jnp.arange(slices, dtype=problem.tol.dtype))
 
 
-def _frequency_on_a_grid(problem: Problem, scales: _Scales, lanes: int) -> Array:
+def _frequency_on_a_grid(problem: Problem, scales: Scales, lanes: int) -> Array:
     """Splitting errs by the potential's curvature, which a packet's kinetic energy shows."""
     spread, y = scales.steady_spread + scales.driven_spread, initial_planes(problem, lanes)
     nodes = jax.tree.leaves(problem.generator.steady, is_leaf=lambda x: isinstance(x, Fourier))
@@ -124,7 +136,7 @@ def _flat(f: Any, *arrays: Array) -> Array:
     return f(*(x.ravel() for x in arrays)).reshape(arrays[0].shape)
 
 
-def _by_polynomials(problem: Problem, scales: _Scales, goal: Goal, method: Any) -> Effort:
+def _by_polynomials(problem: Problem, scales: Scales, goal: Goal, method: Any) -> Effort:
     sizes, lengths = (scales.steady * scales.length).sum(1), scales.length.sum(1)
     shared = min(method._saves_in_a_step(problem.generator), problem.time_count)
     stretches = problem.segment_count
@@ -137,11 +149,11 @@ def _by_polynomials(problem: Problem, scales: _Scales, goal: Goal, method: Any) 
     return Effort(steps.sum(0), polynomial_terms=(steps * terms).sum(0))
 
 
-def _resolving(generator: Generator, scales: _Scales, goal: Goal, method: Any) -> Array:
+def _resolving(generator: Generator, scales: Scales, goal: Goal, method: Any) -> Array:
     return 1 / (scales.time_scale * method._time_scales_in_a_step(generator, goal))
 
 
-def _by_series(problem: Problem, scales: _Scales, goal: Goal, method: Taylor) -> Effort:
+def _by_series(problem: Problem, scales: Scales, goal: Goal, method: Taylor) -> Effort:
     generator, rate, lengths = problem.generator, scales.rate, scales.length.sum(1)
     density = rate / reach(rate, goal)
     if generator.varying:
@@ -176,7 +188,7 @@ def _by_series(problem: Problem, scales: _Scales, goal: Goal, method: Taylor) ->
 
 def _adaptive(
     problem: Problem,
-    scales: _Scales,
+    scales: Scales,
     goal: Goal,
     frequency: Array,
     weight: Array,
@@ -193,8 +205,8 @@ def _adaptive(
     return scales.steps(jnp.maximum(density, least))
 
 
-def effort_of(problem: Problem, lanes: int) -> Effort:
-    method, generator, scales = problem.method, problem.generator, _scales(problem, lanes)
+def effort_of(problem: Problem, scales: Scales) -> Effort:
+    method, generator, lanes = problem.method, problem.generator, scales.length.shape[-1]
     per_time = jnp.broadcast_to(0.9 * problem.tol / generator.span, (lanes,))
     goal, turning = Goal(per_time, problem.tol, 0), 1 / scales.time_scale
     if isinstance(method, Magnus | Exponential) and generator.is_qubit and not generator.varying:

@@ -7,110 +7,83 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from .._arrays import fresh
 from .._precision import Precision, get_precision, precision
-from .._tracing import all_equations
 from ..devices.plans import Configuration
+from ..errors import TooLargeError
 from ..parallel.axes import Axes
 from ..parallel.local import sized_shares
-from ..parallel.program import Computation, Program, one_point_of
-from ..parallel.statuses import replay
-from ..solvers.primitive import lane_count, solve_p
+from ..parallel.program import Program, one_point_of
+from ..solvers.primitive import lane_count
 from . import passes
 from .counting import counted
-from .effort import Effort, effort_of
+from .effort import Effort
 from .estimates import Estimate, Part, Seat, parts_of, seats_of, side_by_side, slowdown, total
+from .inspection import Findings, inspected, sample_of, solves_in
 from .machine import Machine
 from .roofline import Work
 from .solves import Solve, described, problem_of
 
-_SAMPLED_POINTS = 32
-# A derivative's pass, in solves.
-_DERIVATIVE = 3.0
-# For each step or term, on the high side.
-_SINGLE_ROUNDING = 10 * 2.0**-24
 # XLA spreads a kernel over the cores from about this working set on.
 _SHARED_OUT = 1 << 20
 _DISPATCHES = 20
-
-
-def _solves_in(jaxpr: Any) -> list[Any]:
-    return [eqn for eqn in all_equations(jaxpr) if eqn.primitive is solve_p]
-
-
-@functools.lru_cache(maxsize=16)
-def _inspector(computation: Computation) -> Any:
-    """From the constants and some points, each solve's effort and its `tol`."""
-    jaxpr = computation.jaxpr
-
-    def inspect(constants: list[Any], point: Any) -> list[Any]:
-        found = []
-
-        def instead(eqn: Any, leaves: list[Any]) -> list[Any]:
-            problem = jax.tree.unflatten(eqn.params["structure"], leaves).problem
-            found.append((effort_of(problem, lane_count(leaves)), problem.tol))
-            return [jnp.ones(v.aval.shape, v.aval.dtype) for v in eqn.outvars]
-
-        replay(jaxpr, constants, jax.tree.leaves(point), instead=instead)
-        loops = any(eqn.primitive.name == "while" for eqn in all_equations(jaxpr))
-        if loops or len(found) < len(_solves_in(jaxpr)) or not found:
-            raise ValueError(
-                "the model takes a `Circuit`, or a function that calls `sesolve`, `mesolve` or "
-                "`propagator` outside JAX's loops and branches, with no `devices` and no loop of "
-                "unknown length. For anything else, measure with `qd.performance.timed`"
-            )
-        return found
-
-    quickly = {"xla_backend_optimization_level": 0}
-    return jax.jit(jax.vmap(inspect, (None, 0)), compiler_options=quickly)
 
 
 class _Description(NamedTuple):
     program: Program
     solves: list[Solve]
     rest: Work  # of one point, apart from its solves
-    single_error: float
+    findings: list[Findings]
 
 
 class FunctionRuns:
-    def __init__(self, fn: Callable[..., Any], axes: Any, steps: float | None) -> None:
-        self.fn, self.axes, self.steps = fn, axes, steps
+    """`scale` makes every state that many times larger than the function's."""
+
+    def __init__(
+        self, fn: Callable[..., Any], axes: Any, steps: float | None, scale: float
+    ) -> None:
+        self.fn, self.axes, self.steps, self.scale = fn, axes, steps, scale
         self.points = 1 if axes is None else Axes(axes).size
         self.described = functools.cache(self._described)
 
+    def _traced(self, grid: Axes) -> Program:
+        try:
+            return Program(self.fn if self.axes else lambda unused: self.fn(), one_point_of(grid))
+        except TooLargeError as error:
+            raise TooLargeError(
+                f"a function is inspected on this machine, where {error}. Describe it by `Sizes`"
+            ) from None
+
     def _described(self, name: Precision) -> _Description:
         with precision(name):
-            fn = self.fn if self.axes else lambda unused: self.fn()
-            grid = Axes(self.axes or {"unused": [0.0]})
-            program = Program(fn, one_point_of(grid))
-            count = min(grid.size, _SAMPLED_POINTS)
-            numbers = np.random.default_rng(0).choice(grid.size, count, replace=False)
-            sample = fresh(grid.points(numbers))
-            found = jax.device_get(_inspector(program.computation)(program.constants, sample))
+            grid = Axes({"unused": [0.0]} if self.axes is None else self.axes)
+            program, sample = self._traced(grid), sample_of(grid)
+            findings, jaxpr = inspected(program, sample), program.computation.jaxpr
             batched = jax.make_jaxpr(jax.vmap(program.traced))(sample).jaxpr
-            solves, error = [], 0.0
-            pairs = zip(_solves_in(program.computation.jaxpr), _solves_in(batched), strict=True)
-            for (single, eqn), (effort, tol) in zip(pairs, found, strict=True):
-                usual = self._usual(effort, _DERIVATIVE if _is_a_derivative(single) else 1)
-                lanes = lane_count([v.aval for v in single.invars])
-                solves.append(described(problem_of(eqn), lanes, usual, self.points))
-                error = max(error, _SINGLE_ROUNDING * sum(usual) / tol.min())
-            rest = counted(program.computation.jaxpr)
+            solves = []
+            for eqn, of_many, own in zip(
+                solves_in(jaxpr), solves_in(batched), findings, strict=True
+            ):
+                factor = 1 if self.steps is None else self.steps / max(own.usual.steps, 1)
+                usual = Effort(*(factor * x for x in own.usual))
+                lanes = lane_count([v.aval for v in eqn.invars])
+                solve = described(problem_of(of_many), lanes, usual, self.points)
+                slowest = (
+                    sum(own.worst) / sum(own.usual) if self.steps is None and any(usual) else 1
+                )
+                solve = solve._replace(slowest=slowest, scale=self.scale)
+                solves.append(solve.for_a_derivative() if _is_a_derivative(eqn) else solve)
+            rest = counted(jaxpr)
             work = Work("set-up and outputs", rest.bytes, program.bytes_per_point, *rest[:2], 0)
-            return _Description(program, solves, work, error)
-
-    def _usual(self, effort: Effort, factor: float) -> Effort:
-        means = Effort(*(float(np.mean(x)) for x in effort))
-        if not np.isfinite(means).all():
-            raise ValueError("a solve has values that are not finite, so its steps are not known")
-        factor *= 1 if self.steps is None else self.steps / max(means.steps, 1)
-        return Effort(*(factor * x for x in means))
+            return _Description(program, solves, work, findings)
 
     def single_error(self) -> float:
-        return self.described(get_precision()).single_error
+        asked = self.described(get_precision()).findings
+        if (rounding := max(own.rounding_in_single() for own in asked)) > 1:
+            return rounding
+        pairs = zip(asked, self.described("single").findings, strict=True)
+        return rounding + max(own.change_in(single) for own, single in pairs)
 
     def variants(self, machine: Machine, placement: Configuration) -> Iterator[Configuration]:
         if self.axes is None and (len(placement.devices) > 1 or placement.hosts > 1):
@@ -122,7 +95,7 @@ class FunctionRuns:
                 yield dataclasses.replace(placement, chunk_size=size)
 
     def _shares(self, configuration: Configuration, seats: list[Seat]) -> list[Any]:
-        needed = self.described(configuration.precision).program.bytes_per_point
+        needed = int(self.scale * self.described(configuration.precision).program.bytes_per_point)
         points, shares = -(-self.points // configuration.hosts), []
         for number in dict.fromkeys(seat.number for seat in seats):
             own = [(seat, seat.device.memory) for seat in seats if seat.number == number]
@@ -163,6 +136,8 @@ class FunctionRuns:
                 gathering = machine.network.seconds(self.points * description.program.output_bytes)
                 parts.append(Part("host", "network", gathering, "link"))
                 seconds += gathering
+        stopped = any((own.effort.steps > own.max_steps).any() for own in description.findings)
+        remark = "A solve seems to need more than its `max_steps`, and would stop there."
         done = taken * sizes * [share.threads for share in shares]
         return Estimate(
             seconds + call.seconds,
@@ -173,6 +148,7 @@ class FunctionRuns:
                 s.device.name: float(n / (taken @ (workers * sizes)))
                 for s, n in zip(shares, done, strict=True)
             },
+            (remark,) * stopped,
         )
 
     def _on_a_chunk(
@@ -184,10 +160,10 @@ class FunctionRuns:
         size: int,
         name: Precision,
     ) -> tuple[list[Part], float]:
-        rest, outputs = description.rest, size * description.program.output_bytes
+        rest, outputs = description.rest, size * self.scale * description.program.output_bytes
         works, held = [rest._replace(footprint=size * rest.footprint).times(size)], 0.0
         for solve in description.solves:
-            own, needed = solve.for_a_chunk(size, tiled=seat.platform == "cpu")
+            own, needed = solve.for_a_chunk(size, self.points, tiled=seat.platform == "cpu")
             works, held = works + own, max(held, needed)
         held += outputs * (1 + (self.axes is not None))
         works.append(passes.allocation(held))

@@ -64,11 +64,12 @@ def _placements(machine: Machine) -> Iterator[tuple[tuple[str, ...], int]]:
     groups = [tuple(own[:n]) for own in (gpus, cpus) if own for n in _doublings(len(own))]
     groups += [(*gpus, cpus[0])] if gpus and cpus else []
     yield from ((group, 1) for group in groups)
-    # Every process of `jax.distributed` takes part, so several hosts come with whole platforms.
-    whole = [
-        group for group in groups if len(group) >= len(gpus or cpus) and group[0] == by_speed[0]
-    ]
-    yield from ((g, n) for n in _doublings(len(machine._each_host))[1:] for g in whole)
+    # Across hosts it pays to use all of a host's, or the most that split a state evenly.
+    wide = [g for g in groups if 2 * len(g) > len(gpus or cpus) and g[0] == (gpus or cpus)[0]]
+    hosts = machine._each_host
+    having = next((i for i, host in enumerate(hosts) if set(named) - set(host.named())), len(hosts))
+    for count in sorted({*_doublings(having), machine.hosts[0].count} - {1}):
+        yield from ((group, count) for group in wide)
 
 
 def _precisions(workload: Workload, given: Any, ruled_out: dict[str, str]) -> list[Precision]:
@@ -128,6 +129,8 @@ def plan(
     """
     machine, ruled_out = as_machine(machine), dict[str, str]()
     workload = _sampled(as_workload(work, axes, batch, steps, given_state, tol))
+    if any(host.named().keys() != machine.hosts[0].named().keys() for host in machine.hosts):
+        ruled_out["devices that the first host lacks"] = "hosts join in order: list theirs first"
     placements = [
         Configuration(devices, name, hosts)
         for name in _precisions(workload, precision, ruled_out)
@@ -135,8 +138,11 @@ def plan(
     ]
     if ranked := _ranked(workload, machine, placements, ruled_out):
         return Plan(ranked, ruled_out)
-    reasons = "; ".join(f"{name}: {reason}" for name, reason in list(ruled_out.items())[-3:])
-    raise TooLargeError(f"no way to run this fits the machine. {reasons}")
+    raise TooLargeError(f"no way to run this fits the machine. {_reasons(ruled_out)}")
+
+
+def _reasons(ruled_out: dict[str, str]) -> str:
+    return "; ".join(f"{name}: {reason}" for name, reason in list(ruled_out.items())[-3:])
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -190,11 +196,13 @@ def scaling(
         as_precision(precision),
     )
     placements = [Configuration(tuple(names[:n]), name) for n in _doublings(min(len(names), most))]
-    placements += [Configuration(tuple(names), name, n) for n in _doublings(hosts)[1:]]
+    # A circuit's state splits evenly over a power of two of devices.
+    used = names[: 1 << len(names).bit_length() - 1] if isinstance(workload, CircuitRuns) else names
+    placements += [Configuration(tuple(used), name, 2**n) for n in range(1, hosts.bit_length())]
     ruled_out: dict[str, str] = {}
     best = [p for one in placements for p in _ranked(workload, grown, [one], ruled_out)[:1]]
     if not best:
-        raise TooLargeError(f"this fits on none of up to {most} devices")
+        raise TooLargeError(f"this fits on none of up to {most} devices. {_reasons(ruled_out)}")
     counts = [len(p.configuration.devices) * p.configuration.hosts for p in best]
     costs = [count * p.seconds for count, p in zip(counts, best, strict=True)]
     kind, efficiency = host.named()[names[0]], [costs[0] / cost for cost in costs]

@@ -72,6 +72,7 @@ def as_workload(
     require_values(jnp.zeros(()), "qd.performance")
     batch = as_integer(batch, "batch", least=1)
     steps = None if steps is None else positive_number(steps, "steps")
+    scale = work._scale if isinstance(work, Sizes) else 1.0
     if isinstance(work, Sizes):
         if axes is not None or steps is not None:
             raise ValueError("`Sizes` takes no `axes`, and has its own `steps`")
@@ -93,7 +94,7 @@ def as_workload(
             "`batch`, `given_state` and `tol` are for a circuit. A function has `axes`, and its "
             "solves their own `tol`"
         )
-    return FunctionRuns(work, axes, steps)
+    return FunctionRuns(work, axes, steps, scale)
 
 
 def predicted(workload: Workload, machine: Machine, configuration: Configuration) -> Prediction:

@@ -46,8 +46,17 @@ class Sizes:
         rows = [[gates.cz(q, q + 1) for q in every[first:-1:2]] for first in range(2)]
         return Circuit(self.qubits, [[turns, rows[layer % 2]] for layer in range(self.depth)])
 
+    @property
+    def _levels(self) -> int:
+        """Those of the example, which must be small enough to inspect on any machine."""
+        return min(self.dimension or 1, 512 if self.open else 1 << 17)
+
+    @property
+    def _scale(self) -> float:
+        return ((self.dimension or 1) / self._levels) ** (1 + self.open)
+
     def _solve(self, detuning: Any) -> Any:
-        n = self.dimension or 0
+        n = self._levels
         a, start = destroy(n), np.eye(1, n)[0]
         H = (1 + detuning) * number(n) / n + Cosine(n**-0.5, 1.0) * (a + a.dag())
         if self.open:

@@ -21,6 +21,8 @@ from .effort import Effort
 from .roofline import Work
 
 _STEP_LAUNCHES = 200
+# Of a derivative's pass, in those of a solve.
+_DERIVATIVE_TIME, _DERIVATIVE_MEMORY = 3.0, 6.0
 
 
 def problem_of(eqn: Any) -> Problem:
@@ -62,14 +64,27 @@ class Solve(NamedTuple):
     width: int
     works: list[Work]
     states: float  # held by each lane of a tile
+    slowest: float = 1.0  # the effort of the slowest lane, in that of the usual one
+    scale: float = 1.0
 
-    def for_a_chunk(self, points: int, *, tiled: bool) -> tuple[list[Work], float]:
-        """Its work, and the bytes that it holds apart from its outputs."""
-        lanes = points * self.lanes
-        width = tile_width(self.problem, lanes, True) if tiled else lanes
-        tiles, generator = math.ceil(lanes / width), self.problem.generator
-        held = self.states * width * generator.numbers * self.problem.initial.dtype.itemsize
-        return [_widened(work, width / self.width).times(tiles) for work in self.works], held
+    def for_a_derivative(self) -> "Solve":
+        works = [work.times(_DERIVATIVE_TIME) for work in self.works]
+        return self._replace(works=works, states=_DERIVATIVE_MEMORY * self.states)
+
+    def for_a_chunk(self, points: int, every: int, *, tiled: bool) -> tuple[list[Work], float]:
+        """Its work and its bytes, for so many `points` of `every`."""
+        problem, lanes = self.problem, points * self.lanes
+        width = tile_width(problem, lanes, True) if tiled else lanes
+        # A tile waits for its slowest lane. A CPU's hold lanes of like effort.
+        waiting = 1 + (self.slowest - 1) * (min(1, width / (every * self.lanes)) if tiled else 1)
+        tiles, size = math.ceil(lanes / width), problem.generator.numbers
+        saved = 1.5 * problem.save_states * problem.time_count * lanes * size
+        leaves = jax.tree.leaves(with_lanes(problem.generator, lanes))
+        numbers = self.states * width * size + saved + sum(leaf.size for leaf in leaves)
+        control, *rest = (_widened(work, width / self.width) for work in self.works)
+        works = [control, *(_widened(work, self.scale) for work in rest)]
+        held = self.scale * numbers * problem.initial.dtype.itemsize
+        return [work.times(tiles * waiting) for work in works], held
 
 
 def _terms(problem: Problem, y: Any, effort: Effort) -> list[Work]:
@@ -127,5 +142,5 @@ def _states(problem: Problem, shared: int) -> float:
     if isinstance(method, Chebyshev):
         return 8.5 + 4.8 * shared
     if isinstance(method, Splitting):
-        return 16.5
+        return 15.5
     return method._working_numbers(generator) / generator.numbers
