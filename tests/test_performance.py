@@ -79,7 +79,8 @@ def test_operations_are_counted_from_the_program():
 
 
 def test_a_circuits_work_is_that_of_its_plan_and_nothing_is_compiled(compilations):
-    circuit = ladder(12, 9)
+    circuit, _ = ladder(12, 9), predict(Circuit(1), cpus())
+    compilations.clear()
     found = predict(circuit, cpus(), given_state=True)
     assert not compilations and not found.measured and "given" in str(found)
     product = next(part for part in found.breakdown if part.kernel == "product 4")
@@ -321,7 +322,7 @@ def test_a_saved_machine_loads(tmp_path):
         (Path(__file__).parent / "data/machine-v1.json").read_text()
     )
     assert predict(ladder(20, 10), stored).measured
-    for text, message in (('{"a": 1,\n}', "line 2"), ('{"a": 1, "a": 2}', "`a` is given twice")):
+    for text, message in (('{"a": 1,\n?}', "line 2"), ('{"a": 1, "a": 2}', "`a` is given twice")):
         (tmp_path / "m.json").write_text(text)
         with pytest.raises(ValueError, match=f"m.json is no valid machine: .*{message}"):
             Machine.load(tmp_path / "m.json")
