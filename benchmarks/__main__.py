@@ -15,6 +15,7 @@ from .jumps import jump_trajectories
 from .large import chain_saves, chain_scaling, quench_memory, split_step
 from .measure import machine
 from .memory import eleven_spins
+from .pictures import plot_predictions
 from .precision import mixed_precision
 from .prediction import circuit_accuracy, dynamics_accuracy, planner_choice
 from .roofline import roofline
@@ -74,6 +75,8 @@ def main():
         (arguments.out / f"{name}.md").write_text(text, encoding="utf-8")
         record = {"format_version": 1, "benchmark": name, "machine": facts, "rows": rows}
         (arguments.out / f"{name}.json").write_text(json.dumps(record, indent=1))
+        if name.startswith("predict-"):
+            plot_predictions(arguments.out)
         missed |= "MISSED" in text
     return int(missed)
 

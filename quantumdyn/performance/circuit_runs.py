@@ -24,8 +24,8 @@ _WIDTHS = (3, 4, 5)
 # To rank configurations, a deep circuit is planned only in so many stretches of so many gates.
 _STRETCHES, _STRETCH = 4, 150
 _DISPATCHES_A_BLOCK, _BEYOND_CACHES = 5, 1e12
-# In a host's memory: the result, and the pieces with the gaps that the allocator leaves.
-_STATES_OF_A_HYBRID = 2.6
+# In a host's memory: the result and the pieces, and up to so much that the allocator keeps.
+_STATES_OF_A_HYBRID, _KEPT_BYTES = 2.6, 170e6
 
 
 class CircuitRuns:
@@ -178,7 +178,8 @@ class CircuitRuns:
         last = parts_of([fresh.times(_STATES_OF_A_HYBRID), passes.copy(state)], cpu, name, 1)
         seconds, parts = seconds + total(last), parts + last
         done /= done @ [seat.copies for seat in seats]
-        memory = {seat.host_memory: _STATES_OF_A_HYBRID * state for seat in seats}
+        held = _STATES_OF_A_HYBRID * state
+        memory = {seat.host_memory: held + min(held, _KEPT_BYTES) for seat in seats}
         for seat, share, room in zip(seats, done, rooms, strict=True):
             if seat.platform == "gpu":
                 memory[seat.name] = min(room, (BLOCKS_IN_USE + 2 * share * blocks) * size)
