@@ -16,6 +16,8 @@ from . import ordering
 from .circuit import Structure
 from .lowering import Lowered, Node, lowered
 
+# Amplitudes whose indices differ in this bit or a higher one do not meet in a core's own cache.
+_BEYOND_A_CACHE = 15
 _IMAGINARY = -1
 # Below this many local qubits a step takes less time than choosing it well.
 _LARGE = 17
@@ -235,6 +237,11 @@ class _Planner:
             self.begin([])
         self.run(self.pending)
 
+    def ease_into(self, last: list[int]) -> None:
+        """A gather that takes one number from each cache line is slower than two that take all."""
+        if min(map(last.index, self.order[:3])) >= _BEYOND_A_CACHE:
+            self.fuse(_mask(last[: self.width]), [])
+
 
 def _padded_length(count: int, least: int) -> int:
     return max(least, 1 << (count - 1).bit_length())
@@ -295,14 +302,15 @@ def planned(
         planner.in_stages(global_qubits, from_zero)
     else:
         planner.on_one_device(from_zero)
+    last_order = list(circuit.wires[global_qubits:][::-1])
+    last_order.insert(width, _IMAGINARY)
+    planner.ease_into(last_order)
     steps = [step for segment in planner.segments for step in segment]
     elements = [element for step in steps for element in step.elements]
     padding = _padded_length(len(elements) + 1, 256) - len(elements)
     chosen = np.array(elements + [-1] * padding)
     step_of = np.repeat(np.arange(len(steps) + 1), [*(len(s.elements) for s in steps), padding])
     firsts = np.cumsum([0] + [sum(len(s.elements) for s in part) for part in planner.segments])
-    last_order = list(circuit.wires[global_qubits:][::-1])
-    last_order.insert(width, _IMAGINARY)
     program = Program(
         segments=tuple(map(_table, planner.segments, planner.sizes, firsts)),
         rows=np.stack(_rows(circuit, steps, chosen, step_of), 1),

@@ -24,8 +24,8 @@ _WIDTHS = (3, 4, 5)
 # To rank configurations, a deep circuit is planned only in so many stretches of so many gates.
 _STRETCHES, _STRETCH = 4, 150
 _DISPATCHES_A_BLOCK, _BEYOND_CACHES = 5, 1e12
-# In a host's memory: the result and the pieces, and up to so much that the allocator keeps.
-_STATES_OF_A_HYBRID, _KEPT_BYTES = 2.6, 170e6
+# In a host's memory: the result, the pieces, and old pieces that the allocator keeps.
+_STATES_OF_A_HYBRID = 3.3
 
 
 class CircuitRuns:
@@ -110,8 +110,11 @@ class CircuitRuns:
             raise ValueError(f"{self.circuit.qubits} qubits are too few for {count} devices")
         plan = self._planned(configuration.fusion, local, 1)
         size, states = self.batch * real * 2.0 ** (local + 1), states_needed(plan, None)
-        works = [passes.allocation(size).times(states), passes.gather(size)]
-        works.append(passes.copy(size).times(2 + self.given_state))
+        works = [
+            passes.allocation(size).times(states),
+            passes.copy(size).times(2 + self.given_state),
+            passes.last_gather(size, plan.program.last_sources),
+        ]
         swaps = Counter[bool]()
         for steps in plan.program.segments:
             own = passes.of_steps(steps, slice(steps.count), plan.program.width, real, self.batch)
@@ -178,8 +181,7 @@ class CircuitRuns:
         last = parts_of([fresh.times(_STATES_OF_A_HYBRID), passes.copy(state)], cpu, name, 1)
         seconds, parts = seconds + total(last), parts + last
         done /= done @ [seat.copies for seat in seats]
-        held = _STATES_OF_A_HYBRID * state
-        memory = {seat.host_memory: held + min(held, _KEPT_BYTES) for seat in seats}
+        memory = {seat.host_memory: _STATES_OF_A_HYBRID * state for seat in seats}
         for seat, share, room in zip(seats, done, rooms, strict=True):
             if seat.platform == "gpu":
                 memory[seat.name] = min(room, (BLOCKS_IN_USE + 2 * share * blocks) * size)

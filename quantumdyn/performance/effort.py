@@ -38,6 +38,8 @@ _MAGNUS, _COMMUTATOR_FREE, _SPLITTING = 0.09, 0.075, 0.19
 # How far the energies of later states reach, in spreads of the first one's.
 _REACHED = 2.5
 _MISFIT, _FEWEST_TERMS = 20.0, 7
+# For each step whose length is set by the fit of a drive.
+_REJECTED = 0.5
 
 
 class Effort(NamedTuple):
@@ -48,6 +50,7 @@ class Effort(NamedTuple):
     polynomial_terms: Any = 0.0
     stages: Any = 0.0  # of splitting
     squarings: Any = 0.0  # products of whole matrices
+    rejected: Any = 0.0
 
 
 class Scales(NamedTuple):
@@ -155,11 +158,12 @@ def _resolving(generator: Generator, scales: Scales, goal: Goal, method: Any) ->
 
 def _by_series(problem: Problem, scales: Scales, goal: Goal, method: Taylor) -> Effort:
     generator, rate, lengths = problem.generator, scales.rate, scales.length.sum(1)
-    density = rate / reach(rate, goal)
+    density, rejected = rate / reach(rate, goal), 0 * rate
     if generator.varying:
         power = fit_degree(generator) + 1
         misfit = _MISFIT * scales.driven / goal.per_time / math.factorial(power)
         fitting = misfit ** (1 / power) / (4 * scales.time_scale)
+        rejected = _REJECTED * jnp.where(_CAUTION * fitting > density, fitting, 0) * scales.length
         density = jnp.maximum(density, _CAUTION * fitting)
         density = jnp.maximum(density, _resolving(generator, scales, goal, method))
     steps, sizes = scales.steps(density), rate.mean(1) * lengths
@@ -183,7 +187,8 @@ def _by_series(problem: Problem, scales: Scales, goal: Goal, method: Taylor) -> 
 
     terms = _flat(needed, method._tail(generator, h, goal), *(h * c.mean(1) for c in coefficients))
     terms = jnp.clip(terms - 2 * watches, _FEWEST_TERMS, most_terms(generator)) * (squarings == 0)
-    return Effort(steps.sum(0), (steps * terms).sum(0), squarings=squarings.sum(0))
+    counts = {"squarings": squarings.sum(0), "rejected": rejected.sum((0, 1))}
+    return Effort(steps.sum(0), (steps * terms).sum(0), **counts)
 
 
 def _adaptive(

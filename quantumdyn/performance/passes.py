@@ -5,8 +5,8 @@ import numpy as np
 from ..circuits.planning import Steps
 from .roofline import Work
 
-# Index bits within one cache line, of 64 bytes.
-_NEAR_BITS = {8: 3, 4: 4}
+# Index bits within one cache line, of 64 bytes, and within one way of a first cache, of 4096.
+_LINE_BITS, WAY_BITS = {8: 3, 4: 4}, {8: 9, 4: 10}
 
 
 def _pass(kernel: str, size: float, **counts: float) -> Work:
@@ -41,21 +41,31 @@ def element(rows: int, columns: int, real: int) -> Work:
 
 
 def _far_share(sources: np.ndarray, real: int) -> np.ndarray:
-    """From 0 to 1 as 16 neighbours in the new order come from up to 16 distant cache lines."""
-    return (2.0 ** (sources[:, :4] >= _NEAR_BITS[real] + 2).sum(1) - 1) / 15
+    """From 0 to 1 as a row of the new order comes from more and more distant cache lines.
+
+    Half of the cost sets in at once, when more of them fall on one set than a cache has ways.
+    """
+    lines = 2.0 ** (sources >= _LINE_BITS[real] + 2).sum(1)
+    collides = (sources >= WAY_BITS[real]).sum(1) > 3
+    return (np.minimum((lines - 1) / 15, 1.5) + collides) / 2
+
+
+def last_gather(size: float, sources: np.ndarray) -> Work:
+    """It reads a cache line again for each of its lowest bits that goes far up."""
+    return gather(size, far=True).times(1 + (np.argsort(sources)[:3] > 10).sum() / 2)
 
 
 def of_steps(steps: Steps, chosen: slice, width: int, real: int, batch: int = 1) -> list[Work]:
     """Without the exchanges."""
     size, works = batch * real * 2.0 ** (steps.qubits + 1), []
     codes, counts = steps.kind[chosen], (steps.stop - steps.start)[chosen]
-    far = _far_share(steps.sources[chosen], real)
+    far = _far_share(steps.sources[chosen, : width + 1], real)
     for code, (name, sizes) in enumerate(steps.kinds):
         own = codes == code
         calls, scattered, elements = own.sum(), far[own].sum(), counts[own].sum()
         if name in ("fused", "controlled", "wide", "arrange"):
             works += [
-                gather(size).times(calls - scattered),
+                gather(size).times(max(calls - scattered, 0)),
                 gather(size, far=True).times(scattered),
             ]
         if name == "fused" and steps.qubits == width:

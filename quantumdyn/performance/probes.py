@@ -64,19 +64,22 @@ def _phases(a: Array, _: Array, form: Array) -> tuple[Array, Array]:
 
 
 def _sources(bits: int, lowest: list[int]) -> np.ndarray:
-    return np.array([*lowest, _WIDTH, *(b for b in range(bits) if b not in (*lowest, _WIDTH))], "i")
+    return np.array([*lowest, *(b for b in range(bits) if b not in lowest)], "i")
 
 
 def on_a_state(size: int, widths: tuple[int, ...] = (_WIDTH,)) -> Iterator[Probe]:
+    """A gate is timed whole, near and far, so that noise in its parts cancels."""
     real = real_dtype().itemsize
     shape, bits = (size // real,), (size // real).bit_length() - 1
-    near = _sources(bits, [0, 1, 2, 3])
-    far = _sources(bits, [bits // 2 + i for i in (-1, 0, 1, 2)])
+    near = _sources(bits, [0, 2, 3, bits - 2, 4, 1])
+    distant = np.linspace(passes.WAY_BITS[real] + 1, bits - 1, 4).astype(int).tolist()
     yield Probe(passes.gather(size).times(2), _gathers, shape, (near,))
-    yield Probe(passes.gather(size, far=True).times(2), _gathers, shape, (far,))
     for width in widths:
-        work, arguments = passes.product(size, real, width), (far, np.eye(2 << width))
-        yield Probe(work, fused_gate, shape, arguments, passes.gather(size, far=True))
+        work, arguments = passes.product(size, real, width), (near, np.eye(2 << width))
+        yield Probe(work, fused_gate, shape, arguments, passes.gather(size))
+    arguments = _sources(bits, [*distant, _WIDTH]), np.eye(2 << _WIDTH)
+    product = passes.product(size, real, _WIDTH)
+    yield Probe(passes.gather(size, far=True), fused_gate, shape, arguments, product)
 
 
 def _of_phases(size: int) -> Probe:
@@ -106,7 +109,7 @@ def of_circuits(sizes: list[int]) -> Iterator[Probe]:
     for size in sizes:
         every_width = size in (sizes[1 % len(sizes)], sizes[-2 % len(sizes)])
         yield from on_a_state(size, (_WIDTH, *_OTHER_WIDTHS * every_width))
-    yield from map(_of_phases, sizes[2::2])
+    yield from map(_of_phases, sizes[1:])
     yield _of_matrices(_WIDTH)
 
 

@@ -58,8 +58,16 @@ def efficiency(work: Work, device: Device, precision: Precision) -> float:
     if not curves.get(kernel):
         scattered = _ASSUMED_SHARE_WHEN_SCATTERED if kernel == "far gather" else 1
         return _ASSUMED_EFFICIENCY[device.platform] * scattered
-    footprints, shares = np.log(sorted(curves[kernel])).T
-    return float(np.exp(np.interp(np.log(work.footprint), footprints, shares)))
+    # A size that was measured at few working sets follows the course of the best known one.
+    siblings = [own for name, own in curves.items() if name.rpartition(" ")[0] == family]
+    guide = max([curves[kernel], *siblings * size.isdecimal()], key=len)
+    ratios = tuple((x, share / _on_curve(guide, x)) for x, share in curves[kernel])
+    return _on_curve(guide, work.footprint) * _on_curve(ratios, work.footprint)
+
+
+def _on_curve(curve: tuple[tuple[float, float], ...], footprint: float) -> float:
+    footprints, shares = np.log(sorted(curve)).T
+    return float(np.exp(np.interp(np.log(footprint), footprints, shares)))
 
 
 def cost(work: Work, device: Device, precision: Precision) -> tuple[float, str]:

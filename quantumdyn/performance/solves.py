@@ -118,7 +118,10 @@ def described(problem: Problem, lanes: int, effort: Effort, points: int) -> Solv
     width = tile_width(problem, lanes * points, True)
     y = jax.ShapeDtypeStruct((*generator.shape, width), problem.initial.dtype)
     size = y.size * real
-    works = [step_work(problem, width).times(effort.steps), *_terms(problem, y, effort)]
+    # While one lane of a tile tries a step again, the others work.
+    tries = 1 + effort.rejected / max(effort.steps, 1)
+    works = [step_work(problem, width).times(effort.steps * tries)]
+    works += [work.times(tries if width > 1 else 1) for work in _terms(problem, y, effort)]
     if effort.stages:
         shape = next(found for d in generator.drives for _, found in layouts(d.kernel)).shape
         works.append(split_work(size, real, shape).times(effort.stages))
