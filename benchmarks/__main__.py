@@ -6,6 +6,7 @@ import sys
 from functools import partial
 from pathlib import Path
 
+from .chains import chain_lengths, chain_predictions, layer_profile, long_quench
 from .circuit_scaling import circuit_balance, circuit_depth, circuit_memory
 from .circuits import brickwork, fourier_transform, variational
 from .compare import compare
@@ -44,6 +45,10 @@ BENCHMARKS = {name: partial(compare, name) for name in WORKLOADS} | {
     "predict-circuits": circuit_accuracy,
     "predict-dynamics": dynamics_accuracy,
     "planner": planner_choice,
+    "mps": long_quench,
+    "mps-lengths": chain_lengths,
+    "mps-profile": layer_profile,
+    "mps-predictions": chain_predictions,
     "control": time_to_solution,
     "roofline": roofline,
 }

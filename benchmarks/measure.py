@@ -69,6 +69,8 @@ def machine():
         "qulacs",
         "qsimcirq",
         "pennylane-lightning",
+        "physics-tenpy",
+        "quimb",
     ):
         try:
             versions[package] = metadata.version(package)

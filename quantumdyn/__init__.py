@@ -1,6 +1,6 @@
 """Differentiable quantum dynamics on JAX, with a known error."""
 
-from . import circuits, control, grid, methods, performance, signals, verify
+from . import circuits, control, grid, methods, mps, performance, signals, verify
 from ._precision import get_precision, precision, set_precision
 from ._version import __version__ as __version__
 from .errors import (
@@ -86,6 +86,7 @@ __all__ = [
     "mesolve",
     "methods",
     "momentum",
+    "mps",
     "number",
     "performance",
     "plus_hc",

@@ -8,7 +8,7 @@ _LIBRARIES = ("quantumdyn", "jax", "equinox", "contextlib")
 
 
 class Status(IntEnum):
-    """How a solve ended. A larger code is worse, and from `STEP_LIMIT` up the values are NaN."""
+    """How a solve ended. Unless the code `has_values`, they are NaN."""
 
     OK = 0
     INACCURATE = 1
@@ -22,6 +22,13 @@ class Status(IntEnum):
     BAD_OPTION = 9
     BAD_RATE = 10
     NOT_UNIQUE = 11
+    BOND_LIMIT = 12
+    NOT_LOCAL = 13
+
+    @property
+    def has_values(self) -> bool:
+        """Whether the values are kept, accurate or not."""
+        return self in (Status.OK, Status.INACCURATE, Status.BOND_LIMIT)
 
     @property
     def message(self) -> str:
@@ -66,6 +73,11 @@ _MESSAGES = {
     Status.NOT_UNIQUE: (
         "the steady state is not unique, or too slowly reached to tell. Pass `rho0` to get the "
         "limit from there"
+    ),
+    Status.BOND_LIMIT: "the estimated error exceeds `tol`, mostly from the cut at `max_bond`",
+    Status.NOT_LOCAL: (
+        "a matrix with traced values has a term beyond two neighbouring sites. Call it with plain "
+        "numbers to learn which"
     ),
 }
 

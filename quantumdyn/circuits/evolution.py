@@ -10,10 +10,10 @@ from jax import Array, lax
 from jax.sharding import Mesh
 
 from ..devices.meshes import AXIS, PARTS, WHOLE, on_parts
+from ..linalg.linear import linear_map
 from . import kernels
 from .elements import Context, Record, Values
 from .library import KINDS
-from .linear import linear_map
 from .planning import Program
 from .steps import advance, retreat
 

@@ -147,7 +147,7 @@ def fit(
 
 
 def _require_usable(misses: np.ndarray, slopes: np.ndarray, status: Status) -> None:
-    explained = status > Status.INACCURATE
+    explained = not status.has_values
     if status == Status.NOT_FINITE or not (explained or np.isfinite(slopes).all()):
         what = "its derivative" if np.isfinite(misses).all() else "its value"
         raise BadValueError(f"`model` fails at `initial`: {what} is not finite.")

@@ -295,6 +295,8 @@ def _conclude(search: _Search, program: Program, reason: str) -> Optimized:
             f"the optimiser saw a loss of {seen[winner]:.3e}, but with more accurate solves it is "
             f"{losses[winner]:.3e}. Resume with a smaller `tol` or `dt`."
         )
+    elif statuses[winner] == Status.BOND_LIMIT:
+        warn_inaccurate(f"in the loss, {Status.BOND_LIMIT.message}.")
     elif statuses[winner] == Status.INACCURATE:
         warn_inaccurate(
             "a solve in the loss does not reach its `tol`. Use double precision, a shorter `dt` "

@@ -85,10 +85,12 @@ class Dataset:
             self._add(f"{prefix}times", result.times, (*batch, time))
         else:
             self.coords[time] = ((time,), times)
-        state = (level, column)[: result.final.ndim - result.status.ndim]
-        self._add(f"{prefix}final", result.final, (*batch, *state))
-        if result.states is not None:
-            self._add(f"{prefix}states", result.states, (*batch, time, *state))
+        # A matrix product state is its tensors.
+        (final,), is_array = jax.tree.leaves(result.final), eqx.is_array(result.final)
+        state = (level, column)[: is_array * (final.ndim - result.status.ndim)]
+        self._add(f"{prefix}final", final, (*batch, *state))
+        for states in jax.tree.leaves(result.states):
+            self._add(f"{prefix}states", states, (*batch, time, *state))
         self._add(f"{prefix}error", result.error, batch)
         columns = state[1:] if result._kind == "kets" else ()
         for name, values in result.expect.items():

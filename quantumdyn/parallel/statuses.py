@@ -4,7 +4,6 @@ A function that returns only numbers has still bound the solve's primitive, so i
 replayed and each solve's status is taken from there.
 """
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -19,9 +18,9 @@ from .._tracing import all_equations
 from ..devices.meshes import AXIS, PARTS, WHOLE, on_parts
 from ..errors import Status
 from ..solvers.inspection import status_of, tightened
-from ..solvers.marks import status_p
+from ..solvers.marks import chain_effort_p, status_p
 from ..solvers.primitive import solve_p
-from ..solvers.result import Outcome
+from ..solvers.result import Outcome, worst_of
 
 
 def _solves(eqn: core.JaxprEqn) -> bool:
@@ -72,7 +71,7 @@ def replay(
         if eqn.primitive.name == "jit" and _solves(eqn):
             inner = eqn.params["jaxpr"]
             outputs, status = replay(inner.jaxpr, inner.consts, operands, tighter, instead)
-        elif instead is not None and eqn.primitive is solve_p:
+        elif instead is not None and eqn.primitive in (solve_p, chain_effort_p):
             outputs, status = instead(eqn, operands), None
         elif _is_shared_out(eqn) and _solves(eqn):
             outputs, status = _replay_on_devices(eqn, operands, tighter)
@@ -84,7 +83,7 @@ def replay(
             outputs = result if eqn.primitive.multiple_results else [result]
             status = status_of(eqn, outputs)
         if status is not None:
-            worst = jnp.maximum(worst, status.max(initial=0))
+            worst = worst_of(worst, status)
         known.update(zip(eqn.outvars, outputs, strict=True))
     return [read(atom) for atom in jaxpr.outvars], worst
 
@@ -114,8 +113,7 @@ def returns_a_result(values: Any) -> bool:
 def point_status(values: Any, of_solves: Array) -> Array:
     """The worst of the solves' status, the returned results' and a check for finite values."""
     nodes = jax.tree.leaves(values, is_leaf=_is_result)
-    returned = [node.status.max(initial=0) for node in nodes if _is_result(node)]
-    worst = functools.reduce(jnp.maximum, returned, of_solves)
+    worst = worst_of(of_solves, *(node.status for node in nodes if _is_result(node)))
     numbers = [getattr(node, "expect", None) if _is_result(node) else node for node in nodes]
-    explained = worst > np.int32(Status.INACCURATE)
+    explained = (worst > np.int32(Status.INACCURATE)) & (worst != np.int32(Status.BOND_LIMIT))
     return jnp.where(explained | all_finite(numbers), worst, np.int32(Status.NOT_FINITE))

@@ -7,7 +7,7 @@ import numpy as np
 
 from .._arrays import Numbers, is_traced
 from ..errors import Status, failure, warn_inaccurate
-from ..solvers.result import tally
+from ..solvers.result import tally, worst_of
 from .datasets import Dataset
 
 if TYPE_CHECKING:
@@ -55,16 +55,17 @@ class Swept(eqx.Module):
 
     def check(self) -> "Swept":
         """Raise if a point failed and warn if one is inaccurate, naming it. Returns the sweep."""
-        worst = Status(np.max(self.status))
+        worst = Status(int(worst_of(np.asarray(self.status))))
         if worst == Status.OK:
             return self
         places = np.argwhere(self.status == worst)
         point = zip(self._groups, places[0], strict=True)
         first = ", ".join(f"{name}={self.coords[name][i]}" for group, i in point for name in group)
         where = f"at {len(places)} of {self.status.size} points, first at {first}: "
-        if worst != Status.INACCURATE:
+        if not worst.has_values:
             raise failure(worst, where)
         cure = "Use double precision or a larger `tol`, or a longer or finer grid."
+        cure = "Raise that, or `tol`." if worst == Status.BOND_LIMIT else cure
         warn_inaccurate(f"{where}{worst.message}. {cure}")
         return self
 

@@ -15,24 +15,27 @@ from ..errors import TooLargeError
 from ..parallel.axes import Axes
 from ..parallel.local import sized_shares
 from ..parallel.program import Program, one_point_of
+from ..solvers.marks import chain_effort_p
 from ..solvers.primitive import lane_count
 from . import passes
+from .chains import ChainSolve
 from .counting import counted
 from .effort import Effort
 from .estimates import Estimate, Part, Seat, parts_of, seats_of, side_by_side, slowdown, total
 from .inspection import Findings, inspected, sample_of, solves_in
 from .machine import Machine
-from .roofline import Work
+from .roofline import Work, real_bytes
 from .solves import Solve, described, problem_of
 
 # XLA spreads a kernel over the cores from about this working set on.
 _SHARED_OUT = 1 << 20
 _DISPATCHES = 20
+_OF_CHAINS = "A chain is counted at `max_bond` throughout. It is faster until it needs that."
 
 
 class _Description(NamedTuple):
     program: Program
-    solves: list[Solve]
+    solves: list[Solve | ChainSolve]
     rest: Work  # of one point, apart from its solves
     findings: list[Findings]
 
@@ -61,12 +64,16 @@ class FunctionRuns:
             program, sample = self._traced(grid), sample_of(grid)
             findings, jaxpr = inspected(program, sample), program.computation.jaxpr
             batched = jax.make_jaxpr(jax.vmap(program.traced))(sample).jaxpr
-            solves = []
+            solves: list[Solve | ChainSolve] = []
             for eqn, of_many, own in zip(
                 solves_in(jaxpr), solves_in(batched), findings, strict=True
             ):
                 factor = 1 if self.steps is None else self.steps / max(own.usual.steps, 1)
                 usual = Effort(*(factor * x for x in own.usual))
+                if eqn.primitive is chain_effort_p:
+                    strides = eqn.invars[0].aval.size * usual.steps / 2
+                    solves.append(ChainSolve(eqn.params["sizes"], strides, real_bytes(name)))
+                    continue
                 lanes = lane_count([v.aval for v in eqn.invars])
                 solve = described(problem_of(of_many), lanes, usual, self.points)
                 slowest = (
@@ -148,7 +155,8 @@ class FunctionRuns:
                 s.device.name: float(n / (taken @ (workers * sizes)))
                 for s, n in zip(shares, done, strict=True)
             },
-            (remark,) * stopped,
+            (remark,) * stopped
+            + (_OF_CHAINS,) * any(isinstance(s, ChainSolve) for s in description.solves),
         )
 
     def _on_a_chunk(

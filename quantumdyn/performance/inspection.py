@@ -7,12 +7,14 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend import core
 
 from .._arrays import fresh
 from .._tracing import all_equations
 from ..parallel.axes import Axes
 from ..parallel.program import Computation, Program
 from ..parallel.statuses import replay
+from ..solvers.marks import chain_effort_p
 from ..solvers.primitive import lane_count, solve_p
 from .effort import Effort, effort_of, scales_of
 
@@ -48,7 +50,17 @@ class Findings(NamedTuple):
 
 
 def solves_in(jaxpr: Any) -> list[Any]:
-    return [eqn for eqn in all_equations(jaxpr) if eqn.primitive is solve_p]
+    return [eqn for eqn in all_equations(jaxpr) if eqn.primitive in (solve_p, chain_effort_p)]
+
+
+def _has_unknown_loops(jaxpr: Any) -> bool:
+    """Apart from a chain's own."""
+    if any(eqn.primitive is chain_effort_p for eqn in jaxpr.eqns):
+        # A derivative's are not known.
+        return not any(eqn.primitive.name == "custom_jvp_call" for eqn in jaxpr.eqns)
+    inner = (own for eqn in jaxpr.eqns for own in core.jaxprs_in_params(eqn.params))
+    loops = any(eqn.primitive.name == "while" for eqn in jaxpr.eqns)
+    return loops or any(map(_has_unknown_loops, inner))
 
 
 @functools.lru_cache(maxsize=16)
@@ -59,6 +71,10 @@ def _inspector(computation: Computation) -> Any:
         found = []
 
         def instead(eqn: Any, leaves: list[Any]) -> list[Any]:
+            if eqn.primitive is chain_effort_p:
+                # Its rounding is not modelled, so single precision is never offered.
+                found.append(Findings(Effort(2 * leaves[0].ravel()), np.inf, 0.0, 1.0, np.inf))
+                return leaves
             problem = jax.tree.unflatten(eqn.params["structure"], leaves).problem
             scales = scales_of(problem, lane_count(leaves))
             radians = (scales.length * (scales.rate + abs(problem.generator.shift))).sum((0, 1))
@@ -71,12 +87,12 @@ def _inspector(computation: Computation) -> Any:
             return [jnp.ones(v.aval.shape, v.aval.dtype) for v in eqn.outvars]
 
         replay(jaxpr, constants, jax.tree.leaves(point), instead=instead)
-        loops = any(eqn.primitive.name == "while" for eqn in all_equations(jaxpr))
-        if loops or len(found) < len(solves_in(jaxpr)) or not found:
+        if _has_unknown_loops(jaxpr) or len(found) < len(solves_in(jaxpr)) or not found:
             raise ValueError(
-                "the model takes a `Circuit`, or a function that calls `sesolve`, `mesolve` or "
-                "`propagator` outside JAX's loops and branches, with no `devices` and no loop of "
-                "unknown length. For anything else, measure with `qd.performance.timed`"
+                "the model takes a `Circuit`, or a function that calls `sesolve`, `mesolve`, "
+                "`propagator` or `mps.evolve` outside JAX's loops and branches, with no `devices` "
+                "and no loop of unknown length. For anything else, measure with "
+                "`qd.performance.timed`"
             )
         return found
 

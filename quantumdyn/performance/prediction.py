@@ -167,7 +167,8 @@ def predict(
     """The time and memory that `work` would take on `machine`. It is not run.
 
     Args:
-        work: A `Circuit`; a function that calls `sesolve`, `mesolve` or `propagator`; or `Sizes`.
+        work: A `Circuit`; a function that calls `sesolve`, `mesolve`, `propagator` or
+            `mps.evolve`; or `Sizes`.
         axes: Those of `qd.sweep`, for a function that takes their names.
         batch: How many runs of a circuit, or of `Sizes`, are made at once.
         steps: The steps of each solve, if they are known, in place of the model's estimate.

@@ -96,18 +96,25 @@ class Observables(eqx.Module):
         return expect
 
 
-def as_observables(given: Any, H: TimeOperator, *, kets: bool = False) -> Observables:
+def as_names(given: Any) -> tuple[Any, ...]:
+    """Those of `observables`."""
     if given is None:
-        return Observables()
+        return ()
     if not isinstance(given, Mapping):
         raise ValueError(
             f"`observables` must be a dict of names and operators, got {type(given).__name__}"
         )
     if len({type(name) for name in given}) > 1:
         raise ValueError(f"the names in `observables` must be of one type, got {list(given)}")
+    return tuple(given)
+
+
+def as_observables(given: Any, H: TimeOperator, *, kets: bool = False) -> Observables:
+    if not (names := as_names(given)):
+        return Observables()
     bras = {name: a._bra for name, a in given.items() if kets and isinstance(a, Overlap)}
     operators = [as_like(bras.get(n, a), f"observables[{n!r}]", H) for n, a in given.items()]
-    return Observables(tuple(given), tuple(operators), tuple(bras))
+    return Observables(names, tuple(operators), tuple(bras))
 
 
 def as_like(x: Any, name: str, H: TimeOperator) -> TimeOperator:

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from .marks import status_p
+from .marks import chain_limits_p, status_p
 from .primitive import Operands, lane_count, solve_p
 
 
@@ -38,6 +38,9 @@ def working_numbers(eqn: Any) -> int:
 
 def tightened(eqn: Any, leaves: list[Array], factor: Array) -> list[Array]:
     """An equation's operands, set for an error `factor` times smaller if it is a solve."""
+    if eqn.primitive is chain_limits_p:
+        powers = jnp.array([1, 1 / eqn.params["order"]], leaves[0].dtype)
+        return [leaves[0] / factor ** powers[: leaves[0].shape[-1]]]
     if eqn.primitive is not solve_p:
         return leaves
     places = _operands(eqn, range(len(leaves))).problem

@@ -1,6 +1,6 @@
 """Small primitives that leave a mark in a traced program."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
@@ -27,6 +27,29 @@ ad.defjvp(status_p, None)
 def marked(status: Array) -> Array:
     """The status of a whole solver, where a sweep finds it even if the result is thrown away."""
     return status_p.bind(status)
+
+
+class ChainSizes(NamedTuple):
+    sites: int
+    levels: int
+    bond: int
+    order: int
+    times: int
+    saved_states: int
+
+
+chain_limits_p = _elementwise("quantumdyn_chain_limits", lambda limits, order: limits)
+chain_effort_p = _elementwise("quantumdyn_chain_effort", lambda strides, sizes: strides)
+
+
+def chain_limits(limits: Array, order: int) -> Array:
+    """A chain's `tol`, and its `dt` if it has one, where an optimiser can tighten them."""
+    return chain_limits_p.bind(limits, order=order)
+
+
+def chain_effort(strides: Array, sizes: ChainSizes) -> None:
+    """For the performance model. Nothing uses it in a run, so it is not compiled."""
+    chain_effort_p.bind(strides, sizes=sizes)
 
 
 _refused_p = _elementwise("quantumdyn_refused", lambda x, why: jnp.full_like(x, jnp.nan))

@@ -69,7 +69,7 @@ def prepare(
     watch: Watch | None = None,
 ) -> Problem:
     times, driven = options.times, [f.signal for f in equation.forces if f.signal is not None]
-    segments, signals = _cut_time(times, driven)
+    segments, signals = cut_time(times, driven)
     qubit = equation.hermitian and len(initial) == 2 and not shards.current()
     restricted = iter(signals)
 
@@ -114,7 +114,7 @@ def prepare(
     )
 
 
-def _cut_time(times: Array, signals: list[Signal]) -> tuple[Segment, list[Signal]]:
+def cut_time(times: Array, signals: list[Signal]) -> tuple[Segment, list[Signal]]:
     """The segments, of which the first is empty, and the signals restricted to them."""
     edge_sets = [edges.times for signal in signals for edges in signal._edge_sets()]
     if not edge_sets:

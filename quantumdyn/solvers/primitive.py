@@ -260,12 +260,16 @@ ad.primitive_jvps[solve_p] = _jvp
 
 
 def _warn_of_hidden_jumps(problem: Problem, direction: ByLeaf, order: int) -> None:
-    drives = zip(
-        problem.generator.varying, _flags(problem, direction).generator.varying, strict=True
+    signals, moves = (
+        [d.signal for d in own.generator.varying] for own in (problem, _flags(problem, direction))
     )
-    if any(
-        d.signal and d.signal._moves_hidden_jump(flags.signal, False, order) for d, flags in drives
-    ):
+    warn_of_hidden_jumps(signals, moves, order)
+
+
+def warn_of_hidden_jumps(signals: Sequence[Any], moves: Sequence[Any], order: int) -> None:
+    """`moves` are the signals with each leaf replaced by whether it is differentiated."""
+    pairs = zip(signals, moves, strict=True)
+    if any(s and s._moves_hidden_jump(flags, False, order) for s, flags in pairs):
         warn_inaccurate(
             "a `Function` compares time with a value that is being differentiated. If it or its "
             "slope jumps there, derivatives miss that: list every such time in its `edges`."

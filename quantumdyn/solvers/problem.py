@@ -90,11 +90,11 @@ class Problem(eqx.Module):
 
     def at(self, index: Array) -> "Problem":
         """With every table cut down to one segment's row."""
-        return self._picked(lambda table: row(table, index))
+        return at_segment(self, index)
 
     def at_each(self, indices: Array) -> "Problem":
         """`at`, with a segment for each lane, for tables that the lanes share."""
-        return self._picked(lambda table: jnp.moveaxis(table[indices][..., 0], 0, -1))
+        return _picked(self, lambda table: jnp.moveaxis(table[indices][..., 0], 0, -1))
 
     def stretch(self, index: Array, most: int) -> tuple["Problem", Array, Array]:
         """`at`, for up to `most` segments that only save times divide.
@@ -108,13 +108,6 @@ class Problem(eqx.Module):
         ends, local = rows.end[jnp.minimum(numbers, index + count - 1)], self.at(index)
         whole = Table(local.segment._replace(end=ends[-1]))
         return replace(local, segments=whole), ends, count
-
-    def _picked(self, pick: Callable[[Array], Array]) -> "Problem":
-        return jax.tree.map(
-            lambda node: jax.tree.map(pick, node) if _is_table(node) else node,
-            self,
-            is_leaf=_is_table,
-        )
 
     def tabulated(self) -> list[bool]:
         """For each leaf, whether it has a row for each segment."""
@@ -144,6 +137,16 @@ class Problem(eqx.Module):
 
 def _is_table(node: Any) -> bool:
     return isinstance(node, Table)
+
+
+def _picked(tree: Any, pick: Callable[[Array], Array]) -> Any:
+    return jax.tree.map(
+        lambda node: jax.tree.map(pick, node) if _is_table(node) else node, tree, is_leaf=_is_table
+    )
+
+
+def at_segment(tree: Any, index: Array) -> Any:
+    return _picked(tree, lambda table: row(table, index))
 
 
 def replace(module: Module, **changes: Any) -> Module:

@@ -6,7 +6,7 @@ import equinox as eqx
 import numpy as np
 from jax import Array
 
-from .._arrays import is_traced
+from .._arrays import Numbers, is_traced, namespace
 from ..errors import Status, failure, warn_inaccurate
 from .arguments import Options
 from .problem import Report
@@ -44,20 +44,23 @@ class Outcome(eqx.Module):
         if is_traced(self.status):
             raise ValueError("`check` needs values. Return the result from `jit` or `vmap` first")
         statuses = np.asarray(self.status)
-        worst = Status(statuses.max(initial=0))
+        worst = Status(int(worst_of(statuses)))
         if worst == Status.OK:
             return self
         where = locate(statuses, worst)
-        if worst != Status.INACCURATE:
+        if not worst.has_values:
             raise self._failure(worst, where)
         warn_inaccurate(where + self._shortfall(statuses == worst))
         return self
 
     def _shortfall(self, missed: np.ndarray) -> str:
         """What is inaccurate about the `missed` members, and the cure."""
+        return f"{self._excess(missed)}. {self._cure}."
+
+    def _excess(self, missed: np.ndarray) -> str:
         error = np.broadcast_to(self.error, missed.shape)[missed].max()
         tol = np.broadcast_to(self.tol, missed.shape)[missed].min()
-        return f"the estimated error {error:.1e} exceeds `tol` = {tol:.1e}. {self._cure}."
+        return f"the estimated error {error:.1e} exceeds `tol` = {tol:.1e}"
 
     def _failure(self, status: Status, where: str) -> Exception:
         return failure(status, where)
@@ -167,6 +170,14 @@ def new_result(
     name, fixed = type(options.method).__name__, options.method._fixed_step is not None
     values = (options.times, states, final, expect)
     return Result(*values, error, status, options.tol, counts, name, fixed, kind, edge_limit, dims)
+
+
+def worst_of(*statuses: Numbers) -> Numbers:
+    """The largest code among all, save that any failure is worse than `BOND_LIMIT`."""
+    xp, limit = namespace(statuses), np.int32(Status.BOND_LIMIT)
+    codes = xp.concatenate([np.zeros(1, np.int32), *(xp.ravel(x) for x in statuses)])
+    rest = xp.where(codes == limit, 0, codes).max()
+    return xp.where((codes == limit).any() & (rest <= np.int32(Status.INACCURATE)), limit, rest)
 
 
 def locate(statuses: np.ndarray, status: Status) -> str:

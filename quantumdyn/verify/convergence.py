@@ -12,10 +12,10 @@ from scipy.optimize import brentq
 from .._arrays import as_numbers
 from .._precision import roundoff
 from .._reports import Table, Verdict, positive_number, require_values
-from ..errors import AccuracyWarning, Status
+from ..errors import AccuracyWarning
 from ..solvers.result import Result
 from .distances import Distances
-from .outputs import named_outputs, on_host, outcomes
+from .outputs import named_outputs, on_host, outcomes, worst_status
 from .truncation import truncation_check
 
 _FINER_IF_SMALLER = {"dt", "step", "tol", "spacing", "dx"}
@@ -135,7 +135,7 @@ def convergence_study(
         bounds = _bounds(errors, spacings, orders[-1], floor, least)
         settles &= least < _LARGEST_SETTLED and not (doubts and tol is None)
 
-    status = Status(max((np.max(x.status) for x in outcomes(values[-1])), default=0))
+    status = worst_status(outcomes(values[-1]))
     notes = [f"At the finest setting the solver reports: {status.message}."] if status else []
     notes += [
         f"`{key}` went uncompared: it changes shape, or vanishes."
@@ -148,7 +148,7 @@ def convergence_study(
     within = np.logical_and.accumulate(bounds[::-1] <= (tol or 0))[::-1]
     padding = [np.nan] * (len(ladder) - len(errors))
     return ConvergenceStudy(
-        ok=settles and (tol is None or bool(within[-1])) and status <= Status.INACCURATE,
+        ok=settles and (tol is None or bool(within[-1])) and status.has_values,
         name=name,
         settings=ladder,
         errors=np.append(errors, padding),

@@ -7,10 +7,11 @@ import equinox as eqx
 import jax
 import numpy as np
 
+from ..errors import Status
 from ..parallel.swept import Swept
 from ..solvers.eigen import Eigenstates
 from ..solvers.floquet import Floquet
-from ..solvers.result import Outcome, Result
+from ..solvers.result import Outcome, Result, worst_of
 
 # These say how a solve went, and are not its answer.
 _DIAGNOSTICS = {"error", "status", "tol", "residual", "times", "delays", "omegas"}
@@ -37,7 +38,7 @@ def named_outputs(values: Any, prefix: str = "") -> dict[str, Any]:
         name = joined(prefix, jax.tree_util.keystr(path, simple=True, separator="."))
         if isinstance(node, Swept):
             named |= named_outputs(node.values, name)
-        elif isinstance(node, Result):
+        elif isinstance(node, Result) and eqx.is_array(node.final):
             named[name] = node
             named |= named_outputs(_answers(node, Result), name)
         elif isinstance(node, Outcome):
@@ -56,7 +57,10 @@ def _answers(outcome: Outcome, base: type[Outcome]) -> dict[str, Any]:
     return {
         name: getattr(outcome, name)
         for name in names
-        if not name.startswith("_") and (type(outcome), name) not in _EIGENVECTORS
+        if not name.startswith("_")
+        and (type(outcome), name) not in _EIGENVECTORS
+        # The tensors of a matrix product state are as arbitrary.
+        and not hasattr(getattr(outcome, name), "tensors")
     }
 
 
@@ -64,6 +68,10 @@ def outcomes(values: Any) -> list[Any]:
     """Everything among the values that has a status."""
     found = [node for node in jax.tree.leaves(values, is_leaf=_is_whole) if _is_whole(node)]
     return found + [x for node in found if isinstance(node, Swept) for x in outcomes(node.values)]
+
+
+def worst_status(solves: list[Any]) -> Status:
+    return Status(int(worst_of(*(np.asarray(x.status) for x in solves))))
 
 
 def joined(prefix: str, name: Any) -> str:

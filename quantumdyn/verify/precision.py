@@ -14,7 +14,7 @@ import numpy as np
 
 from .._precision import default_tol, double_like_single, get_precision, precision, real_dtype
 from .._reports import Table, Verdict, positive_number, require_values
-from ..errors import AccuracyWarning, QuantumDynError, Status
+from ..errors import AccuracyWarning, QuantumDynError
 from ..solvers.calling import taking_notes
 from ..solvers.result import Result
 from .casting import Caster
@@ -29,6 +29,7 @@ from .outputs import (
     outcomes,
     ratio,
     vanishing,
+    worst_status,
 )
 
 _SECONDS_FOR_REPEATS, _MOST_REPEATS = 0.3, 15
@@ -184,7 +185,7 @@ def precision_study(fn: Callable[..., Any], *args: Any, tol: Any = None) -> Prec
             asked = [float(np.min(x.tol)) for x in solves if hasattr(x, "tol")]
             tol = min(asked, default=default_tol())
     judged = [np.max(d.total) / d.scale for d in found.values() if d.scale]
-    failed = any(np.max(x.status) > Status.INACCURATE for x in solves)
+    failed = not worst_status(solves).has_values
     difference = float(np.max(judged)) if judged and not failed else np.nan
     leaks = list(dict.fromkeys(leak for run in runs.values() for leak in run.leaks))
     return PrecisionStudy(
@@ -281,7 +282,7 @@ def _notes(runs: dict[str, _Run]) -> list[str]:
     notes = []
     for name in [name for name in ("single", "double") if name in runs]:
         solves = outcomes(runs[name].values)
-        if worst := Status(max((np.max(x.status) for x in solves), default=0)):
+        if worst := worst_status(solves):
             errors = [largest_finite(x.error) for x in solves if hasattr(x, "error")]
             estimate = f" The estimate is {max(errors):.1e}." if errors and worst == 1 else ""
             notes.append(f"In {name} precision the solver reports: {worst.message}.{estimate}")

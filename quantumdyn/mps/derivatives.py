@@ -1,0 +1,203 @@
+"""Derivatives of an evolution, along the strides that it took.
+
+A state of low rank gives its spare basis states no direction, and a derivative may need them: at
+zero coupling, all entanglement is in the derivative. So a run that is differentiated is *stirred*
+by a generic term far below `tol`, which points them where any weak term would send the state.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.custom_derivatives import SymbolicZero, zero_from_primal
+
+from .._precision import real_dtype, roundoff
+from ..linalg.linear import linear_map
+from ..linalg.tables import row, with_row
+from ..solvers.primitive import warn_of_hidden_jumps
+from .bonds import stretches
+from .contractions import einsum, overlaps_of_bases
+from .layers import Chain, Cut, after_gates
+from .stepping import Report, Strides, Task, gates_in, march
+
+CHECKPOINTS = 20
+# The layers that can be reversed with so many checkpoints, by running each so many more times.
+_REACH = np.array(
+    [[min(math.comb(s + t, s), 2**30) for t in range(16)] for s in range(CHECKPOINTS + 1)], np.int32
+)
+
+
+class _Run(NamedTuple):
+    """A finished run. `layers` is zero if it failed."""
+
+    strides: Strides
+    layers: Array
+    states: Array
+
+    def layer(self, task: Task, number: Array, chain: Chain, **options: Any) -> tuple[Chain, Cut]:
+        parts = jnp.asarray(stretches(task.order, 2), real_dtype())
+        stride, within = jnp.divmod(number, len(parts))
+        index, shares = (row(table, stride) for table in self.strides)
+        gates = gates_in(task, index, shares, True, row(parts, within), within % 2)
+        return after_gates(chain, gates, within % 2, **options)
+
+    def save_after(self, task: Task, number: Array) -> tuple[Array, Array]:
+        """The slot that comes next, and whether this layer ends there."""
+        stride, within = jnp.divmod(number + 1, len(stretches(task.order, 2)))
+        index, shares = (row(table, stride - (within == 0)) for table in self.strides)
+        segment = task.at(index)[1]
+        return segment.slot, segment.saves & (within == 0) & (shares[1] == 1)
+
+    def snapshot(self, task: Task, slot: Array, tensors: Array) -> tuple[Array, list[Array]]:
+        tensors, values = task.snapshot(tensors)
+        return in_the_basis_of(row(self.states, slot), tensors), values
+
+
+def in_the_basis_of(returned: Array, tensors: Array) -> Array:
+    """Tensors of the same state as those `returned`, for which rounding may have chosen others."""
+    own, returned = lax.stop_gradient((tensors, returned))
+    unit = jnp.eye(own.shape[1], dtype=own.dtype)
+    turns = overlaps_of_bases(returned, own).conj().at[0].set(unit)
+    turns = jnp.where(jnp.abs(own - returned).max() < 1e3 * roundoff(), unit[None], turns)
+    return einsum("nab,nbsc,ndc->nasd", turns[:-1], tensors, turns[1:].conj())
+
+
+def _replayed(run: _Run, task: Task) -> Any:
+    def layer(number: Array, carry: tuple[Chain, Any]) -> tuple[Chain, Any]:
+        chain = run.layer(task, number, carry[0], tangents=True)[0]
+        slot, wanted = run.save_after(task, number)
+        return chain, task.saved(
+            carry[1], slot, wanted, lambda: run.snapshot(task, slot, chain.tensors)
+        )
+
+    return lax.fori_loop(np.int32(0), run.layers, layer, (task.first_chain(), task.blank_saves()))[
+        1
+    ]
+
+
+def _ahead(remaining: Array, free: Array) -> Array:
+    """Layers to the next checkpoint, in Griewank's binomial schedule, or all if there is none."""
+    reach = jnp.asarray(_REACH)
+    passes = jnp.minimum((reach[free + 1] < remaining).sum(), reach.shape[1] - 1)
+    ahead = jnp.maximum(remaining - reach[free, passes], 1)
+    return jnp.where(free == 0, remaining, ahead).astype(np.int32)
+
+
+def _pulled(run: _Run, task_of: Any, moving: list[Array], of_saves: Any) -> list[Array]:
+    """Every layer is run by one piece of code, so that its cuts come out the same each time."""
+    task = task_of(moving)
+    first, to_first = jax.vjp(lambda own: task_of(own).first_chain(), moving)
+    blank = jax.eval_shape(lambda chain: run.layer(task, run.layers, chain)[1], first)
+
+    def zeros(tree: Any) -> Any:
+        return jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), tree)
+
+    def added(a: Any, b: Any) -> Any:
+        return jax.tree.map(jnp.add, a, b)
+
+    def through_a_save(slot: Array, chain: Chain) -> Any:
+        of_state, of_values = jax.tree.map(lambda table: row(table, slot), of_saves)
+        is_kept = task.save_states | (slot == task.time_count - 1)
+        pull = jax.vjp(lambda own, x: run.snapshot(task_of(own), slot, x.tensors), moving, chain)[1]
+        return pull((jnp.where(is_kept, of_state, 0), of_values))
+
+    def through_a_layer(number: Array, passed: tuple[Chain, Chain, Cut], slopes: Any) -> Any:
+        before, after, cut = passed
+        slot, wanted = run.save_after(task, number)
+        slopes = lax.cond(
+            wanted, lambda: added(slopes, through_a_save(slot, after)), lambda: slopes
+        )
+
+        def layer(own: list[Array], chain: Chain) -> Chain:
+            return run.layer(task_of(own), number, chain, cut=cut, tangents=True)[0]
+
+        of_moving, of_chain = jax.vjp(layer, moving, before)[1](slopes[1])
+        return added(slopes[0], of_moving), of_chain
+
+    def visit(carry: Any) -> Any:
+        end, depth, starts, stored, slopes = carry
+        start, chain = jax.tree.map(lambda table: row(table, depth), (starts, stored))
+        stop = start + _ahead(end - start, CHECKPOINTS - 1 - depth)
+        passed = lax.fori_loop(
+            start,
+            stop,
+            lambda number, own: (own[1], *run.layer(task, number, own[1])),
+            (chain, chain, zeros(blank)),
+        )
+        arrived = stop == end
+        slopes = lax.cond(arrived, lambda: through_a_layer(end - 1, passed, slopes), lambda: slopes)
+        starts, stored = jax.tree.map(
+            lambda table, x: with_row(table, depth + 1, x), (starts, stored), (stop, passed[1])
+        )
+        depth += jnp.where(arrived, -(end - 1 == start).astype(np.int32), 1)
+        return end - arrived, depth, starts, stored, slopes
+
+    stored = jax.tree.map(lambda x: jnp.broadcast_to(x, (CHECKPOINTS + 1, *x.shape)), first)
+    starts = jnp.zeros(CHECKPOINTS + 1, np.int32)
+    carry = run.layers, np.int32(0), starts, stored, zeros((moving, first))
+    slopes, of_first = lax.while_loop(lambda own: own[0] > 0, visit, carry)[-1]
+    return added(slopes, to_first(of_first)[0])
+
+
+@jax.custom_jvp
+def _only_once(tree: Any) -> Any:
+    return tree
+
+
+@_only_once.defjvp
+def _only_once_jvp(*_: Any) -> Any:
+    raise ValueError(
+        "`qd.mps.evolve` has first derivatives only. Take a finite difference of its gradient"
+    )
+
+
+def _flat(saves: Any) -> Array:
+    return jnp.concatenate([x.ravel() for x in jax.tree.leaves(saves)])
+
+
+@jax.custom_jvp
+def evolved(task: Task) -> tuple[Any, Report]:
+    return march(task)[:2]
+
+
+def _evolved_jvp(primals: tuple[Task], tangents: tuple[Task]) -> Any:
+    task, changes = _only_once(primals[0]), jax.tree.leaves(tangents)
+    moves = [not isinstance(x, SymbolicZero) for x in changes]
+    structure = jax.tree.structure(task)
+    warn_of_hidden_jumps(task.bonds.signals, jax.tree.unflatten(structure, moves).bonds.signals, 1)
+    saves, report, strides = march(task, for_derivatives=True)
+    layers = jnp.where(report.status == 0, report.steps // 2 * len(stretches(task.order, 2)), 0)
+    shapes, of_saves = [x.shape for x in jax.tree.leaves(saves)], jax.tree.structure(saves)
+
+    def unflat(x: Array) -> Any:
+        parts = jnp.split(x, np.cumsum([math.prod(shape) for shape in shapes])[:-1])
+        return jax.tree.unflatten(of_saves, map(jnp.reshape, parts, shapes))
+
+    def apart(task: Task) -> tuple[Any, list[Array]]:
+        """The task as a function of the leaves that move, and those."""
+        leaves = list(zip(jax.tree.leaves(task), moves, strict=True))
+
+        def task_of(moving: list[Array]) -> Task:
+            own = iter(moving)
+            return jax.tree.unflatten(structure, [next(own) if m else x for x, m in leaves])
+
+        return task_of, [x for x, m in leaves if m]
+
+    def pushed(known: tuple[_Run, Task], changes: list[Array]) -> Array:
+        task_of, moving = apart(known[1])
+        return _flat(jax.jvp(lambda own: _replayed(known[0], task_of(own)), [moving], [changes])[1])
+
+    def pulled(known: tuple[_Run, Task], cotangent: Array) -> list[Array]:
+        return _pulled(known[0], *apart(known[1]), unflat(cotangent))
+
+    known = _Run(strides, layers, saves[0]), task
+    change = linear_map(
+        pushed, pulled, known, [x for x, m in zip(changes, moves, strict=True) if m]
+    )
+    return (saves, report), (unflat(change), zero_from_primal(report, symbolic_zeros=True))
+
+
+evolved.defjvp(_evolved_jvp, symbolic_zeros=True)

@@ -1,0 +1,199 @@
+"""`evolve`: time-evolving block decimation."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from .._arrays import Numbers, all_finite
+from ..devices.resources import require_memory
+from ..errors import Status
+from ..signals.checks import positive
+from ..solvers.arguments import as_names, as_options, worst_failed
+from ..solvers.calling import compiled, run_compiled
+from ..solvers.marks import ChainSizes, chain_effort, chain_limits
+from ..solvers.prepare import cut_time
+from ..solvers.result import Result
+from .bonds import ORDERS, Bonds
+from .derivatives import evolved
+from .observables import Observable, as_observable
+from .outcomes import (
+    Hamiltonian,
+    as_bond,
+    as_hamiltonian,
+    as_limit,
+    as_tol,
+    bond_cure,
+    chain_failure,
+    input_status,
+    judged,
+)
+from .state import MPS, as_state
+from .stepping import Task, expected_strides
+
+# While a stride is taken, in the tensors of one state.
+WORKING_STATES = 14
+
+
+class Evolution(Result):
+    """What `evolve` returns: a `Result` whose `final` and `states` are each an `MPS`.
+
+    `stats` has the parts of `error`, `"splitting"`, `"truncation"` and `"rounding"`, the sum of the
+    `"discarded_weight"`, and the largest `"bond"` dimension in use.
+    """
+
+    states: Any
+    final: Any
+
+    def _shortfall(self, missed: np.ndarray) -> str:
+        parts = {
+            name: np.broadcast_to(self._counts[name], missed.shape)[missed].max() for name in _PARTS
+        }
+        cures = {
+            "splitting": "Shorten `dt`, or leave it out so that steps adapt"
+            if self._fixed_steps
+            else "Raise `max_bond`, so that steps can be judged better, or use a larger `tol`",
+            "truncation": bond_cure(self.final.bond),
+            "rounding": super(Result, self)._cure,
+        }
+        listed = ", ".join(f"{name} {x:.1e}" for name, x in parts.items())
+        return f"{self._excess(missed)} ({listed}). {cures[max(parts, key=parts.__getitem__)]}."
+
+    def _failure(self, status: Status, where: str) -> Exception:
+        return chain_failure(status, where)
+
+    @property
+    def _contents(self) -> str:
+        return f"{self._method}, final {self.final}, expect {list(self.expect)}"
+
+
+_PARTS = ("splitting", "truncation", "rounding")
+
+
+class _Options(eqx.Module):
+    times: Numbers
+    tol: Numbers
+    dt: Numbers | None
+    names: tuple[Any, ...] = eqx.field(static=True)
+    order: int = eqx.field(static=True)
+    max_bond: int = eqx.field(static=True)
+    max_steps: int = eqx.field(static=True)
+    save_states: bool = eqx.field(static=True)
+
+
+def evolve(
+    H: Any,
+    state: MPS,
+    times: Any,
+    *,
+    max_bond: int,
+    observables: Mapping[Any, Any] | None = None,
+    tol: Any = None,
+    order: int = 4,
+    dt: Any = None,
+    save_states: bool = True,
+    max_steps: int = 100_000,
+) -> Evolution:
+    """Evolve a chain under a Hermitian `H`, with terms on one site and on two neighbours.
+
+    Args:
+        H: An operator or a sum of signal × operator, as for `qd.sesolve`.
+        state: The `MPS` at `times[0]`.
+        max_bond: The largest bond dimension. Time goes as its cube, and memory as its square.
+        observables: By name, operators on the chain, or a `Local`, `Correlations`, `Entropy` or
+            `Overlap` of `qd.mps`.
+        tol: The largest error of the whole state, in the 2-norm and relative to its norm. The
+            default is 1e-4 in double precision and 1e-2 in single.
+        order: That of the splitting into even and odd bonds, 2 or 4.
+        dt: The longest step, in place of steps that adapt to `tol`.
+        save_states: Whether to keep the state at each time, and not only the last.
+        max_steps: The most steps to try, beyond two for each save time and edge.
+
+    Example:
+        >>> X = [qd.embed(qd.sigmax(), i, [2] * 30) for i in range(30)]
+        >>> Z = [qd.embed(qd.sigmaz(), i, [2] * 30) for i in range(30)]
+        >>> H = -sum(Z[i] @ Z[i + 1] for i in range(29)) - 0.9 * sum(X)
+        >>> up = qd.mps.product_state([qd.basis(2, 0)] * 30)
+        >>> result = qd.mps.evolve(H, up, [0, 0.5], max_bond=12, observables={"z": Z[15]})
+        >>> print(f"{result.expect['z'][-1]:.3f}", result.ok)
+        0.718 True
+    """
+    state = as_state(state, "state")
+    shared, names = as_options(times, as_tol(tol), None, save_states, 1), as_names(observables)
+    if isinstance(order, bool) or not isinstance(order, int | np.integer) or order not in ORDERS:
+        raise ValueError(f"`order` must be one of {ORDERS}, got {order!r}")
+    bond, dims = as_bond(max_bond, state), state.dims
+    numbers = 2 * len(dims) * max(dims) * bond**2
+    working = {f"tensors of bond dimension {bond}": WORKING_STATES * numbers}
+    require_memory(working | shared.saved_numbers(numbers))
+    measured = [
+        as_observable(x, dims, f"observables[{n!r}]") for n, x in (observables or {}).items()
+    ]
+    dt = None if dt is None else positive(dt, "dt")
+    fixed = names, int(order), bond, as_limit(max_steps), shared.save_states
+    options = _Options(shared.times, shared.tol, dt, *fixed)
+    return run_compiled(_evolved, as_hamiltonian(H, dims), state, tuple(measured), options)
+
+
+def _task(
+    H: Hamiltonian, state: MPS, observables: tuple[Observable, ...], options: _Options
+) -> Task:
+    times, (signals, terms) = options.times, H
+    segments, restricted = cut_time(times, [s for s in signals if s is not None])
+    signals = tuple(None if s is None else restricted.pop(0) for s in signals)
+    limits = [options.tol] + [options.dt] * (options.dt is not None)
+    tol, *dt = chain_limits(lax.stop_gradient(jnp.stack(limits)), options.order)
+    H, frozen, seen, times = lax.stop_gradient((H, state, observables, times))
+    statuses = [input_status(H, frozen, [tol, *dt]), *(own._status() for own in seen)]
+    statuses.append(
+        worst_failed({Status.BAD_TIMES: all_finite(times) & (jnp.diff(times) >= 0).all()})
+    )
+    return Task(
+        bonds=Bonds.of(list(zip(signals, terms, strict=True)), state.dims),
+        segments=segments,
+        initial=state.tensors,
+        observables=observables,
+        tol=tol,
+        dt=dt[0] if dt else None,
+        input_status=jnp.stack(statuses).max(),
+        order=options.order,
+        max_bond=options.max_bond,
+        max_steps=options.max_steps,
+        time_count=len(times),
+        save_states=options.save_states,
+    )
+
+
+@compiled
+def _evolved(
+    H: Hamiltonian, state: MPS, observables: tuple[Observable, ...], options: _Options
+) -> Evolution:
+    task, times = _task(H, state, observables, options), options.times
+    saved = len(times) if options.save_states else 1
+    sizes = ChainSizes(
+        len(state.dims), max(state.dims), task.max_bond, task.order, len(times), saved
+    )
+    chain_effort(expected_strides(lax.stop_gradient(task)), sizes)
+    (tensors, values), report = evolved(task)
+    parts = {name: getattr(report, name) for name in _PARTS}
+    error = report.splitting + report.truncation + report.rounding
+    error, status, factor = judged(report.status, error, report.truncation, task.tol)
+    tensors, *values = (x * factor.astype(x.dtype) for x in (tensors, *values))
+    expect = [own._combined(x, times) for own, x in zip(observables, values, strict=True)]
+    counts = {"steps": report.steps, "rejected": report.rejected, "bond": report.bond}
+    return Evolution(
+        times=times,
+        states=MPS(tensors, state.dims) if options.save_states else None,
+        final=MPS(tensors[-1], state.dims),
+        expect=dict(zip(options.names, expect, strict=True)),
+        error=error,
+        status=status,
+        tol=options.tol,
+        _counts=counts | parts | {"discarded_weight": report.discarded},
+        _method=f"TEBD{options.order}",
+        _fixed_steps=options.dt is not None,
+        _dims=state.dims,
+    )

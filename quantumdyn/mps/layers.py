@@ -1,0 +1,124 @@
+"""Gates on every other bond at once, each cut back to the bond dimension by two QRs.
+
+The cut is that of Unfried, Hauschild and Pollmann, Phys. Rev. B 107, 155133 (2023), in Hastings's
+form, which divides by no singular value. Factors are never differentiated: a tangent is projected
+on the tangent space of the new state, which no degeneracy disturbs.
+"""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from .._precision import roundoff
+from .contractions import chain_end, dag, einsum, squared_norm
+
+# Of random vectors in the last basis, so that no symmetry can hide a new direction from it.
+_ADMIXTURE = 0.05
+_NOISE_IN_ROUNDINGS = 8
+
+
+class Chain(NamedTuple):
+    """`tensors` are right isometries, and `centres[i]` weighs the basis to the left of site i."""
+
+    tensors: Array
+    centres: Array
+
+
+class Cut(NamedTuple):
+    """A pair of sites is about `left @ centre @ right`, with orthonormal `left` and `right`."""
+
+    left: Array
+    centre: Array
+    right: Array
+    discarded: Array  # as a share of the pair's weight
+
+
+def product(a: Array, b: Array) -> Array:
+    return einsum("nab,nbc->nac", a, b)
+
+
+def with_centres(tensors: Array) -> Chain:
+    def step(centre: Array, tensor: Array) -> tuple[Array, Array]:
+        rows = einsum("ab,bsc->asc", centre, tensor).reshape(-1, len(centre))
+        basis = jnp.linalg.qr(lax.stop_gradient(rows))[0]
+        return einsum("xa,xb->ab", basis.conj(), rows), centre
+
+    return Chain(tensors, lax.scan(step, chain_end(tensors, tensors), tensors)[1])
+
+
+def canonical(tensors: Array) -> Chain:
+    """Any state, normalised and in exact canonical form. It has no derivative."""
+
+    def step(rest: Array, tensor: Array) -> tuple[Array, Array]:
+        rows = einsum("asb,bc->asc", tensor, rest).reshape(len(tensor), -1)
+        basis, rest = jnp.linalg.qr(dag(rows))
+        scale = jnp.sqrt(squared_norm(rest)).astype(rest.dtype)
+        return dag(rest) / scale, dag(basis).reshape(tensor.shape)
+
+    rest, tensors = lax.scan(step, chain_end(tensors, tensors), tensors, reverse=True)
+    sign = rest[0, 0] / jnp.abs(rest[0, 0]).astype(rest.dtype)
+    return with_centres(tensors.at[0].multiply(sign))
+
+
+def resized(x: Array, bond: int) -> Array:
+    """Tensors or centres, with their bonds cut short or padded."""
+    x = x[:, :bond, ..., :bond]
+    extra = (0, bond - x.shape[1])
+    return jnp.pad(x, [(0, 0), extra, *[(0, 0)] * (x.ndim - 3), extra])
+
+
+def cut_by_qr(pairs: Array, guess: Array) -> Cut:
+    """One step of subspace iteration, from the rows of `guess`."""
+    noise = np.random.default_rng(0).normal(size=guess.shape[1:]) / guess.shape[2] ** 0.5
+    guess += (_ADMIXTURE * noise).astype(guess.dtype)[None]
+    left = jnp.linalg.qr(product(pairs, dag(guess)))[0]
+    kept = product(dag(left), pairs)
+    right, centre = jnp.linalg.qr(dag(kept))
+    lost = squared_norm(pairs - product(left, kept), (1, 2)) / squared_norm(pairs, (1, 2))
+    noise_weight = (_NOISE_IN_ROUNDINGS * roundoff()) ** 2 * guess.shape[1] ** 0.5
+    return Cut(left, dag(centre), dag(right), jnp.maximum(lost - noise_weight, 0))
+
+
+def _damped_inverse(columns: Array) -> Array:
+    """It leaves out directions too weak to be told from rounding."""
+    _, rows, bond = columns.shape
+    floor = roundoff() ** 0.7 * jnp.sqrt(squared_norm(columns, (1, 2))).astype(columns.dtype)
+    damping = floor[:, None, None] * jnp.eye(bond, dtype=columns.dtype)[None]
+    basis, triangle = jnp.linalg.qr(jnp.concatenate([columns, damping], 1))
+    return lax.linalg.triangular_solve(triangle, dag(basis[:, :rows]), left_side=True)
+
+
+def after_gates(
+    chain: Chain, gates: Array, first: Array, *, cut: Cut | None = None, tangents: bool = False
+) -> tuple[Chain, Cut]:
+    """`gates` act on the pairs from site `first` on. One that ends beyond the chain is dropped.
+
+    Only with `tangents` is the result right to first order. A `cut` is that of an earlier call.
+    """
+    sites, bond, levels, _ = chain.tensors.shape
+    count, side = len(gates), bond * levels
+    lefts = first + 2 * jnp.arange(count, dtype=np.int32)
+    left, centre = chain.tensors[lefts], chain.centres[lefts]
+    right = jnp.take(chain.tensors, lefts + 1, 0, mode="clip").reshape(count, bond, side)
+    bare = product(left.reshape(count, side, bond), right).reshape(count, bond, -1, bond)
+    bare = einsum("nxy,nayb->naxb", gates, bare)
+    pairs = product(centre, bare.reshape(count, bond, -1)).reshape(count, side, side)
+    if cut is None:
+        cut = cut_by_qr(*lax.stop_gradient((pairs, right)))
+        cut = cut._replace(discarded=jnp.where(lefts + 1 < sites, cut.discarded, 0))
+    left, centre, right = product(bare.reshape(pairs.shape), dag(cut.right)), cut.centre, cut.right
+    if tangents:
+        known = lax.stop_gradient(pairs)
+        inside = product(pairs - known, dag(cut.right))
+        outside = pairs - known - product(inside, cut.right)
+        centre += product(dag(cut.left), inside)
+        right += product(_damped_inverse(product(known, dag(cut.right))), outside)
+    places = jnp.where(lefts + 1 < sites, lefts, sites)
+
+    def put(whole: Array, at: Array, rows: Array) -> Array:
+        return whole.at[at].set(rows.reshape(count, *whole.shape[1:]), mode="drop")
+
+    tensors = put(put(chain.tensors, places, left), places + 1, right)
+    return Chain(tensors, put(chain.centres, places + 1, centre)), cut

@@ -1,0 +1,196 @@
+"""Matrix product states, and the ways to and from kets."""
+
+import functools
+import itertools
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from .._arrays import Numbers, as_integer, is_qutip, is_traced, namespace
+from .._precision import complex_dtype, default_tol
+from ..devices.resources import require_memory
+from ..errors import warn_inaccurate
+from ..linalg.spectral import matmul
+from ..operators.constant import as_dims
+from ..solvers.calling import compiled
+from ..states import state_array
+from .contractions import einsum, squared_norm
+
+
+class MPS(eqx.Module):
+    """A ket of a chain, from `product_state`, `from_ket` or a result.
+
+    States at several times, or of a batch, have leading axes and are indexed like an array.
+
+    Attributes:
+        tensors: `(sites, bond, levels, bond)`, padded to one shape. The ket's amplitude is the
+            first element of their product. All but the first are right isometries where they
+            have weight, up to what was discarded.
+        dims: The levels of each site.
+    """
+
+    tensors: Array
+    dims: tuple[int, ...] = eqx.field(static=True)
+
+    @property
+    def bond(self) -> int:
+        """The bond dimension that it has room for."""
+        return self.tensors.shape[-1]
+
+    @property
+    def batch_shape(self) -> tuple[int, ...]:
+        return self.tensors.shape[:-4]
+
+    def __getitem__(self, index: Any) -> "MPS":
+        indices = index if isinstance(index, tuple) else (index,)
+        if len(indices) > len(self.batch_shape):
+            raise IndexError(f"these states have the leading axes {self.batch_shape}")
+        return MPS(self.tensors[(*indices, *[slice(None)] * 4)], self.dims)
+
+    def __iter__(self) -> Any:
+        if not self.batch_shape:
+            raise TypeError("one state has no leading axis to go along")
+        return (self[i] for i in range(len(self.tensors)))
+
+    def __repr__(self) -> str:
+        if not hasattr(self.tensors, "shape"):
+            return super().__repr__()
+        batch = f"{self.batch_shape} of " * bool(self.batch_shape)
+        return f"MPS({batch}{len(self.dims)} sites, bond {self.bond})"
+
+    def to_ket(self) -> Array:
+        """The state vector, after any leading axes."""
+        size = math.prod(self.batch_shape) * math.prod(self.dims)
+        require_memory({f"a ket of {len(self.dims)} sites": 4 * size})
+        return _ket(self)
+
+
+@compiled
+def _ket(state: MPS) -> Array:
+    def one(tensors: Array) -> Array:
+        own = [tensor[:, :d] for tensor, d in zip(tensors, state.dims, strict=True)]
+        left = right = jnp.eye(1, state.bond, dtype=tensors.dtype)
+        # From both ends, so that nothing is larger than the ket.
+        while own:
+            if len(left) <= len(right):
+                left = einsum("xa,asb->xsb", left, own.pop(0)).reshape(-1, state.bond)
+            else:
+                right = einsum("asb,xb->sxa", own.pop(), right).reshape(-1, state.bond)
+        return matmul(left, right.T).ravel()
+
+    return jnp.vectorize(one, signature="(n,a,s,b)->(x)")(state.tensors)
+
+
+def full_bond(dims: tuple[int, ...]) -> int:
+    """The bond dimension that holds any state."""
+    whole = math.prod(dims)
+    return max(min(n, whole // n) for n in itertools.accumulate(dims, operator.mul))
+
+
+def as_state(state: Any, name: str) -> MPS:
+    if not isinstance(state, MPS):
+        raise ValueError(
+            f"`{name}` must come from `qd.mps.product_state`, `qd.mps.from_ket` or a result, got "
+            f"{type(state).__name__}"
+        )
+    if state.batch_shape:
+        raise ValueError(
+            f"`{name}` must be one state, got {state.batch_shape} of them. Pick one by its index, "
+            "or use `jax.vmap`"
+        )
+    return state
+
+
+def _as_ket(x: Any, name: str) -> Numbers:
+    ket = state_array(x, name)
+    if ket.shape[1:] not in ((), (1,)):
+        raise ValueError(f"`{name}` must be a ket, got shape {ket.shape}")
+    return ket.ravel() if ket.ndim > 1 else ket
+
+
+def _as_chain(dims: Any) -> tuple[int, ...]:
+    dims = as_dims(dims)
+    if len(dims) < 2 or min(dims) < 2:
+        raise ValueError(f"a chain needs at least 2 sites of at least 2 levels, got dims {dims}")
+    return dims
+
+
+def product_state(kets: Sequence[Any]) -> MPS:
+    """The state with one of these kets on each site. They may differ in length.
+
+    >>> qd.mps.product_state([qd.basis(2, i % 2) for i in range(100)])
+    MPS(100 sites, bond 1)
+    """
+    if not isinstance(kets, Sequence) and getattr(kets, "ndim", 0) < 2:
+        raise ValueError("`kets` must list a ket for each site. For one whole ket, use `from_ket`")
+    listed = [_as_ket(ket, f"kets[{i}]") for i, ket in enumerate(kets)]
+    dims, xp = _as_chain([len(ket) for ket in listed]), namespace(listed)
+    padded = [
+        ket if len(ket) == max(dims) else xp.pad(ket, (0, max(dims) - len(ket))) for ket in listed
+    ]
+    return MPS(_of_a_product(xp.stack([ket.astype(complex_dtype()) for ket in padded])), dims)
+
+
+@compiled
+def _of_a_product(kets: Array) -> Array:
+    norms = jnp.sqrt(squared_norm(kets, (1,))).astype(kets.dtype)
+    return (kets / norms[:, None]).at[0].multiply(norms.prod())[:, None, :, None]
+
+
+def from_ket(ket: Any, dims: Sequence[int], *, max_bond: int | None = None) -> MPS:
+    """A state vector as a matrix product state, exactly unless `max_bond` is too small for it.
+
+    Then it warns, and keeps the norm. It has no derivative.
+    """
+    if is_qutip(ket) and len(ket.dims[0]) > 1 and tuple(ket.dims[0]) != as_dims(dims):
+        raise ValueError(f"`dims` must be those of the ket, {ket.dims[0]}, got {dims}")
+    ket, dims = _as_ket(ket, "ket"), _as_chain(dims)
+    if len(ket) != math.prod(dims):
+        raise ValueError(f"`dims` must multiply to the ket's {len(ket)} levels, got {dims}")
+    bond = full_bond(dims)
+    if max_bond is not None:
+        bond = min(bond, as_integer(max_bond, "max_bond", least=1))
+    if bond < full_bond(dims) and is_traced((ket, jnp.zeros(()))):
+        raise ValueError(
+            "under `jit`, `vmap` or a sweep nothing could tell what `max_bond` cuts off. Leave it "
+            "to `evolve`, which counts that in its `error`"
+        )
+    needed = 4 * len(dims) * max(dims) * bond**2
+    require_memory({f"tensors of bond dimension {bond}. Give a `max_bond`": needed})
+    tensors, lost = _peeled(jnp.asarray(ket, complex_dtype()), dims, bond)
+    if not is_traced(lost) and lost > 10 * default_tol():
+        warn_inaccurate(f"`max_bond` = {bond} changes the ket by {lost:.1e} of its norm.")
+    return MPS(tensors, dims)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1, 2))
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _peeled(ket: Array, dims: tuple[int, ...], bond: int) -> tuple[Array, Array]:
+    def padded(tensor: Array) -> Array:
+        extra = np.subtract((bond, max(dims), bond), tensor.shape)
+        return jnp.pad(tensor, [(0, n) for n in extra])
+
+    rest, tensors, lost, weight = ket[:, None], [], jnp.zeros((), ket.real.dtype), squared_norm(ket)
+    for levels in dims[:0:-1]:
+        rows = rest.reshape(len(rest) // levels, -1)
+        _, values, basis = jnp.linalg.svd(rows, full_matrices=False)
+        basis, lost = basis[:bond], lost + jnp.square(values[bond:]).sum()
+        rest = matmul(rows, basis.conj().T)
+        tensors.append(padded(basis.reshape(len(basis), levels, -1)))
+    rest *= jnp.sqrt(weight / squared_norm(rest)).astype(rest.dtype)
+    return jnp.stack([padded(rest[None]), *tensors[::-1]]), jnp.sqrt(lost / weight)
+
+
+@_peeled.defjvp
+def _peeled_jvp(*_: Any) -> Any:
+    raise ValueError(
+        "`from_ket` has no derivative, since a change of the ket may raise its rank. Start from a "
+        "`product_state`, and prepare the rest with `evolve`"
+    )

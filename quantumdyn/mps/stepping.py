@@ -1,0 +1,335 @@
+"""The time loop. It goes in *strides*: two steps, checked by one of twice their length."""
+
+import functools
+import math
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from .._precision import is_double, real_dtype, roundoff
+from ..errors import Status
+from ..linalg.tables import with_row
+from ..methods.base import select
+from ..signals.base import Table
+from ..solvers.arguments import worst_failed
+from ..solvers.problem import Segment, at_segment
+from .bonds import Bonds, Outline, stretches
+from .contractions import Surroundings, distance, inner, squared_norm
+from .layers import Chain, after_gates, resized, with_centres
+from .observables import Observable
+
+# In one stride: of a bond's norm, so that errors fall as the order says, and of the signals.
+MOST_RADIANS, _TIME_SCALES = 3.0, 4.0
+_SAFETY, _SMALLEST_BOND = 1.5, 8
+# Shares of `tol`. The last is for each stride, so that a jump in a user's function can be crossed.
+_FOR_SPLITTING, _BELOW_MAX_BOND, _FOR_A_JUMP = 0.5, 0.05, 0.002
+# About the error in a radian, at one radian a step.
+_ERROR_CONSTANTS = {2: 0.1, 4: 3e-4}
+
+
+class Task(eqx.Module):
+    bonds: Bonds
+    segments: Segment
+    initial: Array
+    observables: tuple[Observable, ...]
+    tol: Array
+    dt: Array | None
+    input_status: Array
+    order: int = eqx.field(static=True)
+    max_bond: int = eqx.field(static=True)
+    max_steps: int = eqx.field(static=True)
+    time_count: int = eqx.field(static=True)
+    save_states: bool = eqx.field(static=True)
+
+    @property
+    def span(self) -> Array:
+        return lax.stop_gradient(self.segments.end[-1] - self.segments.start[0])
+
+    @property
+    def root_of_bonds(self) -> float:
+        """Errors on different bonds add as squares."""
+        return math.sqrt(len(self.initial) - 1)
+
+    def at(self, index: Array) -> tuple[Bonds, Segment]:
+        bonds, segment = at_segment((self.bonds, Table(self.segments)), index)
+        return bonds, segment.rows
+
+    def share_of_time(self, length: Array) -> Array:
+        return jnp.where(length > 0, length / self.span, 0)
+
+    def stir(self, length: Array) -> Array:
+        """How much of a generic term a derivative's stride gets. See `derivatives.py`."""
+        whole = jnp.minimum(3 * roundoff() ** 0.5, 0.1 * self.tol / self.root_of_bonds)
+        return lax.stop_gradient(whole * jnp.maximum(self.share_of_time(length), 1e-3))
+
+    def first_chain(self) -> Chain:
+        tensors = resized(self.initial, self.max_bond)
+        return with_centres(_with_weight(tensors, jnp.ones((), real_dtype())))
+
+    def snapshot(self, tensors: Array) -> tuple[Array, list[Array]]:
+        """The state with its first norm, and the observables there."""
+        tensors = _with_weight(tensors, squared_norm(self.initial[0, 0]))
+        around = Surroundings.of(tensors)
+        measured = [own._measure(around, self.bonds.dims) for own in self.observables]
+        return tensors, [x.astype(tensors.dtype) for x in measured]
+
+    def blank_saves(self) -> Any:
+        state, values = jax.eval_shape(Task.snapshot, self, resized(self.initial, self.max_bond))
+        states = jnp.zeros((self.time_count if self.save_states else 1, *state.shape), state.dtype)
+        return states, [jnp.zeros((self.time_count, *x.shape), x.dtype) for x in values]
+
+    def saved(self, saves: Any, slot: Array, wanted: Array, take: Any) -> Any:
+        """With the snapshot from `take`, or else with zeros that a later one replaces."""
+        blank = jax.tree.map(lambda x: jnp.zeros_like(x[0]), saves)
+        taken = lax.cond(wanted, take, lambda: blank)
+        return jax.tree.map(lambda table, x: with_row(table, slot, x), saves, taken)
+
+
+def _with_weight(tensors: Array, weight: Array) -> Array:
+    return tensors.at[0].multiply(
+        jnp.sqrt(weight / inner(tensors, tensors).real).astype(tensors.dtype)
+    )
+
+
+class Losses(NamedTuple):
+    truncation: Array  # the sum over layers of the norms that they cut off
+    discarded: Array  # and of the weights
+
+
+def two_runs(gates_of: Any, order: int, chain: Chain, checked: Any = True) -> tuple[Chain, Losses]:
+    """After one long step, if `checked`, and after two short ones, along a new first axis."""
+    long, short = stretches(order, 1), stretches(order, 2)
+    table = jnp.asarray(np.concatenate([long, short]), real_dtype())
+
+    def run(rows: Array) -> tuple[Chain, Losses]:
+        def layer(row: Array, carry: tuple[Chain, Losses]) -> tuple[Chain, Losses]:
+            first = (row - rows[0]) % 2
+            after, cut = after_gates(carry[0], gates_of(table[row], first), first)
+            weight = cut.discarded.sum()
+            return after, Losses(
+                carry[1].truncation + jnp.sqrt(weight), carry[1].discarded + weight
+            )
+
+        zero = jnp.zeros((), real_dtype())
+        return lax.fori_loop(rows[0], rows[1], layer, (chain, Losses(zero, zero)))
+
+    return lax.map(run, jnp.array([[0, checked * len(long)], [len(long), len(table)]], np.int32))
+
+
+def splitting_error(order: int, apart: Array) -> Array:
+    return _SAFETY * apart / (2**order - 1)
+
+
+def rounding_of_a_stride(order: int, sites: int) -> float:
+    return 4 * roundoff() * len(stretches(order, 2)) * math.sqrt(sites)
+
+
+def blind_stride(task: Task, rate: Array, time_scale: Array, error: Array) -> Array:
+    """One that suits any state, for this error in a radian."""
+    radians = (error / _ERROR_CONSTANTS[task.order]) ** (1 / task.order)
+    return 2 * radians / (2 * rate + 1 / time_scale)
+
+
+def _first_stride(task: Task, rate: Array, time_scale: Array) -> Array:
+    radians = jnp.maximum(task.root_of_bonds * rate * task.span, 1)
+    return blind_stride(task, rate, time_scale, _FOR_SPLITTING * task.tol / radians)
+
+
+def expected_strides(task: Task) -> Array:
+    """For the performance model."""
+
+    def in_a_segment(index: Array) -> Array:
+        bonds, (start, end, *_) = task.at(index)
+        rate = bonds.outline(start, 0 * start, end - start).rate
+        scale = bonds.time_scale((start + end) / 2, task.span)
+        wish = _first_stride(task, rate, scale) if task.dt is None else 2 * task.dt
+        longest = jnp.minimum(jnp.minimum(wish, _TIME_SCALES * scale), MOST_RADIANS / rate)
+        return jnp.where(end > start, _pieces(end - start, longest), 0)
+
+    return jax.vmap(in_a_segment)(jnp.arange(len(task.segments.start))).sum()
+
+
+def _pieces(length: Array, longest: Array) -> Array:
+    return jnp.maximum(jnp.ceil(length / longest * (1 - 1e-5)), 1)
+
+
+class Report(NamedTuple):
+    status: Array
+    steps: Array
+    rejected: Array
+    bond: Array
+    splitting: Array
+    truncation: Array
+    discarded: Array
+    rounding: Array
+
+
+class Strides(NamedTuple):
+    """The segment of each, and the shares of that at which it starts and ends."""
+
+    segments: Array
+    shares: Array
+
+
+class _Cursor(NamedTuple):
+    share: Array  # of the segment that is done
+    wish: Array  # the next stride's length, or zero before the first
+    trusted: Array  # the longest stride that needs no check
+    pace: Array  # the splitting error in unit time at the last check
+
+
+def _bond_stages(task: Task, *, for_derivatives: bool) -> list[int]:
+    """A young state is evolved in smaller tensors, as long as next to nothing is cut off."""
+    smaller = [task.max_bond // 4, task.max_bond // 2] * (not for_derivatives)
+    return [n for n in smaller if n >= max(_SMALLEST_BOND, task.initial.shape[1])] + [task.max_bond]
+
+
+def _next_stride(
+    task: Task, index: Array, cursor: _Cursor, for_derivatives: bool
+) -> tuple[Array, Outline]:
+    """The share of the segment at which it ends."""
+    bonds, (start, end, *_) = task.at(index)
+    offset, left = cursor.share * (end - start), (1 - cursor.share) * (end - start)
+    scale = bonds.time_scale(start + offset, task.span)
+    longest = jnp.minimum(left, _TIME_SCALES * scale)
+    longest = jnp.minimum(longest, jnp.where(cursor.wish > 0, cursor.wish, np.inf))
+    outline = bonds.outline(start, offset, longest)
+    wish = jnp.where(cursor.wish > 0, cursor.wish, _first_stride(task, outline.rate, scale))
+    if task.dt is not None:
+        wish = 2 * task.dt
+    elif for_derivatives:
+        # The state may stand still, and then tells nothing of its derivative's error.
+        wish = jnp.minimum(wish, blind_stride(task, outline.rate, scale, task.tol))
+    longest = jnp.minimum(jnp.minimum(wish, _TIME_SCALES * scale), MOST_RADIANS / outline.rate)
+    pieces = jnp.where(left > 0, _pieces(left, longest), 1)
+    return jnp.where(pieces == 1, 1, cursor.share + (1 - cursor.share) / pieces), outline
+
+
+def gates_in(
+    task: Task, index: Array, shares: Array, stirred: bool, part: Array, first: Array
+) -> Array:
+    """For a `part` of the stride that covers these `shares` of a segment."""
+    bonds, (start, end, *_) = task.at(index)
+    offset, length = shares[0] * (end - start), (shares[1] - shares[0]) * (end - start)
+    stir = task.stir(length) * (part[1] - part[0]) if stirred else None
+    return bonds.gates(start, offset + length * part, first, stir=stir)
+
+
+def _tried(
+    task: Task, gates_of: Any, bond: int, chain: Chain, checked: Array
+) -> tuple[Chain, Losses, Array]:
+    runs, losses = two_runs(
+        gates_of, task.order, Chain(*(resized(x, bond) for x in chain)), checked
+    )
+    apart = distance((runs.tensors[0], runs.centres[0]), runs.tensors[1])
+    return Chain(*(resized(x[1], task.max_bond) for x in runs)), losses, apart
+
+
+def _judged(
+    task: Task,
+    cursor: _Cursor,
+    length: Array,
+    checked: Array,
+    losses: Losses,
+    apart: Array,
+    unseen: Array,
+) -> tuple[Array, Array, _Cursor]:
+    """Whether a stride is short enough, its splitting error, and how to go on."""
+    noise = losses.truncation.sum() + rounding_of_a_stride(task.order, len(task.initial))
+    error = jnp.where(checked, splitting_error(task.order, apart), cursor.pace * length)
+    # What is cut off also sets the runs apart, and no shorter stride would cure that.
+    sure = splitting_error(task.order, jnp.maximum(apart - noise, 0)) * checked
+    sure += jnp.maximum(unseen - _FOR_A_JUMP * task.tol, 0)
+    allowed = _FOR_SPLITTING * task.tol * task.share_of_time(length)
+    fits = (sure <= allowed) | (length == 0) | (task.dt is not None)
+    seen = jnp.where(fits, error, sure)
+    factor = jnp.clip(0.9 * (allowed / jnp.where(seen > 0, seen, 1)) ** (1 / task.order), 0.2, 3)
+    wish = length * jnp.where(seen > 0, factor, 3)
+    # Neither noise nor the end of a segment is a reason to go slower.
+    may_slow = ~fits | (checked & (sure > 0.65 * allowed))
+    wish = jnp.where(may_slow, wish, jnp.maximum(wish, jnp.maximum(cursor.wish, length)))
+    is_constant = all(signal is None for signal in task.bonds.signals)
+    drowned = is_constant & fits & (losses.truncation[1] > 3 * jnp.maximum(error, allowed))
+    trusted = jnp.where(drowned, jnp.where(checked, 1.1 * length, cursor.trusted), 0)
+    pace = jnp.where(length > 0, error / length, cursor.pace)
+    return fits, error + unseen, _Cursor(cursor.share, wish, trusted, pace)
+
+
+def march(task: Task, *, for_derivatives: bool = False) -> tuple[Any, Report, Strides]:
+    """The saved states and values. The strides are listed only `for_derivatives`."""
+    stages = _bond_stages(task, for_derivatives=for_derivatives)
+
+    def stride(index: Array, carry: tuple[Chain, _Cursor, Report, Strides]) -> Any:
+        chain, cursor, report, strides = carry
+        share, outline = _next_stride(task, index, cursor, for_derivatives)
+        start, end, *_ = task.at(index)[1]
+        shares, length = jnp.stack([cursor.share, share]), (share - cursor.share) * (end - start)
+        stage = (report.bond > np.array(stages, np.int32)).sum(dtype=np.int32)
+        gates_of = functools.partial(gates_in, task, index, shares, for_derivatives)
+        ways, checked = (
+            [functools.partial(_tried, task, gates_of, n) for n in stages],
+            length > cursor.trusted,
+        )
+        after, losses, apart = lax.switch(stage, ways, chain, checked)
+        unseen = task.root_of_bonds * length * outline.unseen
+        fits, error, cursor = _judged(task, cursor, length, checked, losses, apart, unseen)
+        negligible = _BELOW_MAX_BOND * task.tol * task.share_of_time(length)
+        grows = fits & (report.bond < task.max_bond) & (losses.truncation[1] > negligible)
+        taken = fits & ~grows
+        clock = length if is_double() else length + jnp.abs(start)
+        rounding = 4 * roundoff() * clock * (task.root_of_bonds * outline.rate + outline.shift)
+        rounding += rounding_of_a_stride(task.order, len(task.initial))
+        if for_derivatives:
+            rounding += task.root_of_bonds * task.stir(length)
+            number = report.steps // 2
+            strides = jax.tree.map(
+                with_row, strides, Strides(number, number), Strides(index, shares)
+            )
+        gains = (error, *(x[1] for x in losses), rounding)
+        ahead = 2 * (1 - share) * (end - start) * outline.lasting_rate / MOST_RADIANS
+        spare = task.max_steps + 2 * index - report.steps - report.rejected
+        moves = (share > cursor.share) | (end == start)
+        status = worst_failed(
+            {
+                Status.STEP_LIMIT: (ahead <= spare) & moves,
+                Status.NOT_FINITE: jnp.isfinite(apart + error + outline.rate),
+                Status.NOT_HERMITIAN: outline.is_hermitian,
+            }
+        )
+        counts = (
+            report.steps + 2 * taken,
+            report.rejected + 2 * ~taken,
+            jnp.array(stages, np.int32)[stage + grows],
+        )
+        sums = (total + jnp.where(taken, x, 0) for total, x in zip(report[4:], gains, strict=True))
+        cursor = cursor._replace(share=jnp.where(taken, share, cursor.share))
+        return select(taken, after, chain), cursor, Report(status, *counts, *sums), strides
+
+    def segment(index: Array, carry: Any) -> Any:
+        (chain, cursor, report, strides), saves = carry
+        start, end, slot, is_save = task.at(index)[1]
+        # A derivative by an edge or a time needs a stride even where there is no time.
+        cursor = cursor._replace(share=jnp.where((end > start) | for_derivatives, 0 * start, 1))
+        walk = lax.while_loop(
+            lambda own: (own[1].share < 1) & (own[2].status == 0),
+            functools.partial(stride, index),
+            (chain, cursor, report, strides),
+        )
+        return walk, task.saved(saves, slot, is_save, lambda: task.snapshot(walk[0].tensors))
+
+    zero, none, chain = jnp.zeros((), real_dtype()), jnp.int32(0), task.first_chain()
+    lost = zero
+    if task.initial.shape[1] > task.max_bond:
+        whole = with_centres(_with_weight(task.initial, zero + 1))
+        lost = distance(whole, chain.tensors)
+    count = len(task.segments.start)
+    room = (task.max_steps // 2 + count + 1) * for_derivatives
+    strides = Strides(jnp.zeros(room, np.int32), jnp.zeros((room, 2), zero.dtype))
+    report = Report(task.input_status, none, none, none + stages[0], zero, lost, lost**2, zero)
+    first = (chain, _Cursor(zero, zero, zero, zero), report, strides), task.blank_saves()
+    (*_, report, strides), saves = lax.fori_loop(none, none + count, segment, first)
+    return saves, report, strides

@@ -1,0 +1,142 @@
+"""Derivatives of chains against those of `sesolve`, above all where singular values are awkward."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from chains import (
+    X,
+    Y,
+    Z,
+    all_up,
+    fermion_entropy,
+    ising,
+    lowest_energy,
+    majoranas,
+    neighbours,
+    on_sites,
+)
+from numpy.testing import assert_allclose
+from test_export import assert_exports
+
+import quantumdyn as qd
+from quantumdyn import mps
+from quantumdyn import signals as s
+from quantumdyn.mps import derivatives
+
+
+def losses(sites, max_bond, tol):
+    """One loss by both solvers, with every kind of parameter and of output."""
+    target = [np.array([np.cos(i + 1), np.sin(i + 1) * np.exp(1j * i)]) for i in range(sites)]
+    seen = {"y": on_sites(Y, sites)[1], "xy": on_sites(X, sites)[1] @ on_sites(Y, sites)[3]}
+
+    def problem(p):
+        coupling, drive, edge, end, tilt = p
+        H = ising(sites, coupling) + 0.5 * (neighbours(X, sites) + neighbours(Y, sites))
+        H += s.Cosine(drive, 2.0) * s.Piecewise(jnp.array([0, edge]), [1]) * on_sites(X, sites)[2]
+        kets = [jnp.array([jnp.cos(tilt), jnp.sin(tilt)])] * sites
+        return H, kets, jnp.array([0, 0.3, end])
+
+    def total(result, amplitudes):
+        return (result.expect["y"] + result.expect["xy"]).sum() + 10 * amplitudes.real.sum()
+
+    def by_mps(p):
+        H, kets, times = problem(p)
+        options = {"max_bond": max_bond, "tol": tol, "observables": seen}
+        result = mps.evolve(H, mps.product_state(kets), times, **options)
+        return total(
+            result, jnp.array([mps.overlap(mps.product_state(target), x) for x in result.states])
+        )
+
+    def by_kets(p):
+        H, kets, times = problem(p)
+        result = qd.sesolve(H, qd.tensor(*kets), times, observables=seen, tol=1e-9)
+        return total(result, result.states @ qd.tensor(*target).conj())
+
+    return by_mps, by_kets
+
+
+# At the second the state stands still, with one singular value. At the third they come in pairs.
+POINTS = np.array([[0.8, 0.7, 0.5, 1.0, 0.4], [0, 0, 0.5, 1.0, 0], [0, 0, 0.3, 1.0, np.pi / 4]])
+
+
+@pytest.mark.parametrize(
+    ("sites", "max_bond"), [(6, 8), pytest.param(14, 32, marks=pytest.mark.slow)]
+)
+def test_values_and_gradients_match_sesolve(sites, max_bond):
+    ours, theirs = (jax.jit(jax.value_and_grad(f)) for f in losses(sites, max_bond, 1e-6))
+    for point in POINTS:
+        assert_allclose(np.hstack(ours(point)), np.hstack(theirs(point)), atol=2e-6)
+
+
+@pytest.mark.slow
+def test_forward_mode_and_batches_agree_with_reverse_mode():
+    loss = losses(5, 4, 1e-5)[0]
+    forward, reverse = (jax.vmap(d(loss))(POINTS) for d in (jax.jacfwd, jax.jacrev))
+    assert_allclose(forward, reverse, atol=1e-7)
+
+
+@pytest.mark.slow
+def test_gradients_of_a_truncated_long_chain_and_of_its_entropy():
+    def outputs(field):
+        seen = {"z": mps.Local(Z), "S": mps.Entropy()}
+        H, options = ising(30, 1.0, field), {"observables": seen, "save_states": False}
+        result = mps.evolve(H, all_up(30), [0, 1.5], max_bond=12, **options)
+        return jnp.array([result.expect["z"][-1, 15], mps.entropy(result.final)[14]])
+
+    def exact(field):
+        covariance = majoranas(30, 1.5, 1.0, field)
+        return np.array([covariance[30, 31], fermion_entropy(covariance, 15)])
+
+    slopes = (exact(0.9001) - exact(0.8999)) / 2e-4
+    assert_allclose(jax.jit(jax.jacrev(outputs))(0.9), slopes, atol=2e-4)
+
+
+@pytest.mark.slow
+def test_a_pulse_that_starts_at_zero_is_optimised():
+    ghz = mps.from_ket(np.array([1, 0, 0, 0, 0, 0, 1j, 0]) / np.sqrt(2), [2] * 3)
+
+    def loss(strengths):
+        H = s.Piecewise([0, 0.5, 1], strengths) * (on_sites(X, 3)[0] @ on_sites(X, 3)[1])
+        return 1 - abs(mps.overlap(ghz, mps.evolve(H, all_up(3), [0, 1], max_bond=2).final)) ** 2
+
+    found = qd.control.optimize(loss, np.zeros(2), target=1e-10)
+    assert found.params.mean() == pytest.approx(-np.pi / 4, abs=1e-4)
+
+
+def test_a_tangent_is_handed_over_in_any_basis():
+    """As when rounding makes the backward pass choose other bases than the forward one did."""
+    rng = np.random.default_rng(0)
+    state = mps.from_ket(rng.normal(size=16) + 1j * rng.normal(size=16), [2] * 4)
+    phases = np.exp(1j * rng.normal(size=(5, 4)) * np.array([0, 1, 1, 1, 0])[:, None])
+    turned = state.tensors * phases[:-1, :, None, None].conj() * phases[1:, None, None, :]
+    assert_allclose(derivatives.in_the_basis_of(state.tensors, turned), state.tensors, atol=1e-13)
+
+
+def test_derivatives_that_would_be_wrong_are_refused():
+    def z(field):
+        return mps.expect(
+            mps.Local(Z), mps.evolve(ising(3, 1, field), all_up(3), [0, 1], max_bond=2).final
+        )[0]
+
+    with pytest.raises(ValueError, match="first derivatives only"):
+        jax.make_jaxpr(jax.hessian(z))(1.0)
+    with pytest.raises(ValueError, match="`from_ket` has no derivative"):
+        jax.grad(lambda x: mps.from_ket(x * jnp.ones(4), [2, 2]).tensors.real.sum())(1.0)
+
+    def lowest(field):
+        return mps.ground_state(ising(4, 1.0, field), all_up(4), max_bond=4, tol=1e-7)
+
+    with pytest.raises(ValueError, match="only the `energy`"):
+        jax.make_jaxpr(jax.grad(lambda field: mps.entropy(lowest(field).state)[1]))(1.5)
+    slope = (lowest_energy(4, 1.0, 1.5001) - lowest_energy(4, 1.0, 1.4999)) / 2e-4
+    assert jax.grad(lambda field: lowest(field).energy)(1.5) == pytest.approx(slope, abs=1e-6)
+
+
+def test_chains_export_in_full_precision(single):
+    def value(x):
+        H, seen = ising(12, x) + s.Cosine(x, 1) * on_sites(X, 12)[0], {"zz": mps.Correlations(Z)}
+        start = mps.ground_state(ising(12), all_up(12), max_bond=4).state
+        return mps.evolve(H, start, [0, 1], max_bond=4, observables=seen).expect["zz"].sum()
+
+    assert_exports(value)
