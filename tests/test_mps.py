@@ -187,6 +187,18 @@ def test_new_numbers_compile_nothing_and_the_program_does_not_grow_with_length(c
     assert quench(20, 0.7).ok and not compilations
 
 
+@pytest.mark.slow
+def test_two_evolutions_in_one_program_do_not_wait_for_each_other():
+    def both(field):
+        runs = (
+            mps.evolve(ising(24, 1, g), all_up(24), [0, 1], max_bond=48, tol=0.1)
+            for g in (field, 2)
+        )
+        return mps.overlap(*(result.final for result in runs))
+
+    assert_allclose(abs(jax.jit(jax.vmap(both))(np.array([2.0, 2.0]))), 1)
+
+
 def test_single_precision_knows_its_error():
     H, state, ket = random_chain(np.random.default_rng(3), (2,) * 6)
     with qd.precision("single"):

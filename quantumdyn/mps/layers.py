@@ -5,8 +5,11 @@ form, which divides by no singular value. Factors are never differentiated: a ta
 on the tangent space of the new state, which no degeneracy disturbs.
 """
 
-from typing import NamedTuple
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -39,10 +42,26 @@ def product(a: Array, b: Array) -> Array:
     return einsum("nab,nbc->nac", a, b)
 
 
+def _in_turn(f: Callable[..., Any]) -> Callable[..., Any]:
+    """A batch on a CPU goes one at a time, since two batched LAPACK calls at once can deadlock."""
+
+    def call(*matrices: Array) -> Any:
+        one_by_one = jax.custom_batching.sequential_vmap(lambda *own: f(*own))
+        for _ in matrices[0].shape[:-2]:
+            one_by_one = jax.vmap(one_by_one)
+        return lax.platform_dependent(*matrices, cpu=one_by_one, default=f)
+
+    return call
+
+
+_qr = _in_turn(jnp.linalg.qr)
+_solved = _in_turn(functools.partial(lax.linalg.triangular_solve, left_side=True))
+
+
 def with_centres(tensors: Array) -> Chain:
     def step(centre: Array, tensor: Array) -> tuple[Array, Array]:
         rows = einsum("ab,bsc->asc", centre, tensor).reshape(-1, len(centre))
-        basis = jnp.linalg.qr(lax.stop_gradient(rows))[0]
+        basis = _qr(lax.stop_gradient(rows))[0]
         return einsum("xa,xb->ab", basis.conj(), rows), centre
 
     return Chain(tensors, lax.scan(step, chain_end(tensors, tensors), tensors)[1])
@@ -53,7 +72,7 @@ def canonical(tensors: Array) -> Chain:
 
     def step(rest: Array, tensor: Array) -> tuple[Array, Array]:
         rows = einsum("asb,bc->asc", tensor, rest).reshape(len(tensor), -1)
-        basis, rest = jnp.linalg.qr(dag(rows))
+        basis, rest = _qr(dag(rows))
         scale = jnp.sqrt(squared_norm(rest)).astype(rest.dtype)
         return dag(rest) / scale, dag(basis).reshape(tensor.shape)
 
@@ -73,9 +92,9 @@ def cut_by_qr(pairs: Array, guess: Array) -> Cut:
     """One step of subspace iteration, from the rows of `guess`."""
     noise = np.random.default_rng(0).normal(size=guess.shape[1:]) / guess.shape[2] ** 0.5
     guess += (_ADMIXTURE * noise).astype(guess.dtype)[None]
-    left = jnp.linalg.qr(product(pairs, dag(guess)))[0]
+    left = _qr(product(pairs, dag(guess)))[0]
     kept = product(dag(left), pairs)
-    right, centre = jnp.linalg.qr(dag(kept))
+    right, centre = _qr(dag(kept))
     lost = squared_norm(pairs - product(left, kept), (1, 2)) / squared_norm(pairs, (1, 2))
     noise_weight = (_NOISE_IN_ROUNDINGS * roundoff()) ** 2 * guess.shape[1] ** 0.5
     return Cut(left, dag(centre), dag(right), jnp.maximum(lost - noise_weight, 0))
@@ -86,8 +105,8 @@ def _damped_inverse(columns: Array) -> Array:
     _, rows, bond = columns.shape
     floor = roundoff() ** 0.7 * jnp.sqrt(squared_norm(columns, (1, 2))).astype(columns.dtype)
     damping = floor[:, None, None] * jnp.eye(bond, dtype=columns.dtype)[None]
-    basis, triangle = jnp.linalg.qr(jnp.concatenate([columns, damping], 1))
-    return lax.linalg.triangular_solve(triangle, dag(basis[:, :rows]), left_side=True)
+    basis, triangle = _qr(jnp.concatenate([columns, damping], 1))
+    return _solved(triangle, dag(basis[:, :rows]))
 
 
 def after_gates(
