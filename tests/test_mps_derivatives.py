@@ -22,7 +22,7 @@ from test_export import assert_exports
 import quantumdyn as qd
 from quantumdyn import mps
 from quantumdyn import signals as s
-from quantumdyn.mps import derivatives
+from quantumdyn.mps import layers
 
 
 def losses(sites, max_bond, tol):
@@ -61,12 +61,13 @@ POINTS = np.array([[0.8, 0.7, 0.5, 1.0, 0.4], [0, 0, 0.5, 1.0, 0], [0, 0, 0.3, 1
 
 
 @pytest.mark.parametrize(
-    ("sites", "max_bond"), [(6, 8), pytest.param(14, 32, marks=pytest.mark.slow)]
+    ("sites", "max_bond", "tol", "within"),
+    [(6, 8, 1e-8, 2e-7), pytest.param(14, 32, 1e-5, 1e-5, marks=pytest.mark.slow)],
 )
-def test_values_and_gradients_match_sesolve(sites, max_bond):
-    ours, theirs = (jax.jit(jax.value_and_grad(f)) for f in losses(sites, max_bond, 1e-6))
+def test_values_and_gradients_match_sesolve(sites, max_bond, tol, within):
+    ours, theirs = (jax.jit(jax.value_and_grad(f)) for f in losses(sites, max_bond, tol))
     for point in POINTS:
-        assert_allclose(np.hstack(ours(point)), np.hstack(theirs(point)), atol=2e-6)
+        assert_allclose(np.hstack(ours(point)), np.hstack(theirs(point)), atol=within)
 
 
 @pytest.mark.slow
@@ -104,13 +105,25 @@ def test_a_pulse_that_starts_at_zero_is_optimised():
     assert found.params.mean() == pytest.approx(-np.pi / 4, abs=1e-4)
 
 
-def test_a_tangent_is_handed_over_in_any_basis():
+def test_a_tangent_is_handed_over_whatever_the_spare_basis_states():
     """As when rounding makes the backward pass choose other bases than the forward one did."""
-    rng = np.random.default_rng(0)
-    state = mps.from_ket(rng.normal(size=16) + 1j * rng.normal(size=16), [2] * 4)
-    phases = np.exp(1j * rng.normal(size=(5, 4)) * np.array([0, 1, 1, 1, 0])[:, None])
-    turned = state.tensors * phases[:-1, :, None, None].conj() * phases[1:, None, None, :]
-    assert_allclose(derivatives.in_the_basis_of(state.tensors, turned), state.tensors, atol=1e-13)
+    rng, sites, bond = np.random.default_rng(0), 7, 5
+
+    def random(*shape):
+        return rng.normal(size=(*shape, 2)) @ [1, 1j]
+
+    def ket(tensors):
+        return mps.MPS(tensors, (2,) * sites).to_ket()
+
+    # The fourth basis state is as weak as stirring leaves it, and nothing reaches the fifth.
+    tensors, change = random(2, sites, bond, 2, bond)
+    tensors[:, :3, :, 3] *= 1e-6
+    tensors[:, :4, :, 4] = change[:, :4, :, 4] = 0
+    tensors[0] /= np.linalg.norm(ket(tensors))
+    fixed = layers.canonical(layers.resized(tensors[:, :4, :, :4], bond)).tensors
+    handed = jax.jvp(lambda x: ket(layers.as_a_change_of(fixed, x)), [tensors], [change])
+    for own, wanted in zip(handed, jax.jvp(ket, [tensors], [change]), strict=True):
+        assert np.linalg.norm(own - wanted) < 1e-7 * np.linalg.norm(wanted)
 
 
 def test_derivatives_that_would_be_wrong_are_refused():

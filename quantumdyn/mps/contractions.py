@@ -74,10 +74,9 @@ class Surroundings(NamedTuple):
         return pairs.reshape(sites - 1, levels**2, levels**2)
 
 
-def overlaps_of_bases(bra: Array, ket: Array) -> Array:
-    """Between the two states' bases for the right of each bond, both ends included."""
-    whole, rights = _environments(bra, ket, from_the_right=True)
-    return jnp.concatenate([whole[None], rights])
+def overlaps_from_the_right(bra: Array, ket: Array) -> Array:
+    """Between the two states' bases to the right of each site."""
+    return _environments(bra, ket, from_the_right=True)[1]
 
 
 def distance(chain: tuple[Array, Array], other: Array) -> Array:

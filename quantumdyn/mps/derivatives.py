@@ -2,7 +2,8 @@
 
 A state of low rank gives its spare basis states no direction, and a derivative may need them: at
 zero coupling, all entanglement is in the derivative. So a run that is differentiated is *stirred*
-by a generic term far below `tol`, which points them where any weak term would send the state.
+by a generic term, the square root of a rounding in all, which points them where any weak term
+would send the state.
 """
 
 import math
@@ -14,13 +15,13 @@ import numpy as np
 from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero, zero_from_primal
 
-from .._precision import real_dtype, roundoff
+from .._precision import real_dtype
 from ..linalg.linear import linear_map
 from ..linalg.tables import row, with_row
 from ..solvers.primitive import warn_of_hidden_jumps
 from .bonds import stretches
-from .contractions import einsum, overlaps_of_bases
-from .layers import Chain, Cut, after_gates
+from .contractions import squared_norm
+from .layers import Chain, Cut, after_gates, as_a_change_of, canonical
 from .stepping import Report, Strides, Task, gates_in, march
 
 CHECKPOINTS = 20
@@ -53,16 +54,7 @@ class _Run(NamedTuple):
 
     def snapshot(self, task: Task, slot: Array, tensors: Array) -> tuple[Array, list[Array]]:
         tensors, values = task.snapshot(tensors)
-        return in_the_basis_of(row(self.states, slot), tensors), values
-
-
-def in_the_basis_of(returned: Array, tensors: Array) -> Array:
-    """Tensors of the same state as those `returned`, for which rounding may have chosen others."""
-    own, returned = lax.stop_gradient((tensors, returned))
-    unit = jnp.eye(own.shape[1], dtype=own.dtype)
-    turns = overlaps_of_bases(returned, own).conj().at[0].set(unit)
-    turns = jnp.where(jnp.abs(own - returned).max() < 1e3 * roundoff(), unit[None], turns)
-    return einsum("nab,nbsc,ndc->nasd", turns[:-1], tensors, turns[1:].conj())
+        return as_a_change_of(row(self.states, slot), tensors), values
 
 
 def _replayed(run: _Run, task: Task) -> Any:
@@ -168,7 +160,9 @@ def _evolved_jvp(primals: tuple[Task], tangents: tuple[Task]) -> Any:
     moves = [not isinstance(x, SymbolicZero) for x in changes]
     structure = jax.tree.structure(task)
     warn_of_hidden_jumps(task.bonds.signals, jax.tree.unflatten(structure, moves).bonds.signals, 1)
-    saves, report, strides = march(task, for_derivatives=True)
+    (states, values), report, strides = march(task, for_derivatives=True)
+    states, norm = lax.map(canonical, states).tensors, squared_norm(task.initial[0, 0]) ** 0.5
+    saves = states.at[:, 0].multiply(norm.astype(states.dtype)), values
     layers = jnp.where(report.status == 0, report.steps // 2 * len(stretches(task.order, 2)), 0)
     shapes, of_saves = [x.shape for x in jax.tree.leaves(saves)], jax.tree.structure(saves)
 

@@ -119,7 +119,7 @@ def evolve(
         >>> up = qd.mps.product_state([qd.basis(2, 0)] * 30)
         >>> result = qd.mps.evolve(H, up, [0, 0.5], max_bond=12, observables={"z": Z[15]})
         >>> print(f"{result.expect['z'][-1]:.3f}", result.ok)
-        0.718 True
+        0.721 True
     """
     state = as_state(state, "state")
     shared, names = as_options(times, as_tol(tol), None, save_states, 1), as_names(observables)

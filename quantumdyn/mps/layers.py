@@ -15,11 +15,11 @@ import numpy as np
 from jax import Array, lax
 
 from .._precision import roundoff
-from .contractions import chain_end, dag, einsum, squared_norm
+from .contractions import chain_end, dag, einsum, overlaps_from_the_right, squared_norm
 
 # Of random vectors in the last basis, so that no symmetry can hide a new direction from it.
 _ADMIXTURE = 0.05
-_NOISE_IN_ROUNDINGS = 8
+_NOISE_IN_ROUNDINGS, _FLOOR_IN_ROUNDINGS = 8, 16
 
 
 class Chain(NamedTuple):
@@ -103,10 +103,36 @@ def cut_by_qr(pairs: Array, guess: Array) -> Cut:
 def _damped_inverse(columns: Array) -> Array:
     """It leaves out directions too weak to be told from rounding."""
     _, rows, bond = columns.shape
-    floor = roundoff() ** 0.7 * jnp.sqrt(squared_norm(columns, (1, 2))).astype(columns.dtype)
+    floor = (
+        _FLOOR_IN_ROUNDINGS
+        * roundoff()
+        * jnp.sqrt(squared_norm(columns, (1, 2))).astype(columns.dtype)
+    )
     damping = floor[:, None, None] * jnp.eye(bond, dtype=columns.dtype)[None]
     basis, triangle = _qr(jnp.concatenate([columns, damping], 1))
     return _solved(triangle, dag(basis[:, :rows]))
+
+
+def as_a_change_of(fixed: Array, tensors: Array) -> Array:
+    """`fixed`, which is the same state in exact canonical form, with the tangent of `tensors`.
+
+    Rounding picks the spare basis states, so two runs share none, and the tangent is projected.
+    """
+    sites, bond = fixed.shape[:2]
+
+    def step(outer: Array, both: Array) -> tuple[Array, tuple[Array, Array]]:
+        opened = einsum("kab,kbsc->kasc", outer, both)
+        columns = opened.reshape(2, -1, bond)
+        basis = _qr(lax.stop_gradient(columns[0]))[0]
+        return einsum("xa,kxb->kab", basis.conj(), columns), (outer[0], opened[1])
+
+    ends = jnp.stack([chain_end(fixed, fixed)] * 2)
+    centres, opened = lax.scan(step, ends, jnp.stack([fixed, tensors], 1))[1]
+    seen = einsum("nasb,ncb->nasc", opened, overlaps_from_the_right(fixed, tensors))
+    change, rows = (x.reshape(sites, bond, -1) for x in (seen - lax.stop_gradient(seen), fixed))
+    # What lies in a site's own rows is told at the sites before it.
+    change -= product(product(change, dag(rows)), rows).at[0].set(0)
+    return fixed + product(_damped_inverse(lax.stop_gradient(centres)), change).reshape(fixed.shape)
 
 
 def after_gates(

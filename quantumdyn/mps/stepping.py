@@ -62,9 +62,11 @@ class Task(eqx.Module):
         return jnp.where(length > 0, length / self.span, 0)
 
     def stir(self, length: Array) -> Array:
-        """How much of a generic term a derivative's stride gets. See `derivatives.py`."""
-        whole = jnp.minimum(3 * roundoff() ** 0.5, 0.1 * self.tol / self.root_of_bonds)
-        return lax.stop_gradient(whole * jnp.maximum(self.share_of_time(length), 1e-3))
+        """How much of a generic term a derivative's stride gets. See `derivatives.py`.
+
+        It must stand clear of rounding, so it does not shrink with `tol`.
+        """
+        return lax.stop_gradient(roundoff() ** 0.5 * jnp.maximum(self.share_of_time(length), 1e-3))
 
     def first_chain(self) -> Chain:
         tensors = resized(self.initial, self.max_bond)

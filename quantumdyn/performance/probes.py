@@ -16,6 +16,7 @@ from ..circuits.elements import Context, apply_run
 from ..circuits.planning import planned
 from ..circuits.values import prepared
 from ..linalg.split import Split
+from ..mps.layers import Chain, Cut, after_gates
 from ..operators.composite import Sum
 from ..operators.explicit import Banded
 from ..operators.fourier import Fourier, Layout
@@ -24,6 +25,7 @@ from ..operators.superoperator import Sandwich, Superoperator
 from ..operators.tensor import embed
 from . import passes
 from .actions import Action, split_stage, split_work
+from .chains import layer_works
 from .roofline import Work
 
 _WIDTH, _OTHER_WIDTHS, _GATES = 4, (3, 5), 100
@@ -144,6 +146,30 @@ def _ladder(sites: int) -> Any:
     return (H / sites)._fused()._kernel
 
 
+def _layer(a: Array, b: Array, chain: Chain, cut: Cut | None) -> tuple[Array, Array]:
+    def moved(x: Array) -> Array:
+        return x + 0 * a[0].astype(x.dtype)
+
+    gates = jnp.tile(jnp.eye(4, dtype=chain.tensors.dtype) + 0.1j, (len(chain.tensors) // 2, 1, 1))
+    after, cut = after_gates(jax.tree.map(moved, chain), gates, jnp.int32(0), cut=cut)
+    return a + 0 * (sum(x.real.sum() for x in after) + cut.discarded.sum()), b
+
+
+def _of_a_layer(bond: int, count: int) -> Iterator[Probe]:
+    """Gates on a chain of qubits, with a given cut and then with their own."""
+
+    def random(*shape: int) -> np.ndarray:
+        return np.random.default_rng(0).normal(size=(*shape, 2)) @ [1, 1j]
+
+    chain = Chain._make(random(2 * count, bond, *levels, bond) for levels in ([2], []))
+    shapes = (2 * bond, bond), (bond, bond), (bond, 2 * bond)
+    cut = Cut._make([*(random(count, *shape) for shape in shapes), np.zeros(count)])
+    products, factorisations = layer_works(count, 2, bond, real_dtype().itemsize)
+    known = products._replace(flops=products.flops / 2)
+    yield Probe(known, _layer, (1,), (chain, cut))
+    yield Probe(factorisations, _layer, (1,), (chain, None), products)
+
+
 def of_dynamics() -> Iterator[Probe]:
     series, watched = Action("series"), Action("watched series")
     for levels, lanes in ((6, 160), (1 << 15, 1)):
@@ -167,3 +193,5 @@ def of_dynamics() -> Iterator[Probe]:
         yield _acting(Action("polynomial", terms=terms), (n, 2, 1, 1), H)
         work = split_work(2 * real * n, real, layout.shape).times(8)
         yield Probe(work, functools.partial(_stages, layout), (1, 1, n), (np.ones((n, 1)),))
+    for bond, count in ((8, 32), (24, 8), (64, 2)):
+        yield from _of_a_layer(bond, count)
