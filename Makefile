@@ -20,7 +20,8 @@ lint: $(VENV)/.has-lint $(VENV)/.has-test
 	$(BIN)/lint-imports
 
 NAME ?= sweep
-bench: $(VENV)/.has-bench
+PEERS ?= bench
+bench: $(VENV)/.has-$(PEERS)
 	$(BIN)/python -m benchmarks $(NAME)
 
 $(BIN)/python:

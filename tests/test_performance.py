@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from chains import all_up, ising
 from numpy.testing import assert_allclose
 from test_circuits import fourier, ladder
 
@@ -113,6 +114,19 @@ def test_time_follows_size_depth_batch_precision_and_load():
     assert seconds(batch=3) / usual == pytest.approx(3, rel=0.01)
     assert seconds(precision="single") / usual == pytest.approx(0.5, rel=0.05)
     assert seconds(machine=cpus(load=0.75)) / usual == pytest.approx(4, rel=0.01)
+
+
+def test_a_chain_costs_its_length_and_the_cube_of_its_bond():
+    def predicted(sites=40, bond=32, end=1.0):
+        H, start = ising(sites), all_up(sites)
+        return predict(lambda: qd.mps.evolve(H, start, [0, end], max_bond=bond, dt=0.05), cpus())
+
+    usual = predicted()
+    assert seconds_of(usual, "bond factorisations") > 0.1 * usual.seconds
+    assert predicted(end=3.0).seconds / usual.seconds == pytest.approx(3, rel=0.05)
+    for other, slower, memory in ((predicted(sites=80), 2, 2), (predicted(bond=64), 8, 4)):
+        assert other.seconds / usual.seconds == pytest.approx(slower, rel=0.15)
+        assert other.peak_bytes / usual.peak_bytes == pytest.approx(memory, rel=0.05)
 
 
 def test_unequal_devices_share_by_speed_and_equal_shares_wait():
