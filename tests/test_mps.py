@@ -176,6 +176,18 @@ def test_each_point_of_a_sweep_has_its_own_status():
         swept.check()
 
 
+def test_the_points_of_a_batch_grow_their_own_bonds():
+    def run(end):
+        return mps.evolve(ising(10, 1.0), all_up(10), [0, end], max_bond=32, tol=1e-4)
+
+    ends = jnp.array([0.1, 1.0, 3.0])
+    batch = jax.jit(jax.vmap(run))(ends)
+    assert list(batch.stats["bond"]) == [8, 16, 32]
+    for end, error, ket in zip(ends, batch.error, batch.final.to_ket(), strict=True):
+        exact = qd.sesolve(ising(10, 1.0), all_up(10).to_ket(), [0, end], tol=1e-10).final
+        assert np.linalg.norm(ket - exact) < error < 1e-4
+
+
 def test_new_numbers_compile_nothing_and_the_program_does_not_grow_with_length(compilations):
     def quench(sites, field):
         return mps.evolve(ising(sites, 1.0, field), all_up(sites), [0, 0.1], max_bond=4)

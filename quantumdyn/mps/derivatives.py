@@ -22,7 +22,8 @@ from ..solvers.primitive import warn_of_hidden_jumps
 from .bonds import stretches
 from .contractions import squared_norm
 from .layers import Chain, Cut, after_gates, as_a_change_of, canonical
-from .stepping import Report, Strides, Task, gates_in, march
+from .stepping import Report, Strides, gates_in, march
+from .task import Task
 
 CHECKPOINTS = 20
 # The layers that can be reversed with so many checkpoints, by running each so many more times.

@@ -32,7 +32,8 @@ from .outcomes import (
     judged,
 )
 from .state import MPS, as_state
-from .stepping import Task, expected_strides
+from .stepping import expected_strides
+from .task import Task
 
 # While a stride is taken, in the tensors of one state.
 WORKING_STATES = 14

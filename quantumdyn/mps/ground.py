@@ -32,8 +32,8 @@ from .outcomes import (
     input_status,
     judged,
 )
+from .runs import rounding_of_a_stride, splitting_error, two_runs
 from .state import MPS, as_state
-from .stepping import rounding_of_a_stride, splitting_error, two_runs
 
 _ORDER, _PATIENCE = 4, 10
 # Of a bond's norm: in the longest stride, and in the excitations that an error makes.

@@ -1,10 +1,8 @@
 """The time loop. It goes in *strides*: two steps, checked by one of twice their length."""
 
 import functools
-import math
 from typing import Any, NamedTuple
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -14,120 +12,26 @@ from .._precision import is_double, real_dtype, roundoff
 from ..errors import Status
 from ..linalg.tables import with_row
 from ..methods.base import select
-from ..signals.base import Table
 from ..solvers.arguments import worst_failed
-from ..solvers.problem import Segment, at_segment
-from .bonds import Bonds, Outline, stretches
-from .contractions import Surroundings, distance, inner, squared_norm
-from .layers import Chain, after_gates, resized, with_centres
-from .observables import Observable
+from .bonds import Outline
+from .contractions import distance
+from .layers import Chain, with_centres
+from .runs import (
+    Losses,
+    bond_stages,
+    next_truncation,
+    rounding_of_a_stride,
+    splitting_error,
+    tried_at_a_stage,
+)
+from .task import Task, with_weight
 
 # In one stride: of a bond's norm, so that errors fall as the order says, and of the signals.
 MOST_RADIANS, _TIME_SCALES = 3.0, 4.0
-_SAFETY, _SMALLEST_BOND = 1.5, 8
 # Shares of `tol`. The last is for each stride, so that a jump in a user's function can be crossed.
 _FOR_SPLITTING, _BELOW_MAX_BOND, _FOR_A_JUMP = 0.5, 0.05, 0.002
 # About the error in a radian, at one radian a step.
 _ERROR_CONSTANTS = {2: 0.1, 4: 3e-4}
-
-
-class Task(eqx.Module):
-    bonds: Bonds
-    segments: Segment
-    initial: Array
-    observables: tuple[Observable, ...]
-    tol: Array
-    dt: Array | None
-    input_status: Array
-    order: int = eqx.field(static=True)
-    max_bond: int = eqx.field(static=True)
-    max_steps: int = eqx.field(static=True)
-    time_count: int = eqx.field(static=True)
-    save_states: bool = eqx.field(static=True)
-
-    @property
-    def span(self) -> Array:
-        return lax.stop_gradient(self.segments.end[-1] - self.segments.start[0])
-
-    @property
-    def root_of_bonds(self) -> float:
-        """Errors on different bonds add as squares."""
-        return math.sqrt(len(self.initial) - 1)
-
-    def at(self, index: Array) -> tuple[Bonds, Segment]:
-        bonds, segment = at_segment((self.bonds, Table(self.segments)), index)
-        return bonds, segment.rows
-
-    def share_of_time(self, length: Array) -> Array:
-        return jnp.where(length > 0, length / self.span, 0)
-
-    def stir(self, length: Array) -> Array:
-        """How much of a generic term a derivative's stride gets. See `derivatives.py`.
-
-        It must stand clear of rounding, so it does not shrink with `tol`.
-        """
-        return lax.stop_gradient(roundoff() ** 0.5 * jnp.maximum(self.share_of_time(length), 1e-3))
-
-    def first_chain(self) -> Chain:
-        tensors = resized(self.initial, self.max_bond)
-        return with_centres(_with_weight(tensors, jnp.ones((), real_dtype())))
-
-    def snapshot(self, tensors: Array) -> tuple[Array, list[Array]]:
-        """The state with its first norm, and the observables there."""
-        tensors = _with_weight(tensors, squared_norm(self.initial[0, 0]))
-        around = Surroundings.of(tensors)
-        measured = [own._measure(around, self.bonds.dims) for own in self.observables]
-        return tensors, [x.astype(tensors.dtype) for x in measured]
-
-    def blank_saves(self) -> Any:
-        state, values = jax.eval_shape(Task.snapshot, self, resized(self.initial, self.max_bond))
-        states = jnp.zeros((self.time_count if self.save_states else 1, *state.shape), state.dtype)
-        return states, [jnp.zeros((self.time_count, *x.shape), x.dtype) for x in values]
-
-    def saved(self, saves: Any, slot: Array, wanted: Array, take: Any) -> Any:
-        """With the snapshot from `take`, or else with zeros that a later one replaces."""
-        blank = jax.tree.map(lambda x: jnp.zeros_like(x[0]), saves)
-        taken = lax.cond(wanted, take, lambda: blank)
-        return jax.tree.map(lambda table, x: with_row(table, slot, x), saves, taken)
-
-
-def _with_weight(tensors: Array, weight: Array) -> Array:
-    return tensors.at[0].multiply(
-        jnp.sqrt(weight / inner(tensors, tensors).real).astype(tensors.dtype)
-    )
-
-
-class Losses(NamedTuple):
-    truncation: Array  # the sum over layers of the norms that they cut off
-    discarded: Array  # and of the weights
-
-
-def two_runs(gates_of: Any, order: int, chain: Chain, checked: Any = True) -> tuple[Chain, Losses]:
-    """After one long step, if `checked`, and after two short ones, along a new first axis."""
-    long, short = stretches(order, 1), stretches(order, 2)
-    table = jnp.asarray(np.concatenate([long, short]), real_dtype())
-
-    def run(rows: Array) -> tuple[Chain, Losses]:
-        def layer(row: Array, carry: tuple[Chain, Losses]) -> tuple[Chain, Losses]:
-            first = (row - rows[0]) % 2
-            after, cut = after_gates(carry[0], gates_of(table[row], first), first)
-            weight = cut.discarded.sum()
-            return after, Losses(
-                carry[1].truncation + jnp.sqrt(weight), carry[1].discarded + weight
-            )
-
-        zero = jnp.zeros((), real_dtype())
-        return lax.fori_loop(rows[0], rows[1], layer, (chain, Losses(zero, zero)))
-
-    return lax.map(run, jnp.array([[0, checked * len(long)], [len(long), len(table)]], np.int32))
-
-
-def splitting_error(order: int, apart: Array) -> Array:
-    return _SAFETY * apart / (2**order - 1)
-
-
-def rounding_of_a_stride(order: int, sites: int) -> float:
-    return 4 * roundoff() * len(stretches(order, 2)) * math.sqrt(sites)
 
 
 def blind_stride(task: Task, rate: Array, time_scale: Array, error: Array) -> Array:
@@ -184,12 +88,6 @@ class _Cursor(NamedTuple):
     pace: Array  # the splitting error in unit time at the last check
 
 
-def _bond_stages(task: Task, *, for_derivatives: bool) -> list[int]:
-    """A young state is evolved in smaller tensors, as long as next to nothing is cut off."""
-    smaller = [task.max_bond // 4, task.max_bond // 2] * (not for_derivatives)
-    return [n for n in smaller if n >= max(_SMALLEST_BOND, task.initial.shape[1])] + [task.max_bond]
-
-
 def _next_stride(
     task: Task, index: Array, cursor: _Cursor, for_derivatives: bool
 ) -> tuple[Array, Outline]:
@@ -219,16 +117,6 @@ def gates_in(
     offset, length = shares[0] * (end - start), (shares[1] - shares[0]) * (end - start)
     stir = task.stir(length) * (part[1] - part[0]) if stirred else None
     return bonds.gates(start, offset + length * part, first, stir=stir)
-
-
-def _tried(
-    task: Task, gates_of: Any, bond: int, chain: Chain, checked: Array
-) -> tuple[Chain, Losses, Array]:
-    runs, losses = two_runs(
-        gates_of, task.order, Chain(*(resized(x, bond) for x in chain)), checked
-    )
-    apart = distance((runs.tensors[0], runs.centres[0]), runs.tensors[1])
-    return Chain(*(resized(x[1], task.max_bond) for x in runs)), losses, apart
 
 
 def _judged(
@@ -263,7 +151,7 @@ def _judged(
 
 def march(task: Task, *, for_derivatives: bool = False) -> tuple[Any, Report, Strides]:
     """The saved states and values. The strides are listed only `for_derivatives`."""
-    stages = _bond_stages(task, for_derivatives=for_derivatives)
+    stages = bond_stages(task, for_derivatives=for_derivatives)
 
     def stride(index: Array, carry: tuple[Chain, _Cursor, Report, Strides]) -> Any:
         chain, cursor, report, strides = carry
@@ -272,16 +160,14 @@ def march(task: Task, *, for_derivatives: bool = False) -> tuple[Any, Report, St
         shares, length = jnp.stack([cursor.share, share]), (share - cursor.share) * (end - start)
         stage = (report.bond > np.array(stages, np.int32)).sum(dtype=np.int32)
         gates_of = functools.partial(gates_in, task, index, shares, for_derivatives)
-        ways, checked = (
-            [functools.partial(_tried, task, gates_of, n) for n in stages],
-            length > cursor.trusted,
-        )
-        after, losses, apart = lax.switch(stage, ways, chain, checked)
+        checked = length > cursor.trusted
+        after, losses, apart = tried_at_a_stage(task, gates_of, stages, report.bond, chain, checked)
         unseen = task.root_of_bonds * length * outline.unseen
         fits, error, cursor = _judged(task, cursor, length, checked, losses, apart, unseen)
         negligible = _BELOW_MAX_BOND * task.tol * task.share_of_time(length)
-        grows = fits & (report.bond < task.max_bond) & (losses.truncation[1] > negligible)
-        taken = fits & ~grows
+        has_room = fits & (report.bond < task.max_bond)
+        taken = fits & ~(has_room & (losses.truncation[1] > negligible))
+        grows = has_room & (next_truncation(losses, outline.rate * length) > negligible)
         clock = length if is_double() else length + jnp.abs(start)
         rounding = 4 * roundoff() * clock * (task.root_of_bonds * outline.rate + outline.shift)
         rounding += rounding_of_a_stride(task.order, len(task.initial))
@@ -291,7 +177,7 @@ def march(task: Task, *, for_derivatives: bool = False) -> tuple[Any, Report, St
             strides = jax.tree.map(
                 with_row, strides, Strides(number, number), Strides(index, shares)
             )
-        gains = (error, *(x[1] for x in losses), rounding)
+        gains = (error, losses.truncation[1], losses.discarded[1], rounding)
         ahead = 2 * (1 - share) * (end - start) * outline.lasting_rate / MOST_RADIANS
         spare = task.max_steps + 2 * index - report.steps - report.rejected
         moves = (share > cursor.share) | (end == start)
@@ -326,7 +212,7 @@ def march(task: Task, *, for_derivatives: bool = False) -> tuple[Any, Report, St
     zero, none, chain = jnp.zeros((), real_dtype()), jnp.int32(0), task.first_chain()
     lost = zero
     if task.initial.shape[1] > task.max_bond:
-        whole = with_centres(_with_weight(task.initial, zero + 1))
+        whole = with_centres(with_weight(task.initial, zero + 1))
         lost = distance(whole, chain.tensors)
     count = len(task.segments.start)
     room = (task.max_steps // 2 + count + 1) * for_derivatives
