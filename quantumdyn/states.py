@@ -106,11 +106,15 @@ class Overlap(eqx.Module):
     """An observable for `sesolve` whose value is the amplitude ⟨ket|ψ(t)⟩.
 
     With the initial state as `ket` it is the autocorrelation, and no state need be saved for it.
+    For `qd.mps.evolve`, `ket` is an `MPS`.
     """
 
-    _bra: Operator
+    _bra: Any  # an operator with it as the diagonal, or an `MPS` as it came
 
     def __init__(self, ket: Any) -> None:
+        if hasattr(ket, "to_ket"):
+            self._bra = ket
+            return
         array = state_array(ket, "ket")
         if array.shape[1:] not in ((), (1,)):
             raise ValueError(f"`ket` must have shape (n,), got {array.shape}")

@@ -98,18 +98,19 @@ def test_a_term_beyond_neighbours_is_refused_by_its_sites(sites):
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        ({"state": np.ones(16)}, "`state` must come from"),
-        ({"state": all_up(5)}, "`H` must have the state's dims"),
+        ({"psi0": np.ones(16)}, "`psi0` must come from"),
+        ({"psi0": all_up(5)}, "`H` must have the state's dims"),
         ({"max_bond": 0}, "`max_bond`"),
         ({"order": 3}, "`order`"),
         ({"dt": -1}, "`dt`"),
         ({"observables": {"z": Z}}, "qd.mps.Local"),
         ({"observables": {"z": mps.Local(qd.number(3))}}, "one site of 2 levels"),
+        ({"observables": {"echo": qd.Overlap(np.ones(16))}}, "overlap with one `MPS`"),
         ({"observables": {"S": mps.Entropy}}, "must be an operator"),
     ],
 )
 def test_bad_arguments_are_named(change, cause):
-    arguments = {"H": ising(4), "state": all_up(4), "times": [0, 1], "max_bond": 4}
+    arguments = {"H": ising(4), "psi0": all_up(4), "times": [0, 1], "max_bond": 4}
     with pytest.raises(ValueError, match=cause):
         mps.evolve(**arguments | change)
 
@@ -145,6 +146,33 @@ def test_no_pulse_is_stepped_over_and_a_hidden_jump_is_found():
     for pulse in (narrow, step):
         result = mps.evolve(pulse * flips, all_up(3), [0, 100], max_bond=1, observables=seen)
         assert abs(result.final.to_ket()[-1] - 1j) < result.error < 1e-4
+
+
+def test_any_gauge_is_a_start_and_so_is_a_truncated_result():
+    H, parts = ising(6), np.random.default_rng(3).normal(size=(6, 3, 2, 3)) / 2
+    cut = jax.jit(lambda: mps.evolve(H, all_up(6), [0, 1.5], max_bond=3).final)()
+    for start in (mps.MPS(parts, [2] * 6), cut):
+        result, ket = mps.evolve(H, start, [0, 0.3], max_bond=8), start.to_ket()
+        assert largest_error(result, H, ket) < result.error * np.linalg.norm(ket)
+        half = qd.ptrace(ket / np.linalg.norm(ket), range(3), [2] * 6)
+        assert mps.entropy(start)[2] == pytest.approx(float(qd.entropy(half)), abs=1e-12)
+    assert len(result.states) == 2
+    with pytest.raises(ValueError, match=r"shape \(5, bond, 2, bond\)"):
+        mps.MPS(parts, [2] * 5)
+    with pytest.raises(ValueError, match=r"qd\.mps\.expect"):
+        qd.control.state_infidelity(result, ket)
+    with pytest.raises(qd.BadValueError, match="norm"):
+        mps.evolve(H, mps.MPS(1e40 * parts, [2] * 6), [0, 0.3], max_bond=8)
+
+
+def test_an_energy_offset_on_unlike_sites_changes_nothing():
+    dims = [3, 2, 3, 2]
+    a = [qd.embed(qd.destroy(d), i, dims) for i, d in enumerate(dims)]
+    H = sum(x.dag() @ x for x in a) + 0.3 * sum(qd.plus_hc(a[i] @ a[i + 1]) for i in range(3))
+    start = mps.product_state([qd.basis(d, 0) for d in dims])
+    plain, raised = (mps.ground_state(H + x, start, max_bond=6) for x in (1.0, 1000.0))
+    assert raised.stats["steps"] == plain.stats["steps"]
+    assert raised.energy - 1000 == pytest.approx(np.linalg.eigvalsh(H.to_dense())[0], abs=1e-7)
 
 
 def test_the_status_and_the_warning_say_when_max_bond_is_the_limit():
@@ -235,7 +263,7 @@ def test_fourteen_driven_sites_match_sesolve():
 @pytest.mark.slow
 def test_a_hundred_sites_follow_free_fermions():
     seen = {"z": mps.Local(Z), "xx": mps.Local(qd.tensor(X, X)), "S": mps.Entropy()}
-    seen["echo"] = mps.Overlap(all_up(100))
+    seen["echo"] = qd.Overlap(all_up(100))
     result = mps.evolve(ising(100), all_up(100), [0, 0.75, 1.5], max_bond=32, observables=seen)
     for i, t in enumerate(result.times):
         exact = majoranas(100, float(t))

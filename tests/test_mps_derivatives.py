@@ -22,7 +22,7 @@ from test_export import assert_exports
 import quantumdyn as qd
 from quantumdyn import mps
 from quantumdyn import signals as s
-from quantumdyn.mps import layers
+from quantumdyn.mps import gauge, layers
 
 
 def losses(sites, max_bond, tol):
@@ -120,10 +120,44 @@ def test_a_tangent_is_handed_over_whatever_the_spare_basis_states():
     tensors[:, :3, :, 3] *= 1e-6
     tensors[:, :4, :, 4] = change[:, :4, :, 4] = 0
     tensors[0] /= np.linalg.norm(ket(tensors))
-    fixed = layers.canonical(layers.resized(tensors[:, :4, :, :4], bond)).tensors
-    handed = jax.jvp(lambda x: ket(layers.as_a_change_of(fixed, x)), [tensors], [change])
+    fixed = gauge.canonical(layers.resized(tensors[:, :4, :, :4], bond)).tensors
+    handed = jax.jvp(lambda x: ket(gauge.as_a_change_of(fixed, x)), [tensors], [change])
     for own, wanted in zip(handed, jax.jvp(ket, [tensors], [change]), strict=True):
         assert np.linalg.norm(own - wanted) < 1e-7 * np.linalg.norm(wanted)
+
+
+@pytest.mark.parametrize("sites", [4, 12])
+def test_a_traced_matrix_is_measured_beyond_neighbours(sites):
+    state = mps.product_state([[np.cos(0.3 + i), np.sin(0.3 + i)] for i in range(sites)])
+    near, far = np.kron(np.array(X), np.eye(4)), np.kron(np.kron(np.array(Z), np.eye(2)), Z)
+
+    def value(p):
+        A = qd.asoperator(near + p * far, dims=[2] * 3)
+        return mps.expect(qd.tensor(A, *[qd.eye(2)] * (sites - 3)), state).real
+
+    slope = np.cos(0.6) * np.cos(4.6)
+    assert_allclose(jax.value_and_grad(value)(0.5), [np.sin(0.6) + 0.5 * slope, slope])
+    assert_allclose(jax.grad(value)(0.0), slope)
+
+
+def test_the_response_of_a_ground_state_to_a_distant_term():
+    far, ket = on_sites(X, 4)[0] @ on_sites(X, 4)[2], np.linalg.eigh(ising(4).to_dense())[1][:, 0]
+    slope = jax.grad(lambda p: mps.ground_state(ising(4) + p * far, all_up(4), max_bond=4).energy)
+    assert slope(0.0) == pytest.approx(float(qd.expect(far, ket)), abs=1e-3)
+
+
+def test_tensors_in_any_gauge_have_a_derivative():
+    parts, change = np.random.default_rng(0).normal(size=(2, 4, 2, 2, 2))
+
+    def ket(p):
+        return mps.MPS(parts + p * change, [2] * 4).to_ket()
+
+    def by_kets(p):
+        unit = ket(p) / jnp.linalg.norm(ket(p))
+        return qd.entropy(qd.ptrace(unit, [0, 1], [2] * 4))
+
+    slope = jax.grad(lambda p: mps.entropy(mps.MPS(parts + p * change, [2] * 4))[1])(0.0)
+    assert slope == pytest.approx(float(by_kets(1e-5) - by_kets(-1e-5)) / 2e-5, rel=1e-6)
 
 
 def test_derivatives_that_would_be_wrong_are_refused():

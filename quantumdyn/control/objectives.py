@@ -118,7 +118,7 @@ def forbidden_population(result: Result, levels: Sequence[int]) -> Array:
     if not isinstance(result, Result):
         raise ValueError("`result` holds trajectories. Use `time_average` of a projector")
     _require_states(result, "result")
-    chosen = as_levels(levels, "levels", result.states.shape[1])
+    chosen = as_levels(levels, "levels", np.shape(result.states)[1])
     if _kind(result) == "density":
         return _over_time(result.states[:, chosen, chosen].real.sum(1), result.times)
     return _over_time(_square(result.states[:, chosen]).sum(1), result.times)

@@ -2,7 +2,7 @@
 
 from .evolution import Evolution, evolve
 from .ground import GroundState, ground_state
-from .observables import Correlations, Entropy, Local, Overlap, entropy, expect, overlap
+from .observables import Correlations, Entropy, Local, entropy, expect, overlap
 from .state import MPS, from_ket, product_state
 
 __all__ = [
@@ -12,7 +12,6 @@ __all__ = [
     "Evolution",
     "GroundState",
     "Local",
-    "Overlap",
     "entropy",
     "evolve",
     "expect",

@@ -76,9 +76,10 @@ class Bonds(eqx.Module):
             if signal is not None and not signal._is_real:
                 signals.append(signal.imag)
                 stack.append(1j * own)
-        matrices = jnp.stack(stack)
-        means = einsum("kbxx->kb", matrices).real / matrices.shape[-1]
-        unit = jnp.eye(matrices.shape[-1], dtype=matrices.dtype)[None, None]
+        exists = _existing_pairs(dims)
+        matrices = jnp.where((exists[:, :, None] & exists[:, None])[None], jnp.stack(stack), 0)
+        means = einsum("kbxx->kb", matrices).real / exists.sum(1).astype(real_dtype())[None]
+        unit = (exists[:, None] * np.eye(exists.shape[1])).astype(matrices.dtype)[None]
         return cls(
             tuple(signals), matrices - means[..., None, None].astype(unit.dtype) * unit, means, dims
         )
@@ -141,7 +142,9 @@ class Bonds(eqx.Module):
         if stir is not None:
             exponents -= 1j * stir.astype(exponents.dtype) * _generic(self.dims, chosen)
         if cooling:
-            return _exponential(exponents)
+            # Or rounding in a padded level might grow.
+            exists = jnp.asarray(_existing_pairs(self.dims))[chosen]
+            return jnp.where(exists[:, :, None], _exponential(exponents), 0)
         phases = phase_factor(-einsum("k,kb->b", values.mean(0), self.means[:, chosen]))
         return phases[:, None, None] * _exponential(exponents)
 
@@ -156,13 +159,18 @@ def _on_bonds(terms: Terms, sites: int, levels: int) -> Array:
     return matrices if terms.pairs is None else matrices + terms.pairs.in_order(sites - 1)
 
 
+def _existing_pairs(dims: tuple[int, ...]) -> np.ndarray:
+    """`(bonds, d²)`: whether neither level of a pair is padding."""
+    exists = np.arange(max(dims)) < np.array(dims)[:, None]
+    return (exists[:-1, :, None] & exists[1:, None]).reshape(len(dims) - 1, -1)
+
+
 def _generic(dims: tuple[int, ...], bonds: Array) -> Array:
     """A Hermitian matrix of about unit norm, on the levels that each of these bonds has."""
     levels = max(dims)
     real, imaginary = np.random.default_rng(0).normal(size=(2, levels**2, levels**2))
     matrix = real + real.T + 1j * (imaginary - imaginary.T)
-    exists = np.arange(levels) < np.array(dims)[:, None]
-    pairs = jnp.asarray(exists[:-1, :, None] & exists[1:, None]).reshape(-1, levels**2)[bonds]
+    pairs = jnp.asarray(_existing_pairs(dims))[bonds]
     unit = (matrix / np.linalg.norm(matrix, 2)).astype(complex_dtype())
     return jnp.where(pairs[:, :, None] & pairs[:, None], unit[None], 0)
 

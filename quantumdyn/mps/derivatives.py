@@ -21,7 +21,8 @@ from ..linalg.tables import row, with_row
 from ..solvers.primitive import warn_of_hidden_jumps
 from .bonds import stretches
 from .contractions import squared_norm
-from .layers import Chain, Cut, after_gates, as_a_change_of, canonical
+from .gauge import as_a_change_of, canonical, only_once
+from .layers import Chain, Cut, after_gates
 from .stepping import Report, Strides, gates_in, march
 from .task import Task
 
@@ -135,18 +136,6 @@ def _pulled(run: _Run, task_of: Any, moving: list[Array], of_saves: Any) -> list
     return added(slopes, to_first(of_first)[0])
 
 
-@jax.custom_jvp
-def _only_once(tree: Any) -> Any:
-    return tree
-
-
-@_only_once.defjvp
-def _only_once_jvp(*_: Any) -> Any:
-    raise ValueError(
-        "`qd.mps.evolve` has first derivatives only. Take a finite difference of its gradient"
-    )
-
-
 def _flat(saves: Any) -> Array:
     return jnp.concatenate([x.ravel() for x in jax.tree.leaves(saves)])
 
@@ -157,7 +146,7 @@ def evolved(task: Task) -> tuple[Any, Report]:
 
 
 def _evolved_jvp(primals: tuple[Task], tangents: tuple[Task]) -> Any:
-    task, changes = _only_once(primals[0]), jax.tree.leaves(tangents)
+    task, changes = only_once(primals[0]), jax.tree.leaves(tangents)
     moves = [not isinstance(x, SymbolicZero) for x in changes]
     structure = jax.tree.structure(task)
     warn_of_hidden_jumps(task.bonds.signals, jax.tree.unflatten(structure, moves).bonds.signals, 1)

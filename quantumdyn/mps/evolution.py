@@ -19,6 +19,7 @@ from ..solvers.prepare import cut_time
 from ..solvers.result import Result
 from .bonds import ORDERS, Bonds
 from .derivatives import evolved
+from .gauge import regauged
 from .observables import Observable, as_observable
 from .outcomes import (
     Hamiltonian,
@@ -87,7 +88,7 @@ class _Options(eqx.Module):
 
 def evolve(
     H: Any,
-    state: MPS,
+    psi0: MPS,
     times: Any,
     *,
     max_bond: int,
@@ -102,10 +103,10 @@ def evolve(
 
     Args:
         H: An operator or a sum of signal × operator, as for `qd.sesolve`.
-        state: The `MPS` at `times[0]`.
+        psi0: The `MPS` at `times[0]`.
         max_bond: The largest bond dimension. Time goes as its cube, and memory as its square.
-        observables: By name, operators on the chain, or a `Local`, `Correlations`, `Entropy` or
-            `Overlap` of `qd.mps`.
+        observables: By name, operators on the chain, a `Local`, `Correlations` or `Entropy` of
+            `qd.mps`, or the `qd.Overlap` of an `MPS`.
         tol: The largest error of the whole state, in the 2-norm and relative to its norm. The
             default is 1e-4 in double precision and 1e-2 in single.
         order: That of the splitting into even and odd bonds, 2 or 4.
@@ -122,7 +123,7 @@ def evolve(
         >>> print(f"{result.expect['z'][-1]:.3f}", result.ok)
         0.721 True
     """
-    state = as_state(state, "state")
+    state = as_state(psi0, "psi0")
     shared, names = as_options(times, as_tol(tol), None, save_states, 1), as_names(observables)
     if isinstance(order, bool) or not isinstance(order, int | np.integer) or order not in ORDERS:
         raise ValueError(f"`order` must be one of {ORDERS}, got {order!r}")
@@ -155,7 +156,7 @@ def _task(
     return Task(
         bonds=Bonds.of(list(zip(signals, terms, strict=True)), state.dims),
         segments=segments,
-        initial=state.tensors,
+        initial=regauged(state.tensors),
         observables=observables,
         tol=tol,
         dt=dt[0] if dt else None,

@@ -12,15 +12,16 @@ from .._arrays import Numbers
 from .._precision import real_dtype
 from ..devices.resources import require_memory
 from ..errors import Status
-from ..operators.constant import as_constant
+from ..operators.constant import Operator, as_constant
 from ..solvers.calling import compiled, run_compiled
 from ..solvers.marks import refused
 from ..solvers.result import Outcome
 from .bonds import Bonds
 from .contractions import Surroundings, distance
 from .evolution import WORKING_STATES
-from .layers import Chain, canonical, resized
-from .observables import expectation
+from .gauge import canonical
+from .layers import Chain, resized
+from .observables import expectation, needs_a_ket
 from .outcomes import (
     Hamiltonian,
     as_bond,
@@ -56,6 +57,12 @@ class GroundState(Outcome):
     error: Array
     status: Array
     tol: Array
+    _steps: Array
+
+    @property
+    def stats(self) -> dict[str, Array]:
+        """The number of `"steps"`."""
+        return {"steps": self._steps}
 
     def _shortfall(self, missed: np.ndarray) -> str:
         if (np.asarray(self.status)[missed] == Status.BOND_LIMIT).all():
@@ -78,24 +85,26 @@ class _Options(eqx.Module):
 
 
 def ground_state(
-    H: Any, state: MPS, *, max_bond: int, tol: Any = None, max_steps: int = 2000
+    H: Any, psi0: MPS, *, max_bond: int, tol: Any = None, max_steps: int = 2000
 ) -> GroundState:
-    """The lowest level of a constant chain that `state` has a part in, by imaginary time.
+    """The lowest level of a constant chain that `psi0` has a part in, by imaginary time.
 
     The `energy` has a first derivative, and the state none.
 
     Args:
         H: A Hermitian operator with terms on one site and on two neighbours.
-        state: Where to start. The closer it is, the sooner this ends.
+        psi0: Where to start. The closer it is, the sooner this ends.
         tol: The largest ‖Hψ − Eψ‖, in units of the largest term on one bond. The default is 1e-4
             in double precision and 1e-2 in single.
     """
-    state = as_state(state, "state")
+    state = as_state(psi0, "psi0")
     bond, dims = as_bond(max_bond, state), state.dims
     numbers = 2 * len(dims) * max(dims) * bond**2
     require_memory({f"tensors of bond dimension {bond}": WORKING_STATES * numbers})
     options = _Options(as_tol(tol), bond, as_limit(max_steps))
-    return run_compiled(_found, as_hamiltonian(as_constant(H, "H"), dims), state, options)
+    H = as_constant(H, "H")
+    whole = H if needs_a_ket(H) else None
+    return run_compiled(_found, as_hamiltonian(H, dims), whole, state, options)
 
 
 class _Descent(NamedTuple):
@@ -167,7 +176,7 @@ def _found_for_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) 
 
 
 @compiled
-def _found(H: Hamiltonian, state: MPS, options: _Options) -> GroundState:
+def _found(H: Hamiltonian, whole: Operator | None, state: MPS, options: _Options) -> GroundState:
     (_, (terms,)), state, options = lax.stop_gradient((H, state, options))
     bonds, zero = Bonds.of([(None, terms)], state.dims), jnp.zeros((), real_dtype())
     outline = bonds.outline(zero, zero, zero)
@@ -181,6 +190,8 @@ def _found(H: Hamiltonian, state: MPS, options: _Options) -> GroundState:
     error, status, factor = judged(status, found.error, found.truncation, options.tol)
     tensors = found.chain.tensors * factor.astype(found.chain.tensors.dtype)
     # By Hellmann and Feynman, the state need not move.
-    energy = expectation(H[1][0], Surroundings.of(tensors)).real
+    energy = expectation(whole or H[1][0], Surroundings.of(tensors), state.dims).real
     lowest = MPS(_found_for(tensors, energy), state.dims)
-    return GroundState(lowest, energy, error * outline.rate, error, status, options.tol)
+    return GroundState(
+        lowest, energy, error * outline.rate, error, status, options.tol, found.steps
+    )

@@ -15,7 +15,7 @@ import numpy as np
 from jax import Array, lax
 
 from .._precision import roundoff
-from .contractions import chain_end, dag, einsum, overlaps_from_the_right, squared_norm
+from .contractions import chain_end, dag, einsum, squared_norm
 
 # Of random vectors in the last basis, so that no symmetry can hide a new direction from it.
 _ADMIXTURE = 0.05
@@ -54,31 +54,17 @@ def _in_turn(f: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
-_qr = _in_turn(jnp.linalg.qr)
+qr = _in_turn(jnp.linalg.qr)
 _solved = _in_turn(functools.partial(lax.linalg.triangular_solve, left_side=True))
 
 
 def with_centres(tensors: Array) -> Chain:
     def step(centre: Array, tensor: Array) -> tuple[Array, Array]:
         rows = einsum("ab,bsc->asc", centre, tensor).reshape(-1, len(centre))
-        basis = _qr(lax.stop_gradient(rows))[0]
+        basis = qr(lax.stop_gradient(rows))[0]
         return einsum("xa,xb->ab", basis.conj(), rows), centre
 
     return Chain(tensors, lax.scan(step, chain_end(tensors, tensors), tensors)[1])
-
-
-def canonical(tensors: Array) -> Chain:
-    """Any state, normalised and in exact canonical form. It has no derivative."""
-
-    def step(rest: Array, tensor: Array) -> tuple[Array, Array]:
-        rows = einsum("asb,bc->asc", tensor, rest).reshape(len(tensor), -1)
-        basis, rest = _qr(dag(rows))
-        scale = jnp.sqrt(squared_norm(rest)).astype(rest.dtype)
-        return dag(rest) / scale, dag(basis).reshape(tensor.shape)
-
-    rest, tensors = lax.scan(step, chain_end(tensors, tensors), tensors, reverse=True)
-    sign = rest[0, 0] / jnp.abs(rest[0, 0]).astype(rest.dtype)
-    return with_centres(tensors.at[0].multiply(sign))
 
 
 def resized(x: Array, bond: int) -> Array:
@@ -92,15 +78,15 @@ def cut_by_qr(pairs: Array, guess: Array) -> Cut:
     """One step of subspace iteration, from the rows of `guess`."""
     noise = np.random.default_rng(0).normal(size=guess.shape[1:]) / guess.shape[2] ** 0.5
     guess += (_ADMIXTURE * noise).astype(guess.dtype)[None]
-    left = _qr(product(pairs, dag(guess)))[0]
+    left = qr(product(pairs, dag(guess)))[0]
     kept = product(dag(left), pairs)
-    right, centre = _qr(dag(kept))
+    right, centre = qr(dag(kept))
     lost = squared_norm(pairs - product(left, kept), (1, 2)) / squared_norm(pairs, (1, 2))
     noise_weight = (_NOISE_IN_ROUNDINGS * roundoff()) ** 2 * guess.shape[1] ** 0.5
     return Cut(left, dag(centre), dag(right), jnp.maximum(lost - noise_weight, 0))
 
 
-def _damped_inverse(columns: Array) -> Array:
+def damped_inverse(columns: Array) -> Array:
     """It leaves out directions too weak to be told from rounding."""
     _, rows, bond = columns.shape
     floor = (
@@ -109,30 +95,8 @@ def _damped_inverse(columns: Array) -> Array:
         * jnp.sqrt(squared_norm(columns, (1, 2))).astype(columns.dtype)
     )
     damping = floor[:, None, None] * jnp.eye(bond, dtype=columns.dtype)[None]
-    basis, triangle = _qr(jnp.concatenate([columns, damping], 1))
+    basis, triangle = qr(jnp.concatenate([columns, damping], 1))
     return _solved(triangle, dag(basis[:, :rows]))
-
-
-def as_a_change_of(fixed: Array, tensors: Array) -> Array:
-    """`fixed`, which is the same state in exact canonical form, with the tangent of `tensors`.
-
-    Rounding picks the spare basis states, so two runs share none, and the tangent is projected.
-    """
-    sites, bond = fixed.shape[:2]
-
-    def step(outer: Array, both: Array) -> tuple[Array, tuple[Array, Array]]:
-        opened = einsum("kab,kbsc->kasc", outer, both)
-        columns = opened.reshape(2, -1, bond)
-        basis = _qr(lax.stop_gradient(columns[0]))[0]
-        return einsum("xa,kxb->kab", basis.conj(), columns), (outer[0], opened[1])
-
-    ends = jnp.stack([chain_end(fixed, fixed)] * 2)
-    centres, opened = lax.scan(step, ends, jnp.stack([fixed, tensors], 1))[1]
-    seen = einsum("nasb,ncb->nasc", opened, overlaps_from_the_right(fixed, tensors))
-    change, rows = (x.reshape(sites, bond, -1) for x in (seen - lax.stop_gradient(seen), fixed))
-    # What lies in a site's own rows is told at the sites before it.
-    change -= product(product(change, dag(rows)), rows).at[0].set(0)
-    return fixed + product(_damped_inverse(lax.stop_gradient(centres)), change).reshape(fixed.shape)
 
 
 def after_gates(
@@ -159,7 +123,7 @@ def after_gates(
         inside = product(pairs - known, dag(cut.right))
         outside = pairs - known - product(inside, cut.right)
         centre += product(dag(cut.left), inside)
-        right += product(_damped_inverse(product(known, dag(cut.right))), outside)
+        right += product(damped_inverse(product(known, dag(cut.right))), outside)
     places = jnp.where(lefts + 1 < sites, lefts, sites)
 
     def put(whole: Array, at: Array, rows: Array) -> Array:

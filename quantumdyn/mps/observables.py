@@ -10,17 +10,20 @@ import numpy as np
 from jax import Array, lax
 
 from .. import measures
-from .._arrays import Numbers, all_finite, all_true
+from .._arrays import Numbers, all_finite, all_true, namespace
 from ..errors import Status
 from ..operators.constant import Operator, as_constant
 from ..operators.driven import TimeOperator, as_time_operator
+from ..operators.structure import MULTIPLIED_OUT
 from ..signals import Signal
 from ..signals.base import product
 from ..solvers.arguments import worst_failed
 from ..solvers.calling import compiled
+from ..states import Overlap
 from .contractions import Surroundings, chain_end, einsum, inner, rightward
-from .state import MPS, as_state
-from .terms import Terms, as_terms
+from .gauge import regauged
+from .state import MPS, as_state, ket_of
+from .terms import Terms, as_terms, require_dims
 
 _STRINGS_AT_ONCE = 16
 
@@ -141,17 +144,8 @@ class Entropy(Observable):
         return True
 
 
-class Overlap(Observable):
-    """The amplitude ⟨state|ψ⟩. With the initial state it is the Loschmidt amplitude."""
-
+class _Amplitude(Observable):
     _state: MPS
-
-    def __init__(self, state: MPS) -> None:
-        self._state = as_state(state, "state")
-
-    def _check(self, dims: tuple[int, ...], name: str) -> None:
-        if self._state.dims != dims:
-            raise ValueError(f"`{name}` must have the dims {dims}, got {self._state.dims}")
 
     def _measure(self, around: Surroundings, dims: tuple[int, ...]) -> Array:
         return inner(self._state.tensors, around.tensors)
@@ -161,11 +155,11 @@ class _Whole(Observable):
     """An operator on the whole chain."""
 
     signals: tuple[Signal | None, ...]
-    terms: tuple[Terms, ...]
+    terms: tuple[Terms | Operator, ...]
     hermitian: bool = eqx.field(static=True)
 
     def _measure(self, around: Surroundings, dims: tuple[int, ...]) -> Array:
-        return jnp.stack([expectation(terms, around) for terms in self.terms])
+        return jnp.stack([expectation(terms, around, dims) for terms in self.terms])
 
     def _combined(self, measured: Array, times: Array) -> Array:
         parts = zip(self.signals, measured.T, strict=True)
@@ -180,18 +174,27 @@ class _Whole(Observable):
         return status_of(self.signals, self.terms)
 
 
-def status_of(signals: tuple[Signal | None, ...], terms: tuple[Terms, ...]) -> Array:
+def status_of(signals: tuple[Signal | None, ...], terms: tuple[Terms | Operator, ...]) -> Array:
     valid = all_true(signal._is_valid() for signal in signals if signal is not None)
     return worst_failed(
         {
             Status.BAD_SIGNAL: all_finite(signals) & valid,
             Status.BAD_OPERATOR: all_finite(terms),
-            Status.NOT_LOCAL: all_true(~own.strays for own in terms),
+            Status.NOT_LOCAL: all_true(~own.strays for own in terms if isinstance(own, Terms)),
         }
     )
 
 
-def expectation(terms: Terms, around: Surroundings) -> Array:
+def needs_a_ket(A: Operator) -> bool:
+    """A small operator is one matrix, and traced values would leave a term for each element."""
+    return A.shape[0] <= MULTIPLIED_OUT and namespace(A) is jnp
+
+
+def expectation(terms: Terms | Operator, around: Surroundings, dims: tuple[int, ...]) -> Array:
+    if isinstance(terms, Operator):
+        ket = ket_of(MPS(around.tensors, dims))
+        return (ket.conj() * (terms @ ket)).sum()
+
     def of_a_string(factors: Array) -> Array:
         return inner(around.tensors, einsum("nst,natb->nasb", factors, around.tensors))
 
@@ -209,21 +212,28 @@ def as_observable(x: Any, dims: tuple[int, ...], name: str) -> Observable:
     if isinstance(x, Observable):
         x._check(dims, name)
         return x
+    if isinstance(x, Overlap):
+        bra = x._bra if isinstance(x._bra, MPS) else None
+        if bra is None or bra.dims != dims or bra.batch_shape:
+            raise ValueError(f"`{name}` must be the overlap with one `MPS` of the dims {dims}")
+        return _Amplitude(bra)
     if isinstance(x, type) or (
         isinstance(x, eqx.Module) and not isinstance(x, Operator | TimeOperator)
     ):
         raise ValueError(
             f"`{name}` must be an operator, or like `qd.mps.Local(A)`, `Correlations(A, B)`, "
-            f"`Entropy()` or `qd.mps.Overlap(state)`, got {x!r:.60}"
+            f"`Entropy()` or `qd.Overlap(state)`, got {x!r:.60}"
         )
     signals, operators = zip(*(A := as_time_operator(x, name))._terms, strict=True)
-    terms = tuple(as_terms(own, dims, name) for own in operators)
+    require_dims(A, dims, name)
+    terms = tuple(own if needs_a_ket(own) else as_terms(own, dims, name) for own in operators)
     return _Whole(signals, terms, A.hermitian and all(map(_is_hermitian, operators)))
 
 
 @compiled
 def _measured(observable: Observable, state: MPS) -> Array:
-    measured = observable._measure(Surroundings.of(state.tensors), state.dims)
+    tensors = regauged(state.tensors) if isinstance(observable, Entropy) else state.tensors
+    measured = observable._measure(Surroundings.of(tensors), state.dims)
     status = lax.stop_gradient(observable)._status()
     return observable._combined(measured[None], jnp.zeros(1))[0] * jnp.where(status, np.nan, 1)
 
@@ -244,7 +254,9 @@ def expect(A: Any, state: MPS) -> Array:
 def overlap(a: MPS, b: MPS) -> Array:
     """⟨a|b⟩."""
     a, b = as_state(a, "a"), as_state(b, "b")
-    return _measured(as_observable(Overlap(a), b.dims, "a"), b)
+    if a.dims != b.dims:
+        raise ValueError(f"`a` must have the dims {b.dims}, got {a.dims}")
+    return _measured(_Amplitude(a), b)
 
 
 def entropy(state: MPS, *, base: float = math.e) -> Array:

@@ -14,6 +14,7 @@ from ..signals import Signal
 from ..signals.checks import positive
 from ..solvers.arguments import worst_failed
 from ..solvers.marks import marked
+from .contractions import inner
 from .observables import status_of
 from .state import MPS, full_bond
 from .terms import Terms, as_terms
@@ -39,8 +40,9 @@ def as_limit(max_steps: Any) -> int:
 
 
 def input_status(H: Hamiltonian, state: MPS, options: list[Array]) -> Array:
+    weight = inner(state.tensors, state.tensors).real
     checks = {
-        Status.BAD_STATE: all_finite(state) & (state.tensors[0, 0] != 0).any(),
+        Status.BAD_STATE: all_finite((state, weight)) & (weight > 0),
         Status.BAD_OPTION: jnp.all(jnp.isfinite(jnp.stack(options)) & (jnp.stack(options) > 0)),
     }
     return jnp.maximum(status_of(*H), worst_failed(checks))
@@ -66,7 +68,8 @@ def chain_failure(status: Status, where: str) -> Exception:
         message = "`H` must be Hermitian for `qd.mps`. Write A + A† as `qd.plus_hc(A)`."
         return BadValueError(where + message, status)
     if status == Status.BAD_STATE:
-        return BadValueError(f"{where}the initial state must be finite and not zero.", status)
+        message = "`psi0` must have a norm that is finite and not zero. Normalise each site's ket."
+        return BadValueError(where + message, status)
     if status == Status.STEP_LIMIT:
         message = (
             "the evolution needs more than `max_steps` steps. Check the units of `H` and `times`, "

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from .._arrays import Numbers, as_integer, is_qutip, is_traced, namespace
+from .._arrays import Numbers, as_integer, as_numbers, is_qutip, is_traced, namespace
 from .._precision import complex_dtype, default_tol
 from ..devices.resources import require_memory
 from ..errors import warn_inaccurate
@@ -25,19 +25,29 @@ from .contractions import einsum, squared_norm
 
 
 class MPS(eqx.Module):
-    """A ket of a chain, from `product_state`, `from_ket` or a result.
+    """A ket of a chain, from `product_state`, `from_ket`, a result, or tensors in any gauge.
 
     States at several times, or of a batch, have leading axes and are indexed like an array.
 
     Attributes:
-        tensors: `(sites, bond, levels, bond)`, padded to one shape. The ket's amplitude is the
-            first element of their product. All but the first are right isometries where they
-            have weight, up to what was discarded.
+        tensors: `(sites, bond, levels, bond)`, padded with zeros to one shape. An amplitude is
+            the element [0, 0] of the product of each site's matrix for its level.
         dims: The levels of each site.
     """
 
     tensors: Array
     dims: tuple[int, ...] = eqx.field(static=True)
+
+    def __init__(self, tensors: Any, dims: Sequence[int]) -> None:
+        self.dims = _as_chain(dims)
+        tensors = tensors if isinstance(tensors, Array) else as_numbers(tensors, "tensors")
+        sites, levels, bond = len(self.dims), max(self.dims), tensors.shape[-1:]
+        if tensors.shape[-4:] != (sites, *bond, levels, *bond):
+            raise ValueError(
+                f"`tensors` must have the shape ({sites}, bond, {levels}, bond) for these `dims`, "
+                f"got {tensors.shape}"
+            )
+        self.tensors = tensors if tensors.dtype.kind == "c" else tensors + 0j
 
     @property
     def bond(self) -> int:
@@ -54,10 +64,21 @@ class MPS(eqx.Module):
             raise IndexError(f"these states have the leading axes {self.batch_shape}")
         return MPS(self.tensors[(*indices, *[slice(None)] * 4)], self.dims)
 
-    def __iter__(self) -> Any:
+    def __len__(self) -> int:
         if not self.batch_shape:
             raise TypeError("one state has no leading axis to go along")
-        return (self[i] for i in range(len(self.tensors)))
+        return len(self.tensors)
+
+    def __iter__(self) -> Any:
+        return (self[i] for i in range(len(self)))
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __array__(self, *_: Any, **__: Any) -> Any:
+        raise TypeError(
+            "an `MPS` is no array. Use `qd.mps.expect`, `overlap` or `entropy`, or its `to_ket()`"
+        )
 
     def __repr__(self) -> str:
         if not hasattr(self.tensors, "shape"):
@@ -69,11 +90,11 @@ class MPS(eqx.Module):
         """The state vector, after any leading axes."""
         size = math.prod(self.batch_shape) * math.prod(self.dims)
         require_memory({f"a ket of {len(self.dims)} sites": 4 * size})
-        return _ket(self)
+        return ket_of(self)
 
 
 @compiled
-def _ket(state: MPS) -> Array:
+def ket_of(state: MPS) -> Array:
     def one(tensors: Array) -> Array:
         own = [tensor[:, :d] for tensor, d in zip(tensors, state.dims, strict=True)]
         left = right = jnp.eye(1, state.bond, dtype=tensors.dtype)

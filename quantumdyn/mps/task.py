@@ -21,7 +21,7 @@ from .observables import Observable
 class Task(eqx.Module):
     bonds: Bonds
     segments: Segment
-    initial: Array
+    initial: Array  # in canonical form
     observables: tuple[Observable, ...]
     tol: Array
     dt: Array | None

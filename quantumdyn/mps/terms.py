@@ -5,7 +5,7 @@ import itertools
 import math
 import operator
 from collections import defaultdict
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -49,10 +49,10 @@ _ONE = Family(1.0, np.ones(1), {})
 
 
 class _Expansion:
-    """`strays` gains a flag for each traced matrix that may hold terms beyond neighbours."""
+    """If `local`, a traced matrix loses its terms beyond neighbours, and `strays` gains a flag."""
 
-    def __init__(self, dims: tuple[int, ...], name: str) -> None:
-        self.dims, self.name, self.strays = dims, name, list[Numbers]()
+    def __init__(self, dims: tuple[int, ...], name: str, local: bool) -> None:
+        self.dims, self.name, self.local, self.strays = dims, name, local, list[Numbers]()
         self.lefts = [1, *itertools.accumulate(dims, operator.mul)]
         self.site_at = {left: site for site, left in enumerate(self.lefts)}
         # One matrix often stands on every site.
@@ -103,9 +103,14 @@ class _Expansion:
         sizes = np.abs(values) if xp is np else jnp.abs(lax.stop_gradient(values))
         rounding = 2.0**-53 if xp is np else roundoff()
         noise = _NOISE_IN_ROUNDINGS * 2 ** (len(dims) / 2) * rounding * sizes.max(initial=0)
-        if xp is jnp:
-            self.strays.append((sizes[~is_local] > noise).any())
         kept, families = is_local if xp is jnp else is_local | ~(sizes <= noise), []
+        if xp is jnp and self.local:
+            self.strays.append((sizes[~is_local] > noise).any())
+        elif xp is jnp and not is_local.all():
+            factors = {i: _units(codes[~is_local, i], d) for i, d in enumerate(dims)}
+            for i, units in factors.items():
+                units[codes[~is_local, i] == 0] = np.eye(dims[i])
+            families.append(Family(1.0, values[~is_local], factors))
         for support in np.unique(supports[kept]):
             own, sites = kept & (supports == support), range(len(dims))
             factors = {i: _units(codes[own, i], dims[i]) for i in sites if support >> i & 1}
@@ -201,14 +206,18 @@ def _strings(families: list[Family], sites: int, levels: int, name: str) -> Plac
     return Placed(weights, matrices, None)
 
 
-def as_terms(A: Operator, dims: tuple[int, ...], name: str, *, local: bool = False) -> Terms:
-    """With `local`, a term beyond neighbours is refused."""
+def require_dims(A: Any, dims: tuple[int, ...], name: str, *, local: bool = False) -> None:
     if A.shape[0] != math.prod(dims) or (len(A.dims) > 1 and A.dims != dims):
         raise ValueError(
             f"`{name}` must have the state's dims, {_short(dims)}, got {_short(A.dims)}"
             + ("" if local else ". For an operator on every site, use `qd.mps.Local`")
         )
-    expansion, levels = _Expansion(dims, name), max(dims)
+
+
+def as_terms(A: Operator, dims: tuple[int, ...], name: str, *, local: bool = False) -> Terms:
+    """With `local`, a term beyond neighbours is refused."""
+    require_dims(A, dims, name, local=local)
+    expansion, levels = _Expansion(dims, name, local), max(dims)
     by_size, distant = defaultdict[int, list[Family]](list), list[Family]()
     for family in expansion.of(A._kernel):
         is_zero = namespace(family.scale) is np and family.scale == 0

@@ -1,0 +1,73 @@
+"""Exact canonical form, and tangents in it."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from .contractions import chain_end, dag, einsum, inner, overlaps_from_the_right, squared_norm
+from .layers import Chain, damped_inverse, product, qr, with_centres
+
+
+def canonical(tensors: Array) -> Chain:
+    """Any state, normalised and in exact canonical form. It has no derivative."""
+
+    def step(rest: Array, tensor: Array) -> tuple[Array, Array]:
+        rows = einsum("asb,bc->asc", tensor, rest).reshape(len(tensor), -1)
+        basis, rest = qr(dag(rows))
+        scale = jnp.sqrt(squared_norm(rest)).astype(rest.dtype)
+        return dag(rest) / scale, dag(basis).reshape(tensor.shape)
+
+    rest, tensors = lax.scan(step, chain_end(tensors, tensors), tensors, reverse=True)
+    sign = rest[0, 0] / jnp.abs(rest[0, 0]).astype(rest.dtype)
+    return with_centres(tensors.at[0].multiply(sign))
+
+
+def as_a_change_of(fixed: Array, tensors: Array) -> Array:
+    """`fixed`, which is the same state in exact canonical form, with the tangent of `tensors`.
+
+    Rounding picks the spare basis states, so two runs share none, and the tangent is projected.
+    """
+    sites, bond = fixed.shape[:2]
+
+    def step(outer: Array, both: Array) -> tuple[Array, tuple[Array, Array]]:
+        opened = einsum("kab,kbsc->kasc", outer, both)
+        columns = opened.reshape(2, -1, bond)
+        basis = qr(lax.stop_gradient(columns[0]))[0]
+        return einsum("xa,kxb->kab", basis.conj(), columns), (outer[0], opened[1])
+
+    ends = jnp.stack([chain_end(fixed, fixed)] * 2)
+    centres, opened = lax.scan(step, ends, jnp.stack([fixed, tensors], 1))[1]
+    seen = einsum("nasb,ncb->nasc", opened, overlaps_from_the_right(fixed, tensors))
+    change, rows = (x.reshape(sites, bond, -1) for x in (seen - lax.stop_gradient(seen), fixed))
+    # What lies in a site's own rows is told at the sites before it.
+    change -= product(product(change, dag(rows)), rows).at[0].set(0)
+    return fixed + product(damped_inverse(lax.stop_gradient(centres)), change).reshape(fixed.shape)
+
+
+@jax.custom_jvp
+def only_once(tree: Any) -> Any:
+    return tree
+
+
+@only_once.defjvp
+def _only_once_jvp(*_: Any) -> Any:
+    raise ValueError(
+        "`qd.mps.evolve` and `qd.mps.entropy` have first derivatives only. Take a finite "
+        "difference of the gradient"
+    )
+
+
+@jax.custom_jvp
+def regauged(tensors: Array) -> Array:
+    """The same state in canonical form, with its norm in the first tensor."""
+    norm = jnp.sqrt(inner(tensors, tensors).real).astype(tensors.dtype)
+    return canonical(tensors).tensors.at[0].multiply(norm)
+
+
+@regauged.defjvp
+def _regauged_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    tensors = only_once(primals[0])
+    fixed = regauged(tensors)
+    return fixed, jax.jvp(lambda x: as_a_change_of(fixed, x), (tensors,), tangents)[1]
