@@ -30,6 +30,8 @@ from .task import Task, with_weight
 MOST_RADIANS, _TIME_SCALES = 3.0, 4.0
 # Shares of `tol`. The last is for each stride, so that a jump in a user's function can be crossed.
 _FOR_SPLITTING, _BELOW_MAX_BOND, _FOR_A_JUMP = 0.5, 0.05, 0.002
+# Strides settle at about this multiple of the first: from 1.2 to 9 in Ising, XY and XXX chains.
+_USUAL_GROWTH = 2.0
 # About the error in a radian, at one radian a step.
 _ERROR_CONSTANTS = {2: 0.1, 4: 3e-4}
 
@@ -52,7 +54,7 @@ def expected_strides(task: Task) -> Array:
         bonds, (start, end, *_) = task.at(index)
         rate = bonds.outline(start, 0 * start, end - start).rate
         scale = bonds.time_scale((start + end) / 2, task.span)
-        wish = _first_stride(task, rate, scale) if task.dt is None else 2 * task.dt
+        wish = _USUAL_GROWTH * _first_stride(task, rate, scale) if task.dt is None else 2 * task.dt
         longest = jnp.minimum(jnp.minimum(wish, _TIME_SCALES * scale), MOST_RADIANS / rate)
         return jnp.where(end > start, _pieces(end - start, longest), 0)
 
