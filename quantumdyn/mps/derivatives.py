@@ -20,8 +20,7 @@ from ..linalg.linear import linear_map
 from ..linalg.tables import row, with_row
 from ..solvers.primitive import warn_of_hidden_jumps
 from .bonds import stretches
-from .contractions import squared_norm
-from .gauge import as_a_change_of, canonical, only_once
+from .gauge import as_a_change_of, only_once, regauged
 from .layers import Chain, Cut, after_gates
 from .stepping import Report, Strides, gates_in, march
 from .task import Task
@@ -151,8 +150,7 @@ def _evolved_jvp(primals: tuple[Task], tangents: tuple[Task]) -> Any:
     structure = jax.tree.structure(task)
     warn_of_hidden_jumps(task.bonds.signals, jax.tree.unflatten(structure, moves).bonds.signals, 1)
     (states, values), report, strides = march(task, for_derivatives=True)
-    states, norm = lax.map(canonical, states).tensors, squared_norm(task.initial[0, 0]) ** 0.5
-    saves = states.at[:, 0].multiply(norm.astype(states.dtype)), values
+    saves = lax.map(regauged, states), values
     layers = jnp.where(report.status == 0, report.steps // 2 * len(stretches(task.order, 2)), 0)
     shapes, of_saves = [x.shape for x in jax.tree.leaves(saves)], jax.tree.structure(saves)
 

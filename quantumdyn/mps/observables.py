@@ -22,7 +22,7 @@ from ..solvers.calling import compiled
 from ..states import Overlap
 from .contractions import Surroundings, chain_end, einsum, inner, rightward
 from .gauge import regauged
-from .state import MPS, as_state, ket_of
+from .state import MPS, as_state
 from .terms import Terms, as_terms, require_dims
 
 _STRINGS_AT_ONCE = 16
@@ -192,7 +192,7 @@ def needs_a_ket(A: Operator) -> bool:
 
 def expectation(terms: Terms | Operator, around: Surroundings, dims: tuple[int, ...]) -> Array:
     if isinstance(terms, Operator):
-        ket = ket_of(MPS(around.tensors, dims))
+        ket = MPS(around.tensors, dims).to_ket()
         return (ket.conj() * (terms @ ket)).sum()
 
     def of_a_string(factors: Array) -> Array:

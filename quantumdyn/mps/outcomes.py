@@ -17,13 +17,15 @@ from ..solvers.marks import marked
 from .contractions import inner
 from .observables import status_of
 from .state import MPS, full_bond
-from .terms import Terms, as_terms
+from .terms import Terms, as_terms, require_dims
 
 Hamiltonian = tuple[tuple[Signal | None, ...], tuple[Terms, ...]]
 
 
 def as_hamiltonian(H: Any, dims: tuple[int, ...]) -> Hamiltonian:
-    signals, operators = zip(*as_time_operator(H, "H")._terms, strict=True)
+    H = as_time_operator(H, "H")
+    require_dims(H, dims, "H", local=True)
+    signals, operators = zip(*H._terms, strict=True)
     return signals, tuple(as_terms(A, dims, "H", local=True) for A in operators)
 
 

@@ -90,11 +90,11 @@ class MPS(eqx.Module):
         """The state vector, after any leading axes."""
         size = math.prod(self.batch_shape) * math.prod(self.dims)
         require_memory({f"a ket of {len(self.dims)} sites": 4 * size})
-        return ket_of(self)
+        return _ket(self)
 
 
 @compiled
-def ket_of(state: MPS) -> Array:
+def _ket(state: MPS) -> Array:
     def one(tensors: Array) -> Array:
         own = [tensor[:, :d] for tensor, d in zip(tensors, state.dims, strict=True)]
         left = right = jnp.eye(1, state.bond, dtype=tensors.dtype)

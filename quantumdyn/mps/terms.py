@@ -216,7 +216,6 @@ def require_dims(A: Any, dims: tuple[int, ...], name: str, *, local: bool = Fals
 
 def as_terms(A: Operator, dims: tuple[int, ...], name: str, *, local: bool = False) -> Terms:
     """With `local`, a term beyond neighbours is refused."""
-    require_dims(A, dims, name, local=local)
     expansion, levels = _Expansion(dims, name, local), max(dims)
     by_size, distant = defaultdict[int, list[Family]](list), list[Family]()
     for family in expansion.of(A._kernel):
