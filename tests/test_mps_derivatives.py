@@ -1,5 +1,7 @@
 """Derivatives of chains against those of `sesolve`, above all where singular values are awkward."""
 
+from functools import reduce
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -17,6 +19,7 @@ from chains import (
     on_sites,
 )
 from numpy.testing import assert_allclose
+from scipy.linalg import expm
 from test_export import assert_exports
 
 import quantumdyn as qd
@@ -158,6 +161,29 @@ def test_tensors_in_any_gauge_have_a_derivative():
 
     slope = jax.grad(lambda p: mps.entropy(mps.MPS(parts + p * change, [2] * 4))[1])(0.0)
     assert slope == pytest.approx(float(by_kets(1e-5) - by_kets(-1e-5)) / 2e-5, rel=1e-6)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("precision", "within"), [("single", 1e-4), ("double", 1e-6)])
+def test_a_batch_of_gradients_by_a_start_in_any_gauge_matches_scipy(precision, within):
+    parts, change = np.random.default_rng(0).normal(size=(2, 5, 2, 2, 2)) / 1.5
+    H, far = ising(5), on_sites(Z, 5)[0] @ on_sites(Z, 5)[3]
+
+    def exact(p):
+        tensors = parts + p * change
+        rows = (tensors[range(5), :, levels] for levels in np.ndindex(*[2] * 5))
+        ket = expm(-0.4j * np.array(H)) @ [reduce(np.matmul, own)[0, 0] for own in rows]
+        return (1 + p) * np.vdot(ket, np.array(far) @ ket).real
+
+    def value(p):
+        start, seen = mps.MPS(parts + p * change, [2] * 5), {"far": (1 + p) * far}
+        return mps.evolve(H, start, [0, 0.4], max_bond=4, observables=seen).expect["far"][-1].real
+
+    points = np.array([0, 0.2])
+    wanted = [(exact(p), (exact(p + 1e-5) - exact(p - 1e-5)) / 2e-5) for p in points]
+    with qd.precision(precision):
+        found = jax.jit(jax.vmap(jax.value_and_grad(value)))(points)
+    assert_allclose(np.transpose(found), wanted, atol=within)
 
 
 def test_derivatives_that_would_be_wrong_are_refused():
