@@ -1,6 +1,9 @@
 """Differentiable quantum dynamics on JAX, with a known error."""
 
-from . import circuits, control, grid, methods, mps, performance, signals, verify
+import importlib as _importlib
+import typing as _typing
+
+from . import methods, results, signals
 from ._precision import get_precision, precision, set_precision
 from ._version import __version__ as __version__
 from .errors import (
@@ -48,6 +51,23 @@ from .solvers.schrodinger import sesolve
 from .solvers.steady import steadystate
 from .states import Overlap, basis, coherent, ket2dm, thermal_dm
 
+# These load on first use, which keeps importing quick.
+_WORKFLOWS = ("circuits", "control", "grid", "mps", "performance", "plot", "verify")
+
+if _typing.TYPE_CHECKING:
+    from . import circuits, control, grid, mps, performance, plot, verify
+else:
+
+    def __getattr__(name: str) -> _typing.Any:
+        if name not in _WORKFLOWS:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return _importlib.import_module(f"{__name__}.{name}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]
+
+
 __all__ = [
     "AccuracyWarning",
     "BadValueError",
@@ -89,6 +109,7 @@ __all__ = [
     "mps",
     "number",
     "performance",
+    "plot",
     "plus_hc",
     "position",
     "precision",
@@ -96,6 +117,7 @@ __all__ = [
     "propagator",
     "ptrace",
     "purity",
+    "results",
     "sesolve",
     "set_precision",
     "sigmam",

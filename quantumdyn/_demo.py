@@ -11,6 +11,7 @@ from ._precision import precision
 from .operators.driven import plus_hc
 from .operators.library import sigmap, sigmaz
 from .parallel.sweep import sweep
+from .parallel.swept import Swept
 from .signals import Phasor
 from .solvers.result import Result
 from .solvers.schrodinger import sesolve
@@ -45,19 +46,19 @@ def chevron(side: int, picture: Path) -> bool:
     print(f"  first call, with compiling:    {seconds[0]:.2f} s")
     print(f"  rate:                          {swept.ok.size / seconds[1]:,.0f} points/s")
     if importlib.util.find_spec("matplotlib"):
-        _draw(detuning, duration, flipped, picture)
+        _draw(swept, flipped, picture)
         print(f"  picture:                       {picture}")
     else:
         print("  no picture: matplotlib is not installed")
     return bool(swept.ok.all() and error <= 2 * _TOL)
 
 
-def _draw(detuning: np.ndarray, duration: np.ndarray, flipped: np.ndarray, path: Path) -> None:
+def _draw(swept: Swept, flipped: np.ndarray, path: Path) -> None:
     from matplotlib.figure import Figure
 
+    from . import plot
+
     figure = Figure(figsize=(6, 4), layout="constrained")
-    axes = figure.subplots()
-    mesh = axes.pcolormesh(detuning, duration, flipped.T, vmin=0, vmax=1)
-    axes.set(xlabel="detuning / Ω", ylabel="duration · Ω", title="Rabi chevron")
-    figure.colorbar(mesh, label="population of level 1")
+    ax = plot.sweep(swept, flipped, label="population of level 1", ax=figure.subplots())
+    ax.set(xlabel="detuning / Ω", ylabel="duration · Ω", title="Rabi chevron")
     figure.savefig(path, dpi=150)

@@ -5,12 +5,15 @@ import enum
 import html
 import json
 import math
+import platform
 from collections.abc import Sequence
+from importlib import metadata
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ._arrays import as_numbers, is_traced
+from ._version import __version__
 
 FORMAT_VERSION = 1
 
@@ -94,6 +97,12 @@ def _plain(x: Any) -> Any:
     if isinstance(x, enum.Enum):
         return x.value
     return None if isinstance(x, float) and not math.isfinite(x) else x
+
+
+def versions(*others: str) -> dict[str, str]:
+    """Of this package, of those that decide its numbers, and of Python."""
+    packages = {name: metadata.version(name) for name in ("jax", "jaxlib", "numpy", *others)}
+    return {"quantumdyn": __version__, **packages, "python": platform.python_version()}
 
 
 def require_values(tree: Any, function: str) -> None:

@@ -3,6 +3,7 @@
 import inspect
 import warnings
 from enum import IntEnum
+from typing import Any
 
 _LIBRARIES = ("quantumdyn", "jax", "equinox", "contextlib")
 
@@ -83,27 +84,37 @@ _MESSAGES = {
 
 
 class QuantumDynError(Exception):
-    """A solve that gave no values. `status` holds the code."""
+    """The base of this package's own exceptions."""
 
+    status: Status | None = None
+    """The code of a solve that gave no values, or None for another fault."""
+
+
+class _FailedSolve(QuantumDynError):
     def __init__(self, message: str, status: Status = Status.NOT_FINITE) -> None:
         super().__init__(message)
         self.status = status
 
 
-class BadValueError(QuantumDynError, ValueError):
+class BadValueError(_FailedSolve, ValueError):
     """An input of the right shape holds values that cannot be solved for."""
 
 
-class StepLimitError(QuantumDynError, RuntimeError):
+class StepLimitError(_FailedSolve, RuntimeError):
     """A solve needs more steps than it was allowed."""
 
 
-class TooLargeError(MemoryError, ValueError):
+class TooLargeError(QuantumDynError, MemoryError, ValueError):
     """A problem needs more memory than the device has."""
 
 
 class AccuracyWarning(UserWarning):
     """Values were returned, but their error is not known to be within `tol`."""
+
+
+def has_failed(status: Any) -> Any:
+    """For each code, traced or not, whether it leaves no values."""
+    return (status > Status.INACCURATE.value) & (status != Status.BOND_LIMIT.value)
 
 
 def failure(status: Status, where: str = "") -> QuantumDynError:

@@ -24,7 +24,7 @@ def wigner(state: Any, x: Any, p: Any) -> Array:
     With a = (x + ip)/√2, it integrates to one over x and p. Its rows are those of
     `matplotlib.pyplot.pcolormesh(x, p, W)`. Reduce a composite state with `ptrace` first.
 
-    Example:
+    Examples:
         >>> print(f"{qd.wigner(qd.basis(5, 1), [0.0], [0.0])[0, 0]:.4f}")
         -0.3183
     """

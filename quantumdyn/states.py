@@ -121,6 +121,9 @@ class Overlap(eqx.Module):
         bra = array.ravel().conj()
         self._bra = Operator(Banded.of({0: Split(bra.real, bra.imag)}), None, False)
 
+    def __repr__(self) -> str:
+        return f"Overlap(dims={self._bra.dims})"
+
 
 def ket2dm(ket: Any) -> Array:
     """|ket⟩⟨ket|. A density matrix is returned as it is."""

@@ -165,10 +165,10 @@ def test_the_spectrum_of_a_coherent_state_is_poissonian():
     H, seen = g.hamiltonian(LINE, harmonic), {"c": qd.Overlap(psi)}
     c = qd.sesolve(H, psi, times, observables=seen, save_states=False).expect["c"]
     assert_allclose(c, np.exp(-0.5j * times + 2 * (np.exp(-1j * times) - 1)), atol=1e-8)
-    areas = g.spectrum(times, c, np.arange(0.005, 4, 0.01)).reshape(4, -1).sum(1) * 0.01
+    areas = g.energy_spectrum(times, c, np.arange(0.005, 4, 0.01)).reshape(4, -1).sum(1) * 0.01
     assert_allclose(areas, np.exp(-2) * np.array([1, 2, 2, 4 / 3]), atol=2e-4)
     with pytest.raises(ValueError, match="closely spaced"):
-        g.spectrum(times, c, [0, 50])
+        g.energy_spectrum(times, c, [0, 50])
 
 
 def test_relaxation_finds_the_ground_state():

@@ -83,7 +83,7 @@ def test_a_circuits_work_is_that_of_its_plan_and_nothing_is_compiled(compilation
     circuit, _ = ladder(12, 9), predict(Circuit(1), cpus())
     compilations.clear()
     found = predict(circuit, cpus(), given_state=True)
-    assert not compilations and not found.measured and "given" in str(found)
+    assert not compilations and not found.calibrated and "given" in str(found)
     product = next(part for part in found.breakdown if part.kernel == "product 4")
     assert product.calls == simulate(circuit, qd.basis(2**12, 0)).stats["passes"]
     assert product.flops == product.calls * 8 * 16 * 2**12
@@ -335,7 +335,7 @@ def test_a_saved_machine_loads(tmp_path):
     assert stored.to_dict() == json.loads(
         (Path(__file__).parent / "data/machine-v1.json").read_text()
     )
-    assert predict(ladder(20, 10), stored).measured
+    assert predict(ladder(20, 10), stored).calibrated
     for text, message in (('{"a": 1,\n?}', "line 2"), ('{"a": 1, "a": 2}', "`a` is given twice")):
         (tmp_path / "m.json").write_text(text)
         with pytest.raises(ValueError, match=f"m.json is no valid machine: .*{message}"):
@@ -389,7 +389,7 @@ def test_the_timer_waits_and_tells_compiling_apart():
 
     run = jax.jit(lambda x: jax.pure_callback(slow, jax.typeof(x), x) + 1)
     found = timed(run, np.ones(3), device="cpu:1", repeats=2, budget=0, check=lambda y: y == 2)
-    assert len(calls) == 3 and found.seconds >= 0.02 and found.accurate and not found.recompiles
+    assert len(calls) == 3 and found.seconds >= 0.02 and found.ok and not found.recompiles
     assert 0 < found.compile_seconds < found.first_seconds
     assert found.value.device == jax.devices()[1] and found.device == "cpu:1"
     facts = json.loads(found.to_json())
@@ -397,7 +397,7 @@ def test_the_timer_waits_and_tells_compiling_apart():
     assert facts["versions"]["jax"] == jax.__version__
 
     anew = timed(lambda: jax.jit(lambda: jnp.ones(2))(), budget=0)
-    assert anew.recompiles and anew.accurate is None
+    assert anew.recompiles and anew.ok is None
     even = break_even(cpu=100.0, accelerator=found, steps=10)
     assert even.steps == pytest.approx(even.setup / (10 - found.seconds / 10)) and even.setup > 0
     with pytest.warns(qd.AccuracyWarning):
@@ -427,4 +427,4 @@ def test_calibration_measures_all_that_the_model_needs(tmp_path, monkeypatch):
     assert Machine.load(tmp_path / "m.json") == machine and list(host.named()) == ["cpu:0", "cpu:1"]
     found = predict(Circuit(16, [ladder(16, 4), fourier(16)]), machine, devices="cpu")
     kernels = {part.kernel for part in found.breakdown} - {"call", "exchange", "waiting"}
-    assert found.measured and kernels <= set(host.devices[0].efficiency["double"])
+    assert found.calibrated and kernels <= set(host.devices[0].efficiency["double"])

@@ -58,7 +58,7 @@ def test_the_matched_run_isolates_rounding_and_a_captured_function_is_rebuilt():
         steps["single"] - steps["double"]
     )
     assert {"trace", "energy", "infidelity", "relative_phase"} <= study.differences.keys()
-    assert all(run.seconds < run.first_call for run in study.runs.values())
+    assert all(run.seconds < run.first_seconds for run in study.runs.values())
 
 
 THIRD = None

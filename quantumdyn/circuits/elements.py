@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from ..linalg.tables import row as row_of
 from .planning import Program, Rows
 
 
@@ -33,16 +34,12 @@ def new_record(draws: Array) -> Record:
     )
 
 
-def at(table: Any, index: Any) -> Array:
-    return lax.dynamic_index_in_dim(table, index, keepdims=False, allow_negative_indices=False)
-
-
 def taken(x: Array, indices: Array) -> Array:
     return x.at[indices].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
 def added_at(table: Array, index: Any, value: Array) -> Array:
-    total = at(table, index) + value
+    total = row_of(table, index) + value
     return lax.dynamic_update_index_in_dim(table, total, index, 0, allow_negative_indices=False)
 
 
@@ -55,11 +52,13 @@ class Context(NamedTuple):
     record: Record | None
 
     def row(self, number: Any) -> Rows:
-        return Rows(*at(self.program.rows, number))
+        return Rows(*row_of(self.program.rows, number))
 
     def holds(self, row: Rows) -> Array:
         """Whether its classical condition is met."""
-        records, values, answers = jnp.moveaxis(at(self.program.conditions, row.condition), 2, 0)
+        records, values, answers = jnp.moveaxis(
+            row_of(self.program.conditions, row.condition), 2, 0
+        )
         outcomes = 0 if self.record is None else self.record.outcomes[records]
         return ((outcomes == values).all(1) == answers[:, 0]).all()
 
@@ -71,7 +70,7 @@ class Context(NamedTuple):
         stored = stored[:size, :size]
         turned = jnp.cos(angle) * np.eye(size, dtype=angle.dtype) + jnp.sin(angle) * stored
         matrix = jnp.where(row.turns, turned, jnp.where(row.inverse, stored.conj().T, stored))
-        return matrix if self.record is None else matrix * at(self.record.factors, row.factor)
+        return matrix if self.record is None else matrix * row_of(self.record.factors, row.factor)
 
     def coefficients(self, row: Rows, matrix: Array, size: int) -> list[Array]:
         """For each way to flip the targets, the weight of that partner of every index."""
@@ -108,7 +107,7 @@ def apply_run(context: Context, start: Array, stop: Array, x: Array) -> Array:
 
     def apply(number: Array, x: Array) -> Array:
         row = context.row(number)
-        matrix = context.matrix(row, at(angles, number), at(table, row.matrix))
+        matrix = context.matrix(row, row_of(angles, number), row_of(table, row.matrix))
         return _applied(context, row, matrix, x)
 
     return lax.fori_loop(start, stop, apply, x)
@@ -124,9 +123,9 @@ def undo_run(
     def undo(back: Array, carry: tuple[Array, Values]) -> tuple[Array, Values]:
         (both, slopes), number = carry, stop - 1 - back
         row = context.row(number)
-        stored = at(table, row.matrix)
+        stored = row_of(table, row.matrix)
         matrix, of_matrix = jax.vjp(
-            lambda *numbers: context.matrix(row, *numbers), at(angles, number), stored
+            lambda *numbers: context.matrix(row, *numbers), row_of(angles, number), stored
         )
         before = _applied(context, row, matrix.conj().T, both)
         partners = _partners(row, before[:, :columns], len(matrix))

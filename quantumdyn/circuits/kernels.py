@@ -7,13 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from .._arrays import Numbers
 from ..linalg.elementary import computed_once, cos_and_sin
+from ..linalg.spectral import matmul
 from .elements import taken
-
-
-def dot(a: Numbers, b: Numbers) -> Array:
-    return jnp.matmul(a, b, precision="highest")
 
 
 def real_products(a: Array, b: Array) -> Array:
@@ -58,7 +54,7 @@ def real_form(matrix: Array) -> Array:
 def multiplied(x: Array, form: Array, chosen: Array | None = None) -> Array:
     """With `form` applied to all rows, or to the `chosen`."""
     rows = x.reshape(-1, len(form))
-    product = dot(rows, form)
+    product = matmul(rows, form)
     return (product if chosen is None else jnp.where(chosen[:, None], product, rows)).ravel()
 
 
@@ -97,10 +93,10 @@ def phased(x: Array, form: Array, width: int) -> Array:
     )
 
     def own(f: np.ndarray) -> Array:
-        return (dot(f, form) * f).sum(1)
+        return (matmul(f, form) * f).sum(1)
 
     def table(f: np.ndarray, g: np.ndarray, rest: Array) -> Array:
-        return computed_once(jnp.stack(cos_and_sin(dot(dot(f, form + form.T), g.T) + rest)))
+        return computed_once(jnp.stack(cos_and_sin(matmul(matmul(f, form + form.T), g.T) + rest)))
 
     ab = table(a, b, own(a)[:, None])[:, :, :, None]
     ac = table(a, c, own(c))[:, :, None]
@@ -116,10 +112,10 @@ def phase_slopes(x: Array, cotangent: Array, width: int) -> Array:
     bits = len(x).bit_length() - 1
     high, low = (_features(*span, bits, x.dtype) for span in ((bits // 2, bits), (0, bits // 2)))
     slopes = (cotangent * _times_i(x, width)).reshape(len(high), len(low))
-    by_high = dot(slopes, np.column_stack([low, np.ones(len(low), x.dtype)]))
-    by_low = dot(jnp.ones(len(high), x.dtype), slopes)
-    mixed = dot(high.T, by_high[:, :-1])
-    return dot(high.T * by_high[:, -1], high) + dot(low.T * by_low, low) + mixed + mixed.T
+    by_high = matmul(slopes, np.column_stack([low, np.ones(len(low), x.dtype)]))
+    by_low = matmul(jnp.ones(len(high), x.dtype), slopes)
+    mixed = matmul(high.T, by_high[:, :-1])
+    return matmul(high.T * by_high[:, -1], high) + matmul(low.T * by_low, low) + mixed + mixed.T
 
 
 def weights_of_bit(x: Array, mask: Array, is_one: Array) -> Array:

@@ -19,9 +19,11 @@ from jax.sharding import Mesh
 
 from .._arrays import as_numbers
 from ..devices.meshes import AXIS, PARTS, WHOLE
-from .elements import added_at, at, taken
+from ..linalg.spectral import matmul
+from ..linalg.tables import row as row_of
+from .elements import added_at, taken
 from .evolution import on_mesh
-from .kernels import dot, real_products
+from .kernels import real_products
 
 _IN_A_PASS = 8
 
@@ -85,13 +87,13 @@ def as_pauli_sum(given: str | Mapping[str, Any], qubits: int, name: str) -> Paul
 
 def _pass(strings: Strings, row: Array, psi: Array, place: Any, mesh: Mesh | None) -> Any:
     """The flipped state times its power of −i, and the signs of the high and the low bits."""
-    flips, masks = at(strings.flips, row), at(strings.signs, row)
+    flips, masks = row_of(strings.flips, row), row_of(strings.signs, row)
     for bit in range(0 if mesh is None else mesh.size.bit_length() - 1):
         pairs = [(device, device ^ 1 << bit) for device in range(lax.axis_size(AXIS))]
         send = functools.partial(lax.ppermute, axis_name=AXIS, perm=pairs)
         psi = lax.cond(flips // len(psi) >> bit & 1, send, lambda psi: psi, psi)
     flipped = taken(psi, lax.iota(flips.dtype, len(psi)) ^ flips & len(psi) - 1)
-    flipped = jnp.where(at(strings.odd, row), lax.complex(flipped.imag, -flipped.real), flipped)
+    flipped = jnp.where(row_of(strings.odd, row), lax.complex(flipped.imag, -flipped.real), flipped)
     low = 1 << len(psi).bit_length() // 2
 
     def signs(indices: Array) -> Array:
@@ -109,7 +111,7 @@ def _each(mesh: Mesh | None, strings: Strings, psi: Array) -> Array:
         def add(row: Array, values: Array) -> Array:
             flipped, high, low = _pass(strings, row, psi, place, mesh)
             products = real_products(psi.reshape(flipped.shape), flipped)
-            return added_at(values, row, (dot(products, low) * high).sum(0))
+            return added_at(values, row, (matmul(products, low) * high).sum(0))
 
         zeros = jnp.zeros(strings.signs.shape, psi.real.dtype)
         values = lax.fori_loop(np.int32(0), strings.count, add, zeros)
@@ -126,7 +128,7 @@ def _summed(
     def run(place: Any, strings: Strings, weights: Array, psi: Array) -> Array:
         def add(row: Array, total: Array) -> Array:
             flipped, high, low = _pass(strings, row, psi, place, mesh)
-            diagonal, flipped = dot(high * at(weights, row), low.T).ravel(), flipped.ravel()
+            diagonal, flipped = matmul(high * row_of(weights, row), low.T).ravel(), flipped.ravel()
             if projected:
                 return total + diagonal * real_products(flipped, psi)
             return total + lax.complex(diagonal * flipped.real, diagonal * flipped.imag)

@@ -7,7 +7,7 @@ import numpy as np
 from jax import Array
 
 from .._arrays import is_traced
-from ..errors import BadValueError, Status
+from ..errors import BadValueError, Status, has_failed
 from ..solvers.result import Outcome
 
 # The Frobenius norm of U†U − 1 beyond which a matrix is not taken for a gate.
@@ -68,7 +68,7 @@ class Simulation(Outcome):
             raise ValueError("there are no counts without `shots`. Pass it to `simulate`")
         if is_traced(self.bits) or self.bits.ndim != 2:
             raise ValueError("`counts` needs the values of one run. Under a transform, use `bits`")
-        if self.status > Status.INACCURATE:
+        if has_failed(self.status):
             self.check()
         digits = np.ascontiguousarray(np.asarray(self.bits) + np.int8(ord("0")))
         strings, counts = np.unique(digits.view(f"S{digits.shape[1]}"), return_counts=True)

@@ -11,7 +11,8 @@ from jax import Array, lax
 from jax.sharding import Mesh
 
 from .._precision import drawn_dtype, real_dtype
-from .elements import Record, at, new_record
+from ..linalg.tables import row as row_of
+from .elements import Record, new_record
 from .readout import Readout, draws_for_a_sample, sampler
 
 _STATIC_CHUNK = 1 << 16
@@ -77,7 +78,7 @@ class Shots(eqx.Module):
         return Tally(chunk, self._waiting(chunk), jnp.zeros(shape, np.int8), None, None)
 
     def next_record(self, tally: Tally) -> Record:
-        return new_record(at(self._draws(tally.chunk)[0], jnp.argmax(tally.waiting)))
+        return new_record(row_of(self._draws(tally.chunk)[0], jnp.argmax(tally.waiting)))
 
     def counted(self, tally: Tally, state: Array, record: Record, seen: Any) -> Tally:
         """With all the waiting shots whose draws give the outcomes of this run."""

@@ -17,7 +17,7 @@ from ..devices.meshes import mesh_of, unfixed
 from ..devices.naming import as_devices, default_device
 from ..devices.plans import as_configuration
 from ..devices.resources import require_memory
-from ..errors import Status, TooLargeError
+from ..errors import Status, TooLargeError, has_failed
 from ..linalg.shards import Sharding
 from ..solvers.arguments import as_tol, worst_failed
 from ..solvers.calling import compiled, run_compiled
@@ -137,7 +137,7 @@ def _simulated(
 
     def outcome() -> Simulation:
         error, status, limit = _judged(readout, psi0, estimate, fit, tol)
-        if not is_traced(status) and status > Status.INACCURATE:
+        if not is_traced(status) and has_failed(status):
             raise refusal(Status(int(status)), cause=_bad_value(circuit, readout))
         if team:
             state, seen, bits = _by_a_team(team, *task, psi0)
@@ -264,7 +264,7 @@ def _judged(readout: Readout, psi0: Array | None, error: Array, fit: Array, tol:
             Status.BAD_OPTION: jnp.isfinite(tol) & (tol > 0),
         }
     )
-    return jnp.where(status > Status.INACCURATE, np.nan, error), marked(status), tol
+    return jnp.where(has_failed(status), np.nan, error), marked(status), tol
 
 
 def _bad_value(circuit: Circuit, readout: Readout) -> str | None:
@@ -275,7 +275,7 @@ def _bad_value(circuit: Circuit, readout: Readout) -> str | None:
 
 def _voided(status: Array, numbers: Any, bits: Array | None) -> Any:
     """A factor rather than a choice, so that a failed member's derivatives are NaN too."""
-    failed = status > Status.INACCURATE
+    failed = has_failed(status)
     numbers = jax.tree.map(lambda x: x * jnp.where(failed, np.nan, 1).astype(x.real.dtype), numbers)
     return *numbers, None if bits is None else jnp.where(failed, -1, bits)
 

@@ -9,8 +9,10 @@ from jax import Array, lax
 
 from ..devices.meshes import AXIS
 from ..linalg.elementary import within_a_turn
+from ..linalg.spectral import matmul
+from ..linalg.tables import row as row_of
 from . import kernels
-from .elements import Context, Record, Values, added_at, apply_run, at, undo_run
+from .elements import Context, Record, Values, added_at, apply_run, undo_run
 from .planning import Kind, Rows, Steps
 
 
@@ -30,10 +32,12 @@ def _walk(
     def run_of(code: int, kind: Kind, state: tuple[Array, Any]) -> tuple[Array, Any]:
         def one(state: tuple[Array, Any]) -> tuple[Array, Any]:
             tables = steps.sources, steps.returns, steps.start, steps.stop
-            step = _Step(kind, *(at(table, state[0]) for table in tables))
+            step = _Step(kind, *(row_of(table, state[0]) for table in tables))
             return state[0] + stride, take(step, state[1])
 
-        return lax.while_loop(lambda s: (s[0] != end) & (at(steps.kind, s[0]) == code), one, state)
+        return lax.while_loop(
+            lambda s: (s[0] != end) & (row_of(steps.kind, s[0]) == code), one, state
+        )
 
     def runs(state: tuple[Array, Any]) -> tuple[Array, Any]:
         for code, kind in enumerate(steps.kinds):
@@ -54,7 +58,7 @@ def _product(context: Context, step: _Step, x: Array) -> tuple[Array, Array | No
     """The matrix of a step, and the rows that it acts on if not all."""
     row = context.row(step.start)
     if step.kind.name == "wide":
-        stored = at(context.values.wide[step.kind.sizes[0]], row.matrix)
+        stored = row_of(context.values.wide[step.kind.sizes[0]], row.matrix)
         matrix = jnp.where(row.inverse, stored.conj().T, stored)
     else:
         identity = _identity(1 << context.program.width, x)
@@ -90,7 +94,7 @@ def _phase_form(context: Context, step: _Step, x: Array) -> Array:
 
     def add(number: Array, form: Array) -> Array:
         term = _phase_term(context, number, bits, x.dtype)
-        return within_a_turn(form + at(context.values.angles, number) * term)
+        return within_a_turn(form + row_of(context.values.angles, number) * term)
 
     return lax.fori_loop(step.start, step.stop, add, jnp.zeros((bits + 1,) * 2, x.dtype))
 
@@ -170,7 +174,7 @@ def _undo_product(context: Context, step: _Step, carry: Backward) -> Backward:
         return kernels.to_reals(psi, width), kernels.to_reals(of_psi, width), slopes
     matrix, chosen = _product(context, step, x)
     # The conjugated cotangent of the matrix.
-    of_matrix = kernels.dot(kernels.overlaps(cotangent, x, len(matrix), chosen), matrix)
+    of_matrix = matmul(kernels.overlaps(cotangent, x, len(matrix), chosen), matrix)
     if step.kind.name == "wide":
         row, size = context.row(step.start), step.kind.sizes[0]
         entries = jnp.where(row.inverse, of_matrix.T, of_matrix.conj())

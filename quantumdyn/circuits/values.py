@@ -7,9 +7,9 @@ from jax import lax
 
 from .._arrays import Numbers, as_numbers, fresh, namespace
 from .._precision import real_dtype, roundoff
+from ..linalg.spectral import matmul
 from .circuit import Circuit
 from .elements import Values
-from .kernels import dot
 from .library import KINDS
 from .planning import Plan
 from .result import MOST_DEFECT
@@ -26,7 +26,7 @@ def defects(stack: Numbers) -> Numbers:
     """‖U†U − 1‖ of each."""
     on_the_host = isinstance(stack, np.ndarray)
     stack = stack if on_the_host else lax.stop_gradient(stack)
-    squares = stack.conj().mT @ stack if on_the_host else dot(stack.conj().mT, stack)
+    squares = stack.conj().mT @ stack if on_the_host else matmul(stack.conj().mT, stack)
     return (abs(squares - np.eye(stack.shape[1])) ** 2).sum((1, 2)) ** 0.5
 
 

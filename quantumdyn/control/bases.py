@@ -10,6 +10,8 @@ from jax import Array
 
 from .._arrays import Numbers, as_integer, as_numbers, namespace
 from .._precision import drawn_dtype, real_dtype
+from .._reprs import call, public_fields
+from ..linalg.spectral import matmul
 from ..signals.checks import positive
 from .parameters import Fixed
 
@@ -21,8 +23,8 @@ class Basis(eqx.Module):
     units. The default is the largest coefficient, or 1 if all are zero.
     """
 
-    weights: Numbers
-    scale: Fixed
+    _weights: Numbers
+    _scale: Fixed
 
     _fewest: ClassVar[int] = 1
 
@@ -36,8 +38,8 @@ class Basis(eqx.Module):
         if scale is None:
             largest = abs(values).max()
             scale = namespace(values).where(largest > 0, largest, 1.0)
-        self.scale = Fixed(positive(scale, "scale"))
-        self.weights = values.reshape(len(values), -1) / self.scale.value
+        self._scale = Fixed(positive(scale, "scale"))
+        self._weights = values.reshape(len(values), -1) / self._scale.value
 
     @classmethod
     def random(
@@ -54,25 +56,34 @@ class Basis(eqx.Module):
 
     @property
     def coefficients(self) -> Numbers:
-        return self.weights * self.scale.value
+        """`(functions, controls)`, in the pulse's units."""
+        return self._weights * self._scale.value
+
+    @property
+    def scale(self) -> Numbers:
+        """The unit in which optimisers see the coefficients."""
+        return self._scale.value
+
+    def __repr__(self) -> str:
+        return call(type(self).__name__, self.coefficients, scale=self.scale, **public_fields(self))
 
     def _matrix(self, x: np.ndarray) -> np.ndarray:
         """Each function's values, as columns."""
         raise NotImplementedError
 
     def _values(self, x: np.ndarray) -> Array:
-        return jnp.matmul(self._matrix(x), self.coefficients, precision="highest")
+        return matmul(self._matrix(x), self.coefficients)
 
 
 class Slices(Basis):
     """One value for each of some equal slices, as in GRAPE."""
 
     def _values(self, x: np.ndarray) -> Array:
-        if len(x) % len(self.weights):
+        if len(x) % len(self._weights):
             raise ValueError(
-                f"`slices` must be a multiple of the {len(self.weights)} values, got {len(x)}"
+                f"`slices` must be a multiple of the {len(self._weights)} values, got {len(x)}"
             )
-        return jnp.repeat(jnp.asarray(self.coefficients), len(x) // len(self.weights), axis=0)
+        return jnp.repeat(jnp.asarray(self.coefficients), len(x) // len(self._weights), axis=0)
 
 
 class Fourier(Basis):
@@ -91,7 +102,7 @@ class Fourier(Basis):
         return (2 / count) ** 0.5
 
     def _matrix(self, x: np.ndarray) -> np.ndarray:
-        return modes(x, len(self.weights), self.kind)
+        return modes(x, len(self._weights), self.kind)
 
 
 def modes(x: np.ndarray, count: int, kind: str) -> np.ndarray:
@@ -107,5 +118,5 @@ class Spline(Basis):
     def _matrix(self, x: np.ndarray) -> np.ndarray:
         from scipy.interpolate import BSpline
 
-        knots = np.pad(np.linspace(0, 1, len(self.weights) - 2), 3, mode="edge")
+        knots = np.pad(np.linspace(0, 1, len(self._weights) - 2), 3, mode="edge")
         return BSpline.design_matrix(x, knots, 3).toarray()

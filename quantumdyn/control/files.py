@@ -46,7 +46,7 @@ def save_pulse(pulse: Pulse, path: str | os.PathLike[str]) -> None:
     }
     if isinstance(duration, FreeDuration):
         span = dict(zip(("shortest", "longest", "initial"), duration._span.value, strict=True))
-        record["free_duration"] = span | {"change": duration.change}
+        record["free_duration"] = span | {"change": duration._change}
     try:
         text = json.dumps(
             record, default=lambda x: np.asarray(x).tolist(), allow_nan=False, indent=1
@@ -69,7 +69,7 @@ def _describe(part: Any) -> dict[str, Any] | None:
     for name, kind in _SHAPES.items():
         if type(part) is kind:
             options = {"kind": part.kind} if kind is Fourier else {}
-            return {"type": name, "weights": part.weights, "scale": part.scale.value, **options}
+            return {"type": name, "weights": part._weights, "scale": part._scale.value, **options}
     return {"type": _CUSTOM, "arrays": jax.tree.leaves(eqx.filter(part, eqx.is_array))}
 
 
@@ -132,7 +132,7 @@ def _rebuild(record: dict[str, Any], like: Pulse | None) -> Pulse:
     duration = record["duration"]
     if (free := record["free_duration"]) is not None:
         duration = FreeDuration(free["initial"], free["shortest"], free["longest"])
-        duration = eqx.tree_at(lambda d: d.change, duration, np.array(free["change"], float))
+        duration = eqx.tree_at(lambda d: d._change, duration, np.array(free["change"], float))
     pulse = Pulse(duration=duration, slices=record["slices"], **parts)
     limits = Limits(
         tuple((-np.inf, np.inf) if pair is None else (*pair,) for pair in record["bounds"]),
@@ -153,7 +153,7 @@ def _part(entry: dict[str, Any] | None, like: Any) -> Any:
     if entry["type"] != _CUSTOM:
         options = {"kind": entry["kind"]} if entry["type"] == "fourier" else {}
         shape = _SHAPES[entry["type"]](entry["weights"], scale=entry["scale"], **options)
-        return eqx.tree_at(lambda s: s.weights, shape, np.array(entry["weights"], float))
+        return eqx.tree_at(lambda s: s._weights, shape, np.array(entry["weights"], float))
     arrays, rest = eqx.partition(like, eqx.is_array)
     leaves, structure = jax.tree.flatten(arrays)
     if like is None or [np.shape(x) for x in entry["arrays"]] != [x.shape for x in leaves]:

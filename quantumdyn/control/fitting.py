@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -14,12 +15,13 @@ from jax.flatten_util import ravel_pytree
 
 from .._arrays import as_integer, as_numbers
 from .._precision import default_tol, real_dtype, roundoff
+from .._reprs import brief
 from ..errors import BadValueError, Status, failure, warn_inaccurate
 from ..parallel.program import Computation, Program
 from .parameters import Parameters, real_parts
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, repr=False)
 class Fitted:
     """The outcome of `fit`.
 
@@ -36,11 +38,23 @@ class Fitted:
 
     params: Any
     stderr: Any
-    covariance: np.ndarray = dataclasses.field(repr=False)
-    residuals: np.ndarray = dataclasses.field(repr=False)
+    covariance: np.ndarray
+    residuals: np.ndarray
     chi2: float
     dof: int
     ok: bool
+
+    def __repr__(self) -> str:
+        pairs = zip(
+            jax.tree.leaves_with_path(self.params), jax.tree.leaves(self.stderr), strict=True
+        )
+        found = [
+            f"{jax.tree_util.keystr(path, simple=True, separator='.')} {brief(x)} ± {brief(spread)}"
+            for (path, x), spread in pairs
+            if eqx.is_inexact_array(x)
+        ]
+        quality = f"{'ok' if self.ok else 'NOT ok'}, chi2 {self.chi2:.4g} on {self.dof} dof"
+        return f"Fitted({quality}; {', '.join(map(str.strip, found))})"
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -53,7 +67,7 @@ def _linearised(computation: Computation, constants: Any, x: Array) -> Any:
 
 
 def fit(
-    model: Callable[[Any], Any], initial: Any, data: Any, *, sigma: Any = None, steps: int = 200
+    model: Callable[[Any], Any], initial: Any, data: Any, *, sigma: Any = None, max_steps: int = 200
 ) -> Fitted:
     """Fit `model(params)` to `data` by least squares, from `initial`, any pytree of numbers.
 
@@ -62,7 +76,7 @@ def fit(
     Args:
         sigma: The standard deviation of each datum, or of each part of a complex one. Without
             it, one common value is estimated from the residuals.
-        steps: The most evaluations of the model.
+        max_steps: The most evaluations of the model.
     """
     from scipy.optimize import least_squares
 
@@ -110,7 +124,7 @@ def fit(
         "xtol": precision,
         "gtol": 1e-15,
     }
-    budget = as_integer(steps, "steps", least=1)
+    budget = as_integer(max_steps, "max_steps", least=1)
     best = first + least_squares(part(0), 0 * first, part(1), max_nfev=budget, **options).x
 
     misses, slopes, status = at(tuple(best))
@@ -120,7 +134,7 @@ def fit(
     gain = (slopes.T @ misses) @ covariance @ (slopes.T @ misses)
     floor = (default_tol() * np.linalg.norm(measured * weights)) ** 2
     troubles = {
-        "the fit did not converge. Raise `steps`, or start closer": gain
+        "the fit did not converge. Raise `max_steps`, or start closer": gain
         > chi2 / max(dof, 1) / 100 + floor,
         "the data do not fix every parameter: some `stderr` are infinite": free.any(),
         f"chi2 is {chi2:.3g} for {dof} degrees of freedom: the minimum, the model or `sigma` is "

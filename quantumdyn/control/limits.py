@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array
 
 from .._arrays import Numbers, as_integer, as_numbers
+from ..linalg.spectral import matmul
 from .bases import modes
 
 # The share of each half of a range in which values pass unchanged.
@@ -74,8 +75,8 @@ class Limits(eqx.Module):
         if self.highest_mode < len(x) - 1:
             kind = "sine" if self.zero_ends else "cosine"
             allowed = modes(x, self.highest_mode + (not self.zero_ends), kind)
-            weights = jnp.matmul(np.linalg.pinv(allowed), values, precision="highest")
-            values = jnp.matmul(allowed, weights, precision="highest")
+            weights = matmul(np.linalg.pinv(allowed), values)
+            values = matmul(allowed, weights)
         return self._shrink(values)
 
     def _fold(self, values: Array) -> Array:

@@ -101,7 +101,7 @@ def optimize(
         devices: Those that share the members of each `mean_over` and `worst_over` in the loss. The
             default is all of this host's.
 
-    Example:
+    Examples:
         >>> def loss(rabi):
         ...     result = qd.sesolve(rabi * qd.sigmax() / 2, qd.basis(2, 0), [0, 1])
         ...     return qd.control.state_infidelity(result, qd.basis(2, 1))

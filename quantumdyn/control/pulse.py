@@ -12,6 +12,7 @@ from jax import Array
 
 from .._arrays import Numbers, as_integer, is_traced
 from .._precision import real_dtype
+from .._reprs import call
 from ..operators.driven import TimeOperator
 from ..signals import Piecewise
 from ..signals.checks import positive
@@ -26,7 +27,7 @@ _DEFAULT_SLICES = 100
 class FreeDuration(eqx.Module):
     """A duration that is optimised too, from `initial` and within [`shortest`, `longest`]."""
 
-    change: Numbers  # in units of the range
+    _change: Numbers  # in units of the range
     _span: Fixed
 
     def __init__(self, initial: float, shortest: float, longest: float) -> None:
@@ -35,15 +36,21 @@ class FreeDuration(eqx.Module):
                 "a free duration needs 0 < `shortest` < `initial` < `longest`, "
                 f"got {shortest}, {initial} and {longest}"
             )
-        self.change = np.array(
+        self._change = np.array(
             (unfold(initial, shortest, longest) - initial) / (longest - shortest)
         )
         self._span = Fixed(np.array([shortest, longest, initial], float))
 
+    def __repr__(self) -> str:
+        if not eqx.is_array(self._change) or self._change.ndim:
+            return super().__repr__()
+        return call("FreeDuration", self.value, *self._span.value[:2])
+
     @property
     def value(self) -> Array:
+        """The duration now."""
         shortest, longest, initial = self._span.value
-        return fold(initial + self.change * (longest - shortest), shortest, longest)
+        return fold(initial + self._change * (longest - shortest), shortest, longest)
 
 
 class Pulse(eqx.Module):
@@ -91,7 +98,7 @@ class Pulse(eqx.Module):
                 f"got {type(shape).__name__}"
             )
         if slices is None:
-            slices = len(shape.weights) if isinstance(shape, Slices) else _DEFAULT_SLICES
+            slices = len(shape._weights) if isinstance(shape, Slices) else _DEFAULT_SLICES
         self.shape, self.transform, self._response = shape, transform, Fixed(response)
         self.slices = as_integer(slices, "slices", least=3 if zero_ends else 1)
         free = isinstance(duration, FreeDuration)
@@ -115,6 +122,21 @@ class Pulse(eqx.Module):
             shortest = duration._span.value[0] if free else self._duration.value
             response._warn_if_cut_off(float(shortest) / self.slices)
 
+    def __repr__(self) -> str:
+        limits, free = self._limits, isinstance(self._duration, FreeDuration)
+        return call(
+            "Pulse",
+            self.shape,
+            self._duration if free else self.duration,
+            slices=self.slices,
+            bounds=limits.bounds if np.isfinite(limits.bounds).any() else None,
+            modulus={(i, q): limit for i, q, limit in limits.moduli} or None,
+            zero_ends=limits.zero_ends or None,
+            highest_mode=limits.highest_mode,
+            transform=self.transform,
+            response=self.response,
+        )
+
     @property
     def response(self) -> Callable[[Array, Array], Array] | None:
         """It describes the apparatus, so it is never optimised."""
@@ -122,6 +144,7 @@ class Pulse(eqx.Module):
 
     @property
     def duration(self) -> Numbers:
+        """The length of the commands, without any slices for settling."""
         return self._duration.value
 
     @property

@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array
 
 from .._arrays import as_integer, as_numbers
+from .._reprs import call
 from .parameters import Fixed
 
 
@@ -43,6 +44,9 @@ class Response(eqx.Module):
             phases = np.append(np.pi * np.round(at_zero / np.pi), phases)
         self._curve = Fixed((omegas, sizes, phases))
         self.settle = as_integer(settle, "settle")
+
+    def __repr__(self) -> str:
+        return call("Response", omegas=self._curve.value[0], settle=self.settle)
 
     def _warn_if_cut_off(self, width: float) -> None:
         omegas, sizes, phases = map(np.asarray, self._curve.value)

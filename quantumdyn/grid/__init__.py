@@ -1,6 +1,6 @@
 """Wave packets on coordinate grids: their operators, states and distributions."""
 
-from .distributions import Moments, density, moments, momentum_density, spectrum
+from .distributions import Moments, density, energy_spectrum, moments, momentum_density
 from .layout import Grid
 from .operators import absorber, flux, hamiltonian, kinetic, momentum, position
 from .packets import Relaxed, gaussian, relax
@@ -13,6 +13,7 @@ __all__ = [
     "absorber",
     "adiabatic",
     "density",
+    "energy_spectrum",
     "flux",
     "gaussian",
     "hamiltonian",
@@ -23,5 +24,4 @@ __all__ = [
     "position",
     "potential",
     "relax",
-    "spectrum",
 ]

@@ -84,7 +84,7 @@ def moments(grid: Grid, psi: Any) -> Moments:
     return Moments(*fields)
 
 
-def spectrum(times: Any, autocorrelation: Any, energies: Any) -> Array:
+def energy_spectrum(times: Any, autocorrelation: Any, energies: Any) -> Array:
     """How a state is spread over `energies`, from ⟨ψ(0)|ψ(t)⟩ as `qd.Overlap` gives it.
 
     The record of length T is faded out by cos²(πt/2T). Each level then makes a line whose area is

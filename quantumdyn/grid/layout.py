@@ -48,7 +48,7 @@ class Grid:
         edge_limit: The probability that may reach the ends of any other axis, or the highest
             momenta of any axis, before a solve is flagged.
 
-    Example:
+    Examples:
         >>> grid = qd.grid.Grid(x=(-8, 8, 64), y=(0, 4, 16))
         >>> grid.shape, grid.spacing["x"]
         ((64, 16), 0.25)

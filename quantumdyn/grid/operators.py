@@ -45,7 +45,7 @@ def hamiltonian(
 ) -> Any:
     """`kinetic(grid, mass) + potential(grid, potential, args=args)`, an operator like any other.
 
-    Example:
+    Examples:
         >>> grid = qd.grid.Grid(x=(-8, 8, 64))
         >>> H = qd.grid.hamiltonian(grid, lambda x: x**2 / 2)
         >>> print(f"{qd.eigenstates(H, 2).energies[1]:.3f}")

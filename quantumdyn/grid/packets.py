@@ -24,7 +24,7 @@ def gaussian(
     `sigma` is the standard deviation of |ψ|². Each argument is one number for all axes, or a list
     or a dict of one for each. A packet that the grid cannot hold is refused, or is NaN if traced.
 
-    Example:
+    Examples:
         >>> grid = qd.grid.Grid(x=(-20, 20, 128))
         >>> psi = qd.grid.gaussian(grid, center=-5, momentum=2)
         >>> print(f"{qd.expect(qd.grid.momentum(grid), psi):.3f}")

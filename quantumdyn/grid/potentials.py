@@ -22,47 +22,53 @@ from ..signals.frozen import freeze
 from .layout import Grid, as_grid
 
 
-def potential(grid: Grid, V: Any, *, args: Sequence[Any] = ()) -> Any:
-    """The operator that multiplies by `V(x, y, ..., *args)`, or by an array of such values.
-
-    On a grid with surfaces, `V` may give a matrix as nested lists, whose off-diagonal elements
-    couple them. A concrete `V` must be finite at every point. It may be complex.
+def potential(grid: Grid, potential: Any, *, args: Sequence[Any] = ()) -> Any:
+    """The operator that multiplies by `potential(x, y, ..., *args)`, or by an array of such values.
 
     Args:
-        args: Further arguments of `V`. A signal among them is passed as its value at each time,
-            which makes a time-dependent operator; `V` must then be real, or a Hermitian matrix.
+        grid: A `Grid`.
+        potential: It must be finite at every point, and may be complex. On a grid with surfaces it
+            may give a matrix as nested lists, whose off-diagonal elements couple them.
+        args: Further arguments. A signal among them is passed as its value at each time, which
+            makes a time-dependent operator. The potential must then be real or Hermitian.
 
-    Example:
+    Examples:
         >>> grid = qd.grid.Grid(x=(-8, 8, 64))
         >>> path = qd.signals.Linear([0, 5], [0, 2])
         >>> qd.grid.potential(grid, lambda x, x0: (x - x0) ** 2 / 2, args=[path])
         TimeOperator(dims=(64,), signals=1, hermitian=True)
     """
     grid = as_grid(grid)
-    if not isinstance(args, list | tuple) or (args and not callable(V)):
+    if not isinstance(args, list | tuple) or (args and not callable(potential)):
         raise ValueError("`args` must be a list of further arguments, for a potential function")
     if any(isinstance(x, Signal) for x in args):
-        return _moving(grid, V, args)
-    return pointwise(grid, sampled(grid, V, args))
+        return _moving(grid, potential, args)
+    return pointwise(grid, sampled(grid, potential, args))
 
 
-def adiabatic(grid: Grid, V: Any, surface: int, *, args: Sequence[Any] = ()) -> Operator:
-    """The projector on an adiabatic surface of a Hermitian matrix `V`. Surface 0 is the lowest."""
+def adiabatic(grid: Grid, potential: Any, surface: int, *, args: Sequence[Any] = ()) -> Operator:
+    """The projector on an adiabatic surface of a Hermitian `potential`. Surface 0 is the lowest."""
     surface = as_integer(surface, "surface", below=as_grid(grid).surfaces)
-    values = sampled(grid, V, args)
+    values = sampled(grid, potential, args)
     if len(values) == 1 or not (is_traced(values) or _is_hermitian(values)):
-        raise ValueError("`V` must give a Hermitian matrix, on a grid with several `surfaces`")
+        raise ValueError(
+            "`potential` must give a Hermitian matrix, on a grid with several `surfaces`"
+        )
     matrices = values.reshape(*values.shape[:2], -1).transpose(2, 0, 1)
     eigh = jax.vmap(spectral.eigh) if is_traced(values) else np.linalg.eigh
     vector = eigh(matrices)[1][:, :, surface].T
     return pointwise(grid, (vector[:, None] * vector.conj()[None]).reshape(values.shape), True)
 
 
-def sampled(grid: Grid, V: Any, args: Sequence[Any] = (), name: str = "the potential") -> Numbers:
+def sampled(
+    grid: Grid, potential: Any, args: Sequence[Any] = (), name: str = "the potential"
+) -> Numbers:
     """`(m, m, *points)` values, where m is 1 for a scalar that all surfaces share."""
     # Concrete even inside `jit`, so that they can be checked and their structure read.
     with jax.ensure_compile_time_eval(), np.errstate(all="ignore"):
-        values = _as_matrix(grid, V(*grid._mesh(), *args) if callable(V) else V, name)
+        values = _as_matrix(
+            grid, potential(*grid._mesh(), *args) if callable(potential) else potential, name
+        )
     if not is_traced(values):
         _require_finite(grid, values, name)
     return values
@@ -137,7 +143,7 @@ def _losses(values: np.ndarray) -> np.ndarray:
     return values.imag * np.eye(m).reshape(m, m, *[1] * (values.ndim - 2))
 
 
-def _moving(grid: Grid, V: Any, args: Sequence[Any]) -> TimeOperator:
+def _moving(grid: Grid, potential: Any, args: Sequence[Any]) -> TimeOperator:
     signals = tuple(x for x in args if isinstance(x, Signal))
 
     def filled(values: Sequence[Any]) -> list[Any]:
@@ -149,7 +155,7 @@ def _moving(grid: Grid, V: Any, args: Sequence[Any]) -> TimeOperator:
         first = [signal(0.0) for signal in signals]
         other = [x + (0.37 if x.dtype.kind != "c" else 0.37 + 0.21j) for x in first]
         examples = [
-            _as_matrix(grid, V(*grid._mesh(), *filled(values)), "the potential")
+            _as_matrix(grid, potential(*grid._mesh(), *filled(values)), "the potential")
             for values in (first, other)
         ]
     if not is_traced(examples):
@@ -164,7 +170,7 @@ def _moving(grid: Grid, V: Any, args: Sequence[Any]) -> TimeOperator:
 
     def term(i: int, j: int, part: Any, unit: complex) -> Term:
         def element(t: Array, *values: Array) -> Array:
-            given = V(*grid._mesh(jnp, real_dtype()), *filled(values))
+            given = potential(*grid._mesh(jnp, real_dtype()), *filled(values))
             matrix = _as_matrix(grid, given, "the potential")
             # NaN, where it could not be seen beforehand that the matrix is not Hermitian.
             defect = jnp.abs(matrix[i, j] - matrix[j, i].conj())
@@ -172,7 +178,7 @@ def _moving(grid: Grid, V: Any, args: Sequence[Any]) -> TimeOperator:
             value = part(matrix[i, j])
             return grid._flat(value if m == 1 else jnp.where(wrong, np.nan, value))
 
-        name = getattr(V, "__name__", type(V).__name__)
+        name = getattr(potential, "__name__", type(potential).__name__)
         frozen, captured = freeze(name, element, first, (grid.size,))
         place = np.zeros((m, m), complex)
         place[j, i], place[i, j] = np.conj(unit), unit

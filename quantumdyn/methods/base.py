@@ -7,6 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from .._arrays import Numbers
+from .._reprs import call, public_fields
+from ..signals.checks import positive
 from .generator import Generator, Interval
 
 _NUMBERS_TO_SPARE = 1 << 27
@@ -35,7 +38,7 @@ class Assessment(NamedTuple):
 
 
 class Method(eqx.Module):
-    """A way to take a step and to tell how wrong it is."""
+    """The type of all methods: ways to take a step, and to tell how wrong it is."""
 
     order: ClassVar[int | None]
     """The power of the step in the error over a fixed time, or None for an exact method."""
@@ -45,6 +48,9 @@ class Method(eqx.Module):
     _coarsening: ClassVar[int] = 1
     # Names in `result.stats`. If there are any, the scratch space is their `(names, lanes)` counts.
     _counted: ClassVar[tuple[str, ...]] = ()
+
+    def __repr__(self) -> str:
+        return call(type(self).__name__, **public_fields(self))
 
     @property
     def _centres(self) -> bool:
@@ -128,6 +134,19 @@ class Method(eqx.Module):
     def _working_numbers(self, generator: Generator) -> int:
         """About how many real numbers one lane holds during a step."""
         raise NotImplementedError
+
+
+class FixedStepOption(Method):
+    """A method that takes plain steps of `dt`, if that is given, and else adapts them."""
+
+    dt: Numbers | None = None
+
+    def __init__(self, *, dt: Any = None) -> None:
+        self.dt = None if dt is None else positive(dt, "dt")
+
+    @property
+    def _fixed_step(self) -> Numbers | None:
+        return self.dt
 
 
 def affordable_states(generator: Generator) -> int:

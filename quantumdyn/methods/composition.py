@@ -6,10 +6,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from .._arrays import Numbers
 from ..linalg import chebyshev, planes
-from ..signals.checks import positive
-from .base import Assessment, Goal, Method, select
+from .base import Assessment, FixedStepOption, Goal, select
 from .generator import Generator, Interval
 
 _FIT_DEGREE = 10
@@ -18,20 +16,11 @@ _SAFETY = 2.0
 _ASYMPTOTIC = 3.0
 
 
-class Composition(Method):
+class Composition(FixedStepOption):
     """A run of steps is compared with a run of fewer, longer ones."""
-
-    dt: Numbers | None = None
 
     order: ClassVar[int]
     _coarsening: ClassVar[int] = 2
-
-    def __init__(self, *, dt: Any = None) -> None:
-        self.dt = None if dt is None else positive(dt, "dt")
-
-    @property
-    def _fixed_step(self) -> Array | None:
-        return self.dt
 
     @property
     def _sure_order(self) -> int:

@@ -11,6 +11,7 @@ from .._precision import roundoff
 from ..linalg import planes
 from ..linalg.elementary import phase_factor
 from ..linalg.krylov import Space, krylov_space
+from ..linalg.spectral import matmul
 from .base import Assessment, Goal, Method, affordable_states, select
 from .generator import Generator, Interval
 from .series import steady_expansion
@@ -94,7 +95,7 @@ class Lanczos(Krylov):
         values, vectors = jnp.linalg.eigh(jnp.diag(jnp.diagonal(matrix)) + below + below.T)
         phases = phase_factor(-fractions[:, None] * values[None])
         mixing = (vectors * vectors[:1]).T.astype(phases.dtype)
-        return jnp.matmul(phases, mixing, precision="highest")
+        return matmul(phases, mixing)
 
 
 class Arnoldi(Krylov):

@@ -16,6 +16,7 @@ from numpy.polynomial.legendre import legvander
 
 from .._precision import is_double
 from ..linalg import planes, shards
+from ..linalg.spectral import matmul
 from .generator import Generator
 from .quadrature import nodes
 from .series import Expansion
@@ -85,7 +86,7 @@ def _leap_one(samples: Expansion, size: Array, y: Array) -> Array:
     # As in `planes.expm`, propagators are carried less the identity.
     def join(rest: Array, k: Array) -> Array:
         first, second = rest[:1] + jnp.tensordot(shifts[k], rest - rest[:1], 1, precision="highest")
-        return first + second + jnp.matmul(second, first, precision="highest")
+        return first + second + matmul(second, first)
 
     @jax.checkpoint
     def one_round(rest: Array, k: Array) -> tuple[Array, None]:
@@ -96,8 +97,8 @@ def _leap_one(samples: Expansion, size: Array, y: Array) -> Array:
         return lax.scan(one_round, rest, ks)[0], None
 
     rounds = np.arange(_GROUPS**2, dtype=np.int32)[::-1].reshape(_GROUPS, _GROUPS)
-    rest = lax.scan(group, small + jnp.matmul(small, small, precision="highest") / 2, rounds)[0][0]
-    return y + jnp.matmul(rest, y.reshape(len(rest), -1), precision="highest").reshape(y.shape)
+    rest = lax.scan(group, small + matmul(small, small) / 2, rounds)[0][0]
+    return y + matmul(rest, y.reshape(len(rest), -1)).reshape(y.shape)
 
 
 @functools.cache

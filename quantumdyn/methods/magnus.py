@@ -7,14 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from .._arrays import Numbers
 from ..linalg import chebyshev, shards
 from ..linalg.elementary import computed_once, rough_power
 from ..linalg.planes import small_product
 from ..linalg.su2 import Components
-from ..signals.checks import positive
 from .algebras import Algebra, Matrices, Qubit, algebra_of, combine, steady_part
-from .base import Assessment, Goal, Method, select
+from .base import Assessment, FixedStepOption, Goal, select
 from .generator import Drive, Generator, Interval
 
 _LARGEST = 1024
@@ -50,26 +48,17 @@ def _by_place(moments: Array, count: int, goal: Goal) -> dict[Any, Array]:
     return dict(zip(np.ndindex(count, 3), rows, strict=True))
 
 
-class Magnus(Method):
+class Magnus(FixedStepOption):
     """A step is compared with two half steps. Adaptive steps then extrapolate from both."""
-
-    dt: Numbers | None = None
 
     order: ClassVar[int]
     # Lobatto nodes, which unlike Gauss's include the ends, so that no jump can hide.
     _nodes: ClassVar[tuple[float, ...]]
     _weights: ClassVar[tuple[float, ...]]
 
-    def __init__(self, *, dt: Any = None) -> None:
-        self.dt = None if dt is None else positive(dt, "dt")
-
     def _exponent(self, algebra: Algebra, moments: list[Components]) -> Components:
         """Ω from h·A, h²·A' and h³·A''/2 at the middle of the step, where A = -iH."""
         raise NotImplementedError
-
-    @property
-    def _fixed_step(self) -> Array | None:
-        return self.dt
 
     def _check(self, generator: Generator) -> None:
         if shards.current():

@@ -19,6 +19,7 @@ from .._precision import real_dtype
 from ..linalg.linear import linear_map
 from ..linalg.tables import row, with_row
 from ..solvers.primitive import warn_of_hidden_jumps
+from ..solvers.retreats import added
 from .bonds import stretches
 from .gauge import as_a_change_of, only_once, regauged
 from .layers import Chain, Cut, after_gates
@@ -87,9 +88,6 @@ def _pulled(run: _Run, task_of: Any, moving: list[Array], of_saves: Any) -> list
 
     def zeros(tree: Any) -> Any:
         return jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), tree)
-
-    def added(a: Any, b: Any) -> Any:
-        return jax.tree.map(jnp.add, a, b)
 
     def through_a_save(slot: Array, chain: Chain) -> Any:
         of_state, of_values = jax.tree.map(lambda table: row(table, slot), of_saves)

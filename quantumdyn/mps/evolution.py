@@ -114,7 +114,7 @@ def evolve(
         save_states: Whether to keep the state at each time, and not only the last.
         max_steps: The most steps to try, beyond two for each save time and edge.
 
-    Example:
+    Examples:
         >>> X = [qd.embed(qd.sigmax(), i, [2] * 30) for i in range(30)]
         >>> Z = [qd.embed(qd.sigmaz(), i, [2] * 30) for i in range(30)]
         >>> H = -sum(Z[i] @ Z[i + 1] for i in range(29)) - 0.9 * sum(X)

@@ -1,4 +1,4 @@
-"""The time loop. It goes in *strides*: two steps, checked by one of twice their length."""
+"""A chain's steps. They go in *strides*: two steps, checked by one of twice their length."""
 
 import functools
 from typing import Any, NamedTuple
@@ -6,13 +6,14 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from .._precision import is_double, real_dtype, roundoff
 from ..errors import Status
 from ..linalg.tables import with_row
 from ..methods.base import select
 from ..solvers.arguments import worst_failed
+from ..solvers.walking import Stepper, equal_steps, limited_growth
 from .bonds import Outline
 from .contractions import distance
 from .layers import Chain, with_centres
@@ -62,7 +63,7 @@ def expected_strides(task: Task) -> Array:
 
 
 def _pieces(length: Array, longest: Array) -> Array:
-    return jnp.maximum(jnp.ceil(length / longest * (1 - 1e-5)), 1)
+    return jnp.maximum(equal_steps(length, longest, 1e-5), 1)
 
 
 class Report(NamedTuple):
@@ -139,7 +140,7 @@ def _judged(
     allowed = _FOR_SPLITTING * task.tol * task.share_of_time(length)
     fits = (sure <= allowed) | (length == 0) | (task.dt is not None)
     seen = jnp.where(fits, error, sure)
-    factor = jnp.clip(0.9 * (allowed / jnp.where(seen > 0, seen, 1)) ** (1 / task.order), 0.2, 3)
+    factor = limited_growth(0.9 * (allowed / jnp.where(seen > 0, seen, 1)) ** (1 / task.order), 3)
     wish = length * jnp.where(seen > 0, factor, 3)
     # Neither noise nor the end of a segment is a reason to go slower.
     may_slow = ~fits | (checked & (sure > 0.65 * allowed))
@@ -199,18 +200,17 @@ def march(task: Task, *, for_derivatives: bool = False) -> tuple[Any, Report, St
         cursor = cursor._replace(share=jnp.where(taken, share, cursor.share))
         return select(taken, after, chain), cursor, Report(status, *counts, *sums), strides
 
-    def segment(index: Array, carry: Any) -> Any:
-        (chain, cursor, report, strides), saves = carry
-        start, end, slot, is_save = task.at(index)[1]
+    def enter(index: Array, carry: Any) -> Any:
+        (chain, cursor, *rest), (start, end, *_) = carry, task.at(index)[1]
         # A derivative by an edge or a time needs a stride even where there is no time.
-        cursor = cursor._replace(share=jnp.where((end > start) | for_derivatives, 0 * start, 1))
-        walk = lax.while_loop(
-            lambda own: (own[1].share < 1) & (own[2].status == 0),
-            functools.partial(stride, index),
-            (chain, cursor, report, strides),
-        )
-        return walk, task.saved(saves, slot, is_save, lambda: task.snapshot(walk[0].tensors))
+        share = jnp.where((end > start) | for_derivatives, 0 * start, 1)
+        return chain, cursor._replace(share=share), *rest
 
+    def save(index: Array, carry: Any, saves: Any) -> Any:
+        *_, slot, is_save = task.at(index)[1]
+        return task.saved(saves, slot, is_save, lambda: task.snapshot(carry[0].tensors))
+
+    stepper = Stepper(enter, lambda _, own: (own[1].share < 1) & (own[2].status == 0), stride)
     zero, none, chain = jnp.zeros((), real_dtype()), jnp.int32(0), task.first_chain()
     lost = zero
     if task.initial.shape[1] > task.max_bond:
@@ -220,6 +220,6 @@ def march(task: Task, *, for_derivatives: bool = False) -> tuple[Any, Report, St
     room = (task.max_steps // 2 + count + 1) * for_derivatives
     strides = Strides(jnp.zeros(room, np.int32), jnp.zeros((room, 2), zero.dtype))
     report = Report(task.input_status, none, none, none + stages[0], zero, lost, lost**2, zero)
-    first = (chain, _Cursor(zero, zero, zero, zero), report, strides), task.blank_saves()
-    (*_, report, strides), saves = lax.fori_loop(none, none + count, segment, first)
+    first = (chain, _Cursor(zero, zero, zero, zero), report, strides)
+    (*_, report, strides), saves = stepper.walk(count, lambda i: i, save, first, task.blank_saves())
     return saves, report, strides

@@ -12,6 +12,7 @@ from jax.custom_batching import sequential_vmap
 
 from .._arrays import Numbers
 from ..linalg import planes
+from ..linalg.spectral import matmul
 from ..linalg.split import Split
 from .composite import Local, Sum
 from .explicit import Dense
@@ -40,10 +41,10 @@ class Block(Dense):
             matrix = part[..., 0]
             if self.size * after <= _WIDEST:
                 wide = jnp.kron(matrix.T, jnp.eye(after, dtype=y.dtype))
-                return jnp.matmul(y.reshape(before, -1), wide, precision="highest").reshape(y.shape)
+                return matmul(y.reshape(before, -1), wide).reshape(y.shape)
             copies = jnp.broadcast_to(matrix, (before, *matrix.shape))
             rows = y.reshape(before, self.size, after)
-            return jnp.matmul(copies, rows, precision="highest").reshape(y.shape)
+            return matmul(copies, rows).reshape(y.shape)
 
         return self.matrix.map(product)
 

@@ -12,7 +12,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from .._arrays import Numbers, as_integer, as_numbers, is_qutip, is_scipy_sparse, namespace
+from .._arrays import (
+    Numbers,
+    as_integer,
+    as_numbers,
+    is_qutip,
+    is_scipy_sparse,
+    is_traced,
+    namespace,
+)
 from .._precision import complex_dtype, roundoff
 from ..devices.resources import require_memory
 from ..linalg import planes
@@ -21,6 +29,8 @@ from . import structure
 from .fusion import fused
 from .kernel import Entries, Kernel, with_lane
 from .symmetry import seen_hermitian
+
+_MOST_LEVELS_SHOWN = 8
 
 
 class Operator(eqx.Module):
@@ -49,6 +59,7 @@ class Operator(eqx.Module):
 
     @property
     def shape(self) -> tuple[int, int]:
+        """That of its matrix."""
         return (self._kernel.size, self._kernel.size)
 
     @property
@@ -80,6 +91,14 @@ class Operator(eqx.Module):
     def __repr__(self) -> str:
         kind = type(self._kernel).__name__.lower()
         return f"Operator(dims={self.dims}, structure={kind}, hermitian={self.hermitian})"
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        """In a notebook, a small operator also shows its matrix."""
+        printer.text(repr(self))
+        if self.shape[0] <= _MOST_LEVELS_SHOWN and not is_traced(self):
+            matrix = np.asarray(self)
+            matrix = matrix if matrix.imag.any() else matrix.real
+            printer.text("\n" + np.array2string(matrix, precision=4, max_line_width=120))
 
     def __add__(self, other: Any) -> Any:
         if _is_foreign(other):

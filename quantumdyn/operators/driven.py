@@ -181,7 +181,7 @@ def simplest(x: TimeOperator) -> Operator | TimeOperator:
 def plus_hc(A: Any) -> Any:
     """`A + A.dag()`, known to be Hermitian even where coefficients are complex or traced.
 
-    Example:
+    Examples:
         >>> a = qd.destroy(3)
         >>> qd.plus_hc(qd.signals.DRAG(0.1, 10.0, 3.0, 0.5) * a.dag() / 2).hermitian
         True

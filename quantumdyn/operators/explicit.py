@@ -9,6 +9,7 @@ from jax import Array, lax
 from .._arrays import Numbers, namespace
 from .._tracing import Fingerprint, value_key
 from ..linalg import planes, shards
+from ..linalg.spectral import matmul
 from ..linalg.split import Split, total
 from .kernel import Entries, Kernel, bound_from_sums, joined, levels_first, scatter
 
@@ -139,7 +140,7 @@ class Dense(Kernel):
 def matrix_product(a: Split, b: Split) -> Split:
     if namespace(a, b) is np:
         return a.bilinear(b, np.matmul)
-    return a.bilinear(b, lambda p, q: jnp.matmul(p, q, precision="highest"))
+    return a.bilinear(b, lambda p, q: matmul(p, q))
 
 
 class Pattern(Fingerprint):

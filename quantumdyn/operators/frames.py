@@ -12,6 +12,7 @@ from jax import Array
 
 from .._arrays import Numbers, as_numbers, is_qutip, is_traced, namespace
 from .._precision import complex_dtype
+from .._reprs import call
 from .._tracing import Fingerprint, value_key
 from ..signals import Constant, Phasor, Signal
 from ..signals.tones import tones
@@ -38,7 +39,7 @@ class RotatingFrame(eqx.Module):
         generator: A concrete, real, diagonal operator such as a†a, or a list of them.
         omega: The frequency for each generator. It may be traced, swept and differentiated.
 
-    Example:
+    Examples:
         >>> omega, n, a = 31.4, qd.number(3), qd.destroy(3)
         >>> H = omega * n + qd.signals.Cosine(0.1, omega) * (a + a.dag())
         >>> slow = qd.RotatingFrame(n, omega).hamiltonian(H, cutoff=omega)
@@ -66,6 +67,9 @@ class RotatingFrame(eqx.Module):
         for other in self._generators:
             common_dims(self._generators[0], other, "the generators")
         self._charges = _Charges(np.stack([_diagonal(g) for g in self._generators], axis=1))
+
+    def __repr__(self) -> str:
+        return call("RotatingFrame", dims=self._generators[0].dims, omega=self.omega)
 
     def hamiltonian(self, H: Any, *, cutoff: Any = None) -> Any:
         """exp(iFt) H exp(-iFt) - F, which generates the motion in the frame.

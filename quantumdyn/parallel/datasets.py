@@ -35,7 +35,10 @@ def named_nodes(values: Any) -> list[tuple[str, Any]]:
 
 
 class Dataset:
-    """`variables`, with `status` and `ok` first, and `coords` by name, as xarray takes them."""
+    """`variables`, with `status` and `ok` first, and `coords` by name, as xarray takes them.
+
+    `answers` names the variables that are a plain array or an observable.
+    """
 
     def __init__(
         self,
@@ -48,6 +51,7 @@ class Dataset:
         self.dims = tuple(group[0] for group in groups)
         self.variables: dict[str, Variable] = {}
         self.coords: dict[str, Variable] = {}
+        self.answers: list[str] = []
         for group in groups:
             for name in group:
                 self._add_coordinate(name, group[0], coords[name])
@@ -57,7 +61,7 @@ class Dataset:
             if isinstance(node, Result):
                 self._add_result(name, node, shared_times(name, node))
             else:
-                self._add(name, node)
+                self.answers.append(self._add(name, node))
 
     def _unused(self, name: str) -> str:
         while name in self.variables or name in self.coords or name in self.dims:
@@ -94,6 +98,6 @@ class Dataset:
         self._add(f"{prefix}error", result.error, batch)
         columns = state[1:] if result._kind == "kets" else ()
         for name, values in result.expect.items():
-            self._add(f"{prefix}{name}", values, (*batch, time, *columns))
+            self.answers.append(self._add(f"{prefix}{name}", values, (*batch, time, *columns)))
         if (likelihood := getattr(result, "log_likelihood", None)) is not None:
             self._add(f"{prefix}log_likelihood", likelihood, (*batch, time))

@@ -7,7 +7,6 @@ import math
 import os
 import platform
 from collections.abc import Callable, Iterable, Mapping
-from importlib import metadata
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +16,7 @@ import numpy as np
 
 from .._arrays import as_integer, is_traced
 from .._precision import default_tol, get_precision
-from .._version import __version__
+from .._reports import versions
 from ..devices.naming import are_local, describe
 from ..devices.resources import even_chunk
 from ..solvers.result import Result
@@ -58,10 +57,16 @@ class Job:
         if block_size is not None:
             self._block_size = as_integer(block_size, "block_size", least=1)
 
+    def __repr__(self) -> str:
+        sizes = zip(self._grid.groups, self._grid.shape, strict=True)
+        axes = ", ".join(f"{group[0]}: {size}" for group, size in sizes)
+        return f"Job({getattr(self._fn, '__name__', type(self._fn).__name__)}; {axes})"
+
     def run(
         self,
         out: str | os.PathLike[str],
         *,
+        chunk_size: int | None = None,
         devices: Any = None,
         executor: Any = None,
         progress: bool | None = None,
@@ -70,11 +75,19 @@ class Job:
         """Compute the points that the store `out` still lacks, creating it if need be.
 
         A store of another job, or one that is being written, is refused with a `ValueError`.
-        Once `stop()` is true, the run ends early. The other options are those of `sweep`.
+
+        Args:
+            out: The path of the Zarr store.
+            chunk_size: The most points to compute at once. A block is never exceeded.
+            devices: As for `sweep`.
+            executor: As for `sweep`.
+            progress: As for `sweep`.
+            stop: Once `stop()` is true, the run ends early.
         """
         path, grid = Path(out).resolve(), self._grid
         if is_traced((grid.coords, jnp.zeros(()))):
             raise ValueError("a job runs outside `jit`, `vmap` and `grad`")
+        chunk_size = None if chunk_size is None else as_integer(chunk_size, "chunk_size", least=1)
         with sole_writer(path):
             program = swept_program(self._fn, grid)
             chosen = workplace(program, devices, executor)
@@ -83,7 +96,7 @@ class Job:
             executor = None if executor is None else as_executor(executor)
             writer = _Writer(program, grid)
             store = writer.opened(path, self._block_size)
-            start = functools.partial(_started, program, grid, store, chosen, executor)
+            start = functools.partial(_started, program, grid, store, chosen, executor, chunk_size)
             pending = {block: (status == NOT_DONE).any() for block, status in store.statuses()}
             blocks, done = ([b for b in pending if pending[b] == flag] for flag in (True, False))
             if program.calls_back and done:
@@ -110,22 +123,20 @@ def _started(
     store: Store,
     devices: Any,
     executor: Any,
+    chunk_size: int | None,
     blocks: Iterable[range],
     stop: Any,
 ) -> Any:
     # Not by the blocks that are left, so that a resumed run compiles the same program.
     longest = math.prod(store.box)
     if executor is not None:
-        size = even_chunk(longest, max(CPU_CHUNK_BYTES // program.bytes_per_point, 1), 1)
+        size = even_chunk(
+            longest, chunk_size or max(CPU_CHUNK_BYTES // program.bytes_per_point, 1), 1
+        )
         return run_remotely(program, grid, blocks, size, executor, stop)
-    shares = shares_of(program, grid.size, devices, None)
+    shares = shares_of(program, grid.size, devices, chunk_size)
     shares = [s._replace(chunk_size=even_chunk(longest, s.chunk_size, 1)) for s in shares]
     return run_locally(program, grid, blocks, shares, stop)
-
-
-def _versions() -> dict[str, str]:
-    packages = {name: metadata.version(name) for name in ("jax", "jaxlib", "numpy", "zarr")}
-    return {"quantumdyn": __version__, **packages, "python": platform.python_version()}
 
 
 def _provenance(devices: list[str]) -> dict[str, Any]:
@@ -134,7 +145,7 @@ def _provenance(devices: list[str]) -> dict[str, Any]:
         "host": platform.node(),
         "precision": get_precision(),
         "devices": devices,
-        "versions": _versions(),
+        "versions": versions("zarr"),
     }
 
 
@@ -184,7 +195,7 @@ class _Writer:
             record = {
                 "axes": grid.groups,
                 "identity": identity,
-                "versions": _versions(),
+                "versions": versions("zarr"),
                 "runs": [],
             }
             Store.create(path, layout, box_within(grid.shape, block_size or points), record)
@@ -207,7 +218,7 @@ class _Writer:
 
 
 def _require_same(store: Store, identity: dict[str, Any]) -> None:
-    stored, then, now = store.record["identity"], store.record["versions"], _versions()
+    stored, then, now = store.record["identity"], store.record["versions"], versions("zarr")
     upgraded = [f"{x} {then[x]}" for x in ("quantumdyn", "jax") if then[x] != now[x]]
     faults = {
         "precision": f"was made in {stored['precision']} precision",

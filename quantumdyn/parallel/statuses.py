@@ -16,7 +16,7 @@ from jax.extend import core
 from .._arrays import all_finite
 from .._tracing import all_equations
 from ..devices.meshes import AXIS, PARTS, WHOLE, on_parts
-from ..errors import Status
+from ..errors import Status, has_failed
 from ..solvers.inspection import status_of, tightened
 from ..solvers.marks import chain_effort_p, status_p
 from ..solvers.primitive import solve_p
@@ -115,5 +115,5 @@ def point_status(values: Any, of_solves: Array) -> Array:
     nodes = jax.tree.leaves(values, is_leaf=_is_result)
     worst = worst_of(of_solves, *(node.status for node in nodes if _is_result(node)))
     numbers = [getattr(node, "expect", None) if _is_result(node) else node for node in nodes]
-    explained = (worst > np.int32(Status.INACCURATE)) & (worst != np.int32(Status.BOND_LIMIT))
+    explained = has_failed(worst)
     return jnp.where(explained | all_finite(numbers), worst, np.int32(Status.NOT_FINITE))

@@ -52,7 +52,7 @@ def sweep(
         executor: A `concurrent.futures` executor or a Dask client, whose workers do the points.
         plan: From `qd.performance.plan`, in place of `devices`, `chunk_size` and the precision.
 
-    Example:
+    Examples:
         >>> def flip(detuning, amplitude):
         ...     H = detuning * qd.sigmaz() / 2 + amplitude * qd.sigmax() / 2
         ...     return abs(qd.sesolve(H, qd.basis(2, 0), [0, 3]).final[1]) ** 2

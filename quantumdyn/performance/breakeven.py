@@ -60,7 +60,7 @@ def break_even(
     count = as_integer(steps, "steps", least=1)
 
     def of_a_step(given: Any, name: str) -> float:
-        if isinstance(given, Timing) and given.accurate is False:
+        if isinstance(given, Timing) and given.ok is False:
             raise ValueError(f"`{name}` failed its accuracy check, so its time cannot be compared")
         return (
             given.seconds if isinstance(given, Timing) else positive_number(given, name)

@@ -21,9 +21,9 @@ from jax.experimental import multihost_utils
 from .._arrays import fresh
 from .._precision import Precision, inherited_scope, precision, real_dtype
 from .._reports import require_values
-from ..circuits.kernels import dot
 from ..devices.naming import Devices, are_local, as_device, as_devices, name_of
 from ..devices.resources import total_bytes, usable_cores
+from ..linalg.spectral import matmul
 from . import links, passes, probes, whole_calls
 from .fields import built
 from .machine import Cache, Device, Host, Link, Machine, Rates
@@ -122,7 +122,7 @@ def _chain(a: Array, b: Array) -> tuple[Array, Array]:
 
 
 def _products(a: Array, b: Array) -> tuple[Array, Array]:
-    return dot(a, b) / len(a), b
+    return matmul(a, b) / len(a), b
 
 
 def _streaming(footprint: float) -> Probe:

@@ -89,12 +89,10 @@ class CircuitRuns:
         run = self._in_blocks if configuration.hybrid else self._in_equal_parts
         plan, found = run(machine, configuration, seats)
         call = Part("host", "call", seats[0].host.overheads.call, "overhead")
-        remarks = ("It measures on the way, so this is one shot.",) * (plan.program.records > 0)
-        remarks += ("This is from a sample of the gates. `predict` takes all.",) * (
-            self.repeats > 1
-        )
+        notes = ("It measures on the way, so this is one shot.",) * (plan.program.records > 0)
+        notes += ("This is from a sample of the gates. `predict` takes all.",) * (self.repeats > 1)
         return found._replace(
-            seconds=found.seconds + call.seconds, parts=[*found.parts, call], remarks=remarks
+            seconds=found.seconds + call.seconds, parts=[*found.parts, call], notes=notes
         )
 
     def _compiling(self, plan: Plan, seat: Seat) -> float:

@@ -57,7 +57,7 @@ class Estimate(NamedTuple):
     parts: list[Part]
     memory: dict[str, float]
     shares: dict[str, float]
-    remarks: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
 
 
 class Workload(Protocol):

@@ -167,7 +167,7 @@ class Scaling(Report):
         return [
             f"Predictions, not measurements, for {self.hardware}.",
             Table(["devices", "predicted s", "parallel efficiency", "bottleneck"], rows),
-            *self.predictions[0].remarks,
+            *self.predictions[0].notes,
         ]
 
 

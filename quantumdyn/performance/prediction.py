@@ -35,7 +35,7 @@ class Prediction(Report):
         bottleneck: The kind of work that takes longest, where, and what limits it.
         breakdown: Each kernel on each device, with its `seconds`, `calls`, `flops` and `bytes`.
         shares: Each device's share of the state or of the points.
-        measured: Whether all its devices were calibrated, and not described by hand or by a preset.
+        calibrated: Whether all its devices were measured, and not described by hand or a preset.
     """
 
     configuration: Configuration
@@ -47,8 +47,8 @@ class Prediction(Report):
     bottleneck: str
     breakdown: list[Part]
     shares: dict[str, float]
-    measured: bool
-    remarks: tuple[str, ...]
+    calibrated: bool
+    notes: tuple[str, ...]
 
     def _blocks(self) -> list[str | Table]:
         # Devices that are alike do alike, and the first stands for them.
@@ -62,7 +62,7 @@ class Prediction(Report):
             f"{self.compile_seconds:.2g} s of compiling, in {self.peak_bytes / 1e9:.3g} GB"
             f"{'' if self.fits else ', which does NOT FIT'}. The bottleneck is {self.bottleneck}.",
             Table(["device", "kernel", "seconds", "calls", "GFLOP", "GB", "limit"], rows),
-            *self.remarks,
+            *self.notes,
         ]
 
 
@@ -106,9 +106,9 @@ def predicted(workload: Workload, machine: Machine, configuration: Configuration
         if device.platform == "cpu"
     }
     room |= {seat.memory: seat.device.memory for seat in seats}
-    remarks = [*found.remarks]
+    notes = [*found.notes]
     if sources := sorted({seat.device.source for seat in seats} - {"measured"}):
-        remarks.append(
+        notes.append(
             f"This rests on {' and '.join(sources)} values and assumed efficiencies, not on "
             "measurements."
         )
@@ -126,8 +126,8 @@ def predicted(workload: Workload, machine: Machine, configuration: Configuration
         bottleneck="{} on {}, limited by {}".format(*max(slowest, key=slowest.__getitem__)),
         breakdown=parts,
         shares=found.shares,
-        measured=not sources,
-        remarks=tuple(remarks),
+        calibrated=not sources,
+        notes=tuple(notes),
     )
 
 

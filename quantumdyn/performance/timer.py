@@ -8,27 +8,16 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
-import jaxlib
 import numpy as np
 
 from .._arrays import as_integer, fresh, is_traced
 from .._precision import get_precision
-from .._reports import Report, Table, positive_number, require_values
-from .._version import __version__
+from .._reports import Report, Table, positive_number, require_values, versions
 from ..devices.naming import as_device, describe
 from ..parallel.swept import Swept
 from ..solvers.result import Outcome
 
 _MOST_REPEATS = 1000
-
-
-def versions() -> dict[str, str]:
-    return {
-        "quantumdyn": __version__,
-        "jax": jax.__version__,
-        "jaxlib": jaxlib.__version__,
-        "numpy": np.__version__,
-    }
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -41,7 +30,7 @@ class Timing(Report):
         first_seconds: The first call, of which `compile_seconds` went on tracing and compiling.
         transfer_seconds: Moving the arguments to the device, and the outputs back, once.
         recompiles: Whether repeat calls compiled too.
-        accurate: Whether `check` passed, or the results were `ok`. None if neither was there.
+        ok: Whether `check` passed, or the results were `ok`. None if neither was there.
         inputs, outputs: The type and shape of each array.
         value: What the first call returned.
     """
@@ -53,7 +42,7 @@ class Timing(Report):
     compile_seconds: float
     transfer_seconds: float
     recompiles: bool
-    accurate: bool | None
+    ok: bool | None
     inputs: list[str]
     outputs: list[str]
     precision: str
@@ -62,7 +51,7 @@ class Timing(Report):
     value: Any = dataclasses.field(repr=False)
 
     def _blocks(self) -> list[str | Table]:
-        verdict = {True: "passed", False: "FAILED", None: "was not made"}[self.accurate]
+        verdict = {True: "passed", False: "FAILED", None: "was not made"}[self.ok]
         times = [self.first_seconds, self.compile_seconds, self.transfer_seconds, self.seconds]
         return [
             f"{self.seconds:.3g} s ± {self.spread:.0%} over {self.repeats} calls, on {self.device} "
@@ -96,10 +85,10 @@ def _covered(spans: list[tuple[float, float, bool]]) -> float:
     return total
 
 
-def stopwatch(f: Callable[..., Any], *arguments: Any) -> tuple[float, Any]:
+def stopwatch(f: Callable[..., Any], *args: Any) -> tuple[float, Any]:
     """The seconds until the devices have finished, and the value."""
     start = time.perf_counter()
-    value = jax.block_until_ready(f(*arguments))
+    value = jax.block_until_ready(f(*args))
     return time.perf_counter() - start, value
 
 
@@ -132,23 +121,23 @@ def _verdict(value: Any, check: Callable[[Any], Any] | None) -> bool | None:
 
 def timed(
     fn: Callable[..., Any],
-    *arguments: Any,
+    *args: Any,
     check: Callable[[Any], Any] | None = None,
     device: Any = None,
     repeats: int = 3,
     budget: float = 1.0,
 ) -> Timing:
-    """Time `fn(*arguments)`, waiting for the device. `fn` is called as it is, with no `jit` added.
+    """Time `fn(*args)`, waiting for the device. `fn` is called as it is, with no `jit` added.
 
     Args:
         check: Takes the first call's value, and says whether it is accurate.
-        device: The default device during the calls, to which arrays among the `arguments` go.
+        device: The default device during the calls, to which arrays among the `args` go.
         repeats: The fewest calls after the first.
         budget: Seconds to fill with more of them.
     """
     if not callable(fn):
         raise ValueError(f"`fn` must be a function, got {type(fn).__name__}")
-    require_values((arguments, jax.numpy.zeros(())), "timed")
+    require_values((args, jax.numpy.zeros(())), "timed")
     least = as_integer(repeats, "repeats", least=1)
     budget = 0.0 if not is_traced(budget) and budget == 0 else positive_number(budget, "budget")
     chosen = as_device(device)
@@ -158,13 +147,13 @@ def timed(
         return x if stays else jax.device_put(fresh(x), device and chosen)
 
     with contextlib.nullcontext() if device is None else jax.default_device(chosen):
-        sending, arguments = stopwatch(jax.tree.map, placed, arguments)
+        sending, args = stopwatch(jax.tree.map, placed, args)
         with _compiling() as first_spans:
-            first, value = stopwatch(fn, *arguments)
+            first, value = stopwatch(fn, *args)
         fetching, seconds = stopwatch(_fetched, value)[0], list[float]()
         with _compiling() as later_spans:
             while len(seconds) < least or (sum(seconds) < budget and len(seconds) < _MOST_REPEATS):
-                seconds.append(stopwatch(fn, *arguments)[0])
+                seconds.append(stopwatch(fn, *args)[0])
     median = statistics.median(seconds)
     return Timing(
         seconds=median,
@@ -174,8 +163,8 @@ def timed(
         compile_seconds=min(first, _covered(first_spans)),
         transfer_seconds=sending + fetching,
         recompiles=any(by_xla for *_, by_xla in later_spans),
-        accurate=_verdict(value, check),
-        inputs=_types(arguments),
+        ok=_verdict(value, check),
+        inputs=_types(args),
         outputs=_types(value),
         precision=get_precision(),
         device=describe(chosen),

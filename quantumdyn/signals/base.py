@@ -18,6 +18,7 @@ from jax import Array
 
 from .._arrays import Numbers, all_true, as_integer, as_numbers, fresh, is_qutip, is_scipy_sparse
 from .._precision import real_dtype
+from .._reprs import brief, call, public_fields
 
 
 class Edges(NamedTuple):
@@ -50,6 +51,9 @@ class Signal(eqx.Module):
         t = jnp.asarray(as_numbers(t, "t", real=True))
         values = _evaluate(fresh(self), t.ravel())
         return values.reshape(t.shape + values.shape[1:])
+
+    def __repr__(self) -> str:
+        return call(type(self).__name__, **public_fields(self))
 
     def shift(self, delay: Any) -> "Signal":
         """The same signal `delay` later: `signal.shift(delay)(t) == signal(t - delay)`."""
@@ -204,6 +208,9 @@ class Constant(Signal):
     def __init__(self, value: Any) -> None:
         self.value = as_numbers(value, "value", ndim=0)
 
+    def __repr__(self) -> str:
+        return call("Constant", self.value)
+
     def _at(self, t: Array, dt: Array) -> Array:
         return self.value
 
@@ -262,11 +269,17 @@ class Combination(Signal):
 
 
 class Sum(Combination):
+    def __repr__(self) -> str:
+        return f"({' + '.join(map(repr, self.operands))})"
+
     def _at(self, t: Array, dt: Array) -> Array:
         return functools.reduce(operator.add, _promoted([s._at(t, dt) for s in self.operands]))
 
 
 class Product(Combination):
+    def __repr__(self) -> str:
+        return f"({' * '.join(map(repr, self.operands))})"
+
     def _at(self, t: Array, dt: Array) -> Array:
         return product(*(s._at(t, dt) for s in self.operands))
 
@@ -283,6 +296,9 @@ class Mapped(Combination):
 
     part: Callable[[Array], Array] = eqx.field(static=True)
 
+    def __repr__(self) -> str:
+        return f"{self.operands[0]}.{'conj()' if self.part is jnp.conj else self.part.__name__}"
+
     def _at(self, t: Array, dt: Array) -> Array:
         return self.part(self.operands[0]._at(t, dt))
 
@@ -293,6 +309,9 @@ class Mapped(Combination):
 
 class Shifted(Combination):
     delay: Numbers
+
+    def __repr__(self) -> str:
+        return f"{self.operands[0]}.shift({brief(self.delay)})"
 
     def _local(self, t: Array, dt: Array) -> tuple[Array, Array]:
         local, lost = two_sum(t, -self.delay)

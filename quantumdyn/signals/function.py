@@ -11,6 +11,7 @@ from jax import Array, lax
 
 from .._arrays import Numbers, as_numbers, is_traced, kept_integers, scrambled
 from .._precision import roundoff
+from .._reprs import call
 from .base import Edges, Signal, Table
 from .checks import positive, require_resolved
 from .frozen import Frozen, freeze
@@ -33,11 +34,11 @@ class Function(Signal):
     """
 
     args: tuple[Any, ...]
-    captured: tuple[Numbers, ...]
+    _captured: tuple[Numbers, ...]
     resolution: Numbers | None
     edges: Numbers | None
-    window: Table | None
-    f: Frozen = eqx.field(static=True)
+    _window: Table | None
+    _f: Frozen = eqx.field(static=True)
 
     def __init__(
         self, f: Callable[..., Any], *args: Any, resolution: Any = None, edges: Any = ()
@@ -51,23 +52,26 @@ class Function(Signal):
         def flat(t: Array, *leaves: Array) -> Any:
             return f(t, *eqx.combine(jax.tree.unflatten(structure, leaves), other))
 
-        self.f, self.captured = freeze(getattr(f, "__name__", type(f).__name__), flat, leaves)
+        self._f, self._captured = freeze(getattr(f, "__name__", type(f).__name__), flat, leaves)
         self.resolution = None if resolution is None else positive(resolution, "resolution")
         self.edges = _sorted_edges(edges)
-        self.window = None
+        self._window = None
+
+    def __repr__(self) -> str:
+        return call("Function", self._f, *self.args, resolution=self.resolution, edges=self.edges)
 
     @property
     def _inputs(self) -> list[Numbers]:
-        return jax.tree.leaves((self.captured, self.args))
+        return jax.tree.leaves((self._captured, self.args))
 
     def _inside(self, t: Array) -> Array:
         """`t`, kept off the edges, where `f` may take the value of the other side."""
-        if self.window is None:
+        if self._window is None:
             return t
-        return t + lax.stop_gradient(jnp.clip(t, *self.window.rows) - t)
+        return t + lax.stop_gradient(jnp.clip(t, *self._window.rows) - t)
 
     def _at(self, t: Array, dt: Array) -> Array:
-        return self.f(self._inside(t + dt), self._inputs)
+        return self._f(self._inside(t + dt), self._inputs)
 
     def _time_scale(self, t: Array, span: Array) -> Numbers:
         default = span / _DEFAULT_FEATURES_IN_A_SPAN
@@ -77,7 +81,7 @@ class Function(Signal):
 
     @property
     def _is_real(self) -> bool:
-        return self.f.is_real
+        return self._f.is_real
 
     @property
     def _rounds_time(self) -> bool:
@@ -102,7 +106,7 @@ class Function(Signal):
         earliest = jnp.pad(edges + margin, (1, 0), constant_values=-limits.max)[piece]
         latest = jnp.pad(edges - margin, (0, 1), constant_values=limits.max)[piece]
         window = Table((earliest, latest))
-        return eqx.tree_at(lambda s: s.window, self, window, is_leaf=lambda x: x is None)
+        return eqx.tree_at(lambda s: s._window, self, window, is_leaf=lambda x: x is None)
 
     def _probes(self, t: Array, dt: Array) -> list[Array]:
         t, inputs = t + dt, self._inputs
@@ -111,18 +115,18 @@ class Function(Signal):
             x = inputs[i]
             direction = (1.5 + scrambled(x.size)).reshape(x.shape).astype(x.dtype)
             return jax.jvp(
-                lambda x: self.f(t, [*inputs[:i], x, *inputs[i + 1 :]]), (x,), (direction,)
+                lambda x: self._f(t, [*inputs[:i], x, *inputs[i + 1 :]]), (x,), (direction,)
             )[1]
 
         slopes = [slope(i) for i, x in enumerate(inputs) if eqx.is_inexact_array(x)]
-        return [self.f(t, inputs), *slopes]
+        return [self._f(t, inputs), *slopes]
 
     def _moves_hidden_jump(self, moves: Any, delayed: bool, order: int) -> bool:
         listed = 0 if self.edges is None else len(self.edges)
-        by_arguments = self.f.moving_breaks(moves._inputs, False, order)
+        by_arguments = self._f.moving_breaks(moves._inputs, False, order)
         if by_arguments > (listed if moves.edges else 0):
             return True
-        return delayed and self.f.moving_breaks(moves._inputs, True, order) > listed
+        return delayed and self._f.moving_breaks(moves._inputs, True, order) > listed
 
 
 def _as_argument(x: Any) -> Numbers:

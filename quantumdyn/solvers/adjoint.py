@@ -12,10 +12,11 @@ from jax import Array, lax
 from ..linalg import planes
 from ..linalg.tables import at_slots, with_row
 from ..methods.base import select
-from .loop import for_derivatives, initial_planes, spoil
+from .loop import for_derivatives, initial_planes
 from .problem import Problem, Values
 from .retreats import Replay, Retreat, Stretch, Undo, Unturn, added, can_unturn, with_live_pauli
 from .stepping import Mode
+from .verdicts import spoil
 
 
 def pull_back(

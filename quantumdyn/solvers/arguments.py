@@ -64,7 +64,7 @@ def as_tol(tol: Any) -> Numbers:
 
 def as_options(times: Any, tol: Any, method: Any, save_states: Any, max_steps: Any) -> Options:
     times = as_times(times)
-    if method is not None and not isinstance(method, Method):
+    if method is not None and (not isinstance(method, Method) or type(method) is Method):
         raise ValueError(f"`method` must be like `qd.methods.Magnus6()`, got {method!r}")
     if not isinstance(save_states, bool | np.bool_):
         raise ValueError(f"`save_states` must be True or False, got {save_states!r}")

@@ -10,7 +10,8 @@ from jax import Array, lax
 
 from .._arrays import all_finite, as_numbers, is_traced
 from .._precision import complex_dtype, roundoff
-from ..errors import Status
+from ..errors import Status, has_failed
+from ..methods import Method
 from ..operators.constant import Operator, as_constant, common_dims
 from ..operators.driven import Term, as_time_operator
 from ..operators.superoperator import pack_general, unpack
@@ -29,12 +30,12 @@ from .choice import general_method
 from .densities import Start, as_start, require_room
 from .dissipation import Model, as_jumps
 from .lindblad import solve_density
-from .loop import spoil
 from .marks import marked
 from .problem import replace
 from .resolvent import AIM, Liouvillian, norm
 from .result import Outcome
 from .steady import LARGEST_DIRECT, LinearOutcome, Stationary, as_stationary, settle, solve_steady
+from .verdicts import spoil
 
 # Lower than for one steady state, since each frequency needs a factorisation of its own.
 _LARGEST_DIRECT_SPECTRUM = 20
@@ -72,6 +73,7 @@ def correlation(
     times: Any = None,
     rates: Any = None,
     tol: Any = None,
+    method: Method | None = None,
     max_steps: int = MAX_STEPS,
 ) -> Correlation:
     """⟨A(t + τ) B(t)⟩, or with `C` ⟨C(t) A(t + τ) B(t)⟩, under the master equation of `mesolve`.
@@ -81,14 +83,14 @@ def correlation(
         delays: The values of τ, sorted and at least 0.
         times: The values of t, sorted. Without them, t is 0.
 
-    Example:
+    Examples:
         >>> a = qd.destroy(2)
         >>> g1 = qd.correlation(0 * a, qd.basis(2, 1), [0, 2], [a], a.dag(), a)
         >>> print(f"{g1.values[1].real:.4f}")
         0.3679
     """
     H = as_time_operator(H, "H")
-    options = as_options([0.0] if times is None else times, tol, None, True, max_steps)
+    options = as_options([0.0] if times is None else times, tol, method, True, max_steps)
     if np.ndim(delays) == 0:
         raise ValueError(f"`delays` must be a list of times, got {delays!r}")
     delays = as_times(delays, "delays")
@@ -141,7 +143,7 @@ def _correlate(
     if first is not None:
         error, earlier = error + first.error, jnp.maximum(earlier, first.status)
     # A failure at t shows later only as a bad state.
-    status = jnp.where(earlier > np.int32(Status.INACCURATE), earlier, jnp.maximum(earlier, status))
+    status = jnp.where(has_failed(earlier), earlier, jnp.maximum(earlier, status))
     values = second.expect["A"][:, 1:]
     return Correlation(times, delays, values, error, marked(status), options.tol)
 
@@ -183,7 +185,7 @@ def spectrum(
     Each frequency is one linear equation, so `omegas` may be any list. The other arguments are
     those of `steadystate`, except that `direct` is the default up to 20 levels.
 
-    Example:
+    Examples:
         >>> a = qd.destroy(2)
         >>> line = qd.spectrum(3 * qd.number(2), [3.0], [a, a.dag()], a)
         >>> print(f"{line.values[0]:.4f}")
@@ -221,6 +223,6 @@ def _emit(problem: Stationary, A: Operator, omegas: Array) -> Spectrum:
         terms_status([Term(None, A)]), worst_failed({Status.BAD_OPTION: all_finite(omegas)})
     )
     status = jnp.maximum(status, given)
-    status = jnp.where(status > np.int32(Status.INACCURATE), status, worst_failed(found))
+    status = jnp.where(has_failed(status), status, worst_failed(found))
     values = spoil(status[None], values)
     return Spectrum(omegas, values, (mean * mean.conj()).real, error, marked(status), problem.tol)

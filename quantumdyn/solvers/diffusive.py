@@ -22,9 +22,10 @@ from .choice import general_method
 from .densities import Start, as_start, require_room
 from .dissipation import as_jumps
 from .ensembles import Ensemble, as_counts, as_key, chunked_keys, standard_error, unchunked
-from .homodyne import Detection, judged, observe, observed
+from .homodyne import Detection, observe, observed
 from .marks import marked
 from .problem import replace
+from .verdicts import judged
 
 _DEFAULT_TOL = 0.05
 _NUMBERS_IN_A_CHUNK = 1 << 18
@@ -77,6 +78,7 @@ def smesolve(
     substeps: int = 10,
     tol: Any = None,
     save_states: bool = False,
+    max_steps: int = MAX_STEPS,
     chunk_size: int | None = None,
     devices: Any = None,
 ) -> DiffusiveTrajectories:
@@ -96,7 +98,7 @@ def smesolve(
     The other arguments are those of `mcsolve`.
     """
     H = as_hermitian(as_time_operator(H, "H"), "smesolve")
-    options = as_options(times, _DEFAULT_TOL if tol is None else tol, None, save_states, MAX_STEPS)
+    options = as_options(times, _DEFAULT_TOL if tol is None else tol, None, save_states, max_steps)
     if (substeps := as_integer(substeps, "substeps", least=2)) % 2:
         raise ValueError(f"`substeps` must be even, to compare with double steps, got {substeps}")
     numbers, named = H.shape[0] ** 2, as_observables(observables, H)

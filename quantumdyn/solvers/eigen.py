@@ -23,9 +23,9 @@ from ..operators.symmetry import seen_hermitian
 from ..states import require_dims, state_array
 from .arguments import as_tol, terms_status, worst_failed
 from .calling import compiled, run_compiled
-from .loop import spoil
 from .marks import marked
 from .result import Outcome
+from .verdicts import spoil
 
 MAX_ACTIONS = 20_000
 _LARGEST_DENSE, _FEWEST_GUARDS = 512, 4
@@ -79,7 +79,7 @@ def eigenstates(H: Any, k: int, *, tol: Any = None, max_steps: int = MAX_ACTIONS
         tol: The error of the states, as in `sesolve`. That of the energies is in `residuals`.
         max_steps: The most actions of `H` on the block of states.
 
-    Example:
+    Examples:
         >>> levels = qd.eigenstates(qd.number(8) + 0.5 * qd.position(8), 2)
         >>> print(f"{levels.energies[0]:.4f}")
         -0.1250

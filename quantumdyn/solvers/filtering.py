@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from .._arrays import all_finite, as_numbers
-from ..errors import Status
+from ..errors import Status, has_failed
 from ..operators.driven import as_time_operator
 from .arguments import (
     MAX_STEPS,
@@ -26,11 +26,11 @@ from .calling import compiled, run_compiled
 from .choice import general_method
 from .densities import Start, as_start, require_room
 from .dissipation import as_jumps
-from .homodyne import Detection, judged, observe, observed
-from .loop import spoil
+from .homodyne import Detection, observe, observed
 from .marks import marked
 from .problem import Report, replace
 from .result import Result, new_result
+from .verdicts import judged, spoil
 
 
 class Filtered(Result):
@@ -53,6 +53,7 @@ def filter_record(
     observables: Mapping[Any, Any] | None = None,
     tol: Any = None,
     save_states: bool = True,
+    max_steps: int = MAX_STEPS,
 ) -> Filtered:
     """The normalised state at each time, given the homodyne currents up to then.
 
@@ -65,7 +66,7 @@ def filter_record(
     The other arguments are those of `smesolve`.
     """
     H = as_hermitian(as_time_operator(H, "H"), "filter_record")
-    options = as_options(times, tol, None, save_states, MAX_STEPS)
+    options = as_options(times, tol, None, save_states, max_steps)
     require_room(H, options)
     detection = Detection(H, as_jumps(jumps, rates, H), measured, efficiency)
     record, shape = as_numbers(record, "record", real=True), (len(options.times) - 1, len(measured))
@@ -106,7 +107,7 @@ def _solve(
     steps, rejected = (x.sum(dtype=x.dtype) for x in (reports.steps, reports.rejected))
     status = jnp.maximum(status, worst_failed({Status.BAD_SIGNAL: all_finite(record)}))
     # After a failure every later bin sees a bad state, so the first one tells the cause.
-    first = jnp.append(reports.status, 0)[jnp.argmax(jnp.append(reports.status > 1, True))]
+    first = jnp.append(reports.status, 0)[jnp.argmax(jnp.append(has_failed(reports.status), True))]
     status = marked(judged(jnp.where(status > 0, status, first), error, options.tol))
     states, final, expect = observed(initial, seen, final, observables, options, status)
     report = Report(error, status, steps, rejected)

@@ -9,6 +9,7 @@ from jax import Array, lax
 from .._arrays import as_numbers
 from ..linalg.elementary import phase_factor
 from ..linalg.spectral import eigh, matmul, with_fixed_phases
+from ..methods import Method
 from ..operators.driven import TimeOperator, as_time_operator
 from ..signals.checks import positive
 from .arguments import MAX_STEPS, Observables, Options, as_hermitian, as_options
@@ -39,7 +40,13 @@ class Floquet(Outcome):
 
 
 def floquet(
-    H: Any, period: Any, *, times: Any = None, tol: Any = None, max_steps: int = MAX_STEPS
+    H: Any,
+    period: Any,
+    *,
+    times: Any = None,
+    tol: Any = None,
+    method: Method | None = None,
+    max_steps: int = MAX_STEPS,
 ) -> Floquet:
     """The solutions exp(-iεt) · mode(t) of a Hermitian `H` whose part from 0 to `period` repeats.
 
@@ -48,7 +55,7 @@ def floquet(
     Args:
         times: When to give the modes, in any order and any period.
 
-    Example:
+    Examples:
         >>> H = qd.sigmaz() / 2 + qd.signals.Cosine(0.01, 1.0) * qd.sigmax()
         >>> low, high = qd.floquet(H, 6.283185307179586).quasienergies
         >>> print(f"{1 - (high - low):.4f}")
@@ -56,7 +63,7 @@ def floquet(
     """
     H = as_hermitian(as_time_operator(H, "H"), "floquet")
     moments = np.zeros(0) if times is None else as_numbers(times, "times", real=True, ndim=1)
-    options = as_options([0.0], tol, None, times is not None, max_steps)
+    options = as_options([0.0], tol, method, times is not None, max_steps)
     return run_compiled(_solve, H, positive(period, "period"), moments, options)
 
 

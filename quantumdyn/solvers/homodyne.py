@@ -11,7 +11,6 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
 from .._arrays import all_finite, as_numbers, is_traced, namespace
@@ -27,10 +26,10 @@ from .arguments import (
 )
 from .densities import Start, trace_of, traces_of
 from .dissipation import Jump, Model, as_jumps
-from .loop import spoil
 from .prepare import prepare
 from .primitive import solve
 from .problem import Report, replace
+from .verdicts import spoil
 
 
 class Detection(eqx.Module):
@@ -130,9 +129,3 @@ def observed(
     states, by_term = jax.tree.map(lambda a, b: jnp.concatenate([a[None], b]), first, seen)
     states, final = jax.tree.map(lambda y: unpack(y.reshape(*y.shape[:-3], -1)), (states, final))
     return spoil(status[None], (states, final, _expect(observables, by_term, options.times)))
-
-
-def judged(status: Array, error: Array, tol: Array) -> Array:
-    """The status of a whole run, whatever the accuracy of its single steps."""
-    failed = jnp.where(status > np.int32(Status.INACCURATE), status, 0)
-    return jnp.maximum(failed, worst_failed({Status.INACCURATE: error <= tol}))

@@ -22,9 +22,10 @@ from ..methods.series import Summed, sum_series, value_and_slope
 from ..operators.kernel import with_lane
 from ..signals import Signal
 from .dissipation import Jump
-from .loop import final_status, initial_planes, spoil
+from .loop import initial_planes
 from .problem import Problem, Report, Values
 from .stepping import Cursor, Mode, enter, new_cursor, plan_step
+from .verdicts import final_status, spoil
 
 _MOST_ROOT_ITERATIONS = 60
 
@@ -180,7 +181,7 @@ def unravel(
     walk = lax.while_loop(lambda w: going(w).any(), iterate, walk)
 
     cursor, (times, channels, count) = walk.cursor, walk.record
-    status = final_status(cursor, walk.y, cursor.error, problem.tol)
+    status = final_status(cursor.status, walk.y, cursor.error, problem.tol)
     values = Values(walk.y, *jax.tree.map(lambda table: table[:-1], walk.saved))
     values, error = spoil(status, (values, cursor.error))
     report = Report(error, status, cursor.steps, cursor.rejected)

@@ -1,4 +1,4 @@
-"""The time loop."""
+"""The evolution of kets and density matrices."""
 
 from typing import Any, NamedTuple
 
@@ -16,6 +16,8 @@ from ..methods.taylor import probe_sizes
 from . import gain
 from .problem import Problem, Report, Segment, Values, replace
 from .stepping import Cursor, Mode, enter, new_cursor, plan_step
+from .verdicts import final_status, spoil
+from .walking import Stepper
 
 FEWEST_SAVES_PASSED = 6
 _HOPE = 1.03
@@ -112,12 +114,11 @@ def evolve(problem: Problem, lanes: int, mode: Mode) -> tuple[Values, Report]:
     def read(state: Any) -> Array:
         return method._read(generator, state, initial)[:, :, : generator.columns]
 
-    def cross(local: Problem, progress: Progress) -> Progress:
-        return lax.while_loop(
-            lambda p: unfinished(p.cursor),
-            lambda p: take_cheaper_step(local, p, mode),
-            progress._replace(cursor=enter(local, progress.cursor, mode)),
-        )
+    stepper = Stepper(
+        enter=lambda local, p: p._replace(cursor=enter(local, p.cursor, mode)),
+        unfinished=lambda _, p: unfinished(p.cursor),
+        step=lambda local, p: take_cheaper_step(local, p, mode),
+    )
 
     def save(saved: Any, segment: Segment, state: Any) -> Any:
         def record() -> Any:
@@ -132,19 +133,15 @@ def evolve(problem: Problem, lanes: int, mode: Mode) -> tuple[Values, Report]:
             now = lax.cond(segment.saves.any(), record, lambda: blank)
         return jax.tree.map(lambda table, x: with_slots(table, segment.slot, x), saved, now)
 
-    def cross_segment(index: Array, carry: tuple[Progress, Any]) -> tuple[Progress, Any]:
-        local, saved = problem.at(index), carry[1]
-        progress = cross(local, carry[0])
-        if not jax.tree.leaves(saved):
-            return progress, saved
-        return progress, save(saved, local.segment, progress.state)
+    def save_at_the_end(local: Problem, progress: Progress, saved: Any) -> Any:
+        return save(saved, local.segment, progress.state) if jax.tree.leaves(saved) else saved
 
     def cross_stretch(carry: tuple[Array, Progress, Any]) -> tuple[Array, Progress, Any]:
         index, progress, saved = carry
         local, ends, count = problem.stretch(index, width)
         offsets = jnp.broadcast_to(ends - local.segment.start[None], (width, lanes))
         states = jnp.broadcast_to(progress.state, (width, *progress.state.shape))
-        progress = cross(local, progress._replace(passing=Passing(offsets, states)))
+        progress = stepper.cross(local, progress._replace(passing=Passing(offsets, states)))
         assert progress.passing is not None
         states = progress.passing.states
 
@@ -161,33 +158,21 @@ def evolve(problem: Problem, lanes: int, mode: Mode) -> tuple[Values, Report]:
     edges = watch.probabilities(initial, initial) if watch else None
     progress = Progress(new_cursor(problem, lanes), state, scratch, amplified, edges)
     saved = jax.tree.map(jnp.zeros_like, tuple(problem.output_types(lanes)[0][1:]))
-    segments = np.int32(problem.segment_count)
+    segments = problem.segment_count
     if passes:
         first = (jnp.int32(0), progress, saved)
         _, progress, saved = lax.while_loop(lambda c: c[0] < segments, cross_stretch, first)
     else:
-        progress, saved = lax.fori_loop(np.int32(0), segments, cross_segment, (progress, saved))
+        progress, saved = stepper.walk(segments, problem.at, save_at_the_end, progress, saved)
 
     cursor, final = progress.cursor, read(progress.state)
     error = cursor.error
     if progress.amplified is not None:
         error = gain.total_error(progress.amplified, error)
-    status = final_status(cursor, final, error, problem.tol)
+    status = final_status(cursor.status, final, error, problem.tol)
     if watch and progress.edges is not None:
         wrapped = (progress.edges > watch.limit).any(0)
         status = jnp.maximum(status, np.int32(Status.INACCURATE) * wrapped.astype(np.int32))
     values, error = spoil(status, (Values(final, *saved), error))
     counted = progress.scratch if method._counted else None
     return values, Report(error, status, cursor.steps, cursor.rejected, progress.edges, counted)
-
-
-def final_status(cursor: Cursor, final: Array, error: Array, tol: Array) -> Array:
-    finite = jnp.isfinite(planes.sum_over_state(0 * final))
-    status = jnp.where(finite, jnp.where(error <= tol, 0, Status.INACCURATE), Status.NOT_FINITE)
-    return jnp.where(cursor.status != 0, cursor.status, status.astype(np.int32))
-
-
-def spoil(status: Array, tree: Any) -> Any:
-    """NaN, in values and in their derivatives, for the lanes that failed."""
-    factor = jnp.where(status > np.int32(Status.INACCURATE), np.nan, 1)
-    return jax.tree.map(lambda x: planes.scale(factor.astype(x.dtype), x), tree)

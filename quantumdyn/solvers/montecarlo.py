@@ -124,7 +124,7 @@ def mcsolve(
         chunk_size: Trajectories evolved at once, which changes only time and memory.
         devices: Those that share the trajectories, as for `sweep`.
 
-    Example:
+    Examples:
         >>> import jax
         >>> a, n, key = qd.destroy(2), {"n": qd.number(2)}, jax.random.key(0)
         >>> result = qd.mcsolve(0 * a, [0, 1], [0, 1], [a], key=key, ntraj=500, observables=n)

@@ -57,7 +57,7 @@ def sesolve(
         devices: Those to split the state over, if it is too large for one. Their number must
             divide its length.
 
-    Example:
+    Examples:
         >>> H = qd.signals.Gaussian(1.0, 5.0, 1.0) * qd.sigmax() / 2
         >>> result = qd.sesolve(H, qd.basis(2, 0), [0, 10], observables={"z": qd.sigmaz()})
         >>> print(f"{result.expect['z'][-1]:.4f}", result.ok)

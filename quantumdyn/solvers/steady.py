@@ -18,10 +18,10 @@ from .arguments import as_hermitian, as_tol, worst_failed
 from .calling import compiled, run_compiled
 from .densities import Start, as_start
 from .dissipation import Model, as_jumps
-from .loop import spoil
 from .marks import marked
 from .resolvent import AIM, Liouvillian, norm, restart_length
 from .result import Outcome
+from .verdicts import spoil
 
 LARGEST_DIRECT = 40
 # Where rounding alone could move the state by this much, it is as good as not unique.
@@ -119,7 +119,7 @@ def steadystate(
         direct: Whether to factorise the `(n², n²)` Lindbladian, or only to act with it. By default
             it is factorised up to 40 levels.
 
-    Example:
+    Examples:
         >>> steady = qd.steadystate(qd.sigmax() / 2, [qd.destroy(2)])
         >>> print(f"{qd.expect(qd.number(2), steady.state):.4f}", steady.ok)
         0.3333 True

@@ -17,6 +17,7 @@ from ..methods.base import Goal, Method
 from ..methods.generator import Interval
 from ..signals.base import two_sum
 from .problem import Problem
+from .walking import equal_steps, limited_growth
 
 # The share of `tol` that steps aim to spend. Gain may amplify what they leave.
 _BUDGET = 0.9
@@ -111,12 +112,11 @@ def plan_step(
         wanted = jnp.minimum(jnp.minimum(cursor.proposal, unseen / method._coarsening), longest)
         shortest = 16 * roundoff() * (offset + jnp.abs(origin) if generator.rounds_time else offset)
         forced = wanted <= shortest
-        # Equal steps to the end of the segment, so that the last is not a sliver.
-        count = jnp.ceil(left / jnp.maximum(wanted, shortest))
+        count = equal_steps(left, jnp.maximum(wanted, shortest))
     else:
         longest, forced = lax.stop_gradient(method._fixed_step), active
         length = jnp.abs(target - origin)
-        count = jnp.rint(left / length * jnp.ceil(length / longest * (1 - 8 * roundoff())))
+        count = jnp.rint(left / length * equal_steps(length, longest, 8 * roundoff()))
     run: Any = 1
     if method._stride > 1:
         run = _steps_at_once(method, count, unseen * count / left)
@@ -144,8 +144,7 @@ def plan_step(
         # An error that outlasts such a short step is a jump's, for which estimates run low.
         error = jnp.where(error > per_time * size + rounding, _JUMP_PENALTY * error, error)
         # Gentler than the order suggests, since estimates also scatter from step to step.
-        growth = 0.83 * rough_power(ratio, -1 / (method.order + 2))
-        growth = jnp.where(growth > 0.2, jnp.minimum(growth, 5), 0.2)
+        growth = limited_growth(0.83 * rough_power(ratio, -1 / (method.order + 2)), 5)
         # A step cut short by the segment's end says little about the next.
         kept = jnp.where(last & passed & (growth >= 1), proposal, 0)
         limit = jnp.minimum(jnp.maximum(size / run * growth, kept), limit)

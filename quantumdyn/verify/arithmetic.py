@@ -104,7 +104,7 @@ def arithmetic_report(
         platform: What to lower for, such as `"cuda"`, which need not be present. The default is
             the device's.
 
-    Example:
+    Examples:
         >>> qd.verify.arithmetic_report().bits["multiply"]
         53
     """

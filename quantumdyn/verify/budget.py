@@ -83,7 +83,7 @@ def phase_budget(H: Any = None, *, time: Any = None, phase_error: Any = 1e-3) ->
         time: The length of the run. A driven `H` needs it, and is taken from 0 to there.
         phase_error: The error of a relative phase that is acceptable, in radians.
 
-    Example:
+    Examples:
         >>> budget = qd.verify.phase_budget(5.0 * qd.sigmaz(), time=1e6, phase_error=0.01)
         >>> budget.energy_accuracy, budget.longest_time["single"] < 1e6
         (1e-08, True)

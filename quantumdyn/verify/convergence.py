@@ -98,7 +98,7 @@ def convergence_study(
             final state or all the states.
         tol: The relative error that is acceptable.
 
-    Example:
+    Examples:
         >>> H = qd.sigmaz() + qd.signals.Cosine(1.0, 2.0) * qd.sigmax()
         >>> def solve(dt):
         ...     return qd.sesolve(H, [1, 0], [0, 4], method=qd.methods.Magnus4(dt=dt))

@@ -52,10 +52,10 @@ class Difference:
 
 
 @dataclass(frozen=True)
-class Timing:
+class RunTime:
     """Seconds for the first call, with any compiling, and for later ones; and the steps taken."""
 
-    first_call: float
+    first_seconds: float
     seconds: float
     steps: int | None
 
@@ -69,7 +69,7 @@ class PrecisionStudy(Verdict):
         difference: The largest relative difference of a state or a returned array.
         trusted_until: The last save time up to which every state was within `tol`, or None.
         differences: A `Difference` by name, such as `"state"` or `"expect.z"`.
-        runs: A `Timing` for `"single"`, `"matched"` and `"double"`.
+        runs: A `RunTime` for `"single"`, `"matched"` and `"double"`.
         refusal: Why single precision gave no values, or None.
         leaks: What stayed in the wrong precision.
         values: What each run returned, on the host.
@@ -80,7 +80,7 @@ class PrecisionStudy(Verdict):
     difference: float
     trusted_until: float | None
     differences: dict[str, Difference]
-    runs: dict[str, Timing]
+    runs: dict[str, RunTime]
     refusal: str | None
     leaks: list[str]
     notes: list[str]
@@ -124,7 +124,13 @@ class PrecisionStudy(Verdict):
         labels = {"matched": "double, matched to single"}
         double = self.runs["double"].seconds
         runs = [
-            (labels.get(name, name), run.steps, run.first_call, run.seconds, double / run.seconds)
+            (
+                labels.get(name, name),
+                run.steps,
+                run.first_seconds,
+                run.seconds,
+                double / run.seconds,
+            )
             for name, run in self.runs.items()
         ]
         return [
@@ -139,7 +145,7 @@ class _Run(NamedTuple):
     values: Any
     named: dict[str, Any]
     hamiltonians: dict[str, Any]
-    timing: Timing
+    timing: RunTime
     leaks: list[str]
     widened: list[str]
 
@@ -156,7 +162,7 @@ def precision_study(fn: Callable[..., Any], *args: Any, tol: Any = None) -> Prec
         tol: The relative difference that is acceptable. The default is the `tol` of the results
             in single precision, or else 1e-4.
 
-    Example:
+    Examples:
         >>> def precess(end):
         ...     return qd.sesolve(qd.sigmaz() / 3, [0.6, 0.8], [0, end])
         >>> qd.verify.precision_study(precess, 10.0).ok, qd.verify.precision_study(precess, 1e6).ok
@@ -223,7 +229,7 @@ def _run(fn: Callable[..., Any], args: Any, scope: AbstractContextManager[Any]) 
         known = {name: notes.hamiltonians.get(id(x)) for name, x in named.items()}
         values = on_host(values)
     counts = [np.sum(x.stats["steps"]) for x in outcomes(values) if isinstance(x, Result)]
-    timing = Timing(first, statistics.median(repeats), int(sum(counts)) if counts else None)
+    timing = RunTime(first, statistics.median(repeats), int(sum(counts)) if counts else None)
     return _Run(values, named_outputs(values), known, timing, leaks, cast.widened)
 
 

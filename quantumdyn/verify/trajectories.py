@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from .._precision import is_double, precision, roundoff
-from ..errors import QuantumDynError
+from ..errors import BadValueError, StepLimitError
 from ..methods import Magnus4
 from ..parallel.sweep import sweep
 from . import closed_forms
@@ -40,7 +40,7 @@ def _follow(motion: Motion, periods: float, tol: float) -> _Course:
     times = over(periods)
     try:
         result = motion.solve(times, tol=tol)
-    except QuantumDynError:
+    except (BadValueError, StepLimitError):
         return _Course(times + np.nan, times + np.nan, np.nan)
     states, exact = np.asarray(result.states, complex), motion.exact(times)
     errors = np.linalg.norm((states - exact).reshape(len(times), -1), axis=1)
@@ -148,7 +148,7 @@ def check_convergence(stage: str, setting: Setting) -> Iterator[Check]:
             {"dt": times[-1] / _STEP_COUNTS},
             reference=motion.exact(times),
         )
-    except QuantumDynError as error:
+    except (BadValueError, StepLimitError) as error:
         yield Check(stage, name, np.nan, _ORDER_SLACK, Fault.UNSTABLE_METHOD, str(error))
         return
     # The first halvings lie above the floor of either precision.

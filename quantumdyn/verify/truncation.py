@@ -90,7 +90,7 @@ def truncation_check(
         modes: The factors that are truncated. The default is all with more than two levels.
         limit: The population that the top of a mode may hold.
 
-    Example:
+    Examples:
         >>> a = qd.destroy(10)
         >>> qd.verify.truncation_check(qd.sesolve(a + a.dag(), qd.basis(10, 0), [0, 4])).ok
         False

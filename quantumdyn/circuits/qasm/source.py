@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from ...errors import QuantumDynError
+
 MOST_CHARACTERS = 100_000_000
 MOST_OPERATIONS = 5_000_000
 MOST_IN_A_STATEMENT = 50_000
@@ -24,7 +26,7 @@ _SET_FOLLOWS = re.compile(r"\bfor\s[^;{}]*\sin\s*$")
 _CLOSING = {"(": ")", "[": "]", "{": "}"}
 
 
-class QasmError(ValueError):
+class QasmError(QuantumDynError, ValueError):
     """OpenQASM that cannot be read. `line` counts from 1, in `file` if that is not None."""
 
     def __init__(self, cause: str, line: int = 1, file: str | None = None) -> None:

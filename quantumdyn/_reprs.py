@@ -1,0 +1,32 @@
+"""Short descriptions that show numbers, where Equinox would show only their types."""
+
+import dataclasses
+from typing import Any
+
+import equinox as eqx
+import numpy as np
+
+from ._arrays import is_traced
+
+_MOST_NUMBERS = 4
+
+
+def brief(value: Any) -> str:
+    if not eqx.is_array(value) or not isinstance(value.dtype, np.dtype):
+        return f"{value:.6g}" if isinstance(value, float) else repr(value)
+    if is_traced(value) or value.size > _MOST_NUMBERS:
+        return f"<{'traced' if is_traced(value) else 'array'} {value.shape}>"
+    if value.ndim:
+        return f"[{', '.join(map(brief, np.asarray(value)))}]"
+    return f"{value.item():.6g}"
+
+
+def call(name: str, *values: Any, **options: Any) -> str:
+    """As if `name` were called with these. Options that are None are left out."""
+    named = (f"{key}={brief(value)}" for key, value in options.items() if value is not None)
+    return f"{name}({', '.join([*map(brief, values), *named])})"
+
+
+def public_fields(module: Any) -> dict[str, Any]:
+    names = (field.name for field in dataclasses.fields(module))
+    return {name: getattr(module, name) for name in names if not name.startswith("_")}
