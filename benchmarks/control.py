@@ -70,6 +70,6 @@ def _contend(name, solve, imports):
 
 def time_to_solution():
     return [
-        in_new_process(_contend, "quantumdyn", _ours, ["quantumdyn", "optax"]),
+        in_new_process(_contend, "quantumdyn", _ours, ["quantumdyn.control"]),
         in_new_process(_contend, "qutip-qtrl GRAPE", _qtrl, ["qutip_qtrl.pulseoptim"]),
     ]

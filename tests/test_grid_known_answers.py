@@ -121,5 +121,5 @@ def test_an_optimised_trap_carries_a_packet_in_less_than_a_period():
         return 1 - qd.fidelity(qd.sesolve(H, start, [0, duration], tol=1e-7).final, goal)
 
     straight = distance * knots[1:-1] / duration
-    best = qd.control.optimize(infidelity, straight, steps=40, target=2e-5)
+    best = qd.control.optimize(infidelity, straight, max_steps=40, target=2e-5)
     assert infidelity(straight) > 1e-2 and infidelity(best.params) < 1e-4

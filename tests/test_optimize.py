@@ -41,20 +41,20 @@ def test_stopping_rules_history_and_resuming(compilations, capsys):
     assert_allclose([whole.params["x"], whole.params["y"]], 1, atol=1e-7)
     assert "loss" in capsys.readouterr().err
 
-    first = control.optimize(rosenbrock, START, steps=10)
+    first = control.optimize(rosenbrock, START, max_steps=10)
     compilations.clear()
-    second = control.optimize(rosenbrock, first, steps=10)
-    assert not compilations and first.reason == "steps"
+    second = control.optimize(rosenbrock, first, max_steps=10)
+    assert not compilations and first.reason == "max_steps" and whole.ok and not first.ok
     assert_allclose(second.history, whole.history[:20], rtol=1e-7)
     assert control.optimize(rosenbrock, START, target=1e-3).reason == "target"
-    assert control.optimize(rosenbrock, START, seconds=1e-9).reason == "seconds"
+    assert control.optimize(rosenbrock, START, max_seconds=1e-9).reason == "max_seconds"
 
     moved = control.optimize(lambda p: (p["x"] - 3) ** 2 + p["y"] ** 2 + 1, whole)
     assert_allclose([moved.params["x"], moved.loss], [3, 1], atol=1e-6)
 
 
 def test_the_best_point_is_kept_when_the_optimiser_diverges():
-    outcome = control.optimize(lambda x: x**2, 1.0, optimizer=optax.sgd(1.2), steps=20)
+    outcome = control.optimize(lambda x: x**2, 1.0, optimizer=optax.sgd(1.2), max_steps=20)
     assert outcome.params == 1 and outcome.loss == 1 and outcome.history[-1] > 100
 
 
@@ -92,7 +92,7 @@ def test_exploiting_the_integrator_is_caught():
         return flipped(amplitude, method=qd.methods.Magnus4(dt=1.5), tol=100.0)
 
     with pytest.warns(qd.AccuracyWarning, match="more accurate solves"):
-        outcome = control.optimize(loss, 0.5, steps=3, optimizer=optax.sgd(0.01))
+        outcome = control.optimize(loss, 0.5, max_steps=3, optimizer=optax.sgd(0.01))
     truth = flipped(outcome.params)
     assert abs(outcome.loss - truth) < 0.1 * abs(outcome.history.min() - truth)
 
@@ -179,7 +179,7 @@ def test_a_zero_start_moves_off_its_bound_and_the_line_is_not_optimised():
 
 
 def test_an_outcome_pickles_and_resumes():
-    first = pickle.loads(pickle.dumps(control.optimize(rosenbrock, START, steps=10)))
+    first = pickle.loads(pickle.dumps(control.optimize(rosenbrock, START, max_steps=10)))
     assert control.optimize(rosenbrock, first).loss < 1e-12 < first.loss
 
 
@@ -189,3 +189,43 @@ def test_a_fit_that_misses_its_data_is_not_ok():
         assert not control.fit(lambda w: jnp.cos(w * t), 3.0, np.cos(t), sigma=0.01).ok
     with pytest.raises(ValueError, match="masked"):
         control.fit(lambda w: w * t, 1.0, np.ma.masked_greater(t, 5))
+
+
+def test_a_start_walks_as_it_would_alone_and_can_be_resumed_twice():
+    points = [START | {"x": x} for x in (-1.2, 0.3, 2.0)]
+    together = control.optimize(rosenbrock, points, starts=3, max_steps=8)
+    alone = control.optimize(rosenbrock, points[2], max_steps=8)
+    assert_allclose(together.histories[2], alone.history, rtol=1e-8)
+    once, again = (control.optimize(rosenbrock, together, max_steps=5) for _ in range(2))
+    assert_allclose(once.histories, again.histories, rtol=0)
+    assert (np.diff(once.histories) <= 0).all()
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_an_ill_conditioned_bowl_takes_few_steps(seed):
+    rng = np.random.default_rng(seed)
+    A = np.geomspace(1, 100, 12)[:, None] * np.linalg.qr(rng.normal(size=(12, 12)))[0]
+    bottom = rng.normal(size=12)
+    outcome = control.optimize(lambda x: ((A @ (x - bottom)) ** 2).sum(), np.ones(12), target=1e-18)
+    assert outcome.reason == "target" and len(outcome.history) < 100
+    assert_allclose(outcome.params, bottom, atol=1e-9)
+
+
+@pytest.mark.parametrize("optimizer", [None, optax.lbfgs()], ids=["default", "optax"])
+def test_a_line_search_backs_away_from_nan(optimizer):
+    outcome = control.optimize(lambda x: x - 0.01 * jnp.log(x), 0.5, optimizer=optimizer)
+    assert outcome.ok and not outcome.message
+    assert_allclose(outcome.params, 0.01, rtol=1e-6)
+
+
+def test_an_interrupt_keeps_the_best_point(monkeypatch):
+    samples, calls = control.descent.Landscape.samples, iter(range(100))
+
+    def interrupted(*args):
+        if next(calls) == 9:
+            raise KeyboardInterrupt
+        return samples(*args)
+
+    monkeypatch.setattr(control.descent.Landscape, "samples", interrupted)
+    outcome = control.optimize(rosenbrock, START)
+    assert outcome.reason == "interrupted" and outcome.loss == outcome.history[-1] < 5

@@ -1,125 +1,147 @@
-"""The compiled part of an optimisation: blocks of steps, for all starts at once."""
+"""The steps of an optimisation: one compiled gradient for all starts, and a walk for each."""
 
+import dataclasses
 import functools
-from enum import IntEnum
+from collections.abc import Generator, Sequence
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
-from .._arrays import all_finite
-from ..parallel.program import Computation
+from .._arrays import fresh
+from .._precision import real_dtype
+from ..devices.meshes import unfixed
+from ..parallel.program import Computation, Program
+from .lbfgs import Sample, lbfgs_step
 
-BLOCK = 64
 # A smaller relative gain is no progress.
 _LEAST_GAIN = 1e-9
 
 
-class Stop(IntEnum):
-    RUNNING = 0
-    TARGET = 1
-    STALLED = 2
-    NOT_FINITE = 3
+class Layout:
+    """Lays the real arrays of a pytree out in one vector, in double precision on the host."""
 
+    def __init__(self, like: Any) -> None:
+        leaves, self._structure = jax.tree.flatten(like)
+        self._shapes = [x.shape for x in leaves]
+        self._cuts = np.cumsum([x.size for x in leaves])[:-1]
 
-class Walk(NamedTuple):
-    """One start. `point` is the next to be judged, or the one that was not finite."""
+    def vector(self, tree: Any, batch: tuple[int, ...] = ()) -> np.ndarray:
+        leaves = [np.asarray(x, float) for x in jax.tree.leaves(tree)]
+        return np.concatenate(
+            [x.reshape(*batch, x.size // np.prod(batch, dtype=int)) for x in leaves], -1
+        )
 
-    point: Any
-    fixed: Any
-    state: Any  # the optimiser's
-    best_point: Any
-    best: Array
-    idle: Array  # steps since the last progress
-    stop: Array
-
-
-def _loss(computation: Computation, constants: Any, point: Any, fixed: Any, tighter: Any) -> Any:
-    captured, shared = constants
-    return computation(
-        captured, {"fixed": shared if fixed is None else fixed, "varied": point}, tighter
-    )
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def evaluate(
-    computation: Computation, constants: Any, points: Any, fixed: Any, tighter: Array
-) -> Any:
-    """((loss, status), gradient) for each start, with solves `tighter` times more accurate."""
-
-    def loss(point: Any, fixed: Any) -> Any:
-        return _loss(computation, constants, point, fixed, tighter)
-
-    return jax.vmap(jax.value_and_grad(loss, has_aux=True))(points, fixed)
-
-
-def line_search_memory(state: Any) -> tuple[Array, Any] | None:
-    """The loss and the gradient at the current point, if the optimiser keeps them."""
-    import optax
-
-    value, gradient = (optax.tree.get(state, name) for name in ("value", "grad"))
-    return None if value is None or gradient is None else (value, gradient)
-
-
-def _where(condition: Array, a: Any, b: Any) -> Any:
-    return jax.tree.map(lambda p, q: jnp.where(condition, p, q), a, b)
+    def tree(self, vector: np.ndarray) -> Any:
+        pieces = zip(
+            np.split(vector.astype(real_dtype()), self._cuts, -1), self._shapes, strict=True
+        )
+        return jax.tree.unflatten(self._structure, [x.reshape(x.shape[:-1] + s) for x, s in pieces])
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def descend(
-    computation: Computation,
-    optimizer: Any,
-    constants: Any,
-    walks: Walk,
-    count: Array,
-    target: Array,
-    patience: Array,
-) -> tuple[Walk, Array, Array]:
-    """Up to `count` steps. Returns the walks, the steps taken, and `(BLOCK, starts)` losses."""
+def _evaluate(
+    computation: Computation, shared: bool, constants: Any, points: Any, fixed: Any, tighter: Array
+) -> Any:
+    @functools.partial(jax.value_and_grad, has_aux=True)
+    def loss(point: Any, fixed: Any) -> Any:
+        return computation(constants, {"fixed": fixed, "varied": point}, tighter)
+
+    if len(jax.tree.leaves(points)[0]) > 1:
+        return jax.vmap(loss, (0, None if shared else 0))(points, fixed)
+    # Even a batch of one would run both sides of every branch.
+    return jax.tree.map(lambda x: x[None], loss(jax.tree.map(lambda x: x[0], points), fixed))
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _update(
+    computation: Computation, optimizer: Any, constants: Any, fixed: Any, here: Any, state: Any
+) -> Any:
     import optax
 
-    optimizer = optax.with_extra_args_support(optimizer)
+    def loss(point: Any) -> Array:
+        return computation(constants, {"fixed": fixed, "varied": point}, None)[0]
 
-    def step(walk: Walk) -> tuple[Walk, Array]:
-        def loss(point: Any) -> Array:
-            return _loss(computation, constants, point, walk.fixed, None)[0]
+    point, value, gradient = here
+    updates, state = optax.with_extra_args_support(optimizer).update(
+        gradient, state, point, value=value, grad=gradient, value_fn=loss
+    )
+    return optax.apply_updates(point, updates), state
 
-        value, gradient = line_search_memory(walk.state) or jax.value_and_grad(loss)(walk.point)
-        running = walk.stop == Stop.RUNNING.value
-        better = running & jnp.isfinite(value) & (value < walk.best)
-        gained = better & (walk.best - value > _LEAST_GAIN * jnp.abs(value))
-        idle = jnp.where(gained, 0, walk.idle + 1)
-        stop = jnp.where(idle >= patience, Stop.STALLED.value, Stop.RUNNING.value)
-        stop = jnp.where(all_finite((value, gradient)), stop, Stop.NOT_FINITE.value)
-        stop = jnp.where(better & (value <= target), Stop.TARGET.value, stop)
-        stop = jnp.where(running, stop.astype(np.int32), walk.stop)
-        moves = stop == Stop.RUNNING.value
 
-        # A start that has stopped sees a flat loss, lest its line search hold up the others.
-        def flattened(point: Any) -> Array:
-            return jnp.where(moves, loss(_where(moves, point, lax.stop_gradient(point))), 0)
+class Landscape:
+    """The loss, for each start with the numbers of its own that are not varied."""
 
-        seen = _where(moves, (value, gradient), jax.tree.map(jnp.zeros_like, (value, gradient)))
-        updates, state = optimizer.update(
-            seen[1], walk.state, walk.point, value=seen[0], grad=seen[1], value_fn=flattened
+    def __init__(self, program: Program, layout: Layout, fixed: Sequence[Any]) -> None:
+        self.program, self._layout, self._own = program, layout, fresh(jax.device_get(list(fixed)))
+        stacked = jax.tree.map(lambda *leaves: np.stack(leaves), *self._own)
+        # What all starts share stays unbatched, which above all keeps their edges in step.
+        self._shared = len(fixed) == 1 or all((x == x[0]).all() for x in jax.tree.leaves(stacked))
+        self._fixed = self._own[0] if self._shared else stacked
+
+    def samples(self, points: Sequence[np.ndarray], tighter: float = 1.0) -> list[Sample]:
+        """One for each start, with solves `tighter` times more accurate."""
+        rounded = np.array(points, real_dtype()).astype(float)
+        arguments = (self.program.constants, self._layout.tree(rounded), self._fixed)
+        outputs = _evaluate(self.program.computation, self._shared, *arguments, np.array(tighter))
+        (values, statuses), gradients = jax.device_get(outputs)
+        gradients = self._layout.vector(gradients, values.shape)
+        return list(map(Sample, rounded, values.tolist(), gradients, statuses.tolist()))
+
+    def updated(self, optimizer: Any, start: int, here: Sample, state: Any) -> Any:
+        """The point and the state after one update of an Optax optimiser."""
+        tree, program = self._layout.tree, self.program
+        seen = (tree(here.point), np.array(here.value, real_dtype()), tree(here.gradient))
+        point, state = _update(
+            program.computation, optimizer, program.constants, self._own[start], seen, state
         )
-        moved = optax.apply_updates(walk.point, updates), state
-        point, state = _where(moves, moved, (walk.point, walk.state))
-        best_point, best = _where(better, (walk.point, value), (walk.best_point, walk.best))
-        after = Walk(point, walk.fixed, state, best_point, best, idle, stop)
-        return after, jnp.where(running, value, np.nan)
+        return self._layout.vector(point), unfixed(state) if program.places_itself else state
 
-    def going(carry: tuple[Walk, Array, Array]) -> Array:
-        stop = carry[0].stop
-        reached = (stop == Stop.TARGET.value).any()
-        return (carry[1] < count) & (stop == Stop.RUNNING.value).any() & ~reached
 
-    def all_starts(carry: tuple[Walk, Array, Array]) -> tuple[Walk, Array, Array]:
-        walks, i, history = carry
-        walks, values = jax.vmap(step)(walks)
-        return walks, i + 1, history.at[i].set(values)
+class Rules(NamedTuple):
+    optimizer: Any  # of Optax, or None for L-BFGS
+    max_steps: int
+    target: float
+    patience: int
 
-    history = jnp.zeros((BLOCK, *walks.best.shape), walks.best.dtype)
-    return lax.while_loop(going, all_starts, (walks, jnp.zeros_like(count), history))
+
+@dataclasses.dataclass
+class Walk:
+    """One start, which is whole between any two evaluations, so it can be interrupted."""
+
+    here: Sample
+    best: Sample
+    memory: Any  # the optimiser's, before it steps from `here`
+    history: list[float] = dataclasses.field(default_factory=list)
+    reason: str = ""
+
+    def trials(
+        self, landscape: Landscape, start: int, rules: Rules, resumed: bool
+    ) -> Generator[np.ndarray, Sample, None]:
+        """Yields each point to be evaluated, until it has a `reason` to stop."""
+        idle = 0
+        if not resumed or not self.here.finite:
+            self.history.append(self.here.value)
+        while not (reason := self._reason(rules, idle)):
+            if rules.optimizer is None:
+                there, memory = yield from lbfgs_step(self.here, self.memory)
+            else:
+                point, memory = landscape.updated(rules.optimizer, start, self.here, self.memory)
+                there = yield point
+            gain = self.best.value - there.value if np.isfinite(there.value) else 0.0
+            idle = 0 if gain > _LEAST_GAIN * abs(there.value) else idle + 1
+            if there is self.here:
+                idle = rules.patience
+            self.here, self.memory, self.best = there, memory, there if gain > 0 else self.best
+            self.history.append(there.value)
+        self.reason = reason
+
+    def _reason(self, rules: Rules, idle: int) -> str:
+        if np.isfinite(self.best.value) and self.best.value <= rules.target:
+            return "target"
+        if not self.here.finite:
+            return "not finite"
+        if idle >= rules.patience:
+            return "stalled"
+        return "max_steps" if len(self.history) >= rules.max_steps else ""

@@ -1,7 +1,6 @@
 """Minimise a loss by its gradient."""
 
 import dataclasses
-import functools
 import time
 import warnings
 from collections.abc import Callable
@@ -20,19 +19,24 @@ from ..errors import BadValueError, Status, warn_inaccurate
 from ..parallel.program import Program
 from ..parallel.progress import progress_bar
 from ..signals.checks import positive, real_scalar
-from .descent import BLOCK, Stop, Walk, descend, evaluate, line_search_memory
+from .descent import Landscape, Layout, Rules, Walk
+from .lbfgs import Sample
 from .parameters import Parameters
 
 _TIGHTER = 100.0
-_SECONDS_IN_A_BLOCK = 0.5
-_REASONS = {Stop.TARGET: "target", Stop.STALLED: "stalled", Stop.NOT_FINITE: "not finite"}
 
 
 class _Search(NamedTuple):
+    """What an optimisation starts from, with one entry of each list for each start."""
+
     parameters: Parameters
     optimizer: Any
-    walks: Walk
+    fixed: list[Any]
+    points: list[np.ndarray]
+    best_points: list[np.ndarray]
+    memories: list[Any]
     histories: np.ndarray
+    has_stepped: bool = False
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -43,8 +47,8 @@ class Optimized:
         params: The best point found, in the form of `initial`.
         loss: The loss there, computed again with every solve 100 times more accurate.
         history: The best start's loss at each step, as the optimiser saw it.
-        reason: Why that start stopped: "target", "stalled", "steps", "seconds", "interrupted" or
-            "not finite".
+        reason: Why that start stopped: "target", "stalled", "max_steps", "max_seconds",
+            "interrupted" or "not finite".
         message: What went wrong in any start, or "".
         all_params: The best point of each start.
         losses: `loss` for each start.
@@ -61,6 +65,11 @@ class Optimized:
     histories: np.ndarray
     _search: _Search | None
 
+    @property
+    def ok(self) -> bool:
+        """Whether the best start reached the target or stalled, rather than being cut short."""
+        return self.reason in ("target", "stalled")
+
     def __getstate__(self) -> dict[str, Any]:
         # An optimiser is made of closures, which do not pickle.
         return self.__dict__ | {"_search": None}
@@ -75,10 +84,10 @@ def optimize(
     initial: Any,
     *,
     optimizer: Any = None,
-    steps: int = 500,
+    max_steps: int = 500,
     target: float | None = None,
     patience: int | None = None,
-    seconds: float | None = None,
+    max_seconds: float | None = None,
     starts: int | None = None,
     key: Array | None = None,
     progress: bool | None = None,
@@ -87,14 +96,15 @@ def optimize(
     """Minimise `loss(params)`, a real number, over a `Pulse` or any pytree of numbers.
 
     Args:
+        loss: A function that JAX can trace and differentiate.
         initial: The first point, or an earlier outcome to resume. With `starts`, a function from
             a random key to a first point, or a list of that many.
         optimizer: Any Optax optimiser. The default is L-BFGS, or that of the outcome resumed.
-        steps: The most steps to take.
+        max_steps: The most steps to take.
         target: Stop when any start's loss is this low.
         patience: Stop a start after this many steps with no progress. The default is 10 with a
             line search, and 200 without.
-        seconds: Stop after about this long, not counting compilation.
+        max_seconds: Stop after about this long, not counting compilation.
         starts: How many first points to optimise side by side.
         key: The random key that the starts' keys come from.
         progress: Whether to show a bar. By default one appears after two seconds.
@@ -108,35 +118,29 @@ def optimize(
         >>> print(f"{qd.control.optimize(loss, 2.5).params:.5f}")
         3.14159
     """
-    steps = as_integer(steps, "steps", least=1)
+    max_steps = as_integer(max_steps, "max_steps", least=1)
+    seconds = np.inf if max_seconds is None else float(positive(max_seconds, "max_seconds"))
     if isinstance(initial, Optimized):
         if starts is not None:
             raise ValueError("`starts` must be left out when resuming, since every start goes on")
         search = _resumed(initial, optimizer)
     else:
         search = _new_search(_first_points(initial, starts, key), optimizer)
+    if patience is None:
+        patience = 10 if _searches_lines(search) else 200
+    target = float(real_scalar(-np.inf if target is None else target, "target"))
+    rules = Rules(search.optimizer, max_steps, target, as_integer(patience, "patience", least=1))
+
+    layout = Layout(search.parameters.varied)
     with lending(plain_devices(devices)):
-        program = _traced(loss, search)
+        program = _traced(loss, search, layout)
     if program.places_itself:
         # An array that is fixed on one device could not join a program on several.
-        program.constants, search = unfixed(program.constants), _unfixed(search)
-    search = _refreshed(search, program)
-    if patience is None:
-        patience = 10 if line_search_memory(search.walks.state) else 200
-    rules = (
-        real_scalar(-np.inf if target is None else target, "target"),
-        np.int32(as_integer(patience, "patience", least=1)),
-    )
-    limit = np.inf if seconds is None else float(positive(seconds, "seconds"))
-    search, reason = _run(search, program, steps, rules, limit, progress)
-    return _conclude(search, program, reason)
-
-
-@functools.cache
-def _default_optimizer() -> Any:
-    import optax
-
-    return optax.lbfgs(memory_size=40)
+        program.constants = unfixed(program.constants)
+    landscape = Landscape(program, layout, search.fixed)
+    walks = _walks(search, landscape)
+    reason = _run(walks, landscape, rules, search.has_stepped, seconds, progress)
+    return _conclude(search, walks, landscape, reason)
 
 
 def _first_points(initial: Any, starts: int | None, key: Array | None) -> list[Parameters]:
@@ -159,41 +163,42 @@ def _first_points(initial: Any, starts: int | None, key: Array | None) -> list[P
 def _new_search(points: list[Parameters], optimizer: Any) -> _Search:
     try:
         pairs = ((point.varied, point.fixed) for point in points)
-        varied, fixed = jax.tree.map(lambda *leaves: np.stack(leaves), *pairs)
+        varied, _ = jax.tree.map(lambda *leaves: np.stack(leaves), *pairs)
     except (TypeError, ValueError) as error:
         raise ValueError(f"the starts must differ in their numbers alone: {error}") from None
-    # What all starts share stays unbatched, which above all keeps their edges in step.
-    if all((x == x[0]).all() for x in jax.tree.leaves(fixed)):
-        fixed = None
-    varied = jax.tree.map(jnp.asarray, varied)
     if optimizer is None:
         # A user's optimiser has a learning rate in the user's units; this one has no such number.
-        optimizer, varied = _default_optimizer(), points[0].rescale(varied)
-    zero = jnp.zeros(len(points), np.int32)
-    walks = Walk(varied, fixed, _new_state(optimizer, varied), varied, zero, zero, zero)
-    return _Search(points[0], optimizer, walks, np.empty((len(points), 0)))
-
-
-def _new_state(optimizer: Any, points: Any) -> Any:
-    if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
+        varied, memories = points[0].rescale(varied), [()] * len(points)
+    elif hasattr(optimizer, "init") and hasattr(optimizer, "update"):
+        # On the host, the first state is typed and placed as the later ones are.
+        memories = [jax.device_get(optimizer.init(point.varied)) for point in points]
+    else:
         raise ValueError(f"`optimizer` must be like `optax.adam(0.01)`, got {optimizer!r}")
-    return jax.jit(jax.vmap(optimizer.init))(points)
+    vectors = list(Layout(points[0].varied).vector(varied, (len(points),)))
+    fixed, histories = [point.fixed for point in points], np.empty((len(points), 0))
+    return _Search(points[0], optimizer, fixed, vectors, vectors, memories, histories)
 
 
 def _resumed(earlier: Optimized, optimizer: Any) -> _Search:
     """With the optimiser's memory where that still applies, and else from the best points."""
     search = earlier._search
-    if search is not None:
-        same = optimizer is None or optimizer is search.optimizer
-        if same and not (np.asarray(search.walks.stop) == Stop.NOT_FINITE).any():
+    if search is not None and (optimizer is None or optimizer is search.optimizer):
+        if not earlier.message:
             return search
-        if same and search.optimizer is not _default_optimizer():
-            optimizer = search.optimizer
+        optimizer = search.optimizer
     points = [Parameters(point, "initial") for point in earlier.all_params]
     return _new_search(points, optimizer)._replace(histories=earlier.histories)
 
 
-def _traced(loss: Callable[[Any], Any], search: _Search) -> Program:
+def _searches_lines(search: _Search) -> bool:
+    if search.optimizer is None:
+        return True
+    import optax
+
+    return optax.tree.get(search.memories[0], "value") is not None
+
+
+def _traced(loss: Callable[[Any], Any], search: _Search, layout: Layout) -> Program:
     def scalar(varied: Any, fixed: Any) -> Array:
         value = loss(search.parameters.build(varied, fixed))
         if not eqx.is_array_like(value) or jnp.shape(value) != () or jnp.iscomplexobj(value):
@@ -201,142 +206,134 @@ def _traced(loss: Callable[[Any], Any], search: _Search) -> Program:
             raise ValueError(f"`loss` must return one real number, got {kind}")
         return jnp.asarray(value, real_dtype())
 
-    first = jax.tree.map(lambda x: x[0], jax.device_get(search.walks.point))
-    point = {"varied": first, "fixed": fresh(search.parameters.fixed)}
+    point = {"varied": layout.tree(search.points[0]), "fixed": fresh(search.fixed[0])}
     return Program(scalar, point)
 
 
-def _unfixed(search: _Search) -> _Search:
-    return search._replace(walks=unfixed(search.walks))
+def _walks(search: _Search, landscape: Landscape) -> list[Walk]:
+    """No value is trusted from before, since the loss may have changed."""
 
+    def lower(a: Sample, b: Sample) -> Sample:
+        return min(a, b, key=lambda x: x.value if np.isfinite(x.value) else np.inf)
 
-def _constants(program: Program, search: _Search) -> Any:
-    """What the loss captured, and the fixed numbers, for when all starts share them."""
-    return program.constants, fresh(search.parameters.fixed)
-
-
-def _evaluate(program: Program, points: Any, search: _Search, tighter: float = 1.0) -> Any:
-    constants, fixed = _constants(program, search), search.walks.fixed
-    outputs = evaluate(program.computation, constants, points, fixed, np.array(tighter))
-    return unfixed(outputs) if program.places_itself else outputs
-
-
-def _refreshed(search: _Search, program: Program) -> _Search:
-    """Ready to step. Nothing is trusted from before, since the loss may have changed."""
-    import optax
-
-    walks, zero = search.walks, jnp.zeros(search.walks.stop.shape, np.int32)
-    best = np.full(zero.shape, np.inf, real_dtype())
-    if search.histories.size:
-        (value, _), _ = _evaluate(program, walks.best_point, search)
-        best = np.where(np.isfinite(value), value, best)
-    if line_search_memory(walks.state):
-        (value, _), gradient = _evaluate(program, walks.point, search)
-        walks = walks._replace(state=optax.tree.set(walks.state, value=value, grad=gradient))
-    # Weak types would make the second block compile again.
-    walks = jax.tree.map(lambda x: jnp.asarray(x, x.dtype), walks)
-    return search._replace(walks=walks._replace(best=jnp.asarray(best), idle=zero, stop=zero))
+    current = landscape.samples(search.points)
+    best = landscape.samples(search.best_points) if search.has_stepped else current
+    return list(map(Walk, current, map(lower, current, best), search.memories))
 
 
 def _run(
-    search: _Search, program: Program, steps: int, rules: Any, seconds: float, progress: bool | None
-) -> tuple[_Search, str]:
-    def block(walks: Walk, count: int) -> Any:
-        arguments = (_constants(program, search), walks, np.int32(count), *rules)
-        outputs = jax.block_until_ready(descend(program.computation, search.optimizer, *arguments))
-        return unfixed(outputs) if program.places_itself else outputs
-
-    block(search.walks, 0)
-    taken, count, reason, start = 0, 1, "steps", time.perf_counter()
+    walks: list[Walk],
+    landscape: Landscape,
+    rules: Rules,
+    resumed: bool,
+    seconds: float,
+    progress: bool | None,
+) -> str:
+    """Moves the walks on, and returns the reason to stop of those that have none of their own."""
+    going = {i: walk.trials(landscape, i, rules, resumed) for i, walk in enumerate(walks)}
+    answers: list[Any] = [None] * len(walks)
+    deadline, shown = np.inf, 0
     try:
-        with progress_bar(steps, "step", progress) as bar:
-            while taken < steps:
-                walks, done, losses = block(search.walks, min(count, steps - taken))
-                histories = np.hstack([search.histories, np.asarray(losses)[: int(done)].T])
-                search, taken = search._replace(walks=walks, histories=histories), taken + int(done)
-                bar.set_postfix_str(f"loss {np.min(walks.best):.3e}", refresh=False)
-                bar.update(int(done))
-                stops, elapsed = np.asarray(walks.stop), time.perf_counter() - start
-                if (stops == Stop.TARGET).any() or stops.all():
-                    return search, "target"
-                if elapsed > seconds:
-                    return search, "seconds"
-                count = int(np.clip(_SECONDS_IN_A_BLOCK * taken / elapsed, 1, BLOCK))
+        with progress_bar(rules.max_steps, "step", progress) as bar:
+            while True:
+                points = [walk.best.point for walk in walks]
+                for i, trials in list(going.items()):
+                    try:
+                        points[i] = trials.send(answers[i])
+                    except StopIteration:
+                        del going[i]
+                taken = max(len(walk.history) for walk in walks)
+                lowest = np.fmin.reduce([walk.best.value for walk in walks])
+                bar.set_postfix_str(f"loss {lowest:.3e}", refresh=False)
+                bar.update(taken - shown)
+                if not going or any(walk.reason == "target" for walk in walks):
+                    return "target"
+                if time.perf_counter() > deadline:
+                    return "max_seconds"
+                # The clock starts after the first update, which may have compiled.
+                deadline, shown = min(deadline, time.perf_counter() + seconds), taken
+                answers = landscape.samples(points)
     except KeyboardInterrupt:
-        reason = "interrupted"
-    return search, reason
+        return "interrupted"
 
 
-def _conclude(search: _Search, program: Program, reason: str) -> Optimized:
-    walks = search.walks
-    stops, seen = np.asarray(walks.stop), np.asarray(walks.best)
+def _conclude(search: _Search, walks: list[Walk], landscape: Landscape, reason: str) -> Optimized:
+    best_points = [walk.best.point for walk in walks]
+    seen = np.array([walk.best.value for walk in walks])
     try:
-        losses = np.asarray(_evaluate(program, walks.best_point, search, _TIGHTER)[0][0])
-        statuses = np.asarray(_evaluate(program, walks.best_point, search)[0][1])
-        message = _failure(search, program)
+        losses = np.array([sample.value for sample in landscape.samples(best_points, _TIGHTER)])
     except KeyboardInterrupt:
-        losses, statuses, message = np.full_like(seen, np.nan), 0 * stops, ""
+        losses = np.full_like(seen, np.nan)
     # If a tighter solve fails where the loose one did not, the loose value must do, with a warning.
     checked = np.isfinite(losses)
-    losses = np.where(checked, losses, seen)
-    winner = int(np.argmin(losses))
+    losses = np.where(checked, losses, np.where(np.isfinite(seen), seen, np.inf))
+    winner, message = int(np.argmin(losses)), _failure(walks)
 
     if not np.isfinite(losses[winner]):
         raise BadValueError(message or "the loss is not finite at `initial`")
     if message:
         warnings.warn(f"{message} The best point so far is kept.", RuntimeWarning, stacklevel=3)
-    if program.hides_a_solve or not checked[winner]:
+    if landscape.program.hides_a_solve or not checked[winner]:
         warn_inaccurate(
             "the loss could not be checked at a tighter `tol`: a solve is inside a loop, a branch "
             "or a custom derivative, or the check failed or was interrupted."
         )
-    elif abs(losses[winner] - seen[winner]) > max(0.1 * abs(losses[winner]), 10 * default_tol()):
+    else:
+        _warn_of_solver_error(walks[winner].best, losses[winner])
+
+    layout = Layout(search.parameters.varied)
+    points = [
+        search.parameters.build(jax.tree.map(jnp.asarray, layout.tree(point)), fixed)
+        for point, fixed in zip(best_points, search.fixed, strict=True)
+    ]
+    histories = np.full((len(walks), max(len(walk.history) for walk in walks)), np.nan)
+    for row, walk in zip(histories, walks, strict=True):
+        row[: len(walk.history)] = walk.history
+    histories = np.hstack([search.histories, histories])
+    return Optimized(
+        params=points[winner],
+        loss=float(losses[winner]),
+        history=histories[winner][~np.isnan(histories[winner])],
+        reason=walks[winner].reason or reason,
+        message=message,
+        all_params=points,
+        losses=losses,
+        histories=histories,
+        _search=search._replace(
+            points=[walk.here.point for walk in walks],
+            best_points=best_points,
+            memories=[walk.memory for walk in walks],
+            histories=histories,
+            has_stepped=True,
+        ),
+    )
+
+
+def _warn_of_solver_error(seen: Sample, loss: float) -> None:
+    if abs(loss - seen.value) > max(0.1 * abs(loss), 10 * default_tol()):
         warn_inaccurate(
-            f"the optimiser saw a loss of {seen[winner]:.3e}, but with more accurate solves it is "
-            f"{losses[winner]:.3e}. Resume with a smaller `tol` or `dt`."
+            f"the optimiser saw a loss of {seen.value:.3e}, but with more accurate solves it is "
+            f"{loss:.3e}. Resume with a smaller `tol` or `dt`."
         )
-    elif statuses[winner] == Status.BOND_LIMIT:
+    elif seen.status == Status.BOND_LIMIT:
         warn_inaccurate(f"in the loss, {Status.BOND_LIMIT.message}.")
-    elif statuses[winner] == Status.INACCURATE:
+    elif seen.status == Status.INACCURATE:
         warn_inaccurate(
             "a solve in the loss does not reach its `tol`. Use double precision, a shorter `dt` "
             "or a larger `tol`."
         )
 
-    def member(i: int) -> Any:
-        return search.parameters.build(
-            *jax.tree.map(lambda x: x[i], (walks.best_point, walks.fixed))
-        )
 
-    points = [member(i) for i in range(len(losses))]
-    history = search.histories[winner]
-    return Optimized(
-        params=points[winner],
-        loss=float(losses[winner]),
-        history=history[~np.isnan(history)],
-        reason=_REASONS.get(stops[winner], reason),
-        message=message,
-        all_params=points,
-        losses=losses,
-        histories=search.histories,
-        _search=search,
-    )
-
-
-def _failure(search: _Search, program: Program) -> str:
-    failed = np.flatnonzero(np.asarray(search.walks.stop) == Stop.NOT_FINITE)
-    if not failed.size:
+def _failure(walks: list[Walk]) -> str:
+    failed = [walk.here for walk in walks if not walk.here.finite]
+    if not failed:
         return ""
-    (values, statuses), _ = _evaluate(program, search.walks.point, search)
-    first = failed[0]
-    status = Status(int(statuses[first]))
-    if np.isfinite(values[first]):
+    value, status = failed[0].value, Status(failed[0].status)
+    if np.isfinite(value):
         cause = "the gradient is not finite, as that of `sqrt` or `angle` is not at zero"
     elif status == Status.NOT_FINITE:
-        cause = (
-            f"the loss is {values[first]}, from its own arithmetic or a signal that is not finite"
-        )
+        cause = f"the loss is {value}, from its own arithmetic or a signal that is not finite"
     else:
-        cause = f"the loss is {values[first]}, because {status.message}"
-    which = f"{failed.size} of {len(values)} starts stopped" if len(values) > 1 else "it stopped"
+        cause = f"the loss is {value}, because {status.message}"
+    which = f"{len(failed)} of {len(walks)} starts stopped" if len(walks) > 1 else "it stopped"
     return f"in the optimisation, {which}: {cause}."
