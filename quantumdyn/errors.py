@@ -97,11 +97,17 @@ class _FailedSolve(QuantumDynError):
 
 
 class BadValueError(_FailedSolve, ValueError):
-    """An input of the right shape holds values that cannot be solved for."""
+    """An input of the right shape holds values that cannot be solved for.
+
+    It is a `QuantumDynError` with a `status`, and a `ValueError`.
+    """
 
 
 class StepLimitError(_FailedSolve, RuntimeError):
-    """A solve needs more steps than it was allowed."""
+    """A solve needs more steps than it was allowed.
+
+    It is a `QuantumDynError` with a `status`, and a `RuntimeError`.
+    """
 
 
 class TooLargeError(QuantumDynError, MemoryError, ValueError):

@@ -52,11 +52,12 @@ class Gates:
 
     def all_angles(self) -> Numbers:
         # Concrete runs are joined first, so that they add nothing to a traced program.
+        """Every gate's angles, in the order of the gates, as one vector."""
         runs = itertools.groupby(self.angles, lambda run: isinstance(run, np.ndarray))
         return _joined([_joined(list(group)) for _, group in runs] or [np.zeros(0)])
 
     def stacks(self) -> tuple[Numbers, ...]:
-        """One for each size of matrix, the smallest first."""
+        """The arbitrary unitaries, as one stack for each size, the smallest first."""
         sizes = sorted({stack.shape[-1] for stack in self.matrices})
         return tuple(_joined([m for m in self.matrices if m.shape[-1] == size]) for size in sizes)
 
@@ -129,16 +130,19 @@ class Structure:
 class Circuit(eqx.Module):
     """`gates` on a number of `qubits`, of which qubit 0 is the most significant.
 
-    `gates` lists those of `qd.circuits.gates`, other circuits, and lists of either. `bits` is the
-    number of classical bits, by default as many as are measured into.
+    Args:
+        qubits: The number of qubits.
+        gates: Those of `qd.circuits.gates`, other circuits, and lists of either.
+        bits: The number of classical bits, by default enough for those that the gates use.
 
     Attributes:
         angles: Every gate's angles, in the order of the gates, as one vector.
         matrices: The arbitrary unitaries, as one stack for each size, the smallest first.
 
-    >>> g = qd.circuits.gates
-    >>> qd.circuits.Circuit(2, [g.ry(0.5, 0), g.cx(0, 1)])
-    Circuit(2 qubits, 0 bits, 2 operations)
+    Examples:
+        >>> g = qd.circuits.gates
+        >>> qd.circuits.Circuit(2, [g.ry(0.5, 0), g.cx(0, 1)])
+        Circuit(2 qubits, 0 bits, 2 operations)
     """
 
     angles: Numbers
@@ -161,10 +165,12 @@ class Circuit(eqx.Module):
 
     @property
     def qubits(self) -> int:
+        """The number of qubits."""
         return self._structure.qubits
 
     @property
     def bits(self) -> int:
+        """The number of classical bits."""
         return self._structure.bits
 
     def gate_counts(self) -> dict[str, int]:

@@ -1,11 +1,12 @@
 """What a `Circuit` is made of. Names, matrices and the order of arguments are Qiskit's.
 
 A gate takes its angles and then its qubits, controls first. With a sequence for a qubit it stands
-for a row of gates, whose angles may be sequences too:
+for a row of gates, whose angles may be sequences too.
 
->>> g = qd.circuits.gates
->>> qd.circuits.Circuit(4, [g.ry([0.1, 0.2, 0.3, 0.4], range(4)), g.cz([0, 2], [1, 3])])
-Circuit(4 qubits, 0 bits, 6 operations)
+Examples:
+    >>> g = qd.circuits.gates
+    >>> qd.circuits.Circuit(4, [g.ry([0.1, 0.2, 0.3, 0.4], range(4)), g.cz([0, 2], [1, 3])])
+    Circuit(4 qubits, 0 bits, 6 operations)
 """
 
 import inspect

@@ -34,7 +34,7 @@ _MOST_GLOBAL_QUBITS = 16
 class Hybrid:
     """As `devices` of `simulate`: share the state's blocks by each device's measured speed.
 
-    Attributes:
+    Args:
         devices: By default all of JAX's on this host, and its CPU.
         memory: For each device, the bytes that it may use, or None for what is free.
         shares: For each device, a fixed share of the blocks in place of the measured one.

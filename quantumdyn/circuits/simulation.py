@@ -71,6 +71,8 @@ def simulate(
     """Run a circuit on the ket `psi0`, by default with every qubit in 0.
 
     Args:
+        circuit: A `Circuit`.
+        psi0: A ket of 2ⁿ amplitudes for n qubits, of which qubit 0 is the most significant.
         observables: By name, a Pauli string such as `"X0 Z2"` or `"XIZ"`, a dict of such strings
             and their weights, or an operator.
         marginals: By name, the qubits whose joint probabilities are wanted.
@@ -82,10 +84,11 @@ def simulate(
         tol: The `error` above which the result is not `ok`. It does not change the work.
         plan: From `qd.performance.plan`, in place of `devices`, `fusion` and the precision.
 
-    >>> g = qd.circuits.gates
-    >>> bell = qd.circuits.Circuit(2, [g.h(0), g.cx(0, 1)])
-    >>> round(float(qd.circuits.simulate(bell, observables={"xx": "XX"}).expect["xx"]), 5)
-    1.0
+    Examples:
+        >>> g = qd.circuits.gates
+        >>> bell = qd.circuits.Circuit(2, [g.h(0), g.cx(0, 1)])
+        >>> round(float(qd.circuits.simulate(bell, observables={"xx": "XX"}).expect["xx"]), 5)
+        1.0
     """
     if plan is None:
         return _simulated(circuit, psi0, observables, marginals, shots, key, devices, fusion, tol)

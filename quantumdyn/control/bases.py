@@ -76,7 +76,12 @@ class Basis(eqx.Module):
 
 
 class Slices(Basis):
-    """One value for each of some equal slices, as in GRAPE."""
+    """One value for each of some equal slices, as in GRAPE.
+
+    Args:
+        coefficients: Real values, `(slices, controls)`, or `(slices,)` for one control.
+        scale: The unit in which optimisers see them. The default is the largest, or 1 if all are 0.
+    """
 
     def _values(self, x: np.ndarray) -> Array:
         if len(x) % len(self._weights):
@@ -87,7 +92,13 @@ class Slices(Basis):
 
 
 class Fourier(Basis):
-    """sin(kπx) for k = 1, 2, ..., which vanish at both ends; or cos(kπx) for k = 0, 1, ..."""
+    """sin(kπx) for k = 1, 2, ..., which vanish at both ends; or cos(kπx) for k = 0, 1, ...
+
+    Args:
+        coefficients: Real numbers, `(functions, controls)`, or `(functions,)` for one control.
+        scale: The unit in which optimisers see them. The default is the largest, or 1 if all are 0.
+        kind: `"sine"` or `"cosine"`.
+    """
 
     kind: str = eqx.field(static=True)
 
@@ -111,7 +122,13 @@ def modes(x: np.ndarray, count: int, kind: str) -> np.ndarray:
 
 
 class Spline(Basis):
-    """Cubic B-splines on equal intervals. The first and last coefficients are the end values."""
+    """Cubic B-splines on equal intervals. The first and last coefficients are the end values.
+
+    Args:
+        coefficients: Real numbers, `(functions, controls)`, or `(functions,)` for one control.
+            There are at least four functions.
+        scale: The unit in which optimisers see them. The default is the largest, or 1 if all are 0.
+    """
 
     _fewest = 4
 

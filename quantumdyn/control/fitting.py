@@ -74,6 +74,10 @@ def fit(
     The search is local, so start a frequency within about a radian over the data's span.
 
     Args:
+        model: Takes the parameters, and returns an array like `data`: of its shape, and complex
+            only if that is.
+        initial: The parameters to start from.
+        data: An array of measured values, real or complex.
         sigma: The standard deviation of each datum, or of each part of a complex one. Without
             it, one common value is estimated from the residuals.
         max_steps: The most evaluations of the model.

@@ -46,6 +46,7 @@ def density(grid: Grid, psi: Any, axes: str | Sequence[str] | None = None) -> Ar
     """The probability in a unit volume at `grid.coords`, as `(..., *grid.shape)`.
 
     Args:
+        grid: A `Grid`.
         psi: A ket, or kets along the last axis, as `result.states` are.
         axes: The names of the axes to keep. The others, and the surfaces, are summed over.
     """
@@ -58,7 +59,14 @@ def momentum_density(grid: Grid, psi: Any, axes: str | Sequence[str] | None = No
 
 
 class Moments(NamedTuple):
-    """Means and variances, each a dict by the name of the axis."""
+    """Means and variances, each a dict by the name of the axis.
+
+    Attributes:
+        position: ⟨x⟩.
+        position_variance: ⟨x²⟩ - ⟨x⟩².
+        momentum: ⟨p⟩.
+        momentum_variance: ⟨p²⟩ - ⟨p⟩².
+    """
 
     position: dict[str, Array]
     position_variance: dict[str, Array]
@@ -67,7 +75,7 @@ class Moments(NamedTuple):
 
 
 def moments(grid: Grid, psi: Any) -> Moments:
-    """Those of a ket, or of kets along the last axis, each taken as normalised.
+    """The `Moments` of a ket, or of kets along the last axis, each taken as normalised.
 
     A `periodic` axis counts as cut at its ends. For an angle, observe cos φ and sin φ instead.
     """

@@ -47,6 +47,7 @@ class Grid:
         periodic: The names of the axes whose ends are meant to be joined, as an angle's are.
         edge_limit: The probability that may reach the ends of any other axis, or the highest
             momenta of any axis, before a solve is flagged.
+        **axes: For each axis its ends and its number of points, as `(lo, hi, n)`.
 
     Examples:
         >>> grid = qd.grid.Grid(x=(-8, 8, 64), y=(0, 4, 16))
@@ -87,6 +88,7 @@ class Grid:
 
     @property
     def names(self) -> tuple[str, ...]:
+        """The names of the axes, in order."""
         return tuple(axis.name for axis in self._axes)
 
     @property
@@ -101,6 +103,7 @@ class Grid:
 
     @property
     def spacing(self) -> dict[str, float]:
+        """The distance between neighbouring points on each axis."""
         return {axis.name: axis.spacing for axis in self._axes}
 
     @property

@@ -21,8 +21,15 @@ def gaussian(
 ) -> Array:
     """The normalised packet ∝ exp(-(x - center)²/4σ² + i · momentum · (x - center)).
 
-    `sigma` is the standard deviation of |ψ|². Each argument is one number for all axes, or a list
-    or a dict of one for each. A packet that the grid cannot hold is refused, or is NaN if traced.
+    `center`, `sigma` and `momentum` are each one number for all axes, or a list or a dict of one
+    for each. A packet that the grid cannot hold is refused, or is NaN if traced.
+
+    Args:
+        grid: A `Grid`.
+        center: The mean position.
+        sigma: The standard deviation of |ψ|².
+        momentum: The mean momentum.
+        surface: The surface that the packet is on.
 
     Examples:
         >>> grid = qd.grid.Grid(x=(-20, 20, 128))
@@ -78,7 +85,16 @@ def _along_axis(axis: Axis, center: Numbers, sigma: Numbers, k: Numbers, limit: 
 
 
 class Relaxed(Levels):
-    """What `relax` returns: the `energy`, the normalised `state`, and its `residual` ‖Hψ - Eψ‖."""
+    """What `relax` returns.
+
+    Attributes:
+        energy: The level's energy E.
+        state: The normalised ket ψ.
+        residual: ‖Hψ - Eψ‖. A true level lies at most this far from `energy`.
+        error: An estimate of how much of the state lies in higher levels, as a norm.
+        status: A `Status` code.
+        tol: The error that was asked for.
+    """
 
     energy: Array
     state: Array
@@ -94,7 +110,13 @@ def relax(H: Any, psi0: Any, *, tol: Any = None, max_steps: int = MAX_ACTIONS) -
 
     It is the ground state if `psi0` has a fair part in that. A start in another well, or of
     another symmetry, may settle in the lowest state there; `eigenstates` needs no start.
-    Polynomials of H stand in for the exponential. Options and derivatives are as in `eigenstates`.
+    Polynomials of H stand in for the exponential. Derivatives are as in `eigenstates`.
+
+    Args:
+        H: A constant Hermitian operator, so one with no absorber.
+        psi0: The ket to start from.
+        tol: The error of the state, as in `eigenstates`.
+        max_steps: The most actions of `H`.
     """
     found = lowest_from(H, psi0, tol, max_steps)
     first = (found.energies[0], found.states[:, 0], found.residuals[0])

@@ -104,6 +104,7 @@ def evolve(
     Args:
         H: An operator or a sum of signal × operator, as for `qd.sesolve`.
         psi0: The `MPS` at `times[0]`.
+        times: The times to save at, sorted.
         max_bond: The largest bond dimension. Time goes as its cube, and memory as its square.
         observables: By name, operators on the chain, a `Local`, `Correlations` or `Entropy` of
             `qd.mps`, or the `qd.Overlap` of an `MPS`.

@@ -49,6 +49,8 @@ class GroundState(Outcome):
         energy: Its ⟨H⟩, which is never below the true ground state's.
         residual: An estimate of ‖Hψ − Eψ‖, on the high side.
         error: The `residual`, in units of the largest term on one bond.
+        status: A `Status` code.
+        tol: The error that was asked for.
     """
 
     state: MPS
@@ -93,9 +95,11 @@ def ground_state(
 
     Args:
         H: A Hermitian operator with terms on one site and on two neighbours.
-        psi0: Where to start. The closer it is, the sooner this ends.
+        psi0: The `MPS` to start from. The closer it is, the sooner this ends.
+        max_bond: The largest bond dimension.
         tol: The largest ‖Hψ − Eψ‖, in units of the largest term on one bond. The default is 1e-4
             in double precision and 1e-2 in single.
+        max_steps: The most steps in imaginary time.
     """
     state = as_state(psi0, "psi0")
     bond, dims = as_bond(max_bond, state), state.dims

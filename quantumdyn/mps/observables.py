@@ -241,9 +241,10 @@ def _measured(observable: Observable, state: MPS) -> Array:
 def expect(A: Any, state: MPS) -> Array:
     """⟨ψ|A|ψ⟩ for an operator on the chain, or the values of a `Local` or `Correlations`.
 
-    >>> state = qd.mps.product_state([[1, 0], [0, 1], [0, 1]])
-    >>> print(qd.mps.expect(qd.mps.Local(qd.sigmaz()), state))
-    [ 1. -1. -1.]
+    Examples:
+        >>> state = qd.mps.product_state([[1, 0], [0, 1], [0, 1]])
+        >>> print(qd.mps.expect(qd.mps.Local(qd.sigmaz()), state))
+        [ 1. -1. -1.]
     """
     if isinstance(A, TimeOperator):
         raise ValueError("`A` depends on time, so take it at one, as `A(t)`")

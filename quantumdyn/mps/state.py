@@ -56,6 +56,7 @@ class MPS(eqx.Module):
 
     @property
     def batch_shape(self) -> tuple[int, ...]:
+        """The leading axes, which are `()` for one state."""
         return self.tensors.shape[:-4]
 
     def __getitem__(self, index: Any) -> "MPS":
@@ -146,8 +147,9 @@ def _as_chain(dims: Any) -> tuple[int, ...]:
 def product_state(kets: Sequence[Any]) -> MPS:
     """The state with one of these kets on each site. They may differ in length.
 
-    >>> qd.mps.product_state([qd.basis(2, i % 2) for i in range(100)])
-    MPS(100 sites, bond 1)
+    Examples:
+        >>> qd.mps.product_state([qd.basis(2, i % 2) for i in range(100)])
+        MPS(100 sites, bond 1)
     """
     if not isinstance(kets, Sequence) and getattr(kets, "ndim", 0) < 2:
         raise ValueError("`kets` must list a ket for each site. For one whole ket, use `from_ket`")

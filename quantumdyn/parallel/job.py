@@ -39,8 +39,8 @@ class Job:
     """A sweep to be stored in Zarr. `quantumdyn run` runs the one that a Python file defines.
 
     Args:
-        fn: As for `sweep`.
-        axes: As for `sweep`.
+        fn: Takes one keyword argument for each name, as for `sweep`.
+        axes: Values for each name, as for `sweep`.
         block_size: The most points that are stored together, and that a kill can lose for each
             worker. The default is 1/128 of them, or 16 MB of values if that is fewer.
     """

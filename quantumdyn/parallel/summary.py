@@ -20,6 +20,10 @@ class JobSummary(Verdict):
 
     Attributes:
         ok: Whether every point is done, and none failed or is inaccurate.
+        path: The store's path.
+        axes: The length of each axis, by name.
+        points: How many points the job has.
+        done: How many of them are stored.
         counts: How many of the points that are `done` have each `Status`, by its name.
         failures: The first few points that are not ok, each with its `"status"` and its `"point"`.
         runs: The provenance of each run: its start, versions, precision and devices.

@@ -19,7 +19,6 @@ class Swept(eqx.Module):
 
     Attributes:
         values: What the function returned, with one leading axis for each axis of the sweep.
-        coords: The values of each name.
         status: A `Status` code for each point: the worst of its solves.
     """
 
@@ -30,6 +29,7 @@ class Swept(eqx.Module):
 
     @property
     def coords(self) -> dict[str, Numbers]:
+        """The values of each name."""
         names = [name for group in self._groups for name in group]
         return dict(zip(names, self._columns, strict=True))
 

@@ -11,9 +11,13 @@ from .timer import Timing
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class BreakEven(Report):
-    """The accelerator wins after more than `steps`, which is infinite if it never does.
+    """What `break_even` found.
 
-    `cpu` and `accelerator` are the seconds of a step, the second with its transfer.
+    Attributes:
+        steps: The accelerator wins after more steps than this. It is infinite if it never does.
+        setup: The seconds that the accelerator needs once.
+        cpu: The seconds of a step on the CPU.
+        accelerator: The seconds of a step on the accelerator, with its transfer.
     """
 
     steps: float
@@ -47,15 +51,18 @@ def break_even(
     """S/(c − g), for the set-up time S, and the times c and g of a step on either device.
 
     Args:
-        cpu, accelerator: The seconds of `steps` steps, or the `Timing` of a call that takes them.
+        cpu: The CPU's seconds for `steps` steps, or the `Timing` of a call that takes them.
+        accelerator: The same for the accelerator.
         setup: The seconds that the accelerator needs once. With a `Timing` the default is its
             first call's extra time and its transfers, less those of the CPU's.
         transfer: The seconds of a transfer on each step, which add to g.
+        steps: How many steps `cpu` and `accelerator` are for.
 
-    >>> qd.performance.break_even(setup=3.0, cpu=4e-3, accelerator=1e-3).steps
-    1000.0
-    >>> qd.performance.break_even(setup=3.0, cpu=4e-3, accelerator=1e-3, transfer=5e-3).steps
-    inf
+    Examples:
+        >>> qd.performance.break_even(setup=3.0, cpu=4e-3, accelerator=1e-3).steps
+        1000.0
+        >>> qd.performance.break_even(setup=3.0, cpu=4e-3, accelerator=1e-3, transfer=5e-3).steps
+        inf
     """
     count = as_integer(steps, "steps", least=1)
 

@@ -34,10 +34,12 @@ class Plan(Report):
 
     @property
     def best(self) -> Prediction:
+        """The prediction for the best way."""
         return self.ranked[0]
 
     @property
     def configuration(self) -> Configuration:
+        """The devices, precision and options of the best way."""
         return self.best.configuration
 
     def _blocks(self) -> list[str | Table]:
@@ -122,6 +124,8 @@ def plan(
     """Rank devices, shares, fusion widths, chunk sizes and precisions for `work`, without a run.
 
     Args:
+        work: A `Circuit`, a function that solves, or `Sizes`, as for `predict`.
+        machine: From `calibrate`, `Machine.load` or `Machine.preset`.
         tol: The error allowed in a circuit's state, by default that of the precision in force.
         precision: One to keep to. By default single is considered if `tol` allows it.
 
@@ -147,9 +151,14 @@ def _reasons(ruled_out: dict[str, str]) -> str:
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Scaling(Report):
-    """For each number of `devices` on which the work fits, the best way's prediction.
+    """What `scaling` predicts, with an entry in each list for each number of devices.
 
-    `efficiency` is the speed for each device, as a share of that on the fewest.
+    Attributes:
+        hardware: The hosts and the network that were assumed, in words.
+        devices: The numbers of devices on which the work fits.
+        seconds: The time of the best way on that many.
+        efficiency: The speed for each device, as a share of that on the fewest.
+        predictions: The whole `Prediction` of each best way.
     """
 
     hardware: str
@@ -185,7 +194,14 @@ def scaling(
     """Predicted time and parallel efficiency on 1, 2, 4, … devices, `up_to` so many.
 
     It adds hosts like the machine's first, and uses their GPUs if they have any. A machine with no
-    `network` is given one of 25 GB/s. The other arguments are those of `predict`.
+    `network` is given one of 25 GB/s.
+
+    Args:
+        work: A `Circuit`, a function that solves, or `Sizes`, as for `predict`.
+        machine: From `calibrate`, `Machine.load` or `Machine.preset`.
+        up_to: The most devices to consider.
+
+    The other arguments are those of `predict`. If nothing fits, it raises `qd.TooLargeError`.
     """
     host, most = as_machine(machine).hosts[0], as_integer(up_to, "up_to", least=1, below=1 << 20)
     names = [name for name in host.named() if name.startswith("gpu")] or list(host.named())

@@ -28,7 +28,9 @@ class Prediction(Report):
     """What the model expects of a run.
 
     Attributes:
-        seconds: Of a repeat call. The first takes about `compile_seconds` more.
+        configuration: The way to run that it is for.
+        seconds: The time of a repeat call.
+        compile_seconds: About how much longer the first call takes.
         peak_bytes: The most in any one memory, above what the process held before.
         memory: The peak bytes in each GPU's memory, and in a host's.
         fits: Whether each of those is within the machine's.
@@ -36,6 +38,7 @@ class Prediction(Report):
         breakdown: Each kernel on each device, with its `seconds`, `calls`, `flops` and `bytes`.
         shares: Each device's share of the state or of the points.
         calibrated: Whether all its devices were measured, and not described by hand or a preset.
+        notes: Remarks on what the prediction rests on.
     """
 
     configuration: Configuration
@@ -169,21 +172,26 @@ def predict(
     Args:
         work: A `Circuit`; a function that calls `sesolve`, `mesolve`, `propagator` or
             `mps.evolve`; or `Sizes`.
+        machine: From `calibrate`, `Machine.load` or `Machine.preset`.
         axes: Those of `qd.sweep`, for a function that takes their names.
         batch: How many runs of a circuit, or of `Sizes`, are made at once.
         steps: The steps of each solve, if they are known, in place of the model's estimate.
         given_state: Whether a circuit starts from a `psi0`, and not from all zeros.
         precision: By default the one in force.
-        devices: Names like `"gpu"` or `"gpu:1"`, on each of `hosts` hosts. By default the run's.
+        devices: Names like `"gpu"` or `"gpu:1"`, on each host. By default the run's.
+        hosts: How many of the machine's hosts take part.
         hybrid: Whether a circuit runs as a `Hybrid`, by default if the devices ask for it.
-        shares, fusion, chunk_size: As for `Hybrid`, `simulate` and `sweep`.
+        shares: For each device its share of the blocks, as for `Hybrid`.
+        fusion: The qubits in a fused gate, as for `simulate`.
+        chunk_size: Points computed at once, as for `sweep`.
 
-    >>> circuit = qd.performance.Sizes(qubits=33, depth=20)
-    >>> machine = qd.performance.Machine.preset("H100", gpus=8)
-    >>> qd.performance.predict(circuit, machine, precision="double").fits
-    False
-    >>> qd.performance.predict(circuit, machine, precision="double", devices="gpu").fits
-    True
+    Examples:
+        >>> circuit = qd.performance.Sizes(qubits=33, depth=20)
+        >>> machine = qd.performance.Machine.preset("H100", gpus=8)
+        >>> qd.performance.predict(circuit, machine, precision="double").fits
+        False
+        >>> qd.performance.predict(circuit, machine, precision="double", devices="gpu").fits
+        True
     """
     machine, workload = as_machine(machine), as_workload(work, axes, batch, steps, given_state)
     names, hosts = _named(machine, devices, axes is not None), as_integer(hosts, "hosts", least=1)

@@ -27,11 +27,17 @@ class Timing(Report):
     Attributes:
         seconds: The median of the repeat calls, with their arguments on the device.
         spread: Their mean distance from that, as a share of it.
-        first_seconds: The first call, of which `compile_seconds` went on tracing and compiling.
+        repeats: The number of repeat calls.
+        first_seconds: The first call.
+        compile_seconds: The part of that which went on tracing and compiling.
         transfer_seconds: Moving the arguments to the device, and the outputs back, once.
         recompiles: Whether repeat calls compiled too.
         ok: Whether `check` passed, or the results were `ok`. None if neither was there.
-        inputs, outputs: The type and shape of each array.
+        inputs: The type and shape of each array among the arguments.
+        outputs: The type and shape of each array returned.
+        precision: The precision in force.
+        device: The device, in words.
+        versions: Those of this package, JAX, jaxlib, NumPy and Python.
         value: What the first call returned.
     """
 
@@ -130,6 +136,8 @@ def timed(
     """Time `fn(*args)`, waiting for the device. `fn` is called as it is, with no `jit` added.
 
     Args:
+        fn: The function to time.
+        *args: Its arguments.
         check: Takes the first call's value, and says whether it is accurate.
         device: The default device during the calls, to which arrays among the `args` go.
         repeats: The fewest calls after the first.

@@ -28,6 +28,8 @@ class Function(Signal):
     leaves, and a new value does not recompile.
 
     Args:
+        f: The function, written with `jax.numpy`.
+        *args: Its arguments after the time.
         resolution: The width of the narrowest feature; samples are never further apart. The
             default is a thousandth of the solve's span, so a narrower pulse can be missed.
         edges: The times at which `f` or its slope jumps. Steps end there.

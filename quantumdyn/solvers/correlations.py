@@ -45,8 +45,12 @@ class Correlation(Outcome):
     """What `correlation` returns.
 
     Attributes:
+        times: The values of t.
+        delays: The values of τ.
         values: `(delays,)` complex numbers, or `(times, delays)` if `times` were given.
         error: The error of the state at t plus that of its evolution over τ, as in `mesolve`.
+        status: A `Status` code.
+        tol: The error that was asked for.
     """
 
     times: Array
@@ -79,9 +83,17 @@ def correlation(
     """⟨A(t + τ) B(t)⟩, or with `C` ⟨C(t) A(t + τ) B(t)⟩, under the master equation of `mesolve`.
 
     Args:
+        H: An operator, a matrix, or a sum of signal × operator.
         rho0: The state at the first of `times`, or None for the steady state.
         delays: The values of τ, sorted and at least 0.
+        jumps: The operators L of `mesolve`, with their `rates`.
+        A: The operator at t + τ. Like `B` and `C`, it may depend on time.
+        B: The operator at t, on the right.
+        C: An operator at t, on the left.
         times: The values of t, sorted. Without them, t is 0.
+        tol: The largest error of the state at t plus that of its evolution over τ.
+
+    The other arguments are those of `mesolve`.
 
     Examples:
         >>> a = qd.destroy(2)
@@ -152,9 +164,12 @@ class Spectrum(LinearOutcome):
     """What `spectrum` returns.
 
     Attributes:
+        omegas: The angular frequencies.
         values: The incoherent spectrum at `omegas`. It integrates to 2π(⟨A†A⟩ - `coherent`).
         coherent: |⟨A⟩|², which adds a line 2π · `coherent` · δ(ω).
         error: An estimate of the relative error of the linear equations behind `values`.
+        status: A `Status` code.
+        tol: The error that was asked for.
     """
 
     omegas: Array
@@ -182,8 +197,15 @@ def spectrum(
 ) -> Spectrum:
     """The emission spectrum ∫ exp(-iωτ) ⟨δA†(τ) δA(0)⟩ dτ in the steady state, with δA = A - ⟨A⟩.
 
-    Each frequency is one linear equation, so `omegas` may be any list. The other arguments are
-    those of `steadystate`, except that `direct` is the default up to 20 levels.
+    Args:
+        H: A constant Hermitian operator.
+        omegas: The angular frequencies ω. Each is one linear equation, so they may be any list.
+        jumps: Constant operators, with their `rates`.
+        A: The constant operator that emits.
+        rates: For each jump a number, at least 0. The default is 1.
+        rho0: As for `steadystate`, where that is not unique.
+        tol: The relative error of the linear equations above which the result is not `ok`.
+        direct: As for `steadystate`, but the default only up to 20 levels.
 
     Examples:
         >>> a = qd.destroy(2)

@@ -35,17 +35,18 @@ class DiffusiveTrajectories(Ensemble):
     """What `smesolve` returns. Single trajectories come first, and times second.
 
     Attributes:
+        records: The `(ntraj, steps, measured)` currents, each averaged over its step.
+        record_times: The `steps + 1` times that bound the steps.
         times: The save times.
         expect: Each observable's mean over the trajectories, by name.
         stderr: The standard errors of those means.
         samples: Each observable's `(ntraj, times)` values.
         states: The `(ntraj, times, n, n)` density matrices, or None without `save_states`.
         final: The `(ntraj, n, n)` density matrices at the last time.
-        records: The `(ntraj, steps, measured)` currents, each averaged over its step.
-        record_times: The `steps + 1` times that bound the steps.
         error: The mean Frobenius distance to trajectories with the same noise and steps twice as
             long, at the time where that is largest.
         status: The worst trajectory's `Status` code.
+        tol: The error that was asked for.
     """
 
     records: Array
@@ -89,11 +90,16 @@ def smesolve(
     Args:
         H: A Hermitian operator, constant or not.
         rho0: A ket or a density matrix. It is normalised first.
+        times: The times to save at, sorted.
         jumps: The channels that nobody measures, with their `rates`.
         measured: The operators L whose output is measured, each with the root of its rate.
+        key: A JAX random key. Trajectory i depends on it and on i alone.
+        ntraj: The number of trajectories.
         efficiency: η, from 0 to 1: one for all, or one for each of `measured`.
         substeps: An even number of equal steps from each save time to the next.
         tol: The `error` above which the result is not `ok`. The default is 0.05.
+        save_states: Whether to keep every trajectory's density matrix at every time.
+        max_steps: The most steps of the solver within any one of the `substeps`.
 
     The other arguments are those of `mcsolve`.
     """

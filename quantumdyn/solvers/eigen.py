@@ -58,6 +58,8 @@ class Eigenstates(Levels):
         states: `(n, k)` orthonormal columns. The largest element of each is real and positive.
         residuals: ‖Hψ - Eψ‖ for each. A true level lies at most this far from its energy.
         error: An estimate of how much of any state lies in higher levels, as a norm.
+        status: A `Status` code.
+        tol: The error that was asked for.
     """
 
     energies: Array
@@ -76,6 +78,8 @@ def eigenstates(H: Any, k: int, *, tol: Any = None, max_steps: int = MAX_ACTIONS
     of the level's energies has one.
 
     Args:
+        H: An operator or a matrix.
+        k: The number of states. A degenerate level counts as often as it has states.
         tol: The error of the states, as in `sesolve`. That of the energies is in `residuals`.
         max_steps: The most actions of `H` on the block of states.
 

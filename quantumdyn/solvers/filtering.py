@@ -34,8 +34,12 @@ from .verdicts import judged, spoil
 
 
 class Filtered(Result):
-    """A `Result` with `log_likelihood`: at each time, the log of how much more probable the
-    record so far is in this model than as pure noise."""
+    """What `filter_record` returns: a `Result` with one more array.
+
+    Attributes:
+        log_likelihood: At each time, the log of how much more probable the record so far is in
+            this model than as pure noise.
+    """
 
     log_likelihood: Array = eqx.field(kw_only=True)
 
@@ -58,12 +62,18 @@ def filter_record(
     """The normalised state at each time, given the homodyne currents up to then.
 
     Args:
+        H: A Hermitian operator, constant or not.
+        rho0: The ket or density matrix at `times[0]`. It is normalised first.
         times: The edges of the record's bins.
+        jumps: The channels that nobody measures, with their `rates`.
+        measured: The operators L whose output was measured, each with the root of its rate.
         record: `(len(times) - 1, len(measured))` currents, each averaged over its bin and scaled
             as in `smesolve`: pure noise has the variance 1 / (the bin's length).
+        efficiency: η, from 0 to 1: one for all, or one for each of `measured`.
         tol: The largest error of the state, for currents that are constant in each bin.
+        max_steps: The most steps within any one bin.
 
-    The other arguments are those of `smesolve`.
+    The other arguments are those of `mesolve`.
     """
     H = as_hermitian(as_time_operator(H, "H"), "filter_record")
     options = as_options(times, tol, None, save_states, max_steps)

@@ -26,6 +26,8 @@ class Floquet(Outcome):
         quasienergies: `(n,)` values from -π/period to π/period, lowest first.
         modes: The periodic modes as columns: `(n, n)` at t = 0, or `(times, n, n)`.
         error: That of the propagator's columns. A quasienergy is off by about this over the period.
+        status: A `Status` code.
+        tol: The error that was asked for.
     """
 
     quasienergies: Array
@@ -53,7 +55,12 @@ def floquet(
     At t = 0 each mode's largest element is real and positive.
 
     Args:
-        times: When to give the modes, in any order and any period.
+        H: A Hermitian operator, constant or not.
+        period: The length of the part that repeats.
+        times: When to give the modes, in any order and any period. The default is t = 0 alone.
+        tol: The largest error of each column of the propagator over one period.
+
+    The other options are those of `sesolve`.
 
     Examples:
         >>> H = qd.sigmaz() / 2 + qd.signals.Cosine(0.01, 1.0) * qd.sigmax()

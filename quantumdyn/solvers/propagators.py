@@ -29,8 +29,16 @@ def propagator(
     """The propagators from `times[0]`, in `result.states` and `result.final`.
 
     Without `jumps` they are `(n, n)` and act on kets. With them they are `(n², n²)` and act on
-    the column-stacked density matrix, `rho.T.ravel()`. The options are those of `mesolve`, and
-    `tol` holds for each column.
+    the column-stacked density matrix, `rho.T.ravel()`.
+
+    Args:
+        H: An operator, a matrix, or a sum of signal × operator.
+        times: The times to save at, sorted.
+        jumps: The operators L of `mesolve`, constant or not.
+        rates: For each jump a number or a real signal, at least 0. The default is 1.
+        tol: The largest error of each column.
+
+    The other options are those of `sesolve`.
     """
     H = as_time_operator(H, "H")
     options = as_options(times, tol, method, save_states, max_steps)

@@ -55,6 +55,7 @@ class SteadyState(LinearOutcome):
         residual: The Frobenius norm of dρ/dt there.
         error: An estimate of the state's Frobenius error.
         status: A `Status` code.
+        tol: The error that was asked for.
     """
 
     state: Array
@@ -113,6 +114,7 @@ def steadystate(
     Args:
         H: A constant Hermitian operator.
         jumps: Constant operators, with their `rates`.
+        rates: For each jump a number, at least 0. The default is 1.
         rho0: Where the steady state is not unique, the state to take the limit from. What
             oscillates for ever is averaged out.
         tol: The Frobenius error above which the result is not `ok`.

@@ -43,9 +43,13 @@ class ArithmeticReport(Verdict):
 
     Attributes:
         ok: Whether the device kept every bit, and no product can fall below float32.
+        device: The device that was measured.
+        precision: The precision in force.
         bits: The significant bits that the device kept to `"multiply"`, `"accumulate"` and
             `"store"`, and to multiply in a product that asks for no precision, `"default"`.
-        products: The kinds of matrix product in the program, as `Products`.
+        platform: What the program was lowered for, or None without `fn`.
+        products: Each kind of matrix product in the program: the types to `multiply` and to
+            `accumulate` in, and their `count`.
         stored: The floating-point types that the program carries through its loops and returns.
     """
 

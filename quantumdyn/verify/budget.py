@@ -27,6 +27,8 @@ class PhaseBudget(Report):
     """What `phase_budget` found. An entry is None if it needs `H` or `time` and that was left out.
 
     Attributes:
+        phase_error: The acceptable error of a relative phase, in radians.
+        time: The length of the run.
         energy_accuracy: How well differences of levels must be known: `phase_error` / `time`.
         spread: The range of the levels of `H`; under a drive, its mean over the time.
         energy_error: For `"single"` and `"double"`, the likely error of a difference of levels.

@@ -34,13 +34,16 @@ class ConvergenceStudy(Verdict):
 
     Attributes:
         ok: Whether the answer settles, and `error` is within `tol` if that was given.
+        name: The name of the setting.
         settings: The values that `name` took, from coarse to fine.
         errors: For each, the distance from the reference, or without one from the next finer run.
         orders: The order that each run shows with the coarser ones, or NaN.
         order: The observed order: the power of the setting in the error, above the floor.
         floor: The level at which the error stopped falling, or None if it did not.
         error: An estimate, on the high side, of the error of the finest run.
+        tol: The error that was asked for, or None.
         sufficient: The coarsest setting from which on the error is within `tol`, or None.
+        notes: Remarks on the findings, in words.
         values: What each run returned, on the host.
     """
 

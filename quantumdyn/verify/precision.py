@@ -66,12 +66,15 @@ class PrecisionStudy(Verdict):
 
     Attributes:
         ok: Whether single precision ran, nothing leaked, and `difference` is within `tol`.
+        tol: The relative difference that is acceptable.
         difference: The largest relative difference of a state or a returned array.
         trusted_until: The last save time up to which every state was within `tol`, or None.
-        differences: A `Difference` by name, such as `"state"` or `"expect.z"`.
-        runs: A `RunTime` for `"single"`, `"matched"` and `"double"`.
+        differences: By name, such as `"state"` or `"expect.z"`, the differences at its `times`: the
+            `rounding`, from the matched run, and the `total`, from double precision by itself.
+        runs: The `first_seconds`, `seconds` and `steps` of `"single"`, `"matched"` and `"double"`.
         refusal: Why single precision gave no values, or None.
         leaks: What stayed in the wrong precision.
+        notes: Remarks on the findings, in words.
         values: What each run returned, on the host.
     """
 

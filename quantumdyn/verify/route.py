@@ -44,9 +44,16 @@ class DeviceCheck(Verdict):
     Attributes:
         ok: Whether every check passed.
         fault: The `Fault` behind the first failure, or None.
-        checks: Each `Check` that ran, with its `measured` value and its `threshold`.
-        skipped: The stages after the one that failed.
+        device: The device that was checked.
+        precision: The precision it was checked in.
+        jax_version: The version of JAX.
+        tol: The error of the state that every run had to meet.
+        periods: The length of the longest runs.
         bits: The device's arithmetic, as in `arithmetic_report`.
+        checks: Each check that ran, with its `stage`, `name`, `measured` value and `threshold`, and
+            for a failure its `fault` and `evidence`.
+        skipped: The stages after the one that failed.
+        seconds: How long it all took.
     """
 
     ok: bool

@@ -41,9 +41,12 @@ class TruncationCheck(Verdict):
 
     Attributes:
         ok: Whether the top levels of every mode stayed within `limit`.
+        limit: The population that the top of a mode may hold.
         population: The largest population at the top of any mode.
-        modes: A `Cut` for each mode that was checked.
+        modes: For each `mode` that was checked, its `levels`, the largest `population` in the `top`
+            ones, and the `time` and the `member` at which that was seen.
         times_checked: The number of times at which there was a state to look at.
+        notes: Remarks on the findings, in words.
     """
 
     ok: bool

@@ -37,8 +37,9 @@ def from_qasm(text: str | bytes, *, inputs: Mapping[str, Any] | None = None) -> 
     Qubits and bits are numbered in the order of their declarations. `inputs` gives the values of
     `input` variables, which may be traced.
 
-    >>> qd.circuits.from_qasm("qreg q[2]; h q[0]; cx q[0], q[1];")
-    Circuit(2 qubits, 0 bits, 2 operations)
+    Examples:
+        >>> qd.circuits.from_qasm("qreg q[2]; h q[0]; cx q[0], q[1];")
+        Circuit(2 qubits, 0 bits, 2 operations)
     """
     text = decoded(text) if isinstance(text, bytes) else text
     if not isinstance(text, str):

@@ -163,15 +163,18 @@ class _Writer:
 
 
 def to_qasm(circuit: Circuit, *, version: int = 3) -> str:
-    """OpenQASM text for it. Other gates than the version's own are written in terms of those.
+    """The OpenQASM text of a circuit, in `version` 2 or 3.
 
-    Version 2 has no global phase, and fewer kinds of condition.
+    Gates that the version lacks are written in terms of its own. Version 2 has no global phase,
+    and fewer kinds of condition.
 
-    >>> print(qd.circuits.to_qasm(qd.circuits.Circuit(1, qd.circuits.gates.rx(0.5, 0))), end="")
-    OPENQASM 3.0;
-    include "stdgates.inc";
-    qubit[1] q;
-    rx(0.5) q[0];
+    Examples:
+        >>> circuit = qd.circuits.Circuit(1, qd.circuits.gates.rx(0.5, 0))
+        >>> print(qd.circuits.to_qasm(circuit), end="")
+        OPENQASM 3.0;
+        include "stdgates.inc";
+        qubit[1] q;
+        rx(0.5) q[0];
     """
     circuit = as_circuit(circuit)
     if version not in (2, 3):
