@@ -1,0 +1,104 @@
+site_name: quantumdyn
+site_description: Differentiable quantum dynamics on JAX, with a known error
+site_dir: build/site
+# Links name their files, so the site also opens from a folder, with no server.
+use_directory_urls: false
+watch: [README.md, quantumdyn]
+exclude_docs: |
+  *.py
+  __pycache__/
+
+validation:
+  omitted_files: warn
+  absolute_links: warn
+  unrecognized_links: warn
+  anchors: warn
+
+theme:
+  name: material
+  font: false # The site loads nothing from other hosts.
+  features: [content.code.copy, navigation.footer, navigation.indexes, navigation.tabs, toc.follow]
+  palette:
+    - media: "(prefers-color-scheme: light)"
+      scheme: default
+    - media: "(prefers-color-scheme: dark)"
+      scheme: slate
+
+markdown_extensions:
+  - pymdownx.highlight
+  - pymdownx.superfences
+  - tables
+  - toc:
+      permalink: true
+
+hooks: [docs/api/hooks.py]
+
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [.]
+          options:
+            # In this order, since the second edits the constructors that the first adds.
+            extensions: [dataclasses, docs/api/signatures.py]
+            docstring_style: google
+            docstring_section_style: list
+            docstring_options:
+              warn_missing_types: false
+            filters: ["!^_"]
+            heading_level: 3
+            inherited_members: true
+            line_length: 80
+            members_order: source
+            merge_init_into_class: true
+            separate_signature: true
+            show_bases: false
+            show_root_heading: true
+            show_signature_annotations: true
+            show_source: false
+            signature_crossrefs: true
+
+nav:
+  - Home: index.md
+  - Manual:
+      - Setup: setup.md
+      - Conventions: conventions.md
+      - Coming from QuTiP or dynamiqs: migrating.md
+      - Operators and states: operators.md
+      - Signals and frames: signals.md
+      - Solving: solving.md
+      - Open systems: open.md
+      - Many-body and sparse systems: many-body.md
+      - Long chains: mps.md
+      - Wave packets on grids: grids.md
+      - Accuracy and failure: accuracy.md
+      - Precision and verification: verification.md
+      - Sweeps: sweeps.md
+      - Many devices and batch jobs: scaling.md
+      - Circuits: circuits.md
+      - OpenQASM: qasm.md
+      - Predicting time and memory: performance.md
+      - Derivatives: derivatives.md
+      - Pulse optimisation and fitting: control.md
+      - Plots: plots.md
+      - Benchmarks: benchmarks.md
+      - Architecture: architecture.md
+  - Reference:
+      - api/index.md
+      - Operators: api/operators.md
+      - States and measures: api/states.md
+      - Solvers: api/solvers.md
+      - Sweeps and jobs: api/sweeps.md
+      - Precision and errors: api/errors.md
+      - qd.signals: api/signals.md
+      - qd.methods: api/methods.md
+      - qd.results: api/results.md
+      - qd.grid: api/grid.md
+      - qd.mps: api/mps.md
+      - qd.control: api/control.md
+      - qd.circuits: api/circuits.md
+      - qd.circuits.gates: api/gates.md
+      - qd.verify: api/verify.md
+      - qd.performance: api/performance.md
+      - qd.plot: api/plot.md
