@@ -2,16 +2,22 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-slow lint bench
+.PHONY: demo test test-slow notebooks docs lint bench accelerator
 
 demo: $(VENV)/.has-plot
 	$(BIN)/quantumdyn demo
 
 test: $(VENV)/.has-test
-	$(BIN)/python -m pytest -n 2 --dist worksteal -m "not slow" $(ARGS)
+	$(BIN)/python -m pytest -n 2 --dist worksteal -m "not slow and not notebook" $(ARGS)
 
 test-slow: $(VENV)/.has-test
 	$(BIN)/python -m pytest -n 2 --dist worksteal -m slow $(ARGS)
+
+notebooks: $(VENV)/.has-test
+	$(BIN)/python -m pytest -m notebook tests/test_notebooks.py $(ARGS)
+
+docs: $(VENV)/.has-docs
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build --strict
 
 lint: $(VENV)/.has-lint $(VENV)/.has-test
 	$(BIN)/ruff check .
@@ -23,6 +29,10 @@ NAME ?= sweep
 PEERS ?= bench
 bench: $(VENV)/.has-$(PEERS)
 	$(BIN)/python -m benchmarks $(NAME)
+
+# CUDA=12 or CUDA=13 installs that build of JAX first.
+accelerator: $(VENV)/.has-test $(if $(CUDA),$(VENV)/.has-cuda$(CUDA))
+	$(BIN)/python -m benchmarks.accelerator $(ARGS)
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "quantumdyn needs Python 3.11 or later: set PYTHON=")'

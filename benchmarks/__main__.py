@@ -6,11 +6,13 @@ import sys
 from functools import partial
 from pathlib import Path
 
+from . import ALONE
 from .chains import chain_lengths, chain_predictions, layer_profile, long_quench
 from .circuit_scaling import circuit_balance, circuit_depth, circuit_memory
 from .circuits import brickwork, fourier_transform, variational
 from .compare import compare
 from .control import time_to_solution
+from .imports import import_time
 from .jobs import balance, job_scaling
 from .jumps import jump_trajectories
 from .large import chain_saves, chain_scaling, quench_memory, split_step
@@ -51,6 +53,7 @@ BENCHMARKS = {name: partial(compare, name) for name in WORKLOADS} | {
     "mps-predictions": chain_predictions,
     "control": time_to_solution,
     "roofline": roofline,
+    "import": import_time,
 }
 
 
@@ -69,11 +72,16 @@ def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("names", nargs="+", choices=[*BENCHMARKS, "all"])
     parser.add_argument("--out", type=Path, default=Path(__file__).parent / "results")
+    parser.add_argument("--alone", action="store_true", help=f"no peers; for {', '.join(ALONE)}")
     arguments = parser.parse_args()
+    known, options = (ALONE, {"alone": True}) if arguments.alone else (BENCHMARKS, {})
+    names = known if "all" in arguments.names else arguments.names
+    if not set(names) <= set(known):
+        parser.error(f"only these run --alone: {', '.join(ALONE)}")
     arguments.out.mkdir(parents=True, exist_ok=True)
     missed = False
-    for name in BENCHMARKS if "all" in arguments.names else arguments.names:
-        rows, facts = BENCHMARKS[name](), machine() | {"precision": "double"}
+    for name in names:
+        rows, facts = BENCHMARKS[name](**options), machine() | {"precision": "double"}
         caption = ", ".join(f"{key} {value}" for key, value in facts.items())
         text = f"## {name}\n\n{table(rows)}\n\n{caption}\n"
         print(text, flush=True)

@@ -137,7 +137,10 @@ def _compared(qubits, gates, names):
     return rows
 
 
-def brickwork():
+def brickwork(alone=False):
+    if alone:
+        ours = [name for name in SIMULATORS if name.startswith("quantumdyn")]
+        return list(_compared(22, list(brick_gates(22, 10)), ours).values())
     rows = _compared(22, list(brick_gates(22, 10)), SIMULATORS)
     double = min(rows["Aer"]["seconds"], rows["Qulacs"]["seconds"])
     for name, row in rows.items():

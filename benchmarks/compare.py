@@ -7,7 +7,7 @@ import numpy as np
 
 from quantumdyn.performance.timer import stopwatch
 
-from .measure import in_new_process, median_seconds, peak_megabytes
+from .measure import in_new_process, median_seconds, peak_megabytes, verdict
 from .workloads import WORKLOADS
 
 ERROR = 1e-7
@@ -35,11 +35,14 @@ def _contend(name, contender, reference):
     return row | {"tol": tol, "error": error, "repeat s": median_seconds(run) * scale}
 
 
-def compare(name):
+def compare(name, alone=False):
     """Rows of a table, with ratios to the fastest peer that reached the error."""
     workload = WORKLOADS[name]
     reference = workload.reference()
-    rows = [in_new_process(_contend, name, c, reference) for c in workload.contenders()]
+    contenders = list(workload.contenders())[: 1 if alone else None]
+    rows = [in_new_process(_contend, name, c, reference) for c in contenders]
+    if alone:
+        return [rows[0] | verdict(f"error {ERROR:g}", rows[0]["error"] <= ERROR)]
     ours = [row for row in rows if row["contender"].startswith("quantumdyn")]
     peers = [row for row in rows if row not in ours and row["error"] <= ERROR]
     fastest = min(peers, key=lambda row: row["repeat s"])
@@ -53,5 +56,5 @@ def compare(name):
         if compiled:
             row["first call / dynamiqs'"] = row["first call s"] / compiled["first call s"]
         met = row["speed-up"] >= workload.target and row["error"] <= ERROR
-        row["target"] = f"{workload.target:g}× {'met' if met else 'MISSED'}"
+        row |= verdict(f"{workload.target:g}×", met)
     return rows

@@ -8,7 +8,7 @@ from scipy.sparse.linalg import expm_multiply
 
 from quantumdyn.performance.timer import stopwatch
 
-from .measure import in_new_process, median_seconds, peak_megabytes
+from .measure import in_new_process, median_seconds, peak_megabytes, verdict
 from .workloads.base import dynamiqs_method
 from .workloads.lindblad import Kerr, lindbladian
 
@@ -68,15 +68,17 @@ def _contend(name, build, exact):
     }
 
 
-def jump_trajectories():
+def jump_trajectories(alone=False):
     kerr = Kerr()
     rho, span = np.outer(kerr.initial, kerr.initial).ravel(), (0, kerr.times[-1], len(kerr.times))
     states = expm_multiply(lindbladian(kerr.H, kerr.jumps), rho + 0j, *span)
     exact = (states @ kerr.observable.ravel()).real
-    contenders = {"quantumdyn": _ours, "QuTiP vern7": _qutip, "dynamiqs Event": _dynamiqs}
-    ours, *peers = (in_new_process(_contend, *item, exact) for item in contenders.items())
+    ours = in_new_process(_contend, "quantumdyn", _ours, exact)
+    ours_is_right = ours["standard errors off"] <= MOST_STANDARD_ERRORS
+    if alone:
+        return [ours | verdict(f"{MOST_STANDARD_ERRORS} standard errors", ours_is_right)]
+    contenders = {"QuTiP vern7": _qutip, "dynamiqs Event": _dynamiqs}
+    peers = [in_new_process(_contend, *item, exact) for item in contenders.items()]
     right = [row for row in peers if row["standard errors off"] <= MOST_STANDARD_ERRORS]
     ours["speed-up"] = min(row["repeat s"] for row in right) / ours["repeat s"]
-    met = ours["speed-up"] >= TARGET and ours["standard errors off"] <= MOST_STANDARD_ERRORS
-    ours["target"] = f"{TARGET:g}× {'met' if met else 'MISSED'}"
-    return [ours, *peers]
+    return [ours | verdict(f"{TARGET:g}×", ours["speed-up"] >= TARGET and ours_is_right), *peers]

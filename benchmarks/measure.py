@@ -1,5 +1,6 @@
 """Time and memory of a call, in a process of its own."""
 
+import contextlib
 import ctypes
 import gc
 import multiprocessing
@@ -54,6 +55,12 @@ def restart_the_peak():
         marks.write("5")
 
 
+def _processor():
+    with contextlib.suppress(OSError, StopIteration), open("/proc/cpuinfo") as facts:
+        return next(line.split(":")[1].strip() for line in facts if "model name" in line)
+    return platform.machine()
+
+
 def machine():
     versions = {}
     for package in (
@@ -77,4 +84,4 @@ def machine():
         except metadata.PackageNotFoundError:
             continue
     device = jax.devices()[0].device_kind
-    return {"device": device, "cpu": platform.machine(), "cores": os.cpu_count(), **versions}
+    return {"device": device, "cpu": _processor(), "cores": os.cpu_count(), **versions}

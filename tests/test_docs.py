@@ -2,7 +2,6 @@
 
 import doctest
 import importlib
-import json
 import pkgutil
 import re
 from pathlib import Path
@@ -15,17 +14,10 @@ ROOT = Path(__file__).parent.parent
 
 
 def examples(path):
-    text = path.read_text(encoding="utf-8")
-    if path.suffix == ".md":
-        return re.findall(r"```python\n(.*?)```", text, re.DOTALL)
-    return ["".join(c["source"]) for c in json.loads(text)["cells"] if c["cell_type"] == "code"]
+    return re.findall(r"```python\n(.*?)```", path.read_text(encoding="utf-8"), re.DOTALL)
 
 
-PAGES = [
-    ROOT / "README.md",
-    *sorted(ROOT.glob("docs/*.md")),
-    *sorted(ROOT.glob("notebooks/*.ipynb")),
-]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 # `test_gates.py` runs the page on control.

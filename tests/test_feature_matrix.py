@@ -13,7 +13,7 @@ from quantumdyn import grid, mps
 from quantumdyn.circuits import Circuit, Hybrid, gates, simulate
 
 X, Y, Z, UP = qd.sigmax(), qd.sigmay(), qd.sigmaz(), np.array([1.0, 0.0])
-CPUS, NTRAJ = jax.devices()[:4], 4000
+CPUS, NTRAJ = jax.devices("cpu")[:4], 4000
 # The last point must fail alone, or an `ok` that is always true would pass.
 POINTS = np.array([0.7, 1.0, 1.3, np.nan])
 AXES, GOOD = {"x": POINTS}, np.isfinite(POINTS)
@@ -155,14 +155,17 @@ def test_features_work_together(problem, derivative, batching, precision, tmp_pa
     with qd.precision(precision):
         found = batched(differentiated(problem, derivative), batching, tmp_path)
         found = jax.tree.map(np.asarray, found)
-    assert_array_equal(found["solved"], GOOD, strict=True)
     if batching not in ("jit", "vmap"):
         assert_array_equal(found["ok"], GOOD, strict=True)
+    assert ("slope" in found) == (derivative != "none")
+    assert_exact(problem, found, precision)
+
+
+def assert_exact(problem, found, precision):
+    assert_array_equal(found["solved"], GOOD, strict=True)
     # A complex step gives the closed form's derivative to rounding.
     exact, double = EXACT[problem](POINTS[GOOD] + 1e-30j), precision == "double"
-    expected = {"value": exact.real} | (
-        {} if derivative == "none" else {"slope": 1e30 * exact.imag}
-    )
+    expected = {"value": exact.real} | ({"slope": 1e30 * exact.imag} if "slope" in found else {})
     for name, values in expected.items():
         assert found[name].dtype == (np.float64 if double else np.float32), name
         assert_allclose(found[name][GOOD], values, 0, BOUNDS[problem][double], err_msg=name)

@@ -45,6 +45,13 @@ def hamiltonian(
 ) -> Any:
     """`kinetic(grid, mass) + potential(grid, potential, args=args)`, an operator like any other.
 
+    Args:
+        grid: A `Grid`.
+        potential: A function of the coordinates or an array of values, as for `potential`. Without
+            it the motion is free.
+        mass: One for all axes, or a list or a dict of one for each.
+        args: Further arguments of `potential`. A signal among them makes `H` time-dependent.
+
     Examples:
         >>> grid = qd.grid.Grid(x=(-8, 8, 64))
         >>> H = qd.grid.hamiltonian(grid, lambda x: x**2 / 2)

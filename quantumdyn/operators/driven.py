@@ -52,6 +52,7 @@ class TimeOperator(eqx.Module):
 
     @property
     def shape(self) -> tuple[int, int]:
+        """That of its matrix."""
         return self._terms[0].operator.shape
 
     @property

@@ -56,6 +56,7 @@ class JumpTrajectories(Ensemble):
         final: The `(ntraj, n)` kets at the last time.
         error: The largest error that the steps of any one trajectory add up to.
         status: The worst trajectory's `Status` code.
+        tol: The error that was asked for.
     """
 
     _record: Record
@@ -114,6 +115,8 @@ def mcsolve(
     Args:
         H: A Hermitian operator, constant or not.
         psi0: The ket at `times[0]`. It is normalised first.
+        times: The times to save at, sorted.
+        jumps: The operators L of `mesolve`, with their `rates`.
         key: A JAX random key. Trajectory i depends on it and on i alone.
         ntraj: The number of trajectories.
         tol: The error that a trajectory's steps may add up to, and the relative error in the
