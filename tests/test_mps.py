@@ -222,7 +222,7 @@ def test_new_numbers_compile_nothing_and_the_program_does_not_grow_with_length(c
 
     texts = [str(jax.make_jaxpr(lambda n=n: quench(n, 0.5))()) for n in (20, 200)]
     assert texts[1].count("\n") < 1.1 * texts[0].count("\n")
-    quench(20, 0.5)
+    assert quench(20, 0.5).ok
     compilations.clear()
     assert quench(20, 0.7).ok and not compilations
 

@@ -221,5 +221,5 @@ def march(task: Task, *, for_derivatives: bool = False) -> tuple[Any, Report, St
     strides = Strides(jnp.zeros(room, np.int32), jnp.zeros((room, 2), zero.dtype))
     report = Report(task.input_status, none, none, none + stages[0], zero, lost, lost**2, zero)
     first = (chain, _Cursor(zero, zero, zero, zero), report, strides)
-    (*_, report, strides), saves = stepper.walk(count, lambda i: i, save, first, task.blank_saves())
+    (*_, report, strides), saves = stepper.walk(count, jnp.int32, save, first, task.blank_saves())
     return saves, report, strides

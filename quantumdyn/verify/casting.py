@@ -62,11 +62,11 @@ class Caster:
             return self._object(x, name)
         if converted := self._all(children, name):
             x = jax.tree.unflatten(structure, converted)
-        frozen = getattr(x, "f", None)
-        if isinstance(frozen, Frozen) and (rebuilt := frozen.rebuilt()) is not frozen:
-            self._changed.append(name)
-            x = copy.copy(x)
-            object.__setattr__(x, "f", rebuilt)
+        for attribute, frozen in getattr(x, "__dict__", {}).items():
+            if isinstance(frozen, Frozen) and (rebuilt := frozen.rebuilt()) is not frozen:
+                self._changed.append(name)
+                x = copy.copy(x)
+                object.__setattr__(x, attribute, rebuilt)
         return x
 
     def _all(self, items: Any, name: str) -> list[Any] | None:
