@@ -12,6 +12,8 @@ else:
     Axes = Any
 
 _MOST_ENTRIES_IN_A_COLUMN = 6
+# Matplotlib refuses a keyword together with its short form.
+_LONG_FORMS = {"c": "color", "ds": "drawstyle", "ls": "linestyle", "lw": "linewidth"}
 
 
 def axes_for(ax: Axes | None, size: tuple[float, float] = (6, 3.8), **options: Any) -> Axes:
@@ -33,7 +35,7 @@ def require(value: Any, kind: Any, name: str, described: str) -> None:
 
 
 def styled(style: dict[str, Any], **defaults: Any) -> dict[str, Any]:
-    return defaults | style
+    return defaults | {_LONG_FORMS.get(key, key): value for key, value in style.items()}
 
 
 def legend(ax: Axes, **options: Any) -> None:

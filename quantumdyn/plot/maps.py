@@ -31,7 +31,7 @@ def sweep(
             sweep's axes. It may be left out if the sweep has only one real value or observable.
         at: A coordinate for each axis that is not to be drawn, as in `{"time": 10.0}`. The nearest
             is taken, and named in the title. An axis without numbers takes an index.
-        label: For the values. By default their name.
+        label: For the values, on their axis or colour bar and in a legend. By default their name.
     """
     require(swept, Swept, "swept", "what `qd.sweep` returns")
     data = Dataset(swept._groups, swept.coords, swept.values, swept.status)
@@ -58,7 +58,7 @@ def sweep(
     scales = ["log" if _is_geometric(line) else "linear" for line in lines]
     marked = np.nonzero(has_values & (status != Status.OK))
     if len(drawn) == 1:
-        ax.plot(lines[0], values, **style)
+        ax.plot(lines[0], values, label=label, **style)
         ax.set(ylabel=label)
         points = lines[0][marked], values[marked]
     else:
@@ -121,5 +121,7 @@ def _is_geometric(line: np.ndarray) -> bool:
 def _edges(line: np.ndarray, scale: str) -> np.ndarray:
     if scale == "log":
         return np.exp(_edges(np.log(line), "linear"))
+    if len(line) == 1:
+        return line + np.array([-0.5, 0.5])
     middles = (line[1:] + line[:-1]) / 2
     return np.array([2 * line[0] - middles[0], *middles, 2 * line[-1] - middles[-1]])

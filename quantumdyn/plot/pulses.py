@@ -63,7 +63,8 @@ def pulse(
             continue
         line = _steps(ax, times, values[:, i], {"label": label} | style)
         if pulse.response is not None:
-            dotted = {"color": line.get_color(), "linestyle": ":", "label": f"{label} commanded"}
+            name = f"{label} commanded".strip()
+            dotted = {"color": line.get_color(), "linestyle": ":", "label": name}
             _steps(ax, times[: pulse.slices + 1], np.asarray(pulse.commands)[:, i], dotted)
     ax.set(xlabel="time", ylabel="amplitude")
     legend(ax)

@@ -120,7 +120,10 @@ def roofline(
         ax.scatter(*point, s=25 + 150 * share, zorder=3, label=f"{part.kernel}, {share:.0%}")
     title = f"{devices[device].model or device}, {devices[device].source} values"
     ax.set(xlabel="operations a byte", ylabel="GFLOP/s", title=title, xscale="log", yscale="log")
-    legend(ax, loc="lower right")
+    # Over fewer decades, matplotlib labels the minor ticks too.
+    low, high = ax.get_ylim()
+    ax.set_ylim(min(low, high / 100), 1.5 * high)
+    legend(ax, markerscale=0.7)
     return ax
 
 

@@ -21,6 +21,7 @@ def bloch(
     levels: tuple[int, int] = (0, 1),
     *,
     column: int | None = None,
+    poles: tuple[str, str] | None = None,
     ax: Axes | None = None,
     **style: Any,
 ) -> Axes:
@@ -30,6 +31,7 @@ def bloch(
         result: One result with saved states; or one ket or density matrix, for an arrow alone.
         levels: Those at the north and the south pole. What leaks from them shortens the vector.
         column: Which ket, if the result has several.
+        poles: Text for the north and the south pole. By default the kets of `levels`.
         ax: Three-dimensional axes, as from `figure.add_subplot(projection="3d")`.
     """
     if isinstance(result, Outcome):
@@ -41,6 +43,9 @@ def bloch(
     pair, size = list(levels), states.shape[2]
     if len(set(pair)) != 2 or len(pair) != 2 or not set(pair) <= set(range(size)):
         raise ValueError(f"`levels` must be two of the {size} levels, got {levels}")
+    names = [rf"$|{level}\rangle$" for level in pair] if poles is None else poles
+    if isinstance(names, str) or len(names) != 2:
+        raise ValueError(f"`poles` must be two strings, got {poles!r}")
     states = states[:, :, pair][..., pair] if are_densities else states[:, :, pair]
     rho = _density_matrices(states, are_densities).mean(0)
     path = np.array(
@@ -50,7 +55,7 @@ def bloch(
     if sphere.name != "3d":
         raise ValueError("`ax` must be made with `projection='3d'`")
     if not any(line.get_gid() == "sphere" for line in sphere.lines):
-        _draw_sphere(sphere, pair)
+        _draw_sphere(sphere, *names)
     colour = sphere.plot(*path, **styled(style, linewidth=2))[0].get_color()
     if path.shape[1] > 1:
         sphere.plot(*path[:, :1], "o", color=colour, markerfacecolor="white")
@@ -60,7 +65,7 @@ def bloch(
     return sphere
 
 
-def _draw_sphere(ax: Any, levels: list[int]) -> None:
+def _draw_sphere(ax: Any, north: str, south: str) -> None:
     angle = np.linspace(0, 2 * np.pi, 121)
     cos, sin, faint = np.cos(angle), np.sin(angle), {"color": "0.85", "linewidth": 0.6}
     for turn in np.arange(6) * np.pi / 6:
@@ -71,9 +76,8 @@ def _draw_sphere(ax: Any, levels: list[int]) -> None:
     ax.plot(cos, sin, 0, **firm)
     for axis in np.eye(3):
         ax.plot(*np.outer(axis, [-1, 1]), **firm)
-    north, south = (rf"$|{level}\rangle$" for level in levels)
-    places = {"$x$": (1.3, 0, 0), "$y$": (0, 1.15, 0), north: (0, 0, 1.2), south: (0, 0, -1.25)}
-    for text, place in places.items():
+    places = (1.3, 0, 0), (0, 1.15, 0), (0, 0, 1.2), (0, 0, -1.25)
+    for text, place in zip(("$x$", "$y$", north, south), places, strict=True):
         ax.text(*place, text, ha="center", va="center")
     ax.set(xlim=(-1, 1), ylim=(-1, 1), zlim=(-1, 1))
     ax.set_box_aspect((1, 1, 1), zoom=1.3)
