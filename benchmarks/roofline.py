@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import quantumdyn as qd
-from quantumdyn.methods.series import Expansion, new_history, sum_series
+from quantumdyn.methods.series import Expansion, Series, new_history, sum_series
 from quantumdyn.operators.kernel import with_lane
 from quantumdyn.performance.timer import stopwatch
 
@@ -41,10 +41,11 @@ def _series_term(levels=30, lanes=32, terms=40, steps=50):
     def run(numbers, y):
         expansion = Expansion(((numbers[0], static),), ((numbers, driven),))
 
-        def step(_, carry):
-            return sum_series(expansion, jnp.full(lanes, terms, np.int32), *carry)
-
-        return jax.lax.fori_loop(0, steps, step, (y, new_history(y, expansion.degree)))[0]
+        series = Series(expansion, jax.lax.optimization_barrier(jnp.full(lanes, terms, np.int32)))
+        start = (y, new_history(y, expansion.degree, terms))
+        return jax.lax.fori_loop(0, steps, lambda _, carry: sum_series(series, *carry)[:2], start)[
+            0
+        ]
 
     y = np.ones((levels, 2, 1, lanes))
     # For each real number: 11 coefficients, 3 diagonals, a weight and the sum.

@@ -303,3 +303,25 @@ RAMP = s.Linear([0, 1], [0, 1])
 def test_bad_input_names_its_cause(build, message):
     with pytest.raises(ValueError, match=message):
         build()
+
+
+@pytest.mark.parametrize("shape", [(6, 5), (96, 96)])
+def test_a_series_on_a_grid_for_a_batch_of_masses_with_columns_and_a_stepped_force(shape):
+    """The motion separates, so each axis has its own small exponential."""
+    rng, (nx, ny) = np.random.default_rng(0), shape
+    grid = g.Grid(x=(-9, 9, nx), y=(-8, 8, ny), edge_limit=np.inf)
+    x, y = (np.linspace(-end, end, n, endpoint=False) for end, n in zip((9, 8), shape, strict=True))
+    kets = np.stack([random_ket(rng, nx * ny) for _ in range(2)], 1)
+    force = s.Piecewise([0, 0.1, 0.3], [2.0, -1.0]) * g.position(grid, "x")
+
+    def final(mass):
+        H = g.hamiltonian(grid, lambda x, y: x**2 / 2 + np.cos(y), mass) + force
+        return qd.sesolve(H, kets, [0, 0.3], method=qd.methods.Chebyshev(), tol=1e-11).final
+
+    masses = np.array([0.7, 3.0])
+    for mass, found in zip(masses, jax.vmap(final)(masses), strict=True):
+        along = kinetic_matrix(-9, 9, nx, mass) + np.diag(x**2 / 2)
+        ux = expm(-0.2j * (along - np.diag(x))) @ expm(-0.1j * (along + 2 * np.diag(x)))
+        uy = expm(-0.3j * (kinetic_matrix(-8, 8, ny, mass) + np.diag(np.cos(y))))
+        exact = np.einsum("ai,bj,ijk->abk", ux, uy, kets.reshape(nx, ny, 2), optimize=True)
+        assert np.linalg.norm(found - exact.reshape(-1, 2), axis=0).max() < 1e-11

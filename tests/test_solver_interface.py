@@ -191,3 +191,15 @@ def test_one_hamiltonian_is_traced_in_both_precisions():
             lowered.append(solve.lower(1.0))
         assert f"complex<{dtype}>" in lowered[-1].as_text()
     assert "f64" not in lowered[1].as_text()
+
+
+def test_importing_loads_no_workflow_and_one_may_load_under_jit():
+    script = """
+import sys, jax, quantumdyn as qd
+heavy = {"optax", "matplotlib", "xarray", "zarr", "openqasm3", "quantumdyn.circuits"}
+assert not heavy & sys.modules.keys(), heavy & sys.modules.keys()
+with jax.checking_leaks():
+    jax.jit(lambda x: [getattr(qd, name) for name in qd.__all__] and x)(1.0)
+assert qd.circuits.simulate(qd.circuits.Circuit(1, [qd.circuits.gates.x(0)])).state[1] == 1
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)

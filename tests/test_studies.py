@@ -197,6 +197,15 @@ def test_convergence_in_the_spacing_of_a_grid():
     assert study.ok and study.errors[1] == pytest.approx(true, rel=1e-3) and study.order > 8
 
 
+def test_a_fock_cut_that_has_not_settled_to_rounding():
+    def kerr(levels):
+        n = qd.number(levels)
+        return qd.sesolve(0.37 * n @ n, qd.coherent(levels, 2.0), [0, 1])
+
+    study = qd.verify.convergence_study(kerr, {"levels": [10, 18, 26, 34]}, tol=1e-4)
+    assert study.ok and study.sufficient == 26
+
+
 def displaced(levels):
     a, n = qd.destroy(levels), {"n": qd.number(levels)}
     return qd.sesolve(a + a.dag(), qd.basis(levels, 0), [0, 4], observables=n)

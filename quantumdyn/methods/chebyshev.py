@@ -18,6 +18,7 @@ from ..linalg.tables import row, with_row
 from ..operators.kernel import LARGE_STATE
 from .base import Assessment, Goal, Method, affordable_states
 from .generator import Generator, Interval
+from .rows import Energies, to_planes, to_rows
 from .series import Expansion, steady_expansion
 
 _MOST_SAVES = 32
@@ -45,9 +46,13 @@ class Polynomial(NamedTuple):
         weights = bessel(fractions * self.size[None]) * np.where(k, 2, 1).astype(fractions.dtype)
         return jnp.where(k < self.terms[None, None], weights, 0)
 
+    @property
+    def _inverse(self) -> Array:
+        return jnp.where(self.size > 0, 1 / self.size, 0)
+
     def recurrence(self) -> Callable[[Array, Array, Any], Array]:
         """`earlier` - i `factor` (H/x) `latest`."""
-        inverse = jnp.where(self.size > 0, 1 / self.size, 0)
+        inverse = self._inverse
 
         def after(earlier: Array, latest: Array, factor: Any) -> Array:
             steady = tuple((factor * inverse * c, kernel) for c, kernel in self.expansion.steady)
@@ -58,19 +63,26 @@ class Polynomial(NamedTuple):
     def apply(self, y: Array) -> Array:
         """By Clenshaw's recurrence, which holds `y` and two states that are updated in place."""
         weights = self._weights(jnp.ones_like(self.size)[None]).reshape(-1, 2, len(self.size))
-        after, pairs = self.recurrence(), (self.terms.max() + 1) // 2
+        after, pairs, inverse = self.recurrence(), (self.terms.max() + 1) // 2, self._inverse
+        if energies := Energies.of(self.expansion.steady):
+            y = to_rows(y)
+
+        def lower(earlier: Array, weight: Array, factor: Any, latest: Array) -> Array:
+            if energies:
+                return energies.stepped(earlier, weight, y, factor * inverse, latest)
+            return after(earlier + planes.scale(weight, y), latest, factor)
 
         def lower_pair(i: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
             even, odd = (x.reshape(y.shape) for x in carry)
             first, second = row(weights, pairs - 1 - i)
-            odd = after(odd + planes.scale(second, y), even, 2)
-            factor = jnp.where(i < pairs - 1, 2, 1).astype(y.dtype)
-            even = after(even + planes.scale(first, y), odd, factor)
+            odd = lower(odd, second, 2, even)
+            even = lower(even, first, jnp.where(i < pairs - 1, 2, 1).astype(first.dtype), odd)
             return even.reshape(zero.shape), odd.reshape(zero.shape)
 
         # XLA may reorder the axes of length one, and then copy a state for each of its uses.
         zero = jnp.zeros(y.shape if y.size < LARGE_STATE else y.size, y.dtype)
-        return lax.fori_loop(np.int32(0), pairs, lower_pair, (zero, zero))[0].reshape(y.shape)
+        final = lax.fori_loop(np.int32(0), pairs, lower_pair, (zero, zero))[0].reshape(y.shape)
+        return to_planes(final) if energies else final
 
     def apply_at(self, fractions: Array, y: Array) -> Array:
         """exp(-isH) y for `(count, lanes)` values of s. They share every action of H."""

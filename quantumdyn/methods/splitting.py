@@ -7,29 +7,28 @@ import functools
 from collections.abc import Callable, Iterable
 from typing import Any, ClassVar, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from .._precision import is_double, roundoff
-from ..linalg import planes, shards
+from ..linalg import planes
 from ..linalg.elementary import computed_once, cos_and_sin
 from ..linalg.split import Split, total
 from ..linalg.tables import row
 from ..operators.explicit import Banded
 from ..operators.kernel import Kernel
-from ..operators.pointwise import Parts, parts_of
+from ..operators.pointwise import parts_of
 from .base import Assessment, Goal, Method, select
 from .chebyshev import Chebyshev
 from .composition import Composition
-from .generator import Drive, Generator, Interval
+from .generator import Generator, Interval
+from .rows import overwritten, parts_on_lanes, to_planes, to_rows, weighted
 from .series import Expansion, Series, sum_series, terms_needed
 
 # The ‖h V‖ of each piece of a kick that couples surfaces, and the most pieces.
 _REACH, _MOST_PIECES = 2.0, 1000
 _LONGEST_DRIFT = 5.0
-_IN_ONE_CACHE = range(1 << 13, 1 << 17)
 
 
 class Scheme(NamedTuple):
@@ -62,17 +61,6 @@ def can_split(terms: Iterable[tuple[Kernel, bool]], *, coupled: bool) -> bool:
     return not any(offset % layout.points for offset in offsets) if coupled else offsets <= {0}
 
 
-def _parts(drive: Drive) -> Parts:
-    lanes = max(leaf.shape[-1] for leaf in jax.tree.leaves(drive.kernel))
-    axes = jax.tree.map(lambda leaf: None if leaf.shape[-1] == 1 else leaf.ndim - 1, drive.kernel)
-    kernel = jax.tree.map(lambda leaf: leaf[..., 0] if leaf.shape[-1] == 1 else leaf, drive.kernel)
-    return jax.vmap(parts_of, (axes,), -1, axis_size=lanes)(kernel)  # type: ignore[return-value]
-
-
-def _weighted(level: Array, values: Split) -> Split:
-    return values.map(lambda part: (level if level.ndim == 2 else level[None]) * part)
-
-
 def phase_factors(energies: Split, h: Array) -> Array:
     """exp(-ih energies), as `(lanes, 1, n)`."""
     angles = energies.map(lambda part: (h[None] * part).T[:, None])
@@ -83,26 +71,7 @@ def phase_factors(energies: Split, h: Array) -> Array:
 
 
 def turned(phases: Array, rows: Array) -> Array:
-    """Their product. XLA shares out a plain one, and the next transform then misses the cache."""
-    half = rows.shape[-1] // 2
-
-    def turn_half(i: Array, rows: Array) -> Array:
-        a, b = (lax.dynamic_slice_in_dim(x, i * half, half, 2) for x in (phases, rows))
-        return lax.dynamic_update_slice_in_dim(rows, a * b, i * half, 2)
-
-    if rows.size not in _IN_ONE_CACHE or rows.shape[-1] % 2 or shards.current():
-        return phases * rows
-    in_place = functools.partial(lax.fori_loop, np.int32(0), np.int32(2), turn_half)
-    return lax.platform_dependent(rows, cpu=in_place, default=lambda rows: phases * rows)
-
-
-def _to_rows(y: Array) -> Array:
-    """Planes as complex `(lanes, k, n)`."""
-    return planes.to_complex(jnp.moveaxis(y, -1, 0)).swapaxes(1, 2)
-
-
-def _to_planes(rows: Array) -> Array:
-    return jnp.moveaxis(planes.from_complex(rows.swapaxes(1, 2)), 0, -1)
+    return overwritten(jnp.multiply, rows, phases)
 
 
 class _Motion:
@@ -110,12 +79,14 @@ class _Motion:
 
     def __init__(self, generator: Generator, t: Array) -> None:
         self.t = t
-        steady = [(drive.level(t), _parts(drive)) for drive in generator.steady]
+        steady = [(drive.level(t), parts_on_lanes(drive.kernel)) for drive in generator.steady]
         waves = [(level, part.momentum) for level, part in steady if part.momentum]
         self.layout, self.degree = waves[0][1].layout, max(wave.degree for _, wave in waves)
-        self.kinetic = total([_weighted(level, wave.symbol) for level, wave in waves])
+        self.kinetic = total([weighted(level, wave.symbol) for level, wave in waves])
         self.steady = [(level, part.position) for level, part in steady if part.position]
-        self.varying = [(drive, _parts(drive).position) for drive in generator.varying]
+        self.varying = [
+            (drive, parts_on_lanes(drive.kernel).position) for drive in generator.varying
+        ]
         kernels = [kernel for _, kernel in (*self.steady, *self.varying) if kernel]
         self.coupled = any(kernel.offsets != (0,) for kernel in kernels)
         self._fixed = self._summed(self.steady, {0: Split(0 * self.kinetic.parts[0])})
@@ -125,7 +96,7 @@ class _Motion:
         bands = dict(bands)
         for level, kernel in terms:
             for offset, band in kernel.bands.items():
-                band = _weighted(level, band)
+                band = weighted(level, band)
                 bands[offset] = bands[offset] + band if offset in bands else band
         return bands
 
@@ -155,8 +126,8 @@ def _coupled_kick(potential: Banded, h: Array, rows: Array) -> Array:
     def piece(i: Array, y: Array) -> Array:
         return sum_series(series.where(i < pieces.astype(np.int32)), y, None).state
 
-    y = lax.fori_loop(np.int32(0), pieces.max().astype(np.int32), piece, _to_planes(rows))
-    return _to_rows(planes.scale(jnp.where(size > _REACH * pieces, np.nan, 1).astype(h.dtype), y))
+    y = lax.fori_loop(np.int32(0), pieces.max().astype(np.int32), piece, to_planes(rows))
+    return to_rows(planes.scale(jnp.where(size > _REACH * pieces, np.nan, 1).astype(h.dtype), y))
 
 
 class Splitting(Composition):
@@ -212,10 +183,10 @@ class Splitting(Composition):
             return moved if len(h) == 1 else jnp.where((i < stages)[:, None, None], moved, rows)
 
         outer, last = (h * np.asarray(x, h.dtype) for x in (kicks[0], drifts[-1]))
-        rows = motion.kick(start, outer)(_to_rows(y))
+        rows = motion.kick(start, outer)(to_rows(y))
         rows = lax.fori_loop(np.int32(0), stages.max(), stage, rows)
         rows = (same_drift or motion.drift(last))(rows)
-        return _to_planes(motion.kick(start + interval.h, outer)(rows))
+        return to_planes(motion.kick(start + interval.h, outer)(rows))
 
     def _overheads(
         self, generator: Generator, interval: Interval, goal: Goal, y: Array, rounding: Array
@@ -224,10 +195,10 @@ class Splitting(Composition):
         motion = _Motion(generator, t)
         if not self._centres:
             # The phases are rounded by the energies that the state has.
-            rows, norm = _to_rows(y), planes.relative_norm(y)
+            rows, norm = to_rows(y), planes.relative_norm(y)
             waves = motion.layout.transform(rows) / np.sqrt(motion.layout.points, dtype=h.dtype)
             heights = sum(band.abs() for band in motion.potential(dt + h / 2).values())
-            rate = norm(planes.weighted(motion.kinetic.abs(), _to_planes(waves)))
+            rate = norm(planes.weighted(motion.kinetic.abs(), to_planes(waves)))
             rate += norm(planes.weighted(jnp.asarray(heights), y))
             rounding = select(jnp.isfinite(rounding), 6 * roundoff() * jnp.abs(h) * rate, rounding)
             if generator.varying:

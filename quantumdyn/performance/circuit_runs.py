@@ -75,7 +75,7 @@ class CircuitRuns:
         is_uneven = len({(seat.device.bandwidth, seat.device.load) for seat in seats}) > 1
         room = sum(seat.copies * seat.device.memory for seat in seats)
         spills = real_bytes(placement.precision) * 2.0 ** (self.circuit.qubits + 2) > room
-        ways += [True] * (not ways or is_uneven or (spills and seats[0].platform == "gpu"))
+        ways += [True] * bool(not ways or is_uneven or (spills and seats[0].platform == "gpu"))
         for hybrid in ways:
             for fusion in (None,) if self.circuit.qubits <= 8 else _WIDTHS:
                 yield dataclasses.replace(placement, hybrid=hybrid, fusion=fusion)

@@ -207,7 +207,7 @@ def _hidden_error(values: list[Any], changes: np.ndarray, name: str) -> tuple[fl
     if tops:
         top = max(tops)
         doubt = f"The top levels of the finest run still hold an amplitude of {top:.1e}."
-        return top, [doubt] * (top > max(10 * changes[-1], _highest_floor()))
+        return top, [doubt] if top > max(10 * changes[-1], _highest_floor()) else []
     confirmed = np.any((changes[:-1] > 0) & (changes[:-1] <= _highest_floor()))
     if confirmed or changes[-1] > min(_CLIFF * changes[-2], _highest_floor()):
         return 0.0, []
