@@ -35,7 +35,7 @@ def _qubit_step(lanes=512, steps=200):
     return _rate(batched, amplitudes, operations=operations)
 
 
-def _series_term(levels=30, lanes=32, terms=40, steps=50):
+def _series_term(levels=30, lanes=16, terms=40, steps=50):
     static, driven = (with_lane(a._kernel) for a in (qd.number(levels), qd.position(levels)))
 
     def run(numbers, y):

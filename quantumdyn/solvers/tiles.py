@@ -16,6 +16,8 @@ from .problem import Problem
 
 _QUBIT_LANES, _MOST_LANES = 512, 256
 _NUMBERS_IN_A_TILE = 2048
+# Under a smooth drive each term reads up to 11 before it, which should stay in the nearest cache.
+_NUMBERS_IN_A_DRIVEN_TILE = 512
 _VECTOR = 8
 _FILLS_A_TILE = 1 << 14
 
@@ -28,7 +30,8 @@ def tile_width(problem: Problem, lanes: int, plain: bool) -> int:
     large_ket = not problem.generator.real and problem.generator.size > LARGEST_SQUARED
     if state >= _FILLS_A_TILE or large_ket or problem.watch:
         return 1
-    widest = _QUBIT_LANES if qubit else min(max(_NUMBERS_IN_A_TILE // state, 16), _MOST_LANES)
+    room = _NUMBERS_IN_A_DRIVEN_TILE if problem.generator.varying and plain else _NUMBERS_IN_A_TILE
+    widest = _QUBIT_LANES if qubit else min(max(room // state, 16), _MOST_LANES)
     even = -(-lanes // -(-lanes // widest))
     return min(lanes, -(-even // _VECTOR) * _VECTOR)
 
