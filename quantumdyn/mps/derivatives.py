@@ -20,6 +20,7 @@ from ..linalg.linear import linear_map
 from ..linalg.tables import row, with_row
 from ..solvers.primitive import warn_of_hidden_jumps
 from ..solvers.retreats import added
+from ..solvers.verdicts import spoil
 from .bonds import stretches
 from .gauge import as_a_change_of, only_once, regauged
 from .layers import Chain, Cut, after_gates
@@ -174,9 +175,9 @@ def _evolved_jvp(primals: tuple[Task], tangents: tuple[Task]) -> Any:
         return _pulled(known[0], *apart(known[1]), unflat(cotangent))
 
     known = _Run(strides, layers, saves[0]), task
-    change = linear_map(
-        pushed, pulled, known, [x for x, m in zip(changes, moves, strict=True) if m]
-    )
+    # A failed run has no layers to pull back through, and its gradient would be zero.
+    moving = spoil(report.status[None], [x[None] for x, m in zip(changes, moves, strict=True) if m])
+    change = linear_map(pushed, pulled, known, [x[0] for x in moving])
     return (saves, report), (unflat(change), zero_from_primal(report, symbolic_zeros=True))
 
 

@@ -1,7 +1,9 @@
 """Small primitives that leave a mark in a traced program."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.extend.core import Primitive
@@ -27,6 +29,19 @@ ad.defjvp(status_p, None)
 def marked(status: Array) -> Array:
     """The status of a whole solver, where a sweep finds it even if the result is thrown away."""
     return status_p.bind(status)
+
+
+REPEAT = "quantumdyn_repeat"
+
+
+def repeating(f: Callable[..., Any]) -> Callable[..., Any]:
+    """`f`, whose solves repeat some that were marked, so that a sweep need not see them."""
+
+    def named(*args: Any) -> Any:
+        return f(*args)
+
+    named.__name__ = REPEAT
+    return jax.jit(named)
 
 
 class ChainSizes(NamedTuple):
