@@ -25,6 +25,7 @@ from .operators.library import (
     jmat,
     momentum,
     number,
+    parity,
     position,
     projection,
     sigmam,
@@ -34,6 +35,7 @@ from .operators.library import (
     sigmaz,
 )
 from .operators.tensor import embed, tensor
+from .operators.unitaries import displace, squeeze
 from .parallel.job import Job
 from .parallel.sweep import sweep
 from .parallel.swept import Swept
@@ -90,6 +92,7 @@ __all__ = [
     "correlation",
     "create",
     "destroy",
+    "displace",
     "eigenstates",
     "embed",
     "entropy",
@@ -108,6 +111,7 @@ __all__ = [
     "momentum",
     "mps",
     "number",
+    "parity",
     "performance",
     "plot",
     "plus_hc",
@@ -128,6 +132,7 @@ __all__ = [
     "signals",
     "smesolve",
     "spectrum",
+    "squeeze",
     "steadystate",
     "sweep",
     "tensor",

@@ -164,3 +164,30 @@ def test_time_dependent_algebra():
     for driven, expected in cases:
         assert_allclose(np.asarray(driven(0.7)), expected, atol=1e-13)
     assert qd.plus_hc(H).hermitian and (G + G.dag()).hermitian and not H.hermitian
+
+
+@pytest.mark.parametrize("name", ["displace", "squeeze"])
+@pytest.mark.parametrize(("n", "amount"), [(1, 0.5), (12, 0.0), (30, 0.3 + 1j), (60, 5.0)])
+def test_displacing_and_squeezing_match_qutip(name, n, amount):
+    def made(amount):
+        return getattr(qd, name)(n, amount)
+
+    expected = getattr(qutip, name)(n, amount).full() if n > 1 else np.eye(1)
+    assert made(amount).dims == (n,)
+    assert_allclose(np.asarray(made(amount)), expected, atol=1e-12)
+    assert_allclose(jax.jit(made)(amount).to_dense(), expected, atol=1e-12)
+
+
+def test_the_displaced_parity_of_the_vacuum_has_its_curvature_at_the_origin():
+    def wigner(alpha):
+        return qd.expect(qd.parity(20), qd.displace(20, alpha) @ qd.basis(20, 0))
+
+    assert_allclose(wigner(0.6j), np.exp(-0.72), atol=1e-13)
+    assert_allclose(jax.hessian(wigner)(0.0), -4, atol=1e-12)
+    with pytest.raises(ValueError, match="`alpha` must be finite"):
+        wigner(np.nan)
+
+
+def test_the_type_points_to_its_constructor():
+    with pytest.raises(ValueError, match="asoperator"):
+        qd.Operator(np.eye(2))

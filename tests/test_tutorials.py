@@ -151,7 +151,7 @@ def test_resonance_fluorescence():
 
 def test_cat_qubit_under_two_photon_loss():
     levels, loss, times, alphas = 20, 0.02, np.linspace(0, 2, 11), np.array([1.0, 1.5, 2.0])
-    parity = np.diag((-1.0) ** np.arange(levels))
+    parity = qd.parity(levels)
 
     def inflate(alpha):
         a = qd.destroy(levels)
@@ -168,7 +168,9 @@ def test_cat_qubit_under_two_photon_loss():
 
     for i, alpha in enumerate(alphas):
         assert_states_agree(jax.tree.map(lambda leaf, i=i: leaf[i], results), peer(alpha))
-        near = [np.trace(parity @ peer(alpha + k * 2e-3)[-1].full()).real for k in (-2, -1, 1, 2)]
+        near = [
+            peer(alpha + k * 2e-3)[-1].diag() @ (-1.0) ** np.arange(levels) for k in (-2, -1, 1, 2)
+        ]
         assert_allclose(slopes[i], np.dot(near, [1, -8, 8, -1]) / (12 * 2e-3), rtol=0, atol=TOL)
 
 

@@ -42,8 +42,8 @@ class Operator(eqx.Module):
 
     _kernel: Kernel
     # None for a bare matrix, which takes on the dims of whatever it is combined with.
-    _dims: tuple[int, ...] | None = eqx.field(static=True)
-    hermitian: bool = eqx.field(static=True)
+    _dims: tuple[int, ...] | None = eqx.field(static=True, default=None)
+    hermitian: bool = eqx.field(static=True, default=False)
     """Whether it is known to be Hermitian. False means that it may or may not be."""
     # Whether `hermitian` rests on a user's word, which solvers then check.
     _asserted: bool = eqx.field(static=True, default=False)
@@ -51,6 +51,10 @@ class Operator(eqx.Module):
     _absorbs: bool = eqx.field(static=True, default=False)
 
     __array_ufunc__ = None
+
+    def __check_init__(self) -> None:
+        if not isinstance(self._kernel, Kernel):
+            raise ValueError("`Operator` is a type. To convert a matrix, call `qd.asoperator`")
 
     @property
     def dims(self) -> tuple[int, ...]:

@@ -72,6 +72,11 @@ def number(n: int) -> Operator:
     return _band(0, np.arange(float(as_integer(n, "n", least=1))))
 
 
+def parity(n: int) -> Operator:
+    """(−1) to the power a†a, on `n` levels."""
+    return _band(0, (-1.0) ** np.arange(as_integer(n, "n", least=1)))
+
+
 def position(n: int) -> Operator:
     """(a + a†)/√2 on `n` levels."""
     return (destroy(n) + create(n)) / math.sqrt(2)

@@ -1,0 +1,58 @@
+"""An oscillator's displacement and squeezing, as exponentials of their generators in the cut."""
+
+import dataclasses
+from typing import Any
+
+import jax.numpy as jnp
+import jax.scipy.linalg
+import numpy as np
+from jax import Array, lax
+
+from .._arrays import as_numbers, is_traced
+from ..linalg.spectral import matmul
+from .constant import Operator, asoperator
+from .library import create, destroy
+
+_MOST_SQUARINGS = 16
+
+
+def displace(n: int, alpha: Any) -> Operator:
+    """exp(αa† − α*a) on `n` levels. It is unitary, and right for states well inside the cut."""
+    return _exponential(_finite(alpha, "alpha") * create(n))
+
+
+def squeeze(n: int, z: Any) -> Operator:
+    """exp((z*a² − za†²)/2) on `n` levels. A real z > 0 narrows `position` by exp(−z)."""
+    return _exponential(_finite(z, "z").conj() / 2 * destroy(n) ** 2)
+
+
+def _finite(x: Any, name: str) -> Any:
+    x = as_numbers(x, name, ndim=0)
+    if not is_traced(x) and not np.isfinite(x):
+        raise ValueError(f"`{name}` must be finite, got {x}")
+    return x
+
+
+def _exponential(half: Operator) -> Operator:
+    """exp(half − half†)."""
+    generator = half - half.dag()
+    if is_traced(generator):
+        matrix = _by_squaring(generator.to_dense())
+    else:
+        from scipy.linalg import expm
+
+        matrix = expm(np.asarray(generator))
+    return dataclasses.replace(asoperator(matrix), _dims=half.dims)
+
+
+def _by_squaring(generator: Array) -> Array:
+    """JAX's own exponential squares too seldom, and loses five digits at some norms."""
+    norm = jnp.abs(lax.stop_gradient(generator)).sum(0).max()
+    count = jnp.ceil(jnp.log2(jnp.maximum(norm, 1)))
+    scale = jnp.where(count <= _MOST_SQUARINGS, 0.5**count, np.nan).astype(generator.dtype)
+
+    def squared(i: Array, matrix: Array) -> Array:
+        return lax.cond(i < count, lambda: matmul(matrix, matrix), lambda: matrix)
+
+    root = jax.scipy.linalg.expm(scale * generator, max_squarings=0)
+    return lax.fori_loop(0, _MOST_SQUARINGS, squared, root)
