@@ -6,6 +6,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -15,6 +16,9 @@ from . import ALONE
 ROOT = Path(__file__).parent.parent
 # The checks run side by side, and JAX's first process would take most of a GPU's memory.
 ENVIRONMENT = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", **os.environ}
+if "cpu" not in (ENVIRONMENT.get("JAX_PLATFORMS") or "cpu"):
+    ENVIRONMENT["JAX_PLATFORMS"] += ",cpu"  # some checks compare with it
+STOP = threading.Event()
 TESTS = ["pytest", "-q", "tests/test_accelerator.py", "-k"]
 CHECKS = {
     "tests-double": [*TESTS, "not single"],
@@ -38,14 +42,14 @@ def run_stage(name, arguments, deadline, folder):
         options = {"stdout": output, "stderr": output, "cwd": ROOT, "env": ENVIRONMENT}
         # In a group of its own, so that its workers end with it.
         process = subprocess.Popen([sys.executable, "-m", *arguments], process_group=0, **options)
-        try:
-            outcome = "FAILED" if process.wait(max(deadline - start, 0)) else "passed"
-        except subprocess.TimeoutExpired:
-            outcome = "OUT OF TIME"
-        finally:
-            if process.poll() is None:
-                os.killpg(process.pid, signal.SIGKILL)
-                process.wait()
+        while process.poll() is None and time.monotonic() < deadline and not STOP.wait(0.1):
+            pass
+        if process.poll() is None:
+            os.killpg(process.pid, signal.SIGKILL)
+            outcome = "UNFINISHED"
+        else:
+            outcome = "FAILED" if process.returncode else "passed"
+        process.wait()
     print(f"{name:14} {outcome:12} {time.monotonic() - start:4.0f} s   {log}", flush=True)
     return outcome
 
@@ -60,6 +64,8 @@ def main():
     if platform == "cpu" and shutil.which("nvidia-smi") and "JAX_PLATFORMS" not in os.environ:
         parser.exit(2, "JAX sees no GPU. Install jax[cuda13], or set JAX_PLATFORMS=cpu.\n")
     print("No accelerator, so on the CPU" if platform == "cpu" else f"On {kind}", flush=True)
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda *_: STOP.set())
     folder.mkdir(parents=True, exist_ok=True)
     with ThreadPoolExecutor(min(len(CHECKS), os.cpu_count() or 1)) as pool:
         outcomes = list(pool.map(lambda check: run_stage(*check, deadline, folder), CHECKS.items()))
@@ -68,7 +74,7 @@ def main():
         outcomes.append(run_stage(name, arguments, deadline, folder))
         if outcomes[-1] == "passed":
             print((folder / f"{name}.md").read_text(encoding="utf-8").split("\n\n")[1], flush=True)
-    return 1 if "FAILED" in outcomes else 3 if "OUT OF TIME" in outcomes else 0
+    return 1 if "FAILED" in outcomes else 3 if "UNFINISHED" in outcomes else 0
 
 
 if __name__ == "__main__":

@@ -127,9 +127,9 @@ def _at_its_best(name, qubits, gates):
     return row, np.asarray(runs[setting]())
 
 
-def _compared(qubits, gates, names):
-    """The error is the distance from the first one's state."""
-    rows, reference = {}, None
+def _compared(qubits, gates, names, reference=None):
+    """The error is the distance from the `reference`, or else from the first one's state."""
+    rows = {}
     for name in names:
         row, state = in_new_process(_at_its_best, name, qubits, list(gates))
         reference = state if reference is None else reference
@@ -137,10 +137,29 @@ def _compared(qubits, gates, names):
     return rows
 
 
+def _beside_numpy(qubits, gates):
+    """Ours alone on `brick_gates`, checked by plain arithmetic on halves of the state."""
+    state = np.eye(1, 2**qubits, dtype=complex)[0]
+    for name, angles, on in gates:
+        if name == "cz":
+            state.reshape(2 ** on[0], 4, -1)[:, 3] *= -1
+            continue
+        low, high = state.reshape(2 ** on[0], 2, -1).swapaxes(0, 1)
+        turn = np.exp(0.5j * angles[0])
+        if name == "rz":
+            low *= turn.conjugate()
+            high *= turn
+        else:
+            c, s = turn.real, -1j * turn.imag
+            low[:], high[:] = c * low + s * high, s * low + c * high
+    rows = _compared(qubits, gates, ("quantumdyn", "quantumdyn, single"), state).values()
+    limits = zip(rows, (1e-12, 1e-4), strict=True)
+    return [row | verdict(f"error {most:g}", row["error"] <= most) for row, most in limits]
+
+
 def brickwork(alone=False):
     if alone:
-        ours = [name for name in SIMULATORS if name.startswith("quantumdyn")]
-        return list(_compared(22, list(brick_gates(22, 10)), ours).values())
+        return _beside_numpy(22, list(brick_gates(22, 10)))
     rows = _compared(22, list(brick_gates(22, 10)), SIMULATORS)
     double = min(rows["Aer"]["seconds"], rows["Qulacs"]["seconds"])
     for name, row in rows.items():

@@ -83,5 +83,5 @@ def machine():
             versions[package] = metadata.version(package)
         except metadata.PackageNotFoundError:
             continue
-    device = jax.devices()[0].device_kind
+    device = f"{jax.device_count()} × {jax.devices()[0].device_kind}"
     return {"device": device, "cpu": _processor(), "cores": os.cpu_count(), **versions}

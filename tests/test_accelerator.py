@@ -1,4 +1,4 @@
-"""Every solver and every way to share work, on JAX's default platform: a GPU if there is one."""
+"""The solvers and the ways to share work, on JAX's default platform: a GPU if there is one."""
 
 import jax
 import numpy as np
@@ -12,7 +12,7 @@ from quantumdyn.circuits import Circuit, Hybrid, gates, simulate
 pytestmark = [pytest.mark.optimised, pytest.mark.slow]
 
 # A power of two of them, as a split state needs.
-DEVICES = jax.devices()[: 2 if jax.device_count() > 1 else 1]
+DEVICES = jax.devices()[: 1 << jax.device_count().bit_length() - 1]
 WITH_A_CPU = [jax.devices()[0], jax.devices("cpu")[-1]]
 
 
@@ -39,8 +39,10 @@ def test_a_sweep_shared_with_a_cpu():
         return abs(qd.sesolve(rabi * qd.sigmax() / 2, [1, 0], [0, 1]).final[1]) ** 2
 
     rabis = np.linspace(0, 3, 50)
-    swept = qd.sweep(flipped, {"rabi": rabis}, devices=WITH_A_CPU, chunk_size=5)
-    assert_allclose(swept.values, np.sin(rabis / 2) ** 2, atol=1e-8)
+    # Each alone too, since the first to compile may take all of a shared sweep.
+    for devices in (*([device] for device in WITH_A_CPU), WITH_A_CPU):
+        swept = qd.sweep(flipped, {"rabi": rabis}, devices=devices, chunk_size=5)
+        assert_allclose(swept.values, np.sin(rabis / 2) ** 2, atol=1e-8)
 
 
 @pytest.mark.parametrize("devices", [DEVICES, Hybrid(WITH_A_CPU)], ids=["split", "hybrid"])

@@ -81,6 +81,35 @@ def chain(x):
     return result.expect["n"][-1, 0], result.ok
 
 
+def correlation(x):
+    a = qd.destroy(2)
+    result = qd.correlation(x * a.dag() @ a, UP[::-1], [0, 1], [a], a.dag(), a)
+    return result.values[-1].real, result.ok
+
+
+def spectrum(x):
+    a = qd.destroy(2)
+    result = qd.spectrum(x * a.dag() @ a, [0.0], [a, a.dag()], a)
+    return result.values[0], result.ok
+
+
+def smesolve(x):
+    options = {"key": jax.random.key(0), "ntraj": NTRAJ, "observables": {"x": X}, "substeps": 8}
+    result = qd.smesolve(0 * Z, [1, 1], [0, 1], [], measured=[x * Z / 4], **options)
+    return result.expect["x"][-1], result.ok
+
+
+def filter_record(x):
+    result = qd.filter_record(0 * Z, [1, 1], [0, 1], [], measured=[x * Z], record=[[0.5]])
+    return qd.expect(Z, result.final), result.ok
+
+
+def ground_state(x):
+    H = sum(qd.embed(x * X + Z, i, [2] * 3) for i in range(3))
+    result = mps.ground_state(H, mps.product_state([UP[::-1]] * 3), max_bond=2)
+    return result.energy / 3, result.ok
+
+
 EXACT = {
     sesolve: lambda x: (1 + x**2 * np.cos(np.sqrt(1 + x**2))) / (1 + x**2),
     mesolve: lambda x: 0.96 * np.exp(-x / 2) * np.cos(x),
@@ -92,9 +121,15 @@ EXACT = {
     packet: lambda x: np.cos(x / 2),
     circuit: lambda x: np.cos(x) ** 2,
     chain: lambda x: np.cos(x / np.sqrt(2)) ** 4,
+    correlation: lambda x: np.exp(-0.5) * np.cos(x),
+    spectrum: lambda x: 1 / (1 + x**2),
+    smesolve: lambda x: np.exp(-(x**2) / 8),
+    filter_record: np.tanh,
+    ground_state: lambda x: -np.sqrt(1 + x**2),
 }
 # In single and double precision: the default `tol`, or four standard errors of a coin.
-BOUNDS = dict.fromkeys(EXACT, (1e-4, 1e-8)) | {chain: (1e-2, 1e-4), mcsolve: (2 / NTRAJ**0.5,) * 2}
+BOUNDS = dict.fromkeys(EXACT, (1e-4, 1e-8)) | dict.fromkeys((chain, ground_state), (1e-2, 1e-4))
+BOUNDS |= dict.fromkeys((mcsolve, smesolve), (2 / NTRAJ**0.5,) * 2)
 
 
 def differentiated(problem, derivative):
@@ -170,6 +205,15 @@ def assert_exact(problem, found, precision):
         assert found[name].dtype == (np.float64 if double else np.float32), name
         assert_allclose(found[name][GOOD], values, 0, BOUNDS[problem][double], err_msg=name)
         assert np.isnan(found[name][~GOOD]).all(), f"a failed point has a {name}"
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("derivative", DERIVATIVES[1:])
+@pytest.mark.parametrize("problem", EXACT)
+def test_a_sweep_sees_the_status_behind_every_derivative(problem, derivative):
+    swept = jax.eval_shape(lambda: qd.sweep(differentiated(problem, derivative), AXES))
+    assert swept.values["slope"].shape == POINTS.shape
 
 
 def measured(x):

@@ -1,6 +1,7 @@
 import pickle
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -229,3 +230,57 @@ def test_an_interrupt_keeps_the_best_point(monkeypatch):
     monkeypatch.setattr(control.descent.Landscape, "samples", interrupted)
     outcome = control.optimize(rosenbrock, START)
     assert outcome.reason == "interrupted" and outcome.loss == outcome.history[-1] < 5
+
+
+def bowl(center):
+    return lambda p: 1 - jnp.exp(-((p["a"] - center) ** 2) - (p["b"] - 2) ** 2)
+
+
+@pytest.mark.parametrize("precision", ["single", "double"])
+@pytest.mark.parametrize(
+    ("loss", "start", "best"),
+    [
+        (bowl(1), {"a": 1e-12, "b": 2.5}, [1, 2]),
+        (
+            lambda q: bowl(1)({"a": (q[0] - 5e9) / 1e9, "b": q[1] / 1e-8}),
+            np.array([5.5e9, 2.5e-8]),
+            [6e9, 2e-8],
+        ),
+        (lambda x: (1 - jnp.exp(-((x / 1e-9 - 1) ** 2))).sum(), np.zeros(2), [1e-9, 1e-9]),
+        (lambda x: ((x / 1e9 - 1) ** 2).sum(), np.zeros(20), [1e9] * 20),
+    ],
+)
+def test_a_misleading_first_size_freezes_nothing(loss, start, best, precision):
+    with qd.precision(precision):
+        outcome = control.optimize(loss, start)
+    found = np.hstack(jax.tree.leaves(jax.device_get(outcome.params)))
+    assert outcome.ok
+    assert_allclose(found, best, rtol=1e-3 if precision == "single" else 1e-7)
+
+
+def test_each_start_has_its_own_units_and_an_offset_hides_no_progress():
+    outcome = control.optimize(lambda x: jnp.log(x) ** 2, [1e-6, 1e6], starts=2)
+    assert_allclose(outcome.all_params, 1, atol=1e-7)
+    raised = control.optimize(lambda p: 1e9 + rosenbrock(p), START)
+    assert_allclose([raised.params["x"], raised.params["y"]], 1, atol=3e-3)
+
+
+def test_starts_that_differ_in_more_than_arrays_are_refused():
+    def pulse(gain):
+        return control.Pulse(control.Slices(np.ones(2)), 1.0, transform=lambda x: gain * x)
+
+    def loss(pulse):
+        return ((pulse.values - 1) ** 2).sum()
+
+    assert control.optimize(loss, [pulse(2), pulse(2)], starts=2).loss < 1e-20
+    for points in ([pulse(2), pulse(3)], [START, START | {"name": "other"}], [1j, np.ones(2)]):
+        with pytest.raises(ValueError, match="differ in their arrays alone"):
+            control.optimize(loss, points, starts=2)
+
+
+def test_a_run_that_diverges_says_so_and_a_pickled_one_needs_its_optimiser():
+    with pytest.warns(RuntimeWarning, match="learning rate"):
+        outcome = control.optimize(lambda x: x**2, 1.0, optimizer=optax.sgd(1.1))
+    assert outcome.reason == "diverged" and not outcome.ok and outcome.params == 1
+    with pytest.raises(ValueError, match="pass `optimizer` again"):
+        control.optimize(lambda x: x**2, pickle.loads(pickle.dumps(outcome)))

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Generator, Sequence
 from typing import Any, NamedTuple
 
@@ -10,13 +11,15 @@ import numpy as np
 from jax import Array
 
 from .._arrays import fresh
-from .._precision import real_dtype
+from .._precision import default_tol, real_dtype
 from ..devices.meshes import unfixed
 from ..parallel.program import Computation, Program
-from .lbfgs import Sample, lbfgs_step
+from .lbfgs import Sample, lbfgs_step, step_by_parts
 
-# A smaller relative gain is no progress.
+# A smaller gain, relative to the loss or to all that was gained, is no progress.
 _LEAST_GAIN = 1e-9
+# An array of so few numbers may well hold different kinds of them.
+_MOST_IN_A_MIXED_ARRAY = 8
 
 
 class Layout:
@@ -26,6 +29,16 @@ class Layout:
         leaves, self._structure = jax.tree.flatten(like)
         self._shapes = [x.shape for x in leaves]
         self._cuts = np.cumsum([x.size for x in leaves])[:-1]
+
+    @property
+    def parts(self) -> list[slice]:
+        """Runs of numbers that are likely to share a unit."""
+        parts, start = [], 0
+        for size in map(math.prod, self._shapes):
+            run = size if size > _MOST_IN_A_MIXED_ARRAY else 1
+            parts += [slice(i, i + run) for i in range(start, start + size, run)]
+            start += size
+        return parts
 
     def vector(self, tree: Any, batch: tuple[int, ...] = ()) -> np.ndarray:
         leaves = [np.asarray(x, float) for x in jax.tree.leaves(tree)]
@@ -74,7 +87,7 @@ class Landscape:
     """The loss, for each start with the numbers of its own that are not varied."""
 
     def __init__(self, program: Program, layout: Layout, fixed: Sequence[Any]) -> None:
-        self.program, self._layout, self._own = program, layout, fresh(jax.device_get(list(fixed)))
+        self.program, self.layout, self._own = program, layout, fresh(jax.device_get(list(fixed)))
         stacked = jax.tree.map(lambda *leaves: np.stack(leaves), *self._own)
         # What all starts share stays unbatched, which above all keeps their edges in step.
         self._shared = len(fixed) == 1 or all((x == x[0]).all() for x in jax.tree.leaves(stacked))
@@ -83,20 +96,20 @@ class Landscape:
     def samples(self, points: Sequence[np.ndarray], tighter: float = 1.0) -> list[Sample]:
         """One for each start, with solves `tighter` times more accurate."""
         rounded = np.array(points, real_dtype()).astype(float)
-        arguments = (self.program.constants, self._layout.tree(rounded), self._fixed)
+        arguments = (self.program.constants, self.layout.tree(rounded), self._fixed)
         outputs = _evaluate(self.program.computation, self._shared, *arguments, np.array(tighter))
         (values, statuses), gradients = jax.device_get(outputs)
-        gradients = self._layout.vector(gradients, values.shape)
+        gradients = self.layout.vector(gradients, values.shape)
         return list(map(Sample, rounded, values.tolist(), gradients, statuses.tolist()))
 
     def updated(self, optimizer: Any, start: int, here: Sample, state: Any) -> Any:
         """The point and the state after one update of an Optax optimiser."""
-        tree, program = self._layout.tree, self.program
+        tree, program = self.layout.tree, self.program
         seen = (tree(here.point), np.array(here.value, real_dtype()), tree(here.gradient))
         point, state = _update(
             program.computation, optimizer, program.constants, self._own[start], seen, state
         )
-        return self._layout.vector(point), unfixed(state) if program.places_itself else state
+        return self.layout.vector(point), unfixed(state) if program.places_itself else state
 
 
 class Rules(NamedTuple):
@@ -120,28 +133,32 @@ class Walk:
         self, landscape: Landscape, start: int, rules: Rules, resumed: bool
     ) -> Generator[np.ndarray, Sample, None]:
         """Yields each point to be evaluated, until it has a `reason` to stop."""
-        idle = 0
+        idle, first = 0, self.here.value
         if not resumed or not self.here.finite:
-            self.history.append(self.here.value)
-        while not (reason := self._reason(rules, idle)):
+            self.history.append(first)
+        while not (reason := self._reason(rules, idle, first)):
+            least = _LEAST_GAIN * min(abs(self.best.value), first - self.best.value)
             if rules.optimizer is None:
                 there, memory = yield from lbfgs_step(self.here, self.memory)
+                is_last = there is self.here or idle + 1 >= rules.patience
+                if is_last and there.finite and self.best.value - there.value <= least:
+                    idle, parts = rules.patience, landscape.layout.parts
+                    there, memory = yield from step_by_parts(there, memory, parts, least)
             else:
                 point, memory = landscape.updated(rules.optimizer, start, self.here, self.memory)
                 there = yield point
             gain = self.best.value - there.value if np.isfinite(there.value) else 0.0
-            idle = 0 if gain > _LEAST_GAIN * abs(there.value) else idle + 1
-            if there is self.here:
-                idle = rules.patience
+            idle = 0 if gain > least else idle + 1
             self.here, self.memory, self.best = there, memory, there if gain > 0 else self.best
             self.history.append(there.value)
         self.reason = reason
 
-    def _reason(self, rules: Rules, idle: int) -> str:
+    def _reason(self, rules: Rules, idle: int, first: float) -> str:
         if np.isfinite(self.best.value) and self.best.value <= rules.target:
             return "target"
         if not self.here.finite:
             return "not finite"
         if idle >= rules.patience:
-            return "stalled"
+            rose = self.here.value - first > default_tol() * max(abs(first), 1)
+            return "diverged" if rose else "stalled"
         return "max_steps" if len(self.history) >= rules.max_steps else ""

@@ -20,7 +20,7 @@ from ..parallel.program import Program
 from ..parallel.progress import progress_bar
 from ..signals.checks import positive, real_scalar
 from .descent import Landscape, Layout, Rules, Walk
-from .lbfgs import Sample
+from .lbfgs import Memory, Sample
 from .parameters import Parameters
 
 _TIGHTER = 100.0
@@ -48,7 +48,7 @@ class Optimized:
         loss: The loss there, computed again with every solve 100 times more accurate.
         history: The best start's loss at each step, as the optimiser saw it.
         reason: Why that start stopped: "target", "stalled", "max_steps", "max_seconds",
-            "interrupted" or "not finite".
+            "interrupted", "diverged" or "not finite".
         message: What went wrong in any start, or "".
         all_params: The best point of each start.
         losses: `loss` for each start.
@@ -64,10 +64,11 @@ class Optimized:
     losses: np.ndarray
     histories: np.ndarray
     _search: _Search | None
+    _by_optax: bool
 
     @property
     def ok(self) -> bool:
-        """Whether the best start reached the target or stalled, rather than being cut short."""
+        """Whether the best start reached the target, or stalled where it finds nothing lower."""
         return self.reason in ("target", "stalled")
 
     def __getstate__(self) -> dict[str, Any]:
@@ -100,7 +101,7 @@ def optimize(
         initial: The first point, or an earlier outcome to resume. With `starts`, a function from
             a random key to a first point, or a list of that many.
         optimizer: Any Optax optimiser. The default is L-BFGS, or that of the outcome resumed.
-        max_steps: The most steps to take.
+        max_steps: The most entries to add to the history, which begins with `initial`.
         target: Stop when any start's loss is this low.
         patience: Stop a start after this many steps with no progress. The default is 10 with a
             line search, and 200 without.
@@ -162,19 +163,20 @@ def _first_points(initial: Any, starts: int | None, key: Array | None) -> list[P
 
 def _new_search(points: list[Parameters], optimizer: Any) -> _Search:
     try:
-        pairs = ((point.varied, point.fixed) for point in points)
-        varied, _ = jax.tree.map(lambda *leaves: np.stack(leaves), *pairs)
+        jax.tree.map(lambda *leaves: np.stack(leaves), *((p.varied, p.fixed) for p in points))
+        if not all(map(points[0].is_like, points[1:])):
+            raise ValueError("a function, a flag or a module's plain number differs")
     except (TypeError, ValueError) as error:
-        raise ValueError(f"the starts must differ in their numbers alone: {error}") from None
+        raise ValueError(f"the starts must differ in their arrays alone: {error}") from None
+    layout = Layout(points[0].varied)
     if optimizer is None:
-        # A user's optimiser has a learning rate in the user's units; this one has no such number.
-        varied, memories = points[0].rescale(varied), [()] * len(points)
+        memories = [Memory(layout.vector(point.units)) for point in points]
     elif hasattr(optimizer, "init") and hasattr(optimizer, "update"):
         # On the host, the first state is typed and placed as the later ones are.
         memories = [jax.device_get(optimizer.init(point.varied)) for point in points]
     else:
         raise ValueError(f"`optimizer` must be like `optax.adam(0.01)`, got {optimizer!r}")
-    vectors = list(Layout(points[0].varied).vector(varied, (len(points),)))
+    vectors = [layout.vector(point.varied) for point in points]
     fixed, histories = [point.fixed for point in points], np.empty((len(points), 0))
     return _Search(points[0], optimizer, fixed, vectors, vectors, memories, histories)
 
@@ -182,6 +184,11 @@ def _new_search(points: list[Parameters], optimizer: Any) -> _Search:
 def _resumed(earlier: Optimized, optimizer: Any) -> _Search:
     """With the optimiser's memory where that still applies, and else from the best points."""
     search = earlier._search
+    if search is None and earlier._by_optax and optimizer is None:
+        raise ValueError(
+            "an Optax optimiser does not pickle, so pass `optimizer` again. To go on with L-BFGS, "
+            "start from the outcome's `params`"
+        )
     if search is not None and (optimizer is None or optimizer is search.optimizer):
         if not earlier.message:
             return search
@@ -299,6 +306,7 @@ def _conclude(search: _Search, walks: list[Walk], landscape: Landscape, reason: 
         all_params=points,
         losses=losses,
         histories=histories,
+        _by_optax=search.optimizer is not None,
         _search=search._replace(
             points=[walk.here.point for walk in walks],
             best_points=best_points,
@@ -325,11 +333,13 @@ def _warn_of_solver_error(seen: Sample, loss: float) -> None:
 
 
 def _failure(walks: list[Walk]) -> str:
-    failed = [walk.here for walk in walks if not walk.here.finite]
+    failed = [walk.here for walk in walks if walk.reason == "diverged" or not walk.here.finite]
     if not failed:
         return ""
     value, status = failed[0].value, Status(failed[0].status)
-    if np.isfinite(value):
+    if failed[0].finite:
+        cause = f"the loss rose to {value:.3e}, as it does when a learning rate is too large"
+    elif np.isfinite(value):
         cause = "the gradient is not finite, as that of `sqrt` or `angle` is not at zero"
     elif status == Status.NOT_FINITE:
         cause = f"the loss is {value}, from its own arithmetic or a signal that is not finite"

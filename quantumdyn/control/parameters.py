@@ -1,6 +1,8 @@
 """Which parts of a pytree are varied, and how they look to an optimiser."""
 
+import functools
 import operator
+from types import FunctionType
 from typing import Any
 
 import equinox as eqx
@@ -45,28 +47,48 @@ class Parameters:
             is_leaf=lambda node: isinstance(node, eqx.Module),
         )
         self._is_plain = jax.tree.map(operator.not_, in_module)
-        self._units = jax.tree.map(lambda _: 1.0, varied)
         self._is_complex = jax.tree.map(jnp.iscomplexobj, varied)
         self.varied = jax.tree.map(lambda x: real_parts(jnp.asarray(as_numbers(x, name))), varied)
 
-    def rescale(self, varied: Any) -> Any:
-        """Count each plain array in units of its size in `varied`, and return that in them."""
+    @property
+    def units(self) -> Any:
+        """For each varied number, the size of its array if that is plain, and else 1."""
 
-        def unit(x: Any, is_plain: bool) -> float:
+        def unit(x: Any, is_plain: bool) -> np.ndarray:
             size = float(np.abs(x).max(initial=0))
-            return size if is_plain and 0 < size < np.inf else 1.0
+            return np.full(x.shape, size if is_plain and 0 < size < np.inf else 1.0)
 
-        self._units = jax.tree.map(unit, varied, self._is_plain)
-        return jax.tree.map(operator.truediv, varied, self._units)
+        return jax.tree.map(unit, self.varied, self._is_plain)
+
+    def is_like(self, other: "Parameters") -> bool:
+        """Whether they differ in their arrays alone."""
+        return _alike((self._rest, self._is_complex), (other._rest, other._is_complex))
 
     def build(self, varied: Any, fixed: Any = None) -> Any:
-        def whole(x: Any, unit: float, is_complex: bool) -> Any:
-            x = x * unit
+        def whole(x: Any, is_complex: bool) -> Any:
             return lax.complex(x[..., 0], x[..., 1]) if is_complex else x
 
-        varied = jax.tree.map(whole, varied, self._units, self._is_complex)
+        varied = jax.tree.map(whole, varied, self._is_complex)
         others = eqx.combine(self.fixed if fixed is None else fixed, self._rest)
         return eqx.combine(varied, others, is_leaf=_is_fixed)
+
+
+def _alike(a: Any, b: Any) -> bool:
+    """Equal, where functions that one piece of code made from equal values are so too."""
+    (own, structure), (others, other_structure) = jax.tree.flatten(a), jax.tree.flatten(b)
+
+    def contents(f: Any) -> Any:
+        if isinstance(f, functools.partial):
+            return f.func, f.args, f.keywords
+        cells = [c.cell_contents for c in f.__closure__ or () if c.cell_contents is not f]
+        return f.__code__, f.__defaults__, f.__kwdefaults__, cells
+
+    def same(x: Any, y: Any) -> bool:
+        if x is not y and type(x) is type(y) and type(x) in (FunctionType, functools.partial):
+            return _alike(contents(x), contents(y))
+        return x is y or bool(np.array_equal(x, y) if eqx.is_array(x) else x == y)
+
+    return operator.eq(structure, other_structure) and all(map(same, own, others))
 
 
 def real_parts(x: Any) -> Any:

@@ -17,13 +17,13 @@ from .._arrays import all_finite
 from ..devices.meshes import AXIS, PARTS, WHOLE, on_parts
 from ..errors import Status, has_failed
 from ..solvers.inspection import status_of, tightened
-from ..solvers.marks import REPEAT, chain_effort_p, status_p
+from ..solvers.marks import COVERED, chain_effort_p, status_p
 from ..solvers.primitive import solve_p
 from ..solvers.result import Outcome, worst_of
 
 
 def _solves(eqn: core.JaxprEqn) -> bool:
-    if eqn.primitive.name == "jit" and eqn.params["name"] == REPEAT:
+    if eqn.primitive.name == "jit" and eqn.params["name"] == COVERED:
         return False
     nested = (e for jaxpr in core.jaxprs_in_params(eqn.params) for e in jaxpr.eqns)
     return any(e.primitive in (solve_p, status_p) or _solves(e) for e in nested)

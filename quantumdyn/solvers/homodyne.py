@@ -26,6 +26,7 @@ from .arguments import (
 )
 from .densities import Start, trace_of, traces_of
 from .dissipation import Jump, Model, as_jumps
+from .marks import covered
 from .prepare import prepare
 from .primitive import solve
 from .problem import Report, replace
@@ -77,7 +78,8 @@ class Detection(eqx.Module):
             for force in kick.master_equation(jnp.int32(0)).forces
         ]
         equation = equation._replace(forces=equation.forces + kicks, contracting=False)
-        values, report = solve(prepare(equation, y, (), replace(options, save_states=False)))
+        problem = prepare(equation, y, (), replace(options, save_states=False))
+        values, report = covered(solve)(problem)
         trace = trace_of(values.final)[0]
         error = report.error / jnp.minimum(lax.stop_gradient(trace), 1)
         return values.final / trace, jnp.log(trace), report._replace(error=error)

@@ -21,7 +21,7 @@ from ..signals import Signal
 from .arguments import Observables, Options
 from .dissipation import Model
 from .jump_loop import Record, after_jumps, squared_norm
-from .marks import refused, repeating
+from .marks import covered, refused
 from .prepare import prepare
 from .primitive import solve
 from .problem import Observable, replace
@@ -55,7 +55,7 @@ def _replayed(inputs: Inputs, record: Record) -> dict[Any, Array]:
     measured = with_lane([Observable(a._kernel, a.hermitian) for _, a in observables.terms])
     equation = model.between_jumps(jnp.int32(0))
 
-    @repeating
+    @covered
     def drift(y: Array, start: Array, end: Array) -> Array:
         stretch = replace(options, times=jnp.stack([start, end]), save_states=False)
         return solve(prepare(equation, y, (), stretch))[0].final

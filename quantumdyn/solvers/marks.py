@@ -31,16 +31,16 @@ def marked(status: Array) -> Array:
     return status_p.bind(status)
 
 
-REPEAT = "quantumdyn_repeat"
+COVERED = "quantumdyn_covered"
 
 
-def repeating(f: Callable[..., Any]) -> Callable[..., Any]:
-    """`f`, whose solves repeat some that were marked, so that a sweep need not see them."""
+def covered(f: Callable[..., Any]) -> Callable[..., Any]:
+    """`f`, whose solves a `marked` status answers for, even when a derivative repeats them."""
 
     def named(*args: Any) -> Any:
         return f(*args)
 
-    named.__name__ = REPEAT
+    named.__name__ = COVERED
     return jax.jit(named)
 
 
