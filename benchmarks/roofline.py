@@ -43,9 +43,11 @@ def _series_term(levels=30, lanes=16, terms=40, steps=50):
 
         series = Series(expansion, jax.lax.optimization_barrier(jnp.full(lanes, terms, np.int32)))
         start = (y, new_history(y, expansion.degree, terms))
-        return jax.lax.fori_loop(0, steps, lambda _, carry: sum_series(series, *carry)[:2], start)[
-            0
-        ]
+
+        def step(_, carry):
+            return sum_series(series, *carry)[:2]
+
+        return jax.lax.fori_loop(0, steps, step, start)[0]
 
     y = np.ones((levels, 2, 1, lanes))
     # For each real number: 11 coefficients, 3 diagonals, a weight and the sum.

@@ -288,9 +288,8 @@ def _conclude(search: _Search, walks: list[Walk], landscape: Landscape, reason: 
     else:
         _warn_of_solver_error(walks[winner].best, losses[winner])
 
-    layout = Layout(search.parameters.varied)
     points = [
-        search.parameters.build(jax.tree.map(jnp.asarray, layout.tree(point)), fixed)
+        search.parameters.build(jax.tree.map(jnp.asarray, landscape.layout.tree(point)), fixed)
         for point, fixed in zip(best_points, search.fixed, strict=True)
     ]
     histories = np.full((len(walks), max(len(walk.history) for walk in walks)), np.nan)

@@ -140,7 +140,7 @@ class Dense(Kernel):
 def matrix_product(a: Split, b: Split) -> Split:
     if namespace(a, b) is np:
         return a.bilinear(b, np.matmul)
-    return a.bilinear(b, lambda p, q: matmul(p, q))
+    return a.bilinear(b, matmul)
 
 
 class Pattern(Fingerprint):
