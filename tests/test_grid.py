@@ -325,3 +325,12 @@ def test_a_series_on_a_grid_for_a_batch_of_masses_with_columns_and_a_stepped_for
         uy = expm(-0.3j * (kinetic_matrix(-8, 8, ny, mass) + np.diag(np.cos(y))))
         exact = np.einsum("ai,bj,ijk->abk", ux, uy, kets.reshape(nx, ny, 2), optimize=True)
         assert np.linalg.norm(found - exact.reshape(-1, 2), axis=0).max() < 1e-11
+
+
+def test_a_series_on_a_grid_in_single_precision(single):
+    x, ket = np.linspace(-10, 10, 64, endpoint=False), random_ket(np.random.default_rng(0), 64)
+    H = g.hamiltonian(g.Grid(x=(-10, 10, 64), edge_limit=np.inf), harmonic)
+    result = qd.sesolve(H, ket, [0, 0.5], method=qd.methods.Chebyshev())
+    exact = expm(-0.5j * (kinetic_matrix(-10, 10, 64) + np.diag(harmonic(x)))) @ ket
+    assert result.final.dtype == np.complex64
+    assert np.linalg.norm(np.asarray(result.final) - exact) <= result.error <= 1e-4

@@ -191,3 +191,10 @@ def test_the_displaced_parity_of_the_vacuum_has_its_curvature_at_the_origin():
 def test_the_type_points_to_its_constructor():
     with pytest.raises(ValueError, match="asoperator"):
         qd.Operator(np.eye(2))
+
+
+def test_a_batch_of_displacements_in_single_precision(single):
+    alphas = np.array([0, 0.5j, 2 - 1j], np.complex64)
+    found = jax.vmap(lambda alpha: qd.displace(30, alpha).to_dense())(alphas)
+    assert found.dtype == np.complex64
+    assert_allclose(found, [qutip.displace(30, complex(x)).full() for x in alphas], atol=1e-5)
