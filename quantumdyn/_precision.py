@@ -1,5 +1,6 @@
 """The precision switch, which is JAX's x64 flag."""
 
+import os
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, Literal
@@ -13,6 +14,12 @@ Precision = Literal["single", "double"]
 _like_single = jax.make_user_context(None)
 
 
+# Double precision is the default, though JAX's is single. A choice made through JAX's own
+# environment variable stands.
+if "JAX_ENABLE_X64" not in os.environ:
+    jax.config.update("jax_enable_x64", True)
+
+
 def _wants_x64(name: Precision) -> bool:
     if name not in ("single", "double"):
         raise ValueError(f"precision must be 'single' or 'double', got {name!r}")
@@ -20,7 +27,10 @@ def _wants_x64(name: Precision) -> bool:
 
 
 def set_precision(name: Precision) -> None:
-    """Compute in `"single"` or `"double"` precision from now on, in all of JAX."""
+    """Compute in `"single"` or `"double"` precision from now on, in all of JAX.
+
+    Importing the package sets double precision, unless `JAX_ENABLE_X64` is in the environment.
+    """
     jax.config.update("jax_enable_x64", _wants_x64(name))
 
 

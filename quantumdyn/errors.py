@@ -1,9 +1,17 @@
 """Status codes, and the exceptions and warnings that they become in a plain call."""
 
+import functools
 import inspect
+import operator
 import warnings
 from enum import IntEnum
+from types import ModuleType
 from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
 
 _LIBRARIES = ("quantumdyn", "jax", "equinox", "contextlib")
 
@@ -25,17 +33,22 @@ class Status(IntEnum):
     NOT_UNIQUE = 11
     BOND_LIMIT = 12
     NOT_LOCAL = 13
+    TRUNCATED = 14
 
     @property
     def has_values(self) -> bool:
         """Whether the values are kept, accurate or not."""
-        return self in (Status.OK, Status.INACCURATE, Status.BOND_LIMIT)
+        return self in _WITH_VALUES
 
     @property
     def message(self) -> str:
         """The cause and the cure, in words."""
         return _MESSAGES[self]
 
+
+# From the best to the worst. Every other code is a failure, and worse than these.
+_WITH_VALUES = (Status.OK, Status.INACCURATE, Status.BOND_LIMIT, Status.TRUNCATED)
+_FAILURES_FROM = np.int32(64)
 
 _MESSAGES = {
     Status.OK: "the estimated error is within `tol`",
@@ -80,6 +93,10 @@ _MESSAGES = {
         "a matrix with traced values has a term beyond two neighbouring sites. Call it with plain "
         "numbers to learn which"
     ),
+    Status.TRUNCATED: (
+        "the state reached the top level of an oscillator, so the values are those of the cut "
+        "model. Use more levels"
+    ),
 }
 
 
@@ -120,7 +137,24 @@ class AccuracyWarning(UserWarning):
 
 def has_failed(status: Any) -> Any:
     """For each code, traced or not, whether it leaves no values."""
-    return (status > Status.INACCURATE.value) & (status != Status.BOND_LIMIT.value)
+    return functools.reduce(operator.and_, (status != code.value for code in _WITH_VALUES))
+
+
+def worse(first: ArrayLike, second: ArrayLike) -> jax.Array:
+    """Element by element, the worse of two arrays of codes: a failure, or else the larger."""
+    return jnp.maximum(_rank(jnp.asarray(first)), _rank(jnp.asarray(second))) % _FAILURES_FROM
+
+
+def worst_of(*statuses: ArrayLike) -> jax.Array:
+    """The worst code in all these arrays. NumPy's arrays stay on the host."""
+    xp: ModuleType = jnp if any(isinstance(x, jax.Array) for x in statuses) else np
+    codes = xp.concatenate([np.zeros(1, np.int32), *(xp.ravel(x) for x in statuses)])
+    return _rank(codes).max() % _FAILURES_FROM
+
+
+def _rank(status: Any) -> Any:
+    """The code, raised above all those with values if it is a failure."""
+    return status + _FAILURES_FROM * has_failed(status).astype(np.int32)
 
 
 def failure(status: Status, where: str = "") -> QuantumDynError:

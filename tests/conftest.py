@@ -11,7 +11,6 @@ if jax.__version_info__ < (0, 11):
 jax.config.update("jax_num_cpu_devices", 8)
 # Each device compiles for itself, so only the tests of several devices use more than one.
 jax.config.update("jax_default_device", jax.devices()[0])
-qd.set_precision("double")
 
 
 @pytest.fixture

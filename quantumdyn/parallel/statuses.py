@@ -15,11 +15,11 @@ from jax.extend import core
 
 from .._arrays import all_finite
 from ..devices.meshes import AXIS, PARTS, WHOLE, on_parts
-from ..errors import Status, has_failed
+from ..errors import Status, has_failed, worst_of
 from ..solvers.inspection import status_of, tightened
 from ..solvers.marks import COVERED, chain_effort_p, status_p
 from ..solvers.primitive import solve_p
-from ..solvers.result import Outcome, worst_of
+from ..solvers.result import Outcome
 
 
 def _solves(eqn: core.JaxprEqn) -> bool:

@@ -6,8 +6,8 @@ import equinox as eqx
 import numpy as np
 
 from .._arrays import Numbers, is_traced
-from ..errors import Status, failure, warn_inaccurate
-from ..solvers.result import tally, worst_of
+from ..errors import Status, failure, warn_inaccurate, worst_of
+from ..solvers.result import tally
 from .datasets import Dataset
 
 if TYPE_CHECKING:

@@ -6,8 +6,8 @@ import equinox as eqx
 import numpy as np
 from jax import Array
 
-from .._arrays import Numbers, is_traced, namespace
-from ..errors import Status, failure, warn_inaccurate
+from .._arrays import is_traced
+from ..errors import Status, failure, warn_inaccurate, worst_of
 from .arguments import Options
 from .problem import Report
 
@@ -170,14 +170,6 @@ def new_result(
     name, fixed = type(options.method).__name__, options.method._fixed_step is not None
     values = (options.times, states, final, expect)
     return Result(*values, error, status, options.tol, counts, name, fixed, kind, edge_limit, dims)
-
-
-def worst_of(*statuses: Numbers) -> Numbers:
-    """The largest code among all, save that any failure is worse than `BOND_LIMIT`."""
-    xp, limit = namespace(statuses), np.int32(Status.BOND_LIMIT)
-    codes = xp.concatenate([np.zeros(1, np.int32), *(xp.ravel(x) for x in statuses)])
-    rest = xp.where(codes == limit, 0, codes).max()
-    return xp.where((codes == limit).any() & (rest <= np.int32(Status.INACCURATE)), limit, rest)
 
 
 def locate(statuses: np.ndarray, status: Status) -> str:

@@ -7,11 +7,11 @@ import equinox as eqx
 import jax
 import numpy as np
 
-from ..errors import Status
+from ..errors import Status, worst_of
 from ..parallel.swept import Swept
 from ..solvers.eigen import Eigenstates
 from ..solvers.floquet import Floquet
-from ..solvers.result import Outcome, Result, worst_of
+from ..solvers.result import Outcome, Result
 
 # These say how a solve went, and are not its answer.
 _DIAGNOSTICS = {"error", "status", "tol", "residual", "times", "delays", "omegas"}
