@@ -3,8 +3,9 @@
 from .distributions import Moments, density, energy_spectrum, moments, momentum_density
 from .layout import Grid
 from .operators import absorber, flux, hamiltonian, kinetic, momentum, position
-from .packets import Relaxed, gaussian, relax
+from .packets import gaussian
 from .potentials import adiabatic, potential
+from .relaxation import Relaxed, relax
 
 __all__ = [
     "Grid",
