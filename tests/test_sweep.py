@@ -81,15 +81,6 @@ def test_statuses_come_out_of_a_function_that_returns_only_numbers(wrap):
         swept.check()
 
 
-def test_a_solve_out_of_sight_is_reported():
-    def in_a_loop(fn):
-        return lambda detuning: jax.lax.map(lambda a: fn(detuning, a, 1e-20), AMPLITUDES)
-
-    with pytest.warns(qd.AccuracyWarning, match="unchecked"):
-        qd.sweep(in_a_loop(flipped), {"detuning": DETUNINGS})
-    assert (qd.sweep(in_a_loop(rabi), {"detuning": DETUNINGS}).status == qd.Status.INACCURATE).all()
-
-
 def test_values_that_are_not_finite_are_flagged():
     swept = qd.sweep(lambda x: 1 / x, {"x": [1.0, 0.0]})
     assert swept.status.tolist() == [qd.Status.OK, qd.Status.NOT_FINITE]

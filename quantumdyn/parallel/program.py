@@ -15,10 +15,9 @@ from jax.extend import core
 from .._arrays import Numbers, fresh
 from .._tracing import all_equations, digest, fingerprint, inner_arrays
 from ..devices.meshes import lending
-from ..errors import warn_inaccurate
 from ..solvers.inspection import working_numbers
 from .axes import Axes
-from .statuses import hides_a_solve, point_status, replay, returns_a_result
+from .statuses import hides_a_solve, point_status, replay
 
 _factorises: weakref.WeakKeyDictionary["Computation", bool] = weakref.WeakKeyDictionary()
 
@@ -107,10 +106,10 @@ def swept_program(fn: Callable[..., Any], grid: Axes) -> Program:
         raise ValueError(f"`fn` must be a function, got {type(fn).__name__}")
     with lending(None):
         program = Program(fn, one_point_of(grid))
-    if program.hides_a_solve and not returns_a_result(program.output_types):
-        warn_inaccurate(
-            "the accuracy of a solve went unchecked, because it is inside a loop, a branch or a "
-            "custom derivative. Return its result from the swept function."
+    if program.hides_a_solve:
+        raise ValueError(
+            "`fn` solves inside a JAX primitive that a sweep cannot look into, so a failure would "
+            "go unseen. Use `jit`, `lax.scan`, `lax.while_loop`, `lax.cond` or `shard_map` there"
         )
     return program
 

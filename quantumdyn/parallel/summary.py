@@ -9,6 +9,7 @@ import numpy as np
 
 from .._reports import Table, Verdict
 from ..errors import Status
+from .advice import cause_and_cure
 from .store import NOT_DONE, Store
 
 _FAILURES_LISTED = 10
@@ -48,7 +49,7 @@ class JobSummary(Verdict):
             (x["status"], ", ".join(f"{name}={value}" for name, value in x["point"].items()))
             for x in self.failures
         ]
-        causes = [f"{name}: {Status[name].message}." for name in self.counts if name != "OK"]
+        causes = [f"{x}: {cause_and_cure(Status[x])}." for x in self.counts if x != "OK"]
         runs = [
             (
                 run["started"],

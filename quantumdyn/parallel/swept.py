@@ -8,6 +8,7 @@ import numpy as np
 from .._arrays import Numbers, is_traced
 from ..errors import Status, failure, warn_inaccurate, worst_of
 from ..solvers.result import tally
+from .advice import cause_and_cure
 from .datasets import Dataset
 
 if TYPE_CHECKING:
@@ -64,9 +65,7 @@ class Swept(eqx.Module):
         where = f"at {len(places)} of {self.status.size} points, first at {first}: "
         if not worst.has_values:
             raise failure(worst, where)
-        cure = "Use double precision or a larger `tol`, or a longer or finer grid."
-        cure = "Raise that, or `tol`." if worst == Status.BOND_LIMIT else cure
-        warn_inaccurate(f"{where}{worst.message}. {cure}")
+        warn_inaccurate(f"{where}{cause_and_cure(worst)}.")
         return self
 
     def __repr__(self) -> str:

@@ -1,13 +1,15 @@
 """Small primitives that leave a mark in a traced program."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
+
+_Tree = TypeVar("_Tree")
 
 
 def _elementwise(name: str, f: Any) -> Primitive:
@@ -29,6 +31,28 @@ ad.defjvp(status_p, None)
 def marked(status: Array) -> Array:
     """The status of a whole solver, where a sweep finds it even if the result is thrown away."""
     return status_p.bind(status)
+
+
+_tied_p = Primitive("quantumdyn_tied")
+_tied_p.def_impl(lambda x, status: x)
+_tied_p.def_abstract_eval(lambda x, status: x)
+mlir.register_lowering(_tied_p, lambda context, x, status: [x])
+ad.defjvp(_tied_p, lambda tangent, x, status: tangent, None)
+ad.primitive_transposes[_tied_p] = lambda cotangent, x, status: [cotangent, None]
+batching.primitive_batchers[_tied_p] = lambda xs, axes: (_tied_p.bind(*xs), axes[0])
+
+
+def tied(values: _Tree, status: Array) -> _Tree:
+    """`values`, made to depend on a `marked` status in the trace, though not in compiled code.
+
+    JAX drops what is unused when it differentiates a loop. The mark then stays with the values.
+    """
+
+    def tie(x: Array) -> Array:
+        is_number = isinstance(x, jax.core.Tracer) and jnp.issubdtype(x.dtype, jnp.inexact)
+        return _tied_p.bind(x, status) if is_number else x
+
+    return jax.tree.map(tie, values)
 
 
 COVERED = "quantumdyn_covered"

@@ -1,0 +1,19 @@
+"""What to tell a user about a point that is not ok, when only its status code is at hand."""
+
+from ..errors import Status
+
+_ALONE = "Call the function at that point alone"
+
+# A single solve knows which of its causes applies. A code in a sweep does not, so all are named.
+_CURES = {
+    Status.INACCURATE: (
+        "For the error, use double precision or a larger `tol`. For an edge, make the grid longer "
+        f"or finer, or add a `qd.grid.absorber`. {_ALONE} to learn which"
+    ),
+    Status.BOND_LIMIT: "Raise that, or `tol`",
+    Status.TRUNCATED: f"{_ALONE} to learn which oscillator, and how many levels it needs",
+}
+
+
+def cause_and_cure(status: Status) -> str:
+    return f"{status.message}. {_CURES[status]}" if status in _CURES else status.message
