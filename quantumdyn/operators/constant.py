@@ -26,9 +26,12 @@ from ..devices.resources import require_memory
 from ..linalg import planes
 from ..linalg.split import Split
 from . import structure
+from .fourier import is_on_grid
 from .fusion import fused
 from .kernel import Entries, Kernel, with_lane
+from .ladders import read_tags
 from .symmetry import seen_hermitian
+from .tags import Tags
 
 _MOST_LEVELS_SHOWN = 8
 
@@ -49,6 +52,7 @@ class Operator(eqx.Module):
     _asserted: bool = eqx.field(static=True, default=False)
     # Whether it is known to have loss and no gain, as an absorbing boundary has.
     _absorbs: bool = eqx.field(static=True, default=False)
+    _tags: Tags = eqx.field(static=True, default=Tags())
 
     __array_ufunc__ = None
 
@@ -78,7 +82,8 @@ class Operator(eqx.Module):
         """The Hermitian conjugate."""
         if self.hermitian and not self._asserted:
             return self
-        return Operator(self._kernel.dag(), self._dims, self.hermitian, self._asserted)
+        kernel, tags = self._kernel.dag(), self._tags.dag()
+        return Operator(kernel, self._dims, self.hermitian, self._asserted, _tags=tags)
 
     def _matrix(self) -> Split:
         require_memory({f"the matrix of {self.shape[0]} levels": 3 * self.shape[0] ** 2})
@@ -115,7 +120,7 @@ class Operator(eqx.Module):
         dims = common_dims(self, other)
         kernel = structure.add(self._kernel, other._kernel)
         if self._contracts and other._contracts and (self._absorbs or other._absorbs):
-            return Operator(kernel, dims, False, _absorbs=True)
+            return Operator(kernel, dims, False, _absorbs=True, _tags=self._tags.plus(other._tags))
         return derived(kernel, dims, self.hermitian and other.hermitian, self, other)
 
     __radd__ = __add__
@@ -140,10 +145,10 @@ class Operator(eqx.Module):
         value = as_numbers(other, "coefficient")
         if value.dtype.kind != "c":
             kernel = structure.scale(Split(value), self._kernel)
-            return Operator(kernel, self._dims, self.hermitian, self._asserted)
+            return Operator(kernel, self._dims, self.hermitian, self._asserted, _tags=self._tags)
         imaginary = namespace(value) is np and value.real == 0
         factor = Split(None if imaginary else value.real, value.imag)
-        return derived(structure.scale(factor, self._kernel), self._dims, False)
+        return derived(structure.scale(factor, self._kernel), self._dims, False, self)
 
     __rmul__ = __mul__
 
@@ -155,7 +160,7 @@ class Operator(eqx.Module):
         product = functools.reduce(
             Operator.__matmul__, factors, identity(self.shape[0], self._dims)
         )
-        return derived(product._kernel, self._dims, self.hermitian, self)
+        return derived(product._kernel, self._dims, self.hermitian, self, tags=product._tags)
 
     def __matmul__(self, other: Any) -> Any:
         if _is_foreign(other):
@@ -166,7 +171,8 @@ class Operator(eqx.Module):
         other = as_constant(other, "the other operand")
         dims, a, b = common_dims(self, other), self._kernel, other._kernel
         hermitian = self.hermitian and other.hermitian and structure.evidently_commute(a, b)
-        return derived(structure.matmul(a, b), dims, hermitian, self, other)
+        tags = self._tags.times(other._tags)
+        return derived(structure.matmul(a, b), dims, hermitian, self, other, tags=tags)
 
     def __rmatmul__(self, other: Any) -> Any:
         if _is_matrix_object(other):
@@ -207,15 +213,26 @@ def identity(size: int, dims: tuple[int, ...] | None) -> Operator:
 
 
 def derived(
-    kernel: Kernel, dims: tuple[int, ...] | None, hermitian: bool, *sources: Operator
+    kernel: Kernel,
+    dims: tuple[int, ...] | None,
+    hermitian: bool,
+    *sources: Operator,
+    tags: Tags | None = None,
 ) -> Operator:
-    """The result of algebra on `sources`. Where the rules can't tell its symmetry, it is read."""
-    if hermitian:
-        return Operator(kernel, dims, True, any(source._asserted for source in sources))
-    return Operator(kernel, dims, seen_hermitian(kernel))
+    """The result of algebra on `sources`. Where the rules can't tell its symmetry, it is read.
+
+    Without `tags` it has those of the sources' sum, or with no sources those that its values show.
+    """
+    if tags is None and sources:
+        tags = functools.reduce(Tags.plus, [source._tags for source in sources])
+    elif tags is None:
+        tags = Tags() if is_on_grid(kernel) else read_tags(kernel, dims)
+    asserted = hermitian and any(source._asserted for source in sources)
+    return Operator(kernel, dims, hermitian or seen_hermitian(kernel), asserted, _tags=tags)
 
 
 def common_dims(a: Any, b: Any, what: str = "operators") -> tuple[int, ...] | None:
+    a._tags.require_same_grid(b._tags, what)
     if a.shape != b.shape or (a._dims and b._dims and a._dims != b._dims):
         raise ValueError(f"{what} must have the same dims, got dims {a.dims} and {b.dims}")
     return a._dims or b._dims
@@ -244,7 +261,8 @@ def asoperator(x: Any, *, dims: Sequence[int] | None = None, hermitian: bool = F
     if sizes and math.prod(sizes) != operator.shape[0]:
         raise ValueError(f"`dims` must multiply to {operator.shape[0]}, got {sizes}")
     asserted = operator._asserted or (hermitian and not operator.hermitian)
-    return Operator(operator._kernel, sizes, operator.hermitian or bool(hermitian), asserted)
+    known = operator.hermitian or bool(hermitian)
+    return dataclasses.replace(operator, _dims=sizes, hermitian=known, _asserted=asserted)
 
 
 def as_constant(x: Any, name: str) -> Operator:
@@ -266,7 +284,8 @@ def as_constant(x: Any, name: str) -> Operator:
         raise ValueError(f"`{name}` must be a square matrix, got shape {matrix.shape}")
     kernel = _from_scipy(matrix) if is_scipy_sparse(x) else structure.from_matrix(matrix)
     coarse = getattr(x, "dtype", None) in (np.float32, np.complex64)
-    return Operator(kernel, dims, seen_hermitian(kernel, roundoff() if coarse else 2.0**-53))
+    hermitian = seen_hermitian(kernel, roundoff() if coarse else 2.0**-53)
+    return Operator(kernel, dims, hermitian, _tags=read_tags(kernel, dims))
 
 
 def _holds_a_function(x: Any) -> bool:

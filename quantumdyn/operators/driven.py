@@ -3,12 +3,12 @@
 import dataclasses
 import functools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import equinox as eqx
 
-from .._arrays import Numbers, as_numbers
+from .._arrays import Numbers, as_integer, as_numbers
 from .._precision import is_double
 from ..linalg.split import Split
 from ..signals import Signal
@@ -16,6 +16,7 @@ from . import structure
 from .constant import Operator, as_constant, common_dims, identity, is_number
 from .explicit import Banded
 from .offsets import without_offset
+from .tags import Tags, factors_of
 
 
 class Term(NamedTuple):
@@ -28,7 +29,7 @@ class Term(NamedTuple):
             return a if signal is None else signal(t) * a
         values = Banded.of({0: Split.of(signal(t))})
         kernel = structure.matmul(a._kernel, values)
-        return Operator(kernel, a._dims, a.hermitian and signal._is_real)
+        return Operator(kernel, a._dims, a.hermitian and signal._is_real, _tags=a._tags)
 
 
 class TimeOperator(eqx.Module):
@@ -44,6 +45,10 @@ class TimeOperator(eqx.Module):
     @property
     def _dims(self) -> tuple[int, ...] | None:
         return next((a._dims for _, a in self._terms if a._dims), None)
+
+    @property
+    def _tags(self) -> Tags:
+        return functools.reduce(Tags.plus, [a._tags for _, a in self._terms])
 
     @property
     def dims(self) -> tuple[int, ...]:
@@ -190,7 +195,7 @@ def plus_hc(A: Any) -> Any:
 
     def doubled(a: Operator) -> Operator:
         both = a + a.dag()
-        return Operator(both._kernel, both._dims, True)
+        return dataclasses.replace(both, hermitian=True, _asserted=False, _absorbs=False)
 
     terms = []
     for signal, a in as_time_operator(A, "A")._terms:
@@ -198,6 +203,30 @@ def plus_hc(A: Any) -> Any:
         if signal is not None and not signal._is_real:
             terms.append(Term(signal.imag, doubled(1j * a)))
     return simplest(summed(terms))
+
+
+def exact_cut(A: Any, sites: int | Sequence[int] | None = None) -> Any:
+    """`A`, with the note that its levels are all that the model has, as for a few-level transmon.
+
+    Solvers flag a state that reaches the top of an oscillator with five or more levels. They do
+    not on a factor that one of their operators marks in this way. The mark survives all algebra.
+
+    Args:
+        A: An operator, constant or not, or a matrix.
+        sites: The tensor factors of `A` to mark. The default is all.
+
+    Examples:
+        >>> a = qd.exact_cut(qd.destroy(5))
+        >>> print(qd.sesolve(a + a.dag(), qd.basis(5, 0), [0, 4]).ok)
+        True
+    """
+    moving = as_moving(A, "A")
+    factors = factors_of(moving.dims)
+    if sites is not None:
+        listed = sites if isinstance(sites, Sequence) else [sites]
+        factors = [factors[as_integer(site, "sites", below=len(factors))] for site in listed]
+    mark = Tags(exact=tuple(factors))
+    return simplest(moving._map(lambda a: dataclasses.replace(a, _tags=a._tags.times(mark))))
 
 
 Signal._modulate = lambda signal, x: as_moving(x, "the factor of a signal") * signal

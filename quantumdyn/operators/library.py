@@ -1,5 +1,6 @@
 """The usual operators, with QuTiP's names and matrices."""
 
+import dataclasses
 import math
 from collections.abc import Sequence
 
@@ -9,6 +10,7 @@ from .._arrays import as_integer
 from ..linalg.split import Split
 from .constant import Operator, as_dims, identity
 from .explicit import Banded
+from .tags import ladder_tags
 
 
 def _band(offset: int, values: np.ndarray) -> Operator:
@@ -59,7 +61,8 @@ def eye(n: int | Sequence[int]) -> Operator:
 
 def destroy(n: int) -> Operator:
     """The annihilation operator a on `n` levels."""
-    return _band(1, np.sqrt(np.arange(1.0, as_integer(n, "n", least=1))))
+    n = as_integer(n, "n", least=1)
+    return dataclasses.replace(_band(1, np.sqrt(np.arange(1.0, n))), _tags=ladder_tags(n, -1, -1))
 
 
 def create(n: int) -> Operator:

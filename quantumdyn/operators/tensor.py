@@ -13,6 +13,7 @@ from ..devices.resources import require_memory
 from . import structure
 from .constant import Operator, as_dims, derived, identity
 from .driven import TimeOperator, as_time_operator, bilinear, simplest
+from .tags import Tags
 
 
 def tensor(*factors: Any) -> Any:
@@ -57,7 +58,10 @@ def _as_ket(x: Any) -> Any:
 def _kron(*operators: Operator) -> Operator:
     kernel = structure.kron([a._kernel for a in operators])
     dims = tuple(size for a in operators for size in a.dims)
-    return derived(kernel, dims, all(a.hermitian for a in operators), *operators)
+    tags, before = Tags(), 1
+    for a in operators:
+        tags, before = tags.times(a._tags.after(before)), before * a.shape[0]
+    return derived(kernel, dims, all(a.hermitian for a in operators), *operators, tags=tags)
 
 
 def embed(A: Any, site: int, dims: Sequence[int]) -> Any:

@@ -12,6 +12,7 @@ from .._arrays import as_numbers, is_traced
 from ..linalg.spectral import matmul
 from .constant import Operator, asoperator
 from .library import create, destroy
+from .tags import ladder_tags
 
 _MOST_SQUARINGS = 16
 
@@ -42,7 +43,8 @@ def _exponential(half: Operator) -> Operator:
         from scipy.linalg import expm
 
         matrix = expm(np.asarray(generator))
-    return dataclasses.replace(asoperator(matrix), _dims=half.dims)
+    tags = ladder_tags(half.shape[0], -2, 2)
+    return dataclasses.replace(asoperator(matrix), _dims=half.dims, _tags=tags)
 
 
 def _by_squaring(generator: Array) -> Array:

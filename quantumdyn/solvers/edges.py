@@ -1,156 +1,154 @@
-"""Watch for probability at the edges of a grid, where a packet would wrap around unnoticed."""
+"""The watch: one function of a state, which reads how much of it is at the edges of its space.
 
-from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+Those are the top levels of cut oscillators, and the ends and the highest momenta of grids.
+`truncation.py` builds it from operators. Here it works on planes, inside the time loop.
+"""
 
+import math
+
+import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from .._precision import complex_dtype
 from ..linalg import planes, shards
-from ..linalg.elementary import computed_once, cos_and_sin
-from ..linalg.split import total
 from ..methods.generator import Generator
-from ..operators.kernel import Kernel
-from ..operators.pointwise import layouts
+from ..operators.kernel import with_lane
+from ..operators.superoperator import pack_general
+from .grid_edges import Edges
+from .seen import Gauge, Seen
 
-# An edge is one part in this many of an axis, at each end.
-_PARTS_OF_AN_AXIS = 64
-# In a time 1/ΔE a packet moves by at most twice its width, and a look at its flank is enough.
-_UNSEEN_RADIANS = 3.0
-
-
-class Axis(NamedTuple):
-    before: int  # the levels of the factors before it
-    points: int
-    periodic: bool
-
-    def places(self, levels: int) -> Array:
-        """The point of this axis that each level lies at."""
-        after = levels // (self.before * self.points)
-        return shards.split(jnp.arange(levels)) // after % self.points
-
-    def transform(self, y: Array, *, inverse: bool = False) -> Array:
-        """Unitary, from planes to planes."""
-        z = shards.transform(
-            lax.complex(y[:, 0], y[:, 1]), self.before, self.points, inverse=inverse
-        )
-        return jnp.stack([z.real, z.imag], 1) * self.points ** (0.5 if inverse else -0.5)
-
-    def count_within(self, y: Array, rank: Callable[[Any], Any], limit: float) -> Array:
-        """How many points, in the order of their `rank`, together hold no more than `limit`."""
-        if not shards.current():
-            weights = jnp.square(y).reshape(self.before, self.points, -1, *y.shape[2:]).sum((0, 2))
-            in_order = weights[np.argsort(rank(np.arange(self.points)))]
-            return (jnp.cumsum(in_order, 0) <= limit).sum(0, dtype=np.int32)
-        ranks = _column(rank(self.places(len(y))))
-
-        # By bisection, since a running sum would gather the state.
-        def refine(i: Array, count: Array) -> Array:
-            more = count + (np.int32(2 ** self.points.bit_length()) >> (i + 1))
-            fits = (_weight(y, ranks < more[None, None]) <= limit) & (more <= self.points)
-            return jnp.where(fits, more, count)
-
-        start = jnp.zeros(y.shape[2:], np.int32)
-        return lax.fori_loop(np.int32(0), np.int32(self.points.bit_length()), refine, start)
-
-    def depth(self, place: Any) -> Any:
-        """How far a point lies from the nearer end."""
-        return abs(self.points - 1 - abs(2 * place - self.points + 1)) // 2
-
-    def from_the_ends(self, place: Any) -> Any:
-        return 2 * self.depth(place) + (2 * place >= self.points)
-
-    def from_the_middle(self, place: Any) -> Any:
-        return abs(2 * place - self.points + 1) - (2 * place < self.points - 1)
+# A long step may cover this share of the time that has passed, so that the number of looks grows
+# only with the logarithm of the duration.
+_GROWTH_OF_LOOKS = 0.25
+# The least ‖hH‖ between two looks. A power series takes shorter steps anyway.
+_RADIANS_BETWEEN_LOOKS = 8.0
 
 
-class Watch(NamedTuple):
-    axes: tuple[Axis, ...]
-    limit: float
+class Watch(eqx.Module):
+    """What to read from a state. In the time loop every leaf has a last axis of lanes."""
 
-    def probabilities(self, y: Array, initial: Array) -> Array:
-        """`(2, lanes)`: the most at an edge of any axis and column, in position and momentum."""
-        y = y * planes.reciprocal(planes.column_norms(initial))[None, None]
-        position = momentum = jnp.zeros_like(y[0, 0])
-        for axis in self.axes:
-            n, places = axis.points, _column(axis.places(len(y)))
-            width = max(n // _PARTS_OF_AN_AXIS, 1)
-            if not axis.periodic:
-                position = jnp.maximum(position, _weight(y, axis.depth(places) < width))
-            fastest = (places >= (n + 1) // 2 - width) & (places <= n // 2 + width)
-            momentum = jnp.maximum(momentum, _weight(axis.transform(y), fastest))
-        return jnp.stack([position.max(0), momentum.max(0)])
+    # Those of the ladders, and then those of the grid.
+    gauges: tuple[Gauge, ...] = eqx.field(static=True)
+    exits: Array | None  # `(levels, ladders)` weights
+    grid: Edges | None = eqx.field(static=True)
+    # The fewest actions of H that carry the vacuum to the top of a ladder.
+    climb: float = eqx.field(static=True)
+    # The levels that lie in the lowest two of every ladder, as the `(stride, levels)` of each.
+    ladders: tuple[tuple[int, int], ...] = eqx.field(static=True)
+
+    # How the loop holds its states, which `for_states` sets.
+    density: bool = eqx.field(static=True, default=False)
+    columns: tuple[int, ...] | None = eqx.field(static=True, default=None)  # those that count
+    scales: Array | None = None  # for each of those, what takes its initial size to one
+    # Whether shares are those of the state as it is now, even if it has lost norm.
+    conditional: bool = eqx.field(static=True, default=False)
+    elapsed: Array | None = None  # since the motion began or last changed abruptly
+
+    def look(self, state: Array, *, density: bool = False) -> Seen:
+        """The readings of a complex ket `(n,)`, of the worst of `(n, k)` kets, or of a matrix.
+
+        They are shares of the state's own norm or trace, and carry no derivative.
+        """
+        state = lax.stop_gradient(jnp.asarray(state, complex_dtype()))
+        if density:
+            packed = pack_general(state)
+            y = jnp.stack([packed.real, packed.imag], -1)[:, None]
+        else:
+            y = planes.from_complex(state.reshape(len(state), -1))
+        watch = with_lane(self.for_states(y, density=density))
+        return self.seen(watch.read(y[..., None])[:, 0])
+
+    def seen(self, readings: Array) -> Seen:
+        return Seen(readings, self.gauges)
+
+    def low_levels(self, size: int) -> tuple[int, ...]:
+        """Those that lie in the lowest two levels of every ladder."""
+        low = np.ones(size, bool)
+        for stride, levels in self.ladders:
+            low &= np.arange(size) // stride % levels < 2
+        return tuple(np.flatnonzero(low).tolist())
+
+    def for_states(
+        self,
+        initial: Array,
+        *,
+        density: bool = False,
+        columns: tuple[int, ...] | None = None,
+        conditional: bool = False,
+    ) -> "Watch":
+        """The watch for a motion from these planes, which have no lanes."""
+        y = lax.stop_gradient(initial if columns is None else initial[:, :, np.array(columns)])
+        sizes = planes.column_norms(y[..., None])[:, 0]
+        if density:
+            # The trace, or the norm if that is more. Two columns are the parts of one matrix.
+            traces = jnp.abs(_diagonal(y[..., None])).sum(0)[:, 0]
+            sizes = jnp.broadcast_to(jnp.maximum(sizes, traces).max(), sizes.shape)
+        own = (self.gauges, self.exits, self.grid, self.climb, self.ladders)
+        return Watch(*own, density, columns, planes.reciprocal(sizes), conditional)
+
+    def chosen(self, y: Array) -> Array:
+        """The columns that count, each scaled to an initial size of one."""
+        assert self.scales is not None
+        count = len(self.scales)
+        y = y[:, :, :count] if self.columns is None else y[:, :, np.array(self.columns)]
+        return y * self.scales[None, None]
+
+    def read(self, y: Array) -> Array:
+        """The `(gauges, lanes)` readings of planes."""
+        return self.read_chosen(self.chosen(y))
+
+    def read_chosen(self, y: Array) -> Array:
+        """`read`, for planes that `chosen` gave."""
+        populations = jnp.abs(_diagonal(y)) if self.density else y[:, 0] ** 2 + y[:, 1] ** 2
+        readings, total = [], None
+        if self.exits is not None:
+            weights = jnp.concatenate([jnp.ones_like(self.exits[:, :1]), self.exits], 1)
+            sums = planes.column_products(weights[:, None, :, None], populations[:, None, None])
+            sums = sums.reshape(len(sums), len(populations[0]), -1)
+            total, readings = sums[0], [sums[1:]]
+        if self.grid is not None:
+            readings.append(self.grid.probabilities(y, populations, self.density))
+        shares = jnp.concatenate(readings)
+        if self.conditional:
+            shares /= (populations.sum(0) if total is None else total)[None]
+        elif total is not None:
+            # Under gain the error is relative to the grown state, and under loss to the initial.
+            shares /= jnp.maximum(total, 1)[None]
+        return shares.max(1)
+
+    def updated(self, readings: Array, latest: Array, h: Array) -> Array:
+        """The readings so far, after a step of length `h` that ended with the `latest`."""
+        adds_up = np.array([gauge.adds_up for gauge in self.gauges])[:, None]
+        if not adds_up.any():
+            return jnp.maximum(readings, latest)
+        return jnp.where(adds_up, readings + h[None] * latest, jnp.maximum(readings, latest))
+
+    @property
+    def paces_a_packet(self) -> bool:
+        """Whether steps follow the speed of a ket on a grid."""
+        return self.grid is not None and not self.density and not self.conditional
 
     def longest_unseen(
         self, generator: Generator, t: Array, dt: Array, left: Array, y: Array
     ) -> Array:
         """How long the state may move before it is looked at again."""
-        y, _ = planes.unit_columns(y)
-
-        def act(y: Array, later: Array | float = 0.0) -> Array:
-            terms = (
-                d.kernel.act(planes.weighted(d.at(t, dt + later), y)) for d in generator.drives
-            )
-            return planes.collapse(total(list(terms)))
-
-        def spread(later: Array | float) -> Array:
-            moved = act(y, later)
-            return planes.column_norms(
-                moved - planes.column_products(y, moved)[None, None] * y
-            ).max(0)
-
-        rate = spread(0.0) / _UNSEEN_RADIANS
-        if generator.varying:
-            ahead = jnp.minimum(jnp.minimum(left, 4 * generator.time_scale(t)), 1 / rate)
-            for share in (0.5, 1.0):
-                rate = jnp.maximum(rate, spread(share * ahead) / _UNSEEN_RADIANS)
-        for axis in self.axes:
-            if not axis.periodic:
-                rate = jnp.maximum(
-                    rate, self._arrival_rate(axis, act, y[:, :, : generator.columns])
-                )
-        return jnp.where(rate > 0, 1 / rate, np.inf)
-
-    def _arrival_rate(self, axis: Axis, act: Callable[[Array], Array], y: Array) -> Array:
-        """The speed of the fastest part that matters, over the distance of the outermost one.
-
-        A small, fast part, such as a freed electron, hardly shows in the spread of energies.
-        """
-        n, places, waves = axis.points, _column(axis.places(len(y))), axis.transform(y)
-        empty = axis.count_within(y, axis.from_the_ends, self.limit).astype(y.dtype) / (2 * n)
-        count = axis.count_within(waves, axis.from_the_middle, self.limit)[None, None]
-        # One point more, so that the tail is never empty.
-        before, after = (axis.from_the_middle((places + by) % n) < count for by in (1, -1))
-        tail = axis.transform(
-            jnp.where(before | after | (places == n // 2), waves, 0), inverse=True
-        )
-        # For U = exp(2πix/L), ‖[H, U]ψ‖ is 2π/L times the speed.
-        cosine, sine = map(computed_once, cos_and_sin(places.astype(y.dtype) * (2 * np.pi / n)))
-
-        def turned(y: Array) -> Array:
-            return cosine * y + sine * planes.times_i(y)
-
-        change = planes.column_norms(act(turned(tail)) - turned(act(tail)))
-        size = planes.column_norms(tail)
-        speed = jnp.where(size > 0, change / size, 0) / (2 * np.pi)
-        return (speed / (empty + 2 / _PARTS_OF_AN_AXIS)).max(0)
+        if self.grid is not None and self.paces_a_packet:
+            return self.grid.longest_unseen(generator, t, dt, left, y)
+        if self.elapsed is None:
+            return jnp.full_like(t, np.inf)
+        rate = generator.steady_rate(t)
+        first = jnp.where(rate > 0, max(self.climb / 2, _RADIANS_BETWEEN_LOOKS) / rate, np.inf)
+        return jnp.maximum(first, _GROWTH_OF_LOOKS * self.elapsed)
 
 
-def _column(values: Array) -> Array:
-    return values[:, None, None, None]
-
-
-def _weight(y: Array, chosen: Array) -> Array:
-    """`(k, lanes)` probabilities of the `chosen` levels."""
-    return planes.column_products(y, jnp.where(chosen, y, 0))
-
-
-def watch_for(kernels: Iterable[Kernel]) -> Watch | None:
-    grids = sorted({grid for kernel in kernels for grid in layouts(kernel)})
-    axes = {
-        Axis(before * int(np.prod(layout.shape[:i])), n, layout.periodic[i])
-        for before, layout in grids
-        for i, n in enumerate(layout.shape)
-    }
-    return Watch(tuple(sorted(axes)), min(g.edge_limit for _, g in grids)) if grids else None
+def _diagonal(y: Array) -> Array:
+    """The `(levels, k, lanes)` diagonals of packed matrices."""
+    n = math.isqrt(y.shape[0] * y.shape[1])
+    if not shards.current():
+        return y.reshape(n**2, *y.shape[2:])[:: n + 1]
+    # Each device sums its own rows, where a slice would gather them.
+    square = y.reshape(n, n, *y.shape[2:])
+    rows, columns = (lax.broadcasted_iota(np.int32, square.shape, axis) for axis in (0, 1))
+    return jnp.where(rows == columns, square, 0).sum(1)

@@ -30,11 +30,13 @@ from .calling import compiled, noted, run_compiled
 from .choice import general_method
 from .densities import Start, Trace, as_start, require_room, traces_of
 from .dissipation import Model, as_jumps
+from .edges import Watch
 from .placing import as_sharding
 from .prepare import prepare
 from .primitive import solve
 from .problem import Report, Values, replace
 from .result import Result, new_result
+from .truncation import watch_for
 
 
 def mesolve(
@@ -86,19 +88,27 @@ def mesolve(
 
 
 def _evolve(
-    model: Model, initial: Array, observables: Observables, options: Options, status: Array
+    model: Model,
+    initial: Array,
+    observables: Observables,
+    options: Options,
+    status: Array,
+    watch: Watch | None,
 ) -> tuple[Values, Report, Array]:
     """The values, with states as `(n², k)`, the report, and the columns' traces at each time."""
     n = model.size
     diagonal = Entries(np.arange(n), np.arange(n), Split(jnp.ones(n, initial.dtype)))
     equation = model.master_equation(jnp.maximum(status, model.status(observables.terms)))
     initial = initial.reshape(*plane_shape(n), -1)
-    problem = prepare(
-        equation, initial, [*traces_of(observables), Trace(Sparse.of(n, diagonal), True)], options
-    )
-    values, report = solve(problem)
+    measured = [*traces_of(observables), Trace(Sparse.of(n, diagonal), True)]
+    values, report = solve(prepare(equation, initial, measured, options, watch))
     final, states = jax.tree.map(lambda y: y.reshape(*y.shape[:-3], n**2, -1), values[:2])
     return Values(final, states, values.expect[:-1]), report, values.expect[-1]
+
+
+def _watch(model: Model, options: Options, *, grids: bool = True) -> Watch | None:
+    duration = options.times[-1] - options.times[0]
+    return watch_for(model.hamiltonian, model.jumps, duration=duration, grids=grids)
 
 
 def _drift(traces: Array) -> dict[str, Array]:
@@ -128,7 +138,9 @@ def _evolved_density(
     symmetric = start.is_hermitian(options.tol) if trusted else np.True_
     status = worst_failed({Status.NOT_HERMITIAN: symmetric})
     tighter = replace(options, tol=options.tol / growth)
-    values, report, traces = _evolve(model, initial, observables, tighter, status)
+    if watch := _watch(model, options):
+        watch = watch.for_states(initial.reshape(*plane_shape(model.size), -1), density=True)
+    values, report, traces = _evolve(model, initial, observables, tighter, status, watch)
 
     def matrices(packed: Array) -> Array:
         return shards.split(unpack(_joined(packed)), packed.ndim - 2)
@@ -141,14 +153,18 @@ def _evolved_density(
     states = None if values.states is None else matrices(values.states)
     report = report._replace(error=report.error * growth)
     final, drift = matrices(values.final), _drift(_joined(traces))
-    return new_result(options, states, final, expect, report, model.dims, drift, "density")
+    return new_result(options, states, final, expect, report, model.dims, drift, "density", watch)
 
 
 @compiled
 def solve_channel(model: Model, options: Options) -> Result:
     n = model.size
     identity = planes.identity(n**2, 1)[..., 0]
-    values, report, traces = _evolve(model, identity, Observables(), options, jnp.int32(0))
+    if watch := _watch(model, options, grids=False):
+        # Only the columns count that start as |i⟩⟨i|, in the lowest levels.
+        columns = tuple(level * (n + 1) for level in watch.low_levels(n))
+        watch = watch.for_states(identity, density=True, columns=columns)
+    values, report, traces = _evolve(model, identity, Observables(), options, jnp.int32(0), watch)
 
     def column_stacked(packed: Array) -> Array:
         plain = packed.reshape(*packed.shape[:-2], n, n, n, n)
@@ -158,4 +174,5 @@ def solve_channel(model: Model, options: Options) -> Result:
 
     states = None if values.states is None else column_stacked(values.states)
     final = column_stacked(values.final)
-    return new_result(options, states, final, {}, report, model.dims, _drift(traces), "channel")
+    stats = _drift(traces)
+    return new_result(options, states, final, {}, report, model.dims, stats, "channel", watch)

@@ -7,13 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from ..errors import Status
 from ..linalg import planes, shards
 from ..linalg.tables import row, with_slots
 from ..methods import Exponential, Taylor
 from ..methods.base import select
 from ..methods.taylor import probe_sizes
-from . import gain
+from . import gain, long_steps
 from .problem import Problem, Report, Segment, Values, replace
 from .stepping import Cursor, Mode, enter, new_cursor, plan_step
 from .verdicts import final_status, spoil
@@ -28,7 +27,7 @@ class Progress(NamedTuple):
     state: Any
     scratch: Any
     amplified: gain.Amplified | None = None
-    edges: Array | None = None
+    readings: Array | None = None  # those of the watch, so far
     passing: "Passing | None" = None
 
 
@@ -59,9 +58,15 @@ def initial_planes(problem: Problem, lanes: int) -> Array:
 
 
 def take_step(local: Problem, progress: Progress, mode: Mode) -> Progress:
-    cursor, state, scratch, amplified, edges, passing = progress
-    step = plan_step(local, cursor, mode, state=state)
-    if passing is None:
+    cursor, state, scratch, amplified, readings, passing = progress
+    watch = None if readings is None else local.watch
+    step = plan_step(_with_pace(local, cursor) if watch else local, cursor, mode, state=state)
+    within = None  # the highest readings inside the step
+    if watch and not watch.paces_a_packet and long_steps.may_square(local.method, step.plan, state):
+        state, scratch, within = long_steps.advance_watched(
+            watch, step.plan, state, scratch, step.accepted
+        )
+    elif passing is None:
         state, scratch = local.method._advance(step.plan, state, scratch, step.accepted)
     else:
         ahead, size = passing.offsets - cursor.offset[None], step.cursor.offset - cursor.offset
@@ -74,13 +79,28 @@ def take_step(local: Problem, progress: Progress, mode: Mode) -> Progress:
         reached = (step.accepted[None] & (ahead >= 0))[:, None, None, None]
         state = inside[-1]
         passing = passing._replace(states=jnp.where(reached, inside, passing.states))
+        if watch and not watch.paces_a_packet:
+            within = jnp.where(step.accepted[None], jax.vmap(watch.read)(inside).max(0), 0)
     if amplified is not None:
         updated = gain.update(state, amplified, step.error, planes.column_norms(local.initial))
         state, amplified = select(step.accepted, updated, (state, amplified))
-    if edges is not None and local.watch:
-        own = state[:, :, : local.generator.columns]
-        edges = jnp.maximum(edges, local.watch.probabilities(own, local.initial))
-    return Progress(step.cursor, state, scratch, amplified, edges, passing)
+    if watch and readings is not None:
+        latest = watch.read(local.method._read(local.generator, state, local.initial))
+        latest = latest if within is None else jnp.maximum(latest, within)
+        readings = watch.updated(readings, latest, step.cursor.offset - cursor.offset)
+    return Progress(step.cursor, state, scratch, amplified, readings, passing)
+
+
+def _with_pace(local: Problem, cursor: Cursor) -> Problem:
+    """With the time that has passed, from which the watch caps a method's long steps."""
+    assert local.watch is not None
+    if isinstance(local.method, Exponential):
+        return local  # its long steps are watched from inside
+    elapsed = cursor.offset
+    # An edge of a piecewise-constant H may set off a new motion, so the looks start afresh.
+    if local.generator.varying or local.segment_count == local.time_count:
+        elapsed += local.segment.start - local.first_time
+    return replace(local, watch=replace(local.watch, elapsed=elapsed))
 
 
 def take_cheaper_step(local: Problem, progress: Progress, mode: Mode) -> Progress:
@@ -155,8 +175,11 @@ def evolve(problem: Problem, lanes: int, mode: Mode) -> tuple[Values, Report]:
     passes = width >= FEWEST_SAVES_PASSED and not mode.derivatives
     state, watch = method._start(generator, start), None if mode.derivatives else problem.watch
     scratch = method._scratch(generator, state, taped=passes)
-    edges = watch.probabilities(initial, initial) if watch else None
-    progress = Progress(new_cursor(problem, lanes), state, scratch, amplified, edges)
+    readings = None
+    if watch:
+        first_look = watch.read(initial)
+        readings = watch.updated(0 * first_look, first_look, jnp.zeros_like(first_look[0]))
+    progress = Progress(new_cursor(problem, lanes), state, scratch, amplified, readings)
     saved = jax.tree.map(jnp.zeros_like, tuple(problem.output_types(lanes)[0][1:]))
     segments = problem.segment_count
     if passes:
@@ -170,9 +193,8 @@ def evolve(problem: Problem, lanes: int, mode: Mode) -> tuple[Values, Report]:
     if progress.amplified is not None:
         error = gain.total_error(progress.amplified, error)
     status = final_status(cursor.status, final, error, problem.tol)
-    if watch and progress.edges is not None:
-        wrapped = (progress.edges > watch.limit).any(0)
-        status = jnp.maximum(status, np.int32(Status.INACCURATE) * wrapped.astype(np.int32))
+    if watch and progress.readings is not None:
+        status = watch.seen(progress.readings.T).judged(status)
     values, error = spoil(status, (Values(final, *saved), error))
     counted = progress.scratch if method._counted else None
-    return values, Report(error, status, cursor.steps, cursor.rejected, progress.edges, counted)
+    return values, Report(error, status, cursor.steps, cursor.rejected, progress.readings, counted)

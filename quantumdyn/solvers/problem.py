@@ -60,7 +60,7 @@ class Report(NamedTuple):
     status: Array
     steps: Array
     rejected: Array
-    edges: Array | None = None  # the most probability at a grid's edges, in position and momentum
+    readings: Array | None = None  # those of the watch
     counted: Array | None = None  # what the method counts
 
 
@@ -80,7 +80,7 @@ class Problem(eqx.Module):
     time_count: int = eqx.field(static=True)
     segment_count: int = eqx.field(static=True)
     save_states: bool = eqx.field(static=True)
-    watch: Watch | None = eqx.field(static=True, default=None)
+    watch: Watch | None = None
     sharding: Sharding | None = eqx.field(static=True, default=None)
 
     @property
@@ -132,7 +132,8 @@ class Problem(eqx.Module):
         )
         names = self.method._counted
         counted = array(len(names), dtype=np.int32) if names else None
-        return values, Report(array(), count, count, count, self.watch and array(2), counted)
+        readings = array(len(self.watch.gauges)) if self.watch else None
+        return values, Report(array(), count, count, count, readings, counted)
 
 
 def _is_table(node: Any) -> bool:

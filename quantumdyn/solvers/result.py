@@ -9,21 +9,18 @@ from jax import Array
 from .._arrays import is_traced
 from ..errors import Status, failure, warn_inaccurate, worst_of
 from .arguments import Options
+from .edges import Watch
 from .problem import Report
+from .seen import Seen
 
 Kind = Literal["kets", "density", "channel"]
-
-_EDGE_CURES = {
-    "position_edge": (
-        "the ends of the grid",
-        "Make the grid longer, add a `qd.grid.absorber`, or list the axis as `periodic` if it is",
-    ),
-    "momentum_edge": ("the grid's highest momenta", "Use more points, for a finer spacing"),
-}
 
 
 class Outcome(eqx.Module):
     """Values with an `error`, a `status` and the `tol` that was asked for."""
+
+    # What the watch on a truncated space read, if there was one. See `truncation.py`.
+    _seen: Seen | None = eqx.field(default=None, kw_only=True)
 
     if TYPE_CHECKING:
         # Fields of each subclass, which chooses their order.
@@ -50,8 +47,20 @@ class Outcome(eqx.Module):
         where = locate(statuses, worst)
         if not worst.has_values:
             raise self._failure(worst, where)
-        warn_inaccurate(where + self._shortfall(statuses == worst))
+        missed = statuses == worst
+        faults = [] if self._seen is None else self._seen.faults(missed)
+        if not faults and worst == Status.TRUNCATED:
+            faults = [f"{worst.message}."]
+        if not faults or self._misses_tol(missed):
+            faults.append(self._shortfall(missed))
+        warn_inaccurate(where + " Also, ".join(faults))
         return self
+
+    def _misses_tol(self, members: np.ndarray) -> bool:
+        """Whether `error` exceeds `tol` in one of these members."""
+        error, tol = np.asarray(self.error), np.asarray(self.tol)
+        worst = error.reshape(*members.shape, -1).max(-1) if error.ndim > members.ndim else error
+        return bool(np.any((worst > tol) & members))
 
     def _shortfall(self, missed: np.ndarray) -> str:
         """What is inaccurate about the `missed` members, and the cure."""
@@ -113,30 +122,17 @@ class Result(Outcome):
     _method: str = eqx.field(static=True)
     _fixed_steps: bool = eqx.field(static=True)
     _kind: Kind = eqx.field(static=True, default="kets")
-    _edge_limit: float = eqx.field(static=True, default=np.inf)
     _dims: tuple[int, ...] | None = eqx.field(static=True, default=None)
 
     @property
     def stats(self) -> dict[str, Any]:
         """The name of the `"method"`, and how many `"steps"` it took and `"rejected"`.
 
-        A master equation adds its `"trace_drift"`, and a grid the most probability seen at its
-        edges, as `"position_edge"` and `"momentum_edge"`.
+        A master equation adds its `"trace_drift"`, and an oscillator the largest share seen at its
+        `"top_level"`. A grid adds the most probability seen at its `"position_edge"` and its
+        `"momentum_edge"`.
         """
         return {"method": self._method, **self._counts}
-
-    def _shortfall(self, missed: np.ndarray) -> str:
-        faults = []
-        for name, (edge, cure) in _EDGE_CURES.items():
-            reached = np.broadcast_to(self._counts.get(name, 0), missed.shape)[missed].max()
-            if reached > self._edge_limit:
-                faults.append(
-                    f"a probability of {reached:.1e} reached {edge}, where the state wraps around; "
-                    f"`edge_limit` is {self._edge_limit:.1e}. {cure}."
-                )
-        if not faults or np.any(self.error > self.tol):
-            faults.append(super()._shortfall(missed))
-        return " Also, ".join(faults)
 
     @property
     def _cure(self) -> str:
@@ -159,17 +155,18 @@ def new_result(
     dims: tuple[int, ...] | None,
     stats: dict[str, Array] | None = None,
     kind: Kind = "kets",
-    edge_limit: float = np.inf,
+    watch: Watch | None = None,
 ) -> Result:
-    error, status, steps, rejected, edges, counted = report
+    error, status, steps, rejected, readings, counted = report
     counts = {"steps": steps, "rejected": rejected, **(stats or {})}
-    if edges is not None:
-        counts |= dict(zip(_EDGE_CURES, edges, strict=True))
+    seen = None if watch is None or readings is None else watch.seen(readings)
+    if seen is not None:
+        counts |= seen.stats
     if counted is not None:
         counts |= dict(zip(options.method._counted, counted, strict=True))
     name, fixed = type(options.method).__name__, options.method._fixed_step is not None
     values = (options.times, states, final, expect)
-    return Result(*values, error, status, options.tol, counts, name, fixed, kind, edge_limit, dims)
+    return Result(*values, error, status, options.tol, counts, name, fixed, kind, dims, _seen=seen)
 
 
 def locate(statuses: np.ndarray, status: Status) -> str:

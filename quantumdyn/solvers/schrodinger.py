@@ -1,6 +1,5 @@
 """The Schrödinger equation, dψ/dt = -iH(t)ψ."""
 
-import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -21,12 +20,12 @@ from ..states import require_dims
 from .arguments import MAX_STEPS, Observables, Options, as_observables, as_options, terms_status
 from .calling import compiled, noted, run_compiled
 from .choice import method_for_kets
-from .edges import watch_for
 from .placing import as_sharding, as_state, split_rows, with_split_diagonals
 from .prepare import prepare, schrodinger_equation
 from .primitive import solve
 from .problem import Amplitude, Observable, replace
 from .result import Result, new_result
+from .truncation import watch_for
 
 
 def sesolve(
@@ -128,10 +127,16 @@ def _evolved(
     observables: Observables,
     options: Options,
 ) -> Result:
-    watch = None if psi0 is None else watch_for(a._kernel for _, a in H._terms)
+    n, times = H.shape[0], options.times
+    # The columns of a propagator fill a grid to its edges from the start.
+    watch = watch_for(H, duration=times[-1] - times[0], grids=psi0 is not None)
     if psi0 is None:
-        psi0 = jnp.eye(H.shape[0], dtype=real_dtype())
+        psi0 = jnp.eye(n, dtype=real_dtype())
     initial = planes.from_complex(jnp.asarray(psi0, complex_dtype()).reshape(len(psi0), -1))
+    if watch:
+        # So they do a ladder. Of a whole basis, only the columns of the lowest levels count.
+        is_basis = psi0.shape == (n, n) and watch.grid is None
+        watch = watch.for_states(initial, columns=watch.low_levels(n) if is_basis else None)
     status = terms_status([*H._terms, *observables.terms])
     equation = schrodinger_equation(H, status, centred=options.method._centres)
     if common is not None:
@@ -148,7 +153,6 @@ def _evolved(
         problem = replace(problem, input_error=problem.input_error + common.rounding)
     values, report = solve(problem)
 
-    times = options.times
     phases = phase_factor(equation.shift * (times[0] - times))
     if common is not None:
         phases *= common.factors
@@ -160,7 +164,4 @@ def _evolved(
     expect = observables.combine(values.expect, times)
     expect |= {name: phases[:, None] * expect[name] for name in observables.overlaps}
     expect = {name: x.reshape(-1, *psi0.shape[1:]) for name, x in expect.items()}
-    limit = watch.limit if watch else math.inf
-    return new_result(
-        options, states, shards.split(final), expect, report, H._dims, edge_limit=limit
-    )
+    return new_result(options, states, shards.split(final), expect, report, H._dims, watch=watch)

@@ -28,7 +28,7 @@ def tile_width(problem: Problem, lanes: int, plain: bool) -> int:
     state = problem.generator.numbers * (2 if problem.generator.varying and not plain else 1)
     qubit = problem.generator.is_qubit
     large_ket = not problem.generator.real and problem.generator.size > LARGEST_SQUARED
-    if state >= _FILLS_A_TILE or large_ket or problem.watch:
+    if state >= _FILLS_A_TILE or large_ket or (problem.watch and problem.watch.paces_a_packet):
         return 1
     room = _NUMBERS_IN_A_DRIVEN_TILE if problem.generator.varying and plain else _NUMBERS_IN_A_TILE
     widest = _QUBIT_LANES if qubit else min(max(room // state, 16), _MOST_LANES)

@@ -1,0 +1,202 @@
+"""Where a state is about to leave a cut oscillator: the weights that the watch sums it with.
+
+If an operator raises level N - 1 - k to the top level N - 1, then without the cut it would raise
+the top k levels out of the space. Those are the *exits*. They are found for each state of the other
+factors, so |N - 1, g⟩ of the Jaynes-Cummings model is none, and from the operators' values, so a
+coupling of zero makes none.
+"""
+
+import functools
+import operator
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from .._arrays import Numbers
+from .._precision import real_dtype
+from ..linalg import planes, shards
+from ..linalg.elementary import computed_once
+from ..operators.composite import Product, Sum
+from ..operators.constant import Operator
+from ..operators.driven import TimeOperator
+from ..operators.kernel import Kernel, with_lane
+from ..operators.ladders import are_ladders, possible_ladders
+from ..operators.sharded import for_shards
+from ..operators.structure import MULTIPLIED_OUT
+from ..operators.tags import MOST_QUANTA, Factor, Tags, factors_of
+from ..signals import Signal, base
+
+# A band that raises by more quanta than the strongest one counts if it is at least this strong
+# beside it. So a†² makes two exits, and the weak a†⁴ in x⁴ adds none to those.
+_WEAKEST_BAND = 0.25
+# What a traced matrix is taken to raise by.
+_UNREAD_QUANTA = 2
+
+
+class Push(NamedTuple):
+    """A part of the equation of motion that may raise a ladder."""
+
+    kernel: Kernel
+    tags: Tags
+    # Times a matrix element, the most amplitude that this moves during the whole motion.
+    exposure: Numbers
+
+    def quanta(self, factor: Factor) -> int:
+        """The most that it may raise this factor by."""
+        known = next((x.most for x in self.tags.ladders if x.factor == factor), 0)
+        unread = any(outer.holds(factor) for outer in self.tags.unread)
+        return min(max(known, _UNREAD_QUANTA * unread), MOST_QUANTA)
+
+
+def pushes_of(
+    H: TimeOperator, jumps: Sequence[tuple[TimeOperator, Signal | Numbers]], duration: Numbers
+) -> list[Push]:
+    """The terms of H, each jump L, and each L†L: that of L = a² - α² is what raises a cat."""
+
+    def times(size: Numbers, signal: Signal | None) -> Numbers:
+        # How large a signal gets is not known here, only whether it is there at all.
+        return size if signal is None else jnp.where((size > 0) & _is_on(signal), np.inf, 0)
+
+    pushes = [Push(a._kernel, a._tags, times(duration, s)) for s, a in H._terms if _moves(a._tags)]
+    for L, rate in jumps:
+        if not _moves(tags := L._tags):
+            continue
+        if isinstance(rate, Signal):
+            decay = times(duration, rate)
+        else:
+            decay = jnp.where(rate > 0, rate * duration, 0)
+        pushes += [Push(a._kernel, a._tags, times(jnp.sqrt(decay), s)) for s, a in L._terms]
+        whole = Sum(L.shape[0], tuple(a._kernel for _, a in L._terms))
+        exposure = functools.reduce(jnp.maximum, [times(decay / 2, s) for s, _ in L._terms])
+        pushes.append(
+            Push(Product(whole.size, whole.dag(), whole), tags.dag().times(tags), exposure)
+        )
+    return pushes
+
+
+def _moves(tags: Tags) -> bool:
+    return bool(tags.ladders or tags.unread)
+
+
+def _is_on(signal: Signal) -> Numbers:
+    """False if its parameters show it to be zero at all times."""
+    if isinstance(signal, base.Product):
+        return functools.reduce(operator.and_, map(_is_on, signal.operands))
+    if isinstance(signal, base.Sum | base.Mapped | base.Shifted):
+        return functools.reduce(operator.or_, map(_is_on, signal.operands))
+    sizes = [getattr(signal, x) for x in ("amplitude", "value", "values") if hasattr(signal, x)]
+    return jnp.any(sizes[0] != 0) if sizes else np.True_
+
+
+def watched_factors(
+    operators: Sequence[Operator], pushes: Sequence[Push], dims: tuple[int, ...]
+) -> tuple[list[Factor], list[Factor]]:
+    """The ladders that something may raise, and the factors of traced matrices that may be such."""
+    tags = functools.reduce(Tags.plus, [a._tags for a in operators])
+    tagged = sorted({ladder.factor for a in operators for ladder in a._tags.ladders})
+    taken = [*tagged, *tags.exact, *(axis.factor for axis in tags.axes)]
+    size = operators[0].shape[0]
+    possible = {
+        factor
+        for unread in tags.unread
+        # The matrix of a large product is never formed.
+        if size <= MULTIPLIED_OUT or unread.levels == size
+        for factor in possible_ladders(unread)
+        if any(site.holds(factor) for site in factors_of(dims))
+        and all(map(factor.is_apart_from, taken))
+    }
+    known = [
+        factor
+        for factor in tagged
+        if any(push.quanta(factor) > 0 for push in pushes)
+        and not any(exact.holds(factor) for exact in tags.exact)
+    ]
+    return known, sorted(possible)
+
+
+def exit_weights(
+    operators: Sequence[Operator],
+    pushes: Sequence[Push],
+    known: Sequence[Factor],
+    possible: Sequence[Factor],
+) -> Array:
+    """`(levels, factors)` weights: one at an exit, or less if too little can leave in the time."""
+    size, factors = operators[0].shape[0], [*known, *possible]
+    present = jnp.ones(len(known), bool)
+    if possible:
+        unread = [a._kernel for a in operators if a._tags.unread]
+        present = jnp.append(present, are_ladders(unread, possible))
+
+    by_factor: dict[Factor, list[Array]] = {factor: [] for factor in factors}
+    for push in pushes:
+        if raised := [factor for factor in factors if push.quanta(factor) > 0]:
+            for factor, couplings in zip(raised, _to_the_top(push.kernel, raised), strict=True):
+                by_factor[factor].append(_exits(couplings, factor, push))
+    weights = jnp.stack([functools.reduce(jnp.maximum, by_factor[x]) for x in factors], 1)
+    weights = computed_once(jnp.where(present[None], weights, 0))
+
+    # At the top of two ladders at once, the cut of one hides that a†b† would raise the other. So
+    # the top levels of each take on the exits of those below. A second round is for a†b†c†.
+    for _ in range(min(len(factors) - 1, 2)):
+        from_below = [
+            jnp.where(
+                (present[i] & (_levels(factor, size) >= factor.levels - k))[:, None],
+                _shifted(weights, -k * factor.stride(size)),
+                0,
+            )
+            for i, factor in enumerate(factors)
+            for k in range(1, 1 + max(push.quanta(factor) for push in pushes))
+        ]
+        weights = computed_once(functools.reduce(jnp.maximum, from_below, weights))
+    return weights
+
+
+def _levels(factor: Factor, size: int) -> Array:
+    """The factor's level in each element of a ket."""
+    return shards.split(jnp.arange(size)) // factor.stride(size) % factor.levels
+
+
+def _shifted(values: Array, by: int) -> Array:
+    """`result[i] = values[i + by]`, and zero past the ends."""
+    if shards.current():
+        return shards.shifted(values, by)
+    return lax.pad(
+        values, np.zeros((), values.dtype), [(-by, by, 0)] + [(0, 0, 0)] * (values.ndim - 1)
+    )
+
+
+def _to_the_top(kernel: Kernel, factors: Sequence[Factor]) -> Array:
+    """`(factors, levels)`: about how strongly each level is coupled to the top of each factor.
+
+    It is the adjoint's action on a probe that fills the top, unevenly so that nothing cancels.
+    """
+    adjoint, size = with_lane(for_shards(kernel.dag())), kernel.size
+
+    def probed(shape: Array) -> Array:
+        index, (stride, levels) = shards.split(jnp.arange(size)), shape
+        uneven = 1 + (index % 61 * 38 % 61).astype(real_dtype()) / 61
+        probe = jnp.where(index // stride % levels == levels - 1, uneven, 0)
+        acted = planes.collapse(adjoint.act(jnp.stack([probe, 0 * probe], 1)[..., None, None]))
+        return jnp.hypot(acted[:, 0, 0, 0], acted[:, 1, 0, 0])
+
+    shapes = np.array([(factor.stride(size), factor.levels) for factor in factors], np.int32)
+    return probed(shapes[0])[None] if len(factors) == 1 else lax.map(probed, shapes)
+
+
+def _exits(couplings: Array, factor: Factor, push: Push) -> Array:
+    size = len(couplings)
+    stride, at_top = factor.stride(size), _levels(factor, size) == factor.levels - 1
+    # At each element of the top level, the couplings from 1, 2, ... levels below it.
+    steps = range(1, push.quanta(factor) + 1)
+    bands = [jnp.where(at_top, _shifted(couplings, -k * stride), 0) for k in steps]
+    strongest = functools.reduce(jnp.maximum, bands)
+    weights = leaving = jnp.zeros_like(couplings)
+    for k, band in reversed(list(zip(steps, bands, strict=True))):
+        counts = (band > 0) & (band >= _WEAKEST_BAND * strongest)
+        moved = jnp.minimum(band * push.exposure, 1).astype(band.dtype)
+        leaving = jnp.maximum(leaving, jnp.where(counts, moved**2, 0))
+        weights += leaving if k == 1 else _shifted(leaving, (k - 1) * stride)
+    return weights

@@ -1,0 +1,108 @@
+"""Watch a truncated space: the interface that every solver uses.
+
+    watch = watch_for(H, jumps)                     # None if there is nothing to watch
+    seen = watch and watch.look(rho, density=True)  # or a ket, or kets as columns
+    status = judged(status, seen)                   # TRUNCATED, or INACCURATE on a grid
+    return SomeOutcome(..., marked(status), tol, _seen=seen)
+
+`Outcome.check()` then names the factor, the share and a size to try. `seen.merged(other)` joins
+two looks, `seen.peak()` those of a `vmap`, and `seen.stats` suits a result's `stats`. All of it
+may be traced, and none of it has a derivative. A `Result` of `evolve_kets` or `solve_density`
+has been watched already, and holds `_seen`.
+
+A chain has no ket to look at. It takes `watched_sites(H, dims)`, finds the population of the top
+levels of each of those sites, and gets the same `Seen` from `seen_on_sites`.
+"""
+
+import contextlib
+import math
+from collections.abc import Sequence
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from .._arrays import Numbers
+from ..linalg import shards
+from ..operators.constant import Operator
+from ..operators.driven import TimeOperator, as_moving
+from ..operators.tags import Factor, factors_of
+from ..signals import Signal
+from .cuts import exit_weights, pushes_of, watched_factors
+from .edges import Watch
+from .grid_edges import edges_of
+from .seen import TOP_SHARE, Gauge, Seen
+
+__all__ = ["Seen", "Watch", "judged", "seen_on_sites", "watch_for", "watched_sites"]
+
+
+def watch_for(
+    H: Operator | TimeOperator,
+    jumps: Sequence[tuple[TimeOperator, Signal | Numbers]] = (),
+    *,
+    duration: Numbers = math.inf,
+    grids: bool = True,
+) -> Watch | None:
+    """The watch for a motion under these operators, or None if their space has no edge to reach.
+
+    Args:
+        H: The Hamiltonian, fused or not.
+        jumps: Each operator with its rate, as `as_jumps` gives them and `Model.jumps` holds them.
+        duration: That of the motion, in which a very weak coupling can do no harm.
+        grids: Whether to watch grids as well as oscillators.
+    """
+    H = as_moving(H, "H")
+    moving = [H, *(L for L, _ in jumps)]
+    grid = edges_of(a._kernel for x in moving for _, a in x._terms) if grids else None
+    if grid is None and not any(x._tags.ladders or x._tags.unread for x in moving):
+        return None
+    H, jumps, duration = lax.stop_gradient((H, jumps, duration))
+    operators = [a for x in (H, *(L for L, _ in jumps)) for _, a in x._terms]
+    size, dims = H.shape[0], next((x.dims for x in moving if x._dims), H.dims)
+    pushes = pushes_of(H, jumps, duration)
+    known, possible = watched_factors(operators, pushes, dims)
+    factors, exits = known + possible, None
+    if factors:
+        # Beside a density matrix that is split, a ket is small.
+        sharding = shards.current()
+        of_kets = sharding is None or sharding.levels == size
+        with contextlib.nullcontext() if of_kets else shards.scope(None):
+            exits = exit_weights(operators, pushes, known, possible)
+    elif grid is None:
+        return None
+    gauges = [_gauge(factor, dims) for factor in factors] + (grid.gauges if grid else [])
+    climbs = (x.levels / max(push.quanta(x) for push in pushes) for x in factors)
+    ladders = tuple((factor.stride(size), factor.levels) for factor in factors)
+    return Watch(tuple(gauges), exits, grid, min(climbs, default=0.0), ladders)
+
+
+def judged(status: Array, seen: Seen | None) -> Array:
+    """`status`, or what the watch makes of it if that is worse."""
+    return status if seen is None else seen.judged(status)
+
+
+def watched_sites(H: Operator | TimeOperator, dims: tuple[int, ...]) -> dict[int, int]:
+    """For each site that is a ladder which H raises, how many of its top levels to watch."""
+    tags = as_moving(H, "H")._tags
+    most = {x.factor: x.most for x in tags.ladders if x.most > 0}
+    return {
+        # A drive by an even number of quanta may never fill the very top.
+        site: 2 if most[factor] % 2 == 0 else most[factor]
+        for site, factor in enumerate(factors_of(dims))
+        if factor in most and not any(exact.holds(factor) for exact in tags.exact)
+    }
+
+
+def seen_on_sites(shares: Array, sites: Sequence[int], dims: tuple[int, ...]) -> Seen:
+    """From the `(sites,)` shares of the state in the top levels of each of `watched_sites`."""
+    gauges = tuple(Gauge("top_level", TOP_SHARE, dims[site], f"site {site}") for site in sites)
+    return Seen(lax.stop_gradient(jnp.asarray(shares)), gauges)
+
+
+def _gauge(factor: Factor, dims: tuple[int, ...]) -> Gauge:
+    if factor not in factors_of(dims):
+        # A bare matrix: name the dims that its elements show.
+        sizes = (factor.before, factor.levels, factor.stride(math.prod(dims)))
+        dims = tuple(size for size in sizes if size > 1)
+    site = factors_of(dims).index(factor)
+    place = "the oscillator" if len(dims) == 1 else f"factor {site} of dims {dims}"
+    return Gauge("top_level", TOP_SHARE, factor.levels, place)
