@@ -89,7 +89,9 @@ def _ladders(
     first = element(rows[starts, None, None] + steps, columns[starts, None, None] + steps)
     start, stride = np.nonzero(first.all(-1))
     squares = (first[start, stride, 1:] / first[start, stride, :-1]) ** 2
-    misses = np.abs(squares[:, None] / _ratios(*_POWERS.T[..., None], _SHORTEST_RUN) - 1).max(-1)
+    misses = np.abs(
+        squares[:, None] / _ratios(_POWERS[:, :1], _POWERS[:, 1:], _SHORTEST_RUN) - 1
+    ).max(-1)
 
     found: dict[int, Factor] = {}
     for i, powers in np.argwhere(misses <= _SLACK):

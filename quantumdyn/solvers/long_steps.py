@@ -1,7 +1,7 @@
 """Look at the state inside a step that is taken by scaling and squaring.
 
 Squaring passes through the propagators of 1/2, 1/4, ... of the step. Each is applied a few times
-to a copy of the state, which is so seen at geometrically spread times for no further matrix product.
+to a copy of the state, which is thus seen at geometrically spread times with no more squaring.
 """
 
 import jax.numpy as jnp
@@ -57,7 +57,7 @@ def _squared(watch: Watch, a: Array, norm: Array, y: Array, readings: Array) -> 
 
     def square(i: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         rest, y, readings = carry
-        seen = (_UNSEEN_ROUNDS <= i) & (i <= last_seen)
+        seen = (i >= _UNSEEN_ROUNDS) & (i <= last_seen)
 
         def look(_: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
             y = select(seen, carry[0] + planes.matmul(rest, carry[0]), carry[0])
