@@ -9,9 +9,10 @@ import numpy as np
 from jax import Array, lax
 
 from ._arrays import as_numbers
+from ._state_checks import as_measured, factors_of
+from .devices.resources import require_memory
 from .linalg.elementary import phase_factor
 from .linalg.spectral import matmul
-from .states import ket_or_dm
 
 # Past the last level's turning point by this much, a wave function is below rounding.
 _MARGIN = 7.0
@@ -29,16 +30,38 @@ def wigner(state: Any, x: Any, p: Any) -> Array:
         -0.3183
     """
     x, p = (jnp.asarray(as_numbers(v, name, real=True, ndim=1)) for v, name in ((x, "x"), (p, "p")))
-    return _wigner(ket_or_dm(state, "state"), x, p)
+    if sum(size > 1 for size in factors_of(state)) > 1:
+        raise ValueError(
+            f"`state` must be that of one oscillator, got dims {factors_of(state)}. Reduce it with "
+            "`qd.ptrace` first"
+        )
+    state = as_measured(state, "state")
+    n, nodes = len(state), len(_nodes(len(state))[0])
+    picture = 3 * len(x) * len(p) + 4 * (len(x) + len(p)) * nodes
+    require_memory(
+        {
+            f"the wave functions of {n} levels. Reduce a composite state with `qd.ptrace`": (
+                3 * n * nodes
+            ),
+            f"{len(p)} × {len(x)} values. Use fewer points in `x` and `p`": picture,
+        }
+    )
+    return _wigner(state, x, p)
+
+
+def _nodes(levels: int) -> tuple[np.ndarray, float]:
+    """The points y of the integral below, and the largest x or p that these levels reach."""
+    reach = math.sqrt(2 * levels) + _MARGIN
+    step = math.pi / (2 * reach)
+    return step * np.arange(-math.ceil(reach / step), math.ceil(reach / step) + 1), reach
 
 
 @jax.jit
 def _wigner(state: Array, x: Array, p: Array) -> Array:
     """∫ ⟨x + y|ρ|x - y⟩ exp(-2ipy) dy / π. It has no fast part, so trapezoids are exact."""
     n = len(state)
-    reach = math.sqrt(2 * n) + _MARGIN
-    step = math.pi / (2 * reach)
-    y = (step * np.arange(-math.ceil(reach / step), math.ceil(reach / step) + 1)).astype(x.dtype)
+    nodes, reach = _nodes(n)
+    y, step = nodes.astype(x.dtype), math.pi / (2 * reach)
 
     @jax.checkpoint
     def overlaps(x: Array) -> Array:

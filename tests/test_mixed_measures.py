@@ -58,6 +58,6 @@ def test_derivatives_at_a_degeneracy_and_at_low_rank():
 
 
 def test_what_is_not_a_state():
-    assert np.isnan(qd.entropy(Z))
+    assert np.isnan(qd.entropy(Z / 2))
     with pytest.raises(ValueError, match="same size"):
         qd.trace_distance([1, 0], [1, 0, 0])

@@ -81,5 +81,5 @@ def test_partial_trace_keeps_the_order_asked_for():
 
 
 def test_a_square_stack_of_kets_does_not_pass_for_a_density_matrix():
-    with pytest.warns(UserWarning, match="rows look like kets"):
+    with pytest.raises(ValueError, match="rows look like kets"):
         qd.expect(Z, [[1, 0], [0.6, 0.8j]])

@@ -21,6 +21,17 @@ def noise_level(values: Array) -> Array:
     return 4 * math.sqrt(len(values)) * roundoff() * jnp.abs(values).max()
 
 
+def is_resolved(values: Array) -> Array:
+    """Which eigenvalues are more than rounding.
+
+    Rounding has either sign and leaves the trace alone. So many small eigenvalues that add up to
+    more than the noise are real, as those of a little white noise on a pure state are.
+    """
+    noise = noise_level(values)
+    large = jnp.abs(values) > noise
+    return large | (jnp.abs(jnp.where(large, 0, values).sum()) > noise)
+
+
 def with_fixed_phases(vectors: Array) -> Array:
     """Complex columns, each turned so that its largest element is real and positive."""
     largest = vectors[jnp.argmax(jnp.abs(vectors), axis=0), np.arange(vectors.shape[1])]

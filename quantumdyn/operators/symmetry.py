@@ -19,9 +19,12 @@ from .sharded import for_shards
 from .structure import MULTIPLIED_OUT
 
 _COMPARED_DENSELY = 64
+_DOUBLE_ROUNDING = 2.0**-53
+# What a few matrix products leave in an element.
+_ROUNDINGS = 8
 
 
-def seen_hermitian(kernel: Kernel, rounding: float = 2.0**-53) -> bool:
+def seen_hermitian(kernel: Kernel, rounding: float = _DOUBLE_ROUNDING) -> bool:
     """Whether concrete values show it to be Hermitian, up to a few such roundings."""
     if namespace(kernel) is not np or not all(
         np.isfinite(x).all() for x in jax.tree.leaves(kernel)
@@ -31,14 +34,17 @@ def seen_hermitian(kernel: Kernel, rounding: float = 2.0**-53) -> bool:
         return kernel.symbol.pruned().im is None
     if kernel.size <= _COMPARED_DENSELY or isinstance(kernel, Dense):
         matrix = np.asarray(kernel.dense().join())
-        return _negligible(matrix - matrix.conj().T, matrix, rounding)
+        on_diagonal = np.eye(len(matrix), dtype=bool)
+        return _is_rounding(np.abs(matrix - matrix.conj().T), matrix, on_diagonal, rounding)
     small = kernel.size <= MULTIPLIED_OUT and not is_on_grid(kernel)
     if small or isinstance(kernel, Banded | Sparse):
         rows, columns, values = entries = kernel.entries()
         both = joined([entries, Entries(columns, rows, values.conj().map(np.negative))])
-        positions = both.rows.astype(np.int64) * kernel.size + both.columns
-        slot = np.unique(positions, return_inverse=True)[1]
-        return _negligible(scatter(slot.shape, slot, both.values).abs(), values.abs(), rounding)
+        positions, slot = np.unique(
+            both.rows.astype(np.int64) * kernel.size + both.columns, return_inverse=True
+        )
+        defects = scatter(positions.shape, slot, both.values).abs()[slot[: len(rows)]]
+        return _is_rounding(defects, values.join(), rows == columns, rounding)
     if isinstance(kernel, Local) and all(map(seen_hermitian, kernel.factors)):
         return True
     if isinstance(kernel, Scaled) and kernel.factor.im is None:
@@ -49,8 +55,23 @@ def seen_hermitian(kernel: Kernel, rounding: float = 2.0**-53) -> bool:
     return Counter(map(_key, terms)) == Counter(_key(term.dag()) for term in terms)
 
 
-def _negligible(defect: np.ndarray, values: np.ndarray, rounding: float) -> bool:
-    return bool(np.abs(defect).max() <= 8 * rounding * np.abs(values).max())
+def _is_rounding(
+    defects: np.ndarray, values: np.ndarray, on_diagonal: np.ndarray, rounding: float
+) -> bool:
+    """Whether the `defects` |A - A†| of the elements `values` can be put down to rounding.
+
+    In single precision a real loss can be as small as one rounding of a level's energy, and solvers
+    take large energies out exactly, so their `error` would not cover it. The defects are then
+    judged against the couplings alone, unless they are strewn over the matrix as rounding is.
+    """
+    if rounding <= _DOUBLE_ROUNDING:
+        return bool(defects.max() <= _ROUNDINGS * rounding * np.abs(values).max())
+    couplings, energies = np.abs(values[~on_diagonal]), values[on_diagonal].real
+    scale = couplings.max(initial=0)
+    strewn = np.count_nonzero(defects[~on_diagonal]) > max(np.count_nonzero(couplings) / 4, 2)
+    if strewn and len(energies):
+        scale = max(scale, np.ptp(energies))
+    return bool(defects.max() <= _ROUNDINGS * rounding * scale)
 
 
 def _key(kernel: Kernel) -> Hashable:
