@@ -1,5 +1,6 @@
 """Refuse an array that a measure would misread as a state."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -32,7 +33,7 @@ def as_measured(state: Any, name: str, *, any_matrix: bool = False) -> Array:
     values give that away.
     """
     if len(shape := getattr(state, "shape", ())) == 2:
-        require_memory({f"`{name}`, a matrix of shape {shape}": 4 * int(shape[0]) * int(shape[1])})
+        require_memory({f"`{name}`, a matrix of shape {shape}": 4 * math.prod(shape)})
     array = state_array(state, name)
     if not is_traced(array) and array.ndim == 2 and array.shape[0] == array.shape[1] > 1:
         matrix = np.asarray(array)
