@@ -62,7 +62,9 @@ class Report:
     def _repr_html_(self) -> str:
         first, *rest = self._shown()
         parts = (b.html() if isinstance(b, Table) else f"<p>{html.escape(b)}</p>" for b in rest)
-        return f"<p><b>{html.escape(str(first))}</b></p>{''.join(parts)}"
+        body = f"<p><b>{html.escape(str(first))}</b></p>{''.join(parts)}"
+        # A notebook would otherwise typeset whatever stands between two dollar signs.
+        return f'<div class="tex2jax_ignore mathjax_ignore">{body}</div>'
 
     def to_dict(self) -> dict[str, Any]:
         """The findings as JSON's own types, with None for a number that is not finite."""

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from .._reports import require_values
+from .text import as_written, legend_label, readable
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -24,7 +25,9 @@ def axes_for(ax: Axes | None, size: tuple[float, float] = (6, 3.8), **options: A
     try:
         from matplotlib import pyplot
     except ImportError as error:
-        raise ImportError("`qd.plot` needs matplotlib: install the `plot` extra") from error
+        raise ImportError(
+            "`qd.plot` needs matplotlib: install quantumdyn's `plot` extra"
+        ) from error
     return pyplot.figure(figsize=size, layout="constrained").add_subplot(**options)
 
 
@@ -35,13 +38,19 @@ def require(value: Any, kind: Any, name: str, described: str) -> None:
 
 
 def styled(style: dict[str, Any], **defaults: Any) -> dict[str, Any]:
-    return defaults | {_LONG_FORMS.get(key, key): value for key, value in style.items()}
+    merged = defaults | {_LONG_FORMS.get(key, key): value for key, value in style.items()}
+    if isinstance(merged.get("label"), str):
+        merged["label"] = legend_label(merged["label"])
+    return merged
 
 
 def legend(ax: Axes, **options: Any) -> None:
     if entries := len(ax.get_legend_handles_labels()[0]):
         columns = -(-entries // _MOST_ENTRIES_IN_A_COLUMN)
-        ax.legend(**styled(options, fontsize="small", ncols=columns))
+        for entry in ax.legend(**styled(options, fontsize="small", ncols=columns)).get_texts():
+            name, may_be_a_formula = as_written(entry.get_text())
+            if name != entry.get_text():
+                entry.set(text=name, parse_math=may_be_a_formula, usetex=False)
 
 
 def colours(values: np.ndarray, style: dict[str, Any]) -> dict[str, Any]:
@@ -58,5 +67,5 @@ def mesh(ax: Axes, x: Any, y: Any, values: Any, label: str, style: dict[str, Any
     """A map of `(len(y), len(x))` values with its colour bar. What is not finite is grey."""
     drawn = ax.pcolormesh(x, y, values, **styled(style, shading="nearest", rasterized=True))
     drawn.set_cmap(drawn.get_cmap().with_extremes(bad="0.6"))
-    ax.figure.colorbar(drawn, ax=ax, label=label)
+    ax.figure.colorbar(drawn, ax=ax, label=readable(label))
     return drawn

@@ -8,7 +8,8 @@ import numpy as np
 from ..errors import Status
 from ..parallel.datasets import Dataset, Variable
 from ..parallel.swept import Swept
-from .canvas import Axes, axes_for, colours, legend, mesh, require
+from .canvas import Axes, axes_for, colours, legend, mesh, require, styled
+from .text import readable
 
 
 def sweep(
@@ -40,7 +41,6 @@ def sweep(
     status = np.broadcast_to(np.reshape(swept.status, swept.status.shape + extra), values.shape)
     coords = {dim: _numbers(data, dim, n) for dim, n in zip(dims, values.shape, strict=True)}
     places = _places(coords, at or {})
-    title = ", ".join(f"{dim} = {coords[dim][i]:.4g}" for dim, i in places.items())
     drawn = [dim for dim in dims if dim not in places]
     if len(drawn) not in (1, 2):
         raise ValueError(
@@ -54,19 +54,20 @@ def sweep(
     has_values = np.isin(status, [code for code in Status if code.has_values])
     values, ax = np.where(has_values, values, np.nan), axes_for(ax)
     label = name if label is None else label
+    title = ", ".join(f"{readable(dim)} = {coords[dim][i]:.4g}" for dim, i in places.items())
 
     scales = ["log" if _is_geometric(line) else "linear" for line in lines]
     marked = np.nonzero(has_values & (status != Status.OK))
     if len(drawn) == 1:
-        ax.plot(lines[0], values, label=label, **style)
-        ax.set(ylabel=label)
+        ax.plot(lines[0], values, **styled(style, label=label))
+        ax.set(ylabel=readable(label))
         points = lines[0][marked], values[marked]
     else:
         edges = [_edges(line, scale) for line, scale in zip(lines, scales, strict=True)]
         mesh(ax, edges[0], edges[1], values.T, label, colours(values, style) | {"shading": "flat"})
-        ax.set(ylabel=drawn[1], yscale=scales[1])
+        ax.set(ylabel=readable(drawn[1]), yscale=scales[1])
         points = lines[0][marked[0]], lines[1][marked[1]]
-    ax.set(xlabel=drawn[0], xscale=scales[0], **({"title": title} if title else {}))
+    ax.set(xlabel=readable(drawn[0]), xscale=scales[0], **({"title": title} if title else {}))
     if marked[0].size:
         ax.plot(*points, "X", color="k", mec="w", mew=0.4, markersize=5, label="inaccurate")
     if not has_values.all():

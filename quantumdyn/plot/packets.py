@@ -10,8 +10,9 @@ from .._reports import positive_number, require_values
 from ..grid import distributions
 from ..grid.layout import Grid, as_grid, chosen_axes
 from ..solvers.result import Outcome
-from .canvas import Axes, axes_for, legend, mesh
+from .canvas import Axes, axes_for, legend, mesh, styled
 from .saved import saved_states
+from .text import readable
 
 if TYPE_CHECKING:
     from matplotlib.animation import FuncAnimation
@@ -49,9 +50,9 @@ def _draw(
         limits = {} if "norm" in style else {"vmin": 0}
         drawn = mesh(ax, lines[0], lines[1], values.T, _LABEL, {"cmap": "magma"} | limits | style)
     else:
-        (drawn,) = ax.plot(lines[0], values, **style)
+        (drawn,) = ax.plot(lines[0], values, **styled(style))
         legend(ax)
-    ax.set(xlabel=labels[0], ylabel=(*labels, _LABEL)[1])
+    ax.set(xlabel=readable(labels[0]), ylabel=readable((*labels, _LABEL)[1]))
     return ax, drawn
 
 

@@ -10,6 +10,7 @@ from ..performance.prediction import Prediction
 from ..verify.outputs import named_outputs
 from ..verify.precision import PrecisionStudy
 from .canvas import Axes, axes_for, legend, require, styled
+from .text import readable
 
 _LEAST_SHARE_OF_THE_TIME = 0.01
 
@@ -72,7 +73,7 @@ def precision(
     later = times[times > 0]
     if times[0] >= 0 and len(later) > 2 and later[-1] > 30 * later[0]:
         ax.set_xscale("log", nonpositive="mask")
-    ax.set(xlabel="time", ylabel=f"error of {name}")
+    ax.set(xlabel="time", ylabel=f"error of {readable(name)}")
     legend(ax)
     return ax
 
@@ -118,7 +119,9 @@ def roofline(
         share = part.seconds / total
         point = part.flops / part.bytes, part.flops / part.seconds / 1e9
         ax.scatter(*point, s=25 + 150 * share, zorder=3, label=f"{part.kernel}, {share:.0%}")
-    title = f"{devices[device].model or device}, {devices[device].source} values"
+    title = (
+        f"{readable(devices[device].model or device)}, {readable(devices[device].source)} values"
+    )
     ax.set(xlabel="operations a byte", ylabel="GFLOP/s", title=title, xscale="log", yscale="log")
     # Over fewer decades, matplotlib labels the minor ticks too.
     low, high = ax.get_ylim()

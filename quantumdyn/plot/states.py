@@ -8,8 +8,9 @@ from .. import phase_space
 from .._reports import require_values
 from ..solvers.result import Outcome
 from ..states import ket_or_dm
-from .canvas import Axes, axes_for, mesh, styled
+from .canvas import Axes, axes_for, legend, mesh, styled
 from .saved import saved_states
+from .text import readable
 
 
 def _density_matrices(states: np.ndarray, are_densities: bool) -> np.ndarray:
@@ -55,13 +56,13 @@ def bloch(
     if sphere.name != "3d":
         raise ValueError("`ax` must be made with `projection='3d'`")
     if not any(line.get_gid() == "sphere" for line in sphere.lines):
-        _draw_sphere(sphere, *names)
+        _draw_sphere(sphere, *map(readable, names))
     colour = sphere.plot(*path, **styled(style, linewidth=2))[0].get_color()
     if path.shape[1] > 1:
         sphere.plot(*path[:, :1], "o", color=colour, markerfacecolor="white")
     sphere.quiver(0, 0, 0, *path[:, -1], color=colour, arrow_length_ratio=0.12)
     if "label" in style:
-        sphere.legend(fontsize="small", loc="upper right")
+        legend(sphere, loc="upper right")
     return sphere
 
 
