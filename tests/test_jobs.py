@@ -52,7 +52,7 @@ def test_the_store_holds_what_a_sweep_gives(tmp_path):
     stored = assert_holds(tmp_path / "out.zarr", experiment, axes)
     assert stored["fixed.z"].dims == ("rabi", "end", "fixed.time") and "moving.times" in stored
     record = json.loads(stored.attrs["quantumdyn"])
-    assert record["format_version"] == 1 and record["runs"][0]["versions"]["jax"] == jax.__version__
+    assert record["format_version"] == 2 and record["runs"][0]["versions"]["jax"] == jax.__version__
     assert record["runs"][0]["precision"] == "double" and record["runs"][0]["devices"] == ["cpu:0"]
     assert not summary and summary.counts == {"OK": 4, "BAD_OPERATOR": 2}
     assert "rabi=nan, end=3.0" in str(summary)
@@ -168,8 +168,8 @@ def test_a_store_of_format_1_opens_and_a_later_one_is_refused(tmp_path):
     assert (summary.done, summary.points, summary.counts) == (4, 6, {"OK": 3, "NOT_FINITE": 1})
     assert stored["value"].sel(x=2.0, y=4.0) == 0.5
     group = zarr.open_group(out, mode="r+")
-    group.attrs["quantumdyn"] = json.dumps({"format_version": 2})
-    with pytest.raises(ValueError, match="format version 2"):
+    group.attrs["quantumdyn"] = json.dumps({"format_version": 3})
+    with pytest.raises(ValueError, match="format version 3"):
         qd.Job.inspect(out)
 
 

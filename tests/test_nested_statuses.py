@@ -165,9 +165,16 @@ def test_tighter_reaches_into_loops_and_custom_rules(inner):
 
 
 def test_a_cut_ladder_is_explained(tmp_path):
-    def fn(x):
-        return x + marked(jnp.int32(qd.Status.TRUNCATED))
+    def displaced(duration):
+        return qd.sesolve(qd.destroy(10) + qd.create(10), qd.basis(10, 0), [0, duration])
 
-    with pytest.warns(qd.AccuracyWarning, match="top level.*more levels"):
-        qd.sweep(fn, {"x": [1.0]}).check()
-    assert "more levels" in str(qd.Job(fn, {"x": [1.0]}).run(tmp_path / "out"))
+    def in_a_loop(duration):
+        return lax.map(lambda t: displaced(t).final, duration[None])
+
+    axes = {"duration": [0.1, 4.0]}
+    with pytest.warns(qd.AccuracyWarning, match=r"duration=4\.0.*top level.*more levels"):
+        qd.sweep(in_a_loop, axes).check()
+    with pytest.warns(qd.AccuracyWarning, match=r"duration=4\.0.*\b10\b"):
+        qd.sweep(displaced, axes).check()
+    summary = qd.Job(in_a_loop, axes).run(tmp_path / "out")
+    assert summary.counts == {"OK": 1, "TRUNCATED": 1} and "more levels" in str(summary)

@@ -225,6 +225,12 @@ def test_single_precision_is_not_offered_where_it_would_spoil_the_inputs_or_the_
     for fn, values in ((detuned, 5e9 + np.linspace(-2e3, 2e3, 99)), (long, np.linspace(1, 9, 99))):
         assert "single precision" in plan(fn, cpus(), axes={"w": values}).ruled_out
 
+    def demodulated(w):
+        return qd.sesolve(qd.sigmax(), [1, 0], [0, 1], tol=1e-3).final * jnp.exp(1e6j * w)
+
+    axes = {"w": np.linspace(1, 9, 99)}
+    assert "single precision" in plan(demodulated, cpus(), axes=axes).ruled_out
+
 
 @pytest.mark.slow
 def test_the_slowest_point_and_the_saved_states_count():

@@ -41,6 +41,11 @@ def total_bytes(device: Any = None) -> float:
     stats = (device or default_device()).memory_stats()
     if stats and "bytes_limit" in stats:
         return stats["bytes_limit"]
+    return host_bytes()
+
+
+def host_bytes() -> float:
+    """All that this process may use of the host's memory, or infinity if unknown."""
     limits = [float("inf")]
     with contextlib.suppress(AttributeError, ValueError, OSError):
         limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))

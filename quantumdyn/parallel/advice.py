@@ -13,7 +13,13 @@ _CURES = {
     Status.BOND_LIMIT: "Raise that, or `tol`",
     Status.TRUNCATED: f"{_ALONE} to learn which oscillator, and how many levels it needs",
 }
+_OVERFLOW = (
+    "Or else arithmetic on an integer axis overflowed: give the axis as floats, or multiply it by "
+    "a float first, as in `1.0 * n`"
+)
 
 
-def cause_and_cure(status: Status) -> str:
+def cause_and_cure(status: Status, has_an_integer_axis: bool) -> str:
+    if status == Status.NOT_FINITE and has_an_integer_axis:
+        return f"{status.message}. {_OVERFLOW}"
     return f"{status.message}. {_CURES[status]}" if status in _CURES else status.message

@@ -37,7 +37,8 @@ def named_nodes(values: Any) -> list[tuple[str, Any]]:
 class Dataset:
     """`variables`, with `status` and `ok` first, and `coords` by name, as xarray takes them.
 
-    `answers` names the variables that are a plain array or an observable.
+    `answers` names the variables that are a plain array or an observable, and `estimates` those
+    that are a result's `error`.
     """
 
     def __init__(
@@ -52,11 +53,15 @@ class Dataset:
         self.variables: dict[str, Variable] = {}
         self.coords: dict[str, Variable] = {}
         self.answers: list[str] = []
+        self.estimates: list[str] = []
         for group in groups:
             for name in group:
                 self._add_coordinate(name, group[0], coords[name])
         self.status_name = self._add("status", status)
-        self._add("ok", status == 0)
+        # A job lays out its store from one value, broadcast to a grid that no memory may hold.
+        is_blank = isinstance(status, np.ndarray) and not any(status.strides)
+        ok = np.broadcast_to(status.flat[0] == 0, status.shape) if is_blank else status == 0
+        self._add("ok", ok)
         for name, node in named_nodes(values):
             if isinstance(node, Result):
                 self._add_result(name, node, shared_times(name, node))
@@ -73,17 +78,18 @@ class Dataset:
             values = jax.random.key_data(values)
         # Only a 1-d coordinate can share its axis's name.
         name = name if values.ndim == 1 else self._unused(name)
-        inner = [f"{name}_axis{i}" for i in range(values.ndim - 1)]
+        inner = [self._unused(f"{name}_axis{i}") for i in range(values.ndim - 1)]
         self.coords[name] = ((dim, *inner), np.asarray(values))
 
     def _add(self, name: str, values: Numbers, known: tuple[str, ...] = ()) -> str:
         name, dims = self._unused(name), (*self.dims, *known)
-        inner = [f"{name}_axis{i}" for i in range(values.ndim - len(dims))]
+        inner = [self._unused(f"{name}_axis{i}") for i in range(values.ndim - len(dims))]
         self.variables[name] = ((*dims, *inner), np.asarray(values))
         return name
 
     def _add_result(self, prefix: str, result: Result, times: np.ndarray | None) -> None:
-        batch = tuple(f"{prefix}member{i}" for i in range(result.status.ndim - len(self.dims)))
+        members = range(result.status.ndim - len(self.dims))
+        batch = tuple(self._unused(f"{prefix}member{i}") for i in members)
         time, level, column = (self._unused(prefix + n) for n in ("time", "level", "column"))
         if times is None:
             self._add(f"{prefix}times", result.times, (*batch, time))
@@ -95,7 +101,7 @@ class Dataset:
         self._add(f"{prefix}final", final, (*batch, *state))
         for states in jax.tree.leaves(result.states):
             self._add(f"{prefix}states", states, (*batch, time, *state))
-        self._add(f"{prefix}error", result.error, batch)
+        self.estimates.append(self._add(f"{prefix}error", result.error, batch))
         columns = state[1:] if result._kind == "kets" else ()
         for name, values in result.expect.items():
             self.answers.append(self._add(f"{prefix}{name}", values, (*batch, time, *columns)))

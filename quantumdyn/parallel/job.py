@@ -1,38 +1,27 @@
 """A sweep whose results go to disk as they finish, and that can be resumed."""
 
-import contextlib
-import datetime
-import functools
-import math
 import os
-import platform
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import jax
 import jax.numpy as jnp
-import numpy as np
 
 from .._arrays import as_integer, is_traced
-from .._precision import default_tol, get_precision
-from .._reports import versions
-from ..devices.naming import are_local, describe
-from ..devices.resources import even_chunk
-from ..solvers.result import Result
+from ..devices.naming import are_local
+from ..devices.resources import host_bytes
+from ..errors import TooLargeError, warn_inaccurate
 from .axes import Axes
-from .datasets import Dataset, named_nodes
-from .local import CPU_CHUNK_BYTES, run_locally, shares_of
-from .program import Program, swept_program
-from .progress import progress_bar
-from .remote import as_executor, run_remotely
-from .store import NOT_DONE, Store, box_within, sole_writer
+from .program import swept_program
+from .remote import as_executor
+from .resuming import resume
+from .store import Store, sole_writer
 from .summary import JobSummary, summarise
 from .sweep import workplace
+from .writer import Writer
 
-# So many that a kill loses little, and so few that storing them costs little.
-_BLOCKS = 128
-_LARGEST_BLOCK_BYTES = 16 << 20
+if TYPE_CHECKING:
+    import xarray
 
 
 class Job:
@@ -74,7 +63,8 @@ class Job:
     ) -> JobSummary:
         """Compute the points that the store `out` still lacks, creating it if need be.
 
-        A store of another job, or one that is being written, is refused with a `ValueError`.
+        Damaged blocks are computed again. A store of another job, or one that is being written, is
+        refused with a `ValueError`.
 
         Args:
             out: The path of the Zarr store.
@@ -94,140 +84,36 @@ class Job:
             if not are_local(chosen):
                 raise ValueError("a job has one writer, so it reaches other hosts by `executor`")
             executor = None if executor is None else as_executor(executor)
-            writer = _Writer(program, grid)
-            store = writer.opened(path, self._block_size)
-            start = functools.partial(_started, program, grid, store, chosen, executor, chunk_size)
-            pending = {block: (status == NOT_DONE).any() for block, status in store.statuses()}
-            blocks, done = ([b for b in pending if pending[b] == flag] for flag in (True, False))
-            if program.calls_back and done:
-                writer.require_repeated(store, start({done[0], done[-1]}, lambda: False))
-            if blocks:
-                names = [type(executor).__name__] if executor else list(map(describe, chosen))
-                store.begin_run(_provenance(names))
-                bar = progress_bar(grid.size, "point", progress, sum(map(len, done)))
-                with bar, contextlib.closing(start(blocks, stop)) as finished:
-                    for _, block, leaves in finished:
-                        store.write(block, writer.dataset(leaves, store.shape_of(block)))
-                        bar.update(len(block))
-            return summarise(path)
+            writer = Writer(program, grid, chosen, executor, chunk_size, progress, stop)
+            return resume(path, writer, self._block_size)
 
     @staticmethod
     def inspect(out: str | os.PathLike[str]) -> JobSummary:
-        """What is done and what failed in a store, even while it is being written."""
+        """What is done, what failed and what is damaged in a store, even while it is written."""
         return summarise(Path(out).resolve())
 
+    @staticmethod
+    def load(out: str | os.PathLike[str]) -> "xarray.Dataset":
+        """A store's dataset, in memory, with every checksum tested.
 
-def _started(
-    program: Program,
-    grid: Axes,
-    store: Store,
-    devices: Any,
-    executor: Any,
-    chunk_size: int | None,
-    blocks: Iterable[range],
-    stop: Any,
-) -> Any:
-    # Not by the blocks that are left, so that a resumed run compiles the same program.
-    longest = math.prod(store.box)
-    if executor is not None:
-        size = even_chunk(
-            longest, chunk_size or max(CPU_CHUNK_BYTES // program.bytes_per_point, 1), 1
-        )
-        return run_remotely(program, grid, blocks, size, executor, stop)
-    shares = shares_of(program, grid.size, devices, chunk_size)
-    shares = [s._replace(chunk_size=even_chunk(longest, s.chunk_size, 1)) for s in shares]
-    return run_locally(program, grid, blocks, shares, stop)
-
-
-def _provenance(devices: list[str]) -> dict[str, Any]:
-    return {
-        "started": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
-        "host": platform.node(),
-        "precision": get_precision(),
-        "devices": devices,
-        "versions": versions("zarr"),
-    }
-
-
-class _Writer:
-    """Turns a program's outputs into the variables of its store."""
-
-    def __init__(self, program: Program, grid: Axes) -> None:
-        self._program, self._grid = program, grid
-        self._times: dict[str, np.ndarray | None] = {}
-
-    def dataset(self, leaves: list[np.ndarray], shape: tuple[int, ...]) -> Dataset:
-        shaped = [x.reshape(shape + x.shape[1:]) for x in leaves]
-        return self._dataset(shaped)
-
-    def _dataset(self, leaves: list[np.ndarray]) -> Dataset:
-        values, status = self._program.unflattened(leaves)
-        return Dataset(self._grid.groups, self._grid.coords, values, status, self._shared_times)
-
-    def _shared_times(self, prefix: str, result: Result) -> np.ndarray | None:
-        """They are shared if no axis reaches them, which `vmap` can tell."""
-
-        def times(point: Any) -> Any:
-            return dict(named_nodes(self._program.traced(point)[0]))[prefix].times
-
-        if prefix not in self._times:
-            self._times[prefix] = None
-            if result.status.ndim == len(self._grid.shape):
-                with contextlib.suppress(ValueError):
-                    shared = jax.jit(jax.vmap(times, out_axes=None))
-                    self._times[prefix] = np.asarray(shared(self._grid.points(np.zeros(1, int))))
-        return self._times[prefix]
-
-    def opened(self, path: Path, block_size: int | None) -> Store:
-        program, grid = self._program, self._grid
-        blanks = [
-            np.broadcast_to(np.zeros((), t.dtype), grid.shape + t.shape) for t in program.leaf_types
-        ]
-        layout = self._dataset(blanks)
-        identity = {
-            "precision": get_precision(),
-            "grid": grid.digest(),
-            "variables": list(layout.variables),
-            "program": program.digest(),
-        }
-        if not path.exists() or (path.is_dir() and not any(path.iterdir())):
-            points = min(-(-grid.size // _BLOCKS), _LARGEST_BLOCK_BYTES // program.output_bytes)
-            record = {
-                "axes": grid.groups,
-                "identity": identity,
-                "versions": versions("zarr"),
-                "runs": [],
-            }
-            Store.create(path, layout, box_within(grid.shape, block_size or points), record)
-        store = Store(path, writable=True)
-        _require_same(store, identity)
-        store.require_coordinates(layout)
-        return store
-
-    def require_repeated(self, store: Store, finished: Any) -> None:
-        """Compare blocks that were computed again with those in the store."""
-        for _, block, leaves in list(finished):
-            for name, (_, values) in self.dataset(leaves, store.shape_of(block)).variables.items():
-                found, stored = values + 0j, store.read(block, name) + 0j
-                slack = default_tol() * np.abs(stored[np.isfinite(stored)]).max(initial=0)
-                if not np.allclose(found, stored, rtol=0, atol=slack, equal_nan=True):
-                    raise ValueError(
-                        f"{store.path} was made by another job: a callback now gives other values "
-                        f"of {name!r}. Choose another place, or delete it"
-                    )
-
-
-def _require_same(store: Store, identity: dict[str, Any]) -> None:
-    stored, then, now = store.record["identity"], store.record["versions"], versions("zarr")
-    upgraded = [f"{x} {then[x]}" for x in ("quantumdyn", "jax") if then[x] != now[x]]
-    faults = {
-        "precision": f"was made in {stored['precision']} precision",
-        "grid": "was made for another grid: the names or values of the axes have changed",
-        "variables": f"holds other variables: {', '.join(stored['variables'])}",
-        "program": "was made by another job: the function, or a value that it reads, has changed",
-    }
-    if upgraded:
-        faults["program"] += f", or else it needs {' and '.join(upgraded)} to go on"
-    for key, fault in faults.items():
-        if stored[key] != identity[key]:
-            raise ValueError(f"{store.path} {fault}. Choose another place, or delete it")
+        The points of a damaged block are returned as not done: `status` is −1 and `ok` is false.
+        """
+        store = Store(Path(out).resolve())
+        try:
+            import xarray
+        except ImportError as error:
+            raise ImportError("`load` needs xarray: install quantumdyn's `jobs` extra") from error
+        store.require_whole_coordinates()
+        if store.bytes > host_bytes():
+            raise TooLargeError(
+                f"{store.path} holds {store.bytes / 1e9:.3g} GB, more than the memory. Check it "
+                "with `qd.Job.inspect`, and read parts of it with `xarray.open_zarr`"
+            )
+        variables, damaged = store.assembled()
+        if damaged:
+            warn_inaccurate(
+                f"{damaged:,} points of {store.path} are damaged, and are returned as not done. "
+                "Run its job again to restore them."
+            )
+        lazy = xarray.open_zarr(store.path, chunks=None)
+        return lazy.assign({name: (lazy[name].dims, x) for name, x in variables.items()}).load()

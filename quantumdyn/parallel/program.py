@@ -17,7 +17,8 @@ from .._tracing import all_equations, digest, fingerprint, inner_arrays
 from ..devices.meshes import lending
 from ..solvers.inspection import working_numbers
 from .axes import Axes
-from .statuses import hides_a_solve, point_status, replay
+from .integers import arithmetic_on_integers, becomes_a_float
+from .statuses import hides_a_solve, point_status, replay, without_overflows
 
 _factorises: weakref.WeakKeyDictionary["Computation", bool] = weakref.WeakKeyDictionary()
 
@@ -28,14 +29,18 @@ class Program:
     Programs that compute the same are equal, and share one compilation.
     """
 
-    def __init__(self, fn: Callable[..., Any], point: dict[str, Any]) -> None:
+    def __init__(
+        self, fn: Callable[..., Any], point: dict[str, Any], *, watch_integers: bool = False
+    ) -> None:
         def numeric_part(point: dict[str, Array]) -> Any:
             numbers, self.labels = eqx.partition(fn(**point), eqx.is_array_like)
             return numbers
 
         closed, self.output_types = jax.make_jaxpr(numeric_part, return_shape=True)(point)
         self.constants, self._point = list(closed.consts), point
-        self.computation = Computation(closed.jaxpr, jax.tree.structure(self.output_types))
+        self.computation = Computation(
+            closed.jaxpr, jax.tree.structure(self.output_types), watch_integers
+        )
 
     @property
     def hides_a_solve(self) -> bool:
@@ -66,12 +71,6 @@ class Program:
         """Whether it names devices, and so cannot be moved to others."""
         return _places_itself(self.computation)
 
-    @property
-    def calls_back(self) -> bool:
-        """Whether it takes values from Python as it runs, which `digest` cannot see."""
-        names = {eqn.primitive.name for eqn in all_equations(self.computation.jaxpr)}
-        return bool(names & {"pure_callback", "io_callback", "buffer_callback", "ffi_call"})
-
     def placed(self, tree: Any, device: Any) -> Any:
         return tree if self.places_itself else jax.device_put(fresh(tree), device)
 
@@ -88,30 +87,42 @@ class Program:
         factorises = device.platform == "cpu" and _factorises[self.computation]
         return functools.partial(lowered.compile(), constants), factorises
 
-    def digest(self) -> str:
-        """It changes with what is computed, and not with how the source is written."""
+    @functools.cached_property
+    def text(self) -> str:
+        """The program of one point as StableHLO, in which solves and derivatives are spelt out."""
 
         def leaves(constants: list[Any], point: Any) -> list[Array]:
             return jax.tree.leaves(self.computation(constants, point))
 
         # Without the unused arguments, the text would not tell which ones are read.
         run = jax.jit(leaves, keep_unused=True)
-        lowered = run.trace(self.constants, self._point).lower(lowering_platforms=("cpu",))
+        return run.trace(self.constants, self._point).lower(lowering_platforms=("cpu",)).as_text()
+
+    def digest(self) -> str:
+        """It changes with what is computed, and not with how the source is written."""
         # JAX 0.12 passes the constants of inner programs apart from the text.
-        return digest(lowered.as_text(), [*self.constants, *inner_arrays(self.computation.jaxpr)])
+        return digest(self.text, [*self.constants, *inner_arrays(self.computation.jaxpr)])
 
 
 def swept_program(fn: Callable[..., Any], grid: Axes) -> Program:
     if not callable(fn):
         raise ValueError(f"`fn` must be a function, got {type(fn).__name__}")
     with lending(None):
-        program = Program(fn, one_point_of(grid))
+        program = Program(fn, one_point_of(grid), watch_integers=True)
+    require_representable(program, grid)
     if program.hides_a_solve:
         raise ValueError(
             "`fn` solves inside a JAX primitive that a sweep cannot look into, so a failure would "
             "go unseen. Use `jit`, `lax.scan`, `lax.while_loop`, `lax.cond` or `shard_map` there"
         )
     return program
+
+
+def require_representable(program: Program, grid: Axes) -> None:
+    """Refuse axes that the precision in force would blur, given how the program uses them."""
+    jaxpr = program.computation.jaxpr
+    inputs = zip(sorted(grid.coords), jaxpr.invars, strict=True)
+    grid.require_representable({name for name, var in inputs if becomes_a_float(jaxpr, var)})
 
 
 def one_point_of(grid: Axes) -> dict[str, jax.ShapeDtypeStruct]:
@@ -125,9 +136,10 @@ def one_point_of(grid: Axes) -> dict[str, jax.ShapeDtypeStruct]:
 class Computation:
     """A trace without its constants, equal to any other that computes the same."""
 
-    def __init__(self, jaxpr: core.Jaxpr, output_structure: Any) -> None:
+    def __init__(self, jaxpr: core.Jaxpr, output_structure: Any, watch_integers: bool) -> None:
         self.jaxpr, self._output_structure = jaxpr, output_structure
-        self._key = (fingerprint(jaxpr), output_structure)
+        self._watched = arithmetic_on_integers(jaxpr) if watch_integers else {}
+        self._key = (fingerprint(jaxpr), output_structure, bool(self._watched))
 
     def __hash__(self) -> int:
         return hash(self._key)
@@ -138,8 +150,12 @@ class Computation:
     def __call__(
         self, constants: list[Any], point: Any, tighter: Array | None = None
     ) -> tuple[Any, Array]:
-        outputs, status = replay(self.jaxpr, constants, jax.tree.leaves(point), tighter)
+        outputs, status = replay(
+            self.jaxpr, constants, jax.tree.leaves(point), tighter, watched=self._watched
+        )
         values = jax.tree.unflatten(self._output_structure, map(jax.numpy.asarray, outputs))
+        if self._watched:
+            values, status = without_overflows(values, status)
         return values, point_status(values, status)
 
 

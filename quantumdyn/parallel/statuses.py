@@ -9,6 +9,7 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -16,14 +17,19 @@ from jax import Array
 from jax.extend import core
 
 from .._arrays import all_finite
+from .._tracing import all_equations
 from ..errors import Status, has_failed, worse, worst_of
 from ..solvers.inspection import status_of, tightened
 from ..solvers.marks import COVERED, chain_effort_p, status_p
 from ..solvers.primitive import solve_p
 from ..solvers.result import Outcome
+from .integers import Watched
 from .nested import RULES, Jaxpr, Outputs, bind, per_device, worst_in
 
 StandIn = Callable[[core.JaxprEqn, list[Any]], list[Any]]
+
+# Carried like a failure that outranks all others, until `without_overflows` gives it a `Status`.
+_OVERFLOWED = np.int32(63)
 
 
 def _is_covered(eqn: core.JaxprEqn) -> bool:
@@ -54,13 +60,16 @@ def replay(
     inputs: Sequence[Any],
     tighter: Array | None = None,
     instead: StandIn | None = None,
+    *,
+    watched: Watched | None = None,
 ) -> Outputs:
     """The outputs of `jaxpr`, and the worst status of the solves that it executes, at any depth.
 
     With `tighter`, each solve's error is made that many times smaller. With `instead`, that gives
     the outputs of each solve outside loops and branches, from its equation and its operands.
+    The `watched` equations are checked for integer overflow; see `without_overflows`.
     """
-    return _Replay(instead).evaluate(jaxpr, constants, inputs, tighter)
+    return _Replay(instead, watched or {}).evaluate(jaxpr, constants, inputs, tighter)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,6 +77,7 @@ class _Replay:
     """An interpreter of jaxprs that carries a status beside the values."""
 
     instead: StandIn | None
+    watched: Watched
 
     def run(self, program: Jaxpr, inputs: Sequence[Array], tighter: Array | None) -> Outputs:
         if isinstance(program, core.ClosedJaxpr):
@@ -89,6 +99,8 @@ class _Replay:
 
         for eqn in jaxpr.eqns:
             outputs, status = self._equation(eqn, [read(atom) for atom in eqn.invars], tighter)
+            if eqn in self.watched:
+                status = _OVERFLOWED * self.watched[eqn].shows_overflow(read, outputs[0])
             if status is not None:
                 worst = worse(worst, worst_in(status))
             known.update(zip(eqn.outvars, outputs, strict=True))
@@ -102,16 +114,38 @@ class _Replay:
         name = eqn.primitive.name
         if name in RULES and (name == "jit" or self.instead is None):
             # A covered solve is tightened like any other, but its solver has judged its status.
-            counts = _solves(eqn)
+            counts = _solves(eqn) or self._holds_watched(eqn)
             if counts or (tighter is not None and _solves(eqn, covered_too=True)):
                 outputs, status = RULES[name](self.run, eqn, operands, tighter)
                 return outputs, status if counts else None
         outputs = bind(eqn, operands if tighter is None else tightened(eqn, operands, tighter))
         return outputs, status_of(eqn, outputs)
 
+    def _holds_watched(self, eqn: core.JaxprEqn) -> bool:
+        inner = core.jaxprs_in_params(eqn.params) if self.watched else ()
+        return any(e in self.watched for jaxpr in inner for e in all_equations(jaxpr))
+
 
 def _is_result(node: Any) -> bool:
     return isinstance(node, Outcome)
+
+
+def without_overflows(values: Any, status: Array) -> tuple[Any, Array]:
+    """A point at which an integer overflowed is `NOT_FINITE`, and its numbers are NaN."""
+    overflowed, code = status == _OVERFLOWED, np.int32(Status.NOT_FINITE)
+
+    def number(x: Array) -> Array:
+        return jnp.where(overflowed, np.nan, x) if jnp.issubdtype(x.dtype, jnp.inexact) else x
+
+    def node(x: Any) -> Any:
+        if not _is_result(x):
+            return number(x)
+        # The save times stay, so that all points can still share them.
+        times = getattr(x, "times", None)
+        x = jax.tree.map(lambda leaf: leaf if leaf is times else number(leaf), x)
+        return eqx.tree_at(lambda result: result.status, x, jnp.where(overflowed, code, x.status))
+
+    return jax.tree.map(node, values, is_leaf=_is_result), jnp.where(overflowed, code, status)
 
 
 def point_status(values: Any, of_solves: Array) -> Array:

@@ -1,34 +1,38 @@
 """A job's results on disk, as a Zarr group that xarray opens.
 
 A *block* is a box of the grid and one chunk of every variable. Its `status` is written last, after
-the rest has reached the disk. A block is done only if all its chunks are there.
+the rest has reached the disk. Every chunk ends in a CRC-32C checksum, and a block is done only if
+all its chunks are there and can be read. Format 1 had no checksums, and is only read.
 """
 
 import contextlib
 import itertools
-import json
 import math
 import os
 import shutil
+import unicodedata
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from .._tracing import digest
+from ..errors import Status
+from . import records
 from .datasets import Dataset
 
-FORMAT_VERSION = 1
 NOT_DONE = -1
-_KEY = "quantumdyn"
+_LONGEST_FILE_NAME = 255  # bytes
 
 
 def _zarr() -> Any:
     try:
+        import filelock  # noqa: F401
         import zarr
     except ImportError as error:
-        raise ImportError("jobs need Zarr: install quantumdyn's `jobs` extra") from error
+        raise ImportError(f"jobs need {error.name}: install quantumdyn's `jobs` extra") from error
     return zarr
 
 
@@ -80,75 +84,139 @@ def _chunks(array: Any, box: tuple[int, ...]) -> tuple[int, ...]:
     return (*box, *(max(n, 1) for n in array.shape[len(box) :]))
 
 
-def _require_storable(names: list[str], labels: list[str]) -> None:
+def _is_a_folder_name(name: str) -> bool:
+    reserved = name.startswith((".", "__")) or name.casefold() == "zarr.json"
+    plain = name.isprintable() and not {"/", "\\"} & set(name)
+    return (
+        plain and not reserved and bool(name.strip()) and len(name.encode()) <= _LONGEST_FILE_NAME
+    )
+
+
+def _require_storable(layout: Dataset, labels: list[str]) -> None:
     """Each name becomes a folder, and the `labels` are listed with spaces between them."""
-    folded = [name.casefold() for name in names]
-    for name in names:
-        odd = "/" in name or "\\" in name or name.startswith((".", "__")) or name == "zarr.json"
-        if odd or (name in labels and len(name.split()) > 1):
-            raise ValueError(f"Zarr cannot store a variable called {name!r}. Rename it")
-        if folded.count(name.casefold()) > 1:
+
+    def folded(name: str) -> str:
+        return unicodedata.normalize("NFC", name).casefold()
+
+    names = [*layout.coords, *layout.variables]
+    for name in [*layout.dims, *names]:
+        if not _is_a_folder_name(name) or (name in labels and name.split() != [name]):
+            kind = "a variable" if name in layout.variables else "an axis"
+            raise ValueError(
+                f"Zarr cannot store {kind} called {name!r}. Rename it, with letters, digits and "
+                "underscores"
+            )
+        if sum(folded(other) == folded(name) for other in names) > 1:
             raise ValueError(
                 f"another name differs from {name!r} only in case, and on some file systems the "
                 "two would be one. Rename it"
             )
 
 
+def _read(array: Any, region: Any) -> np.ndarray | None:
+    """The values, or None if a chunk fails its checksum or cannot be decompressed."""
+    try:
+        return array[region]
+    except (RuntimeError, ValueError):
+        return None
+
+
+class Stored(NamedTuple):
+    """One block as it was found."""
+
+    block: range
+    values: dict[str, np.ndarray] | None  # by variable; None if the block is still to do
+    is_damaged: bool
+
+
 class Store:
     """`record` holds the format's version, what identifies the job, and each run's provenance."""
 
     def __init__(self, path: Path, *, writable: bool = False) -> None:
-        self.path = path
-        if not path.exists():
-            raise ValueError(f"there is no {path}")
-        try:
-            self._group = _zarr().open_group(path, mode="r+" if writable else "r")
-            self.record = json.loads(self._group.attrs[_KEY])
-            version = self.record["format_version"]
-        except (FileNotFoundError, NotADirectoryError, KeyError, TypeError, ValueError):
-            raise ValueError(f"{path} exists, and does not hold the results of a job") from None
-        if version != FORMAT_VERSION:
-            raise ValueError(
-                f"{path} has format version {version}, and this quantumdyn reads "
-                f"{FORMAT_VERSION}. Upgrade it"
-            )
-        self.shape, self.box = tuple(self.record["shape"]), tuple(self.record["block"])
-        self.dims = tuple(names[0] for names in self.record["axes"])
+        zarr, self.path = _zarr(), path
+        self.record = records.read(path)
+        self.has_checksums = self.record["format_version"] > 1
         # A chunk of zeros is written too, so that a missing one is known to be lost.
-        with _zarr().config.set({"array.write_empty_chunks": True}):
+        with records.parsing(path), zarr.config.set({"array.write_empty_chunks": True}):
+            self.shape, self.box = tuple(self.record["shape"]), tuple(self.record["block"])
+            self.dims = tuple(names[0] for names in self.record["axes"])
+            self.names: list[str] = self.record["identity"]["variables"]
+            self._group = zarr.open_group(path, mode="r+" if writable else "r")
             self._arrays = dict(self._group.arrays())
-        self._variables = [self._variable(name) for name in self.record["identity"]["variables"]]
-        self._status = self._arrays[self.record["status"]]
+        self._variables = [self._variable(name) for name in self.names]
+        self.damaged_coordinates = self._checked_coordinates()
+        for name, expected in self.record.get("arrays", {}).items():
+            # An array is described twice: in its own folder, and in the group's consolidated list.
+            with records.parsing(path, name):
+                copies = zarr.open_array(path / name, mode="r"), self._arrays[name]
+            if any(records.layout_of(array) != expected for array in copies):
+                raise records.damaged(path, name)
 
     def _variable(self, name: str) -> Any:
         array = self._arrays.get(name)
         if array is None or not (self.path / name / "zarr.json").is_file():
             raise ValueError(f"{self.path} is damaged: its variable {name!r} is missing")
         if array.shape[: len(self.shape)] != self.shape or array.chunks != _chunks(array, self.box):
-            raise ValueError(f"{self.path} was cut or rechunked after its job had written it")
+            raise ValueError(
+                f"{self.path} was cut or rechunked after its job had written it, or is damaged"
+            )
         return array
 
+    def _coordinate(self, name: str) -> np.ndarray | None:
+        """Its values, or None if a chunk is damaged or lost."""
+        if (array := self._arrays.get(name)) is None:
+            raise ValueError(f"{self.path} is damaged: its coordinate {name!r} is missing")
+        # Format 1 left out a chunk of zeros.
+        is_lost = self.has_checksums and array.nchunks_initialized < array.nchunks
+        return None if is_lost else _read(array, ...)
+
+    def _checked_coordinates(self) -> list[str]:
+        """The names of those that are damaged. One that holds other values is refused."""
+        found = {name: self._coordinate(name) for name in self._arrays if name not in self.names}
+        for name, expected in self.record.get("coordinates", {}).items():
+            if found.get(name) is not None and digest("", [found[name]]) != expected:
+                raise self._not_the_jobs(name)
+        return [name for name, values in found.items() if values is None]
+
+    def _not_the_jobs(self, name: str) -> ValueError:
+        return ValueError(f"the coordinate {name!r} of {self.path} is not the job's")
+
+    def require_whole_coordinates(self) -> None:
+        if self.damaged_coordinates:
+            raise ValueError(
+                f"{self.path} is damaged: its coordinate {self.damaged_coordinates[0]!r} cannot be "
+                "read. Run its job again, which restores it"
+            )
+
     def require_coordinates(self, layout: Dataset) -> None:
+        """Those that can be read must be the job's."""
         for name, (_, values) in layout.coords.items():
-            stored = self._arrays.get(name)
-            if stored is None or not np.array_equal(stored[...], values, equal_nan=True):
-                raise ValueError(f"the coordinate {name!r} of {self.path} is not the job's")
+            stored = self._coordinate(name)
+            if stored is not None and not np.array_equal(stored, values, equal_nan=True):
+                raise self._not_the_jobs(name)
+
+    def restore_coordinates(self, layout: Dataset) -> None:
+        for name in set(self.damaged_coordinates) & set(layout.coords):
+            shutil.rmtree(self.path / name / "c", ignore_errors=True)
+            self._arrays[name][...] = layout.coords[name][1]
 
     @classmethod
     def create(cls, path: Path, layout: Dataset, box: tuple[int, ...], record: Any) -> None:
         """Under another name first, so that a kill leaves a whole store or none."""
+        zarr = _zarr()
         labels = [name for name, (dims, _) in layout.coords.items() if dims != (name,)]
-        _require_storable([*layout.coords, *layout.variables], labels)
+        _require_storable(layout, labels)
         draft, status = path.with_name(f".{path.name}.quantumdyn-draft"), layout.status_name
         shutil.rmtree(draft, ignore_errors=True)
-        geometry = {"status": status, "shape": layout.variables[status][1].shape, "block": box}
-        # As text, since netCDF takes no nested attributes.
-        attributes = {_KEY: json.dumps({"format_version": FORMAT_VERSION, **geometry, **record})}
-        attributes |= {"coordinates": " ".join(labels)} if labels else {}
+        options = {
+            "compressors": [zarr.codecs.ZstdCodec(), zarr.codecs.Crc32cCodec()],
+            "config": {"write_empty_chunks": True},
+        }
         try:
-            group = _zarr().create_group(draft, zarr_format=3, attributes=attributes)
+            attributes = {"coordinates": " ".join(labels)} if labels else {}
+            group = zarr.create_group(draft, zarr_format=3, attributes=attributes)
             for name, (dims, values) in layout.coords.items():
-                group.create_array(name, data=values, dimension_names=dims)
+                group.create_array(name, data=values, dimension_names=dims, **options)
             for name, (dims, values) in layout.variables.items():
                 blank = np.nan if values.dtype.kind in "fc" else 0
                 group.create_array(
@@ -158,7 +226,16 @@ class Store:
                     chunks=_chunks(values, box),
                     fill_value=NOT_DONE if name == status else values.dtype.type(blank),
                     dimension_names=dims,
+                    **options,
                 )
+            contents = {
+                "status": status,
+                "shape": layout.variables[status][1].shape,
+                "block": box,
+                "arrays": {name: records.layout_of(array) for name, array in group.arrays()},
+                "coordinates": {name: digest("", [x]) for name, (_, x) in layout.coords.items()},
+            }
+            group.attrs[records.KEY] = records.as_text(contents | record)
             _consolidate(draft)
             for file in draft.rglob("*"):
                 if file.is_file():
@@ -167,14 +244,17 @@ class Store:
         finally:
             shutil.rmtree(draft, ignore_errors=True)
 
+    def update_record(self, **entries: Any) -> None:
+        self.record |= entries
+        self._group.attrs[records.KEY] = records.as_text(self.record)
+        _flush(self.path / "zarr.json")
+
     def begin_run(self, provenance: dict[str, Any]) -> None:
         """Record it, and clear away what a killed run was writing."""
         for leftover in self.path.rglob("*.partial"):
             if leftover.is_file():
                 leftover.unlink()
-        self.record["runs"] = [*self.record["runs"], provenance]
-        self._group.attrs[_KEY] = json.dumps(self.record)
-        _flush(self.path / "zarr.json")
+        self.update_record(runs=[*self.record["runs"], provenance])
 
     def _corners(self) -> Iterator[tuple[int, ...]]:
         return itertools.product(*map(range, [0] * len(self.shape), self.shape, self.box))
@@ -187,21 +267,54 @@ class Store:
         place = (*np.floor_divide(corner, self.box).tolist(), *[0] * (array.ndim - len(corner)))
         return self.path / array.path / array.metadata.encode_chunk_key(place)
 
-    def _files(self, corner: tuple[int, ...]) -> Iterator[Path]:
-        return (self._chunk_path(array, corner) for array in self._variables if array.size)
-
     def _block(self, corner: tuple[int, ...]) -> range:
         start = int(np.ravel_multi_index(corner, self.shape))
         return range(start, start + math.prod(s.stop - s.start for s in self._region(corner)))
 
-    def statuses(self) -> Iterator[tuple[range, np.ndarray]]:
-        """Each block with its points' statuses. One that is not whole is still to do."""
+    def blocks(self) -> Iterator[Stored]:
+        """Every block, read in full so that its checksums are tested."""
         for corner in self._corners():
-            block, status = self._block(corner), None
-            if all(file.is_file() and file.stat().st_size for file in self._files(corner)):
-                with contextlib.suppress(RuntimeError, ValueError):
-                    status = self._status[self._region(corner)].ravel()
-            yield block, np.full(len(block), NOT_DONE) if status is None else status
+            block = self._block(corner)
+            was_written = self._chunk_path(self._variables[0], corner).exists()
+            values = self.read(block) if was_written else None
+            yield Stored(block, values, was_written and values is None)
+
+    def read(self, block: range) -> dict[str, np.ndarray] | None:
+        """The block's variables by name, or None unless all of them are whole."""
+        corner, found = self._corner(block), {}
+        for name, array in zip(self.names, self._variables, strict=True):
+            # Zarr would take a missing chunk for one of fill values.
+            is_there = not array.size or self._chunk_path(array, corner).is_file()
+            if not is_there or (values := _read(array, self._region(corner))) is None:
+                return None
+            found[name] = values
+        # This finds some of the damage that format 1 has no checksums for.
+        status, ok = (found[name] for name in self.names[:2])
+        is_sound = (
+            np.isin(status, list(Status)).all() and (ok.view(np.uint8) == (status == 0)).all()
+        )
+        return found if is_sound else None
+
+    def withdraw(self, block: range) -> None:
+        """Take away its `status` and `ok`, so that no reader takes the block for done."""
+        for array in self._variables[1::-1]:
+            self._chunk_path(array, self._corner(block)).unlink(missing_ok=True)
+
+    def assembled(self) -> tuple[dict[str, np.ndarray], int]:
+        """Every variable, blank where a block is not whole, and how many points are damaged."""
+        pairs = zip(self.names, self._variables, strict=True)
+        whole = {name: np.full(array.shape, array.fill_value, array.dtype) for name, array in pairs}
+        damaged = 0
+        for block, values, is_damaged in self.blocks():
+            damaged += len(block) * is_damaged
+            for name, part in (values or {}).items():
+                whole[name][self._region(self._corner(block))] = part
+        return whole, damaged
+
+    @property
+    def bytes(self) -> int:
+        """Of all the variables, uncompressed."""
+        return sum(array.nbytes for array in self._variables)
 
     def shape_of(self, block: range) -> tuple[int, ...]:
         return tuple(s.stop - s.start for s in self._region(self._corner(block)))
@@ -214,12 +327,12 @@ class Store:
         # In reverse, so that `ok` and `status` follow the values that they vouch for.
         for name in reversed(dataset.variables):
             array = self._arrays[name]
+            if array.size:
+                # Zarr reads a chunk that it writes only in part, as at the grid's end.
+                self._chunk_path(array, corner).unlink(missing_ok=True)
             array[self._region(corner)] = dataset.variables[name][1]
             if array.size:
                 _flush(self._chunk_path(array, corner))
-
-    def read(self, block: range, name: str) -> np.ndarray:
-        return self._arrays[name][self._region(self._corner(block))]
 
     def labels(self, number: int) -> dict[str, Any]:
         """The values of a point, or along an axis whose entries are arrays, its place."""

@@ -15,6 +15,8 @@ from .._arrays import as_integer, is_traced
 from ..devices.meshes import map_over, traced_devices
 from ..devices.naming import Devices, are_local, as_devices, default_device
 from ..devices.plans import as_configuration
+from ..devices.resources import host_bytes, total_bytes
+from ..errors import TooLargeError
 from . import hosts
 from .axes import Axes
 from .local import CPU_CHUNK_BYTES, blocks_of, run_locally, shares_of
@@ -70,14 +72,33 @@ def sweep(
     if is_traced((grid.coords, program.constants)) or is_traced(jnp.zeros(())):
         if executor is not None:
             raise ValueError("`executor` needs a plain call. Under `jit` or `grad`, use `devices`")
-        values, status = _traced(program, grid, chunk_size, traced_devices(devices))
+        sharing = traced_devices(devices)
+        _require_room(program, grid, len(sharing or (None,)))
+        values, status = _traced(program, grid, chunk_size, sharing)
     else:
         places = workplace(program, devices, executor)
+        _require_room(program, grid, None)
         leaves = _plain(program, grid, chunk_size, places, executor, progress, shares)
         values, status = program.unflattened([x.reshape(grid.shape + x.shape[1:]) for x in leaves])
     values = eqx.combine(values, program.labels)
     swept = Swept(values, tuple(grid.coords.values()), status, tuple(grid.groups))
     return swept._with_shares(dict(shares))
+
+
+def _require_room(program: Program, grid: Axes, devices: int | None) -> None:
+    """For the values: on the host, or in equal parts on this many devices."""
+    needed = grid.size * program.output_bytes
+    available = host_bytes() if devices is None else devices * total_bytes()
+    if needed > available:
+        raise TooLargeError(
+            f"the values of this sweep's {grid.size:,} points need {needed / 1e9:.3g} GB, and the "
+            f"memory holds {available / 1e9:.3g} GB. Use fewer points, return less from each, or "
+            "let a `qd.Job` store them on disk"
+        )
+    if devices is not None and grid.size > np.iinfo(jax.dtypes.canonicalize_dtype(int)).max:
+        raise TooLargeError(
+            f"in single precision JAX cannot count {grid.size:,} points. Use fewer, or double"
+        )
 
 
 def workplace(program: Program, devices: Any, executor: Any) -> Devices:

@@ -3,11 +3,13 @@
 from typing import TYPE_CHECKING, Any
 
 import equinox as eqx
+import jax
+import jax.numpy as jnp
 import numpy as np
 
 from .._arrays import Numbers, is_traced
 from ..errors import Status, failure, warn_inaccurate, worst_of
-from ..solvers.result import tally
+from ..solvers.result import Outcome, tally
 from .advice import cause_and_cure
 from .datasets import Dataset
 
@@ -63,10 +65,24 @@ class Swept(eqx.Module):
         point = zip(self._groups, places[0], strict=True)
         first = ", ".join(f"{name}={self.coords[name][i]}" for group, i in point for name in group)
         where = f"at {len(places)} of {self.status.size} points, first at {first}: "
+        integers = any(jnp.issubdtype(column.dtype, jnp.integer) for column in self._columns)
+        message = f"{where}{cause_and_cure(worst, integers)}."
         if not worst.has_values:
-            raise failure(worst, where)
-        warn_inaccurate(f"{where}{cause_and_cure(worst)}.")
+            error = failure(worst)
+            error.args = (message,)
+            raise error
+        details = self._truncation(worst)
+        warn_inaccurate(where + details if details else message)
         return self
+
+    def _truncation(self, worst: Status) -> str:
+        """What a returned result knows of a ladder's cut or a grid's edge at the worst points."""
+        for node in jax.tree.leaves(self.values, is_leaf=lambda x: isinstance(x, Outcome)):
+            if isinstance(node, Outcome) and node._seen is not None:
+                missed = np.asarray(node.status) == worst
+                if missed.any() and (faults := node._seen.faults(missed)):
+                    return " Also, ".join(faults)
+        return ""
 
     def __repr__(self) -> str:
         if is_traced(self) or getattr(self.status, "dtype", None) != np.int32:
@@ -83,6 +99,8 @@ class Swept(eqx.Module):
         try:
             import xarray
         except ImportError as error:
-            raise ImportError("`to_xarray` needs xarray: install the `xarray` extra") from error
+            raise ImportError(
+                "`to_xarray` needs xarray: install quantumdyn's `xarray` extra"
+            ) from error
         dataset = Dataset(self._groups, self.coords, self.values, self.status)
         return xarray.Dataset(dataset.variables, dataset.coords)

@@ -14,7 +14,7 @@ from ..devices.plans import Configuration
 from ..errors import TooLargeError
 from ..parallel.axes import Axes
 from ..parallel.local import sized_shares
-from ..parallel.program import Program, one_point_of
+from ..parallel.program import Program, one_point_of, require_representable
 from ..solvers.marks import chain_effort_p
 from ..solvers.primitive import lane_count
 from . import passes
@@ -22,7 +22,7 @@ from .chains import ChainSolve
 from .counting import counted
 from .effort import Effort
 from .estimates import Estimate, Part, Seat, parts_of, seats_of, side_by_side, slowdown, total
-from .inspection import Findings, inspected, sample_of, solves_in
+from .inspection import Findings, change_in_outputs, inspected, sample_of, solves_in
 from .machine import Machine
 from .roofline import Work, real_bytes
 from .solves import Solve, described, problem_of
@@ -38,6 +38,7 @@ class _Description(NamedTuple):
     solves: list[Solve | ChainSolve]
     rest: Work  # of one point, apart from its solves
     findings: list[Findings]
+    outputs: list[Any]  # at the sampled points, with stand-ins for the solves
 
 
 class FunctionRuns:
@@ -62,7 +63,8 @@ class FunctionRuns:
         with precision(name):
             grid = Axes({"unused": [0.0]} if self.axes is None else self.axes)
             program, sample = self._traced(grid), sample_of(grid)
-            findings, jaxpr = inspected(program, sample), program.computation.jaxpr
+            require_representable(program, grid)
+            (findings, outputs), jaxpr = inspected(program, sample), program.computation.jaxpr
             batched = jax.make_jaxpr(jax.vmap(program.traced))(sample).jaxpr
             solves: list[Solve | ChainSolve] = []
             for eqn, of_many, own in zip(
@@ -83,14 +85,20 @@ class FunctionRuns:
                 solves.append(solve.for_a_derivative() if _is_a_derivative(eqn) else solve)
             rest = counted(jaxpr)
             work = Work("set-up and outputs", rest.bytes, program.bytes_per_point, *rest[:2], 0)
-            return _Description(program, solves, work, findings)
+            return _Description(program, solves, work, findings, outputs)
 
     def single_error(self) -> float:
-        asked = self.described(get_precision()).findings
-        if (rounding := max(own.rounding_in_single() for own in asked)) > 1:
+        asked = self.described(get_precision())
+        if (rounding := max(own.rounding_in_single() for own in asked.findings)) > 1:
             return rounding
-        pairs = zip(asked, self.described("single").findings, strict=True)
-        return rounding + max(own.change_in(single) for own, single in pairs)
+        try:
+            single = self.described("single")
+        except ValueError:  # Its axes or its numbers do not fit single precision.
+            return float("inf")
+        pairs = zip(asked.findings, single.findings, strict=True)
+        tol = min(own.tol.min() for own in asked.findings)
+        afterwards = change_in_outputs(asked.outputs, single.outputs) / tol
+        return rounding + max(own.change_in(other) for own, other in pairs) + afterwards
 
     def variants(self, machine: Machine, placement: Configuration) -> Iterator[Configuration]:
         if self.axes is None and (len(placement.devices) > 1 or placement.hosts > 1):

@@ -67,7 +67,7 @@ def _has_unknown_loops(jaxpr: Any) -> bool:
 def _inspector(computation: Computation) -> Any:
     jaxpr = computation.jaxpr
 
-    def inspect(constants: list[Any], point: Any) -> list[Findings]:
+    def inspect(constants: list[Any], point: Any) -> tuple[list[Findings], list[Any]]:
         found = []
 
         def instead(eqn: Any, leaves: list[Any]) -> list[Any]:
@@ -86,7 +86,7 @@ def _inspector(computation: Computation) -> Any:
             )
             return [jnp.ones(v.aval.shape, v.aval.dtype) for v in eqn.outvars]
 
-        replay(jaxpr, constants, jax.tree.leaves(point), instead=instead)
+        outputs, _ = replay(jaxpr, constants, jax.tree.leaves(point), instead=instead)
         if _has_unknown_loops(jaxpr) or len(found) < len(solves_in(jaxpr)) or not found:
             raise ValueError(
                 "the model takes a `Circuit`, or a function that calls `sesolve`, `mesolve`, "
@@ -94,7 +94,7 @@ def _inspector(computation: Computation) -> Any:
                 "and no loop of unknown length. For anything else, measure with "
                 "`qd.performance.timed`"
             )
-        return found
+        return found, outputs
 
     quickly = {"xla_backend_optimization_level": 0}
     return jax.jit(jax.vmap(inspect, (None, 0)), compiler_options=quickly)
@@ -109,8 +109,19 @@ def sample_of(grid: Axes) -> dict[str, Any]:
     return fresh(grid.points(np.array(numbers)))
 
 
-def inspected(program: Program, sample: dict[str, Any]) -> list[Findings]:
-    found = jax.device_get(_inspector(program.computation)(program.constants, sample))
+def inspected(program: Program, sample: dict[str, Any]) -> tuple[list[Findings], list[Any]]:
+    """The findings, and the function's outputs if every solve were to give ones."""
+    found, outputs = jax.device_get(_inspector(program.computation)(program.constants, sample))
     if not all(np.isfinite(own.worst).all() for own in found):
         raise ValueError("a solve has values that are not finite, so its steps are not known")
-    return found
+    return found, outputs
+
+
+def change_in_outputs(asked: list[Any], single: list[Any]) -> float:
+    """What single precision does to the caller's arithmetic, relative to each output's size."""
+    changes = [0.0]
+    for x, y in zip(asked, single, strict=True):
+        if x.dtype.kind in "iufc" and (finite := np.isfinite(x)).any():
+            change = np.nan_to_num(abs(x[finite] - y[finite]), nan=np.inf).max()
+            changes.append(change and change / max(abs(x[finite]).max(), change))
+    return max(changes)
