@@ -1,6 +1,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+# Further options for pip, such as `--constraint FILE`.
+PIP_OPTIONS ?=
 
 .PHONY: demo test test-slow notebooks docs lint bench accelerator
 
@@ -40,5 +42,5 @@ $(BIN)/python:
 
 # One stamp for each extra that is installed.
 $(VENV)/.has-%: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable '.[$*]'
+	$(BIN)/python -m pip install --quiet $(PIP_OPTIONS) --editable '.[$*]'
 	@touch $@

@@ -34,7 +34,16 @@ def _exit_code(summary: JobSummary) -> int:
 
 
 def run_file(options: argparse.Namespace) -> int:
-    set_precision(options.precision or "double")
+    # Not a scope, which would override a `set_precision` in the job's file.
+    before = get_precision()
+    set_precision(options.precision or before)
+    try:
+        return _run_file(options)
+    finally:
+        set_precision(before)
+
+
+def _run_file(options: argparse.Namespace) -> int:
     _keep_compiled_programs(options.cache)
     if (job := load_job(options.file)) is None:
         return _REFUSED

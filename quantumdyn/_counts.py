@@ -7,7 +7,7 @@ import secrets
 import jax
 
 from ._arrays import as_integer
-from ._precision import precision
+from ._precision import get_precision, precision
 from .circuits import simulate
 from .circuits.qasm.reading import read_with_names
 
@@ -24,7 +24,7 @@ def named_inputs(assignments: list[str]) -> dict[str, float]:
 def print_counts(options: argparse.Namespace) -> int:
     seed = secrets.randbits(31) if options.seed is None else options.seed
     devices = options.devices.split(",") if options.devices else None
-    with precision(options.precision):
+    with precision(options.precision or get_precision()):
         key = jax.random.key(as_integer(seed, "--seed", below=2**31))
         circuit, names = read_with_names(options.file, named_inputs(options.input or []))
         result = simulate(circuit, shots=options.shots, key=key, devices=devices)

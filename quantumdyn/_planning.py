@@ -8,7 +8,7 @@ from typing import Any
 
 from ._batch import load_job
 from ._counts import named_inputs
-from ._precision import precision
+from ._precision import get_precision, precision
 from .circuits import load_qasm
 from .errors import TooLargeError
 from .performance import Machine, Sizes, calibrate, plan, scaling
@@ -53,7 +53,7 @@ def _work(options: argparse.Namespace) -> tuple[Any, dict[str, Any]] | None:
 
 def print_plan(options: argparse.Namespace) -> int:
     """1 if the work does not fit the machine."""
-    with precision(options.precision or "double"):
+    with precision(options.precision or get_precision()):
         if (found := _work(options)) is None:
             return 2
         work, machine = found[0], _machine(options)

@@ -12,6 +12,7 @@ from ._batch import inspect_store, run_file
 from ._counts import print_counts
 from ._demo import chevron
 from ._planning import print_plan, save_machine
+from ._precision import get_precision
 from .verify import device_check
 
 _PRECISIONS = ("single", "double")
@@ -21,6 +22,11 @@ def _side(text: str) -> int:
     if not text.isdigit() or int(text) < 2:
         raise argparse.ArgumentTypeError(f"must be a whole number of at least 2, got {text!r}")
     return int(text)
+
+
+def _add_precision(command: argparse.ArgumentParser) -> None:
+    default = "default: double, or single if JAX_ENABLE_X64 is off"
+    command.add_argument("--precision", choices=_PRECISIONS, help=default)
 
 
 def _add_demo(commands: Any) -> None:
@@ -33,7 +39,7 @@ def _add_demo(commands: Any) -> None:
 def _add_verify(commands: Any) -> None:
     verify = commands.add_parser("verify", help="check that a device gives right answers")
     verify.add_argument("--device", help="such as cpu, gpu or gpu:1 (default: JAX's)")
-    verify.add_argument("--precision", choices=_PRECISIONS, default="double")
+    _add_precision(verify)
     verify.add_argument("--tol", type=float, help="default: 1e-8 in double, 1e-3 in single")
     verify.add_argument("--periods", type=float, default=100, help="the longest runs' length")
     verify.add_argument("--json", action="store_true", help="print the report as JSON")
@@ -41,8 +47,9 @@ def _add_verify(commands: Any) -> None:
 
 
 def _verify(options: argparse.Namespace) -> int:
+    precision = options.precision or get_precision()
     report = device_check(
-        options.device, precision=options.precision, tol=options.tol, periods=options.periods
+        options.device, precision=precision, tol=options.tol, periods=options.periods
     )
     print(report.to_json() if options.json else report)
     return 0 if report.ok else 1
@@ -52,7 +59,7 @@ def _add_run(commands: Any) -> None:
     run = commands.add_parser("run", help="run or resume the `qd.Job` of a Python file")
     run.add_argument("file", type=Path, help="a Python file that defines one `qd.Job`")
     run.add_argument("--out", type=Path, required=True, help="the Zarr store for the results")
-    run.add_argument("--precision", choices=_PRECISIONS, help="default: double")
+    _add_precision(run)
     where = run.add_mutually_exclusive_group()
     where.add_argument("--devices", help="such as gpu or cpu,gpu:1 (default: all of JAX's)")
     where.add_argument("--scheduler", help="a Dask scheduler's address, or its scheduler file")
@@ -77,7 +84,7 @@ def _add_circuit(commands: Any) -> None:
         "--input", action="append", metavar="NAME=VALUE", help="an `input`'s value"
     )
     circuit.add_argument("--reverse", action="store_true", help="first bit rightmost, as in Qiskit")
-    circuit.add_argument("--precision", choices=_PRECISIONS, default="double")
+    _add_precision(circuit)
     circuit.add_argument("--devices", help="to split the state over, such as gpu or cpu,gpu:1")
     circuit.add_argument("--json", action="store_true", help="print the counts as JSON")
     circuit.set_defaults(act=print_counts)

@@ -12,10 +12,12 @@ from .source import QasmError, decoded, read_file, without_comments
 def _read(text: str, path: Path | None, inputs: Any) -> tuple[Circuit, list[str]]:
     """The circuit, and the names of its bits."""
     try:
+        import openqasm3.parser  # noqa: F401
+
         from .interpreter import Interpreter
     except ImportError as error:
         raise ImportError(
-            "reading OpenQASM needs its reference parser: pip install 'openqasm3[parser]'"
+            "reading OpenQASM needs its reference parser: install quantumdyn's `qasm` extra"
         ) from error
     if inputs is not None and not isinstance(inputs, Mapping):
         raise ValueError(f"`inputs` must be a dict of names and numbers, got {inputs!r}")
