@@ -78,3 +78,70 @@ def test_mistakes_do_not_give_plausible_numbers():
     with pytest.raises(ValueError, match="normalised"):
         control.gate_infidelity(np.eye(2), [[1, 1], [1, -1]])
     assert np.isnan(control.worst_over(lambda x: -x, {"x": [0.5, 0.99]}, norm=8))
+
+
+CZ, QUBITS = np.diag([1, 1, 1, -1]), [0, 1, 3, 4]
+CONDITIONAL = np.pi * qd.tensor(qd.projection(3, 1, 1), qd.projection(3, 1, 1))
+
+
+def test_a_gate_on_two_transmons_is_judged_on_their_qubits():
+    whole = qd.propagator(CONDITIONAL, [0, 1])
+    columns = qd.sesolve(CONDITIONAL, np.eye(9)[:, QUBITS], [0, 1])
+    for given in (whole, columns, qd.asoperator(whole.final, dims=(3, 3))):
+        assert_allclose(control.gate_infidelity(given, CZ), 0, atol=1e-8)
+    assert_allclose(jax.jit(control.gate_infidelity)(columns, CZ), 0, atol=1e-8)
+    labels = [(0, 0), (0, 1), (1, 0), (1, 1)]
+    assert_allclose(control.gate_infidelity(whole, CZ, subspace=labels), 0, atol=1e-8)
+    assert_allclose(control.gate_infidelity(whole, CZ, subspace=range(4)), 0.6)
+    with pytest.raises(ValueError, match=r"`subspace`: \[0, 1, 3, 4\] for dims \(3, 3\)"):
+        control.gate_infidelity(whole.final, CZ)
+    with pytest.raises(ValueError, match="not clear"):
+        control.gate_infidelity(whole, X)
+    with pytest.raises(ValueError, match="began from the first 4 levels"):
+        control.gate_infidelity(qd.sesolve(CONDITIONAL, np.eye(9, 4), [0, 1]), CZ)
+
+
+@pytest.mark.parametrize(
+    ("dims", "kept"), [((2, 4), (2, 2)), ((3, 2, 3), (2, 2, 2)), ((4, 3), (3, 2)), ((5,), (3,))]
+)
+def test_the_default_subspace_is_the_lowest_levels_of_each_factor(dims, kept):
+    gate = expm(1j * random_hermitian(np.random.default_rng(0), np.prod(kept)))
+    isometry = functools.reduce(np.kron, map(np.eye, dims, kept))
+    U = qd.asoperator(isometry @ gate @ isometry.T, dims=dims)
+    assert_allclose(control.gate_infidelity(U, qd.asoperator(gate, dims=kept)), 0, atol=1e-13)
+
+
+def test_channels_and_states_of_two_transmons():
+    # Only the second excited level decays.
+    decay = [qd.embed(qd.projection(3, 1, 2), 0, (3, 3))]
+    channel = qd.propagator(CONDITIONAL, [0, 1], decay)
+    for objective in (control.gate_infidelity, control.process_infidelity):
+        assert_allclose(objective(channel, CZ), 0, atol=1e-8)
+    with pytest.raises(ValueError, match="`subspace`"):
+        control.channel_infidelity(channel.final, CZ)
+    start, wanted = np.eye(9)[QUBITS].sum(0) / 2, np.array([1, 1, 1, -1]) / 2
+    closed = qd.sesolve(CONDITIONAL, start, [0, 0.5, 1])
+    opened = qd.mesolve(CONDITIONAL, start, [0, 0.5, 1], decay)
+    for result, target in ((closed, wanted), (opened, wanted), (opened, np.outer(wanted, wanted))):
+        assert_allclose(control.state_infidelity(result, target), 0, atol=1e-7)
+        assert_allclose(control.forbidden_population(result, [(1, 0), (2, 0)]), 0.25, atol=1e-8)
+    with pytest.raises(ValueError, match="`subspace`"):
+        control.state_infidelity(closed.final, wanted)
+
+
+def test_an_open_systems_array_is_not_read_as_kets():
+    rho, damping = np.diag([0.7, 0.3]), np.diag([1, 0.8, 0.8, 0.64]) + 0.36 * np.eye(4, k=3)
+    for call, cure in [
+        (lambda: control.state_infidelity(rho, np.eye(2)), "qd.fidelity"),
+        (lambda: control.state_infidelity(rho, [1, 0]), "qd.fidelity"),
+        (lambda: control.gate_infidelity(rho, X), "density matrix"),
+        (lambda: control.gate_infidelity(damping, X), "channel_infidelity"),
+        (lambda: control.gate_infidelity(damping, CZ), "channel_infidelity"),
+        (lambda: control.gate_infidelity(np.kron(X, X), X), "channel_infidelity"),
+        (lambda: control.channel_infidelity(np.diag([1, 1j, 1, 1]), X), "gate_infidelity"),
+    ]:
+        with pytest.raises(ValueError, match=cure):
+            call()
+    swap = np.eye(4)[[0, 2, 1, 3]]
+    for gate in (swap, np.kron(X, X), np.eye(4), np.diag([1, 1, -1])):
+        assert_allclose(control.gate_infidelity(gate, gate), 0, atol=1e-15)

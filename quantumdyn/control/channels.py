@@ -1,7 +1,6 @@
 """How far a channel is from a gate."""
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -9,14 +8,15 @@ from jax import Array, lax
 
 from ..linalg.spectral import matmul
 from ..solvers.result import Result
-from .targets import as_array, as_levels, as_target, require_qubits
+from .subspaces import Levels, as_subspace
+from .targets import as_array, as_target, keeps_states_hermitian, require_qubits
 from .virtual_z import best_phases
 
 _ROUNDS_OF_Z = 3
 
 
 def process_infidelity(
-    channel: Any, target: Any, *, subspace: Sequence[int] | None = None, local_z: bool = False
+    channel: Any, target: Any, *, subspace: Levels | None = None, local_z: bool = False
 ) -> Array:
     """1 - tr(S_target† S) / d² on the subspace: one less the process (entanglement) fidelity.
 
@@ -29,7 +29,7 @@ def process_infidelity(
 
 
 def channel_infidelity(
-    channel: Any, target: Any, *, subspace: Sequence[int] | None = None, local_z: bool = False
+    channel: Any, target: Any, *, subspace: Levels | None = None, local_z: bool = False
 ) -> Array:
     """One less the average gate fidelity of a channel, with leakage counted.
 
@@ -45,6 +45,12 @@ def _fidelity_and_survival(
     """The process fidelity, the mean population that stays in the subspace, and its size."""
     if isinstance(channel, Result) and channel._kind != "channel":
         raise ValueError("`channel` must be the result of `qd.propagator` with `jumps`")
+    if keeps_states_hermitian(channel) is False:
+        raise ValueError(
+            "`channel` does not keep density matrices Hermitian, so it is no channel. For the "
+            "propagator of a closed system, use `gate_infidelity`"
+        )
+    device, gate = channel, target
     channel, target = as_array(channel, "channel"), as_target(target)
     n, d = math.isqrt(len(channel)), len(target)
     if target.shape != (d, d) or channel.shape != (n**2, n**2) or n < d:
@@ -52,7 +58,7 @@ def _fidelity_and_survival(
             "`target` must be (d, d) and `channel` (n², n²) with n ≥ d, "
             f"got {target.shape} and {channel.shape}"
         )
-    levels = as_levels(range(d) if subspace is None else subspace, "subspace", n, count=d)
+    levels = as_subspace(subspace, device, n, gate, d)
     # choi[a, i, b, j] is element (a, b) of what |i⟩⟨j| becomes.
     choi = channel.reshape(n, n, n, n)[jnp.ix_(*[levels] * 4)].transpose(1, 3, 0, 2)
     choi = choi.reshape(d**2, d**2)

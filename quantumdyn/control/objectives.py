@@ -1,6 +1,6 @@
 """Terms of a loss. Each is a plain function that gives a number, so they add and scale."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -17,7 +17,8 @@ from ..solvers.result import Result
 from ..states import ket_or_dm
 from .channels import channel_infidelity
 from .pulse import Pulse
-from .targets import as_array, as_levels, as_target, require_qubits
+from .subspaces import Levels, as_levels, as_subspace, dims_of
+from .targets import as_array, as_target, is_a_channel, is_a_density_matrix, require_qubits
 from .virtual_z import best_phases
 
 
@@ -35,26 +36,55 @@ def _require_states(x: Any, name: str) -> None:
         raise ValueError(f"`{name}` must hold states, got the propagator of a master equation")
 
 
-def state_infidelity(state: Any, target: Any) -> Array:
+def state_infidelity(state: Any, target: Any, *, subspace: Levels | None = None) -> Array:
     """1 - |⟨target|state⟩|², averaged over columns. A result stands for its final state.
 
     For a result of `mesolve` it is 1 - `qd.fidelity`, with a ket or a density matrix as `target`.
+    A `target` with fewer levels is put on the `subspace`, as in `gate_infidelity`.
     """
     _require_states(state, "state")
     if "density" in (_kind(state), _kind(target)):
-        target = ket_or_dm(target.final if isinstance(target, Result) else target, "target")
-        target = as_target(target) if target.ndim == 1 else target
-        return 1 - fidelity(as_array(state, "state"), target)
-    state, target = (x.reshape(len(x), -1) for x in (as_array(state, "state"), as_target(target)))
-    if state.shape != target.shape:
+        wanted = ket_or_dm(target.final if isinstance(target, Result) else target, "target")
+        if wanted.ndim == 1:
+            wanted = as_target(target).ravel()
+        found = as_array(state, "state")
+        wanted = _placed(wanted, wanted.ndim, len(found), subspace, state, target)
+        return 1 - fidelity(found, wanted)
+    for name, x in (("state", state), ("target", target)):
+        if is_a_density_matrix(x):
+            raise ValueError(
+                f"`{name}` is a density matrix, and a bare array is read as columns of kets. Pass "
+                "the result of `qd.mesolve` itself, or use `1 - qd.fidelity(state, target)`"
+            )
+    found, wanted = (x.reshape(len(x), -1) for x in (as_array(state, "state"), as_target(target)))
+    wanted = _placed(wanted, 1, len(found), subspace, state, target)
+    if found.shape != wanted.shape:
         raise ValueError(
-            f"`target` must have the shape of `state`, {state.shape}, got {target.shape}"
+            f"`target` must have the shape of `state`, {found.shape}, got {wanted.shape}. For a "
+            "density matrix or several times, pass the result itself and not one of its arrays"
         )
-    return 1 - _square((target.conj() * state).sum(0)).mean()
+    return 1 - _square((wanted.conj() * found).sum(0)).mean()
+
+
+def _placed(
+    wanted: Array, axes: int, size: int, subspace: Levels | None, state: Any, target: Any
+) -> Array:
+    """The target's array, with its first `axes` widened to the `size` levels of the state."""
+    count = len(wanted)
+    if count > size or (count < size and subspace is None and dims_of(state) is None):
+        raise ValueError(
+            f"`target` must have the {size} levels of `state`, got shape {wanted.shape}. One with "
+            "fewer needs a `subspace`, or a result whose `H` has dims"
+        )
+    levels = as_subspace(subspace, state, size, target, count)
+    if count == size and subspace is None:
+        return wanted
+    empty = jnp.zeros((size,) * axes + wanted.shape[axes:], wanted.dtype)
+    return empty.at[np.ix_(*[levels] * axes)].set(wanted)
 
 
 def gate_infidelity(
-    U: Any, target: Any, *, subspace: Sequence[int] | None = None, local_z: bool = False
+    U: Any, target: Any, *, subspace: Levels | None = None, local_z: bool = False
 ) -> Array:
     """1 - (tr M†M + |tr M|²) / d(d + 1) with M = target† U: the average infidelity, with leakage.
 
@@ -62,27 +92,50 @@ def gate_infidelity(
         U: A propagator, or only its d columns that start in the subspace; or a result of either.
             The result of a propagator with jumps goes to `channel_infidelity`.
         target: The `(d, d)` gate.
-        subspace: The levels that `target` acts on, in its order. The default is the first d, so
-            two three-level transmons need `[0, 1, 3, 4]`.
+        subspace: The levels that `target` acts on, in its order, as indices or as labels such as
+            (0, 1). The default is the lowest levels of each factor: `[0, 1, 3, 4]` for a gate on
+            two qubits in dims (3, 3). Where that is not clear, it must be given.
         local_z: Allow the best Z rotation of each qubit before the gate and after it.
     """
     if _kind(U) == "channel":
         return channel_infidelity(U, target, subspace=subspace, local_z=local_z)
-    if _kind(U) == "density":
+    if _kind(U) == "density" or is_a_density_matrix(U):
         raise ValueError("`U` must be the result of `qd.propagator`, got that of a density matrix")
+    device, gate = U, target
     U, target = as_array(U, "U"), as_target(target)
     d = len(target)
+    if dims_of(device) is None and is_a_channel(device, d if subspace is None else None):
+        raise ValueError(
+            "`U` is the propagator of a master equation, and a bare array is read as one of kets. "
+            "Pass the result of `qd.propagator` itself, or use `channel_infidelity`"
+        )
     if target.shape != (d, d) or U.ndim != 2 or len(U) < d or U.shape[1] not in (d, len(U)):
         raise ValueError(
             f"`target` must be (d, d) and `U` (n, n) or (n, d), got {target.shape} and {U.shape}"
         )
-    levels = as_levels(range(d) if subspace is None else subspace, "subspace", len(U), count=d)
+    levels = as_subspace(subspace, device, len(U), gate, d)
+    if subspace is None and U.shape[1] < len(U) and levels[-1] >= d:
+        U = _from_the_subspace(device, U, levels)
     block = (U[:, levels] if U.shape[1] == len(U) else U)[levels]
     terms = (target.conj() * block).ravel()
     if local_z:
         require_qubits(d)
         terms = terms * best_phases(terms)
     return 1 - (_square(block).sum() + _square(terms.sum())) / (d * (d + 1))
+
+
+def _from_the_subspace(result: Any, columns: Array, levels: np.ndarray) -> Array:
+    """The final columns, unless they began as `np.eye(n, d)`, the first levels, by mistake."""
+    if result.states is None:
+        return columns
+    mistaken = (jnp.abs(result.states[0] - np.eye(len(columns), len(levels))) < 1e-4).all()
+    if not is_traced(mistaken) and mistaken:
+        raise ValueError(
+            f"the solve began from the first {len(levels)} levels, but `target` acts on "
+            f"{levels.tolist()}. Begin from `np.eye({len(columns)})[:, {levels.tolist()}]`, or "
+            "give `subspace`"
+        )
+    return columns * jnp.where(mistaken, np.nan, 1).astype(columns.dtype)
 
 
 def _observed(result: Result, name: Any) -> Array:
@@ -111,14 +164,17 @@ def time_average(result: Result, name: Any) -> Array:
     return _over_time(_observed(result, name), result.times)
 
 
-def forbidden_population(result: Result, levels: Sequence[int]) -> Array:
-    """The population of `levels`, averaged as in `time_average`. It needs the saved states."""
+def forbidden_population(result: Result, levels: Levels) -> Array:
+    """The population of `levels`, averaged as in `time_average`. It needs the saved states.
+
+    Each level is an index of the whole space, or a label such as (2, 0).
+    """
     if result.states is None:
         raise ValueError("`result` has no states. Save them, or use `time_average` of a projector")
     if not isinstance(result, Result):
         raise ValueError("`result` holds trajectories. Use `time_average` of a projector")
     _require_states(result, "result")
-    chosen = as_levels(levels, "levels", np.shape(result.states)[1])
+    chosen = as_levels(levels, "levels", np.shape(result.states)[1], dims_of(result))
     if _kind(result) == "density":
         return _over_time(result.states[:, chosen, chosen].real.sum(1), result.times)
     return _over_time(_square(result.states[:, chosen]).sum(1), result.times)
