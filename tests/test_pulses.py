@@ -118,6 +118,12 @@ def test_a_users_module_needs_its_like(tmp_path):
         ({"duration": 4.0}, "`duration`"),
         ({"zero_ends": False}, "`commands`"),
         ({"shape": {"type": "spline"}}, "weights"),
+        ({"moduli": [[0, 5, 1.5]]}, r"`moduli\[0\]\[1\]` must be an integer from 0 to 1"),
+        ({"moduli": [[0, 0, 1.5]]}, "separate pairs"),
+        ({"bounds": [[-1, 2]]}, "`bounds` must be a list with an entry for each of 2"),
+        ({"bounds": [[2, -1], None]}, r"`bounds\[0\]`"),
+        ({"slices": 10**12}, "`slices` must be 8"),
+        ({"zero_ends": "false"}, "`zero_ends` must be true or false"),
     ],
 )
 def test_bad_files_are_refused_with_the_cause(changes, cause, tmp_path):
@@ -125,6 +131,23 @@ def test_bad_files_are_refused_with_the_cause(changes, cause, tmp_path):
     path.write_text(json.dumps(json.loads(STORED.read_text()) | changes))
     with pytest.raises(ValueError, match=cause):
         control.load_pulse(path)
+
+
+def test_every_malformed_field_is_named(tmp_path):
+    def fields(entry):
+        for key in list(entry):
+            yield entry, key
+            yield from fields(entry[key]) if isinstance(entry[key], dict) else ()
+
+    record, path = json.loads(STORED.read_text()), tmp_path / "pulse.json"
+    for entry, key in fields(record):
+        good = entry[key]
+        for bad in ("text", [[1], [1, 2]], [None], float("nan"), 10**400):
+            entry[key] = bad
+            path.write_text(json.dumps(record))
+            with pytest.raises(ValueError, match=rf"[`.]{key}[`\[]"):
+                control.load_pulse(path)
+        entry[key] = good
 
 
 @pytest.mark.parametrize(
