@@ -14,7 +14,8 @@ from .._arrays import fresh
 from .._precision import default_tol, real_dtype
 from ..devices.meshes import unfixed
 from ..parallel.program import Computation, Program
-from .lbfgs import Sample, lbfgs_step, step_by_parts
+from .lbfgs import Memory, Sample, Step, lbfgs_step, step_by_parts
+from .saddles import way_down
 
 # A smaller gain, relative to the loss or to all that was gained, is no progress.
 _LEAST_GAIN = 1e-9
@@ -117,6 +118,7 @@ class Rules(NamedTuple):
     max_steps: int
     target: float
     patience: int
+    searches_lines: bool
 
 
 @dataclasses.dataclass
@@ -126,6 +128,7 @@ class Walk:
     here: Sample
     best: Sample
     memory: Any  # the optimiser's, before it steps from `here`
+    units: np.ndarray  # the size of a fair move in each number, at the start
     history: list[float] = dataclasses.field(default_factory=list)
     reason: str = ""
 
@@ -147,11 +150,44 @@ class Walk:
             else:
                 point, memory = landscape.updated(rules.optimizer, start, self.here, self.memory)
                 there = yield point
+            if there.finite and self.best.value - there.value <= least:
+                # Optax would wait out its patience on a stationary start.
+                slope = np.linalg.norm(self.units * self.here.gradient)
+                is_flat = len(self.history) <= 1 and slope <= default_tol() * abs(first)
+                if is_flat or (idle + 1 >= rules.patience and not _rose(there.value, first)):
+                    stalled = there, memory
+                    there, memory = yield from self._off_a_saddle(
+                        landscape, start, rules, stalled, first
+                    )
             gain = self.best.value - there.value if np.isfinite(there.value) else 0.0
             idle = 0 if gain > least else idle + 1
             self.here, self.memory, self.best = there, memory, there if gain > 0 else self.best
             self.history.append(there.value)
         self.reason = reason
+
+    def _off_a_saddle(
+        self,
+        landscape: Landscape,
+        start: int,
+        rules: Rules,
+        stalled: tuple[Sample, Any],
+        first: float,
+    ) -> Step:
+        """A lower point and a fresh memory, or `stalled` if the best point is a minimum."""
+        best, memory = min(self.best, stalled[0], key=lambda x: x.value), stalled[1]
+        if rules.optimizer is None:
+            units = memory.units
+        else:
+            # An optimiser may freeze some numbers. A made-up gradient shows which it moves.
+            pushed = best._replace(gradient=1 / self.units)
+            moves = landscape.updated(rules.optimizer, start, pushed, memory)[0] != best.point
+            units = self.units * (moves if moves.any() else rules.searches_lines)
+        there = yield from way_down(best, units, default_tol() * (first - best.value))
+        if there is best:
+            return stalled
+        if rules.optimizer is None:
+            return there, Memory(units * max(1, np.abs((there.point - best.point) / units).max()))
+        return there, jax.device_get(rules.optimizer.init(landscape.layout.tree(there.point)))
 
     def _reason(self, rules: Rules, idle: int, first: float) -> str:
         if np.isfinite(self.best.value) and self.best.value <= rules.target:
@@ -159,6 +195,9 @@ class Walk:
         if not self.here.finite:
             return "not finite"
         if idle >= rules.patience:
-            rose = self.here.value - first > default_tol() * max(abs(first), 1)
-            return "diverged" if rose else "stalled"
+            return "diverged" if _rose(self.here.value, first) else "stalled"
         return "max_steps" if len(self.history) >= rules.max_steps else ""
+
+
+def _rose(value: float, first: float) -> bool:
+    return value - first > default_tol() * max(abs(first), 1)

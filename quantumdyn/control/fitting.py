@@ -18,7 +18,10 @@ from .._precision import default_tol, real_dtype, roundoff
 from .._reprs import brief
 from ..errors import BadValueError, Status, failure, warn_inaccurate
 from ..parallel.program import Computation, Program
+from .lbfgs import Sample
 from .parameters import Parameters, real_parts
+from .saddles import way_down
+from .shortfalls import shortfall
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -33,7 +36,8 @@ class Fitted:
         residuals: model - data.
         chi2: The sum of the squared residuals, each divided by its `sigma`.
         dof: The number of real data less that of real parameters.
-        ok: Whether it converged with no warning, to a plausible `chi2` if `sigma` was given.
+        ok: Whether it converged with no warning, to a plausible `chi2` if `sigma` was given, and
+            otherwise to residuals that are small or look like noise.
     """
 
     params: Any
@@ -82,8 +86,6 @@ def fit(
             it, one common value is estimated from the residuals.
         max_steps: The most evaluations of the model.
     """
-    from scipy.optimize import least_squares
-
     data, parameters = as_numbers(data, "data"), Parameters(initial, "initial")
     measured = np.stack([data.real, data.imag], -1) if np.iscomplexobj(data) else data
     weights = _weights(data, sigma).reshape(data.shape + (1,) * (measured.ndim - data.ndim))
@@ -115,34 +117,30 @@ def fit(
 
     first = np.asarray(start) / units
     _require_usable(*at(tuple(first)))
-    # With steps counted from `first` and misses in units of the first ones, SciPy's first trust
-    # region has the right size in any units.
-    scale, precision = np.linalg.norm(at(tuple(first))[0]) or 1.0, max(1e-12, 4 * roundoff())
-
-    def part(which: int) -> Callable[[np.ndarray], Any]:
-        return lambda change: at(tuple(first + change))[:2][which] / scale
-
-    options: dict[str, Any] = {
-        "x_scale": "jac",
-        "ftol": precision,
-        "xtol": precision,
-        "gtol": 1e-15,
-    }
-    budget = as_integer(max_steps, "max_steps", least=1)
-    best = first + least_squares(part(0), 0 * first, part(1), max_nfev=budget, **options).x
+    floor = (default_tol() * np.linalg.norm(measured * weights)) ** 2
+    # A chi2 that the noise explains is no maximum or saddle.
+    explained = floor if sigma is None else max(floor, dof + 3 * np.sqrt(2 * dof))
+    best, has_ended = _least_squares(
+        at, first, as_integer(max_steps, "max_steps", least=1), explained
+    )
 
     misses, slopes, status = at(tuple(best))
-    chi2 = float(misses @ misses)
+    chi2, residuals = float(misses @ misses), misses / weights
+    residuals = residuals.view(complex) if np.iscomplexobj(data) else residuals
+    residuals = residuals.reshape(data.shape)
     covariance, free = _covariance(slopes)
     # What one more Gauss-Newton step would gain, against the noise and the solver's error.
     gain = (slopes.T @ misses) @ covariance @ (slopes.T @ misses)
-    floor = (default_tol() * np.linalg.norm(measured * weights)) ** 2
+    has_converged = has_ended and gain <= chi2 / max(dof, 1) / 100 + floor
     troubles = {
-        "the fit did not converge. Raise `max_steps`, or start closer": gain
-        > chi2 / max(dof, 1) / 100 + floor,
+        "the fit did not converge. Raise `max_steps`, or start closer": not has_converged,
         "the data do not fix every parameter: some `stderr` are infinite": free.any(),
         f"chi2 is {chi2:.3g} for {dof} degrees of freedom: the minimum, the model or `sigma` is "
         "wrong": sigma is not None and chi2 > dof + 10 * np.sqrt(2 * dof + 1),
+        "the residuals are a large part of the data, and follow a pattern: the minimum or the "
+        "model is wrong. Start elsewhere": sigma is None
+        and chi2 > floor
+        and _misses_a_pattern(data, residuals),
     }
     covariance *= np.outer(units, units) * (chi2 / dof if sigma is None else 1)
     covariance[free], covariance[:, free] = np.nan, np.nan
@@ -150,18 +148,77 @@ def fit(
     for message in filter(troubles.get, troubles):
         warnings.warn(f"{message}.", RuntimeWarning, stacklevel=2)
     if status != Status.OK:
-        warn_inaccurate(f"in `model` at the fitted parameters, {status.message}.")
+        warn_inaccurate(f"in `model` at the fitted parameters, {shortfall(status, program)}.")
+    if program.hides_a_solve:
+        warn_inaccurate(
+            "a solve in `model` went unchecked, inside an operation that cannot be followed."
+        )
 
     def as_tree(x: np.ndarray) -> Any:
         return parameters.build(unravel(jnp.asarray(x, start.dtype)))
 
-    residuals = misses / weights
-    residuals = (residuals.view(complex) if np.iscomplexobj(data) else residuals).reshape(
-        data.shape
-    )
     ok = status == Status.OK and not any(troubles.values())
     stderr = as_tree(np.sqrt(np.diag(covariance)))
     return Fitted(as_tree(best * units), stderr, covariance, residuals, chi2, dof, ok)
+
+
+def _least_squares(
+    at: Callable[[tuple[float, ...]], tuple[np.ndarray, np.ndarray, Status]],
+    start: np.ndarray,
+    budget: int,
+    explained: float,
+) -> tuple[np.ndarray, bool]:
+    """The best point, and whether it is not known to lie on the way down from a saddle.
+
+    Gauss-Newton steps end wherever the gradient vanishes. So unless chi2 is as low as `explained`,
+    each end is searched for a way down.
+    """
+    from scipy.optimize import least_squares
+
+    def sample(x: np.ndarray) -> Sample:
+        misses, slopes, status = at(tuple(x))
+        return Sample(x, float(misses @ misses), 2 * misses @ slopes, status)
+
+    def descended(first: np.ndarray, budget: int) -> tuple[Sample, int]:
+        # With steps counted from `first` and misses in units of the first ones, SciPy's first
+        # trust region has the right size in any units.
+        scale, precision = np.linalg.norm(at(tuple(first))[0]) or 1.0, max(1e-12, 4 * roundoff())
+
+        def part(which: int) -> Callable[[np.ndarray], Any]:
+            return lambda change: at(tuple(first + change))[:2][which] / scale
+
+        limits = {"ftol": precision, "xtol": precision, "gtol": 1e-15, "max_nfev": budget}
+        found = least_squares(part(0), 0 * first, part(1), x_scale="jac", **limits)
+        return sample(first + found.x), found.nfev
+
+    def off_a_saddle(here: Sample) -> Sample:
+        probes = way_down(here, np.maximum(np.abs(here.point), 1), default_tol() * here.value)
+        try:
+            point = next(probes)
+            while True:
+                point = probes.send(sample(point))
+        except StopIteration as end:
+            return end.value
+
+    while budget > 0:
+        here, spent = descended(start, budget)
+        if here.value <= explained or (there := off_a_saddle(here)) is here:
+            return here.point, True
+        start, budget = there.point, budget - spent
+    return start, False
+
+
+def _misses_a_pattern(data: np.ndarray, residuals: np.ndarray) -> bool:
+    """Whether the residuals hold a quarter of the data's variance, and are far from white noise.
+
+    Without `sigma`, that is all that shows a wrong minimum. Between neighbours along any axis, the
+    correlation of white noise is about 1 / √size.
+    """
+    weight = np.vdot(residuals, residuals).real
+    along = [np.moveaxis(residuals, axis, 0) for axis in range(residuals.ndim)]
+    correlation = max((abs(np.vdot(x[:-1], x[1:])) / weight for x in along), default=0)
+    is_large = weight > np.var(data) * data.size / 4
+    return bool(is_large and correlation > max(0.5, 4 / np.sqrt(data.size)))
 
 
 def _require_usable(misses: np.ndarray, slopes: np.ndarray, status: Status) -> None:

@@ -22,6 +22,7 @@ from ..signals.checks import positive, real_scalar
 from .descent import Landscape, Layout, Rules, Walk
 from .lbfgs import Memory, Sample
 from .parameters import Parameters
+from .shortfalls import shortfall
 
 _TIGHTER = 100.0
 
@@ -35,6 +36,7 @@ class _Search(NamedTuple):
     points: list[np.ndarray]
     best_points: list[np.ndarray]
     memories: list[Any]
+    units: list[np.ndarray]
     histories: np.ndarray
     has_stepped: bool = False
 
@@ -53,6 +55,8 @@ class Optimized:
         all_params: The best point of each start.
         losses: `loss` for each start.
         histories: `(starts, steps)` losses, which are NaN once a start has stopped.
+        status: The worst `Status` of the solves at `params`. It is `INACCURATE` too if the
+            optimiser had profited from their error.
     """
 
     params: Any
@@ -65,11 +69,12 @@ class Optimized:
     histories: np.ndarray
     _search: _Search | None
     _by_optax: bool
+    status: Status = Status.OK
 
     @property
     def ok(self) -> bool:
-        """Whether the best start reached the target, or stalled where it finds nothing lower."""
-        return self.reason in ("target", "stalled")
+        """Whether the best start reached the target or a local minimum, with `status` OK."""
+        return self.reason in ("target", "stalled") and self.status == Status.OK
 
     def __getstate__(self) -> dict[str, Any]:
         # An optimiser is made of closures, which do not pickle.
@@ -77,7 +82,8 @@ class Optimized:
 
     def __repr__(self) -> str:
         counts = f"{len(self.history)} steps, {len(self.losses)} starts"
-        return f"Optimized(loss {self.loss:.3e}, {counts}, stopped by {self.reason!r})"
+        status = f", {self.status.name}" * (self.status != Status.OK)
+        return f"Optimized(loss {self.loss:.3e}, {counts}, stopped by {self.reason!r}{status})"
 
 
 def optimize(
@@ -127,10 +133,12 @@ def optimize(
         search = _resumed(initial, optimizer)
     else:
         search = _new_search(_first_points(initial, starts, key), optimizer)
+    searches_lines = _searches_lines(search)
     if patience is None:
-        patience = 10 if _searches_lines(search) else 200
+        patience = 10 if searches_lines else 200
+    patience = as_integer(patience, "patience", least=1)
     target = float(real_scalar(-np.inf if target is None else target, "target"))
-    rules = Rules(search.optimizer, max_steps, target, as_integer(patience, "patience", least=1))
+    rules = Rules(search.optimizer, max_steps, target, patience, searches_lines)
 
     layout = Layout(search.parameters.varied)
     with lending(plain_devices(devices)):
@@ -169,8 +177,9 @@ def _new_search(points: list[Parameters], optimizer: Any) -> _Search:
     except (TypeError, ValueError) as error:
         raise ValueError(f"the starts must differ in their arrays alone: {error}") from None
     layout = Layout(points[0].varied)
+    units = [layout.vector(point.units) for point in points]
     if optimizer is None:
-        memories = [Memory(layout.vector(point.units)) for point in points]
+        memories = list(map(Memory, units))
     elif hasattr(optimizer, "init") and hasattr(optimizer, "update"):
         # On the host, the first state is typed and placed as the later ones are.
         memories = [jax.device_get(optimizer.init(point.varied)) for point in points]
@@ -178,7 +187,7 @@ def _new_search(points: list[Parameters], optimizer: Any) -> _Search:
         raise ValueError(f"`optimizer` must be like `optax.adam(0.01)`, got {optimizer!r}")
     vectors = [layout.vector(point.varied) for point in points]
     fixed, histories = [point.fixed for point in points], np.empty((len(points), 0))
-    return _Search(points[0], optimizer, fixed, vectors, vectors, memories, histories)
+    return _Search(points[0], optimizer, fixed, vectors, vectors, memories, units, histories)
 
 
 def _resumed(earlier: Optimized, optimizer: Any) -> _Search:
@@ -225,7 +234,7 @@ def _walks(search: _Search, landscape: Landscape) -> list[Walk]:
 
     current = landscape.samples(search.points)
     best = landscape.samples(search.best_points) if search.has_stepped else current
-    return list(map(Walk, current, map(lower, current, best), search.memories))
+    return list(map(Walk, current, map(lower, current, best), search.memories, search.units))
 
 
 def _run(
@@ -280,13 +289,7 @@ def _conclude(search: _Search, walks: list[Walk], landscape: Landscape, reason: 
         raise BadValueError(message or "the loss is not finite at `initial`")
     if message:
         warnings.warn(f"{message} The best point so far is kept.", RuntimeWarning, stacklevel=3)
-    if landscape.program.hides_a_solve or not checked[winner]:
-        warn_inaccurate(
-            "the loss could not be checked at a tighter `tol`: a solve is inside a loop, a branch "
-            "or a custom derivative, or the check failed or was interrupted."
-        )
-    else:
-        _warn_of_solver_error(walks[winner].best, losses[winner])
+    status = _judged(walks[winner].best, losses[winner] if checked[winner] else None, landscape)
 
     points = [
         search.parameters.build(jax.tree.map(jnp.asarray, landscape.layout.tree(point)), fixed)
@@ -305,6 +308,7 @@ def _conclude(search: _Search, walks: list[Walk], landscape: Landscape, reason: 
         all_params=points,
         losses=losses,
         histories=histories,
+        status=status,
         _by_optax=search.optimizer is not None,
         _search=search._replace(
             points=[walk.here.point for walk in walks],
@@ -316,19 +320,23 @@ def _conclude(search: _Search, walks: list[Walk], landscape: Landscape, reason: 
     )
 
 
-def _warn_of_solver_error(seen: Sample, loss: float) -> None:
-    if abs(loss - seen.value) > max(0.1 * abs(loss), 10 * default_tol()):
+def _judged(seen: Sample, loss: float | None, landscape: Landscape) -> Status:
+    """The status at the best point, with its warnings. `loss` is from more accurate solves."""
+    status = Status(seen.status)
+    if status != Status.OK and status.has_values:
+        warn_inaccurate(f"in the loss at the best point, {shortfall(status, landscape.program)}.")
+    if loss is None or landscape.program.hides_a_solve:
+        warn_inaccurate(
+            "the loss could not be checked at a tighter `tol`: a solve is inside an operation "
+            "that cannot be followed, or the check failed or was interrupted."
+        )
+    elif abs(loss - seen.value) > max(0.1 * abs(loss), 10 * default_tol()):
         warn_inaccurate(
             f"the optimiser saw a loss of {seen.value:.3e}, but with more accurate solves it is "
             f"{loss:.3e}. Resume with a smaller `tol` or `dt`."
         )
-    elif seen.status == Status.BOND_LIMIT:
-        warn_inaccurate(f"in the loss, {Status.BOND_LIMIT.message}.")
-    elif seen.status == Status.INACCURATE:
-        warn_inaccurate(
-            "a solve in the loss does not reach its `tol`. Use double precision, a shorter `dt` "
-            "or a larger `tol`."
-        )
+        return status or Status.INACCURATE
+    return status
 
 
 def _failure(walks: list[Walk]) -> str:
