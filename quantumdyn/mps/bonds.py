@@ -76,7 +76,7 @@ class Bonds(eqx.Module):
             if signal is not None and not signal._is_real:
                 signals.append(signal.imag)
                 stack.append(1j * own)
-        exists = _existing_pairs(dims)
+        exists = existing_pairs(dims)
         matrices = jnp.where((exists[:, :, None] & exists[:, None])[None], jnp.stack(stack), 0)
         means = einsum("kbxx->kb", matrices).real / exists.sum(1).astype(real_dtype())[None]
         unit = (exists[:, None] * np.eye(exists.shape[1])).astype(matrices.dtype)[None]
@@ -143,7 +143,7 @@ class Bonds(eqx.Module):
             exponents -= 1j * stir.astype(exponents.dtype) * _generic(self.dims, chosen)
         if cooling:
             # Or rounding in a padded level might grow.
-            exists = jnp.asarray(_existing_pairs(self.dims))[chosen]
+            exists = jnp.asarray(existing_pairs(self.dims))[chosen]
             return jnp.where(exists[:, :, None], _exponential(exponents), 0)
         phases = phase_factor(-einsum("k,kb->b", values.mean(0), self.means[:, chosen]))
         return phases[:, None, None] * _exponential(exponents)
@@ -159,7 +159,7 @@ def _on_bonds(terms: Terms, sites: int, levels: int) -> Array:
     return matrices if terms.pairs is None else matrices + terms.pairs.in_order(sites - 1)
 
 
-def _existing_pairs(dims: tuple[int, ...]) -> np.ndarray:
+def existing_pairs(dims: tuple[int, ...]) -> np.ndarray:
     """`(bonds, d²)`: whether neither level of a pair is padding."""
     exists = np.arange(max(dims)) < np.array(dims)[:, None]
     return (exists[:-1, :, None] & exists[1:, None]).reshape(len(dims) - 1, -1)
@@ -170,7 +170,7 @@ def _generic(dims: tuple[int, ...], bonds: Array) -> Array:
     levels = max(dims)
     real, imaginary = np.random.default_rng(0).normal(size=(2, levels**2, levels**2))
     matrix = real + real.T + 1j * (imaginary - imaginary.T)
-    pairs = jnp.asarray(_existing_pairs(dims))[bonds]
+    pairs = jnp.asarray(existing_pairs(dims))[bonds]
     unit = (matrix / np.linalg.norm(matrix, 2)).astype(complex_dtype())
     return jnp.where(pairs[:, :, None] & pairs[:, None], unit[None], 0)
 

@@ -74,6 +74,16 @@ class Surroundings(NamedTuple):
         return pairs.reshape(sites - 1, levels**2, levels**2)
 
 
+def between(bra: Array, matrices: Array, ket: Array) -> tuple[Array, Array]:
+    """⟨bra|ket⟩ and ⟨bra|H|ket⟩, where H is the sum of a matrix on each pair of neighbours."""
+    lefts = _environments(bra, ket, from_the_right=False)[1]
+    rights = overlaps_from_the_right(bra, ket)
+    bras, kets = (einsum("nasb,nbtc->nastc", x[:-1], x[1:]) for x in (bra, ket))
+    kets = einsum("nab,nbstd,ncd->nastc", lefts[:-1], kets, rights[1:])
+    bras, kets = (x.reshape(*x.shape[:2], -1, x.shape[-1]) for x in (bras.conj(), kets))
+    return (bras[0] * kets[0]).sum(), (bras * einsum("nxy,nayc->naxc", matrices, kets)).sum()
+
+
 def overlaps_from_the_right(bra: Array, ket: Array) -> Array:
     """Between the two states' bases to the right of each site."""
     return _environments(bra, ket, from_the_right=True)[1]

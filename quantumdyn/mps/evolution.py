@@ -11,6 +11,7 @@ from jax import lax
 from .._arrays import Numbers, all_finite
 from ..devices.resources import require_memory
 from ..errors import Status
+from ..operators.driven import as_time_operator
 from ..signals.checks import positive
 from ..solvers.arguments import as_names, as_options, worst_failed
 from ..solvers.calling import compiled, run_compiled
@@ -18,6 +19,7 @@ from ..solvers.marks import ChainSizes, chain_effort, chain_limits
 from ..solvers.prepare import cut_time
 from ..solvers.result import Result
 from .bonds import ORDERS, Bonds
+from .cuts import ChainWatch
 from .derivatives import evolved
 from .gauge import regauged
 from .observables import Observable, as_observable
@@ -31,6 +33,7 @@ from .outcomes import (
     chain_failure,
     input_status,
     judged,
+    oscillators,
 )
 from .state import MPS, as_state
 from .stepping import expected_strides
@@ -44,7 +47,8 @@ class Evolution(Result):
     """What `evolve` returns: a `Result` whose `final` and `states` are each an `MPS`.
 
     `stats` has the parts of `error`, `"splitting"`, `"truncation"` and `"rounding"`, the sum of the
-    `"discarded_weight"`, and the largest `"bond"` dimension in use.
+    `"discarded_weight"`, and the largest `"bond"` dimension in use. With oscillators it has
+    the largest share seen at one's `"top_level"`.
     """
 
     states: Any
@@ -84,6 +88,7 @@ class _Options(eqx.Module):
     max_bond: int = eqx.field(static=True)
     max_steps: int = eqx.field(static=True)
     save_states: bool = eqx.field(static=True)
+    watched: tuple[int, ...] = eqx.field(static=True)
 
 
 def evolve(
@@ -136,9 +141,11 @@ def evolve(
         as_observable(x, dims, f"observables[{n!r}]") for n, x in (observables or {}).items()
     ]
     dt = None if dt is None else positive(dt, "dt")
-    fixed = names, int(order), bond, as_limit(max_steps), shared.save_states
+    H = as_time_operator(H, "H")
+    terms = as_hamiltonian(H, dims)
+    fixed = names, int(order), bond, as_limit(max_steps), shared.save_states, oscillators(H, dims)
     options = _Options(shared.times, shared.tol, dt, *fixed)
-    return run_compiled(_evolved, as_hamiltonian(H, dims), state, tuple(measured), options)
+    return run_compiled(_evolved, terms, state, tuple(measured), options)
 
 
 def _task(
@@ -154,14 +161,16 @@ def _task(
     statuses.append(
         worst_failed({Status.BAD_TIMES: all_finite(times) & (jnp.diff(times) >= 0).all()})
     )
+    bonds = Bonds.of(list(zip(signals, terms, strict=True)), state.dims)
     return Task(
-        bonds=Bonds.of(list(zip(signals, terms, strict=True)), state.dims),
+        bonds=bonds,
         segments=segments,
         initial=regauged(state.tensors),
         observables=observables,
         tol=tol,
         dt=dt[0] if dt else None,
         input_status=jnp.stack(statuses).max(),
+        watch=ChainWatch.of(bonds, options.watched, times[-1] - times[0]),
         order=options.order,
         max_bond=options.max_bond,
         max_steps=options.max_steps,
@@ -183,7 +192,8 @@ def _evolved(
     (tensors, values), report = evolved(task)
     parts = {name: getattr(report, name) for name in _PARTS}
     error = report.splitting + report.truncation + report.rounding
-    error, status, factor = judged(report.status, error, report.truncation, task.tol)
+    seen = None if task.watch is None else task.watch.seen(report.top_shares)
+    error, status, factor = judged(report.status, error, report.truncation, task.tol, seen)
     tensors, *values = (x * factor.astype(x.dtype) for x in (tensors, *values))
     expect = [own._combined(x, times) for own, x in zip(observables, values, strict=True)]
     counts = {"steps": report.steps, "rejected": report.rejected, "bond": report.bond}
@@ -195,8 +205,12 @@ def _evolved(
         error=error,
         status=status,
         tol=options.tol,
-        _counts=counts | parts | {"discarded_weight": report.discarded},
+        _counts=counts
+        | parts
+        | {"discarded_weight": report.discarded}
+        | (seen.stats if seen else {}),
         _method=f"TEBD{options.order}",
         _fixed_steps=options.dt is not None,
         _dims=state.dims,
+        _seen=seen,
     )

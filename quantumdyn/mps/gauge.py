@@ -24,6 +24,15 @@ def canonical(tensors: Array) -> Chain:
     return with_centres(tensors.at[0].multiply(sign))
 
 
+def cut_to(chain: Chain, bond: int) -> Array:
+    """Tensors with the weightiest states of each bond."""
+    weights = einsum("nab,nac->nbc", chain.centres.conj(), chain.centres)
+    bases = lax.map(lambda x: jnp.linalg.eigh(x)[1], weights)[:, :, ::-1][:, :, :bond]
+    end = jnp.eye(bases.shape[1], bond, dtype=bases.dtype)[None]
+    lefts, rights = jnp.concatenate([end, bases[1:]]), jnp.concatenate([bases[1:], end])
+    return einsum("nab,nbsc,ncd->nasd", dag(lefts), chain.tensors, rights)
+
+
 def as_a_change_of(fixed: Array, tensors: Array) -> Array:
     """`fixed`, which is the same state in exact canonical form, with the tangent of `tensors`.
 

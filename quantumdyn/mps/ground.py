@@ -1,6 +1,6 @@
 """Ground states by imaginary time."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -17,28 +17,40 @@ from ..solvers.calling import compiled, run_compiled
 from ..solvers.marks import refused
 from ..solvers.result import Outcome
 from .bonds import Bonds
-from .contractions import Surroundings, distance
+from .contractions import Surroundings
+from .cooling import Descent, Limits, cooled
+from .cuts import ChainWatch
+from .energies import Energies
 from .evolution import WORKING_STATES
-from .gauge import canonical
-from .layers import Chain, resized
+from .gauge import canonical, cut_to
+from .layers import resized
+from .lowest import Search, lowest
 from .observables import expectation, needs_a_ket
 from .outcomes import (
-    Hamiltonian,
     as_bond,
-    as_hamiltonian,
     as_limit,
     as_tol,
     bond_cure,
     chain_failure,
     input_status,
     judged,
+    oscillators,
 )
-from .runs import rounding_of_a_stride, splitting_error, two_runs
+from .sectors import sector_of
 from .state import MPS, as_state
+from .terms import Terms, as_local_terms, as_terms, require_dims
 
-_ORDER, _PATIENCE = 4, 10
-# Of a bond's norm: in the longest stride, and in the excitations that an error makes.
-_MOST_RADIANS, _EXCITATION = 1.5, 4.0
+_STEPS, _EXTENSION = 2000, 10
+_CUT_SHORT = (
+    "the search for a lower level was still descending at `max_steps`. Raise that, or pass "
+    "`keep_sector=True` if `psi0` is known to lead to the level that you want."
+)
+_LEFT_THE_SECTOR = (
+    "a level that `psi0` has almost no part in began to take over, as one of another sector does "
+    "by rounding. Only the number of excitations and its parity can be held fixed: write `H` in a "
+    "basis where the symmetry is one of those, or raise the other sectors by a term in `H`. If "
+    "that level is of the right sector, go on from `state`."
+)
 
 
 class GroundState(Outcome):
@@ -48,7 +60,7 @@ class GroundState(Outcome):
         state: A normalised `MPS`.
         energy: Its ⟨H⟩, which is never below the true ground state's.
         residual: An estimate of ‖Hψ − Eψ‖, on the high side.
-        error: The `residual`, in units of the largest term on one bond.
+        error: The `residual`, in the unit of `tol`.
         status: A `Status` code.
         tol: The error that was asked for.
     """
@@ -60,15 +72,19 @@ class GroundState(Outcome):
     status: Array
     tol: Array
     _steps: Array
+    _in_doubt: Array
+    _keeps_sector: bool = eqx.field(static=True)
 
     @property
     def stats(self) -> dict[str, Array]:
-        """The number of `"steps"`."""
-        return {"steps": self._steps}
+        """The number of `"steps"`, and the largest share at any oscillator's `"top_level"`."""
+        return {"steps": self._steps} | (self._seen.stats if self._seen else {})
 
     def _shortfall(self, missed: np.ndarray) -> str:
         if (np.asarray(self.status)[missed] == Status.BOND_LIMIT).all():
             return f"{self._excess(missed)}. {bond_cure(self.state.bond)}."
+        if np.asarray(self._in_doubt)[missed].any():
+            return _LEFT_THE_SECTOR if self._keeps_sector else _CUT_SHORT
         precise = "double precision" if self.error.dtype == np.float32 else "a larger `tol`"
         return f"{self._excess(missed)}. Go on from `state`, raise `max_steps`, or use {precise}."
 
@@ -84,85 +100,66 @@ class _Options(eqx.Module):
     tol: Numbers
     max_bond: int = eqx.field(static=True)
     max_steps: int = eqx.field(static=True)
+    extension: int = eqx.field(static=True)
+    keep_sector: bool = eqx.field(static=True)
+    watched: tuple[int, ...] = eqx.field(static=True)
 
 
 def ground_state(
-    H: Any, psi0: MPS, *, max_bond: int, tol: Any = None, max_steps: int = 2000
+    H: Any,
+    psi0: MPS,
+    *,
+    max_bond: int,
+    tol: Any = None,
+    keep_sector: bool = False,
+    max_steps: int | None = None,
 ) -> GroundState:
-    """The lowest level of a constant chain that `psi0` has a part in, by imaginary time.
+    """The lowest level of a constant chain, by imaginary time.
 
-    The `energy` has a first derivative, and the state none.
+    It descends from `psi0` and from a fixed random state, and returns the lower of the two. The
+    `energy` has a first derivative, and the state none.
 
     Args:
         H: A Hermitian operator with terms on one site and on two neighbours.
-        psi0: The `MPS` to start from. The closer it is, the sooner this ends.
+        psi0: The `MPS` to start from. Where the lowest level is degenerate, it picks the state.
         max_bond: The largest bond dimension.
-        tol: The largest ‖Hψ − Eψ‖, in units of the largest term on one bond. The default is 1e-4
-            in double precision and 1e-2 in single.
-        max_steps: The most steps in imaginary time.
+        tol: The largest ‖Hψ − Eψ‖, in units of the largest term on one bond, or of thirty times the
+            terms that move the state if that is less, as under a blockade. The default is 1e-4 in
+            double precision and 1e-2 in single.
+        keep_sector: Give the lowest level that `psi0` leads to, with the same number of
+            excitations or parity if `H` conserves that.
+        max_steps: The most steps in each descent. The default is 2000, and up to ten times that
+            under a blockade.
     """
     state = as_state(psi0, "psi0")
     bond, dims = as_bond(max_bond, state), state.dims
     numbers = 2 * len(dims) * max(dims) * bond**2
     require_memory({f"tensors of bond dimension {bond}": WORKING_STATES * numbers})
-    options = _Options(as_tol(tol), bond, as_limit(max_steps))
+    limit = (_STEPS, _EXTENSION) if max_steps is None else (as_limit(max_steps), 1)
     H = as_constant(H, "H")
-    whole = H if needs_a_ket(H) else None
-    return run_compiled(_found, as_hamiltonian(H, dims), whole, state, options)
+    require_dims(H, dims, "H", local=True)
+    options = _Options(as_tol(tol), bond, *limit, bool(keep_sector), oscillators(H, dims))
+    terms, hidden = as_local_terms(H, dims, "H")
+    # The energy's derivative may have terms beyond neighbours where H has none.
+    whole = None if hidden.is_empty else H if needs_a_ket(H) else as_terms(H, dims, "H")
+    return run_compiled(_found, terms, whole, state, options)
 
 
-class _Descent(NamedTuple):
-    chain: Chain
-    radians: Array  # of the next stride
-    error: Array
-    truncation: Array  # its share of `error`
-    least_motion: Array
-    idle: Array  # strides since that, and since their length changed
-    steps: Array
-
-
-def _cooled(
-    bonds: Bonds, rate: Array, tensors: Array, status: Array, options: _Options
-) -> _Descent:
-    zero, rounding = 0 * rate, rounding_of_a_stride(_ORDER, len(tensors))
-
-    def stride(now: _Descent) -> _Descent:
-        def gates_of(part: Array, first: Array) -> Array:
-            return bonds.gates(zero, part * now.radians / rate, first, cooling=True)
-
-        runs, losses = two_runs(gates_of, _ORDER, now.chain)
-        runs = lax.map(canonical, runs.tensors)
-        chain = jax.tree.map(lambda x: x[1], runs)
-        apart, motion = lax.map(
-            lambda x: distance(chain, x), jnp.stack([runs.tensors[0], now.chain.tensors])
-        )
-        # At rest, what each stride adds to a level is what it takes away from it.
-        weight, splitting = _EXCITATION + 1 / now.radians, splitting_error(_ORDER, apart)
-        lost = losses.truncation[1]
-        sure = splitting_error(_ORDER, jnp.maximum(apart - losses.truncation.sum() - rounding, 0))
-        shortens = sure > jnp.maximum(0.3 * options.tol / weight, motion)
-        gains = motion < 0.99 * now.least_motion
-        return _Descent(
-            chain=chain,
-            radians=jnp.where(shortens, 0.6, 1) * now.radians,
-            error=weight * (motion + splitting + lost + rounding),
-            truncation=weight * lost,
-            least_motion=jnp.where(shortens, np.inf, jnp.where(gains, motion, now.least_motion)),
-            idle=jnp.where(
-                shortens | (motion > lost + rounding) | (gains & (motion > 1e-3 * lost)),
-                0,
-                now.idle + 1,
-            ),
-            steps=now.steps + 2,
-        )
-
-    def goes_on(now: _Descent) -> Array:
-        unfinished = (now.error > options.tol) & (now.idle < _PATIENCE)
-        return unfinished & (now.steps < options.max_steps) & (status == 0)
-
-    none, chain = jnp.int32(0), canonical(resized(tensors, options.max_bond))
-    first = _Descent(chain, zero + _MOST_RADIANS, zero + np.inf, zero, zero + np.inf, none, none)
-    return lax.while_loop(goes_on, stride, first)
+def _searched(bonds: Bonds, rate: Array, state: MPS, status: Array, options: _Options) -> Search:
+    energies, start = Energies.of(bonds, rate), state.tensors
+    # A start in any gauge may lose everything if its bonds are merely cut short.
+    is_wide = state.bond > options.max_bond
+    start = (
+        cut_to(canonical(start), options.max_bond) if is_wide else resized(start, options.max_bond)
+    )
+    steps = jnp.where(status == 0, np.int32(options.max_steps), 0)
+    limits = Limits(options.tol, steps, options.extension)
+    if not options.keep_sector:
+        return lowest(bonds, energies, start, limits)
+    first = Descent.starting_from(start)
+    sector = sector_of(bonds, canonical(state.tensors).tensors, options.tol)
+    found = cooled(bonds, energies, first, limits, sector)
+    return Search(found, found.steps, found.is_taken_over)
 
 
 @jax.custom_jvp
@@ -180,22 +177,34 @@ def _found_for_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) 
 
 
 @compiled
-def _found(H: Hamiltonian, whole: Operator | None, state: MPS, options: _Options) -> GroundState:
-    (_, (terms,)), state, options = lax.stop_gradient((H, state, options))
+def _found(H: Terms, whole: Terms | Operator | None, state: MPS, options: _Options) -> GroundState:
+    terms, state, options = lax.stop_gradient((H, state, options))
     bonds, zero = Bonds.of([(None, terms)], state.dims), jnp.zeros((), real_dtype())
     outline = bonds.outline(zero, zero, zero)
     status = input_status(((None,), (terms,)), state, [options.tol])
     status = jnp.maximum(status, np.int32(Status.NOT_HERMITIAN) * ~outline.is_hermitian)
     rate = jnp.where(outline.rate > 0, outline.rate, 1)
-    found = _cooled(bonds, rate, state.tensors, status, options)
+    found, steps, in_doubt = _searched(bonds, rate, state, status, options)
     status = jnp.where(
         (status == 0) & ~jnp.isfinite(found.error), np.int32(Status.NOT_FINITE), status
     )
-    error, status, factor = judged(status, found.error, found.truncation, options.tol)
+    watch = ChainWatch.of(bonds, options.watched, zero + np.inf)
+    seen = None if watch is None else watch.seen(watch.read(found.chain))
+    tol = options.tol
+    error, status, factor = judged(status, found.error, found.truncation, tol, seen, in_doubt)
     tensors = found.chain.tensors * factor.astype(found.chain.tensors.dtype)
     # By Hellmann and Feynman, the state need not move.
-    energy = expectation(whole or H[1][0], Surroundings.of(tensors), state.dims).real
-    lowest = MPS(_found_for(tensors, energy), state.dims)
+    energy = expectation(whole or H, Surroundings.of(tensors), state.dims).real
+    state, residual = MPS(_found_for(tensors, energy), state.dims), error * found.unit
     return GroundState(
-        lowest, energy, error * outline.rate, error, status, options.tol, found.steps
+        state,
+        energy,
+        residual,
+        error,
+        status,
+        tol,
+        steps,
+        in_doubt,
+        options.keep_sector,
+        _seen=seen,
     )

@@ -67,6 +67,14 @@ def with_centres(tensors: Array) -> Chain:
     return Chain(tensors, lax.scan(step, chain_end(tensors, tensors), tensors)[1])
 
 
+def pairs_of(chain: Chain) -> Array:
+    """`(bonds, left, d², right)`: the normalised state, in the bases around each two neighbours."""
+    lefts = einsum("nab,nbsc->nasc", chain.centres[:-1], chain.tensors[:-1])
+    pairs = einsum("nasb,nbtc->nastc", lefts, chain.tensors[1:])
+    pairs = pairs.reshape(*pairs.shape[:2], -1, pairs.shape[-1])
+    return pairs / jnp.sqrt(squared_norm(pairs, (1, 2, 3))).astype(pairs.dtype)[:, None, None, None]
+
+
 def resized(x: Array, bond: int) -> Array:
     """Tensors or centres, with their bonds cut short or padded."""
     x = x[:, :bond, ..., :bond]

@@ -9,15 +9,18 @@ from jax import Array
 from .._arrays import Numbers, all_finite, as_integer
 from .._precision import is_double
 from ..errors import BadValueError, Status, StepLimitError, failure
-from ..operators.driven import as_time_operator
+from ..operators.constant import Operator
+from ..operators.driven import TimeOperator, as_time_operator
 from ..signals import Signal
 from ..signals.checks import positive
 from ..solvers.arguments import worst_failed
 from ..solvers.marks import marked
+from ..solvers.truncation import Seen, watched_sites
 from .contractions import inner
 from .observables import status_of
+from .reach import guarded
 from .state import MPS, full_bond
-from .terms import Terms, as_terms, require_dims
+from .terms import Terms, as_local_terms, require_dims
 
 Hamiltonian = tuple[tuple[Signal | None, ...], tuple[Terms, ...]]
 
@@ -26,7 +29,12 @@ def as_hamiltonian(H: Any, dims: tuple[int, ...]) -> Hamiltonian:
     H = as_time_operator(H, "H")
     require_dims(H, dims, "H", local=True)
     signals, operators = zip(*H._terms, strict=True)
-    return signals, tuple(as_terms(A, dims, "H", local=True) for A in operators)
+    return signals, tuple(guarded(*as_local_terms(A, dims, "H")) for A in operators)
+
+
+def oscillators(H: Operator | TimeOperator, dims: tuple[int, ...]) -> tuple[int, ...]:
+    """The sites whose cut is to be watched."""
+    return tuple(watched_sites(H, dims))
 
 
 def as_bond(max_bond: Any, state: MPS) -> int:
@@ -51,14 +59,21 @@ def input_status(H: Hamiltonian, state: MPS, options: list[Array]) -> Array:
 
 
 def judged(
-    status: Array, error: Array, truncation: Array, tol: Array
+    status: Array,
+    error: Array,
+    truncation: Array,
+    tol: Array,
+    seen: Seen | None,
+    in_doubt: Numbers = np.False_,
 ) -> tuple[Array, Array, Array]:
     """The error, the status, and a factor that makes a failure's values and derivatives NaN."""
     blame = jnp.where(
         2 * truncation > error, np.int32(Status.BOND_LIMIT), np.int32(Status.INACCURATE)
     )
     factor = jnp.where(status > 0, np.nan, 1).astype(error.dtype)
-    return factor * error, marked(jnp.where(status > 0, status, blame * ~(error <= tol))), factor
+    verdict = jnp.where(error <= tol, np.int32(Status.INACCURATE) * in_doubt, blame)
+    verdict = verdict if seen is None else seen.judged(verdict)
+    return factor * error, marked(jnp.where(status > 0, status, verdict)), factor
 
 
 def bond_cure(bond: int) -> str:

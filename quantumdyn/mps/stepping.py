@@ -75,6 +75,7 @@ class Report(NamedTuple):
     truncation: Array
     discarded: Array
     rounding: Array
+    top_shares: Array  # the highest readings of the watch on oscillators' cuts
 
 
 class Strides(NamedTuple):
@@ -196,9 +197,11 @@ def march(task: Task, *, for_derivatives: bool = False) -> tuple[Any, Report, St
             report.rejected + 2 * ~taken,
             jnp.array(stages, np.int32)[stage + grows],
         )
-        sums = (total + jnp.where(taken, x, 0) for total, x in zip(report[4:], gains, strict=True))
+        sums = (total + jnp.where(taken, x, 0) for total, x in zip(report[4:8], gains, strict=True))
         cursor = cursor._replace(share=jnp.where(taken, share, cursor.share))
-        return select(taken, after, chain), cursor, Report(status, *counts, *sums), strides
+        chain = select(taken, after, chain)
+        tops = jnp.maximum(report.top_shares, task.top_shares(chain))
+        return chain, cursor, Report._make((status, *counts, *sums, tops)), strides
 
     def enter(index: Array, carry: Any) -> Any:
         (chain, cursor, *rest), (start, end, *_) = carry, task.at(index)[1]
@@ -219,7 +222,8 @@ def march(task: Task, *, for_derivatives: bool = False) -> tuple[Any, Report, St
     count = len(task.segments.start)
     room = (task.max_steps // 2 + count + 1) * for_derivatives
     strides = Strides(jnp.zeros(room, np.int32), jnp.zeros((room, 2), zero.dtype))
-    report = Report(task.input_status, none, none, none + stages[0], zero, lost, lost**2, zero)
+    errors, tops = (zero, lost, lost**2, zero), task.top_shares(chain)
+    report = Report(task.input_status, none, none, none + stages[0], *errors, tops)
     first = (chain, _Cursor(zero, zero, zero, zero), report, strides)
     (*_, report, strides), saves = stepper.walk(count, jnp.int32, save, first, task.blank_saves())
     return saves, report, strides

@@ -14,6 +14,7 @@ from ..signals.base import Table
 from ..solvers.problem import Segment, at_segment
 from .bonds import Bonds
 from .contractions import Surroundings, inner, squared_norm
+from .cuts import ChainWatch
 from .layers import Chain, resized, with_centres
 from .observables import Observable
 
@@ -26,6 +27,7 @@ class Task(eqx.Module):
     tol: Array
     dt: Array | None
     input_status: Array
+    watch: ChainWatch | None
     order: int = eqx.field(static=True)
     max_bond: int = eqx.field(static=True)
     max_steps: int = eqx.field(static=True)
@@ -65,6 +67,10 @@ class Task(eqx.Module):
         around = Surroundings.of(tensors)
         measured = [own._measure(around, self.bonds.dims) for own in self.observables]
         return tensors, [x.astype(tensors.dtype) for x in measured]
+
+    def top_shares(self, chain: Chain) -> Array:
+        """The watch's reading for each oscillator, of which there may be none."""
+        return jnp.zeros(0, real_dtype()) if self.watch is None else self.watch.read(chain)
 
     def blank_saves(self) -> Any:
         state, values = jax.eval_shape(Task.snapshot, self, resized(self.initial, self.max_bond))

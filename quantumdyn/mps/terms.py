@@ -1,5 +1,6 @@
 """An operator on a chain as terms on one site, on two neighbours, and on more."""
 
+import dataclasses
 import functools
 import itertools
 import math
@@ -12,12 +13,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from .._arrays import Numbers, namespace
+from .._arrays import Numbers, is_traced, namespace
 from .._precision import complex_dtype, roundoff
 from ..devices.resources import require_memory
 from ..operators.composite import Local, Product, Scaled, Sum
 from ..operators.constant import Operator
 from ..operators.kernel import Kernel
+from .reach import Hidden, summands
 
 _NOISE_IN_ROUNDINGS = 32
 
@@ -49,9 +51,14 @@ _ONE = Family(1.0, np.ones(1), {})
 
 
 class _Expansion:
-    """If `local`, a traced matrix loses its terms beyond neighbours, and `strays` gains a flag."""
+    """If `local`, a traced matrix loses its terms beyond neighbours, and `strays` gains a flag.
+
+    Its terms are also added to `elements`, and the matrix to `blocks`, with its sites' levels.
+    """
 
     def __init__(self, dims: tuple[int, ...], name: str, local: bool) -> None:
+        self.elements = list[tuple[Array, Array]]()
+        self.blocks = list[tuple[Kernel, tuple[int, ...]]]()
         self.dims, self.name, self.local, self.strays = dims, name, local, list[Numbers]()
         self.lefts = [1, *itertools.accumulate(dims, operator.mul)]
         self.site_at = {left: site for site, left in enumerate(self.lefts)}
@@ -106,6 +113,9 @@ class _Expansion:
         kept, families = is_local if xp is jnp else is_local | ~(sizes <= noise), []
         if xp is jnp and self.local:
             self.strays.append((sizes[~is_local] > noise).any())
+            if not is_local.all():
+                self.elements.append((values[is_local], values[~is_local]))
+                self.blocks.append((kernel, dims))
         elif xp is jnp and not is_local.all():
             factors = {i: _units(codes[~is_local, i], d) for i, d in enumerate(dims)}
             for i, units in factors.items():
@@ -116,6 +126,34 @@ class _Expansion:
             factors = {i: _units(codes[own, i], dims[i]) for i in sites if support >> i & 1}
             families.append(Family(1.0, values[own], factors))
         return families
+
+
+def _hidden_in(blocks: list[tuple[Kernel, tuple[int, ...]]]) -> tuple[Hidden, list[Numbers]]:
+    """What a derivative of these traced matrices may hide, from how they were written.
+
+    Also flags for traced terms beyond neighbours, which a coefficient of zero would hide too.
+    """
+    hidden, strays = Hidden([], []), []
+    for block, dims in blocks:
+        for coefficients, kernel in summands(block):
+            if not coefficients and not is_traced(kernel):
+                continue
+            own = _Expansion(dims, "H", local=True)
+            if not (is_traced(kernel) and _is_evidently_local(own, kernel)):
+                # The factors are multiplied out, since their reach may cancel.
+                own = _Expansion(dims, "H", local=True)
+                if not all(family.is_local for family in own._by_support(kernel, dims)):
+                    hidden.coefficients.extend(coefficients)
+            hidden.elements.extend(own.elements)
+            strays += own.strays if coefficients else []
+    return hidden, strays
+
+
+def _is_evidently_local(expansion: _Expansion, kernel: Kernel) -> bool:
+    try:
+        return all(family.is_local for family in expansion.of(kernel))
+    except ValueError:  # its factors are not the chain's sites
+        return False
 
 
 def _units(codes: np.ndarray, levels: int) -> np.ndarray:
@@ -214,9 +252,21 @@ def require_dims(A: Any, dims: tuple[int, ...], name: str, *, local: bool = Fals
         )
 
 
-def as_terms(A: Operator, dims: tuple[int, ...], name: str, *, local: bool = False) -> Terms:
-    """With `local`, a term beyond neighbours is refused."""
-    expansion, levels = _Expansion(dims, name, local), max(dims)
+def as_terms(A: Operator, dims: tuple[int, ...], name: str) -> Terms:
+    """With terms of any range."""
+    return _terms(A, _Expansion(dims, name, local=False))
+
+
+def as_local_terms(A: Operator, dims: tuple[int, ...], name: str) -> tuple[Terms, Hidden]:
+    """A term beyond neighbours is refused, unless only traced numbers could tell."""
+    terms = _terms(A, expansion := _Expansion(dims, name, local=True))
+    hidden, strays = _hidden_in(expansion.blocks)
+    strayed = functools.reduce(operator.or_, strays, terms.strays)
+    return dataclasses.replace(terms, strays=strayed), hidden
+
+
+def _terms(A: Operator, expansion: _Expansion) -> Terms:
+    dims, name, levels = expansion.dims, expansion.name, max(expansion.dims)
     by_size, distant = defaultdict[int, list[Family]](list), list[Family]()
     for family in expansion.of(A._kernel):
         is_zero = namespace(family.scale) is np and family.scale == 0
@@ -224,7 +274,7 @@ def as_terms(A: Operator, dims: tuple[int, ...], name: str, *, local: bool = Fal
             by_size[max(len(family.factors), 1)].append(family)
         elif not is_zero:
             distant.append(family)
-    if local and distant:
+    if expansion.local and distant:
         sites = sorted(max(distant[:64], key=lambda family: len(family.factors)).factors)
         raise ValueError(
             f"`{name}` has a term on sites {sites}, and TEBD takes only terms on one site or on "

@@ -12,6 +12,7 @@ from ..linalg import planes, shards
 from ..linalg.spectral import matmul
 from ..linalg.split import Split, total
 from .kernel import Entries, Kernel, bound_from_sums, joined, levels_first, scatter
+from .origins import merged_from
 
 # Sizes for which a few matrix products buy a much tighter bound than sums of magnitudes give.
 _TIGHTLY_BOUNDED = range(5, 513)
@@ -74,7 +75,8 @@ class Banded(Kernel):
         def mirrored(offset: int, diagonal: Split) -> Split:
             return diagonal.conj().map(lambda part: _shifted(part, -offset))
 
-        return Banded.of({-offset: mirrored(offset, d) for offset, d in self.bands.items()})
+        bands = {-offset: mirrored(offset, d) for offset, d in self.bands.items()}
+        return merged_from(Banded.of(bands), "adjoint", self)
 
     def entries(self) -> Entries:
         def band(offset: int, diagonal: Split) -> Entries:
@@ -106,7 +108,8 @@ class Dense(Kernel):
         return self.matrix.map(lambda part: planes.real_product(part, y, axis))
 
     def dag(self) -> "Dense":
-        return Dense(self.size, self.matrix.conj().map(lambda part: part.swapaxes(0, 1)))
+        matrix = self.matrix.conj().map(lambda part: part.swapaxes(0, 1))
+        return merged_from(Dense(self.size, matrix), "adjoint", self)
 
     def entries(self) -> Entries:
         rows, columns = np.divmod(np.arange(self.size**2), self.size)
@@ -184,7 +187,8 @@ class Sparse(Kernel):
 
     def dag(self) -> "Sparse":
         rows, columns, values = self.entries()
-        return self.of(self.size, Entries(columns, rows, values.conj()))
+        adjoint = self.of(self.size, Entries(columns, rows, values.conj()))
+        return merged_from(adjoint, "adjoint", self)
 
     def entries(self) -> Entries:
         return Entries(self.pattern.rows, self.pattern.columns, self.values)

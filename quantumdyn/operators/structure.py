@@ -14,6 +14,7 @@ from .composite import Local, Product, Scaled, Sum
 from .explicit import Banded, Dense, Sparse
 from .fourier import Fourier, is_on_grid
 from .kernel import Entries, Kernel, joined, scatter
+from .origins import merged_from
 
 # Up to this size, products are multiplied out. Past it nothing of the full size is allocated.
 MULTIPLIED_OUT = 1024
@@ -69,7 +70,7 @@ def _multiplied_out(kernel: Kernel) -> Kernel:
         return kernel
     tiny = kernel.size <= _ALWAYS_DENSE and not is_on_grid(kernel)
     if tiny or all(isinstance(f, Banded) for f in kernel.factors):
-        return from_entries(kernel.size, kernel.entries())
+        return merged_from(from_entries(kernel.size, kernel.entries()), "sum", kernel)
     return kernel
 
 
@@ -84,7 +85,8 @@ def scale(factor: Split, kernel: Kernel) -> Kernel:
     shareable = namespace(factor) is not np and kernel.size > 4 and not isinstance(kernel, Banded)
     if shareable or not isinstance(kernel, _EXPLICIT):
         return Scaled(kernel.size, factor, kernel)
-    return jax.tree.map(lambda values: factor * values, kernel, is_leaf=_is_split)
+    scaled = jax.tree.map(lambda values: factor * values, kernel, is_leaf=_is_split)
+    return merged_from(scaled, "sum", kernel, factor=factor)
 
 
 def _is_split(node: object) -> bool:
@@ -96,7 +98,7 @@ def add(a: Kernel, b: Kernel) -> Kernel:
     for term in _terms(b):
         alike = (i for i, other in enumerate(terms) if type(other) is type(term))
         if isinstance(term, _EXPLICIT) and (i := next(alike, None)) is not None:
-            terms[i] = _add_alike(terms[i], term)
+            terms[i] = merged_from(_add_alike(terms[i], term), "sum", terms[i], term)
         else:
             terms.append(term)
     return terms[0] if len(terms) == 1 else Sum(a.size, tuple(terms))
@@ -128,13 +130,13 @@ def matmul(a: Kernel, b: Kernel) -> Kernel:
         p, q = a.placed, b.placed
         return Local.of(a.size, p | q | {left: matmul(p[left], q[left]) for left in p.keys() & q})
     if isinstance(a, Banded) and isinstance(b, Banded) and a.width == b.width == 1:
-        return a.times_band(b)
+        return merged_from(a.times_band(b), "product", a, b)
     if isinstance(a, Fourier) and isinstance(b, Fourier) and a.layout == b.layout:
         return a.times(b)
     product, banded = Product(a.size, a, b), isinstance(a, Banded) and isinstance(b, Banded)
     if not banded and (a.size > MULTIPLIED_OUT or is_on_grid(a, b)):
         return product
-    return from_entries(a.size, product.entries())
+    return merged_from(from_entries(a.size, product.entries()), "product", a, b)
 
 
 def _aligned(a: Local, b: Local) -> bool:
