@@ -8,14 +8,23 @@ import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.scipy.special import gammaln
 
-from ._arrays import Numbers, as_integer, as_numbers, is_qutip, is_scipy_sparse, is_traced
+from ._arrays import (
+    Numbers,
+    as_integer,
+    as_numbers,
+    is_qutip,
+    is_scipy_sparse,
+    is_traced,
+    namespace,
+)
 from ._precision import complex_dtype, real_dtype
 from .devices.resources import require_memory
 from .linalg.split import Split
 from .operators.constant import Operator, as_dims
 from .operators.explicit import Banded
+from .operators.rounding import as_coarse_as
+from .operators.tails import coherent_tail, if_it_fits, log_factorials, thermal_tail
 
 
 def state_array(x: Any, name: str) -> Numbers:
@@ -78,27 +87,42 @@ def basis(n: int | Sequence[int], k: Any) -> Array:
     return ket.astype(complex_dtype())
 
 
-def coherent(n: int, alpha: Any) -> Array:
-    """The coherent state |alpha⟩, cut to `n` levels and normalised."""
-    levels = jnp.arange(as_integer(n, "n", least=1), dtype=real_dtype())
-    alpha = jnp.asarray(as_numbers(alpha, "alpha", ndim=0), complex_dtype())
+def coherent(n: int, alpha: Any, *, exact_cut: bool = False) -> Array:
+    """The coherent state |alpha⟩, cut to `n` levels and normalised.
+
+    If five or more levels leave out over 1e-3 of it, a warning names a size that fits, and a traced
+    `alpha` gives NaN. With `exact_cut`, the cut state is what is meant.
+    """
+    n, alpha = as_integer(n, "n", least=1), as_numbers(alpha, "alpha", ndim=0)
+    require_memory({f"a ket of {n} levels": 12 * n})
+    # A concrete state is worked out on the host in double precision, and so rounded only once.
+    xp, z = namespace(alpha), alpha + 0j
+    levels = xp.arange(n, dtype=z.real.dtype)
     # Products overflow for a large alpha, and logarithms have no derivative at zero.
-    small = jnp.abs(alpha) < 1
-    ratios = jnp.where(small, alpha, 0) / jnp.sqrt(levels[1:]).astype(alpha.dtype)
-    products = jnp.cumprod(jnp.concatenate([jnp.ones(1, alpha.dtype), ratios]))
-    logs = levels.astype(alpha.dtype) * jnp.log(jnp.where(small, 1, alpha))
-    logs -= (gammaln(levels + 1) / 2).astype(alpha.dtype)
-    ket = jnp.where(small, products, jnp.exp(logs - logs.real.max().astype(alpha.dtype)))
-    return ket / jnp.sqrt((ket.conj() * ket).sum())
+    small = xp.abs(z) < 1
+    with np.errstate(all="ignore"):
+        ratios = xp.where(small, z, 0) / xp.sqrt(levels[1:]).astype(z.dtype)
+        products = xp.cumprod(xp.concatenate([xp.ones(1, z.dtype), ratios]))
+        logs = levels.astype(z.dtype) * xp.log(xp.where(small, 1, z))
+        logs -= (log_factorials(n) / 2).astype(z.dtype)
+        ket = xp.where(small, products, xp.exp(logs - logs.real.max().astype(z.dtype)))
+        ket = jnp.asarray(ket / xp.sqrt((ket.conj() * ket).sum()), complex_dtype())
+    return ket if exact_cut else if_it_fits(ket, n, coherent_tail, alpha, "the coherent state")
 
 
-def thermal_dm(n: int, mean: Any) -> Array:
-    """The thermal state of `mean` quanta, cut to `n` levels and normalised."""
-    mean = as_numbers(mean, "mean", real=True, ndim=0)
+def thermal_dm(n: int, mean: Any, *, exact_cut: bool = False) -> Array:
+    """The thermal state of `mean` quanta, cut to `n` levels and normalised.
+
+    One that does not fit is treated as in `coherent`.
+    """
+    n, mean = as_integer(n, "n", least=1), as_numbers(mean, "mean", real=True, ndim=0)
     if not is_traced(mean) and not mean >= 0:
         raise ValueError(f"`mean` must be at least 0, got {mean}")
+    require_memory({f"a density matrix of {n} levels": 3 * n**2})
     ratio = jnp.where(mean >= 0, mean / (1 + mean), np.nan)
-    weights = jnp.cumprod(jnp.full(as_integer(n, "n", least=1), ratio).at[0].set(1))
+    weights = jnp.cumprod(jnp.full(n, ratio).at[0].set(1))
+    if not exact_cut:
+        weights = if_it_fits(weights, n, thermal_tail, mean, "the thermal state")
     return jnp.diag(weights / weights.sum()).astype(complex_dtype())
 
 
@@ -128,4 +152,7 @@ class Overlap(eqx.Module):
 def ket2dm(ket: Any) -> Array:
     """|ket⟩⟨ket|. A density matrix is returned as it is."""
     state = ket_or_dm(ket, "ket")
-    return state if state.ndim == 2 else jnp.outer(state, state.conj())
+    if state.ndim == 2:
+        return state
+    require_memory({f"a density matrix of {len(state)} levels": 2 * len(state) ** 2})
+    return as_coarse_as(jnp.outer(state, state.conj()), [ket])

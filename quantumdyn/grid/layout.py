@@ -9,7 +9,9 @@ import jax
 import numpy as np
 
 from .._arrays import Numbers, as_integer, as_numbers, is_traced, namespace
+from ..devices.resources import require_memory
 from ..operators.fourier import Layout
+from ..operators.tags import GridAxis, Tags, factors_of
 
 _FEWEST_POINTS = 4
 
@@ -121,6 +123,17 @@ class Grid:
         points, periodic = zip(*((a.points, a.periodic) for a in self._axes), strict=True)
         return Layout(points, periodic, self.edge_limit)
 
+    @property
+    def _tags(self) -> Tags:
+        factors = factors_of(self.shape)[-len(self._axes) :]
+        pairs = zip(factors, self._axes, strict=True)
+        return Tags(axes=tuple(GridAxis(factor, (a.lo, a.hi), repr(self)) for factor, a in pairs))
+
+    def _refined(self, axis: Axis, factor: int) -> "Grid":
+        """With so many times the points along this axis."""
+        axes = {a.name: (a.lo, a.hi, a.points * (factor if a == axis else 1)) for a in self._axes}
+        return Grid(surfaces=self.surfaces, periodic=(), edge_limit=self.edge_limit, **axes)
+
     def _named(self, name: str | None) -> Axis:
         """The axis of this name, which may be left out if there is only one."""
         if name is None and len(self._axes) == 1:
@@ -162,6 +175,7 @@ class Grid:
 def as_grid(grid: Any) -> Grid:
     if not isinstance(grid, Grid):
         raise ValueError(f"`grid` must be a `qd.grid.Grid`, got {type(grid).__name__}")
+    require_memory({f"arrays on a grid of {grid.size} points": 3 * grid.size})
     return grid
 
 

@@ -16,7 +16,7 @@ from .layout import Grid, allowed_only, as_grid
 
 def _in_momenta(grid: Grid, values: Numbers, degree: int) -> Operator:
     kernel = Fourier(grid.size, grid._layout, Split(grid._flat(values)), degree % 2 == 0, degree)
-    return Operator(kernel, grid.shape, True)
+    return Operator(kernel, grid.shape, True, _tags=grid._tags)
 
 
 def position(grid: Grid, axis: str | None = None) -> Operator:
@@ -67,7 +67,8 @@ def absorber(grid: Grid, width: Any, strength: Any) -> Operator:
     """-i · strength · (depth / width)² in a layer at both ends of each axis. Add it to `H`.
 
     It reflects little if `width` is three wavelengths or more, and `strength` about the kinetic
-    energy. The norm that the state loses is the probability absorbed.
+    energy. A solve in which it reflects more than 1e-3 is flagged. The norm that the state loses
+    is the probability absorbed.
 
     Args:
         width: One for all axes but the periodic ones, or a list, or a dict of those that absorb.
@@ -91,7 +92,7 @@ def absorber(grid: Grid, width: Any, strength: Any) -> Operator:
     if not layers:
         raise ValueError("every axis of the grid is `periodic`, so it has no end to absorb at")
     kernel = Banded.of({0: Split(None, grid._flat(-strength * sum(layers)))})
-    return Operator(kernel, grid.shape, False, _absorbs=True)
+    return Operator(kernel, grid.shape, False, _absorbs=True, _tags=grid._tags)
 
 
 def flux(grid: Grid, region: Any, mass: Any = 1.0) -> Operator:
@@ -108,4 +109,5 @@ def flux(grid: Grid, region: Any, mass: Any = 1.0) -> Operator:
     if not inside.hermitian or not (is_traced(values) or np.abs(values).max() <= 1 + 1e-6):
         raise ValueError("`region` must be true or false at each point, as `lambda x: x > 5` is")
     energy = kinetic(grid, mass)
-    return Operator((1j * (energy @ inside - inside @ energy))._kernel, grid.shape, True)
+    commutator = 1j * (energy @ inside - inside @ energy)
+    return Operator(commutator._kernel, grid.shape, True, _tags=grid._tags)

@@ -1,7 +1,9 @@
 """Operators that are diagonal in position, from users' functions."""
 
+import dataclasses
+import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -19,6 +21,7 @@ from ..operators.explicit import Banded
 from ..signals import Signal
 from ..signals.field import Field
 from ..signals.frozen import freeze
+from .aliasing import aliased_part
 from .layout import Grid, as_grid
 
 
@@ -43,7 +46,21 @@ def potential(grid: Grid, potential: Any, *, args: Sequence[Any] = ()) -> Any:
         raise ValueError("`args` must be a list of further arguments, for a potential function")
     if any(isinstance(x, Signal) for x in args):
         return _moving(grid, potential, args)
-    return pointwise(grid, sampled(grid, potential, args))
+    V = pointwise(grid, sampled(grid, potential, args))
+    return _with_aliased(V, grid, potential, args) if callable(potential) else V
+
+
+def _with_aliased(
+    V: Operator, grid: Grid, potential: Callable[..., Any], args: Sequence[Any]
+) -> Operator:
+    """With what the grid's points miss of the function, for solvers to watch."""
+
+    def sample(fine: Grid) -> Numbers:
+        with jax.ensure_compile_time_eval(), np.errstate(all="ignore"):
+            return _as_matrix(fine, potential(*fine._mesh(), *args), "the potential")
+
+    missed = aliased_part(grid, sample)
+    return V if missed is None else dataclasses.replace(V, _aliased=Banded.of({0: Split(missed)}))
 
 
 def adiabatic(grid: Grid, potential: Any, surface: int, *, args: Sequence[Any] = ()) -> Operator:
@@ -126,16 +143,16 @@ def pointwise(grid: Grid, values: Numbers, hermitian: bool = False) -> Operator:
         rows = [values[i, (i + offset) % m] * (0 <= i + offset < m) for i in range(m)]
         if offset == 0 or xp is not np or np.any(rows):
             bands[offset * points] = Split.of(xp.stack(rows).ravel())
-    kernel = Banded.of(bands)
+    on_grid = functools.partial(Operator, Banded.of(bands), grid.shape, _tags=grid._tags)
     if hermitian or (m == 1 and bands[0].im is None):
-        return Operator(kernel, grid.shape, True)
+        return on_grid(hermitian=True)
     if xp is np:
         absorbs = _is_hermitian(values - 1j * _losses(values)) and (_losses(values) <= 0).all()
-        return Operator(kernel, grid.shape, False, _absorbs=bool(absorbs))
+        return on_grid(_absorbs=bool(absorbs))
     if values.dtype.kind != "c":
         # A real matrix is taken to be symmetric, which solvers then check.
-        return Operator(kernel, grid.shape, True, True)
-    return Operator(kernel, grid.shape, False)
+        return on_grid(hermitian=True, _asserted=True)
+    return on_grid()
 
 
 def _losses(values: np.ndarray) -> np.ndarray:
@@ -188,4 +205,7 @@ def _moving(grid: Grid, potential: Any, args: Sequence[Any]) -> TimeOperator:
     pairs = list(itertools.combinations_with_replacement(range(m), 2))
     terms = [term(i, j, jnp.real, 1) for i, j in pairs]
     terms += [term(i, j, jnp.imag, 1j) for i, j in pairs if i != j and not real]
+    terms[0] = terms[0]._replace(
+        operator=_with_aliased(terms[0].operator, grid, potential, filled(first))
+    )
     return TimeOperator(tuple(terms))

@@ -53,6 +53,8 @@ class Operator(eqx.Module):
     # Whether it is known to have loss and no gain, as an absorbing boundary has.
     _absorbs: bool = eqx.field(static=True, default=False)
     _tags: Tags = eqx.field(static=True, default=Tags())
+    # What the points of a grid miss of a potential in it. See `grid/aliasing.py`.
+    _aliased: Kernel | None = None
 
     __array_ufunc__ = None
 
@@ -82,8 +84,9 @@ class Operator(eqx.Module):
         """The Hermitian conjugate."""
         if self.hermitian and not self._asserted:
             return self
-        kernel, tags = self._kernel.dag(), self._tags.dag()
-        return Operator(kernel, self._dims, self.hermitian, self._asserted, _tags=tags)
+        aliased = self._aliased and self._aliased.dag()
+        changed = {"_kernel": self._kernel.dag(), "_tags": self._tags.dag(), "_aliased": aliased}
+        return dataclasses.replace(self, _absorbs=False, **changed)
 
     def _matrix(self) -> Split:
         require_memory({f"the matrix of {self.shape[0]} levels": 3 * self.shape[0] ** 2})
@@ -120,8 +123,10 @@ class Operator(eqx.Module):
         dims = common_dims(self, other)
         kernel = structure.add(self._kernel, other._kernel)
         if self._contracts and other._contracts and (self._absorbs or other._absorbs):
-            return Operator(kernel, dims, False, _absorbs=True, _tags=self._tags.plus(other._tags))
-        return derived(kernel, dims, self.hermitian and other.hermitian, self, other)
+            total = Operator(kernel, dims, False, _absorbs=True, _tags=self._tags.plus(other._tags))
+        else:
+            total = derived(kernel, dims, self.hermitian and other.hermitian, self, other)
+        return with_aliased(total, [self._aliased, other._aliased])
 
     __radd__ = __add__
 
@@ -144,11 +149,14 @@ class Operator(eqx.Module):
             )
         value = as_numbers(other, "coefficient")
         if value.dtype.kind != "c":
-            kernel = structure.scale(Split(value), self._kernel)
-            return Operator(kernel, self._dims, self.hermitian, self._asserted, _tags=self._tags)
-        imaginary = namespace(value) is np and value.real == 0
-        factor = Split(None if imaginary else value.real, value.imag)
-        return derived(structure.scale(factor, self._kernel), self._dims, False, self)
+            factor = Split(value)
+            kernel = structure.scale(factor, self._kernel)
+            scaled = Operator(kernel, self._dims, self.hermitian, self._asserted, _tags=self._tags)
+        else:
+            imaginary = namespace(value) is np and value.real == 0
+            factor = Split(None if imaginary else value.real, value.imag)
+            scaled = derived(structure.scale(factor, self._kernel), self._dims, False, self)
+        return with_aliased(scaled, [self._aliased and structure.scale(factor, self._aliased)])
 
     __rmul__ = __mul__
 
@@ -160,7 +168,8 @@ class Operator(eqx.Module):
         product = functools.reduce(
             Operator.__matmul__, factors, identity(self.shape[0], self._dims)
         )
-        return derived(product._kernel, self._dims, self.hermitian, self, tags=product._tags)
+        whole = derived(product._kernel, self._dims, self.hermitian, self, tags=product._tags)
+        return with_aliased(whole, [product._aliased])
 
     def __matmul__(self, other: Any) -> Any:
         if _is_foreign(other):
@@ -172,7 +181,11 @@ class Operator(eqx.Module):
         dims, a, b = common_dims(self, other), self._kernel, other._kernel
         hermitian = self.hermitian and other.hermitian and structure.evidently_commute(a, b)
         tags = self._tags.times(other._tags)
-        return derived(structure.matmul(a, b), dims, hermitian, self, other, tags=tags)
+        product = derived(structure.matmul(a, b), dims, hermitian, self, other, tags=tags)
+        pairs = ((self._aliased, b), (a, other._aliased))
+        return with_aliased(
+            product, [structure.matmul(p, q) for p, q in pairs if p and q and not is_on_grid(p, q)]
+        )
 
     def __rmatmul__(self, other: Any) -> Any:
         if _is_matrix_object(other):
@@ -229,6 +242,13 @@ def derived(
         tags = Tags() if is_on_grid(kernel) else read_tags(kernel, dims)
     asserted = hermitian and any(source._asserted for source in sources)
     return Operator(kernel, dims, hermitian or seen_hermitian(kernel), asserted, _tags=tags)
+
+
+def with_aliased(operator: Operator, parts: Sequence[Kernel | None]) -> Operator:
+    """`operator`, with the sum of these as what a grid misses of it."""
+    if not (present := [part for part in parts if part is not None]):
+        return operator
+    return dataclasses.replace(operator, _aliased=functools.reduce(structure.add, present))
 
 
 def common_dims(a: Any, b: Any, what: str = "operators") -> tuple[int, ...] | None:

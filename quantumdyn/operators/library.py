@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from .._arrays import as_integer
+from ..devices.resources import require_memory
 from ..linalg.split import Split
 from .constant import Operator, as_dims, identity
 from .explicit import Banded
@@ -18,6 +19,12 @@ def _band(offset: int, values: np.ndarray) -> Operator:
     size = len(values) + offset
     kernel = Banded.of({offset: Split(np.append(values, np.zeros(offset)))})
     return Operator(kernel, (size,), offset == 0)
+
+
+def _levels(n: int) -> int:
+    n = as_integer(n, "n", least=1)
+    require_memory({f"an operator on {n} levels": 6 * n})
+    return n
 
 
 _RAISING = _band(1, np.ones(1))
@@ -61,7 +68,7 @@ def eye(n: int | Sequence[int]) -> Operator:
 
 def destroy(n: int) -> Operator:
     """The annihilation operator a on `n` levels."""
-    n = as_integer(n, "n", least=1)
+    n = _levels(n)
     return dataclasses.replace(_band(1, np.sqrt(np.arange(1.0, n))), _tags=ladder_tags(n, -1, -1))
 
 
@@ -72,12 +79,12 @@ def create(n: int) -> Operator:
 
 def number(n: int) -> Operator:
     """a†a on `n` levels."""
-    return _band(0, np.arange(float(as_integer(n, "n", least=1))))
+    return _band(0, np.arange(float(_levels(n))))
 
 
 def parity(n: int) -> Operator:
     """(−1) to the power a†a, on `n` levels."""
-    return _band(0, (-1.0) ** np.arange(as_integer(n, "n", least=1)))
+    return _band(0, (-1.0) ** np.arange(_levels(n)))
 
 
 def position(n: int) -> Operator:
@@ -92,7 +99,7 @@ def momentum(n: int) -> Operator:
 
 def projection(n: int, i: int, j: int) -> Operator:
     """|i⟩⟨j| on `n` levels."""
-    n = as_integer(n, "n", least=1)
+    n = _levels(n)
     i, j = as_integer(i, "i", below=n), as_integer(j, "j", below=n)
     upper = _band(abs(j - i), (np.arange(n - abs(j - i)) == min(i, j)).astype(float))
     return upper if i <= j else upper.dag()
@@ -102,7 +109,7 @@ def jmat(j: float, which: str) -> Operator:
     """The component `"x"`, `"y"`, `"z"`, `"+"` or `"-"` of a spin `j`. Level 0 has m = j."""
     if j < 0 or 2 * j != int(2 * j):
         raise ValueError(f"`j` must be a whole or half-integer number, at least 0, got {j}")
-    m = j - np.arange(2 * j + 1.0)
+    m = j - np.arange(float(_levels(int(2 * j) + 1)))
     up = _band(1, np.sqrt(j * (j + 1) - m[1:] * (m[1:] + 1)))
     down = up.dag()
     components = {

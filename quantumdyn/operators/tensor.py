@@ -11,8 +11,9 @@ from .._arrays import as_integer, as_numbers, is_qutip, is_scipy_sparse
 from .._precision import complex_dtype
 from ..devices.resources import require_memory
 from . import structure
-from .constant import Operator, as_dims, derived, identity
+from .constant import Operator, as_dims, derived, identity, with_aliased
 from .driven import TimeOperator, as_time_operator, bilinear, simplest
+from .rounding import as_coarse_as
 from .tags import Tags
 
 
@@ -29,7 +30,8 @@ def tensor(*factors: Any) -> Any:
     if all(ket is not None for ket in kets):
         size = math.prod(map(len, kets))
         require_memory({f"a ket of {size} levels": 3 * size})
-        return functools.reduce(jnp.kron, [jnp.asarray(ket, complex_dtype()) for ket in kets])
+        product = functools.reduce(jnp.kron, [jnp.asarray(ket, complex_dtype()) for ket in kets])
+        return as_coarse_as(product, factors)
     if any(ket is not None for ket in kets):
         raise ValueError("`tensor` takes operators or kets, got a mixture")
     operators = [as_time_operator(factor, "a factor") for factor in factors]
@@ -56,12 +58,19 @@ def _as_ket(x: Any) -> Any:
 
 
 def _kron(*operators: Operator) -> Operator:
-    kernel = structure.kron([a._kernel for a in operators])
+    kernels = [a._kernel for a in operators]
+    kernel = structure.kron(kernels)
     dims = tuple(size for a in operators for size in a.dims)
     tags, before = Tags(), 1
     for a in operators:
         tags, before = tags.times(a._tags.after(before)), before * a.shape[0]
-    return derived(kernel, dims, all(a.hermitian for a in operators), *operators, tags=tags)
+    product = derived(kernel, dims, all(a.hermitian for a in operators), *operators, tags=tags)
+    aliased = [
+        structure.kron([*kernels[:i], a._aliased, *kernels[i + 1 :]])
+        for i, a in enumerate(operators)
+        if a._aliased is not None
+    ]
+    return with_aliased(product, aliased)
 
 
 def embed(A: Any, site: int, dims: Sequence[int]) -> Any:

@@ -8,23 +8,43 @@ import jax.scipy.linalg
 import numpy as np
 from jax import Array, lax
 
-from .._arrays import as_numbers, is_traced
+from .._arrays import as_integer, as_numbers, is_traced
+from ..devices.resources import require_memory
 from ..linalg.spectral import matmul
 from .constant import Operator, asoperator
 from .library import create, destroy
 from .tags import ladder_tags
+from .tails import coherent_tail, if_it_fits, squeezed_tail
 
 _MOST_SQUARINGS = 16
 
 
-def displace(n: int, alpha: Any) -> Operator:
-    """exp(αa† − α*a) on `n` levels. It is unitary, and right for states well inside the cut."""
-    return _exponential(_finite(alpha, "alpha") * create(n))
+def displace(n: int, alpha: Any, *, exact_cut: bool = False) -> Operator:
+    """exp(αa† − α*a) on `n` levels. It is unitary, and right for states well inside the cut.
+
+    If even the displaced vacuum does not fit, that is treated as in `coherent`.
+    """
+    n, alpha = _levels(n), _finite(alpha, "alpha")
+    if not exact_cut:
+        alpha = if_it_fits(alpha, n, coherent_tail, alpha, "the displaced vacuum")
+    return _exponential(alpha * create(n))
 
 
-def squeeze(n: int, z: Any) -> Operator:
-    """exp((z*a² − za†²)/2) on `n` levels. A real z > 0 narrows `position` by exp(−z)."""
-    return _exponential(_finite(z, "z").conj() / 2 * destroy(n) ** 2)
+def squeeze(n: int, z: Any, *, exact_cut: bool = False) -> Operator:
+    """exp((z*a² − za†²)/2) on `n` levels. A real z > 0 narrows `position` by exp(−z).
+
+    If even the squeezed vacuum does not fit, that is treated as in `coherent`.
+    """
+    n, z = _levels(n), _finite(z, "z")
+    if not exact_cut:
+        z = if_it_fits(z, n, squeezed_tail, z, "the squeezed vacuum")
+    return _exponential(z.conj() / 2 * destroy(n) ** 2)
+
+
+def _levels(n: int) -> int:
+    n = as_integer(n, "n", least=1)
+    require_memory({f"the exponential of a matrix of {n} levels": 16 * n**2})
+    return n
 
 
 def _finite(x: Any, name: str) -> Any:

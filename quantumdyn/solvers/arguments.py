@@ -33,6 +33,8 @@ class Options(eqx.Module):
     max_steps: Numbers
     save_states: bool = eqx.field(static=True)
     sharding: Sharding | None = eqx.field(static=True, default=None)
+    # The error that the initial state has from single precision, if it may have one.
+    initial_rounding: Numbers | None = None
 
     def or_method(self, default: Method) -> "Options":
         return replace(self, method=default) if self.method is None else self

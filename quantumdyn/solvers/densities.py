@@ -27,8 +27,9 @@ from .arguments import (
     Observables,
     Options,
 )
+from .initial import initial_rounding
 from .placing import split_rows
-from .problem import Observable
+from .problem import Observable, replace
 
 _NEGLIGIBLE = 256
 
@@ -50,6 +51,7 @@ class Start(eqx.Module):
     # None where that is not known. Real expectation values then need it checked at run time.
     hermitian: bool | None = eqx.field(static=True)
     asserted: Operator | None = None
+    rounding: Numbers | None = None  # its error from single precision, if it may have one
 
     def matrix(self) -> Array:
         array = jnp.asarray(self.array, complex_dtype())
@@ -91,8 +93,13 @@ def as_start(
     rho0: Any, H: TimeOperator, *, hermitian: bool = False, sharding: Sharding | None = None
 ) -> Start:
     """With `hermitian`, a concrete matrix that is not is refused."""
-    if sharding is None:
-        return _as_start(rho0, H, hermitian)
+    start = (
+        _as_start(rho0, H, hermitian) if sharding is None else _split(rho0, H, hermitian, sharding)
+    )
+    return replace(start, rounding=initial_rounding(rho0, start.array))
+
+
+def _split(rho0: Any, H: TimeOperator, hermitian: bool, sharding: Sharding) -> Start:
     if (
         isinstance(rho0, jax.Array)
         and rho0.shape == H.shape

@@ -21,10 +21,18 @@ from .calling import compiled, run_compiled
 from .choice import general_method
 from .densities import Start, as_start, require_room
 from .dissipation import as_jumps
-from .ensembles import Ensemble, as_counts, as_key, chunked_keys, standard_error, unchunked
+from .ensembles import (
+    Ensemble,
+    as_counts,
+    as_key,
+    chunked_keys,
+    mean_readings,
+    standard_error,
+    unchunked,
+)
 from .homodyne import Detection, observe, observed
 from .marks import marked
-from .problem import replace
+from .problem import Report, replace
 from .verdicts import judged
 
 _DEFAULT_TOL = 0.05
@@ -141,17 +149,20 @@ def _solve(
     starts = times[:-1, None] + jnp.diff(times)[:, None] * fractions[None]
     edges = jnp.append(starts, times[-1])
     stepping = replace(options, tol=jnp.asarray(default_tol(), times.dtype))
+    watch = detection.watch(initial, times)
 
-    def advance(y: Array, begin: Array, end: Array, noise: Array) -> tuple[Array, Array, Array]:
+    def advance(y: Array, begin: Array, end: Array, noise: Array) -> tuple[Array, Array, Report]:
         """`noise` is the increment of W, over the root of the step."""
         root = jnp.sqrt(jnp.where(end > begin, end - begin, 1))
         currents = detection.mean_currents(y, begin) + noise / root
-        y, _, report = detection.step(y, currents, replace(stepping, times=jnp.stack([begin, end])))
-        return y, currents, report.status
+        substep = replace(stepping, times=jnp.stack([begin, end]))
+        y, _, report = detection.step(y, currents, substep, watch)
+        return y, currents, report
 
     def step(both: Array, plan: tuple[Array, ...]) -> tuple[Array, Any]:
-        both, currents, statuses = jax.vmap(advance)(both, *plan)
-        return both, (currents[0], statuses.max())
+        both, currents, reports = jax.vmap(advance)(both, *plan)
+        readings = None if reports.readings is None else reports.readings[0]
+        return both, ((currents[0], readings), reports.status.max())
 
     @jax.checkpoint
     def interval(both: Array, piece: tuple[Array, ...]) -> tuple[Array, Any]:
@@ -164,25 +175,32 @@ def _solve(
         coarse_times = (jnp.stack(pair, 1).ravel() for pair in zip(*coarse, strict=True))
         coarse_noise = jnp.repeat((noise[::2] + noise[1::2]) * 0.5**0.5, 2, axis=0)
         pairs = zip((begins, ends, noise), (*coarse_times, coarse_noise), strict=True)
-        both, (currents, statuses) = lax.scan(step, both, tuple(jnp.stack(p, 1) for p in pairs))
+        both, (noted, statuses) = lax.scan(step, both, tuple(jnp.stack(p, 1) for p in pairs))
         distance = jnp.linalg.norm(lax.stop_gradient(both[0] - both[1]).ravel())
-        return both, (observe(both[0], observables, options), currents, statuses.max(), distance)
+        return both, (observe(both[0], observables, options), noted, statuses.max(), distance)
 
     def trajectory(key: Array) -> Any:
         pieces = (starts, edges[1:].reshape(starts.shape), jax.random.split(key, len(starts)))
-        both, (seen, currents, statuses, distances) = lax.scan(
+        both, (saved, (currents, readings), statuses, distances) = lax.scan(
             interval, jnp.stack([initial] * 2), pieces
         )
         worst = jnp.maximum(status, statuses.max(initial=0))
-        values = observed(initial, seen, both[0], observables, options, worst)
-        return *values, currents.reshape(-1, len(detection.kicks)), worst, distances
+        values = observed(initial, saved, both[0], observables, options, worst)
+        return *values, currents.reshape(-1, len(detection.kicks)), worst, distances, readings
 
     keys = chunked_keys(key, sizes.ntraj, sizes.chunk_size)
     outputs = map_over(functools.partial(lax.map, jax.vmap(trajectory)), keys, sizes.devices)
-    states, final, samples, records, statuses, distances = unchunked(outputs, sizes.ntraj)
+    states, final, samples, records, statuses, distances, readings = unchunked(outputs, sizes.ntraj)
     means = jax.tree.map(lambda x: x.mean(0), samples)
     errors, error = jax.tree.map(standard_error, samples), distances.mean(0).max(initial=0)
-    outcome = (error, marked(judged(statuses.max(), error, options.tol)), options.tol)
+    status, seen = judged(statuses.max(), error, options.tol), None
+    if watch and len(starts):
+        readings = readings.reshape(sizes.ntraj, -1, len(watch.gauges))
+        seen = watch.seen(
+            jnp.where(watch.adds_up, readings.sum(1).mean(0), mean_readings(readings))
+        )
+        status = seen.judged(status)
+    outcome = (error, marked(status), options.tol)
     return DiffusiveTrajectories(
-        times, means, errors, samples, states, final, *outcome, records, edges
+        times, means, errors, samples, states, final, *outcome, records, edges, _seen=seen
     )

@@ -37,6 +37,8 @@ def as_jumps(jumps: Any, rates: Any, H: TimeOperator, name: str = "jumps") -> tu
     operators = [as_like(jump, f"{name}[{i}]", H) for i, jump in enumerate(jumps)]
     if len({a.dims for a in operators if a._dims}) > 1:
         raise ValueError(f"`{name}` must have the same dims, got {[a.dims for a in operators]}")
+    for first, second in itertools.combinations([a._tags for a in operators if a._tags.axes], 2):
+        first.require_same_grid(second, f"`{name}`")
     if rates is None:
         rates = [1.0] * len(operators)
     listed = isinstance(rates, list | tuple) or getattr(rates, "ndim", 0) > 0

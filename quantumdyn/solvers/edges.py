@@ -14,9 +14,10 @@ from jax import Array, lax
 from .._precision import complex_dtype
 from ..linalg import planes, shards
 from ..methods.generator import Generator
-from ..operators.kernel import with_lane
+from ..operators.kernel import Kernel, with_lane
 from ..operators.superoperator import pack_general
 from .grid_edges import Edges
+from .resolution import Resolution
 from .seen import Gauge, Seen
 
 # A long step may cover this share of the time that has passed, so that the number of looks grows
@@ -29,13 +30,15 @@ _RADIANS_BETWEEN_LOOKS = 8.0
 class Watch(eqx.Module):
     """What to read from a state. In the time loop every leaf has a last axis of lanes."""
 
-    # Those of the ladders, and then those of the grid.
+    # Those of the ladders, of the grid's edges and of its resolution, in that order.
     gauges: tuple[Gauge, ...] = eqx.field(static=True)
     exits: Array | None  # `(levels, ladders)` weights
     grid: Edges | None = eqx.field(static=True)
+    resolution: Resolution | None
+    kinetic: Kernel | None  # that of a grid, where `look` needs it
     # The fewest actions of H that carry the vacuum to the top of a ladder.
     climb: float = eqx.field(static=True)
-    # The levels that lie in the lowest two of every ladder, as the `(stride, levels)` of each.
+    # The stride and the number of levels of each ladder.
     ladders: tuple[tuple[int, int], ...] = eqx.field(static=True)
 
     # How the loop holds its states, which `for_states` sets.
@@ -58,7 +61,15 @@ class Watch(eqx.Module):
         else:
             y = planes.from_complex(state.reshape(len(state), -1))
         watch = with_lane(self.for_states(y, density=density))
-        return self.seen(watch.read(y[..., None])[:, 0])
+        y = watch.chosen(y[..., None])
+        # A state at rest has no duration. A shift of its energy is set against its kinetic energy,
+        # which is about the spacing of low levels.
+        time = jnp.zeros(1, y.dtype)
+        if self.kinetic is not None and not density:
+            energies = planes.column_products(y, planes.collapse(with_lane(self.kinetic).act(y)))
+            time = planes.reciprocal(jnp.abs(energies).mean(0))
+        readings = watch.read_chosen(y)
+        return self.seen(watch.updated(0 * readings, readings, time)[:, 0])
 
     def seen(self, readings: Array) -> Seen:
         return Seen(readings, self.gauges)
@@ -85,7 +96,7 @@ class Watch(eqx.Module):
             # The trace, or the norm if that is more. Two columns are the parts of one matrix.
             traces = jnp.abs(_diagonal(y[..., None])).sum(0)[:, 0]
             sizes = jnp.broadcast_to(jnp.maximum(sizes, traces).max(), sizes.shape)
-        own = (self.gauges, self.exits, self.grid, self.climb, self.ladders)
+        own = (self.gauges, self.exits, self.grid, self.resolution, None, self.climb, self.ladders)
         return Watch(*own, density, columns, planes.reciprocal(sizes), conditional)
 
     def chosen(self, y: Array) -> Array:
@@ -110,6 +121,8 @@ class Watch(eqx.Module):
             total, readings = sums[0], [sums[1:]]
         if self.grid is not None:
             readings.append(self.grid.probabilities(y, populations, self.density))
+        if self.resolution is not None:
+            readings.append(self.resolution.rates(y, populations, self.density))
         shares = jnp.concatenate(readings)
         if self.conditional:
             shares /= (populations.sum(0) if total is None else total)[None]
@@ -118,9 +131,13 @@ class Watch(eqx.Module):
             shares /= jnp.maximum(total, 1)[None]
         return shares.max(1)
 
+    @property
+    def adds_up(self) -> np.ndarray:
+        return np.array([gauge.adds_up for gauge in self.gauges])
+
     def updated(self, readings: Array, latest: Array, h: Array) -> Array:
         """The readings so far, after a step of length `h` that ended with the `latest`."""
-        adds_up = np.array([gauge.adds_up for gauge in self.gauges])[:, None]
+        adds_up = self.adds_up[:, None]
         if not adds_up.any():
             return jnp.maximum(readings, latest)
         return jnp.where(adds_up, readings + h[None] * latest, jnp.maximum(readings, latest))
@@ -135,7 +152,8 @@ class Watch(eqx.Module):
     ) -> Array:
         """How long the state may move before it is looked at again."""
         if self.grid is not None and self.paces_a_packet:
-            return self.grid.longest_unseen(generator, t, dt, left, y)
+            unseen = self.grid.longest_unseen(generator, t, dt, left, y)
+            return unseen if self.resolution is None else self.resolution.shortened(unseen)
         if self.elapsed is None:
             return jnp.full_like(t, np.inf)
         rate = generator.steady_rate(t)

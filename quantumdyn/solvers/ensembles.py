@@ -76,6 +76,17 @@ def in_threads(f: Callable[[Array], Any], keys: Array, workers: Sequence[Any]) -
     return jax.tree.map(lambda *xs: np.concatenate(xs), *(parts[i] for i in range(len(keys))))
 
 
+def mean_readings(readings: Array) -> Array:
+    """The highest mean that the watch's `(ntraj, looks, gauges)` readings show beyond doubt.
+
+    One trajectory in a hundred at the top of a ladder may be chance. So the mean at each look is
+    lowered by two standard errors, and the mean over all looks counts as it is.
+    """
+    mean = readings.mean(0)
+    assured = mean - 2 * readings.std(0) / len(readings) ** 0.5
+    return jnp.maximum(assured.max(0), mean.mean(0))
+
+
 def standard_error(samples: Array) -> Array:
     """Of the mean over the first axis; for complex values, of its modulus. NaN for one sample."""
     deviations = samples - samples.mean(0, keepdims=True)

@@ -98,7 +98,7 @@ def _solve(
     initial, status = detection.begin(start, observables, options)
     stepping = replace(options, tol=options.tol / max(len(record), 1))
 
-    n = detection.model.size
+    n, watch = detection.model.size, detection.watch(initial, times)
     spread = jnp.eye(n, dtype=initial.dtype).reshape(initial.shape) / math.sqrt(n)
 
     @jax.checkpoint
@@ -106,23 +106,33 @@ def _solve(
         # A record that the state made unlikely magnifies earlier errors. A positive matrix that
         # lies above them stays above them, so it is filtered along with the state.
         both = jnp.concatenate(carry, axis=2)
-        both, gain, report = detection.step(both, piece[0], replace(stepping, times=piece[1]))
+        both, gain, report = detection.step(
+            both, piece[0], replace(stepping, times=piece[1]), watch
+        )
         y, errors = both[:, :, :1], lax.stop_gradient(both[:, :, 1:] + report.error * spread)
         report = report._replace(error=jnp.sqrt(jnp.square(errors).sum()))
         return (y, errors), (observe(y, observables, options), gain, report)
 
+    options = replace(options, initial_rounding=start.rounding)
+    doubt = (0 if start.rounding is None else start.rounding) * spread
     bins = jnp.stack([times[:-1], times[1:]], axis=1)
-    (final, _), (seen, gains, reports) = lax.scan(step, (initial, 0 * spread), (record, bins))
+    (final, _), (seen, gains, reports) = lax.scan(step, (initial, doubt), (record, bins))
     error = reports.error.max(initial=0)
     steps, rejected = (x.sum(dtype=x.dtype) for x in (reports.steps, reports.rejected))
     status = jnp.maximum(status, worst_failed({Status.BAD_SIGNAL: all_finite(record)}))
     # After a failure every later bin sees a bad state, so the first one tells the cause.
     first = jnp.append(reports.status, 0)[jnp.argmax(jnp.append(has_failed(reports.status), True))]
-    status = marked(judged(jnp.where(status > 0, status, first), error, options.tol))
+    status, readings = judged(jnp.where(status > 0, status, first), error, options.tol), None
+    if watch:
+        readings = jnp.where(
+            watch.adds_up, reports.readings.sum(0), reports.readings.max(0, initial=0)
+        )
+        status = watch.seen(readings).judged(status)
+    status = marked(status)
     states, final, expect = observed(initial, seen, final, observables, options, status)
-    report = Report(error, status, steps, rejected)
+    report = Report(error, status, steps, rejected, readings)
     result = new_result(
-        options, states, final, expect, report, detection.model.dims, kind="density"
+        options, states, final, expect, report, detection.model.dims, kind="density", watch=watch
     )
     fields = {field.name: getattr(result, field.name) for field in dataclasses.fields(result)}
     return Filtered(

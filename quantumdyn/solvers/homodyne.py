@@ -11,11 +11,12 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from .._arrays import all_finite, as_numbers, is_traced, namespace
 from .._precision import default_tol
-from ..errors import Status
+from ..errors import Status, has_failed
 from ..operators.driven import TimeOperator, signal_product
 from ..operators.superoperator import plane_shape, unpack
 from ..signals import Constant, Signal
@@ -30,6 +31,7 @@ from .marks import covered
 from .prepare import prepare
 from .primitive import solve
 from .problem import Report, replace
+from .truncation import Watch, watch_for
 from .verdicts import spoil
 
 
@@ -39,6 +41,8 @@ class Detection(eqx.Module):
     model: Model  # at zero currents
     kicks: tuple[Model, ...]  # what a unit of each current adds
     quadratures: Observables  # whose expectation values are the mean currents
+    hamiltonian: TimeOperator
+    channels: tuple[Jump, ...]  # measured or not
 
     def __init__(
         self, H: TimeOperator, jumps: Sequence[Jump], measured: Any, efficiency: Any
@@ -59,6 +63,7 @@ class Detection(eqx.Module):
         seen = [L * xp.sqrt(share) for L, share in pairs]
         effective = H + sum(-0.5j * share * (L.dag() @ L + L @ L) for L, share in pairs)
         self.model = Model(effective, [*jumps, *(Jump(L, 1 - share) for L, share in pairs)])
+        self.hamiltonian, self.channels = H, (*jumps, *(Jump(L, np.ones(())) for L in operators))
         self.kicks = tuple(Model(1j * L, ()) for L in seen)
         self.quadratures = Observables(tuple(range(len(seen))), tuple(2 * L for L in seen))
 
@@ -66,7 +71,16 @@ class Detection(eqx.Module):
     def signals(self) -> list[Signal | None]:
         return self.model.signals
 
-    def step(self, y: Array, currents: Array, options: Options) -> tuple[Array, Array, Report]:
+    def watch(self, initial: Array, times: Array) -> Watch | None:
+        """That for the first column of the planes, whatever trace they gain or lose."""
+        watch = watch_for(
+            self.hamiltonian, self.channels, start=times[0], duration=times[-1] - times[0]
+        )
+        return watch and watch.for_states(initial, density=True, conditional=True)
+
+    def step(
+        self, y: Array, currents: Array, options: Options, watch: Watch | None
+    ) -> tuple[Array, Array, Report]:
         """The planes at the last of `options.times`, and the log of the trace gained.
 
         That is the first column's trace, and every column is divided by it.
@@ -78,11 +92,13 @@ class Detection(eqx.Module):
             for force in kick.master_equation(jnp.int32(0)).forces
         ]
         equation = equation._replace(forces=equation.forces + kicks, contracting=False)
-        problem = prepare(equation, y, (), replace(options, save_states=False))
+        problem = prepare(equation, y, (), replace(options, save_states=False), watch)
         values, report = covered(solve)(problem)
         trace = trace_of(values.final)[0]
         error = report.error / jnp.minimum(lax.stop_gradient(trace), 1)
-        return values.final / trace, jnp.log(trace), report._replace(error=error)
+        # Accuracy and the watch's readings are judged for the whole run.
+        status = jnp.where(has_failed(report.status), report.status, 0)
+        return values.final / trace, jnp.log(trace), report._replace(error=error, status=status)
 
     def mean_currents(self, y: Array, t: Array) -> Array:
         values = _expect(self.quadratures, _measure(self.quadratures, y[None]), t[None])

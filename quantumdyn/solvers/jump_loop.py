@@ -22,8 +22,10 @@ from ..methods.series import Summed, sum_series, value_and_slope
 from ..operators.kernel import with_lane
 from ..signals import Signal
 from .dissipation import Jump
+from .jump_tallies import Looks, changing_rates
 from .loop import initial_planes
 from .problem import Problem, Report, Values
+from .rare_jumps import Channels
 from .stepping import Cursor, Mode, enter, new_cursor, plan_step
 from .verdicts import final_status, spoil
 
@@ -36,6 +38,14 @@ class Record(NamedTuple):
     counts: Array
 
 
+class Notes(NamedTuple):
+    """For the means over trajectories. A part that nothing needs is None."""
+
+    looks: Looks | None
+    channels: Channels | None  # in the loop, the `(channels, lanes)` numbers so far
+    kicks: Array | None  # `(terms, lanes)`: the most that one jump changed each observable by
+
+
 class _Walk(NamedTuple):
     segment: Array  # the number of each lane's
     cursor: Cursor
@@ -44,6 +54,7 @@ class _Walk(NamedTuple):
     hazard: Array  # the fall of log ‖y‖² that is left until the next jump
     choice: Array  # a uniform number that picks the next jump's channel
     record: Record
+    notes: Notes
     saved: Any
 
 
@@ -76,9 +87,12 @@ def _draw(keys: Array, count: Array, dtype: Any) -> tuple[Array, Array]:
 
 
 def _locate(
-    summed: Summed, degree: int, hazard: Array, fall: Array, jumps: Array, tol: Array
+    summed: Summed, degree: int, hazard: Array, guess: Array, jumps: Array, tol: Array
 ) -> tuple[Array, Array, Array]:
-    """The fraction of the step at which log ‖y‖² has fallen by `hazard`, y there, and the miss."""
+    """The fraction of the step at which log ‖y‖² has fallen by `hazard`, y there, and the miss.
+
+    It is safeguarded Newton, from the `guess`. Lanes with no jump stay there.
+    """
 
     def probe(carry: tuple[Any, ...]) -> tuple[Any, ...]:
         i, going, s, low, high, _, _ = carry
@@ -92,18 +106,17 @@ def _locate(
         return i + 1, going, jnp.where(going, better, s), low, high, y, miss
 
     zero = jnp.zeros_like(hazard)
-    start = (np.int32(0), jumps, jnp.where(jumps, hazard / fall, 1), zero, zero + 1)
+    start = (np.int32(0), jumps, guess, zero, zero + 1)
     _, _, s, _, _, y, miss = lax.while_loop(
-        lambda c: c[1].any(), probe, (*start, summed.state, zero)
+        lambda c: c[1].any() | (c[0] == 0), probe, (*start, summed.state, zero)
     )
     return s, y, jnp.where(jumps, jnp.abs(miss), 0)
 
 
-def _jump(jumps: Sequence[Jump], y: Array, t: Array, choice: Array) -> tuple[Array, Array]:
+def _jump(options: list[tuple[Array, Array]], y: Array, choice: Array) -> tuple[Array, Array]:
     """The state after a jump, not normalised, and its channel, which is -1 if none is possible."""
-    options = after_jumps(jumps, y, t)
     weights = [rate * squared_norm(acted) for rate, acted in options]
-    left, channel = choice * sum(weights), jnp.full(t.shape, -1, np.int32)
+    left, channel = choice * sum(weights), jnp.full(choice.shape, -1, np.int32)
     for k, (weight, (_, acted)) in enumerate(zip(weights, options, strict=True)):
         taken = (weight > 0) & ((left >= 0) | (channel < 0))
         y, channel = select(taken, acted, y), jnp.where(taken, k, channel)
@@ -111,9 +124,20 @@ def _jump(jumps: Sequence[Jump], y: Array, t: Array, choice: Array) -> tuple[Arr
     return y, channel
 
 
+def _measure_jump(problem: Problem, before: Array, after: Array) -> tuple[tuple[Array, ...], Array]:
+    """The observables `after` a jump, and the `(terms, lanes)` sizes of their changes in it."""
+    both = problem.measure(jnp.concatenate([after, before], 2))
+    changes = [jnp.abs(x[..., 0, :] - x[..., 1, :]).reshape(-1, x.shape[-1]).sum(0) for x in both]
+    return tuple(x[..., :1, :] for x in both), jnp.stack(changes)
+
+
+def _normalised(y: Array, where: Array) -> Array:
+    return planes.scale(jnp.where(where, lax.rsqrt(squared_norm(y)), 1), y)
+
+
 def unravel(
     problem: Problem, jumps: Sequence[Jump], keys: Array, max_jumps: int
-) -> tuple[Values, Report, Record]:
+) -> tuple[Values, Report, Record, Notes]:
     """A trajectory for each key. The problem's leaves have one lane, and its method is `Taylor`."""
     lanes, mode, last = len(keys), Mode(), problem.segment_count - 1
     accuracy = jnp.maximum(problem.tol / 10, 32 * roundoff())
@@ -122,7 +146,7 @@ def unravel(
         return (walk.segment <= last) & (walk.cursor.status == 0)
 
     def iterate(walk: _Walk) -> _Walk:
-        index, before, y, history, hazard, choice, record, saved = walk
+        index, before, y, history, hazard, choice, record, (looks, channels, kicks), saved = walk
         local = problem.at_each(jnp.minimum(index, last))
         start, end, slot, saves = local.segment
         step = plan_step(local, before._replace(done=before.done | (start == end)), mode)
@@ -133,11 +157,13 @@ def unravel(
 
         fall = jnp.where(step.accepted, -jnp.log(squared_norm(summed.state)), 0)
         due = (fall > hazard) & (cursor.status == 0)
-        s, there, miss = _locate(summed, degree, hazard, fall, due, accuracy)
+        # A lane with no jump samples its rates at a random point of the step.
+        guess = jnp.where(due, hazard / fall, choice)
+        s, there, miss = _locate(summed, degree, hazard, guess, due, accuracy)
         offset = before.offset + s * (cursor.offset - before.offset)
-        there, channel = _jump(jumps, there, start + offset, choice)
-        y = select(due, there, summed.state)
-        y = planes.scale(jnp.where(step.accepted, lax.rsqrt(squared_norm(y)), 1), y)
+        options = after_jumps(jumps, there, start + offset)
+        landed, channel = _jump(options, there, choice)
+        y = _normalised(select(due, landed, summed.state), step.accepted)
 
         jumped = due & (channel >= 0)
         place = jnp.where(jumped, jnp.minimum(record.counts, max_jumps), max_jumps)
@@ -154,18 +180,42 @@ def unravel(
             status=jnp.where(miss > 10 * accuracy, np.int32(Status.NOT_FINITE), cursor.status),
         )
 
+        length = cursor.offset - before.offset
+        if looks is not None and problem.watch:
+            fraction = (start + cursor.offset - problem.first_time) / problem.generator.span
+            latest = looks.after(problem.watch, y, length, fraction, jumped)
+            looks = select(going(walk), latest, looks)
+        if channels is None or kicks is None:
+            measured = problem.measure(y)
+        else:
+            measured, changes = _measure_jump(problem, _normalised(there, due), y)
+            kicks = jnp.maximum(kicks, jnp.where(jumped[None], changes, 0))
+            fired = jumped[None] & (np.arange(len(jumps), dtype=np.int32)[:, None] == channel[None])
+            channels = Channels(
+                channels.due + length[None] * changing_rates(options, there),
+                channels.made + fired.astype(y.dtype),
+            )
+
         # Every table has a spare last row, for the lanes that have nothing to write.
         crossed = cursor.done & going(walk)
         slot = jnp.where(crossed & saves, slot, problem.time_count)
-        now = y if problem.save_states else None, problem.measure(y)
+        now = y if problem.save_states else None, measured, channels
         saved = jax.tree.map(lambda table, x: with_slots(table, slot, x), saved, now)
         index += crossed.astype(np.int32)
         finished = (index > last) | (cursor.status != 0)
         cursor = cursor._replace(offset=jnp.where(crossed, 0, cursor.offset), done=finished)
-        return _Walk(index, cursor, y, summed.history, hazard, choice, record, saved)
+        notes = Notes(looks, channels, kicks)
+        return _Walk(index, cursor, y, summed.history, hazard, choice, record, notes, saved)
 
     y, count = initial_planes(problem, lanes), jnp.zeros(lanes, np.int32)
     rows = (max_jumps + 1, lanes)
+    notes = Notes(Looks.of(problem.watch, y) if problem.watch else None, None, None)
+    tables = None
+    if jumps and problem.observables:
+        none = jnp.zeros((len(jumps), lanes), y.dtype)
+        kicks = jnp.zeros((len(problem.observables), lanes), y.dtype)
+        notes = Notes(notes.looks, Channels(none, none), kicks)
+        tables = Channels(*jnp.zeros((2, problem.time_count, *none.shape), y.dtype))
     walk = _Walk(
         count,
         enter(problem.at(jnp.int32(0)), new_cursor(problem, lanes), mode),
@@ -173,16 +223,22 @@ def unravel(
         problem.method._scratch(problem.generator, y, taped=True),
         *_draw(keys, count, y.dtype),
         Record(jnp.full(rows, np.nan, y.dtype), jnp.full(rows, -1, np.int32), count),
+        notes,
         jax.tree.map(
             lambda t: jnp.zeros((t.shape[0] + 1, *t.shape[1:]), t.dtype),
-            tuple(problem.output_types(lanes)[0][1:]),
+            (*problem.output_types(lanes)[0][1:], tables),
         ),
     )
     walk = lax.while_loop(lambda w: going(w).any(), iterate, walk)
 
     cursor, (times, channels, count) = walk.cursor, walk.record
     status = final_status(cursor.status, walk.y, cursor.error, problem.tol)
-    values = Values(walk.y, *jax.tree.map(lambda table: table[:-1], walk.saved))
-    values, error = spoil(status, (values, cursor.error))
+    states, expect, tables = jax.tree.map(lambda table: table[:-1], walk.saved)
+    values, error = spoil(status, (Values(walk.y, states, expect), cursor.error))
     report = Report(error, status, cursor.steps, cursor.rejected)
-    return values, report, Record(times[:-1], channels[:-1], count)
+    return (
+        values,
+        report,
+        Record(times[:-1], channels[:-1], count),
+        walk.notes._replace(channels=tables),
+    )

@@ -101,14 +101,15 @@ def _evolve(
     equation = model.master_equation(jnp.maximum(status, model.status(observables.terms)))
     initial = initial.reshape(*plane_shape(n), -1)
     measured = [*traces_of(observables), Trace(Sparse.of(n, diagonal), True)]
-    values, report = solve(prepare(equation, initial, measured, options, watch))
+    problem = prepare(equation, initial, measured, options, watch)
+    values, report = solve(problem.with_input_error(options.initial_rounding))
     final, states = jax.tree.map(lambda y: y.reshape(*y.shape[:-3], n**2, -1), values[:2])
     return Values(final, states, values.expect[:-1]), report, values.expect[-1]
 
 
 def _watch(model: Model, options: Options, *, grids: bool = True) -> Watch | None:
-    duration = options.times[-1] - options.times[0]
-    return watch_for(model.hamiltonian, model.jumps, duration=duration, grids=grids)
+    start, duration = options.times[0], options.times[-1] - options.times[0]
+    return watch_for(model.hamiltonian, model.jumps, start=start, duration=duration, grids=grids)
 
 
 def _drift(traces: Array) -> dict[str, Array]:
@@ -137,6 +138,7 @@ def _evolved_density(
     trusted = start.asserted is not None or any(real)
     symmetric = start.is_hermitian(options.tol) if trusted else np.True_
     status = worst_failed({Status.NOT_HERMITIAN: symmetric})
+    options = replace(options, initial_rounding=start.rounding)
     tighter = replace(options, tol=options.tol / growth)
     if watch := _watch(model, options):
         watch = watch.for_states(initial.reshape(*plane_shape(model.size), -1), density=True)

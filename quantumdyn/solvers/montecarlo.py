@@ -16,6 +16,7 @@ from .._precision import complex_dtype, is_double
 from ..devices.meshes import map_over, traced_devices, unfixed
 from ..devices.naming import Devices, are_local, as_devices, default_device
 from ..devices.resources import require_memory, usable_cores
+from ..errors import worst_of
 from ..linalg import planes
 from ..linalg.elementary import phase_factor
 from ..methods import Taylor
@@ -34,11 +35,16 @@ from .ensembles import (
     standard_error,
     unchunked,
 )
+from .initial import initial_rounding, refuse_density_matrix
 from .jump_loop import Record, unravel
 from .jump_slopes import Inputs, slopes
+from .jump_tallies import ensemble_readings
 from .marks import marked
 from .prepare import prepare
-from .problem import Observable
+from .problem import Observable, replace
+from .rare_jumps import jump_stderr
+from .result import SINGLE_START
+from .truncation import Watch, judged, watch_for
 
 _NUMBERS_IN_A_CHUNK = {"cpu": 4096}
 _NUMBERS_ELSEWHERE = 1 << 22
@@ -50,7 +56,7 @@ class JumpTrajectories(Ensemble):
     Attributes:
         times: The save times.
         expect: Each observable's mean over the trajectories, by name.
-        stderr: The standard errors of those means.
+        stderr: The standard errors of those means. They allow for jumps too rare to be drawn.
         samples: Each observable's `(ntraj, times)` values.
         states: The normalised `(ntraj, times, n)` kets, or None without `save_states`.
         final: The `(ntraj, n)` kets at the last time.
@@ -60,6 +66,13 @@ class JumpTrajectories(Ensemble):
     """
 
     _record: Record
+    _initial_rounding: Array | None = None
+
+    @property
+    def _cure(self) -> str:
+        rounding = self._initial_rounding
+        is_cause = rounding is not None and np.any(rounding > self.tol / 2)
+        return SINGLE_START if is_cause else super()._cure
 
     @property
     def jump_counts(self) -> Array:
@@ -139,7 +152,9 @@ def mcsolve(
     options = as_options(times, tol, Taylor(), save_states, max_steps)
     named, jumps = as_observables(observables, H), as_jumps(jumps, rates, H)
     require_dims(psi0, "psi0", H)
-    psi0 = state_array(psi0, "psi0")
+    given, psi0 = psi0, state_array(psi0, "psi0")
+    refuse_density_matrix(psi0, "psi0", "mcsolve")
+    options = replace(options, initial_rounding=initial_rounding(given, psi0))
     if psi0.shape not in ((n,), (n, 1)):
         raise ValueError(f"`psi0` must be a ket of shape ({n},) to match `H`, got {psi0.shape}")
     plain = not is_traced((H, psi0, named, jumps, options, key, jnp.zeros(())))
@@ -192,19 +207,33 @@ def _unravel(inputs: Inputs, sizes: _Sizes, keys: Array) -> Any:
     model, initial, observables, options = lax.stop_gradient(_normalised(inputs))
     equation = model.between_jumps(model.status(observables.terms))
     measured = [Observable(a._kernel, a.hermitian) for _, a in observables.terms]
-    problem = with_lane(prepare(equation, initial, measured, options))
-    run = functools.partial(
-        lax.map, lambda keys: unravel(problem, model.jumps, keys, sizes.max_jumps)
-    )
-    outputs = map_over(run, keys, sizes.devices)
-    return jax.tree.map(lambda x: jnp.moveaxis(x, -1, 1), outputs)
+    if watch := _watch(inputs):
+        watch = watch.for_states(initial, conditional=True)
+    problem = prepare(equation, initial, measured, options, watch)
+    problem = with_lane(problem.with_input_error(options.initial_rounding))
+
+    def chunk(keys: Array) -> Any:
+        *singles, (looks, channels, kicks) = unravel(problem, model.jumps, keys, sizes.max_jumps)
+        singles += [None if looks is None else (looks.held, looks.pushed), kicks]
+        # The last chunk is filled up with copies of its last trajectory.
+        numbers = jax.random.key_data(keys)
+        is_new = jnp.append(True, (numbers[1:] != numbers[:-1]).any(1))[None, None]
+        totals = jax.tree.map(lambda x: jnp.where(is_new, x, 0).sum(-1), channels)
+        return jax.tree.map(lambda x: jnp.moveaxis(x, -1, 0), singles), totals
+
+    return map_over(functools.partial(lax.map, chunk), keys, sizes.devices)
+
+
+def _watch(inputs: Inputs) -> Watch | None:
+    model, times = inputs.model, inputs.options.times
+    return watch_for(model.hamiltonian, model.jumps, start=times[0], duration=times[-1] - times[0])
 
 
 @compiled
 def _summarise(inputs: Inputs, outputs: Any, sizes: _Sizes) -> JumpTrajectories:
     inputs = _normalised(inputs)
     model, _, observables, options = lax.stop_gradient(inputs)
-    values, report, record = unchunked(outputs, sizes.ntraj)
+    values, report, record, looks, kicks = unchunked(outputs[0], sizes.ntraj)
     equation = model.between_jumps(report.status)
     times = options.times
     phases = phase_factor(equation.shift * (times[0] - times))
@@ -216,15 +245,29 @@ def _summarise(inputs: Inputs, outputs: Any, sizes: _Sizes) -> JumpTrajectories:
     samples = {name: x[..., 0] for name, x in by_name.items()}
 
     means, zero = slopes(inputs, record, {name: x.mean(0) for name, x in samples.items()})
-    singles = (jax.tree.map(standard_error, samples), samples, states, final, record.times)
+    errors = jax.tree.map(standard_error, samples)
+    if kicks is not None:
+        channels, largest = jax.tree.map(lambda x: x.sum(0), outputs[1]), iter(kicks.max(0))
+        for name, A in zip(observables.names, observables.operators, strict=True):
+            own = [next(largest) for _ in A._terms]
+            errors[name] = jump_stderr(samples[name], A, own, times, channels)
+    singles = (errors, samples, states, final, record.times)
     errors, samples, states, final, moments = jax.tree.map(
         lambda x: x + zero.astype(x.dtype), singles
     )
-    error, status, record = (
-        report.error.max(),
-        marked(report.status.max()),
-        record._replace(times=moments),
-    )
+    watch = _watch(inputs)
+    seen = watch.seen(ensemble_readings(watch, *looks)) if watch else None
+    outcome = (report.error.max(), marked(judged(worst_of(report.status), seen)), options.tol)
+    record = record._replace(times=moments)
     return JumpTrajectories(
-        times, means, errors, samples, states, final, error, status, options.tol, record
+        times,
+        means,
+        errors,
+        samples,
+        states,
+        final,
+        *outcome,
+        record,
+        options.initial_rounding,
+        _seen=seen,
     )

@@ -88,6 +88,9 @@ class Problem(eqx.Module):
         """The current segment, of a problem that `at` returned."""
         return self.segments.rows
 
+    def with_input_error(self, more: Array | None) -> "Problem":
+        return self if more is None else replace(self, input_error=self.input_error + more)
+
     def at(self, index: Array) -> "Problem":
         """With every table cut down to one segment's row."""
         return at_segment(self, index)

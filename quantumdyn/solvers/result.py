@@ -15,6 +15,11 @@ from .seen import Seen
 
 Kind = Literal["kets", "density", "channel"]
 
+SINGLE_START = (
+    "The initial state was made in single precision, which rounded it: build it again in double "
+    "precision, after any `qd.set_precision`, or use a larger `tol`"
+)
+
 
 class Outcome(eqx.Module):
     """Values with an `error`, a `status` and the `tol` that was asked for."""
@@ -136,6 +141,9 @@ class Result(Outcome):
 
     @property
     def _cure(self) -> str:
+        rounding = np.asarray(self._counts.get("initial_rounding", 0))
+        if np.any(rounding > np.asarray(self.tol) / 2) or np.any(rounding > self.error / 2):
+            return SINGLE_START
         if self._fixed_steps:
             return "Shorten the method's `dt`, or leave it out so that steps adapt"
         return super()._cure
@@ -162,6 +170,8 @@ def new_result(
     seen = None if watch is None or readings is None else watch.seen(readings)
     if seen is not None:
         counts |= seen.stats
+    if options.initial_rounding is not None:
+        counts["initial_rounding"] = options.initial_rounding
     if counted is not None:
         counts |= dict(zip(options.method._counted, counted, strict=True))
     name, fixed = type(options.method).__name__, options.method._fixed_step is not None

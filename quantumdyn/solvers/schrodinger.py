@@ -20,6 +20,7 @@ from ..states import require_dims
 from .arguments import MAX_STEPS, Observables, Options, as_observables, as_options, terms_status
 from .calling import compiled, noted, run_compiled
 from .choice import method_for_kets
+from .initial import initial_rounding, refuse_density_matrix
 from .placing import as_sharding, as_state, split_rows, with_split_diagonals
 from .prepare import prepare, schrodinger_equation
 from .primitive import solve
@@ -65,7 +66,8 @@ def sesolve(
     H = as_moving(H, "H")
     require_dims(psi0, "psi0", H)
     sharding = as_sharding(devices, H.shape[0])
-    psi0 = as_state(psi0, "psi0", sharding)
+    given, psi0 = psi0, as_state(psi0, "psi0", sharding)
+    refuse_density_matrix(psi0, "psi0", "sesolve")
     if len(psi0) != H.shape[0]:
         n = H.shape[0]
         raise ValueError(
@@ -73,7 +75,8 @@ def sesolve(
         )
     named = as_observables(observables, H, kets=True)
     options = as_options(times, tol, method, save_states, max_steps)
-    return evolve_kets(H, psi0, named, replace(options, sharding=sharding))
+    options = replace(options, sharding=sharding, initial_rounding=initial_rounding(given, psi0))
+    return evolve_kets(H, psi0, named, options)
 
 
 def evolve_kets(
@@ -129,7 +132,7 @@ def _evolved(
 ) -> Result:
     n, times = H.shape[0], options.times
     # The columns of a propagator fill a grid to its edges from the start.
-    watch = watch_for(H, duration=times[-1] - times[0], grids=psi0 is not None)
+    watch = watch_for(H, start=times[0], duration=times[-1] - times[0], grids=psi0 is not None)
     if psi0 is None:
         psi0 = jnp.eye(n, dtype=real_dtype())
     initial = planes.from_complex(jnp.asarray(psi0, complex_dtype()).reshape(len(psi0), -1))
@@ -150,8 +153,8 @@ def _evolved(
     ]
     problem = prepare(equation, initial, measured, options, watch)
     if common is not None:
-        problem = replace(problem, input_error=problem.input_error + common.rounding)
-    values, report = solve(problem)
+        problem = problem.with_input_error(common.rounding)
+    values, report = solve(problem.with_input_error(options.initial_rounding))
 
     phases = phase_factor(equation.shift * (times[0] - times))
     if common is not None:

@@ -41,9 +41,9 @@ _MESSAGES: dict[Name, str] = {
         "for a finer spacing, and round off any step over a few of them."
     ),
     "reflected": (
-        "the absorber reflected a probability of about {reading:.1e}, more than {limit:.0e}. Make "
-        "its `width` three wavelengths or more, on a longer grid if need be, and its `strength` "
-        "about the kinetic energy."
+        "the absorber reflected or let through a probability of about {reading:.1e}, more than "
+        "{limit:.0e}. Make its `width` five wavelengths or more, on a longer grid if need be, and "
+        "its `strength` two or three times the kinetic energy."
     ),
 }
 

@@ -14,7 +14,6 @@ A chain has no ket to look at. It takes `watched_sites(H, dims)`, finds the popu
 levels of each of those sites, and gets the same `Seen` from `seen_on_sites`.
 """
 
-import contextlib
 import math
 from collections.abc import Sequence
 
@@ -30,6 +29,7 @@ from ..signals import Signal
 from .cuts import exit_weights, pushes_of, watched_factors
 from .edges import Watch
 from .grid_edges import edges_of
+from .resolution import kinetic_part, resolution_of
 from .seen import TOP_SHARE, Gauge, Seen
 
 __all__ = ["Seen", "Watch", "judged", "seen_on_sites", "watch_for", "watched_sites"]
@@ -39,6 +39,7 @@ def watch_for(
     H: Operator | TimeOperator,
     jumps: Sequence[tuple[TimeOperator, Signal | Numbers]] = (),
     *,
+    start: Numbers = 0.0,
     duration: Numbers = math.inf,
     grids: bool = True,
 ) -> Watch | None:
@@ -47,6 +48,7 @@ def watch_for(
     Args:
         H: The Hamiltonian, fused or not.
         jumps: Each operator with its rate, as `as_jumps` gives them and `Model.jumps` holds them.
+        start: The time at which the motion begins.
         duration: That of the motion, in which a very weak coupling can do no harm.
         grids: Whether to watch grids as well as oscillators.
     """
@@ -55,24 +57,24 @@ def watch_for(
     grid = edges_of(a._kernel for x in moving for _, a in x._terms) if grids else None
     if grid is None and not any(x._tags.ladders or x._tags.unread for x in moving):
         return None
-    H, jumps, duration = lax.stop_gradient((H, jumps, duration))
+    H, jumps, start, duration = lax.stop_gradient((H, jumps, start, duration))
     operators = [a for x in (H, *(L for L, _ in jumps)) for _, a in x._terms]
     size, dims = H.shape[0], next((x.dims for x in moving if x._dims), H.dims)
     pushes = pushes_of(H, jumps, duration)
     known, possible = watched_factors(operators, pushes, dims)
-    factors, exits = known + possible, None
-    if factors:
-        # Beside a density matrix that is split, a ket is small.
-        sharding = shards.current()
-        of_kets = sharding is None or sharding.levels == size
-        with contextlib.nullcontext() if of_kets else shards.scope(None):
-            exits = exit_weights(operators, pushes, known, possible)
-    elif grid is None:
+    if not (factors := known + possible) and grid is None:
         return None
-    gauges = [_gauge(factor, dims) for factor in factors] + (grid.gauges if grid else [])
+    # Beside a density matrix that is split, a ket is small.
+    sharding = shards.current()
+    with shards.scope(sharding if sharding and sharding.levels == size else None):
+        exits = exit_weights(operators, pushes, known, possible) if factors else None
+        resolution = None if grid is None else resolution_of(H, grid, start, duration)
+    gauges = [_gauge(factor, dims) for factor in factors]
+    gauges += [gauge for part in (grid, resolution) if part is not None for gauge in part.gauges]
+    kinetic = kinetic_part(H) if resolution else None
     climbs = (x.levels / max(push.quanta(x) for push in pushes) for x in factors)
     ladders = tuple((factor.stride(size), factor.levels) for factor in factors)
-    return Watch(tuple(gauges), exits, grid, min(climbs, default=0.0), ladders)
+    return Watch(tuple(gauges), exits, grid, resolution, kinetic, min(climbs, default=0.0), ladders)
 
 
 def judged(status: Array, seen: Seen | None) -> Array:
