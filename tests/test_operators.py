@@ -170,7 +170,7 @@ def test_time_dependent_algebra():
 @pytest.mark.parametrize(("n", "amount"), [(1, 0.5), (12, 0.0), (30, 0.3 + 1j), (60, 5.0)])
 def test_displacing_and_squeezing_match_qutip(name, n, amount):
     def made(amount):
-        return getattr(qd, name)(n, amount)
+        return getattr(qd, name)(n, amount, exact_cut=True)
 
     expected = getattr(qutip, name)(n, amount).full() if n > 1 else np.eye(1)
     assert made(amount).dims == (n,)

@@ -17,7 +17,8 @@ def random_dm(rng, n, rank=None):
 def test_named_states_are_qutips():
     assert_allclose(qd.basis((2, 3), (1, 2)), qutip.basis([2, 3], [1, 2]).full()[:, 0])
     assert_allclose(qd.tensor(qd.basis(2, 1), qutip.basis(3, 0)), np.eye(6)[3])
-    assert_allclose(qd.thermal_dm(6, 0.7), qutip.thermal_dm(6, 0.7).full(), atol=1e-15)
+    cut = qd.thermal_dm(6, 0.7, exact_cut=True)
+    assert_allclose(cut, qutip.thermal_dm(6, 0.7).full(), atol=1e-15)
     for alpha in (0.3j, -2 + 1j):
         expected = qutip.coherent(40, alpha, method="analytic").full()[:, 0]
         assert_allclose(qd.coherent(40, alpha), expected, atol=1e-14)

@@ -32,7 +32,7 @@ def aliased_part(grid: Grid, sample: Callable[[Grid], Numbers]) -> Numbers | Non
     It is None if the function works only on its own grid, as one that holds a table may.
     """
     factor = min(max(_FINE_POINTS // grid._layout.points, _LEAST_REFINEMENT), _MOST_REFINEMENT)
-    total = 0
+    total: Numbers = 0
     for i, axis in enumerate(grid._axes):
         try:
             fine = sample(grid._refined(axis, factor))

@@ -85,8 +85,8 @@ class Operator(eqx.Module):
         if self.hermitian and not self._asserted:
             return self
         aliased = self._aliased and self._aliased.dag()
-        changed = {"_kernel": self._kernel.dag(), "_tags": self._tags.dag(), "_aliased": aliased}
-        return dataclasses.replace(self, _absorbs=False, **changed)
+        kernel, tags = self._kernel.dag(), self._tags.dag()
+        return Operator(kernel, self._dims, self.hermitian, self._asserted, False, tags, aliased)
 
     def _matrix(self) -> Split:
         require_memory({f"the matrix of {self.shape[0]} levels": 3 * self.shape[0] ** 2})

@@ -2,10 +2,10 @@
 
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
 
-from .._arrays import Numbers
-from .._precision import is_double, real_dtype
+from .._arrays import Numbers, is_traced, namespace
+from .._precision import complex_dtype, is_double
 from ..operators.rounding import is_rounded_to_single, rounded_parts
 
 # A state that was computed in single precision is off by about this much, relative to its norm:
@@ -23,15 +23,15 @@ def initial_rounding(given: object, state: Numbers) -> Numbers | None:
     """
     if not is_double():
         return None
-    is_single = getattr(given, "dtype", None) in (np.float32, np.complex64)
-    if not isinstance(state, np.ndarray):
-        if not is_single:
+    is_single = isinstance(given, np.ndarray | Array) and given.dtype in (np.float32, np.complex64)
+    if isinstance(state, np.ndarray):
+        if not is_rounded_to_single(np.asarray(given) if is_single else state):
             return None
-        parts = lax.stop_gradient(jnp.stack([state.real, state.imag])).astype(real_dtype())
-    elif is_rounded_to_single(np.asarray(given) if is_single else state):
-        parts = np.stack([state.real, state.imag])
+    elif is_single:
+        state = lax.stop_gradient(jnp.asarray(state, complex_dtype()))
     else:
         return None
+    parts = namespace(state).stack([state.real, state.imag])
     # By column, since each column of kets has an error of its own.
     rounded, whole = ((x**2).sum((0, 1)) for x in (rounded_parts(parts), parts))
     return _SINGLE_ERROR * (rounded / (whole + 1e-300)).max() ** 0.5
@@ -39,12 +39,13 @@ def initial_rounding(given: object, state: Numbers) -> Numbers | None:
 
 def refuse_density_matrix(state: Numbers, name: str, solver: str) -> None:
     """A Hermitian matrix with a trace of one and a purity of at most one is not meant as kets."""
-    if not isinstance(state, np.ndarray) or state.shape != (len(state),) * 2 or len(state) == 1:
+    at_hand = not is_traced(state) and getattr(state, "is_fully_addressable", True)
+    if not at_hand or state.shape != (len(state),) * 2 or len(state) == 1:
         return
+    state = np.asarray(state)
     if abs(state.trace() - 1) > _SLACK or np.vdot(state, state).real > 1 + _SLACK:
         return
     if np.abs(state - state.conj().T).max() <= _SLACK:
         raise ValueError(
-            f"`{name}` is a density matrix, and `{solver}` evolves kets. Use `qd.mesolve`, or pass "
-            "a ket"
+            f"`{name}` must be a ket for `{solver}`, got a density matrix. Use `qd.mesolve` for it"
         )

@@ -213,8 +213,8 @@ def _unravel(inputs: Inputs, sizes: _Sizes, keys: Array) -> Any:
     problem = with_lane(problem.with_input_error(options.initial_rounding))
 
     def chunk(keys: Array) -> Any:
-        *singles, (looks, channels, kicks) = unravel(problem, model.jumps, keys, sizes.max_jumps)
-        singles += [None if looks is None else (looks.held, looks.pushed), kicks]
+        *outputs, (looks, channels, kicks) = unravel(problem, model.jumps, keys, sizes.max_jumps)
+        singles = (*outputs, None if looks is None else (looks.held, looks.pushed), kicks)
         # The last chunk is filled up with copies of its last trajectory.
         numbers = jax.random.key_data(keys)
         is_new = jnp.append(True, (numbers[1:] != numbers[:-1]).any(1))[None, None]

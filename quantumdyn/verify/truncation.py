@@ -84,6 +84,8 @@ def truncation_check(
 ) -> TruncationCheck:
     """Look for population in the highest levels of each truncated mode, in every saved state.
 
+    Solvers flag a share of 1e-3 by themselves. This is the stricter check, and it takes any mode.
+
     The top of a mode is an eighth of its levels, and at least two from four levels on. It is wider
     if the state fills only every third level, or the like.
 
@@ -95,8 +97,9 @@ def truncation_check(
 
     Examples:
         >>> a = qd.destroy(10)
-        >>> qd.verify.truncation_check(qd.sesolve(a + a.dag(), qd.basis(10, 0), [0, 4])).ok
-        False
+        >>> result = qd.sesolve(a + a.dag(), qd.basis(10, 0), [0, 1.2])
+        >>> print(result.ok, qd.verify.truncation_check(result).ok)
+        True False
     """
     require_values(result, "truncation_check")
     limit = positive_number(limit, "limit")
