@@ -48,7 +48,8 @@ class Grid:
         surfaces: The number of electronic surfaces, or other inner levels, at each point.
         periodic: The names of the axes whose ends are meant to be joined, as an angle's are.
         edge_limit: The probability that may reach the ends of any other axis, or the highest
-            momenta of any axis, before a solve is flagged.
+            momenta of any axis, before a solve is flagged. A large one also raises the limits on
+            an unresolved potential and on what absorbers reflect.
         **axes: For each axis its ends and its number of points, as `(lo, hi, n)`.
 
     Examples:

@@ -66,9 +66,9 @@ def hamiltonian(
 def absorber(grid: Grid, width: Any, strength: Any) -> Operator:
     """-i · strength · (depth / width)² in a layer at both ends of each axis. Add it to `H`.
 
-    It reflects little if `width` is three wavelengths or more, and `strength` about the kinetic
-    energy. A solve in which it reflects more than 1e-3 is flagged. The norm that the state loses
-    is the probability absorbed.
+    It reflects little if `width` is five wavelengths or more, and `strength` two or three times
+    the kinetic energy. A solve in which it reflects more than 1e-3 is flagged. The norm that the
+    state loses is the probability absorbed.
 
     Args:
         width: One for all axes but the periodic ones, or a list, or a dict of those that absorb.

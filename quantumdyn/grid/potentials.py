@@ -24,6 +24,8 @@ from ..signals.frozen import freeze
 from .aliasing import aliased_part
 from .layout import Grid, as_grid
 
+_MOST_TIMES_TRIED = 256
+
 
 def potential(grid: Grid, potential: Any, *, args: Sequence[Any] = ()) -> Any:
     """The operator that multiplies by `potential(x, y, ..., *args)`, or by an array of such values.
@@ -51,16 +53,32 @@ def potential(grid: Grid, potential: Any, *, args: Sequence[Any] = ()) -> Any:
 
 
 def _with_aliased(
-    V: Operator, grid: Grid, potential: Callable[..., Any], args: Sequence[Any]
+    V: Operator, grid: Grid, potential: Callable[..., Any], *cases: Sequence[Any]
 ) -> Operator:
-    """With what the grid's points miss of the function, for solvers to watch."""
+    """With what the grid's points miss of the function, for the worst of these arguments."""
 
-    def sample(fine: Grid) -> Numbers:
+    def sample(args: Sequence[Any], fine: Grid) -> Numbers:
         with jax.ensure_compile_time_eval(), np.errstate(all="ignore"):
             return _as_matrix(fine, potential(*fine._mesh(), *args), "the potential")
 
-    missed = aliased_part(grid, sample)
-    return V if missed is None else dataclasses.replace(V, _aliased=Banded.of({0: Split(missed)}))
+    def larger(a: Numbers, b: Numbers) -> Numbers:
+        return namespace(a, b).where(abs(a) >= abs(b), a, b)
+
+    missed = [aliased_part(grid, functools.partial(sample, args)) for args in cases]
+    if any(part is None for part in missed):
+        return V
+    return dataclasses.replace(V, _aliased=Banded.of({0: Split(functools.reduce(larger, missed))}))
+
+
+def _peak(signal: Signal) -> Numbers:
+    """About its largest value. Its parameters, which hold its centres and edges, serve as times."""
+    leaves = [jax.lax.stop_gradient(x) if is_traced(x) else x for x in jax.tree.leaves(signal)]
+    xp = jnp if is_traced(leaves) else np
+    marks = xp.sort(xp.concatenate([np.zeros(1), *(xp.ravel(x).real for x in leaves)]))
+    marks = xp.nan_to_num(marks[:: -(-len(marks) // _MOST_TIMES_TRIED)])
+    with jax.ensure_compile_time_eval():
+        values = jnp.nan_to_num(signal(xp.append(marks, (marks[1:] + marks[:-1]) / 2)))
+        return values[jnp.argmax(jnp.abs(values))]
 
 
 def adiabatic(grid: Grid, potential: Any, surface: int, *, args: Sequence[Any] = ()) -> Operator:
@@ -205,7 +223,6 @@ def _moving(grid: Grid, potential: Any, args: Sequence[Any]) -> TimeOperator:
     pairs = list(itertools.combinations_with_replacement(range(m), 2))
     terms = [term(i, j, jnp.real, 1) for i, j in pairs]
     terms += [term(i, j, jnp.imag, 1j) for i, j in pairs if i != j and not real]
-    terms[0] = terms[0]._replace(
-        operator=_with_aliased(terms[0].operator, grid, potential, filled(first))
-    )
+    cases = (filled(first), filled([_peak(signal) for signal in signals]))
+    terms[0] = Term(terms[0].signal, _with_aliased(terms[0].operator, grid, potential, *cases))
     return TimeOperator(tuple(terms))

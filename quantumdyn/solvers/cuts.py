@@ -31,7 +31,7 @@ from ..signals import Signal, base
 
 # A band that raises by more quanta than the strongest one counts if it is at least this strong
 # beside it. So a†² makes two exits, and the weak a†⁴ in x⁴ adds none to those.
-_WEAKEST_BAND = 0.25
+_WEAKEST_BAND = 0.4
 # What a traced matrix is taken to raise by.
 _UNREAD_QUANTA = 2
 

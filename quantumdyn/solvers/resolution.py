@@ -81,7 +81,7 @@ def _aliased(H: TimeOperator, start: Numbers, duration: Numbers) -> Array | None
     for signal, a in H._terms:
         if a._aliased is not None:
             parts.append(_row_sums(a._aliased))
-            # A potential that moves has been sampled with its signals' first values.
+            # A potential that moves has been sampled with its signals' values already.
             if signal is not None and not signal._is_field:
                 fractions = (np.arange(_SAMPLES_OF_A_SIGNAL) + 0.5) / _SAMPLES_OF_A_SIGNAL
                 parts[-1] *= jnp.abs(signal(start + duration * fractions)).mean()

@@ -135,7 +135,7 @@ class Result(Outcome):
 
         A master equation adds its `"trace_drift"`, and an oscillator the largest share seen at its
         `"top_level"`. A grid adds the most probability seen at its `"position_edge"` and its
-        `"momentum_edge"`.
+        `"momentum_edge"`, and estimates of what is `"unresolved"` and `"reflected"`.
         """
         return {"method": self._method, **self._counts}
 

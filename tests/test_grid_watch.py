@@ -1,0 +1,138 @@
+"""What is watched on a grid beyond a ket's edges: open systems, potentials and absorbers."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+import quantumdyn as qd
+from quantumdyn import grid as g
+from quantumdyn.errors import Status
+
+LINE, SHORT = g.Grid(x=(-60, 60, 512)), g.Grid(x=(-10, 10, 64))
+
+ignore_warnings = pytest.mark.filterwarnings("ignore::quantumdyn.AccuracyWarning")
+
+
+def test_operators_of_different_grids_do_not_mix():
+    narrow, wide = g.Grid(x=(-10, 10, 128)), g.Grid(x=(-20, 20, 128))
+    T, V, psi = g.kinetic(narrow), g.potential(wide, lambda x: x**2 / 2), g.gaussian(narrow)
+    moving = g.potential(wide, lambda x, c: c * x, args=[qd.signals.Cosine(1.0, 1.0)])
+    for mix in (
+        lambda: T + V,
+        lambda: 2 * T @ g.position(wide),
+        lambda: T + g.absorber(wide, 5, 1),
+        lambda: T + moving,
+        lambda: qd.tensor(qd.sigmax(), T) + qd.tensor(qd.eye(2), V),
+        lambda: qd.sesolve(T, psi, [0, 1], observables={"x": g.position(wide)}),
+        lambda: qd.mesolve(T, psi, [0, 1], [g.position(wide)]),
+        lambda: qd.mesolve(np.eye(128), psi, [0, 1], [g.position(narrow), g.position(wide)]),
+    ):
+        with pytest.raises(ValueError, match="same grid") as refusal:
+            mix()
+        assert repr(narrow) in str(refusal.value) and repr(wide) in str(refusal.value)
+
+
+def test_grids_with_the_same_points_do_mix():
+    narrow, wide = g.Grid(x=(-10, 10, 16)), g.Grid(x=(-20, 20, 16))
+    plane = g.Grid(x=(-10, 10, 16), y=(-20, 20, 16), edge_limit=1e-3)
+    product = qd.tensor(g.position(narrow), g.position(wide))
+    assert not np.asarray(product - g.potential(plane, lambda x, y: x * y)).any()
+
+
+def test_a_master_equation_sees_a_packet_wrap_around():
+    psi, T = g.gaussian(SHORT, momentum=3), g.kinetic(SHORT)
+    with pytest.warns(qd.AccuracyWarning, match="ends of the grid"):
+        assert qd.mesolve(T, psi, [0, 5]).status == Status.INACCURATE
+    assert qd.mesolve(T, psi, [0, 0.5]).ok
+    fastest = np.exp(1j * SHORT.momenta["x"][-1] * SHORT.coords["x"]) / 8
+    with pytest.warns(qd.AccuracyWarning, match="highest momenta"):
+        assert_allclose(qd.mesolve(T, fastest, [0, 0.1]).stats["momentum_edge"], 1)
+
+
+@pytest.mark.slow
+def test_jump_trajectories_see_a_packet_wrap_around():
+    def solve(end):
+        psi, jumps = g.gaussian(SHORT, momentum=3), [0.1 * g.position(SHORT)]
+        return qd.mcsolve(g.kinetic(SHORT), psi, [0, end], jumps, key=jax.random.key(0), ntraj=4)
+
+    assert solve(0.5).ok
+    with pytest.warns(qd.AccuracyWarning, match="ends of the grid"):
+        solve(5.0)
+
+
+def scatter(potential, center=-15.0):
+    return qd.sesolve(g.hamiltonian(LINE, potential), g.gaussian(LINE, center, 2, 2), [0, 14])
+
+
+@pytest.mark.parametrize("center", [-15.0, -13.0, -11.0])
+def test_a_barrier_between_two_points_is_flagged(center):
+    with pytest.warns(qd.AccuracyWarning, match="does not resolve the potential"):
+        result = scatter(lambda x: 20.0 * (abs(x - 0.12) < 0.1), center)
+    # The phase that is missed is the barrier's area over the speed.
+    assert result.status == Status.INACCURATE
+    assert_allclose(result.stats["unresolved"], 20 * 0.2 / 2, rtol=0.25)
+
+
+@pytest.mark.parametrize(
+    "potential",
+    [
+        lambda x: 2 / np.cosh(x) ** 2,
+        lambda x: 2 * np.exp(-((x / 0.3) ** 2)),
+        lambda x: -1 / np.sqrt(x**2 + 1),
+        lambda x: 0.1 * abs(x),
+        lambda x: 1e3 * (abs(x) > 55),
+        lambda x: 0.01 * LINE.coords["x"] + 0 * x,
+    ],
+    ids=["eckart", "narrow", "soft core", "kink", "distant wall", "table"],
+)
+def test_a_potential_that_is_resolved_where_the_packet_goes_is_quiet(potential):
+    assert scatter(potential).ok
+
+
+@pytest.mark.slow
+def test_a_barrier_that_is_raised_during_the_solve_is_watched():
+    height = qd.signals.Linear([0, 1, 14], [0, 20, 20])
+    H = g.hamiltonian(LINE, lambda x, h: h * (abs(x - 0.12) < 0.1), args=[height])
+    with pytest.warns(qd.AccuracyWarning, match="does not resolve the potential"):
+        qd.sesolve(H, g.gaussian(LINE, -15, 2, 2), [0, 14], tol=1e-4)
+
+
+def test_a_traced_and_scaled_barrier_is_watched():
+    def status(height, width):
+        barrier = g.potential(LINE, lambda x: jnp.exp(-(((x - 0.12) / width) ** 2)))
+        H, psi = g.kinetic(LINE) + height * barrier, g.gaussian(LINE, -15, 2, 2)
+        return qd.sesolve(H, psi, [0, 14]).status
+
+    solve = jax.jit(status)
+    assert [solve(20.0, 0.03), solve(0.0, 0.03), solve(2.0, 1.0)] == [Status.INACCURATE, 0, 0]
+
+
+@ignore_warnings
+@pytest.mark.parametrize(
+    ("width", "strength", "p", "sigma"), [(5, 50, 0.7, 5), (15, 5, 0.7, 5), (15, 5, 2, 2)]
+)
+def test_what_an_absorber_reflects_is_estimated(width, strength, p, sigma):
+    H = g.kinetic(LINE) + g.absorber(LINE, width, strength)
+    result = qd.sesolve(H, g.gaussian(LINE, 0, sigma, p), [0, 85 / p], tol=1e-5)
+    returning = (np.abs(np.fft.fft(result.final)[257:]) ** 2).sum() / 512
+    assert_allclose(result.stats["reflected"], returning, rtol=0.25, atol=1e-6)
+    assert result.ok == (returning < 1e-3)
+
+
+@pytest.mark.slow
+def test_the_advised_absorber_returns_nothing():
+    wide, wavelength = g.Grid(x=(-100, 100, 512)), 2 * np.pi / 0.7
+    H = g.kinetic(wide) + g.absorber(wide, 5 * wavelength, 3 * 0.7**2 / 2)
+    result = qd.sesolve(H, g.gaussian(wide, 0, 5, 0.7), [0, 250], tol=1e-5)
+    assert result.ok and np.linalg.norm(result.final) ** 2 < 1e-2
+
+
+@ignore_warnings
+@pytest.mark.slow
+def test_a_density_matrix_shows_the_same_reflection():
+    grid = g.Grid(x=(-20, 20, 64))
+    H, psi = g.kinetic(grid) + g.absorber(grid, 4, 20), g.gaussian(grid, 0, 2, 1.5)
+    ket, matrix = (solve(H, psi, [0, 18], tol=1e-5) for solve in (qd.sesolve, qd.mesolve))
+    assert_allclose(matrix.stats["reflected"], ket.stats["reflected"], rtol=0.1)
