@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from chains import X, Z, all_up, neighbours, on_sites
+from chains import X, Z, all_up, neighbours, on_sites, random_chain
 from scipy.linalg import expm
 
 import quantumdyn as qd
@@ -90,6 +90,24 @@ def test_the_energy_of_a_long_chain_responds_to_a_distant_term():
 
     slopes = jax.jit(jax.grad(energy))(np.zeros(2))
     np.testing.assert_allclose(slopes, qd.expect(block(FAR, 11), ket), atol=1e-4)
+
+
+@pytest.mark.slow
+def test_a_start_whose_rank_rises_has_the_right_derivative_or_nan():
+    H = random_chain(np.random.default_rng(0), (2,) * 4)[0]
+    turn, A = expm(-0.5j * np.array(H)), on_sites(Z, 4)[1]
+
+    def value(tensors):
+        result = mps.evolve(H, mps.MPS(tensors, [2] * 4), [0, 0.5], max_bond=4)
+        return mps.expect(A, result.final)
+
+    # |0000⟩ + ε|1111⟩ at ε = 0, with ε on the first site and then on the last.
+    ghz, gradient = np.zeros((4, 2, 2, 2)), jax.jit(jax.grad(value))
+    places = (0, 0, 1, 1), (1, 1, 1, 1), (2, 1, 1, 1), (3, 1, 1, 0)
+    ghz[:, 0, 0, 0] = ghz[tuple(np.transpose(places))] = 1
+    first, last = (gradient(jnp.asarray(ghz).at[x].set(0))[x] for x in places[::3])
+    assert first == pytest.approx(2 * (turn.conj().T @ np.array(A) @ turn)[0, -1].real, abs=1e-4)
+    assert np.isnan(last)
 
 
 def test_the_record_of_a_sum_ends_with_it():

@@ -21,7 +21,7 @@ from ..solvers.result import Result
 from .bonds import ORDERS, Bonds
 from .cuts import ChainWatch
 from .derivatives import evolved
-from .gauge import regauged
+from .gauge import at_constant_rank, regauged
 from .observables import Observable, as_observable
 from .outcomes import (
     Hamiltonian,
@@ -162,10 +162,11 @@ def _task(
         worst_failed({Status.BAD_TIMES: all_finite(times) & (jnp.diff(times) >= 0).all()})
     )
     bonds = Bonds.of(list(zip(signals, terms, strict=True)), state.dims)
+    tensors = state.tensors if state.bond == 1 else at_constant_rank(state.tensors, state.dims)
     return Task(
         bonds=bonds,
         segments=segments,
-        initial=regauged(state.tensors),
+        initial=regauged(tensors),
         observables=observables,
         tol=tol,
         dt=dt[0] if dt else None,

@@ -1,11 +1,15 @@
 """Exact canonical form, and tangents in it."""
 
+import functools
+import itertools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
+from .._precision import roundoff
 from .contractions import chain_end, dag, einsum, inner, overlaps_from_the_right, squared_norm
 from .layers import Chain, damped_inverse, product, qr, with_centres
 
@@ -53,6 +57,33 @@ def as_a_change_of(fixed: Array, tensors: Array) -> Array:
     # What lies in a site's own rows is told at the sites before it.
     change -= product(product(change, dag(rows)), rows).at[0].set(0)
     return fixed + product(damped_inverse(lax.stop_gradient(centres)), change).reshape(fixed.shape)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def at_constant_rank(tensors: Array, dims: tuple[int, ...]) -> Array:
+    """The tensors, with a NaN for a tangent that the canonical form could not hold.
+
+    That form keeps the states that a bond has to its right, but only those to its left that have
+    weight. If there are more, as in |00⟩ + ε|11⟩ at ε = 0, a change may give them some.
+    """
+    return tensors
+
+
+@at_constant_rank.defjvp
+def _at_constant_rank_jvp(
+    dims: tuple[int, ...], primals: tuple[Array], tangents: tuple[Array]
+) -> tuple[Array, Array]:
+    fixed = lax.stop_gradient(primals[0])
+
+    def ranks(chain: Chain, floor: float) -> Array:
+        values = lax.map(jnp.linalg.svdvals, chain.centres)
+        return (values > floor * values[:, :1]).sum(1)
+
+    sizes = itertools.accumulate(dims[::-1], lambda a, b: min(a * b, fixed.shape[1]))
+    to_the_right = np.array(list(sizes)[::-1], np.int32)
+    on_the_left = ranks(with_centres(fixed), roundoff() ** 0.5)
+    is_whole = ranks(canonical(fixed), 16 * roundoff()) >= jnp.minimum(on_the_left, to_the_right)
+    return primals[0], tangents[0] * jnp.where(is_whole.all(), 1, np.nan).astype(fixed.dtype)
 
 
 @jax.custom_jvp
