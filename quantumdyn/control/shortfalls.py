@@ -9,7 +9,7 @@ from ..solvers.primitive import solve_p
 
 _CAUSES = {
     Status.INACCURATE: (
-        "a solve misses its `tol`. Use double precision, a shorter `dt` or a larger `tol`"
+        "a solve does not reach its `tol`. Use double precision, a shorter `dt` or a larger `tol`"
     ),
     Status.BOND_LIMIT: f"{Status.BOND_LIMIT.message}. Raise that",
 }
