@@ -1,5 +1,6 @@
 """`optimize` and `fit` from maxima and saddles, and with solves that are not `ok`."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -186,6 +187,21 @@ def test_the_edge_of_a_grid_is_reported_by_name():
 
     with pytest.warns(qd.AccuracyWarning, match="INACCURATE.*grid's edge"):
         assert not control.optimize(loss, 5.0, target=1.0).ok
+
+
+def quantiser(slope):
+    rounded = jax.custom_jvp(lambda x: jnp.round(1e6 * x) / 1e6)
+    rounded.defjvp(lambda primals, tangents: (rounded(*primals), slope * tangents[0]))
+    return rounded
+
+
+def test_each_loss_gets_its_own_custom_rule():
+    for own in (1.0, 3.0, 1.0):
+        step = control.optimize(quantiser(own), 1.0, optimizer=optax.sgd(0.1), max_steps=2)
+        assert step.params == pytest.approx(1 - 0.1 * own)
+        line = quantiser(own)
+        fitted = control.fit(lambda x, line=line: line(x) * np.ones(4), 1.0, np.ones(4), sigma=2.0)
+        assert fitted.stderr == pytest.approx(1 / own)
 
 
 def test_a_healthy_solve_in_a_loop_does_not_alarm():
