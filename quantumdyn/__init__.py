@@ -40,7 +40,7 @@ from .parallel.job import Job
 from .parallel.sweep import sweep
 from .parallel.swept import Swept
 from .phase_space import wigner
-from .solvers.correlations import correlation, spectrum
+from .solvers.correlations import correlation
 from .solvers.diffusive import smesolve
 from .solvers.eigen import eigenstates
 from .solvers.filtering import filter_record
@@ -50,6 +50,7 @@ from .solvers.montecarlo import mcsolve
 from .solvers.propagators import propagator
 from .solvers.result import Result
 from .solvers.schrodinger import sesolve
+from .solvers.spectra import spectrum
 from .solvers.steady import steadystate
 from .states import Overlap, basis, coherent, ket2dm, thermal_dm
 

@@ -123,7 +123,8 @@ def _entropy_terms(values: Array) -> Array:
 def entropy(state: Any, *, base: float = math.e) -> Array:
     """The von Neumann entropy -tr ρ log ρ. It is NaN for a matrix that is far from positive.
 
-    Derivatives are those at constant rank. If a change raises the rank, the true one is infinite.
+    If a change raises the rank, the derivative is infinite, and comes back as that at an eigenvalue
+    of one rounding.
     """
     if not base > 1:
         raise ValueError(f"`base` must be more than 1, got {base}")

@@ -4,13 +4,14 @@ They are for annotations and `isinstance`. Only the solvers build them.
 """
 
 from .parallel.summary import JobSummary
-from .solvers.correlations import Correlation, Spectrum
+from .solvers.correlations import Correlation
 from .solvers.diffusive import DiffusiveTrajectories
 from .solvers.eigen import Eigenstates
 from .solvers.filtering import Filtered
 from .solvers.floquet import Floquet
 from .solvers.montecarlo import JumpTrajectories
 from .solvers.result import Outcome
+from .solvers.spectra import Spectrum
 from .solvers.steady import SteadyState
 
 __all__ = [

@@ -4,7 +4,8 @@ from typing import Any
 
 from jax import Array
 
-from ..solvers.eigen import MAX_ACTIONS, Levels, lowest_from
+from ..solvers.eigen import Levels, lowest_from
+from ..solvers.levels import MAX_ACTIONS
 
 
 class Relaxed(Levels):
@@ -14,7 +15,7 @@ class Relaxed(Levels):
         energy: The level's energy E.
         state: The normalised ket ψ.
         residual: ‖Hψ - Eψ‖. A true level lies at most this far from `energy`.
-        error: An estimate of how much of the state lies in higher levels, as a norm.
+        error: An estimate of how much of the state lies in other levels, as a norm.
         status: A `Status` code.
         tol: The error that was asked for.
     """
@@ -28,19 +29,22 @@ class Relaxed(Levels):
         return f"state {self.state.shape}"
 
 
-def relax(H: Any, psi0: Any, *, tol: Any = None, max_steps: int = MAX_ACTIONS) -> Relaxed:
-    """The eigenstate that exp(-τH) `psi0` settles in, as the imaginary time τ grows.
+def relax(
+    H: Any, psi0: Any, *, keep_sector: bool = False, tol: Any = None, max_steps: int = MAX_ACTIONS
+) -> Relaxed:
+    """The ground state of `H`. If that level is degenerate, it is the part of `psi0` in it.
 
-    It is the ground state if `psi0` has a fair part in that. A start in another well, or of
-    another symmetry, may settle in the lowest state there; `eigenstates` needs no start.
-    Polynomials of H stand in for the exponential. Derivatives are as in `eigenstates`.
+    Polynomials of H stand in for the exponential exp(-τH) of imaginary time. The watch on the
+    grid's edges and the derivatives are as in `eigenstates`.
 
     Args:
         H: A constant Hermitian operator, so one with no absorber.
         psi0: The ket to start from.
+        keep_sector: Whether to follow `psi0` alone, to the lowest state that it has a fair part
+            in. A start in another well, or of another symmetry, may then stay there.
         tol: The error of the state, as in `eigenstates`.
         max_steps: The most actions of `H`.
     """
-    found = lowest_from(H, psi0, tol, max_steps)
+    found = lowest_from(H, psi0, keep_sector, tol, max_steps)
     first = (found.energies[0], found.states[:, 0], found.residuals[0])
-    return Relaxed(found.error, found.status, found.tol, *first)
+    return Relaxed(found.error, found.status, found.tol, *first, _seen=found._seen)

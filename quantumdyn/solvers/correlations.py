@@ -1,30 +1,23 @@
-"""Two-time correlations, by the quantum regression theorem, and emission spectra."""
+"""Two-time correlations, by the quantum regression theorem."""
 
+import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from .._arrays import all_finite, as_numbers, is_traced
+from .._arrays import is_traced
 from .._precision import complex_dtype, roundoff
-from ..errors import Status, has_failed
+from ..errors import has_failed, worse, worst_of
+from ..linalg.spectral import matmul
 from ..methods import Method
-from ..operators.constant import Operator, as_constant, common_dims
-from ..operators.driven import Term, as_time_operator
-from ..operators.superoperator import pack_general, unpack
-from .arguments import (
-    MAX_STEPS,
-    Observables,
-    Options,
-    as_like,
-    as_options,
-    as_times,
-    terms_status,
-    worst_failed,
-)
+from ..operators.driven import TimeOperator, as_time_operator
+from ..operators.superoperator import unpack
+from . import truncation
+from .arguments import MAX_STEPS, Observables, Options, as_like, as_options, as_times, terms_status
 from .calling import compiled, run_compiled
 from .choice import general_method
 from .densities import Start, as_start, require_room
@@ -32,13 +25,18 @@ from .dissipation import Model, as_jumps
 from .lindblad import solve_density
 from .marks import marked
 from .problem import replace
-from .resolvent import AIM, Liouvillian, norm
+from .resolvent import Liouvillian, norm
 from .result import Outcome
-from .steady import LARGEST_DIRECT, LinearOutcome, Stationary, as_stationary, settle, solve_steady
-from .verdicts import spoil
+from .small_values import drowned, relative
+from .steady import LARGEST_DIRECT, Stationary, as_stationary, settle
+from .truncation import Seen
+from .verdicts import judged
 
-# Lower than for one steady state, since each frequency needs a factorisation of its own.
-_LARGEST_DIRECT_SPECTRUM = 20
+# Values below this share of the largest that the operators allow call for a tighter solve. It is
+# tightened at most by these factors, and never below so many roundings.
+_SMALL = 1e-2
+_TIGHTEST, _TIGHTEST_UNDER_SIGNALS = 1e-6, 1e-4
+_FEWEST_ROUNDINGS = 100
 
 
 class Correlation(Outcome):
@@ -48,7 +46,8 @@ class Correlation(Outcome):
         times: The values of t.
         delays: The values of τ.
         values: `(delays,)` complex numbers, or `(times, delays)` if `times` were given.
-        error: The error of the state at t plus that of its evolution over τ, as in `mesolve`.
+        error: The error of the state at t plus that of its evolution over τ, as in `mesolve`. If
+            the square of `noise` over the size of the values is more, it is that.
         status: A `Status` code.
         tol: The error that was asked for.
     """
@@ -56,13 +55,27 @@ class Correlation(Outcome):
     times: Array
     delays: Array
     values: Array
+    _noise: Array
     error: Array
     status: Array
     tol: Array
 
     @property
+    def noise(self) -> Array:
+        """An estimate, on the high side, of the absolute error of `values`."""
+        return self._noise
+
+    @property
     def _contents(self) -> str:
         return f"values {self.values.shape}"
+
+    def _shortfall(self, missed: np.ndarray) -> str:
+        single = "`qd.set_precision('double')`, " if self.error.dtype == np.float32 else ""
+        return (
+            f"{self._excess(missed)}. {drowned(self.values, self.noise, missed)}. If they are too "
+            f"small for that, use {single}a smaller `tol`, `rho0=None` for a steady state, or a "
+            "stronger drive. If that noise will do, use a larger `tol`."
+        )
 
 
 def correlation(
@@ -121,130 +134,166 @@ def correlation(
     else:
         start, model = as_start(rho0, H), Model(H, as_jumps(jumps, rates, H))
     options = options.or_method(general_method(model.signals))
-    found = run_compiled(_correlate, model, start, operators, delays, options)
+    tightest = _TIGHTEST_UNDER_SIGNALS if model.signals else _TIGHTEST
+    # A method of the user's may be of low order, for which a tighter solve would cost too much.
+    tightest = np.float64(tightest if method is None else 1)
+    found = run_compiled(_correlate, model, start, operators, delays, options, tightest)
     return replace(found, values=found.values[0]) if times is None else found
+
+
+class Earlier(NamedTuple):
+    """The states at the times t."""
+
+    states: Array
+    element_errors: Array
+    error: Array
+    status: Array
+    seen: Seen | None
+
+
+class Probes(NamedTuple):
+    """The operators of ⟨C(t) A(t + τ) B(t)⟩."""
+
+    A: TimeOperator
+    B: TimeOperator
+    C: TimeOperator | None
+
+    def kick(self, t: Array, rho: Array) -> Array:
+        return self.B(t) @ rho if self.C is None else self.B(t) @ rho @ self.C(t)
+
+    def kick_sizes(self, t: Array, sizes: Array) -> Array:
+        """The same with the magnitudes of all elements, so that nothing cancels."""
+        sizes = matmul(_magnitudes(self.B, t[None]), sizes)
+        return sizes if self.C is None else matmul(sizes, _magnitudes(self.C, t[None]))
+
+    def read_sizes(self, times: Array, sizes: Array) -> Array:
+        """tr(|A| `sizes`), with A at its largest over these times."""
+        return (_magnitudes(self.A, times).T * sizes).sum()
+
+
+def _magnitudes(operator: TimeOperator, times: Array) -> Array:
+    """A bound on the magnitude of each element at these times."""
+    parts = [
+        jnp.abs(a.to_dense()) * (1 if signal is None else jnp.abs(signal(times)).max())
+        for signal, a in lax.stop_gradient(operator)._terms
+    ]
+    return functools.reduce(jnp.add, parts)
+
+
+def _means(operator: TimeOperator, times: Array, rho: Array) -> Array:
+    """tr(A(t) ρ) at each of the times."""
+    means = jnp.zeros(times.shape, complex_dtype())
+    for signal, a in operator._terms:
+        means += jnp.trace(a @ rho) * (1 if signal is None else signal(times).astype(means.dtype))
+    return means
+
+
+def _largest(x: Array) -> Array:
+    """The largest magnitude, or one if that is zero."""
+    largest = jnp.abs(lax.stop_gradient(x)).max()
+    return jnp.where(largest > 0, largest, 1)
+
+
+def _tightened(tol: Array, share: Array, tightest: Array) -> Array:
+    """The `tol` for a solve whose values are this share of the largest possible."""
+    factor = jnp.nan_to_num(lax.stop_gradient(share) / _SMALL, nan=1).clip(tightest, 1)
+    return jnp.maximum(tol * factor, jnp.minimum(tol, _FEWEST_ROUNDINGS * roundoff()))
+
+
+def _earlier(
+    model: Model, start: Start | Stationary, probes: Probes, options: Options, tightest: Array
+) -> Earlier:
+    times = options.times
+    if isinstance(start, Stationary):
+        liouvillian = Liouvillian(model.superoperator(), start.direct)
+        steady = settle(replace(start, tol=options.tol), liouvillian)
+        both = (unpack(steady.packed), steady.element_errors())
+        states, errors = (jnp.broadcast_to(x, (len(times), *x.shape)) for x in both)
+        return Earlier(states, errors, steady.error, steady.status, steady.seen)
+    sizes = jnp.abs(lax.stop_gradient(start.matrix()))
+    if len(times) == 1:
+        error = jnp.zeros_like(options.tol) + (0 if start.rounding is None else start.rounding)
+        return Earlier(start.matrix()[None], roundoff() * sizes[None], error, jnp.int32(0), None)
+
+    kicked = probes.kick_sizes(times[0], sizes / _largest(sizes))
+    operators = [_largest(_magnitudes(x, times)) for x in probes if x is not None]
+    share = probes.read_sizes(times, kicked) / functools.reduce(jnp.multiply, operators)
+    tighter = replace(options, tol=_tightened(options.tol, share, tightest))
+    first = solve_density(model, start, Observables(), tighter)
+    assert first.states is not None
+    # A level that the motion never reaches has no error either.
+    errors = jnp.minimum(first.error * norm(sizes), jnp.abs(lax.stop_gradient(first.states)))
+    return Earlier(first.states, errors, first.error, first.status, first._seen)
 
 
 @compiled
 def _correlate(
-    model: Model, start: Start | Stationary, operators: list[Any], delays: Array, options: Options
+    model: Model,
+    start: Start | Stationary,
+    operators: list[TimeOperator],
+    delays: Array,
+    options: Options,
+    tightest: Array,
 ) -> Correlation:
-    (A, B, C), times = operators, options.times
+    probes, times = Probes(*operators), options.times
     halved = replace(options, tol=options.tol / 2)
-    first: Any
+    earlier = _earlier(model, start, probes, halved, tightest)
+    later = times[:, None] + delays[None]
+
+    kicked = jax.vmap(probes.kick)(times, earlier.states)
+    moving, at_rest = kicked, jnp.zeros(later.shape, kicked.dtype)
     if isinstance(start, Stationary):
-        first = solve_steady(replace(start, tol=halved.tol))
-        states = jnp.broadcast_to(first.state, (len(times), *first.state.shape))
-    elif len(times) == 1:
-        first, states = None, start.matrix()[None]
-    else:
-        first = solve_density(model, start, Observables(), halved)
-        states = first.states
-    moving = bool(model.signals) or any(s is not None for s, _ in A._terms)
+        # The part along the steady state stays put, so only the rest is evolved and gets an error.
+        traces = jnp.trace(kicked, axis1=1, axis2=2)
+        moving = kicked - traces[:, None, None] * earlier.states
+        at_rest = traces[:, None] * jax.vmap(_means, (None, 0, 0))(probes.A, later, earlier.states)
 
-    def onward(t: Array, rho: Array) -> Any:
-        kicked = B(t) @ rho if C is None else B(t) @ rho @ C(t)
-        later = jnp.pad(delays, (1, 0))
+    # Each matrix is evolved at unit size, where no square underflows.
+    units = jax.vmap(_largest)(moving)
+    moving /= units.astype(moving.dtype)[:, None, None]
+    moving_sizes, kicked_sizes = (jnp.abs(lax.stop_gradient(x)) for x in (moving, kicked))
+    kicked_sizes /= units[:, None, None]
+    read_sizes = jax.vmap(probes.read_sizes)
+    norms, kicked_norms = jax.vmap(norm)(moving_sizes), jax.vmap(norm)(kicked_sizes)
+    moving_shares = jnp.where(kicked_norms > 0, norms / kicked_norms, 0)
+
+    expected = jnp.maximum(read_sizes(later, kicked_sizes), jnp.abs(at_rest).max(1) / units)
+    share = (expected * units).max() / units.max() / _largest(_magnitudes(probes.A, later.ravel()))
+    tol = _tightened(halved.tol / jnp.maximum(moving_shares.max(), 1), share, tightest)
+    clock_matters = bool(model.signals) or any(s is not None for s, _ in probes.A._terms)
+
+    def onward(t: Array, matrix: Array) -> Any:
+        saves = jnp.pad(delays, (1, 0))
         # Without signals the clock may start again, which lets all t share their steps.
-        stretch = replace(halved, times=t + later if moving else later, save_states=False)
-        return solve_density(model, Start(kicked, False), Observables(("A",), (A,)), stretch)
+        saves = t + saves if clock_matters else saves
+        interval = replace(options, times=saves, tol=tol, save_states=False)
+        measured = Observables(("A",), (probes.A,))
+        return solve_density(model, Start(matrix, False), measured, interval)
 
-    second = jax.vmap(onward)(times, states)
-    error, status = second.error.max(), second.status.max()
-    earlier = terms_status([term for x in (B, C) if x is not None for term in x._terms])
-    if first is not None:
-        error, earlier = error + first.error, jnp.maximum(earlier, first.status)
+    second = jax.vmap(onward)(times, moving)
+    values = at_rest + units.astype(at_rest.dtype)[:, None] * second.expect["A"][:, 1:]
+
+    # The size of the values at each t, with no credit for what cancels in the last trace.
+    reached = jnp.maximum(moving_sizes, jnp.abs(lax.stop_gradient(second.final)))
+    sizes = units * read_sizes(later, jnp.maximum(reached, kicked_sizes))
+    sizes = jnp.maximum(sizes, jnp.abs(lax.stop_gradient(values)).max(1))
+    # An element's error is at most that of the whole matrix, or else its own size.
+    from_motion = jnp.minimum((second.error * norms)[:, None, None], reached)
+    from_state = jax.vmap(probes.kick_sizes)(times, earlier.element_errors) / units[:, None, None]
+    shares = earlier.error + second.error * moving_shares
+    shares += relative(jax.vmap(norm)(from_state), kicked_norms)
+    noise = (units * read_sizes(later, from_motion + from_state) + shares * sizes).max()
+    error = earlier.error + (second.error * moving_shares).max()
+    error, noise = lax.stop_gradient((jnp.maximum(error, relative(noise, sizes.max()) ** 2), noise))
+
+    seen = earlier.seen
+    if second._seen is not None:
+        # The watch saw shares of the moving part, and what matters is the share of the whole.
+        readings = second._seen.readings * jnp.minimum(moving_shares, 1)[:, None]
+        seen = Seen(readings, second._seen.gauges).peak().merged(seen)
+    given = terms_status([term for x in probes[1:] if x is not None for term in x._terms])
+    status = worse(given, earlier.status)
     # A failure at t shows later only as a bad state.
-    status = jnp.where(has_failed(earlier), earlier, jnp.maximum(earlier, status))
-    values = second.expect["A"][:, 1:]
-    return Correlation(times, delays, values, error, marked(status), options.tol)
-
-
-class Spectrum(LinearOutcome):
-    """What `spectrum` returns.
-
-    Attributes:
-        omegas: The angular frequencies.
-        values: The incoherent spectrum at `omegas`. It integrates to 2π(⟨A†A⟩ - `coherent`).
-        coherent: |⟨A⟩|², which adds a line 2π · `coherent` · δ(ω).
-        error: An estimate of the relative error of the linear equations behind `values`.
-        status: A `Status` code.
-        tol: The error that was asked for.
-    """
-
-    omegas: Array
-    values: Array
-    coherent: Array
-    error: Array
-    status: Array
-    tol: Array
-
-    @property
-    def _contents(self) -> str:
-        return f"values {self.values.shape}"
-
-
-def spectrum(
-    H: Any,
-    omegas: Any,
-    jumps: Sequence[Any],
-    A: Any,
-    *,
-    rates: Any = None,
-    rho0: Any = None,
-    tol: Any = None,
-    direct: bool | None = None,
-) -> Spectrum:
-    """The emission spectrum ∫ exp(-iωτ) ⟨δA†(τ) δA(0)⟩ dτ in the steady state, with δA = A - ⟨A⟩.
-
-    Args:
-        H: A constant Hermitian operator.
-        omegas: The angular frequencies ω. Each is one linear equation, so they may be any list.
-        jumps: Constant operators, with their `rates`.
-        A: The constant operator that emits.
-        rates: For each jump a number, at least 0. The default is 1.
-        rho0: As for `steadystate`, where that is not unique.
-        tol: The relative error of the linear equations above which the result is not `ok`.
-        direct: As for `steadystate`, but the default only up to 20 levels.
-
-    Examples:
-        >>> a = qd.destroy(2)
-        >>> line = qd.spectrum(3 * qd.number(2), [3.0], [a, a.dag()], a)
-        >>> print(f"{line.values[0]:.4f}")
-        1.0000
-    """
-    problem = as_stationary(
-        H, jumps, rates, rho0, tol, direct, _LARGEST_DIRECT_SPECTRUM, "spectrum"
-    )
-    A = as_constant(A, "A")
-    common_dims(problem.model.hamiltonian, A, "`H` and `A`")
-    return run_compiled(_emit, problem, A, as_numbers(omegas, "omegas", real=True, ndim=1))
-
-
-@compiled
-def _emit(problem: Stationary, A: Operator, omegas: Array) -> Spectrum:
-    liouvillian = Liouvillian(problem.model.superoperator(), problem.direct)
-    x, error, status = settle(problem, liouvillian)
-    rho = unpack(x)
-    rho /= jnp.trace(rho)
-    mean = jnp.trace(A @ rho)
-    b, matrix = pack_general(A @ rho - mean * rho), A.to_dense()
-
-    def at(omega: Array) -> tuple[Array, Array]:
-        shift = 1j * (omega / liouvillian.scale).astype(complex_dtype())
-        answer = liouvillian.solver(shift, bordered=True).solve(b)
-        gain = lax.stop_gradient(norm(answer) / jnp.maximum(norm(b), jnp.finfo(omega.dtype).tiny))
-        return 2 * (matrix.conj() * unpack(answer)).sum().real / liouvillian.scale, gain
-
-    values, gains = lax.map(at, omegas, batch_size=max(2**16 // liouvillian.size**4, 1))
-    error += roundoff() * (4 if problem.direct else AIM) * gains.max(initial=0)
-    found = {Status.INACCURATE: error <= problem.tol, Status.STEP_LIMIT: all_finite(values)}
-    if problem.direct:
-        found[Status.NOT_FINITE] = found.pop(Status.STEP_LIMIT)
-    given = jnp.maximum(
-        terms_status([Term(None, A)]), worst_failed({Status.BAD_OPTION: all_finite(omegas)})
-    )
-    status = jnp.maximum(status, given)
-    status = jnp.where(has_failed(status), status, worst_failed(found))
-    values = spoil(status[None], values)
-    return Spectrum(omegas, values, (mean * mean.conj()).real, error, marked(status), problem.tol)
+    status = jnp.where(has_failed(status), status, worst_of(second.status))
+    status = truncation.judged(judged(status, error, options.tol), seen)
+    return Correlation(times, delays, values, noise, error, marked(status), options.tol, _seen=seen)

@@ -1,7 +1,7 @@
 """Steady states."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -11,28 +11,38 @@ from jax import Array, lax
 from .._arrays import Numbers, all_finite, scrambled
 from .._precision import roundoff
 from ..devices.resources import require_memory
-from ..errors import Status, StepLimitError
+from ..errors import BadValueError, Status, StepLimitError, has_failed, worse
 from ..operators.driven import as_time_operator
 from ..operators.superoperator import unpack
 from .arguments import as_hermitian, as_tol, worst_failed
 from .calling import compiled, run_compiled
 from .densities import Start, as_start
 from .dissipation import Model, as_jumps
+from .limits import judged_limit
 from .marks import marked
-from .resolvent import AIM, Liouvillian, norm, restart_length
+from .resolvent import Liouvillian, Resolvent, fullest_level, norm, restart_length
 from .result import Outcome
+from .truncation import Seen, judged, watch_for
 from .verdicts import spoil
 
 LARGEST_DIRECT = 40
 # Where rounding alone could move the state by this much, it is as good as not unique.
 _SINGULAR = 0.02
-_IMPLICIT_STEPS = 12
+_ROUNDINGS_OF_AN_ELEMENT = 4
 
 
 class LinearOutcome(Outcome):
     """The outcome of linear equations in a Lindbladian."""
 
     def _failure(self, status: Status, where: str) -> Exception:
+        if status == Status.NOT_UNIQUE:
+            single = "`qd.set_precision('double')`, " if self.error.dtype == np.float32 else ""
+            return BadValueError(
+                f"{where}the steady state is not unique, or its slowest decay is lost in the "
+                "rounding of the largest frequency. If something is conserved, pass `rho0` to get "
+                f"the limit from there. If not, use {single}a rotating frame or `direct=True`.",
+                status,
+            )
         if status != Status.STEP_LIMIT:
             return super()._failure(status, where)
         cure = "Pass `direct=True` if the memory allows, or evolve with `qd.mesolve`"
@@ -43,7 +53,8 @@ class LinearOutcome(Outcome):
         single = "`qd.set_precision('double')`, " if self.error.dtype == np.float32 else ""
         return (
             "Rounding at the largest frequency competes with the slowest decay: use "
-            f"{single}a rotating frame or a larger `tol`, and leave out `rho0` unless it is needed"
+            f"{single}a rotating frame or a larger `tol`, and leave out `rho0` unless it is "
+            "needed. For the state before a very slow decay acts, evolve with `qd.mesolve`"
         )
 
 
@@ -111,12 +122,16 @@ def steadystate(
 ) -> SteadyState:
     """The state in which the master equation of `mesolve` comes to rest.
 
+    Small elements are refined until they are right relative to their own size, as g² under a weak
+    drive needs.
+
     Args:
         H: A constant Hermitian operator.
         jumps: Constant operators, with their `rates`.
         rates: For each jump a number, at least 0. The default is 1.
         rho0: Where the steady state is not unique, the state to take the limit from. What
-            oscillates for ever is averaged out.
+            oscillates for ever is averaged out. A change that breaks a conservation law makes the
+            limit jump, and the derivative by it is NaN.
         tol: The Frobenius error above which the result is not `ok`.
         direct: Whether to factorise the `(n², n²)` Lindbladian, or only to act with it. By default
             it is factorised up to 40 levels.
@@ -133,81 +148,92 @@ def steadystate(
 @compiled
 def solve_steady(problem: Stationary) -> SteadyState:
     liouvillian = Liouvillian(problem.model.superoperator(), problem.direct)
-    x, error, status = settle(problem, liouvillian)
+    x, error, _, status, seen = settle(problem, liouvillian)
     residual = lax.stop_gradient(liouvillian.scale * norm(liouvillian(x)))
-    return SteadyState(unpack(x), residual, error, marked(status), problem.tol)
+    return SteadyState(unpack(x), residual, error, marked(status), problem.tol, _seen=seen)
 
 
-def settle(problem: Stationary, liouvillian: Liouvillian) -> tuple[Array, Array, Array]:
-    """The packed steady state, its error and its status."""
-    start, tol = problem.start, lax.stop_gradient(problem.tol)
+class Settled(NamedTuple):
+    """A steady state, with what is known of its error."""
+
+    packed: Array
+    error: Array
+    floor: Array  # the absolute error that refinement left in the elements
+    status: Array
+    seen: Seen | None
+
+    def element_errors(self) -> Array:
+        """Those that differ from element to element, and so stay where terms cancel.
+
+        The rest of `error` lies along slow modes, and changes a result in proportion.
+        """
+        sizes = jnp.abs(unpack(lax.stop_gradient(self.packed)))
+        return jnp.where(sizes == 0, 0, _ROUNDINGS_OF_AN_ELEMENT * roundoff() * sizes + self.floor)
+
+
+def settle(problem: Stationary, liouvillian: Liouvillian) -> Settled:
+    model, start, tol = problem.model, problem.start, lax.stop_gradient(problem.tol)
     checks = {Status.BAD_OPTION: (tol > 0) & all_finite(tol)}
     if start is None:
-        x, error, unique = _unique(liouvillian)
+        x, error, gain, unique = _unique(liouvillian, tol)
     else:
-        x, error = _limit(liouvillian, start.columns()[:, 0, 0], tol)
+        x, error, gain = judged_limit(model, problem.direct, start.columns()[:, 0, 0], tol)
+        error += 0 if start.rounding is None else start.rounding
         checks[Status.BAD_STATE], unique = all_finite(start.array), jnp.bool_(True)
         checks[Status.NOT_HERMITIAN] = start.is_hermitian(tol)
+
+    # What refinement leaves in an empty level would pass for a very dim light, so it goes.
+    floor = gain * liouvillian.depth(x, tol) * jnp.abs(lax.stop_gradient(x)).max()
+    x -= lax.stop_gradient(jnp.where((jnp.abs(x) < floor) & (floor < roundoff() ** 2), x, 0))
+
     found = {
         Status.INACCURATE: error <= tol,
         Status.STEP_LIMIT: all_finite(x),
         Status.NOT_UNIQUE: unique,
     }
-    status = jnp.maximum(problem.model.status(), worst_failed(checks))
-    status = jnp.where(status > 0, status, worst_failed(found))
+    status = worse(model.status(), worst_failed(checks))
+    status = jnp.where(has_failed(status), status, worst_failed(found))
+    watch = watch_for(model.hamiltonian, model.jumps)
+    seen = None if watch is None else watch.look(unpack(x), density=True)
     x, error = spoil(status[None], (x, error[None]))
-    return x, error[0], status
+    return Settled(x, error[0], floor, judged(status, seen), seen)
 
 
-def _unique(liouvillian: Liouvillian) -> tuple[Array, Array, Array]:
-    """The steady state of trace one, its error, and whether there is no other."""
-    eye, zero = liouvillian.identity, jnp.zeros_like(liouvillian.scale)
-    solver = liouvillian.solver(zero, bordered=True)
-    b = eye * liouvillian.typical_rate() / liouvillian.size
-    x = solver.solve(b)
+def _unique(liouvillian: Liouvillian, tol: Array) -> tuple[Array, Array, Array, Array]:
+    """The steady state of trace one, its error, the condition number, and whether it is unique."""
+    eye, frozen = liouvillian.identity, lax.stop_gradient(liouvillian)
+    resolvent = Resolvent(liouvillian, jnp.zeros_like(liouvillian.scale), bordered=True)
+    border, rows = resolvent.border, resolvent.row_sizes
 
-    # Inverse iteration finds how much a residual can be amplified.
-    frozen = lax.stop_gradient(liouvillian).solver(zero, bordered=True)
-
-    def amplify(probe: Array, _: None) -> tuple[Array, tuple[Array, Array]]:
-        answer = frozen.attempt(probe)
-        return answer / norm(answer), (norm(answer), norm(probe - frozen.apply(answer)))
+    # The first solve gives the state's large elements. Then two steps of inverse iteration find
+    # how much an error in the equations, each relative to its own size, can be amplified.
+    def solve(probe: Array, first: Array) -> tuple[Array, tuple[Array, Array, Array]]:
+        b = jnp.where(first, border * eye / liouvillian.size, rows * probe)
+        answer, converged = resolvent.attempt(b)
+        miss = norm((b - resolvent.apply(answer)) / rows)
+        return jnp.where(first, probe, answer / norm(answer)), (answer, miss, converged)
 
     probe = scrambled(len(eye))
-    _, (gains, misses) = lax.scan(amplify, probe / norm(probe), length=2)
-    found = lax.stop_gradient(x)
-    residual = norm(b - frozen.apply(found)) + 2 * roundoff() * norm(found)
-    unique = (gains.max() * roundoff() * len(eye) ** 0.25 < _SINGULAR) & (
-        misses[0] < 0.03 / liouvillian.size
+    _, (answers, misses, converged) = lax.scan(solve, probe / norm(probe), jnp.arange(3) == 0)
+    rough, gain = answers[0], jnp.maximum(norm(answers[1]), norm(answers[2]))
+
+    pin = fullest_level(rough)
+    x = resolvent.solve(
+        border * pin,
+        frozen.depth(rough, tol),
+        pin=pin,
+        guess=lambda b: jnp.where(converged[0], rough * ((eye * b).sum() / border), np.nan),
     )
-    if liouvillian.matrix is None:
+    x /= (eye * x).sum()
+
+    found = lax.stop_gradient(x)
+    noise = found if frozen.matrix is None else frozen.terms()(found) / rows
+    residual = norm(frozen(found) / rows) + 2 * roundoff() * norm(noise)
+    error = 2 * gain * residual + 4 * roundoff() * norm(found)
+    unique = (gain * roundoff() * len(eye) ** 0.25 < _SINGULAR) & (
+        misses[1] < 0.03 / liouvillian.size
+    )
+    if frozen.matrix is None:
         # If even the state was not found, the solver is to blame.
         unique |= ~all_finite(found)
-    return x, lax.stop_gradient(2 * gains.max() * residual), unique
-
-
-def _limit(liouvillian: Liouvillian, initial: Array, tol: Array) -> tuple[Array, Array]:
-    """The limit from `initial`, and its error relative to that state's trace norm or so.
-
-    Implicit Euler steps keep whatever is conserved and damp the rest. They are as long as
-    rounding allows, since it too acts for their length.
-    """
-    noise = roundoff() * (_IMPLICIT_STEPS if liouvillian.matrix is not None else 5 * AIM)
-    rate = (4 * noise / tol).clip(noise**0.75, 1e-3)
-    solver = liouvillian.solver(rate, bordered=False, near=True)
-
-    def step(x: Array, _: None) -> tuple[Array, Array]:
-        after = solver.solve(rate * x)
-        return after, norm(lax.stop_gradient(after - x))
-
-    x, changes = lax.scan(step, initial, length=_IMPLICIT_STEPS)
-    size = lax.stop_gradient(jnp.maximum(norm(x), norm(initial)))
-    floor = noise / rate * size
-    # What is left if the changes go on shrinking as they last did.
-    ratio = jnp.minimum(changes[-1] / changes[-2], 1)
-    left = jnp.where(changes[-1] > floor / 4, jnp.minimum(changes[-1] / (1 - ratio), 2 * size), 0)
-    # A jump that is too weak to act within these steps would pass for a conservation law.
-    for sandwich in lax.stop_gradient(liouvillian.kernel.sandwiches):
-        strength = sandwich.weight * sandwich.left.bound() ** 2 / liouvillian.scale
-        left = jnp.where((strength > 0) & (strength < rate), 2 * size, left)
-    return x, jnp.where(size > 0, (floor + left) / size, 0)
+    return x, error, gain, unique

@@ -1,0 +1,68 @@
+"""Iterative refinement that makes each element of a solution right relative to its own size.
+
+One solve of Ax = b leaves the same absolute error in every element, which swamps the small ones.
+But each row of the residual b - Ax is computed to the rounding of that row's own terms, so solving
+for the residual repairs them (Skeel's refinement in working precision). Rows that are already at
+their rounding are left out of the next solve, or their noise would swamp the small rows again.
+"""
+
+from collections.abc import Callable
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from .._precision import roundoff
+
+# Each round gains at least three digits unless the equation is so ill-conditioned that it is
+# flagged anyway.
+_MOST_ROUNDS = 24
+# A row is done within this many roundings of its terms, times the rounds so far, so that one row
+# whose rounding is unlucky cannot hold up the rest.
+_ROUNDINGS_OF_A_ROW = 2
+
+
+def deepest() -> float:
+    """The smallest share of a solution that refinement resolves. It stays clear of underflow."""
+    return max(roundoff() ** 6, 1e-32 if roundoff() > 1e-10 else 0)
+
+
+def refined(
+    apply: Callable[[Array], Array],
+    terms: Callable[[Array], Array],
+    inverse: Callable[[Array], Array],
+    b: Array,
+    guess: Array,
+    depth: Array | float,
+) -> Array:
+    """The x with `apply(x) = b`, or NaN if `inverse` gives that.
+
+    Args:
+        apply: The action of A.
+        terms: |A||x|, the sum of the magnitudes of the terms in each row.
+        inverse: An action of A⁻¹ whose error is small beside the norm of its answer.
+        b: The right-hand side.
+        guess: Where to start.
+        depth: A residual of this share of the largest element is not worth another round.
+    """
+
+    def unexplained(x: Array, rounds: Array) -> Array:
+        residual = b - apply(x)
+        allowed = (_ROUNDINGS_OF_A_ROW * roundoff()) * (terms(x) + jnp.abs(b))
+        return jnp.where(jnp.abs(residual) <= allowed * rounds.astype(allowed.dtype), 0, residual)
+
+    def unfinished(carry: tuple[Array, Array, Array]) -> Array:
+        rounds, x, residual = carry
+        largest = jnp.maximum(jnp.abs(x).max(), jnp.abs(b).max())
+        return (rounds < _MOST_ROUNDS) & (jnp.abs(residual).max() > depth * largest)
+
+    def improve(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        rounds, x, residual = carry
+        # At unit size, so that no square underflows on the way.
+        size = jnp.abs(residual).max().astype(x.dtype)
+        x += size * inverse(residual / size)
+        return rounds + 1, x, unexplained(x, rounds + 1)
+
+    start = (jnp.int32(0), guess, unexplained(guess, jnp.int32(1)))
+    _, x, residual = lax.while_loop(unfinished, improve, start)
+    return jnp.where(jnp.isfinite(residual).all(), x, np.nan)

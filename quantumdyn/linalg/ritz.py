@@ -1,0 +1,121 @@
+"""Polish approximate eigenvectors by a Rayleigh-Ritz step, and estimate their errors.
+
+An eigensolver rounds by the whole range of H. Low states feel only a small part of that range, so
+diagonalising H again within their span resolves far smaller gaps. By first-order perturbation
+theory, a state i then holds ⟨j|δH|i⟩ / (Eᵢ - Eⱼ) of each other level j, where δH is its residual
+together with the rounding of H itself.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from .._precision import roundoff
+from .spectral import matmul
+
+# Two levels count as one if each is within this many roundings, of the terms in its own energy,
+# of their midpoint.
+_CLOSE = 16
+# An eigensolver's values are off by up to this many roundings of the range of H.
+_ROUGH = 16
+# Two wanted levels that agree to this share of their terms are a multiplet. If rounding mixes them
+# by more than `tol`, they count as one level too.
+_MULTIPLET = 1e-6
+# One sample of the rounding stands for all of it, with this margin.
+_SAFETY = 3
+
+# From columns V, it gives HV and a sample of what rounding the numbers in H does to that.
+NoisyAction = Callable[[Array], tuple[Array, Array]]
+
+
+class Ritz(NamedTuple):
+    values: Array
+    vectors: Array
+    misses: Array  # the columns Hψ - Eψ
+    noise: Array  # the columns δHψ of one sample of rounding
+
+    @property
+    def residuals(self) -> Array:
+        return jnp.linalg.norm(self.misses, axis=0)
+
+    @property
+    def terms(self) -> Array:
+        """The size of the terms that each energy is summed from."""
+        return jnp.maximum(jnp.linalg.norm(self.noise, axis=0) / roundoff(), jnp.abs(self.values))
+
+    @property
+    def widths(self) -> Array:
+        """How far rounding may have moved each energy."""
+        return _CLOSE * roundoff() * (self.terms + jnp.ptp(self.values) / 4)
+
+
+def rough_width(values: Array) -> Array:
+    """How far rounding may have moved these eigenvalues, if they were not polished."""
+    return _ROUGH * roundoff() * jnp.abs(values).max()
+
+
+def same_level(values: Array, widths: Array) -> Array:
+    """For each pair of states, whether they belong to one degenerate level."""
+    return jnp.abs(values[:, None] - values[None]) <= widths[:, None] + widths[None]
+
+
+def polished(act: NoisyAction, values: Array, vectors: Array) -> Ritz:
+    def measured(values: Array, vectors: Array) -> Ritz:
+        acted, noise = act(vectors)
+        return Ritz(values, vectors, acted - vectors * values.astype(acted.dtype)[None], noise)
+
+    # Built from the residuals, it takes no error from columns that are not quite orthonormal.
+    coupling = matmul(vectors.conj().T, measured(values, vectors).misses)
+    above_lowest = jnp.diag(values - values[0]).astype(coupling.dtype)
+    shifts, turn = jnp.linalg.eigh(above_lowest + (coupling + coupling.conj().T) / 2)
+    return measured(values[0] + shifts, matmul(vectors, turn))
+
+
+def errors(ritz: Ritz, wanted: int, tol: Array, rest: tuple[Array, Array] | None) -> Array:
+    """For each of the first `wanted` states, an estimate of the norm of its part in other levels.
+
+    `rest` holds the rough values and vectors of all higher levels, if those are known. If not,
+    what the search left of them is for the caller to add.
+    """
+    tiny = jnp.finfo(ritz.values.dtype).tiny
+    values, terms = ritz.values[:wanted], ritz.terms[:wanted] + tiny
+
+    def couplings(vectors: Array) -> tuple[Array, Array]:
+        """|⟨j|δH|i⟩| of the residuals alone, and with the rounding."""
+        found, sample = (
+            jnp.abs(matmul(vectors.conj().T, x[:, :wanted])) for x in (ritz.misses, ritz.noise)
+        )
+        return found, jnp.hypot(found, sample)
+
+    def shares(found: Array, coupled: Array, gaps: Array, apart: Array) -> Array:
+        # Within a level any mixture will do, provided that it has the level's energy.
+        return jnp.where(apart, coupled / gaps, found / terms[None])
+
+    # A residual r moves an energy by up to r² over the distance to the levels that it lies in.
+    headroom = ritz.values[-1] - ritz.values
+    unsettled = ritz.residuals * (ritz.residuals / jnp.maximum(headroom, ritz.residuals + tiny))
+
+    found, coupled = couplings(ritz.vectors)
+    # One element of the sample may be small by chance, but not all those of a state.
+    typical = jnp.linalg.norm(coupled / terms[None], axis=0) * terms / len(coupled) ** 0.5
+    coupled = _SAFETY * jnp.hypot(coupled, typical[None])
+    gaps = jnp.abs(ritz.values[:, None] - values[None])
+    apart = ~same_level(ritz.values, ritz.widths + unsettled)[:, :wanted]
+    is_wanted = (np.arange(len(gaps)) < wanted)[:, None]
+    apart &= ~(is_wanted & (gaps < _MULTIPLET * terms[None]) & (coupled > tol / 4 * gaps))
+    inside = jnp.linalg.norm(shares(found, coupled, gaps, apart), axis=0)
+
+    if rest is not None:
+        found, coupled = couplings(rest[1])
+        gaps = rest[0][:, None] - values[None]
+        apart = gaps > rough_width(jnp.append(ritz.values, rest[0]))
+        outside = 2 * jnp.linalg.norm(shares(found, coupled, gaps, apart), axis=0)
+    else:
+        outside = _SAFETY * typical / jnp.where(apart[-1], headroom[:wanted], terms)
+        if len(ritz.values) > 1:
+            # A range so wide that the search cannot tell any low levels apart shows only here.
+            outside += jnp.minimum(unsettled[:wanted], jnp.abs(values)) / terms
+    return inside + outside + 8 * roundoff()

@@ -1,0 +1,55 @@
+"""Project on what a master equation conserves, by implicit Euler steps.
+
+A step x → rate · (rate - 𝓛)⁻¹x keeps whatever is conserved, and damps whatever decays or
+oscillates faster than `rate`. Steps are as long as rounding allows, since it too acts for their
+length.
+"""
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from .._precision import roundoff
+from ..linalg.spectral import matmul
+from ..operators.superoperator import unpack
+from .resolvent import AIM, Liouvillian, Resolvent, norm
+
+_STEPS = 12
+
+
+def noise_of_steps(liouvillian: Liouvillian) -> float:
+    """What all the steps together leave in 𝓛x, for an x of norm one."""
+    return roundoff() * (_STEPS if liouvillian.matrix is not None else 5 * AIM)
+
+
+def slowest_rate(liouvillian: Liouvillian, tol: Array) -> Array:
+    """The inverse length of a step, in the units of 𝓛."""
+    noise = noise_of_steps(liouvillian)
+    return (4 * noise / tol).clip(noise**0.75, 1e-3)
+
+
+def conserved_part(
+    liouvillian: Liouvillian, initial: Array, tol: Array, *, transposed: bool = False
+) -> tuple[Array, Array]:
+    """The limit of a real packed state, or `transposed` an observable; and each step's change."""
+    rate = slowest_rate(liouvillian, tol)
+    resolvent = Resolvent(liouvillian, rate, bordered=False)
+    # GMRES is spared a solve once the state is at rest. A factorisation rounds less from zero.
+    guess = (lambda b: b / rate) if liouvillian.matrix is None else None
+
+    def step(x: Array, _: None) -> tuple[Array, Array]:
+        depth = liouvillian.depth(x, tol)
+        after = resolvent.solve(rate * x, depth, guess=guess, transposed=transposed)
+        return after, norm(lax.stop_gradient(after - x))
+
+    return lax.scan(step, initial, length=_STEPS)
+
+
+def commutators(jumps: Array, observable: Array) -> Array:
+    """[L, J] for each of the `(jumps, n, n)` matrices L and a packed J.
+
+    If J is conserved, they all vanish on every steady state. If J decays at a rate Γ, they are of
+    size √Γ there, since Σ tr([L, J] ρ [L, J]†) = 2Γ tr(ρJ²). So they show a decay that is itself
+    far below rounding.
+    """
+    J = unpack(observable)[None].astype(jnp.result_type(jumps))
+    return matmul(jumps, J) - matmul(J, jumps)

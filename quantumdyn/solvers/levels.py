@@ -1,0 +1,169 @@
+"""The lowest levels of a kernel, from its matrix or from its action, and their derivatives."""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.scipy.sparse.linalg import cg
+
+from .._arrays import scrambled
+from .._precision import complex_dtype, real_dtype, roundoff
+from ..linalg import planes, ritz, subspace
+from ..linalg.spectral import matmul
+from ..operators import structure
+from ..operators.explicit import Dense
+from ..operators.fourier import is_on_grid
+from ..operators.kernel import Kernel, with_lane
+
+MAX_ACTIONS = 20_000
+
+
+class Found(NamedTuple):
+    """More levels than are wanted: all of them, or a few guards."""
+
+    values: Array
+    vectors: Array
+    widths: Array  # levels count as one where these overlap
+    # Of the wanted states alone.
+    residuals: Array
+    error: Array
+
+
+class Request(NamedTuple):
+    wanted: int
+    width: int  # with the guards
+    by_matrix: bool
+
+
+def act(kernel: Kernel, columns: Array) -> Array:
+    """The kernel times complex columns, or times real ones if it is real."""
+    if jnp.iscomplexobj(columns):
+        acted = with_lane(kernel).act(planes.from_complex(columns)[..., None])
+        return planes.to_complex(planes.collapse(acted)[..., 0])
+    if columns.shape[1] % 2:
+        return act(kernel, columns.astype(complex_dtype())).real
+    # A real matrix takes two real columns as the parts of a complex one.
+    acted = with_lane(kernel).act(columns.reshape(len(columns), 2, -1, 1))
+    return jnp.asarray(acted.re).reshape(columns.shape)
+
+
+def _matrix(kernel: Kernel) -> Array:
+    matrix = jnp.asarray(kernel.dense().join())
+    return matrix.astype(complex_dtype() if jnp.iscomplexobj(matrix) else real_dtype())
+
+
+def _product(request: Request, kernel: Kernel, columns: Array) -> Array:
+    if request.by_matrix and isinstance(kernel, Dense):
+        return matmul(_matrix(kernel), columns)
+    return act(kernel, columns)
+
+
+def _noisy_product(request: Request, kernel: Kernel, columns: Array) -> tuple[Array, Array]:
+    """The product, and its change if every number in the kernel is off by a random rounding."""
+    leaves, structure = jax.tree.flatten(kernel)
+    draws = roundoff() * scrambled(max(x.size for x in leaves) + len(leaves))
+    nudges = [x * draws[i : i + x.size].reshape(x.shape) for i, x in enumerate(leaves)]
+    product = functools.partial(_product, request, columns=columns)
+    return jax.jvp(product, (kernel,), (jax.tree.unflatten(structure, nudges),))
+
+
+def _scale(kernel: Kernel) -> Array:
+    bound = lax.stop_gradient(kernel).bound()
+    return jnp.where(bound == 0, 1, 1.01 * bound)
+
+
+def find_levels(
+    request: Request, kernel: Kernel, start: Array | None, tol: Array, most_actions: Array
+) -> Found:
+    """Without the columns of a `start`, the search begins from generic ones."""
+    n = kernel.size
+    if request.by_matrix:
+        # A grid's matrix rounds by the highest kinetic energy, and its transform does not.
+        kernel = kernel if is_on_grid(kernel) else Dense(n, kernel.dense())
+    elif start is None:
+        probe = jax.ShapeDtypeStruct((n, 2, 1, 1), real_dtype())
+        real = jax.eval_shape(lambda y: with_lane(kernel).act(y), probe).im is None
+        generic = scrambled(n * request.width * (2 - real)).reshape(n, -1, request.width)
+        start = generic[:, 0] if real else planes.to_complex(generic)
+    return _levels(request, kernel, *lax.stop_gradient((start, tol)), most_actions)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _levels(
+    request: Request, kernel: Kernel, start: Array | None, tol: Array, most_actions: Array
+) -> Found:
+    k, width, by_matrix = request
+    noisy_product = functools.partial(_noisy_product, request, kernel)
+    if by_matrix:
+        values, vectors = jnp.linalg.eigh(_matrix(kernel))
+        low = ritz.polished(noisy_product, values[:width], vectors[:, :width])
+        rest = (values[width:], vectors[:, width:])
+        widths = jnp.append(low.widths, jnp.full_like(rest[0], ritz.rough_width(values) / 2))
+        values, vectors = jnp.append(low.values, rest[0]), jnp.hstack([low.vectors, rest[1]])
+        return Found(
+            values, vectors, widths, low.residuals[:k], ritz.errors(low, k, tol, rest).max()
+        )
+
+    assert start is not None
+    centred, shift = structure.centred(kernel)
+    scale = _scale(centred)
+    inverse = (1 / scale).astype(start.dtype)
+    search = subspace.lowest(lambda x: inverse * act(centred, x), start, k, tol / 2, most_actions)
+    low = ritz.polished(noisy_product, scale * search.block.values + shift, search.block.vectors)
+    error = search.error + ritz.errors(low, k, tol, None).max()
+    # An energy is off by the square of its residual over the gap.
+    widths = low.widths + search.error * low.residuals[:k].max()
+    return Found(low.values, low.vectors, widths, low.residuals[:k], error)
+
+
+@_levels.defjvp
+def _levels_jvp(
+    request: Request, primals: tuple[Any, ...], tangents: tuple[Any, ...]
+) -> tuple[Found, Found]:
+    """First-order perturbation theory. Within a degenerate level, the states do not turn."""
+    kernel, last, found = primals[0], request.wanted - 1, _levels(request, *primals)
+    values, vectors, dtype = found.values, found.vectors, found.vectors.dtype
+    same = ritz.same_level(values, found.widths)
+    if not request.by_matrix:
+        # A guard that is degenerate with a wanted level has converged with it, and belongs to it.
+        vectors *= ((values <= values[last]) | same[last]).astype(dtype)[None]
+    product = functools.partial(_product, request, columns=vectors)
+    changed = jax.jvp(product, (kernel,), (tangents[0],))[1]
+    mixing, gaps = matmul(vectors.conj().T, changed), values[None] - values[:, None]
+    moved = matmul(vectors, mixing * jnp.where(same, 0, 1 / jnp.where(same, 1, gaps)).astype(dtype))
+
+    if not request.by_matrix:
+        centred, shift = structure.centred(kernel)
+        scale = _scale(centred).astype(dtype)
+        energies = (jnp.minimum(values, values[last]) - shift).astype(dtype)
+
+        def outside(x: Array) -> Array:
+            return x - matmul(vectors, matmul(vectors.conj().T, x))
+
+        def above(x: Array) -> Array:
+            """(H - E)/‖H‖ outside the wanted levels, and the identity within them."""
+            out = outside(x)
+            return outside(act(centred, out) - out * energies[None]) / scale + (x - out)
+
+        moved += _solved(above, -outside(changed) / scale)
+    return found, Found(mixing.diagonal().real, moved, *map(jnp.zeros_like, found[2:]))
+
+
+def _solved(positive: subspace.Action, b: Array) -> Array:
+    """x with `positive(x) = b`, for a positive operator, or NaN. It is linear in `b` for JAX."""
+    if jnp.iscomplexobj(b):
+        parts = _solved(
+            lambda x: planes.from_complex(positive(planes.to_complex(x))), planes.from_complex(b)
+        )
+        return planes.to_complex(parts)
+    aim = roundoff() ** 0.7
+
+    def solve(positive: subspace.Action, b: Array) -> Array:
+        x = cg(positive, b, tol=aim, maxiter=MAX_ACTIONS)[0]
+        allowed = 10 * aim * jnp.linalg.norm(b) + 64 * roundoff() * jnp.linalg.norm(x)
+        return jnp.where(jnp.linalg.norm(positive(x) - b) <= allowed, x, np.nan)
+
+    return lax.custom_linear_solve(positive, b, solve, symmetric=True)
