@@ -5,14 +5,22 @@ JAX compares jaxprs by identity, so a function traced afresh would be compiled a
 
 import hashlib
 import weakref
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from contextvars import ContextVar
+from pathlib import Path
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
 _known: weakref.WeakKeyDictionary[Any, "Fingerprint"] = weakref.WeakKeyDictionary()
+
+_PACKAGE = str(Path(__file__).parent / "_")[:-1]
+# A derivative rule mostly calls its own function again, so rules are followed only to this order.
+_HIGHEST_ORDER = 3
+_order: ContextVar[int] = ContextVar("order", default=0)
 
 
 class Fingerprint:
@@ -31,21 +39,74 @@ class Fingerprint:
 
 def fingerprint(jaxpr: core.Jaxpr) -> Fingerprint:
     """Equal for jaxprs that compute the same function of their constants and inputs."""
-    if jaxpr not in _known:
-        inputs = [*jaxpr.constvars, *jaxpr.invars]
-        defined = inputs + [var for eqn in jaxpr.eqns for var in eqn.outvars]
-        number = {var: i for i, var in enumerate(defined)}
+    if jaxpr in _known:
+        return _known[jaxpr]
+    inputs = [*jaxpr.constvars, *jaxpr.invars]
+    defined = inputs + [var for eqn in jaxpr.eqns for var in eqn.outvars]
+    number = {var: i for i, var in enumerate(defined)}
 
-        def name(atom: Any) -> Hashable:
-            return value_key(atom.val) if isinstance(atom, core.Literal) else number[atom]
+    def name(atom: Any) -> Hashable:
+        return value_key(atom.val) if isinstance(atom, core.Literal) else number[atom]
 
-        equations = tuple(
-            (eqn.primitive, tuple(map(name, eqn.invars)), value_key(eqn.params))
-            for eqn in jaxpr.eqns
-        )
-        types = tuple(var.aval for var in defined)
-        _known[jaxpr] = Fingerprint(types, equations, tuple(map(name, jaxpr.outvars)))
-    return _known[jaxpr]
+    equations = tuple((equation_key(eqn), tuple(map(name, eqn.invars))) for eqn in jaxpr.eqns)
+    types = tuple(var.aval for var in defined)
+    found = Fingerprint(types, equations, tuple(map(name, jaxpr.outvars)))
+    if _order.get() == 0:
+        _known[jaxpr] = found
+    return found
+
+
+def bound_call(eqn: core.JaxprEqn) -> Callable[..., list[jax.Array]]:
+    """The equation as a function of its operands."""
+
+    def call(*operands: jax.Array) -> list[jax.Array]:
+        with eqn.ctx.manager:
+            result = eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(eqn.params))
+        return list(result) if eqn.primitive.multiple_results else [result]
+
+    return call
+
+
+def equation_key(eqn: core.JaxprEqn) -> Hashable:
+    """Equal for equations that do the same to their operands, in their derivatives too."""
+    if eqn.primitive.name not in ("custom_jvp_call", "custom_vjp_call"):
+        return eqn.primitive, value_key(eqn.params)
+    return eqn.primitive, value_key(eqn.params["call_jaxpr"]), _rule_key(eqn)
+
+
+def _rule_key(eqn: core.JaxprEqn) -> Hashable:
+    """A custom rule is a closure, which may hold any value, so it is compared by its own trace."""
+    rule = eqn.params.get("jvp_jaxpr_fun", eqn.params.get("bwd"))
+    source = getattr(getattr(rule, "debug_info", None), "func_src_info", "")
+    # This package's own rules hold no values, and some take seconds to trace. Those of sweeps
+    # wrap a user's.
+    is_ours = _PACKAGE in source and f"{_PACKAGE}parallel" not in source
+    if is_ours or _order.get() >= _HIGHEST_ORDER:
+        return source
+    moving = [
+        i
+        for i, atom in enumerate(eqn.invars)
+        if i >= eqn.params["num_consts"] and jnp.issubdtype(atom.aval.dtype, jnp.inexact)  # type: ignore[attr-defined]
+    ]
+
+    def derivative(*operands: jax.Array) -> object:
+        def of_moving(some: dict[int, jax.Array]) -> list[jax.Array]:
+            outputs = bound_call(eqn)(*(some.get(i, x) for i, x in enumerate(operands)))
+            return [x for x in outputs if jnp.issubdtype(x.dtype, jnp.inexact)]
+
+        point = {i: operands[i] for i in moving}
+        if eqn.primitive.name == "custom_jvp_call":
+            return jax.jvp(of_moving, (point,), (jax.tree.map(jnp.negative, point),))
+        outputs, pull = jax.vjp(of_moving, point)
+        return pull(jax.tree.map(jnp.negative, outputs))
+
+    token = _order.set(_order.get() + 1)
+    try:
+        return value_key(jax.make_jaxpr(derivative)(*(atom.aval for atom in eqn.invars)))
+    except Exception:  # A rule may refuse to run. The program is then like no other.
+        return object()
+    finally:
+        _order.reset(token)
 
 
 def value_key(value: Any) -> Hashable:
@@ -67,9 +128,6 @@ def value_key(value: Any) -> Hashable:
     ):
         array = np.asarray(value)
         return array.dtype, array.shape, array.tobytes()
-    # A custom derivative rule is a new closure at every trace; its place in the source is not.
-    if source := getattr(getattr(value, "debug_info", None), "func_src_info", None):
-        return source
     try:
         hash(value)
     except TypeError:

@@ -34,6 +34,8 @@ class Status(IntEnum):
     BOND_LIMIT = 12
     NOT_LOCAL = 13
     TRUNCATED = 14
+    FAST_ENVELOPE = 15
+    NOT_PERIODIC = 16
 
     @property
     def has_values(self) -> bool:
@@ -47,7 +49,13 @@ class Status(IntEnum):
 
 
 # From the best to the worst. Every other code is a failure, and worse than these.
-_WITH_VALUES = (Status.OK, Status.INACCURATE, Status.BOND_LIMIT, Status.TRUNCATED)
+_WITH_VALUES = (
+    Status.OK,
+    Status.INACCURATE,
+    Status.BOND_LIMIT,
+    Status.TRUNCATED,
+    Status.FAST_ENVELOPE,
+)
 _FAILURES_FROM = np.int32(64)
 
 _MESSAGES = {
@@ -96,6 +104,15 @@ _MESSAGES = {
     Status.TRUNCATED: (
         "the state reached the top level of an oscillator, so the values are those of the cut "
         "model. Use more levels"
+    ),
+    Status.FAST_ENVELOPE: (
+        "an envelope changes nearly as fast as the `cutoff` of a `RotatingFrame`, so a term that "
+        "was dropped may be resonant. Write its carrier as a factor `Cosine` or `Phasor`, raise "
+        "`cutoff`, or leave that out"
+    ),
+    Status.NOT_PERIODIC: (
+        "a tone in `H` does not repeat after `period`, which must be a multiple of 2π/omega. To "
+        "cut the tone off there on purpose, multiply it by `qd.signals.Piecewise([0, period], [1])`"
     ),
 }
 

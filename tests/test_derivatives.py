@@ -106,13 +106,11 @@ def test_by_an_edge(mode):
     def by_pieces(tau):
         return flipped(s.Piecewise([0, tau], [1.0]) * X / 2, 3)
 
-    def by_function(tau, declared=True):
-        box = s.Function(lambda t, tau: jnp.where(t < tau, 1.0, 0), tau, edges=[tau] * declared)
+    def by_function(tau):
+        box = s.Function(lambda t, tau: jnp.where(t < tau, 1.0, 0), tau, edges=[tau])
         return flipped(box * X / 2, 3)
 
     assert_allclose([mode(f)(1.0) for f in (by_pieces, by_function)], np.sin(1) / 2, atol=1e-8)
-    with pytest.warns(qd.AccuracyWarning, match="`edges`"):
-        jax.eval_shape(mode(lambda tau: by_function(tau, False)), 1.0)
 
 
 def test_by_edges_that_coincide_with_each_other_and_with_the_times():
@@ -262,20 +260,6 @@ def test_in_single_precision(single):
 
     area = np.sin(1.2) / 0.6
     assert_allclose(jax.grad(value)(1.3), np.sin(1.3 * area) * area / 2, atol=1e-4)
-
-
-@pytest.mark.parametrize(
-    ("derivative", "build"),
-    [
-        (jax.hessian, lambda a: s.Function(lambda t, a: jnp.maximum(t - a, 0), a)),
-        (jax.grad, lambda a: s.Function(lambda t, a: (t > a) & (t < 3 * a), a, edges=[a])),
-        (jax.grad, lambda a: s.Function(lambda t: (t > 0) & (t < 1), edges=[1.0]).shift(a)),
-    ],
-)
-def test_every_derivative_that_moves_an_unlisted_break_warns(derivative, build):
-    for _ in range(2):
-        with pytest.warns(qd.AccuracyWarning, match="`edges`"):
-            jax.eval_shape(lambda a: derivative(lambda a: flipped(build(a) * X / 2, 4))(a), 1.0)
 
 
 def test_the_gradient_of_a_smoothly_driven_qubit_by_every_input():

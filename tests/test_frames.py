@@ -1,4 +1,5 @@
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
@@ -59,3 +60,76 @@ def test_the_rotating_wave_approximation_gives_rabis_formula():
 def test_a_generator_must_be_diagonal():
     with pytest.raises(ValueError, match="diagonal"):
         qd.RotatingFrame(qd.sigmax())
+
+
+OMEGA = 2 * np.pi * 5
+
+
+def under_the_approximation(drive):
+    H = qd.RotatingFrame(qd.number(2), OMEGA).hamiltonian(
+        OMEGA * qd.number(2) + drive * qd.sigmax(), cutoff=OMEGA / 2
+    )
+    return qd.sesolve(H, [1, 0], [0, 40])
+
+
+@pytest.mark.parametrize(
+    "drive",
+    [
+        lambda: s.Chirp(np.pi / 40, OMEGA, 0.0),
+        lambda: s.Piecewise([10, 20], [np.pi / 10]) * s.Cosine(1, OMEGA),
+        lambda: s.Function(lambda t: np.pi / 20 * jnp.sin(np.pi * t / 40) ** 2) * s.Cosine(1, OMEGA),
+    ],
+)
+def test_slow_envelopes_survive_a_cutoff(drive):
+    assert abs(under_the_approximation(drive()).final[1]) ** 2 > 1 - 2e-8
+
+
+def test_a_chirp_under_a_cutoff_is_a_landau_zener_sweep():
+    result = under_the_approximation(s.Chirp(0.4, OMEGA - 4, 0.2))
+    sweep = s.Linear([0, 40], [4, -4]) * qd.number(2) + 0.2 * qd.sigmax()
+    assert np.allclose(abs(result.final), abs(qd.sesolve(sweep, [1, 0], [0, 40]).final), atol=1e-7)
+
+
+SAMPLED = np.linspace(0, 40, 2001)
+
+
+@pytest.mark.parametrize(
+    "drive",
+    [
+        lambda: s.Function(lambda t: jnp.exp(-((t - 20) ** 2)) * jnp.cos(OMEGA * t)),
+        lambda: s.Function(lambda t: 1 + 0.01 * jnp.cos(OMEGA * t)),
+        lambda: s.Piecewise(SAMPLED, 0.1 * np.cos(OMEGA * SAMPLED[1:])),
+        lambda: s.Gaussian(1, 20, 1 / OMEGA) * s.Cosine(1, OMEGA),
+        lambda: s.Chirp(0.1, 0, OMEGA / 20),
+    ],
+)
+def test_an_envelope_as_fast_as_the_cutoff_is_flagged(drive):
+    with pytest.warns(qd.AccuracyWarning, match="as fast as the `cutoff`"):
+        result = under_the_approximation(drive())
+    assert result.status == qd.Status.FAST_ENVELOPE and np.isfinite(result.final).all()
+
+
+def test_a_sweep_flags_only_the_envelopes_that_are_fast():
+    def flipped(sigma, omega):
+        return under_the_approximation(s.Gaussian(0.1, 20, sigma) * s.Cosine(1, omega)).final[1]
+
+    swept = qd.sweep(flipped, {"sigma": [0.01, 3.0], "omega": [OMEGA]})
+    assert swept.status[:, 0].tolist() == [qd.Status.FAST_ENVELOPE, 0]
+
+
+@pytest.mark.parametrize("solver", ["mesolve", "mcsolve", "smesolve", "filter_record", "chain"])
+def test_every_solver_checks_the_envelopes(solver):
+    frame, jumps = qd.RotatingFrame(qd.number(2), OMEGA), [0.1 * qd.destroy(2)]
+    H = frame.operator(s.Gaussian(1, 0.5, 0.01) * qd.sigmax(), cutoff=OMEGA / 2)
+    random = {"key": jax.random.key(0), "ntraj": 2}
+    solve = {
+        "mesolve": lambda: qd.mesolve(H, [1, 0], [0, 1], jumps),
+        "mcsolve": lambda: qd.mcsolve(H, [1, 0], [0, 1], jumps, **random),
+        "smesolve": lambda: qd.smesolve(H, [1, 0], [0, 1], measured=jumps, **random),
+        "filter_record": lambda: qd.filter_record(H, [1, 0], [0, 1], measured=jumps, record=[0]),
+        "chain": lambda: qd.mps.evolve(
+            qd.embed(H, 0, [2, 2]), qd.mps.product_state([[1, 0]] * 2), [0, 1], max_bond=1
+        ),
+    }[solver]
+    with pytest.warns(qd.AccuracyWarning, match="as fast as the `cutoff`"):
+        assert solve().status == qd.Status.FAST_ENVELOPE

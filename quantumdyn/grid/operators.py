@@ -41,7 +41,12 @@ def kinetic(grid: Grid, mass: Any = 1.0) -> Operator:
 
 
 def hamiltonian(
-    grid: Grid, potential: Any = None, mass: Any = 1.0, *, args: Sequence[Any] = ()
+    grid: Grid,
+    potential: Any = None,
+    mass: Any = 1.0,
+    *,
+    args: Sequence[Any] = (),
+    resolution: Any = None,
 ) -> Any:
     """`kinetic(grid, mass) + potential(grid, potential, args=args)`, an operator like any other.
 
@@ -51,6 +56,7 @@ def hamiltonian(
             it the motion is free.
         mass: One for all axes, or a list or a dict of one for each.
         args: Further arguments of `potential`. A signal among them makes `H` time-dependent.
+        resolution: As for `potential`.
 
     Examples:
         >>> grid = qd.grid.Grid(x=(-8, 8, 64))
@@ -60,7 +66,9 @@ def hamiltonian(
     """
     if potential is None and not args:
         return kinetic(grid, mass)
-    return kinetic(grid, mass) + potentials.potential(grid, potential, args=args)
+    return kinetic(grid, mass) + potentials.potential(
+        grid, potential, args=args, resolution=resolution
+    )
 
 
 def absorber(grid: Grid, width: Any, strength: Any) -> Operator:

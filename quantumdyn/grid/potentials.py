@@ -19,6 +19,7 @@ from ..operators.constant import Operator
 from ..operators.driven import Term, TimeOperator
 from ..operators.explicit import Banded
 from ..signals import Signal
+from ..signals.checks import positive
 from ..signals.field import Field
 from ..signals.frozen import freeze
 from .aliasing import aliased_part
@@ -27,7 +28,9 @@ from .layout import Grid, as_grid
 _MOST_TIMES_TRIED = 256
 
 
-def potential(grid: Grid, potential: Any, *, args: Sequence[Any] = ()) -> Any:
+def potential(
+    grid: Grid, potential: Any, *, args: Sequence[Any] = (), resolution: Any = None
+) -> Any:
     """The operator that multiplies by `potential(x, y, ..., *args)`, or by an array of such values.
 
     Args:
@@ -36,6 +39,8 @@ def potential(grid: Grid, potential: Any, *, args: Sequence[Any] = ()) -> Any:
             may give a matrix as nested lists, whose off-diagonal elements couple them.
         args: Further arguments. A signal among them is passed as its value at each time, which
             makes a time-dependent operator. The potential must then be real or Hermitian.
+        resolution: With signals, the duration of its briefest feature, as for a `Function`. It is
+            needed only if they pass through an operation with no known bound.
 
     Examples:
         >>> grid = qd.grid.Grid(x=(-8, 8, 64))
@@ -47,7 +52,8 @@ def potential(grid: Grid, potential: Any, *, args: Sequence[Any] = ()) -> Any:
     if not isinstance(args, list | tuple) or (args and not callable(potential)):
         raise ValueError("`args` must be a list of further arguments, for a potential function")
     if any(isinstance(x, Signal) for x in args):
-        return _moving(grid, potential, args)
+        width = None if resolution is None else positive(resolution, "resolution")
+        return _moving(grid, potential, args, width)
     V = pointwise(grid, sampled(grid, potential, args))
     return _with_aliased(V, grid, potential, args) if callable(potential) else V
 
@@ -178,7 +184,9 @@ def _losses(values: np.ndarray) -> np.ndarray:
     return values.imag * np.eye(m).reshape(m, m, *[1] * (values.ndim - 2))
 
 
-def _moving(grid: Grid, potential: Any, args: Sequence[Any]) -> TimeOperator:
+def _moving(
+    grid: Grid, potential: Any, args: Sequence[Any], resolution: Numbers | None
+) -> TimeOperator:
     signals = tuple(x for x in args if isinstance(x, Signal))
 
     def filled(values: Sequence[Any]) -> list[Any]:
@@ -204,7 +212,7 @@ def _moving(grid: Grid, potential: Any, args: Sequence[Any]) -> TimeOperator:
         )
 
     def term(i: int, j: int, part: Any, unit: complex) -> Term:
-        def element(t: Array, *values: Array) -> Array:
+        def element(*values: Array) -> Array:
             given = potential(*grid._mesh(jnp, real_dtype()), *filled(values))
             matrix = _as_matrix(grid, given, "the potential")
             # NaN, where it could not be seen beforehand that the matrix is not Hermitian.
@@ -214,11 +222,13 @@ def _moving(grid: Grid, potential: Any, args: Sequence[Any]) -> TimeOperator:
             return grid._flat(value if m == 1 else jnp.where(wrong, np.nan, value))
 
         name = getattr(potential, "__name__", type(potential).__name__)
-        frozen, captured = freeze(name, element, first, (grid.size,))
+        frozen = freeze(name, element, first, shape=(grid.size,))
+        if resolution is None:
+            frozen.require_bounds("the potential")
         place = np.zeros((m, m), complex)
         place[j, i], place[i, j] = np.conj(unit), unit
         ones = np.multiply.outer(place, np.ones(grid._layout.shape))
-        return Term(Field(signals, captured, frozen), pointwise(grid, ones))
+        return Term(Field(signals, frozen, resolution), pointwise(grid, ones))
 
     pairs = list(itertools.combinations_with_replacement(range(m), 2))
     terms = [term(i, j, jnp.real, 1) for i, j in pairs]

@@ -7,6 +7,7 @@ exponentials, which would be most of the cost of a step on a two-level system.
 import functools
 import math
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +19,13 @@ from . import shards
 
 # The head has few bits, so that its multiples are exact.
 _PI_HEAD, _PI_TAIL = 3.140625, 9.67653589793238462643e-4
+
+_plain = jax.make_user_context(False)
+
+
+def plain_functions() -> AbstractContextManager[None]:
+    """A scope in which these functions are JAX's own, whose bounds are known."""
+    return _plain(True)
 
 
 def horner(coefficients: Sequence[Numbers], x: Numbers) -> Numbers:
@@ -111,6 +119,8 @@ def cos_and_sinc(square: Array, radius: float) -> tuple[Array, Array]:
 
 def within_a_turn(x: Array) -> Array:
     """The angle less its whole turns."""
+    if _plain.value:
+        return x
     halves = 2 * jnp.floor(x * (0.5 / math.pi) + 0.5)
     return x - halves * _PI_HEAD - halves * _PI_TAIL
 
@@ -118,6 +128,8 @@ def within_a_turn(x: Array) -> Array:
 @jax.custom_jvp
 def cos_and_sin(x: Array) -> tuple[Array, Array]:
     """cos x and sin x, with an absolute error of a rounding of max(1, |x|)."""
+    if _plain.value:
+        return jnp.cos(x), jnp.sin(x)
     turns = jnp.floor(x * (1 / math.pi) + 0.5)
     rest = jnp.clip(x - turns * _PI_HEAD - turns * _PI_TAIL, -1.6, 1.6)
     sign = 1 - 2 * (turns - 2 * jnp.floor(turns * 0.5))
@@ -141,7 +153,7 @@ def phase_factor(x: Array) -> Array:
 @jax.custom_jvp
 def decay(x: Array) -> Array:
     """exp(-x) for x >= 0."""
-    if x.dtype != np.float64:
+    if x.dtype != np.float64 or _plain.value:
         return jnp.exp(-x)
     power = -x
     twos = jnp.floor(power * (1 / math.log(2)) + 0.5)

@@ -35,6 +35,7 @@ class Assessment(NamedTuple):
     limit: Array  # the longest step that is likely to be trusted next
     residual: Array | float = 0.0  # further error, which the method keeps small by itself
     strain: Array | float = 0.0  # a further measure that the loop keeps below 1, like `error`
+    timing: Array | float = 0.0  # the part of `rounding` that is due to the signals' times
 
 
 class Method(eqx.Module):

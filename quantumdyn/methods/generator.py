@@ -3,6 +3,7 @@
 Every leaf has a last axis of lanes, and signals are restricted to the current segment.
 """
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable
@@ -20,6 +21,8 @@ from ..linalg.elementary import computed_once, repeated
 from ..linalg.su2 import Components
 from ..operators.kernel import Kernel
 from ..signals import Signal
+from ..signals.base import Combination, on_piece
+from ..signals.pieces import Piece
 
 
 class Interval(NamedTuple):
@@ -97,6 +100,7 @@ class Generator(eqx.Module):
     varying: tuple[Drive, ...]
     shift: Array  # the mean energy, whose phase is put back after the solve
     span: Array
+    last_time: Array
     clock_offset: Array  # the largest of the signals'
     shape: tuple[int, int, int] = eqx.field(static=True)  # that of one lane of the state
     hermitian: bool = eqx.field(static=True)
@@ -104,6 +108,7 @@ class Generator(eqx.Module):
     real: bool = eqx.field(static=True)  # whether -iH is, so that planes have no imaginary part
     # For each of `varying`, the size of each of its probes over the whole span.
     probe_sizes: tuple[list[Array], ...] = ()
+    is_repeat: Array | None = None  # whether this run only measures rounding, if any run does
 
     @property
     def drives(self) -> tuple[Drive, ...]:
@@ -128,6 +133,17 @@ class Generator(eqx.Module):
     @property
     def is_qubit(self) -> bool:
         return self.drives[0].pauli is not None
+
+    @property
+    def surveyed(self) -> Combination | None:
+        """The signals that only a survey can vouch for, as one."""
+        return Combination.of_surveyed(drive.signal for drive in self.varying)
+
+    def on_piece(self, piece: Piece) -> "Generator":
+        """With the switches of the `surveyed` signals held as the piece says."""
+        pairs = zip(self.varying, on_piece((d.signal for d in self.varying), piece), strict=True)
+        drives = tuple(dataclasses.replace(drive, signal=signal) for drive, signal in pairs)
+        return dataclasses.replace(self, varying=drives)
 
     @property
     def rounds_time(self) -> bool:
@@ -182,11 +198,18 @@ class Generator(eqx.Module):
         `outlines` has each varying signal's mean over the step, and how far it strays from that.
         """
         t, _, h = interval = lax.stop_gradient(interval)
-        rate, variation = self.steady_rate(t), jnp.zeros_like(t)
+        rate = self.steady_rate(t)
         for drive, (mean, swing) in zip(self.varying, lax.stop_gradient(outlines), strict=True):
             rate += drive.bound * (jnp.abs(mean) + swing)
-            variation += drive.bound * 2 * swing
-        roundings = 2 + 3 * jnp.abs(h) * (rate + jnp.abs(self.shift))
-        if self.rounds_time:
-            roundings += 2 * self._clock(interval) * variation
-        return rate, computed_once(roundoff() * roundings)
+        arithmetic = roundoff() * (2 + 3 * jnp.abs(h) * (rate + jnp.abs(self.shift)))
+        return rate, computed_once(arithmetic + self.rounding_of_times(interval, outlines))
+
+    def rounding_of_times(
+        self, interval: Interval, outlines: list[tuple[Array, Array]]
+    ) -> Array | float:
+        """The error that a step gets from the signals' being taken at rounded times."""
+        if not self.rounds_time:
+            return 0.0
+        pairs = zip(self.varying, lax.stop_gradient(outlines), strict=True)
+        variation = sum(drive.bound * 2 * swing for drive, (_, swing) in pairs)
+        return 2 * roundoff() * self._clock(lax.stop_gradient(interval)) * variation

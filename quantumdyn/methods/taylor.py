@@ -123,7 +123,8 @@ class Taylor(Method):
             transposed = capped(mirrored._replace(expansion=mirrored.expansion.transposed()))
         pulled = quadrature.sampled(generator, interval) if by_quadrature else series.expansion
 
-        rate, rounding = generator.rate_and_rounding(interval, [fit[2:] for fit, _ in fits])
+        outlines = [fit[2:] for fit, _ in fits]
+        rate, rounding = generator.rate_and_rounding(interval, outlines)
         j = np.arange(len(sizes))
         size, slope = planes.small_product(np.stack([1 / (j + 1), j >= 0]), sizes)
         aim = reach(rate, goal)
@@ -138,6 +139,7 @@ class Taylor(Method):
             limit=jnp.where(enough, limit, jnp.minimum(limit, 0.7 * length)),
             residual=tail,
             strain=_probe_strain(generator, interval, goal) if goal.derivatives else 0.0,
+            timing=generator.rounding_of_times(interval, outlines),
         )
         if leaps.possible(generator):
             return _or_leap(assessment, generator, interval, sizes, rounding)
@@ -252,10 +254,10 @@ def _probe_strain(generator: Generator, interval: Interval, goal: Goal) -> Array
     """How poorly the step resolves the users' functions and their slopes by their arguments."""
     generator, interval = lax.stop_gradient((generator, interval))
     length = jnp.abs(interval.h)
-    # Probes are not kept off the edges, so the nodes are.
+    # A slope may be infinite at the end of a step, as that of a root is.
     nodes = 0.001 + 0.998 * chebyshev.nodes(fit_degree(generator))
-    # The second part lets a short step cross a kink, which no polynomial fits.
-    allowed = (goal.tol + 64 * roundoff()) * (10 * length + 1e-2 * generator.span)
+    # The second part lets a short step reach a cusp, which no polynomial fits.
+    allowed = (goal.tol + 64 * roundoff()) * (10 * length + 1e-6 * generator.span)
     strains = [jnp.zeros_like(length)]
     for drive, sizes in zip(generator.varying, generator.probe_sizes, strict=True):
         probes = at_nodes(_real_probes, drive.signal, interval, nodes)

@@ -18,7 +18,6 @@ from jax.custom_derivatives import SymbolicZero, zero_from_primal
 from .._precision import real_dtype
 from ..linalg.linear import linear_map
 from ..linalg.tables import row, with_row
-from ..solvers.primitive import warn_of_hidden_jumps
 from ..solvers.retreats import added
 from ..solvers.verdicts import spoil
 from .bonds import stretches
@@ -147,7 +146,6 @@ def _evolved_jvp(primals: tuple[Task], tangents: tuple[Task]) -> Any:
     task, changes = only_once(primals[0]), jax.tree.leaves(tangents)
     moves = [not isinstance(x, SymbolicZero) for x in changes]
     structure = jax.tree.structure(task)
-    warn_of_hidden_jumps(task.bonds.signals, jax.tree.unflatten(structure, moves).bonds.signals, 1)
     (states, values), report, strides = march(task, for_derivatives=True)
     saves = lax.map(regauged, states), values
     layers = jnp.where(report.status == 0, report.steps // 2 * len(stretches(task.order, 2)), 0)

@@ -16,8 +16,8 @@ from ..signals.checks import positive
 from ..solvers.arguments import as_names, as_options, worst_failed
 from ..solvers.calling import compiled, run_compiled
 from ..solvers.marks import ChainSizes, chain_effort, chain_limits
-from ..solvers.prepare import cut_time
 from ..solvers.result import Result
+from ..solvers.segments import cut_time
 from .bonds import ORDERS, Bonds
 from .cuts import ChainWatch
 from .derivatives import evolved

@@ -11,10 +11,11 @@ import numpy as np
 from jax import Array
 
 from .._arrays import Numbers, as_numbers, is_qutip, is_traced, namespace
-from .._precision import complex_dtype
+from .._precision import complex_dtype, real_dtype
 from .._reprs import call
 from .._tracing import Fingerprint, value_key
 from ..signals import Constant, Phasor, Signal
+from ..signals.envelopes import TakenAsSlow
 from ..signals.tones import tones
 from . import structure
 from .constant import Operator, as_constant, common_dims, derived
@@ -75,8 +76,9 @@ class RotatingFrame(eqx.Module):
         """exp(iFt) H exp(-iFt) - F, which generates the motion in the frame.
 
         It is exact unless a `cutoff` is given. Then parts that turn faster than that angular
-        frequency are dropped, counting `Cosine` and `Phasor` carriers: the rotating-wave
-        approximation, whose error is not part of a result's `error`.
+        frequency are dropped, counting `Cosine`, `Phasor` and `Chirp` carriers: the rotating-wave
+        approximation, whose error is not part of a result's `error`. If the envelope of a dropped
+        part changes nearly as fast as `cutoff`, a solve has the status `FAST_ENVELOPE`.
         """
         F = sum(omega * g for omega, g in zip(self.omega, self._generators, strict=True))
         H = as_time_operator(H, "H")
@@ -199,6 +201,10 @@ def _turning(
             kept.append(envelope * Phasor(jnp.where(slow, 1.0, 0), jnp.where(slow, frequency, 0)))
         elif slow:
             kept.append(envelope * Phasor(1.0, frequency) if frequency else envelope)
+        if (is_traced(slow) or not slow) and (envelope._edge_sets() or not envelope._is_steady):
+            # The largest number stands in for infinity, which would count as a bad parameter.
+            limit = namespace(slow).where(slow, float(jnp.finfo(real_dtype()).max), cutoff)
+            kept.append(TakenAsSlow(envelope, limit))
     if not kept:
         return []
     return [Term(functools.reduce(operator.add, kept), part)]

@@ -3,12 +3,17 @@
 A solver cuts time into *segments* at every signal's edges. It asks a signal for its
 `_edge_sets`, tells it which piece each segment lies in through `_restrict`, and then evaluates
 the restricted signal, which is smooth on each segment up to and including its ends.
+
+A user's function may switch at times that no one has listed. For that, the solver asks for a
+`_survey` of each step, ends the step at a switch, and evaluates the signal `_pinned` to the piece
+of time that the step lies in.
 """
 
+import dataclasses
 import functools
 import operator
-from collections.abc import Callable, Iterator
-from typing import Any, ClassVar, NamedTuple
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, ClassVar, NamedTuple, Self
 
 import equinox as eqx
 import jax
@@ -18,7 +23,14 @@ from jax import Array
 
 from .._arrays import Numbers, all_true, as_integer, as_numbers, fresh, is_qutip, is_scipy_sparse
 from .._precision import real_dtype
+from .._programs import bounded_jit
 from .._reprs import brief, call, public_fields
+from ..scalar.bounds import Survey
+from ..scalar.running import Crossing
+from .pieces import Look, Piece
+
+# Methods sample at most half a time scale apart, which this makes less than a `resolution`.
+_TIME_SCALE_IN_RESOLUTIONS = 1.8
 
 
 class Edges(NamedTuple):
@@ -155,15 +167,40 @@ class Signal(eqx.Module):
         """Values that a derivative needs resolved and that `_time_scale` cannot vouch for."""
         return []
 
-    def _moves_hidden_jump(self, moves: Any, delayed: bool, order: int) -> bool:
-        """Whether a derivative of this `order` may move a jump or a kink that has no edge.
-
-        `moves` is this signal with each leaf replaced by whether it is differentiated.
-        """
+    @property
+    def _needs_survey(self) -> bool:
+        """Whether only a `_survey` can tell how long a step may be."""
         return False
 
+    def _survey(self, look: Look) -> Survey:
+        """What a step holds, beyond what `_time_scale` and `_edge_sets` say."""
+        return Survey.of_nothing()
 
-@jax.jit
+    @property
+    def _switch_count(self) -> int:
+        """The number of its switches. They are ranked in the order of `_crossings`."""
+        return 0
+
+    @property
+    def _has_jumps(self) -> bool:
+        """Whether a first derivative can move one of its switches."""
+        return False
+
+    def _pinned(self, piece: Piece) -> "Signal":
+        """The same signal on this piece of time, and smooth a little beyond it."""
+        return self
+
+    def _crossings(self, t: Array, dt: Array) -> list[Crossing]:
+        """Of a signal pinned to a piece in which switches are being crossed."""
+        return []
+
+
+def shortest_scale(resolution: Numbers | None) -> Numbers:
+    """The time scale that keeps samples no further apart than a `resolution`, if there is one."""
+    return np.inf if resolution is None else _TIME_SCALE_IN_RESOLUTIONS * resolution
+
+
+@bounded_jit
 def _evaluate(signal: Signal, times: Array) -> Array:
     def piece(edges: Edges, t: Array) -> Array:
         passed = jnp.searchsorted(edges.times, t, side="right").astype(np.int32)
@@ -224,6 +261,12 @@ class Combination(Signal):
 
     operands: tuple[Signal, ...]
 
+    @staticmethod
+    def of_surveyed(signals: Iterable[Signal | None]) -> "Combination | None":
+        """Those of the signals that only a survey can vouch for, as one."""
+        surveyed = tuple(s for s in signals if s is not None and s._needs_survey)
+        return Combination(surveyed) if surveyed else None
+
     def _time_scale(self, t: Array, span: Array) -> Numbers:
         return functools.reduce(jnp.minimum, (s._time_scale(t, span) for s in self.operands))
 
@@ -263,9 +306,30 @@ class Combination(Signal):
     def _probes(self, t: Array, dt: Array) -> list[Array]:
         return [probe for s in self.operands for probe in s._probes(t, dt)]
 
-    def _moves_hidden_jump(self, moves: Any, delayed: bool, order: int) -> bool:
-        pairs = zip(self.operands, moves.operands, strict=True)
-        return any(s._moves_hidden_jump(flags, delayed, order) for s, flags in pairs)
+    @property
+    def _needs_survey(self) -> bool:
+        return any(s._needs_survey for s in self.operands)
+
+    def _survey(self, look: Look) -> Survey:
+        return functools.reduce(Survey.joined, (s._survey(look) for s in self.operands))
+
+    @property
+    def _switch_count(self) -> int:
+        return sum(s._switch_count for s in self.operands)
+
+    @property
+    def _has_jumps(self) -> bool:
+        return any(s._has_jumps for s in self.operands)
+
+    def _pinned(self, piece: Piece) -> Self:
+        pinned, earlier = [], 0
+        for signal in self.operands:
+            pinned.append(signal._pinned(piece.past(earlier)) if signal._switch_count else signal)
+            earlier += signal._switch_count
+        return dataclasses.replace(self, operands=tuple(pinned))
+
+    def _crossings(self, t: Array, dt: Array) -> list[Crossing]:
+        return [own for s in self.operands if s._switch_count for own in s._crossings(t, dt)]
 
 
 class Sum(Combination):
@@ -332,8 +396,37 @@ class Shifted(Combination):
     def _probes(self, t: Array, dt: Array) -> list[Array]:
         return super()._probes(*self._local(t, dt))
 
-    def _moves_hidden_jump(self, moves: Any, delayed: bool, order: int) -> bool:
-        return super()._moves_hidden_jump(moves, delayed or moves.delay, order)
+    def _survey(self, look: Look) -> Survey:
+        start, end = look.start - self.delay, look.end - self.delay
+        return super()._survey(look._replace(start=start, end=end))
+
+    def _pinned(self, piece: Piece) -> Self:
+        return super()._pinned(piece.earlier_by(self.delay))
+
+    def _crossings(self, t: Array, dt: Array) -> list[Crossing]:
+        return super()._crossings(*self._local(t, dt))
+
+
+class OnPiece(Combination):
+    """One operand on a piece of time. It is pinned only when it is evaluated, lane by lane."""
+
+    piece: Piece
+
+    def _at(self, t: Array, dt: Array) -> Array:
+        return self.operands[0]._pinned(self.piece)._at(t, dt)
+
+    def _probes(self, t: Array, dt: Array) -> list[Array]:
+        return self.operands[0]._pinned(self.piece)._probes(t, dt)
+
+
+def on_piece(signals: Iterable[Signal | None], piece: Piece) -> tuple[Signal | None, ...]:
+    """Each of the signals on a piece of time, with their switches ranked in this order."""
+    placed, earlier = [], 0
+    for signal in signals:
+        count = 0 if signal is None else signal._switch_count
+        placed.append(OnPiece((signal,), piece.past(earlier)) if signal and count else signal)
+        earlier += count
+    return tuple(placed)
 
 
 def two_sum(a: Array, b: Array) -> tuple[Array, Array]:

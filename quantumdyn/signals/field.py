@@ -1,28 +1,99 @@
 """A signal with a value for each level, as a moving potential has for each point of a grid."""
 
-from typing import Any
+import dataclasses
+from typing import Self
 
-import equinox as eqx
 import jax
-from jax import Array
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
 
 from .._arrays import Numbers
-from .base import Combination
+from ..scalar import bounds
+from ..scalar.running import Crossing
+from .base import Combination, shortest_scale
 from .frozen import Frozen
+from .pieces import Look, Piece
+
+# A kink that travels over a grid, as that of a capped wall does, meets point after point. Steps
+# need not stop at each, but must not let it sweep over more than this share of them unseen.
+_PASSED_KINKS = 1 / 32
 
 
 class Field(Combination):
-    """`f` of some fixed inputs and of the operands' values. It is real.
+    """`f` of the operands' values. It is real.
 
     In a term, it multiplies the state level by level, and must commute with the operator.
     """
 
-    inputs: tuple[Numbers, ...]
-    f: Frozen = eqx.field(static=True)
+    f: Frozen
+    resolution: Numbers | None = None
+    piece: Piece | None = None
+
+    @property
+    def _sources(self) -> Combination:
+        return Combination(self.operands)
+
+    def _values(self, piece: Piece | None, t: Array, dt: Array) -> list[Array]:
+        sources = self._sources if piece is None else self._sources._pinned(piece)
+        return [jnp.asarray(s._at(t, dt)) for s in sources.operands]
+
+    def _held(self, piece: Piece, t: Array, dt: Array) -> tuple[Array, list[Crossing]]:
+        anywhere = piece._replace(earliest=piece.earliest - np.inf, latest=piece.latest + np.inf)
+        return self.f.on_piece(
+            piece.past(self._sources._switch_count),
+            self._values(piece, t, dt),
+            lambda t: self._values(anywhere, t, jnp.zeros_like(t)),
+            (),
+        )
 
     def _at(self, t: Array, dt: Array) -> Array:
-        values: list[Any] = [s._at(t, dt) for s in self.operands]
-        return self.f(t, [*jax.tree.leaves(self.inputs), *values])
+        if self.piece is None:
+            return self.f(self._values(None, t, dt), ())
+        if self.f.program.switches:
+            dt += lax.stop_gradient(self.piece.inside(t + dt) - (t + dt))
+        return self._held(self.piece, t, dt)[0]
+
+    def _pinned(self, piece: Piece) -> Self:
+        return dataclasses.replace(self, piece=piece)
+
+    def _crossings(self, t: Array, dt: Array) -> list[Crossing]:
+        assert self.piece is not None
+        earlier = self._sources._pinned(self.piece)._crossings(t, dt)
+        return earlier + self._held(self.piece, t, dt)[1]
+
+    def _survey(self, look: Look) -> bounds.Survey:
+        found = self._sources._survey(look)
+        if not bounds.needs_survey(self.f.program):
+            return found
+        piece = Piece.between(look.start, look.end)
+
+        def with_slopes(t: Array) -> tuple[list[Array], list[Array]]:
+            zero = jnp.zeros_like(t)
+            return jax.jvp(lambda dt: self._values(piece, t, dt), (zero,), (look.end - look.start,))
+
+        # The operands' own time scales limit the step, so three samples tell their range.
+        values, slopes = jax.vmap(with_slopes)(jnp.stack(look.times))
+        enclosures = [bounds.sampled(list(v), list(s)) for v, s in zip(values, slopes, strict=True)]
+        passed = 0.0 if look.scrutiny.derivatives else _PASSED_KINKS
+        points = [[v[i] for v in values] for i in range(3)]
+        scrutiny = look.scrutiny._replace(passed_kinks=passed)
+        return found.joined(self.f.survey(enclosures, points, (), scrutiny))
+
+    def _time_scale(self, t: Array, span: Array) -> Numbers:
+        return jnp.minimum(super()._time_scale(t, span), shortest_scale(self.resolution))
+
+    @property
+    def _needs_survey(self) -> bool:
+        return super()._needs_survey or bounds.needs_survey(self.f.program)
+
+    @property
+    def _switch_count(self) -> int:
+        return super()._switch_count + self.f.program.switch_count
+
+    @property
+    def _has_jumps(self) -> bool:
+        return super()._has_jumps or self.f.program.has_jumps
 
     @property
     def _is_real(self) -> bool:

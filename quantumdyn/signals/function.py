@@ -1,5 +1,7 @@
 """A user's own function as a signal."""
 
+import dataclasses
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -12,35 +14,44 @@ from jax import Array, lax
 from .._arrays import Numbers, as_numbers, is_traced, kept_integers, scrambled
 from .._precision import roundoff
 from .._reprs import call
-from .base import Edges, Signal, Table
+from ..scalar import bounds
+from ..scalar.intervals import Enclosure, Interval
+from ..scalar.running import Crossing
+from .base import Edges, Signal, Table, shortest_scale
 from .checks import positive, require_resolved
 from .frozen import Frozen, freeze
-
-_DEFAULT_FEATURES_IN_A_SPAN = 1000
-# Methods sample at most half a time scale apart, which this makes less than `resolution`.
-_TIME_SCALE_IN_RESOLUTIONS = 1.8
+from .pieces import Look, Piece
 
 
 class Function(Signal):
     """`f(t, *args)`, for any `f` that JAX can trace and that returns a scalar.
 
-    `f` is traced now, so what it captured is frozen. Pass what changes as `args`: they are
-    leaves, and a new value does not recompile.
+    Solvers bound `f` on each step, so they miss no pulse, however narrow. They also locate its
+    jumps and kinks, and derivatives move those. `f` is traced now: the numbers that it captured
+    are frozen, but they are data like `args`, so that a new value compiles nothing.
 
     Args:
         f: The function, written with `jax.numpy`.
         *args: Its arguments after the time.
-        resolution: The width of the narrowest feature; samples are never further apart. The
-            default is a thousandth of the solve's span, so a narrower pulse can be missed.
-        edges: The times at which `f` or its slope jumps. Steps end there.
+        resolution: The duration of the narrowest feature; samples are never further apart. It is
+            needed only if time passes through an operation with no known bound, such as a callback.
+        edges: Times at which steps are to end. They are needed only for the derivative of a jump
+            inside such an operation.
+
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> pulse = qd.signals.Function(lambda t: jnp.where(abs(t - 7e5) < 0.5, jnp.pi, 0))
+        >>> final = qd.sesolve(pulse * qd.sigmax() / 2, qd.basis(2, 0), [0, 1e6]).final
+        >>> print(f"{abs(final[1]) ** 2:.6f}")
+        1.000000
     """
 
     args: tuple[Any, ...]
-    _captured: tuple[Numbers, ...]
     resolution: Numbers | None
     edges: Numbers | None
     _window: Table | None
-    _f: Frozen = eqx.field(static=True)
+    _piece: Piece | None
+    _f: Frozen
 
     def __init__(
         self, f: Callable[..., Any], *args: Any, resolution: Any = None, edges: Any = ()
@@ -54,32 +65,58 @@ class Function(Signal):
         def flat(t: Array, *leaves: Array) -> Any:
             return f(t, *eqx.combine(jax.tree.unflatten(structure, leaves), other))
 
-        self._f, self._captured = freeze(getattr(f, "__name__", type(f).__name__), flat, leaves)
+        name, time = getattr(f, "__name__", type(f).__name__), np.zeros(())
+        self._f = freeze(name, flat, [time], leaves)
+        if resolution is None:
+            self._f.require_bounds("`f`")
         self.resolution = None if resolution is None else positive(resolution, "resolution")
         self.edges = _sorted_edges(edges)
-        self._window = None
+        self._window = self._piece = None
 
     def __repr__(self) -> str:
         return call("Function", self._f, *self.args, resolution=self.resolution, edges=self.edges)
 
-    @property
-    def _inputs(self) -> list[Numbers]:
-        return jax.tree.leaves((self._captured, self.args))
-
-    def _inside(self, t: Array) -> Array:
-        """`t`, kept off the edges, where `f` may take the value of the other side."""
-        if self._window is None:
-            return t
-        return t + lax.stop_gradient(jnp.clip(t, *self._window.rows) - t)
-
     def _at(self, t: Array, dt: Array) -> Array:
-        return self._f(self._inside(t + dt), self._inputs)
+        t, f, inputs = t + dt, self._f, jax.tree.leaves(self.args)
+        if self._window is not None:
+            # Off the edges, where `f` may take the value of the other side.
+            t += lax.stop_gradient(jnp.clip(t, *self._window.rows) - t)
+        if self.edges is None:
+            f, inputs = f.with_fixed_jumps(inputs)
+        return self._value(f, t, inputs)
+
+    def _value(self, f: Frozen, t: Array, inputs: list[Numbers]) -> Array:
+        if self._piece is None:
+            return f([t], inputs)
+        return f.on_piece(self._piece, [self._piece.inside(t)], lambda t: [t], inputs)[0]
 
     def _time_scale(self, t: Array, span: Array) -> Numbers:
-        default = span / _DEFAULT_FEATURES_IN_A_SPAN
-        return _TIME_SCALE_IN_RESOLUTIONS * (
-            default if self.resolution is None else self.resolution
-        )
+        return shortest_scale(self.resolution)
+
+    @property
+    def _needs_survey(self) -> bool:
+        return bounds.needs_survey(self._f.program)
+
+    def _survey(self, look: Look) -> bounds.Survey:
+        length = look.end - look.start
+        time = Enclosure(Interval.spanning(look.start, look.end), Interval(length, length))
+        points = [[t] for t in look.times]
+        return self._f.survey([time], points, jax.tree.leaves(self.args), look.scrutiny)
+
+    @property
+    def _switch_count(self) -> int:
+        return self._f.program.switch_count
+
+    @property
+    def _has_jumps(self) -> bool:
+        return self._f.program.has_jumps
+
+    def _pinned(self, piece: Piece) -> Signal:
+        return eqx.tree_at(lambda s: s._piece, self, piece, is_leaf=lambda x: x is None)
+
+    def _crossings(self, t: Array, dt: Array) -> list[Crossing]:
+        assert self._piece is not None
+        return self._f.on_piece(self._piece, [t + dt], lambda t: [t], jax.tree.leaves(self.args))[1]
 
     @property
     def _is_real(self) -> bool:
@@ -103,6 +140,8 @@ class Function(Signal):
         if self.edges is None:
             return self
         piece, edges = next(pieces), lax.stop_gradient(self.edges)
+        if not bounds.unbounded(self._f.program):
+            return self
         limits = jnp.finfo(edges.dtype)
         margin = 8 * roundoff() * jnp.abs(edges) + limits.tiny / limits.eps
         earliest = jnp.pad(edges + margin, (1, 0), constant_values=-limits.max)[piece]
@@ -111,24 +150,20 @@ class Function(Signal):
         return eqx.tree_at(lambda s: s._window, self, window, is_leaf=lambda x: x is None)
 
     def _probes(self, t: Array, dt: Array) -> list[Array]:
-        t, inputs = t + dt, self._inputs
+        """Its value, and its slope by each of its arguments."""
+        inputs, structure = jax.tree.flatten((self.args, self._f.tracers))
 
-        def slope(i: int) -> Array:
-            x = inputs[i]
+        def value(i: int, x: Array) -> Array:
+            args, tracers = jax.tree.unflatten(structure, [*inputs[:i], x, *inputs[i + 1 :]])
+            f = dataclasses.replace(self._f, tracers=tracers)
+            return self._value(f, t + dt, jax.tree.leaves(args))
+
+        def slope(i: int, x: Array) -> Array:
             direction = (1.5 + scrambled(x.size)).reshape(x.shape).astype(x.dtype)
-            return jax.jvp(
-                lambda x: self._f(t, [*inputs[:i], x, *inputs[i + 1 :]]), (x,), (direction,)
-            )[1]
+            return jax.jvp(functools.partial(value, i), (x,), (direction,))[1]
 
-        slopes = [slope(i) for i, x in enumerate(inputs) if eqx.is_inexact_array(x)]
-        return [self._f(t, inputs), *slopes]
-
-    def _moves_hidden_jump(self, moves: Any, delayed: bool, order: int) -> bool:
-        listed = 0 if self.edges is None else len(self.edges)
-        by_arguments = self._f.moving_breaks(moves._inputs, False, order)
-        if by_arguments > (listed if moves.edges else 0):
-            return True
-        return delayed and self._f.moving_breaks(moves._inputs, True, order) > listed
+        slopes = [slope(i, x) for i, x in enumerate(inputs) if eqx.is_inexact_array(x)]
+        return [self._at(t, dt), *slopes]
 
 
 def _as_argument(x: Any) -> Numbers:

@@ -151,12 +151,35 @@ class Chirp(Tone):
         self.rate = real_scalar(rate, "rate")
 
     def _at(self, t: Array, dt: Array) -> Array:
-        swept = within_a_turn(0.5 * (self.rate * t) * t) + (self.rate * dt) * (t + 0.5 * dt)
-        angle = self._angle(t, dt) + swept
+        angle = self._angle(t, dt) + _swept_angle(self.rate, t, dt)
         return product(self.amplitude, cos_and_sin(angle)[0])
 
     def _time_scale(self, t: Array, span: Array) -> Numbers:
         return 1 / (jnp.abs(self.omega + self.rate * t) + 2.5 * jnp.sqrt(jnp.abs(self.rate)))
+
+
+class Sweep(Signal):
+    """exp(i · rate · t²/2), the envelope of a `Chirp` on the carrier of its first frequency."""
+
+    rate: Numbers
+
+    def _at(self, t: Array, dt: Array) -> Array:
+        return phase_factor(_swept_angle(self.rate, t, dt))
+
+    def _time_scale(self, t: Array, span: Array) -> Numbers:
+        return 1 / (jnp.abs(self.rate * t) + 2.5 * jnp.sqrt(jnp.abs(self.rate)))
+
+    @property
+    def _is_real(self) -> bool:
+        return False
+
+    @property
+    def _rounds_time(self) -> bool:
+        return True
+
+
+def _swept_angle(rate: Numbers, t: Array, dt: Array) -> Array:
+    return within_a_turn(0.5 * (rate * t) * t) + (rate * dt) * (t + 0.5 * dt)
 
 
 class FlatTop(Signal):

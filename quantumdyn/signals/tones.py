@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from .._arrays import Numbers, namespace
 from .base import Constant, Mapped, Product, Shifted, Signal, Sum
-from .shapes import Cosine, Phasor
+from .shapes import Chirp, Cosine, Phasor, Sweep
 
 
 class Carried(NamedTuple):
@@ -20,12 +20,19 @@ class Carried(NamedTuple):
 
 
 def tones(signal: Signal) -> list[Carried]:
-    """Parts that sum to `signal`. Only `Cosine` and `Phasor` count as carriers."""
+    """Parts that sum to `signal`. Only `Cosine`, `Phasor` and `Chirp` count as carriers."""
     if isinstance(signal, Phasor):
         return [Carried(Constant(signal.amplitude) * _turn(signal.phase), signal.omega)]
     if isinstance(signal, Cosine):
         half = Constant(signal.amplitude / 2)
         return [Carried(half * _turn(s * signal.phase), s * signal.omega) for s in (1, -1)]
+    if isinstance(signal, Chirp):
+        return [
+            Carried(half * Sweep(sign * signal.rate), omega)
+            for (half, omega), sign in zip(
+                tones(Cosine(signal.amplitude, signal.omega, signal.phase)), (1, -1), strict=True
+            )
+        ]
     if isinstance(signal, Sum):
         return [tone for operand in signal.operands for tone in tones(operand)]
     if isinstance(signal, Product):

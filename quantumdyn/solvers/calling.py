@@ -13,7 +13,7 @@ from jax import Array, lax
 
 from .._arrays import fresh, is_traced
 from .._precision import complex_dtype, get_precision, real_dtype
-from ..signals import Signal
+from .._programs import bounded_jit
 
 _LARGEST_FOLDED = 4096
 
@@ -33,14 +33,11 @@ def compiled(f: Callable[..., Any]) -> Callable[..., Any]:
     def traced(*arguments: Any) -> Any:
         return f(*jax.tree.map(lambda x: _unfolded(_in_working_precision(x)), arguments))
 
-    cached = jax.jit(traced)
+    cached = bounded_jit(traced)
 
     @functools.wraps(f)
     def call(*arguments: Any) -> Any:
-        nodes = jax.tree.leaves(arguments, is_leaf=lambda node: isinstance(node, Signal))
-        # A cached trace would skip the warning that a derivative of a user's function may need.
-        retraced = any(isinstance(s, Signal) and s._is_opaque and is_traced(s) for s in nodes)
-        return (traced if retraced else cached)(*fresh(arguments))
+        return cached(*fresh(arguments))
 
     return call
 

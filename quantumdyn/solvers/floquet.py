@@ -6,17 +6,22 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from .._arrays import as_numbers
+from .._arrays import all_true, as_numbers
+from .._precision import is_double, roundoff
+from ..errors import Status, worse
 from ..linalg.elementary import phase_factor
 from ..linalg.spectral import eigh, matmul, with_fixed_phases
 from ..methods import Method
 from ..operators.driven import TimeOperator, as_time_operator
+from ..signals.base import Signal, Sum
 from ..signals.checks import positive
-from .arguments import MAX_STEPS, Observables, Options, as_hermitian, as_options
+from .arguments import MAX_STEPS, Observables, Options, as_hermitian, as_options, worst_failed
 from .calling import compiled, run_compiled
+from .marks import marked
 from .problem import replace
 from .result import Outcome
 from .schrodinger import evolve_kets
+from .verdicts import spoil
 
 
 class Floquet(Outcome):
@@ -56,7 +61,7 @@ def floquet(
 
     Args:
         H: A Hermitian operator, constant or not.
-        period: The length of the part that repeats.
+        period: The length of the part that repeats. A tone that goes on must repeat in it.
         times: When to give the modes, in any order and any period. The default is t = 0 alone.
         tol: The largest error of each column of the propagator over one period.
 
@@ -89,7 +94,28 @@ def _solve(H: TimeOperator, period: Array, times: Array, options: Options) -> Fl
     if result.states is not None:
         propagators = result.states[1:-1][jnp.argsort(order)]
         modes = matmul(propagators, modes) * phase_factor(within[:, None] * energies[None])[:, None]
-    return Floquet(energies, modes, result.error, result.status, options.tol)
+    signals = [signal for signal, _ in H._terms if signal is not None]
+    repeats = all_true(_repeats(x, period) for x in lax.stop_gradient(signals))
+    status = worse(result.status, worst_failed({Status.NOT_PERIODIC: repeats}))
+    energies, modes = spoil(status[None], (energies, modes))
+    return Floquet(energies, modes, result.error, marked(status), options.tol, _seen=result._seen)
+
+
+def _repeats(signal: Signal, period: Array) -> Array:
+    """False if it holds a tone that goes on for ever, and that does not repeat after the period.
+
+    A kick dies away and a ramp grows, and both are meant to start again. So a tone is what swings
+    as widely after a million periods as after ten thousand.
+    """
+    if isinstance(signal, Sum):
+        return all_true(_repeats(operand, period) for operand in signal.operands)
+    scattered = 1 + np.arange(1, 33) * (np.sqrt(5) - 1) / 2 % 1
+    periods = np.stack([16 * scattered, 16 * scattered + 1, 1e4 * scattered, 1e6 * scattered])
+    early, following, late, latest = signal(lax.stop_gradient(period) * periods)
+    swing, later_swing = (jnp.abs(x - x.mean()).max() for x in (late, latest))
+    goes_on = (swing > 0) & (swing < 3 * later_swing) & (later_swing < 3 * swing)
+    mismatch = jnp.abs(following - early).max() - 64 * roundoff() * jnp.abs(early).max()
+    return ~(goes_on & (mismatch > (1e-7 if is_double() else 2e-3) * swing))
 
 
 def _eigenvectors(unitary: Array) -> Array:

@@ -21,13 +21,14 @@ from jax import Array, lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from ..errors import warn_inaccurate
+from .._programs import bounded_jit
 from ..linalg import shards
 from ..methods.base import select
 from ..operators.kernel import with_lane
 from .adjoint import pull_back
 from .loop import evolve, for_derivatives
 from .problem import Problem, Report, Values
+from .rounding import evolve_and_judge
 from .stepping import Mode
 from .tiles import by_effort, map_tiles, tile_width
 
@@ -115,7 +116,7 @@ def _run_tile(operands: Operands, wanted: tuple[int, ...] | None, fresh: Array) 
     problem, directions, cotangents, final = operands
     lanes = len(fresh)
     if wanted is None and not directions:
-        return jax.tree.leaves(evolve(problem, lanes, Mode()))
+        return jax.tree.leaves(evolve_and_judge(problem, lanes))
     leaves, structure = jax.tree.flatten(problem)
     segment = _flags(problem, set(wanted or ()).union(*directions)).segment
     pulled = wanted is not None
@@ -172,7 +173,7 @@ mlir.register_lowering(solve_p, functools.partial(_lower, tiled=False))
 mlir.register_lowering(solve_p, functools.partial(_lower, tiled=True), platform="cpu")
 
 
-@functools.partial(jax.jit, static_argnames=("structure", "wanted"))
+@functools.partial(bounded_jit, static=("structure", "wanted"))
 def _compiled(*leaves: Array, **parameters: Any) -> list[Array]:
     return solve_p.bind(*leaves, **parameters)
 
@@ -238,9 +239,6 @@ def _jvp(
 
     terms = []
     if direction := _present({i: tangents[i] for i in jax.tree.leaves(numbers.problem)}):
-        _warn_of_hidden_jumps(
-            operands.problem, direction, order=len(operands.directions) + (wanted is not None) + 1
-        )
         terms.append(operands._replace(directions=(*operands.directions, direction)))
     for slot, places in enumerate(numbers.directions):
         if direction := _present({i: tangents[j] for i, j in places.items()}):
@@ -257,23 +255,6 @@ def _jvp(
 
 
 ad.primitive_jvps[solve_p] = _jvp
-
-
-def _warn_of_hidden_jumps(problem: Problem, direction: ByLeaf, order: int) -> None:
-    signals, moves = (
-        [d.signal for d in own.generator.varying] for own in (problem, _flags(problem, direction))
-    )
-    warn_of_hidden_jumps(signals, moves, order)
-
-
-def warn_of_hidden_jumps(signals: Sequence[Any], moves: Sequence[Any], order: int) -> None:
-    """`moves` are the signals with each leaf replaced by whether it is differentiated."""
-    pairs = zip(signals, moves, strict=True)
-    if any(s and s._moves_hidden_jump(flags, False, order) for s, flags in pairs):
-        warn_inaccurate(
-            "a `Function` compares time with a value that is being differentiated. If it or its "
-            "slope jumps there, derivatives miss that: list every such time in its `edges`."
-        )
 
 
 def _transpose(cotangents: Sequence[Any], *leaves: Any, structure: Any, wanted: Any) -> list[Any]:

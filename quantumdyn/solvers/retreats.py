@@ -221,9 +221,12 @@ class Replay:
             (found, cursor, y), store, scratch = self.checkpoints.rewind(i - 1, store, scratch)
             # The step is read off its two ends. Choosing it again could round to another choice.
             ended = (later != index) | after.done
-            accepted = ~cursor.done & (ended | (after.offset != cursor.offset))
+            moved = after.offset != cursor.offset
+            if cursor.passage is not None and after.passage is not None:
+                moved |= after.passage.differs_from(cursor.passage)
+            accepted = ~cursor.done & (ended | moved)
             astray |= (found != index) | (after.steps - cursor.steps != accepted.astype(np.int32))
-            taken = Taken(accepted, accepted & ended, after.offset)
+            taken = Taken(accepted, accepted & ended, after.offset, after.passage)
             step, method, collect = segment.pull_step(cursor, self.mode, taken)
             cotangent, pulled, scratch = method._replay(
                 step.plan, y, cotangent, (scratch, spare), accepted

@@ -1,6 +1,5 @@
 """Bring a function and its arguments to the precision in force."""
 
-import copy
 import functools
 import types
 from collections.abc import Iterator
@@ -53,6 +52,10 @@ class Caster:
             return functools.partial(
                 self(x.func, name), *self(x.args, name), **self(x.keywords, name)
             )
+        if isinstance(x, Frozen) and not x.tracers:
+            rebuilt = x.rebuilt()
+            self._changed += [name] * (rebuilt is not x)
+            return rebuilt
         if type(x) is dict:  # JAX would sort its keys
             return (
                 dict(zip(x, values, strict=True)) if (values := self._all(x.values(), name)) else x
@@ -62,11 +65,6 @@ class Caster:
             return self._object(x, name)
         if converted := self._all(children, name):
             x = jax.tree.unflatten(structure, converted)
-        for attribute, frozen in getattr(x, "__dict__", {}).items():
-            if isinstance(frozen, Frozen) and (rebuilt := frozen.rebuilt()) is not frozen:
-                self._changed.append(name)
-                x = copy.copy(x)
-                object.__setattr__(x, attribute, rebuilt)
         return x
 
     def _all(self, items: Any, name: str) -> list[Any] | None:
