@@ -23,12 +23,14 @@ _lock = threading.Lock()
 
 
 def bounded_jit(
-    f: Callable[Arguments, Output], static: Sequence[int | str] = ()
+    f: Callable[Arguments, Output], static: Sequence[int | str] = (), donated: Sequence[int] = ()
 ) -> Callable[Arguments, Output]:
     """`jax.jit(f)`, whose programs go in the one cache of this package.
 
     Args:
+        f: The function.
         static: The positions or the keywords of the arguments that are not arrays.
+        donated: Those of the arguments whose memory the program may take over.
     """
     positions = tuple(i for i in static if isinstance(i, int))
     keywords = tuple(name for name in static if isinstance(name, str))
@@ -39,17 +41,19 @@ def bounded_jit(
         def own(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Output:
             return f(*args, **kwargs)
 
-        return jax.jit(own, static_argnums=positions, static_argnames=keywords)
+        return jax.jit(
+            own, static_argnums=positions, static_argnames=keywords, donate_argnums=donated
+        )
 
     @functools.wraps(f)
     def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Output:
-        given: dict[int | str, object] = {**dict(enumerate(args)), **kwargs}  # type: ignore[dict-item]
+        given: dict[object, object] = dict([*enumerate(args), *kwargs.items()])
         fixed = tuple(given.pop(place, None) for place in static)
         leaves, structure = jax.tree.flatten(list(given.values()))
         types = tuple((getattr(x, "shape", ()), getattr(x, "dtype", None)) for x in leaves)
         key = (f, fixed, structure, types)
         with _lock:
-            jitted = _jitted[key] = _jitted.pop(key, None) or new_jit()
+            jitted = _jitted[key] = _jitted.pop(key) if key in _jitted else new_jit()
             while len(_jitted) > MOST_PROGRAMS:
                 _jitted.popitem(last=False)
         return jitted(*args, **kwargs)  # type: ignore[return-value]

@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array, lax
 
 from ._arrays import as_numbers
+from ._programs import bounded_jit
 from ._state_checks import as_measured, factors_of
 from .devices.resources import require_memory
 from .linalg.elementary import phase_factor
@@ -56,7 +57,7 @@ def _nodes(levels: int) -> tuple[np.ndarray, float]:
     return step * np.arange(-math.ceil(reach / step), math.ceil(reach / step) + 1), reach
 
 
-@jax.jit
+@bounded_jit
 def _wigner(state: Array, x: Array, p: Array) -> Array:
     """∫ ⟨x + y|ρ|x - y⟩ exp(-2ipy) dy / π. It has no fast part, so trapezoids are exact."""
     n = len(state)

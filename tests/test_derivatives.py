@@ -22,6 +22,8 @@ from scipy.linalg import expm_frechet
 import quantumdyn as qd
 from quantumdyn import signals as s
 
+pytestmark = pytest.mark.optimised
+
 BOTH_MODES = pytest.mark.parametrize("mode", [jax.jacfwd, jax.jacrev])
 
 

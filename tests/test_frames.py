@@ -77,7 +77,7 @@ def under_the_approximation(drive):
     [
         lambda: s.Chirp(np.pi / 40, OMEGA, 0.0),
         lambda: s.Piecewise([10, 20], [np.pi / 10]) * s.Cosine(1, OMEGA),
-        lambda: s.Function(lambda t: np.pi / 20 * jnp.sin(np.pi * t / 40) ** 2) * s.Cosine(1, OMEGA),
+        lambda: s.Function(lambda t: jnp.sin(np.pi * t / 40) ** 2) * s.Cosine(np.pi / 20, OMEGA),
     ],
 )
 def test_slow_envelopes_survive_a_cutoff(drive):

@@ -146,7 +146,7 @@ def test_an_operation_with_no_bound_needs_a_resolution():
     def f(t):
         return jnp.where(jax.scipy.special.gammaln(t + 2) > np.log(2), 1.0, 0.0)
 
-    with pytest.raises(ValueError, match="`lgamma`.*`resolution`"):
+    with pytest.raises(ValueError, match=r"`lgamma`.*`resolution`"):
         s.Function(f)
     assert_allclose(area_under(s.Function(f, resolution=0.5), 3), 2, atol=1e-8)
 

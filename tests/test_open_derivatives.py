@@ -25,6 +25,8 @@ import quantumdyn as qd
 from quantumdyn import control
 from quantumdyn import signals as s
 
+pytestmark = pytest.mark.optimised
+
 DOWN = lowering(2)
 
 

@@ -10,7 +10,7 @@ import quantumdyn as qd
 from quantumdyn import signals as s
 from quantumdyn.verify import closed_forms
 
-pytestmark = pytest.mark.usefixtures("single")
+pytestmark = [pytest.mark.optimised, pytest.mark.usefixtures("single")]
 
 NAMES = sorted(set(qd.methods.__all__) - {"Method", "MixedPrecision"})
 SPLIT = [name for name in NAMES if name.startswith("Split")]

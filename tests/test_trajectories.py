@@ -12,6 +12,8 @@ from scipy.linalg import expm
 import quantumdyn as qd
 from quantumdyn import signals as s
 
+pytestmark = pytest.mark.optimised
+
 KEY, DOWN = jax.random.key(0), lowering(2)
 
 

@@ -12,6 +12,7 @@ from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding
 
 from .._precision import complex_dtype, real_dtype
+from .._programs import bounded_jit
 from ..devices.balance import apportioned
 from ..devices.meshes import AXIS, PARTS, mesh_of, on_parts
 from ..devices.naming import Devices, are_local, as_device
@@ -22,7 +23,7 @@ _BYTES_AT_A_TIME, _ALIGNMENT = 1 << 24, 64
 Pieces = dict[tuple[int, int], Any]
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@functools.partial(bounded_jit, static=(0,))
 def _dealt(mesh: Mesh, parcels: Array) -> Array:
     return on_parts(lambda x: lax.all_to_all(x, AXIS, 0, 0, tiled=True), mesh, PARTS, PARTS)(
         parcels

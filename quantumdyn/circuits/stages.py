@@ -14,6 +14,7 @@ from jax import Array
 
 from .._arrays import fresh
 from .._precision import real_dtype
+from .._programs import bounded_jit
 from . import steps
 from .elements import Context, Record, Values
 from .evolution import first_reals, last_state
@@ -27,17 +28,17 @@ _first, _finished, _joined = jax.jit(first_reals), jax.jit(last_state), jax.jit(
 _cut = jax.jit(jnp.split, static_argnums=1)
 
 
-@functools.partial(jax.jit, donate_argnums=1)
+@functools.partial(bounded_jit, donated=(1,))
 def _advanced(context: Context, x: Array, first: Array, end: Array) -> Array:
     return steps.advance(context, context.program.segments[0], x, first, end)[0]
 
 
-@jax.jit
+@bounded_jit
 def _weights(context: Context, x: Array, step: Array) -> Array:
     return steps.weights(context, context.row(context.program.segments[0].start[step]), x)
 
 
-@jax.jit
+@bounded_jit
 def _decided(context: Context, step: Array, weights: Array) -> Record:
     return steps.decided(context, context.row(context.program.segments[0].start[step]), weights)
 

@@ -12,6 +12,7 @@ from jax import Array
 
 from .._arrays import fresh
 from .._precision import default_tol, real_dtype
+from .._programs import bounded_jit
 from ..devices.meshes import unfixed
 from ..parallel.program import Computation, Program
 from .lbfgs import Memory, Sample, Step, lbfgs_step, step_by_parts
@@ -54,7 +55,7 @@ class Layout:
         return jax.tree.unflatten(self._structure, [x.reshape(x.shape[:-1] + s) for x, s in pieces])
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
+@functools.partial(bounded_jit, static=(0, 1))
 def _evaluate(
     computation: Computation, shared: bool, constants: Any, points: Any, fixed: Any, tighter: Array
 ) -> Any:
@@ -68,7 +69,7 @@ def _evaluate(
     return jax.tree.map(lambda x: x[None], loss(jax.tree.map(lambda x: x[0], points), fixed))
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
+@functools.partial(bounded_jit, static=(0, 1))
 def _update(
     computation: Computation, optimizer: Any, constants: Any, fixed: Any, here: Any, state: Any
 ) -> Any:

@@ -15,6 +15,7 @@ from jax.flatten_util import ravel_pytree
 
 from .._arrays import as_integer, as_numbers
 from .._precision import default_tol, real_dtype, roundoff
+from .._programs import bounded_jit
 from .._reprs import brief
 from ..errors import BadValueError, Status, failure, warn_inaccurate
 from ..parallel.program import Computation, Program
@@ -61,7 +62,7 @@ class Fitted:
         return f"Fitted({quality}; {', '.join(map(str.strip, found))})"
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@functools.partial(bounded_jit, static=(0,))
 def _linearised(computation: Computation, constants: Any, x: Array) -> Any:
     def model(x: Array) -> Any:
         values, status = computation(constants, {"x": x})

@@ -101,6 +101,12 @@ class Bonds(eqx.Module):
         scales = [jnp.asarray(s._time_scale(t, span), t.dtype) for s in self._varying]
         return functools.reduce(jnp.minimum, scales, jnp.asarray(jnp.finfo(t.dtype).max / 1024))
 
+    def change(self, before: Array, after: Array) -> Array:
+        """About the norm of the change of H from one time to another."""
+        values = jax.vmap(self._values, (0, None))(jnp.stack([before, after]), 0 * before[None])
+        sizes = jnp.linalg.norm(jnp.abs(self.matrices).sum(-1).max(-1), axis=1)
+        return (jnp.abs(values[1, 0] - values[0, 0]) * (sizes + abs(self.means).sum(1))).sum()
+
     def outline(self, t: Array, offset: Array, length: Array) -> Outline:
         nodes = chebyshev.nodes(_FIT_DEGREE) if self._varying else np.zeros(1)
         values = self._values(t, offset + length * nodes.astype(t.dtype))

@@ -43,14 +43,14 @@ class _Run(NamedTuple):
     def layer(self, task: Task, number: Array, chain: Chain, **options: Any) -> tuple[Chain, Cut]:
         parts = jnp.asarray(stretches(task.order, 2), real_dtype())
         stride, within = jnp.divmod(number, len(parts))
-        index, shares = (row(table, stride) for table in self.strides)
-        gates = gates_in(task, index, shares, True, row(parts, within), within % 2)
+        taken = jax.tree.map(lambda table: row(table, stride), self.strides)
+        gates = gates_in(task, taken, True, row(parts, within), within % 2)
         return after_gates(chain, gates, within % 2, **options)
 
     def save_after(self, task: Task, number: Array) -> tuple[Array, Array]:
         """The slot that comes next, and whether this layer ends there."""
         stride, within = jnp.divmod(number + 1, len(stretches(task.order, 2)))
-        index, shares = (row(table, stride - (within == 0)) for table in self.strides)
+        index, shares = (row(table, stride - (within == 0)) for table in self.strides[:2])
         segment = task.at(index)[1]
         return segment.slot, segment.saves & (within == 0) & (shares[1] == 1)
 

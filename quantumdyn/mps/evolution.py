@@ -15,6 +15,7 @@ from ..operators.driven import as_time_operator
 from ..signals.checks import positive
 from ..solvers.arguments import as_names, as_options, worst_failed
 from ..solvers.calling import compiled, run_compiled
+from ..solvers.envelopes import with_checked_envelopes
 from ..solvers.marks import ChainSizes, chain_effort, chain_limits
 from ..solvers.result import Result
 from ..solvers.segments import cut_time
@@ -204,7 +205,7 @@ def _evolved(
         final=MPS(tensors[-1], state.dims),
         expect=dict(zip(options.names, expect, strict=True)),
         error=error,
-        status=status,
+        status=with_checked_envelopes(status, H[0], times),
         tol=options.tol,
         _counts=counts
         | parts

@@ -15,6 +15,7 @@ from jax import Array
 
 from .._arrays import Numbers, as_integer, as_numbers, is_qutip, is_traced, namespace
 from .._precision import complex_dtype, default_tol
+from .._programs import bounded_jit
 from ..devices.resources import require_memory
 from ..errors import warn_inaccurate
 from ..linalg.spectral import matmul
@@ -194,7 +195,7 @@ def from_ket(ket: Any, dims: Sequence[int], *, max_bond: int | None = None) -> M
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1, 2))
-@functools.partial(jax.jit, static_argnums=(1, 2))
+@functools.partial(bounded_jit, static=(1, 2))
 def _peeled(ket: Array, dims: tuple[int, ...], bond: int) -> tuple[Array, Array]:
     def padded(tensor: Array) -> Array:
         extra = np.subtract((bond, max(dims), bond), tensor.shape)

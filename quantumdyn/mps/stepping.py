@@ -12,6 +12,7 @@ from .._precision import is_double, real_dtype, roundoff
 from ..errors import Status
 from ..linalg.tables import with_row
 from ..methods.base import select
+from ..signals.passage import Passage, surveyed_time_scale
 from ..solvers.arguments import worst_failed
 from ..solvers.walking import Stepper, equal_steps, limited_growth
 from .bonds import Outline
@@ -25,10 +26,19 @@ from .runs import (
     splitting_error,
     tried_at_a_stage,
 )
+from .switching import (
+    TIME_SCALES,
+    Surveyed,
+    allowed_stride,
+    blank_survey,
+    pinned,
+    shifts,
+    surveyed_signal,
+)
 from .task import Task, with_weight
 
-# In one stride: of a bond's norm, so that errors fall as the order says, and of the signals.
-MOST_RADIANS, _TIME_SCALES = 3.0, 4.0
+# Of a bond's norm in one stride, so that errors fall as the order says.
+MOST_RADIANS = 3.0
 # Shares of `tol`. The last is for each stride, so that a jump in a user's function can be crossed.
 _FOR_SPLITTING, _BELOW_MAX_BOND, _FOR_A_JUMP = 0.5, 0.05, 0.002
 # Strides settle at about this multiple of the first: from 1.2 to 9 in Ising, XY and XXX chains.
@@ -55,8 +65,11 @@ def expected_strides(task: Task) -> Array:
         bonds, (start, end, *_) = task.at(index)
         rate = bonds.outline(start, 0 * start, end - start).rate
         scale = bonds.time_scale((start + end) / 2, task.span)
+        if signal := surveyed_signal(bonds):
+            short = (start + end) / 2, (end - start) / 1024
+            scale = jnp.minimum(scale, surveyed_time_scale(signal, *short))
         wish = _USUAL_GROWTH * _first_stride(task, rate, scale) if task.dt is None else 2 * task.dt
-        longest = jnp.minimum(jnp.minimum(wish, _TIME_SCALES * scale), MOST_RADIANS / rate)
+        longest = jnp.minimum(jnp.minimum(wish, TIME_SCALES * scale), MOST_RADIANS / rate)
         return jnp.where(end > start, _pieces(end - start, longest), 0)
 
     return jax.vmap(in_a_segment)(jnp.arange(len(task.segments.start))).sum()
@@ -79,10 +92,11 @@ class Report(NamedTuple):
 
 
 class Strides(NamedTuple):
-    """The segment of each, and the shares of that at which it starts and ends."""
+    """One stride, or a table of them."""
 
     segments: Array
-    shares: Array
+    shares: Array  # of the segment, at which it starts and ends
+    survey: Surveyed | None  # of users' functions
 
 
 class _Cursor(NamedTuple):
@@ -90,36 +104,53 @@ class _Cursor(NamedTuple):
     wish: Array  # the next stride's length, or zero before the first
     trusted: Array  # the longest stride that needs no check
     pace: Array  # the splitting error in unit time at the last check
+    passage: Passage | None  # if users' functions are surveyed
 
 
 def _next_stride(
     task: Task, index: Array, cursor: _Cursor, for_derivatives: bool
-) -> tuple[Array, Outline]:
-    """The share of the segment at which it ends."""
+) -> tuple[Strides, Outline, Array]:
+    """The stride, H over it, and the error from not knowing the time of a switch more closely."""
     bonds, (start, end, *_) = task.at(index)
     offset, left = cursor.share * (end - start), (1 - cursor.share) * (end - start)
     scale = bonds.time_scale(start + offset, task.span)
-    longest = jnp.minimum(left, _TIME_SCALES * scale)
-    longest = jnp.minimum(longest, jnp.where(cursor.wish > 0, cursor.wish, np.inf))
+    wish = cursor.wish if task.dt is None else 2 * task.dt
+    longest = jnp.minimum(jnp.minimum(left, TIME_SCALES * scale), jnp.where(wish > 0, wish, np.inf))
+    allowed = None
+    if cursor.passage is not None:
+        # A little further, since equal strides may exceed `longest` by their slack.
+        furthest = jnp.where(1.001 * longest < left, (offset + 1.001 * longest) / (end - start), 1)
+        asked = jnp.stack([cursor.share, furthest])
+        allowed = allowed_stride(task, index, cursor.passage, asked, for_derivatives)
+        longest = (allowed.share - cursor.share) * (end - start)
+        bonds = pinned(task, bonds, allowed.survey, for_derivatives)
     outline = bonds.outline(start, offset, longest)
-    wish = jnp.where(cursor.wish > 0, cursor.wish, _first_stride(task, outline.rate, scale))
-    if task.dt is not None:
-        wish = 2 * task.dt
-    elif for_derivatives:
-        # The state may stand still, and then tells nothing of its derivative's error.
-        wish = jnp.minimum(wish, blind_stride(task, outline.rate, scale, task.tol))
-    longest = jnp.minimum(jnp.minimum(wish, _TIME_SCALES * scale), MOST_RADIANS / outline.rate)
+    if task.dt is None:
+        felt = scale if allowed is None else jnp.minimum(scale, allowed.time_scale)
+        wish = jnp.where(wish > 0, wish, _first_stride(task, outline.rate, felt))
+        if for_derivatives:
+            # The state may stand still, and then tells nothing of its derivative's error.
+            wish = jnp.minimum(wish, blind_stride(task, outline.rate, felt, task.tol))
+    longest = jnp.minimum(jnp.minimum(wish, TIME_SCALES * scale), MOST_RADIANS / outline.rate)
     pieces = jnp.where(left > 0, _pieces(left, longest), 1)
-    return jnp.where(pieces == 1, 1, cursor.share + (1 - cursor.share) / pieces), outline
+    share = jnp.where(pieces == 1, 1, cursor.share + (1 - cursor.share) / pieces)
+    survey, slip = None, jnp.zeros_like(share)
+    if allowed is not None:
+        share, survey, slip = allowed.up_to(task, index, share)
+    return Strides(index, jnp.stack([cursor.share, share]), survey), outline, slip
 
 
-def gates_in(
-    task: Task, index: Array, shares: Array, stirred: bool, part: Array, first: Array
-) -> Array:
-    """For a `part` of the stride that covers these `shares` of a segment."""
+def gates_in(task: Task, stride: Strides, stirred: bool, part: Array, first: Array) -> Array:
+    """For a `part` of the stride. Only a run for derivatives is `stirred`."""
+    (index, shares, survey), stir = stride, None
     bonds, (start, end, *_) = task.at(index)
     offset, length = shares[0] * (end - start), (shares[1] - shares[0]) * (end - start)
-    stir = task.stir(length) * (part[1] - part[0]) if stirred else None
+    if stirred:
+        stir = task.stir(length) * (part[1] - part[0])
+    if survey is not None:
+        if stirred and (moved := shifts(bonds, survey, start + offset)):
+            offset, length = offset + moved[0], length + (moved[1] - moved[0])
+        bonds = pinned(task, bonds, survey, stirred)
     return bonds.gates(start, offset + length * part, first, stir=stir)
 
 
@@ -150,7 +181,7 @@ def _judged(
     drowned = is_constant & fits & (losses.truncation[1] > 3 * jnp.maximum(error, allowed))
     trusted = jnp.where(drowned, jnp.where(checked, 1.1 * length, cursor.trusted), 0)
     pace = jnp.where(length > 0, error / length, cursor.pace)
-    return fits, error + unseen, _Cursor(cursor.share, wish, trusted, pace)
+    return fits, error + unseen, cursor._replace(wish=wish, trusted=trusted, pace=pace)
 
 
 def march(task: Task, *, for_derivatives: bool = False) -> tuple[Any, Report, Strides]:
@@ -159,11 +190,11 @@ def march(task: Task, *, for_derivatives: bool = False) -> tuple[Any, Report, St
 
     def stride(index: Array, carry: tuple[Chain, _Cursor, Report, Strides]) -> Any:
         chain, cursor, report, strides = carry
-        share, outline = _next_stride(task, index, cursor, for_derivatives)
-        start, end, *_ = task.at(index)[1]
-        shares, length = jnp.stack([cursor.share, share]), (share - cursor.share) * (end - start)
+        planned, outline, slip = _next_stride(task, index, cursor, for_derivatives)
+        (start, end, *_), share = task.at(index)[1], planned.shares[1]
+        length = (share - cursor.share) * (end - start)
         stage = (report.bond > np.array(stages, np.int32)).sum(dtype=np.int32)
-        gates_of = functools.partial(gates_in, task, index, shares, for_derivatives)
+        gates_of = functools.partial(gates_in, task, planned, for_derivatives)
         checked = length > cursor.trusted
         after, losses, apart = tried_at_a_stage(task, gates_of, stages, report.bond, chain, checked)
         unseen = task.root_of_bonds * length * outline.unseen
@@ -174,17 +205,18 @@ def march(task: Task, *, for_derivatives: bool = False) -> tuple[Any, Report, St
         grows = has_room & (next_truncation(losses, outline.rate * length) > negligible)
         clock = length if is_double() else length + jnp.abs(start)
         rounding = 4 * roundoff() * clock * (task.root_of_bonds * outline.rate + outline.shift)
-        rounding += rounding_of_a_stride(task.order, len(task.initial))
+        rounding += rounding_of_a_stride(task.order, len(task.initial)) + slip
         if for_derivatives:
             rounding += task.root_of_bonds * task.stir(length)
             number = report.steps // 2
-            strides = jax.tree.map(
-                with_row, strides, Strides(number, number), Strides(index, shares)
-            )
+            strides = jax.tree.map(lambda table, x: with_row(table, number, x), strides, planned)
         gains = (error, losses.truncation[1], losses.discarded[1], rounding)
         ahead = 2 * (1 - share) * (end - start) * outline.lasting_rate / MOST_RADIANS
         spare = task.max_steps + 2 * index - report.steps - report.rejected
         moves = (share > cursor.share) | (end == start)
+        if planned.survey is not None:
+            moves |= planned.survey.new.differs_from(planned.survey.old)
+            cursor = cursor._replace(passage=select(taken, planned.survey.new, cursor.passage))
         status = worst_failed(
             {
                 Status.STEP_LIMIT: (ahead <= spare) & moves,
@@ -221,9 +253,11 @@ def march(task: Task, *, for_derivatives: bool = False) -> tuple[Any, Report, St
         lost = distance(whole, chain.tensors)
     count = len(task.segments.start)
     room = (task.max_steps // 2 + count + 1) * for_derivatives
-    strides = Strides(jnp.zeros(room, np.int32), jnp.zeros((room, 2), zero.dtype))
+    survey = blank_survey(zero) if surveyed_signal(task.bonds) else None
+    blank = Strides(none, jnp.stack([zero, zero]), survey)
+    strides = jax.tree.map(lambda x: jnp.broadcast_to(x, (room, *x.shape)), blank)
     errors, tops = (zero, lost, lost**2, zero), task.top_shares(chain)
     report = Report(task.input_status, none, none, none + stages[0], *errors, tops)
-    first = (chain, _Cursor(zero, zero, zero, zero), report, strides)
+    first = (chain, _Cursor(zero, zero, zero, zero, survey and survey.new), report, strides)
     (*_, report, strides), saves = stepper.walk(count, jnp.int32, save, first, task.blank_saves())
     return saves, report, strides

@@ -12,6 +12,7 @@ import numpy as np
 from jax import Array, lax
 
 from .._precision import roundoff
+from ..methods.base import select
 from ..signals.base import Combination, on_piece
 from ..signals.passage import (
     ALL_CROSSED,
@@ -26,7 +27,8 @@ from ..solvers.problem import Segment
 from .bonds import Bonds
 from .task import Task
 
-TIME_SCALES_IN_A_STRIDE = 4.0
+# The most that one stride covers.
+TIME_SCALES = 4.0
 
 
 class Surveyed(NamedTuple):
@@ -37,26 +39,30 @@ class Surveyed(NamedTuple):
     new: Passage
 
 
+def blank_survey(zero: Array) -> Surveyed:
+    return Surveyed(zero, Passage.first(zero), Passage.first(zero))
+
+
 class Allowed(NamedTuple):
     """How far a stride may go: to this share of its segment."""
 
     share: Array
-    is_shorter: Array  # whether that is short of what was asked for
-    slip: Array  # how closely the time of a switch there is known, or zero
+    time_scale: Array
+    slip: Array  # the error from not knowing the time of a switch there more closely
     survey: Surveyed
 
-    def until(self, task: Task, segment: Segment, share: Array) -> Surveyed:
-        """The survey of a stride that ends at this share."""
-        end = _limits(task, 0).surveyed_to(_time(segment, share))
-        earlier = Passage(end, end, ALL_CROSSED, self.survey.new.has_set_out)  # type: ignore[arg-type]
-        pairs = zip(earlier, self.survey.new, strict=True)
-        new = Passage(*(jnp.where(share < self.share, a, b) for a, b in pairs))
-        return self.survey._replace(new=new)
+    def up_to(self, task: Task, index: Array, share: Array) -> tuple[Array, Surveyed, Array]:
+        """The share, the survey and the slip of a stride that would like to end at `share`."""
+        ends_earlier, furthest = share < self.share, self.survey.new
+        end = _limits(task, False).surveyed_to(_time(task.at(index)[1], share))
+        earlier = furthest._replace(before=end, after=end, crossed=jnp.asarray(ALL_CROSSED))
+        survey = self.survey._replace(new=select(ends_earlier, earlier, furthest))
+        return jnp.minimum(share, self.share), survey, jnp.where(ends_earlier, 0, self.slip)
 
 
-def _limits(task: Task, order: int) -> Limits:
+def _limits(task: Task, for_derivatives: bool) -> Limits:
     last_time = lax.stop_gradient(task.segments.end[-1])
-    return Limits(task.span, last_time, TIME_SCALES_IN_A_STRIDE, order=order)
+    return Limits(task.span, last_time, TIME_SCALES, order=int(for_derivatives))
 
 
 def _time(segment: Segment, share: Array) -> Array:
@@ -67,27 +73,32 @@ def surveyed_signal(bonds: Bonds) -> Combination | None:
     return Combination.of_surveyed(bonds.signals)
 
 
-def allowed(task: Task, index: Array, passage: Passage, shares: Array, order: int) -> Allowed:
+def allowed_stride(
+    task: Task, index: Array, passage: Passage, shares: Array, for_derivatives: bool
+) -> Allowed:
     """Of a stride that would cover these `shares` of a segment."""
     bonds, segment = task.at(index)
-    signal, limits, length = surveyed_signal(bonds), _limits(task, order), segment.end - segment.start
+    signal, limits = surveyed_signal(bonds), _limits(task, for_derivatives)
     assert signal is not None
+    length = segment.end - segment.start
     near = limits.resumed(passage, _time(segment, shares[0]), 2 * roundoff() * length)
     found = reach(signal, passage, near, limits.surveyed_to(_time(segment, shares[1])), limits)
-    end = (found.passage.after - segment.start) / jnp.where(length > 0, length, 1)
+    before, after = found.passage[:2]
+    end = (after - segment.start) / jnp.where(length > 0, length, 1)
     # Only a segment's very last stride ends at 1, which is how a derivative finds the saves.
     end = jnp.maximum(jnp.minimum(end, np.nextafter(shares.dtype.type(1), 0)), shares[0])
     share = jnp.where(found.is_whole, shares[1], jnp.where(passage.is_crossing, shares[0], end))
-    width = found.passage.after - found.passage.before + 2 * roundoff() * length
-    slip = jnp.where(found.is_stopped & ~passage.is_crossing, width, 0)
-    return Allowed(share, ~found.is_whole, slip, Surveyed(near, passage, found.passage))
+    slip = (after - before + 2 * roundoff() * length) * bonds.change(before, after)
+    slip = jnp.where(found.is_stopped & ~passage.is_crossing & jnp.isfinite(slip), slip, 0)
+    time_scale = jnp.where(found.turn > 0, (after - near) / found.turn, np.inf)
+    return Allowed(share, time_scale, slip, Surveyed(near, passage, found.passage))
 
 
-def pinned(task: Task, bonds: Bonds, survey: Surveyed, order: int) -> Bonds:
+def pinned(task: Task, bonds: Bonds, survey: Surveyed, for_derivatives: bool) -> Bonds:
     """With the switches held for the stride."""
-    signal = surveyed_signal(bonds)
+    signal, limits = surveyed_signal(bonds), _limits(task, for_derivatives)
     assert signal is not None
-    piece = piece_of_step(signal, survey.old, survey.new, survey.near, _limits(task, order))
+    piece = piece_of_step(signal, survey.old, survey.new, survey.near, limits)
     return dataclasses.replace(bonds, signals=on_piece(bonds.signals, lax.stop_gradient(piece)))
 
 

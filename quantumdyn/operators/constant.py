@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -22,6 +21,7 @@ from .._arrays import (
     namespace,
 )
 from .._precision import complex_dtype, roundoff
+from .._programs import bounded_jit
 from ..devices.resources import require_memory
 from ..linalg import planes
 from ..linalg.split import Split
@@ -214,7 +214,7 @@ def _operand_array(x: Any, size: int, axis: int) -> Numbers:
     return array
 
 
-@jax.jit
+@bounded_jit
 def applied(kernel: Kernel, state: Array) -> Array:
     columns = planes.from_complex(state.astype(complex_dtype()).reshape(len(state), -1))
     product = planes.collapse(with_lane(kernel).act(columns[..., None]))

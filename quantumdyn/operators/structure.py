@@ -208,3 +208,16 @@ def centred(kernel: Kernel) -> tuple[Kernel, Array]:
         terms, shift = [*terms, rest], shift + middle
     # Kept as a sum, whose bound is the sum of the two bounds.
     return terms[0] if len(terms) == 1 else Sum(kernel.size, tuple(terms)), shift
+
+
+def touching_zero(kernel: Kernel) -> tuple[Kernel, Array]:
+    """As `centred`, but with the smallest shift that brings zero into the diagonal's range.
+
+    The low levels of an oscillator then keep their small energies, and so their small roundings.
+    """
+    diagonal, rest = kernel.split_diagonal()
+    if diagonal is None or diagonal.re is None:
+        return centred(kernel)
+    shift = jax.lax.stop_gradient(jnp.clip(0, diagonal.re.min(), diagonal.re.max()))
+    lowered = Banded.of({0: Split(diagonal.re - shift, diagonal.im)})
+    return lowered if rest is None else Sum(kernel.size, (lowered, rest)), shift

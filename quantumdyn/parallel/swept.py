@@ -71,7 +71,7 @@ class Swept(eqx.Module):
             error = failure(worst)
             error.args = (message,)
             raise error
-        details = self._truncation(worst)
+        details = "" if worst == Status.FAST_ENVELOPE else self._truncation(worst)
         warn_inaccurate(where + details if details else message)
         return self
 

@@ -18,7 +18,7 @@ from ..methods import Chebyshev, Exponential, SplitOrChebyshev, Taylor
 from ..methods.base import Goal
 from ..methods.commutator_free import CommutatorFree
 from ..methods.exponential import squaring_threshold
-from ..methods.generator import Generator, Interval
+from ..methods.generator import Generator, Interval, on_lanes
 from ..methods.krylov import Krylov
 from ..methods.magnus import Magnus
 from ..methods.series import terms_needed
@@ -26,6 +26,7 @@ from ..methods.splitting import Splitting
 from ..methods.taylor import fit_degree, most_terms, reach
 from ..operators.fourier import Fourier
 from ..operators.kernel import Kernel
+from ..signals.passage import surveyed_time_scale
 from ..solvers.loop import FEWEST_SAVES_PASSED, initial_planes
 from ..solvers.problem import Problem
 
@@ -116,6 +117,9 @@ def scales_of(problem: Problem, lanes: int) -> Scales:
 
         signed = sum((x[len(x) // 3] * own for x, own in zip(values, elements, strict=True)), zero)
         scale = generator.time_scale(interval.t + length / 2)
+        if generator.surveyed:
+            short = interval.t + length / 2, length / 64
+            scale = jnp.minimum(scale, on_lanes(surveyed_time_scale, generator.surveyed, *short))
         bounds = summed([d.bound for d in generator.drives])
         return Scales(length, scale, *bounds, *summed(spreads), signed)
 

@@ -139,6 +139,12 @@ def _surveyed(signal: Signal, near: Array, far: Array, limits: Limits) -> _Searc
     return lax.while_loop(lambda search: search.goes_on, tried, start)
 
 
+def surveyed_time_scale(signal: Signal, t: Array, length: Array) -> Array:
+    """That over a short `length` from `t`, for an estimate of how many steps a solve will take."""
+    turn = signal._survey(Look(t, t + length, Scrutiny(jnp.asarray(False), False))).turn
+    return jnp.where(jnp.isfinite(turn) & (turn > 0), length / turn, np.inf)
+
+
 def moves_switches(signal: Signal, order: int) -> bool:
     """Whether derivatives of this order need the steps that move switches."""
     return signal._switch_count > 0 if order > 1 else order == 1 and signal._has_jumps

@@ -1,5 +1,6 @@
 """Density matrices on their way into the time loop, and traces of them there."""
 
+import functools
 import math
 from typing import Any
 
@@ -11,6 +12,7 @@ from jax import Array, lax
 
 from .._arrays import Numbers, is_traced
 from .._precision import complex_dtype, roundoff
+from .._programs import bounded_jit
 from ..devices.meshes import unfixed
 from ..devices.resources import require_memory
 from ..linalg import planes, shards
@@ -112,7 +114,7 @@ def _split(rho0: Any, H: TimeOperator, hermitian: bool, sharding: Sharding) -> S
     return Start(array, start.hermitian, unfixed(start.asserted))
 
 
-@jax.jit(static_argnums=1)
+@functools.partial(bounded_jit, static=(1,))
 def _asymmetry(matrix: Array, sharding: Sharding) -> Array:
     with shards.scope(sharding):
         return jnp.abs(matrix - transposed_apart(matrix, 0).conj()).max() / jnp.abs(matrix).max()

@@ -20,6 +20,7 @@ from ..operators.kernel import Kernel
 from ..operators.superoperator import Sandwich, Superoperator, for_matrices
 from ..signals import Signal
 from .arguments import as_like, terms_status, worst_failed
+from .envelopes import with_checked_envelopes
 from .prepare import Equation, Force
 
 _I = Split(None, np.ones(()))
@@ -151,15 +152,18 @@ class Model(eqx.Module):
             worst_failed({Status.BAD_RATE: valid & all_finite(rates)}),
         )
 
+    def with_checked_envelopes(self, status: Array, times: Array) -> Array:
+        return with_checked_envelopes(status, (self.hamiltonian, self.jumps), times)
+
     def superoperator(self) -> Superoperator:
         """That of the terms without a signal."""
         assert self.steady is not None
         return self._superoperator(self.steady)
 
     def _superoperator(self, part: _Part) -> Superoperator:
-        # A mean energy drops out of the commutator, but would round.
-        centred, _ = structure.centred(part.hamiltonian)
-        return Superoperator(self.size**2, centred, part.sandwiches)
+        # A common energy drops out of the commutator, but would round.
+        lowered, _ = structure.touching_zero(part.hamiltonian)
+        return Superoperator(self.size**2, lowered, part.sandwiches)
 
     def _forces(self, kernel: Any) -> list[Force]:
         forces = []
@@ -177,7 +181,7 @@ class Model(eqx.Module):
         shift = jnp.zeros((), real_dtype())
         if self.steady is not None and not is_double():
             # It turns no phase here, but the levels were rounded along with it.
-            shift = structure.centred(self.steady.hamiltonian)[1]
+            shift = structure.touching_zero(self.steady.hamiltonian)[1]
         return Equation(forces, status, shift, False, self.hamiltonian.hermitian, real=True)
 
     def between_jumps(self, status: Array) -> Equation:

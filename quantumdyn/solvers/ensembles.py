@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array
 
 from .._arrays import as_integer
+from .._programs import bounded_jit
 from ..devices.balance import Worker, share_out
 from ..devices.naming import name_of
 from ..devices.resources import even_chunk
@@ -52,7 +53,7 @@ def as_counts(ntraj: Any, chunk_size: Any, default: int, workers: int = 1) -> tu
     return ntraj, min(as_integer(chunk_size, "chunk_size", least=1), ntraj)
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2))
+@functools.partial(bounded_jit, static=(1, 2))
 def chunked_keys(key: Array, count: int, chunk_size: int) -> Array:
     """`(chunks, chunk_size)` keys. A trajectory's follows from its number alone."""
     numbers = np.arange(-(-count // chunk_size) * chunk_size, dtype=np.uint32)

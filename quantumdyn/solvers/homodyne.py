@@ -27,6 +27,7 @@ from .arguments import (
 )
 from .densities import Start, trace_of, traces_of
 from .dissipation import Jump, Model, as_jumps
+from .envelopes import with_checked_envelopes
 from .marks import covered
 from .prepare import prepare
 from .primitive import solve
@@ -77,6 +78,9 @@ class Detection(eqx.Module):
             self.hamiltonian, self.channels, start=times[0], duration=times[-1] - times[0]
         )
         return watch and watch.for_states(initial, density=True, conditional=True)
+
+    def with_checked_envelopes(self, status: Array, times: Array) -> Array:
+        return with_checked_envelopes(status, (self.hamiltonian, self.channels), times)
 
     def step(
         self, y: Array, currents: Array, options: Options, watch: Watch | None

@@ -257,7 +257,8 @@ def _summarise(inputs: Inputs, outputs: Any, sizes: _Sizes) -> JumpTrajectories:
     )
     watch = _watch(inputs)
     seen = watch.seen(ensemble_readings(watch, *looks)) if watch else None
-    outcome = (report.error.max(), marked(judged(worst_of(report.status), seen)), options.tol)
+    status = model.with_checked_envelopes(judged(worst_of(report.status), seen), times)
+    outcome = (report.error.max(), marked(status), options.tol)
     record = record._replace(times=moments)
     return JumpTrajectories(
         times,

@@ -54,8 +54,8 @@ class Outcome(eqx.Module):
             raise self._failure(worst, where)
         missed = statuses == worst
         faults = [] if self._seen is None else self._seen.faults(missed)
-        if not faults and worst == Status.TRUNCATED:
-            faults = [f"{worst.message}."]
+        if worst == Status.FAST_ENVELOPE or (not faults and worst == Status.TRUNCATED):
+            faults = [f"{worst.message}.", *faults]
         if not faults or self._misses_tol(missed):
             faults.append(self._shortfall(missed))
         warn_inaccurate(where + " Also, ".join(faults))

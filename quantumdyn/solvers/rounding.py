@@ -41,7 +41,7 @@ def _is_measured(problem: Problem) -> bool:
 
 
 def _noise(shape: tuple[int, ...], seed: Array) -> Array:
-    """Evenly spread from -1 to 1, and the same in every lane. A hash compiles sooner than a PRNG."""
+    """Evenly spread from -1 to 1, the same in every lane. A hash compiles sooner than a PRNG."""
     bits = lax.iota(np.uint32, int(np.prod(shape))) + np.uint32(0x9E3779B9) * seed.astype(np.uint32)
     for multiplier in (0x7FEB352D, 0x846CA68B):
         bits = (bits ^ (bits >> 16)) * np.uint32(multiplier)

@@ -20,6 +20,7 @@ from ..states import require_dims
 from .arguments import MAX_STEPS, Observables, Options, as_observables, as_options, terms_status
 from .calling import compiled, noted, run_compiled
 from .choice import method_for_kets
+from .envelopes import with_checked_envelopes
 from .initial import initial_rounding, refuse_density_matrix
 from .placing import as_sharding, as_state, split_rows, with_split_diagonals
 from .prepare import prepare, schrodinger_equation
@@ -155,6 +156,7 @@ def _evolved(
     if common is not None:
         problem = problem.with_input_error(common.rounding)
     values, report = solve(problem.with_input_error(options.initial_rounding))
+    report = report._replace(status=with_checked_envelopes(report.status, H, times))
 
     phases = phase_factor(equation.shift * (times[0] - times))
     if common is not None:

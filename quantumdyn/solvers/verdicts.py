@@ -21,7 +21,7 @@ def final_status(status: Array, final: Array, error: Array, tol: Array) -> Array
 def judged(status: Array, error: Array, tol: Array) -> Array:
     """Of a run made of several solves, whatever the accuracy of each."""
     missed = jnp.where(error <= tol, 0, Status.INACCURATE).astype(np.int32)
-    return jnp.where(has_failed(status), status, missed)
+    return jnp.where(has_failed(status) | (status == Status.FAST_ENVELOPE), status, missed)
 
 
 def spoil(status: Array, tree: Any) -> Any:

@@ -9,6 +9,7 @@ import numpy as np
 
 from .._arrays import fresh
 from .._precision import precision
+from .._programs import bounded_jit
 from .._reports import Report, Table, positive_number, require_values
 from ..operators import structure
 from ..operators.constant import Operator
@@ -131,7 +132,7 @@ def _range(a: Operator) -> float:
         return 2 * float(_centred_bound(fresh(a._fused())))
 
 
-@jax.jit
+@bounded_jit
 def _centred_bound(a: Operator) -> jax.Array:
     return structure.centred(a._kernel)[0].bound()
 

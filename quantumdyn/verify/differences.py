@@ -1,5 +1,6 @@
 """How far two runs of one solve are apart, in the terms of physics."""
 
+import functools
 from typing import Any
 
 import jax
@@ -7,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._precision import precision
+from .._programs import bounded_jit
 from ..measures import expect
 from ..operators.driven import TimeOperator
 from ..solvers.result import Result
@@ -94,7 +96,7 @@ def _energies(H: TimeOperator, times: np.ndarray, states: np.ndarray, like: Resu
     return ratio(np.asarray(values), np.square(np.abs(states)).sum(2))
 
 
-@jax.jit(static_argnums=3)
+@functools.partial(bounded_jit, static=(3,))
 def _expectations(H: TimeOperator, times: Any, states: Any, are_densities: bool) -> jax.Array:
     def at(pair: tuple[jax.Array, jax.Array]) -> jax.Array:
         operator, state = H(pair[0]), pair[1]
