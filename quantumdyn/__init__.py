@@ -16,7 +16,7 @@ from .errors import (
 )
 from .measures import entropy, expect, fidelity, ptrace, purity, trace_distance
 from .operators.constant import Operator, asoperator
-from .operators.driven import TimeOperator, plus_hc
+from .operators.driven import TimeOperator, exact_cut, plus_hc
 from .operators.frames import RotatingFrame
 from .operators.library import (
     create,
@@ -97,6 +97,7 @@ __all__ = [
     "eigenstates",
     "embed",
     "entropy",
+    "exact_cut",
     "expect",
     "eye",
     "fidelity",

@@ -24,7 +24,7 @@ _lock = threading.Lock()
 
 def bounded_jit(
     f: Callable[Arguments, Output], static: Sequence[int | str] = (), donated: Sequence[int] = ()
-) -> Callable[Arguments, Output]:
+) -> Callable[..., Output]:
     """`jax.jit(f)`, whose programs go in the one cache of this package.
 
     Args:

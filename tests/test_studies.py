@@ -282,3 +282,9 @@ def test_values_that_are_lost_or_pinned_to_a_precision_never_pass():
     assert precision_study(pinned).leaks == ["a solve"]
     assert not precision_study(lambda: jnp.array([1, np.nan]))
     assert not convergence_study(lambda h: np.array([1 + h, np.nan]), {"h": [0.4, 0.2, 0.1]})
+
+
+def test_a_phase_budget_finds_a_narrow_pulse_in_a_function():
+    pulse = s.Function(lambda t: 1e5 * jnp.exp(-((jnp.sqrt(t + 1) - 200) ** 2) * 160_000))
+    budget = qd.verify.phase_budget(pulse * Z, time=1e5)
+    assert_allclose(budget.spread, 2 * np.sqrt(np.pi), rtol=0.05)

@@ -13,7 +13,6 @@ from numpy.testing import assert_allclose
 
 import quantumdyn as qd
 from quantumdyn.errors import Status
-from quantumdyn.operators.driven import exact_cut
 from quantumdyn.solvers.arguments import as_like
 from quantumdyn.solvers.truncation import seen_on_sites, watch_for, watched_sites
 
@@ -136,14 +135,14 @@ def test_a_top_level_that_nothing_raises_has_no_exit():
 
 
 def test_a_cut_that_is_meant_survives_algebra_and_marks_its_own_factor():
-    meant = qd.embed(exact_cut(a), 0, (N, N))
+    meant = qd.embed(qd.exact_cut(a), 0, (N, N))
     free = qd.embed(a, 1, (N, N))
     assert watch_for(qd.signals.Cosine(1.0, 1.0) * (meant + meant.dag()) ** 2) is None
     H = qd.plus_hc(meant @ free.dag())
     assert [gauge.place for gauge in watch_for(H).gauges] == ["factor 1 of dims (10, 10)"]
-    assert watch_for(exact_cut(H, sites=1)) is None
-    assert watch_for(exact_cut(np.asarray(H))) is None
-    assert qd.sesolve(exact_cut(x), vacuum, [0, 4]).ok
+    assert watch_for(qd.exact_cut(H, sites=1)) is None
+    assert watch_for(qd.exact_cut(np.asarray(H))) is None
+    assert qd.sesolve(qd.exact_cut(x), vacuum, [0, 4]).ok
 
 
 def test_traced_coefficients_and_matrices_are_watched():
@@ -268,3 +267,11 @@ def test_a_state_that_does_not_fit_is_told_a_size_that_does(make, levels, value,
     assert_allclose(fitting, make(levels, 0.3), atol=1e-12)
     assert np.isnan(too_large).any()
     assert np.isfinite(make(2, value)).all()
+
+
+def test_a_cut_that_is_meant_survives_a_frame():
+    lower = qd.exact_cut(qd.destroy(5))
+    H = 5 * lower.dag() @ lower + qd.signals.Cosine(2.0, 5.0) * (lower + lower.dag())
+    rotating = qd.RotatingFrame(qd.number(5), 5.0).hamiltonian(H, cutoff=5.0)
+    result = qd.sesolve(rotating, qd.basis(5, 0), [0, 2])
+    assert result.ok and abs(result.final[-1]) > 0.3

@@ -74,13 +74,13 @@ class Drive(eqx.Module):
         return jax.vmap(at_node)(copies, jnp.asarray(nodes, interval.t.dtype))
 
 
-def on_lanes(f: Callable[..., Any], signal: Signal | None, *arrays: Array) -> Any:
-    """`f(signal, *scalars)` for each lane."""
+def on_lanes(f: Callable[..., Any], signal: Signal | None, *arrays: object) -> Any:
+    """`f(signal, *scalars)` for each lane. Each of the `arrays` may be a pytree of them."""
     leaves, structure = jax.tree.flatten(signal)
     axes = [None if leaf.shape[-1] == 1 else leaf.ndim - 1 for leaf in leaves]
     leaves = [leaf[..., 0] if leaf.shape[-1] == 1 else leaf for leaf in leaves]
 
-    def one(leaves: list[Array], scalars: tuple[Array, ...]) -> Any:
+    def one(leaves: list[Array], scalars: tuple[object, ...]) -> Any:
         return f(jax.tree.unflatten(structure, leaves), *scalars)
 
     return jax.vmap(one, (axes, 0), -1)(leaves, arrays)

@@ -113,7 +113,7 @@ class RotatingFrame(eqx.Module):
         kernel, charges = a._kernel, self._charges.values
         if is_on_grid(kernel):
             waves, bands = self._parts_on_grid(kernel)
-            yield np.zeros(charges.shape[1]), derived(waves, dims, half)
+            yield np.zeros(charges.shape[1]), derived(waves, dims, half, tags=a._tags)
             if bands is None:
                 return
             kernel = bands
@@ -128,7 +128,8 @@ class RotatingFrame(eqx.Module):
             if half and label.any() and label[label != 0][0] < 0:
                 continue
             kernel = structure.from_entries(a.shape[0], entries.select(group.ravel() == i))
-            yield changes[first[i]] * (label != 0), derived(kernel, dims, half and not label.any())
+            part = derived(kernel, dims, half and not label.any(), tags=a._tags)
+            yield changes[first[i]] * (label != 0), part
 
     def _parts_on_grid(self, kernel: Kernel) -> tuple[Kernel, Kernel | None]:
         """The part in the momenta, which the frame leaves alone, and the potential."""

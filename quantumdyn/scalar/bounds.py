@@ -160,8 +160,8 @@ def survey(
         else:
             # Where the distance from a pole matters, an enclosure must not be too wide.
             has_a_pole = name in ("div", "log", "pow", "sqrt", "rsqrt")
-            given = [_tightened(read(s), samples[s]) if has_a_pole else read(s) for s in operands]
-            enclosed[results[0]] = _elementary(instruction, given, scrutiny)
+            known = [_tightened(read(s), samples[s]) if has_a_pole else read(s) for s in operands]
+            enclosed[results[0]] = _elementary(instruction, known, scrutiny)
     return _with_turn(found, read(program.output))
 
 
@@ -267,7 +267,7 @@ def _rearranged(
     types = [program.types[slot] for slot in instruction.operands]
     parts = {i: _parts(x) for i, x in enumerate(operands) if isinstance(x, Enclosed)}
     every = [part for pair in parts.values() for part in pair]
-    turn = functools.reduce(jnp.maximum, (_largest(part.turn) for part in every))
+    turn: Array | float = functools.reduce(jnp.maximum, (_largest(part.turn) for part in every))
     if instruction.operation in ("convert_element_type", "copy", "stop_gradient"):
         turn = operands[0].turn  # type: ignore[union-attr]
 
@@ -336,7 +336,7 @@ def _elementary(
 ) -> Enclosed:
     name, x = instruction.operation, operands[0]
     if name == "mul":
-        operands = [_unless_zero(*pair, scrutiny) for pair in (operands, operands[::-1])]
+        operands = [_unless_zero(a, b, scrutiny) for a, b in (operands, operands[::-1])]
     if isinstance(x, ComplexEnclosure):
         if name == "integer_pow":
             return functions.complex_power(x, _exponent(instruction))

@@ -99,14 +99,15 @@ class _Builder:
         return list(instruction.results)
 
     def inline(self, traced: core.ClosedJaxpr | core.Jaxpr, operands: Sequence[int]) -> list[int]:
-        jaxpr: core.Jaxpr = getattr(traced, "jaxpr", traced)
+        jaxpr = traced.jaxpr if isinstance(traced, core.ClosedJaxpr) else traced
         slots = dict(zip(jaxpr.invars, operands, strict=True))
         for var, value in zip(jaxpr.constvars, getattr(traced, "consts", ()), strict=True):
             slots[var] = self.constant(value, var.aval)
 
         def read(atom: core.Var | core.Literal) -> int:
-            is_literal = isinstance(atom, core.Literal)
-            return self.constant(atom.val, atom.aval) if is_literal else slots[atom]  # type: ignore[union-attr,index]
+            if isinstance(atom, core.Literal):
+                return self.constant(atom.val, atom.aval)
+            return slots[atom]
 
         for eqn in jaxpr.eqns:
             results = self.equation(eqn, [read(atom) for atom in eqn.invars])
@@ -126,7 +127,7 @@ class _Builder:
         if (varies or name == "cond") and (simpler := _simpler(eqn, types)):
             return self.rewritten(simpler, operands)
         if name in ("jit", "closed_call", "remat2", "checkpoint"):
-            return self.inline(eqn.params.get("jaxpr", eqn.params.get("call_jaxpr")), operands)
+            return self.inline(eqn.params.get("jaxpr") or eqn.params["call_jaxpr"], operands)
         if varies and name in ("custom_jvp_call", "custom_vjp_call"):
             called = self.as_it_is(eqn, operands, name)
             pairs = zip(called, self.inline(eqn.params["call_jaxpr"], operands), strict=True)
@@ -221,7 +222,7 @@ def _as_bisection(eqn: core.JaxprEqn, table: jax.ShapeDtypeStruct) -> Rewritten 
     length, search = table.shape[0], eqn.params["jaxpr"]
     # Its `side` is not among the options, but shows at a tie.
     with jax.core.eval_context():
-        ties = _called(search, *(np.zeros(a.shape, a.dtype) for a in search.in_avals))[0]
+        ties = _called(search, *(jnp.zeros(a.shape, a.dtype) for a in search.in_avals))[0]
     is_before = jnp.less_equal if np.any(ties) else jnp.less
 
     def count(entries: Array, x: Array) -> Array:

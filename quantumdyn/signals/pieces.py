@@ -32,8 +32,8 @@ class Piece(NamedTuple):
         return cls(jnp.minimum(start, end), jnp.maximum(start, end), inner, inner)
 
     def earlier_by(self, delay: Array) -> "Piece":
-        times = (t - lax.stop_gradient(delay) for t in self[:4])
-        return Piece(*times, self.crossed)  # type: ignore[call-arg,arg-type]
+        earliest, latest, before, after = (t - lax.stop_gradient(delay) for t in self[:4])
+        return Piece(earliest, latest, before, after, self.crossed)
 
     def past(self, switches: int) -> "Piece":
         """For a signal whose own switches come after so many others."""

@@ -18,18 +18,15 @@ from ..errors import Status, worse
 from ..signals import Signal
 from ..signals.base import Mapped, Product, Shifted
 from ..signals.envelopes import TakenAsSlow
-from ..signals.passage import Limits, Passage, reach
 from ..signals.shapes import FlatTop, Gaussian, Sech, Sweep
 from .marks import marked
-from .problem import at_segment
-from .segments import cut_time
+from .sampling import sampled
 
 # The share of `cutoff` from which a rate is too fast. A cosine has 1.27 times its frequency as its
 # rate, and a Gaussian 0.56 / sigma.
 _TOO_FAST = 0.5
 # From this many rises and falls, a variation about the mean is taken for a carrier.
 _SWINGS = 6
-_TIME_SCALES_IN_A_STEP, _MOST_STEPS = 2.0, 20_000
 _NODES, _WEIGHTS = (x / 2 for x in np.polynomial.legendre.leggauss(4))
 
 
@@ -115,27 +112,12 @@ class _Sums(NamedTuple):
 
 
 def _sampled_rate(signal: Signal, ends: Array) -> Array:
-    """From a walk over the times, in steps that the signal's own time scales and switches set."""
-    segments, (restricted,) = cut_time(ends, [signal])
-    span = ends[1] - ends[0]
-    limits, zero = Limits(span, ends[1], _TIME_SCALES_IN_A_STEP), jnp.zeros_like(span)
-
-    def step(carry: tuple[Array, Array, Array, _Sums]) -> tuple[Array, Array, Array, _Sums]:
-        count, index, t, sums = carry
-        local, end = at_segment(restricted, index), segments.end[index]
-        far = jnp.minimum(t + _TIME_SCALES_IN_A_STEP * local._time_scale(t, span), end)
-        if local._needs_survey:
-            far = reach(local, Passage.first(zero), t, far, limits).passage.after
-        offsets = (far - t) * (_NODES + 0.5).astype(t.dtype)
+    def after_a_step(sums: _Sums, local: Signal, t: Array, length: Array) -> _Sums:
+        offsets = length * (_NODES + 0.5).astype(t.dtype)
         values = jax.vmap(lambda dt: jnp.asarray(local._at(t, dt), complex_dtype()))(offsets)
-        later = sums.after(values, far - t)
-        sums = jax.tree.map(lambda new, old: jnp.where(far > t, new, old), later, sums)
-        return count + 1, index + ~(far < end), far, sums
+        return sums.after(values, length)
 
-    def goes_on(carry: tuple[Array, Array, Array, _Sums]) -> Array:
-        # A signal that takes so many steps has shown its rate by then.
-        return (carry[1] < len(segments.end)) & (carry[0] < _MOST_STEPS + len(segments.end))
-
-    pair = jnp.stack([zero, zero])
+    zero, pair = jnp.zeros_like(ends[0]), jnp.zeros_like(ends)
     sums = _Sums(zero.astype(complex_dtype()), zero, pair, zero, pair + np.inf, pair - np.inf, zero)
-    return lax.while_loop(goes_on, step, (jnp.int32(0), jnp.int32(0), ends[0], sums))[3].rate
+    # A signal that takes the most steps has shown its rate by then.
+    return sampled(signal, ends, after_a_step, sums).rate

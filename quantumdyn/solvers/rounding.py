@@ -87,7 +87,7 @@ def _distance(first: Values, other: Values, initial_norms: Array) -> Array:
         norms = jnp.maximum(planes.column_norms(a), initial_norms)
         return (planes.column_norms(a - b) * planes.reciprocal(norms)).max(0)
 
-    if first.states is not None:
+    if first.states is not None and other.states is not None:
         return jax.vmap(relative)(first.states, other.states).max(0)
     projections = [jnp.stack(x.expect[-_PROJECTIONS:], 1)[:, :, None] for x in (first, other)]
     # The mean square of such a projection is the squared norm.

@@ -1,5 +1,6 @@
 """Cut a proposed step short, in each lane, where a survey of users' functions asks for it."""
 
+import functools
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -59,12 +60,14 @@ def cut_short(
     t, dt = two_sum(origin, sign * offset)
     near = limits.resumed(passage, t, roundoff() * offset)
 
-    def of_a_lane(own: Signal, passage: Passage, near: Array, far: Array, *numbers: Array) -> Reach:
-        return reach(own, passage, near, far, Limits(*numbers[:2], numbers[2], sign, order))  # type: ignore[call-arg]
+    def reach_of_a_lane(
+        own: Signal, passage: Passage, near: Array, far: Array, numbers: tuple[Array, Array, Array]
+    ) -> Reach:
+        return reach(own, passage, near, far, Limits(*numbers, sign, order))
 
     if known_end is None:
         far = limits.surveyed_to(jnp.where(last, target, origin + sign * (offset + size)))
-        found = on_lanes(of_a_lane, frozen.surveyed, passage, near, far, *limits[:3])
+        found = on_lanes(reach_of_a_lane, frozen.surveyed, passage, near, far, limits[:3])
     else:
         found = Reach(known_end, zero, zero == 0)
     new = found.passage
@@ -81,9 +84,7 @@ def cut_short(
         slip = jnp.where(is_inner, width * _jump(frozen, new), 0)
     shifts = None
     if moves_switches(signal, order):
-        shifts = on_lanes(
-            lambda own, *ends: shifts_of_step(own, *ends, order), signal, passage, new
-        )  # type: ignore[call-arg]
+        shifts = on_lanes(functools.partial(shifts_of_step, order=order), signal, passage, new)
     return Cut(
         generator=generator.on_piece(piece_of_step(signal, passage, new, near, limits)),
         passage=new,

@@ -15,6 +15,7 @@ from ..operators import structure
 from ..operators.constant import Operator
 from ..operators.driven import as_moving
 from ..signals import Signal
+from ..solvers.sampling import MOST_STEPS, sampled
 
 _ROUNDOFFS = {"single": 2.0**-24, "double": 2.0**-53}
 # The error of a difference of levels, in roundings of their range. A typical value, not a bound.
@@ -140,6 +141,8 @@ def _centred_bound(a: Operator) -> jax.Array:
 def _mean(signal: Signal, size: Any, time: float) -> float:
     """From one scattered sample in each cell of a grid that is fine wherever a pulse may be."""
     edges = [np.clip(np.asarray(edges.times, float), 0, time) for edges in signal._edge_sets()]
+    if signal._needs_survey:
+        edges.append(_steps_through(signal, time))
     # A pulse sits at one of its parameters, or after a delay at the sum of two.
     numbers = [float(x) for x in jax.tree.leaves(signal) if np.ndim(x) == 0 and np.isrealobj(x)]
     centres = np.unique([0.0, *numbers])
@@ -151,3 +154,17 @@ def _mean(signal: Signal, size: Any, time: float) -> float:
     places = cells[:-1] + widths * np.random.default_rng(0).uniform(0.05, 0.95, len(widths))
     sizes = jax.lax.map(lambda t: size(signal(t)), jnp.asarray(places), batch_size=32)
     return float(np.asarray(sizes, float) @ widths) / time
+
+
+def _steps_through(signal: Signal, time: float) -> np.ndarray:
+    """The times that cut a user's function into short, smooth pieces."""
+
+    def listed(times: jax.Array, _: Signal, t: jax.Array, length: jax.Array) -> jax.Array:
+        # The first element counts the steps.
+        place = times[0].astype(int) + 1
+        return times.at[0].add(1).at[place].set(t + length, mode="drop")
+
+    with precision("double"):
+        times = sampled(fresh(signal), jnp.array([0, time]), listed, jnp.zeros(MOST_STEPS))
+    ends = np.unique(np.append(0, times[1:]))
+    return np.interp(np.arange(0, len(ends), 1 / 8), np.arange(len(ends)), ends)
