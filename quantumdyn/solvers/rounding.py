@@ -56,7 +56,7 @@ def _nudged(problem: Problem, repeat: Array) -> Problem:
     size = jnp.where(is_repeat, _NUDGE * roundoff(), 0).astype(problem.initial.dtype)
     seeds = (repeat * len(leaves) + i for i in range(len(leaves)))
     # Equal elements were rounded alike, so each array also moves as a whole.
-    together = (repeat % 2 - 0.5).astype(size.dtype)
+    together = (repeat % 2).astype(size.dtype) - 0.5
     leaves = [
         x + x * (size * (_noise(x.shape[:-1], seed) + together))
         for x, seed in zip(leaves, seeds, strict=True)
