@@ -85,8 +85,8 @@ def test_slow_envelopes_survive_a_cutoff(drive):
 
 
 def test_a_chirp_under_a_cutoff_is_a_landau_zener_sweep():
-    result = under_the_approximation(s.Chirp(0.4, OMEGA - 4, 0.2))
-    sweep = s.Linear([0, 40], [4, -4]) * qd.number(2) + 0.2 * qd.sigmax()
+    result = under_the_approximation(s.Chirp(0.4, OMEGA - 3, 0.15))
+    sweep = s.Linear([0, 40], [3, -3]) * qd.number(2) + 0.2 * qd.sigmax()
     assert np.allclose(abs(result.final), abs(qd.sesolve(sweep, [1, 0], [0, 40]).final), atol=1e-7)
 
 

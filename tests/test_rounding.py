@@ -43,7 +43,7 @@ def test_kerr_cavities_in_single_precision(single, save_states):
         exact = master_equation(np.asarray(H), np.asarray(a), vacuum, times)
         found = np.asarray(result.states if save_states else result.final[None])
         error = np.linalg.norm(found - exact[-len(found) :], axis=(1, 2)).max()
-        assert result.ok and error <= result.error
+        assert result.ok and error <= result.error < 5e-5
 
 
 def test_chains_with_lopsided_hopping():

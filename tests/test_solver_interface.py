@@ -170,10 +170,19 @@ def test_the_precision_switch():
         qd.set_precision("half")
 
 
-def test_importing_changes_no_setting_and_loads_no_extra():
+@pytest.mark.parametrize(("flag", "expected"), [(None, "double"), ("0", "single"), ("1", "double")])
+def test_the_default_precision_is_double_unless_jax_is_told_otherwise(monkeypatch, flag, expected):
+    monkeypatch.delenv("JAX_ENABLE_X64", raising=False)
+    if flag is not None:
+        monkeypatch.setenv("JAX_ENABLE_X64", flag)
+    script = f"import quantumdyn as qd; assert qd.get_precision() == {expected!r}"
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_importing_changes_only_the_precision_and_loads_no_extra():
     script = """
 import sys, jax
-before = dict(jax.config.values)
+before = dict(jax.config.values) | {"jax_enable_x64": True}
 import quantumdyn
 assert all(jax.config.values[name] == value for name, value in before.items())
 assert not {"matplotlib", "xarray", "qutip", "optax", "tqdm"} & set(sys.modules)

@@ -214,7 +214,8 @@ def displaced(levels):
 def test_a_fock_cut_that_is_too_low():
     study = convergence_study(displaced, {"levels": [10, 60, 80]}, tol=1e-3)
     low, enough, _ = study.values
-    assert low.ok and low.expect["n"][-1] == pytest.approx(5.61, abs=0.01)
+    assert low.status == qd.Status.TRUNCATED
+    assert low.expect["n"][-1] == pytest.approx(5.61, abs=0.01)
     assert not truncation_check(low) and "Give mode 0 more levels" in str(truncation_check(low))
     assert truncation_check(enough) and enough.expect["n"][-1] == pytest.approx(16, abs=1e-8)
     assert study.sufficient == 60 and study.errors[0] > 1

@@ -275,3 +275,10 @@ def test_a_cut_that_is_meant_survives_a_frame():
     rotating = qd.RotatingFrame(qd.number(5), 5.0).hamiltonian(H, cutoff=5.0)
     result = qd.sesolve(rotating, qd.basis(5, 0), [0, 2])
     assert result.ok and abs(result.final[-1]) > 0.3
+
+
+def test_random_matrices_hold_no_ladder():
+    rng = np.random.default_rng(0)
+    for n in [30, 60, 100, 200] * 10:
+        matrix = rng.normal(size=(n, n)) + 1j * rng.normal(size=(n, n))
+        assert watch_for(qd.asoperator(matrix + matrix.conj().T)) is None

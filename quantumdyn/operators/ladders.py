@@ -20,7 +20,8 @@ from .tags import FEWEST_LEVELS, MOST_QUANTA, Factor, Ladder, Tags, factors_of
 # The powers (p, q), and how far the ratio of two squared elements may be from theirs. A run of
 # a† itself may bend, as that of exp(iηx) does. A spin's run ends with a ratio that is half as big.
 _POWERS = np.array([(p, q) for p in range(1, MOST_QUANTA + 1) for q in range(p)])
-_SLACK = np.where(_POWERS[:, 0] == 1, 0.1, 1e-4)
+_EXACT = 1e-4
+_SLACK = np.where(_POWERS[:, 0] == 1, 0.1, _EXACT)
 _SHORTEST_RUN = 3
 # Several terms may share a band, so runs are sought from this many of its first elements.
 _STARTS_IN_A_BAND = 16
@@ -125,7 +126,24 @@ def _whole_run(
     misses = np.abs((run[1:length] / run[: length - 1]) ** 2 / _ratios(p, q, length) - 1)
     # A function of the cut x, such as exp(iηx), is furthest off next to the cut.
     fits = misses[:-1].max() <= _SLACK[powers] and misses[-1] <= 3.5 * _SLACK[powers]
+    if fits and misses.max() > _EXACT:
+        fits = _is_the_leading_band(element, row, column, stride, run[:length])
     return Factor(size // (levels * stride), levels) if fits else None
+
+
+def _is_the_leading_band(
+    element: Lookup, row: int, column: int, stride: int, run: np.ndarray
+) -> bool:
+    """Whether this run of a† or a outweighs those of its higher powers, as it does in exp(iηx).
+
+    That tells a bent run from the few elements that happen to fit in a large random matrix.
+    """
+    for extra in range(1, min(len(run), 4)):
+        steps = stride * np.arange(len(run) - extra)
+        down, right = (extra * stride, 0) if row > column else (0, extra * stride)
+        if (element(row + steps + down, column + steps + right) > run[extra:] / 2**extra).any():
+            return False
+    return True
 
 
 def _outranks(longer: Factor, other: Factor) -> bool:

@@ -67,7 +67,18 @@ def _nudged(problem: Problem, repeat: Array) -> Problem:
     generator = replace(
         generator, steady=drives[:count], varying=drives[count:], is_repeat=is_repeat[None]
     )
-    return replace(problem, generator=generator, initial=initial)
+    measured = jnp.where(is_repeat, _rounding_of_the_duration(problem), 0)
+    input_error = jnp.maximum(problem.input_error - measured, 0)
+    return replace(problem, generator=generator, initial=initial, input_error=input_error)
+
+
+def _rounding_of_the_duration(problem: Problem) -> Array | float:
+    """The part of `input_error` that scaling the constant terms as a whole measures instead."""
+    if is_double():
+        return 0.0
+    generator = problem.generator
+    rate = sum(drive.bound for drive in generator.steady if drive.signal is None)
+    return roundoff() * jnp.minimum(generator.span, jnp.abs(generator.last_time)) * rate
 
 
 class _Projection(Observable):
