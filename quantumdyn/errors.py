@@ -60,7 +60,10 @@ _FAILURES_FROM = np.int32(64)
 
 _MESSAGES = {
     Status.OK: "the estimated error is within `tol`",
-    Status.INACCURATE: "the estimated error exceeds `tol`, or a packet reached a grid's edge",
+    Status.INACCURATE: (
+        "the estimated error exceeds `tol`, a grid does not hold or resolve the motion, or a "
+        "spectrum lacks its sharp lines"
+    ),
     Status.STEP_LIMIT: (
         "the solve needs more than `max_steps` steps. Check the units of `H` and `times`, "
         "remove fast phases with `qd.RotatingFrame`, lower a rate that is far above the rest, or "
@@ -81,11 +84,13 @@ _MESSAGES = {
     ),
     Status.BAD_OPERATOR: (
         "`H`, a jump or an observable holds a NaN or an infinity. Check its coefficients, and that "
-        "they are finite in the current precision"
+        "they are finite in the current precision. A traced `displace` or `squeeze` is NaN if it "
+        "does not fit its levels: use more, or pass `exact_cut=True`"
     ),
     Status.BAD_STATE: (
         "the initial state, `psi0` or `rho0`, holds a NaN or an infinity, as a traced packet does "
-        "if it does not fit its grid"
+        "if it does not fit its grid. So does a traced `coherent` or `thermal_dm` that does not "
+        "fit its levels: use more, or pass `exact_cut=True`"
     ),
     Status.BAD_TIMES: "`times` must be finite (no NaN) and sorted in increasing order",
     Status.BAD_OPTION: "`tol` and a method's `dt` must be positive and finite, and `omegas` finite",

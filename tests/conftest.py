@@ -33,12 +33,23 @@ def compilations():
     jax.monitoring.unregister_event_duration_listener(listen)
 
 
-@pytest.fixture(autouse=True, scope="module")
-def _compile_for_module(request):
-    # Nearly all of a test's time is compiling, which is twice as fast without optimisation. The
-    # modules marked `optimised` keep it on.
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "single" in item.fixturenames:
+            item.add_marker(pytest.mark.optimised)
+
+
+@pytest.fixture(autouse=True)
+def _compile_as_marked(request):
+    # Nearly all of a test's time is compiling, which is twice as fast without optimisation. Tests
+    # that are marked `optimised`, as all in single precision are, keep it on.
     optimised = request.node.get_closest_marker("optimised") is not None
     jax.config.update("jax_disable_most_optimizations", not optimised)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _free_programs():
     yield
     # Each compiled program holds memory maps, of which a process may have only so many.
     jax.clear_caches()

@@ -6,6 +6,7 @@ import pkgutil
 import re
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import quantumdyn as qd
@@ -38,3 +39,11 @@ def test_docstrings():
     ]
     results = [doctest.testmod(importlib.import_module(name), globs={"qd": qd}) for name in names]
     assert sum(r.attempted for r in results) > 0 and sum(r.failed for r in results) == 0
+
+
+def test_the_guide_gives_the_order_of_wigners_axes():
+    x, p = np.array([0.0, 2**0.5, 3.0]), np.array([-1.0, 0.0])
+    values = qd.wigner(qd.coherent(20, 1.0), x, p)
+    assert values.shape == (2, 3) and np.isclose(values[1, 1], 1 / np.pi)
+    guide = (Path(__file__).parents[1] / "docs" / "migrating.md").read_text(encoding="utf-8")
+    assert "is indexed [p, x]" in guide and "dynamiqs is indexed [x, p]" in guide

@@ -28,6 +28,15 @@ def test_a_weak_second_tone_inside_a_function_is_refused():
         qd.floquet(drive * X, 1.0)
 
 
+def test_a_tone_under_a_long_gate_must_repeat_too():
+    @jax.jit
+    def is_accepted(period):
+        drive = s.Piecewise([0, 50], [0.1]) * s.Cosine(1, 3.0)
+        return qd.floquet(drive * X, period).ok
+
+    assert is_accepted(2 * np.pi / 3) and not is_accepted(1 / 3) and not is_accepted(2.0)
+
+
 def test_kicks_ramps_and_gated_tones_stay_valid():
     kick = s.Gaussian(1, 0.5, 0.05) * s.Cosine(1, 1, -0.5)
     gated = s.Cosine(0.2, 1) * s.Piecewise([0, 1], [1])

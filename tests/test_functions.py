@@ -55,6 +55,10 @@ PULSES = {
     "branch": (lambda x: lax.cond(x * x < 1, lambda: 1 - x * x, lambda: 0.0), 4 / 3),
     "train": (lambda x: TABLE @ jnp.exp(-((x - 100 * TABLE) ** 2)), 1.3 * ROOT_PI),
     "loop": (lambda x: lax.fori_loop(0, 3, lambda i, y: y + (abs(x - 9 * i) < 0.5), 0.0), 3),
+    "repeated squares": (
+        lambda x: lax.fori_loop(0, 16, lambda _, y: y * y, 1 - (x / 1e5) ** 2) / 500,
+        200 * special.beta(0.5, 2**16 + 1),
+    ),
     "complex": (lambda x: jnp.exp(-x * x + 1j * x).real, ROOT_PI * np.exp(-0.25)),
     "named signals": (
         lambda x: s.Gaussian(1, 0, 0.5**0.5)(x) + s.FlatTop(1, 50, 52, 0.5)(x),

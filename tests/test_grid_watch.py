@@ -99,6 +99,33 @@ def test_a_barrier_that_is_raised_during_the_solve_is_watched():
         qd.sesolve(H, g.gaussian(LINE, -15, 2, 2), [0, 14], tol=1e-4)
 
 
+@pytest.mark.slow
+def test_a_barrier_that_is_there_only_for_a_while_is_watched():
+    def barrier(x):
+        return 20.0 * (abs(x - 0.12) < 0.1)
+
+    clock = qd.signals.Linear([0, 14], [0, 14])
+    pulsed = qd.signals.Gaussian(1, 7.43, 0.02) * g.potential(LINE, barrier)
+    midway = g.potential(LINE, lambda x, t: barrier(x) * jnp.exp(-((t - 7) ** 2)), args=[clock])
+    for V in (pulsed, midway, (1 - 1j) * g.potential(LINE, barrier)):
+        with pytest.warns(qd.AccuracyWarning, match="does not resolve the potential"):
+            qd.sesolve(g.kinetic(LINE) + V, g.gaussian(LINE, -15, 2, 2), [0, 14], tol=1e-4)
+
+
+@pytest.mark.slow
+def test_more_points_and_rounded_steps_cure_the_barrier():
+    grid = g.Grid(x=(-30, 30, 4096))
+
+    def barrier(x):
+        return 10 * (np.tanh((x - 0.02) / 0.02) - np.tanh((x - 0.22) / 0.02))
+
+    H, psi = g.hamiltonian(grid, barrier), g.gaussian(grid, -10, 2, 2)
+    result = qd.sesolve(H, psi, [0, 7], tol=1e-3)
+    # Of the transmission through a square barrier, 0.14, at the time when most of it is through.
+    passed = (abs(result.final[grid.coords["x"] > 0.22]) ** 2).sum()
+    assert result.ok and 0.12 < passed < 0.16
+
+
 def test_a_traced_and_scaled_barrier_is_watched():
     def status(height, width):
         barrier = g.potential(LINE, lambda x: jnp.exp(-(((x - 0.12) / width) ** 2)))

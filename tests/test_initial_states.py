@@ -76,3 +76,11 @@ def test_square_columns_of_kets_still_pass():
 def test_what_cannot_fit_in_memory_is_refused_at_once(make):
     with pytest.raises(qd.TooLargeError, match="GB of memory"):
         make()
+
+
+def test_a_circuit_counts_a_start_that_was_made_in_single_precision():
+    ket, circuit = np.array([0.6, 0.8]), qd.circuits.Circuit(1, [qd.circuits.gates.x(0)])
+    assert qd.circuits.simulate(circuit, psi0=ket).ok
+    with pytest.warns(qd.AccuracyWarning, match="single precision"):
+        result = qd.circuits.simulate(circuit, psi0=ket.astype(np.float32))
+    assert np.linalg.norm(result.state - ket[::-1]) <= result.error

@@ -60,3 +60,18 @@ def test_a_ground_state_that_fills_the_top_level():
     assert healthy.ok and healthy.energy == pytest.approx(np.linalg.eigvalsh(H)[0], abs=1e-6)
     with pytest.warns(qd.AccuracyWarning, match="top of the 5 levels of site"):
         assert lowest(6.5)[0].status == qd.Status.TRUNCATED
+
+
+@pytest.mark.parametrize("sites", [2, 5])
+def test_a_traced_ladder_is_watched_and_a_traced_spin_is_not(sites):
+    dims = [5] * sites
+    kets, spin = [np.eye(5)[0]] * sites, np.asarray(qd.jmat(2, "x"))
+
+    @jax.jit
+    def statuses(matrix):
+        H = qd.embed(qd.asoperator(matrix, hermitian=True), 1, dims)
+        chain = mps.evolve(H, mps.product_state(kets), [0, 3], max_bond=1)
+        return chain.status, qd.sesolve(H, qd.tensor(*kets), [0, 3]).status
+
+    assert statuses(np.asarray(qd.position(5)).real) == (qd.Status.TRUNCATED,) * 2
+    assert statuses(spin.real) == (0, 0)

@@ -7,6 +7,8 @@ from numpy.testing import assert_allclose
 
 import quantumdyn as qd
 
+pytestmark = pytest.mark.optimised
+
 LOWER, EXCITED = qd.destroy(2), qd.number(2)
 
 

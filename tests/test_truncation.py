@@ -240,7 +240,7 @@ def test_a_look_at_plain_states_and_at_a_chain():
 
     dims = (2, N) * 20
     H = qd.embed(x, 3, dims) + qd.embed(x @ x, 5, dims) + qd.embed(n, 7, dims)
-    assert watched_sites(H, dims) == {3: 1, 5: 2}
+    assert watched_sites(H, dims) == ((3, 5), ())
     (fault,) = seen_on_sites(np.array([0, 0.1]), [3, 5], dims).faults(np.array(True))
     assert "site 5" in fault
 

@@ -81,8 +81,8 @@ class Simulation(Outcome):
     def _cure(self) -> str:
         double = "`qd.set_precision('double')` or " * (self.error.dtype == np.float32)
         return (
-            "It counts every gate's rounding, and how far arbitrary matrices are from unitary: "
-            f"use {double}a larger `tol`"
+            "It counts every gate's rounding, how far arbitrary matrices are from unitary, and the "
+            f"rounding of a `psi0` that was made in single precision: use {double}a larger `tol`"
         )
 
     @property

@@ -22,6 +22,7 @@ from ..linalg.shards import Sharding
 from ..solvers.arguments import as_tol, worst_failed
 from ..solvers.calling import compiled, run_compiled
 from ..solvers.ensembles import as_key
+from ..solvers.initial import initial_rounding
 from ..solvers.marks import marked
 from ..solvers.placing import split_rows
 from ..states import state_array
@@ -120,12 +121,15 @@ def _simulated(
     mesh, team = _placement(devices, qubits, least_local(circuit))
     local = team.local_qubits if team else qubits - (mesh.size.bit_length() - 1 if mesh else 0)
     _require_room(qubits, 2, mesh, team)
-    psi0, readout = _as_ket(psi0, qubits), as_readout(observables, marginals, qubits)
+    given, psi0 = psi0, _as_ket(psi0, qubits)
+    readout = as_readout(observables, marginals, qubits)
     width, swaps = as_width(fusion, local), MOST_SWAPS if team else 1
     plan = planned(circuit._structure, psi0 is None, width, qubits - local, swaps)
     shooting = _as_shots(shots, key, circuit, plan, bool(observables or marginals))
     _require_room(qubits, states_needed(plan, shooting) + (psi0 is not None), mesh, team)
     values, estimate, fit = prepared(circuit, plan)
+    if psi0 is not None and (rounding := initial_rounding(given, psi0)) is not None:
+        estimate += rounding
     reading = _Reading(readout, shooting, team.hosts.mesh if team else mesh)
     task = _Evolution(plan.program, values, mesh), reading
     if team and is_traced((task, psi0, jnp.zeros(()))):

@@ -24,8 +24,8 @@ from .planning import Kind, Program
 
 _BETWEEN_STAGES = ("weigh", "exchange")
 
-_first, _finished, _joined = jax.jit(first_reals), jax.jit(last_state), jax.jit(jnp.concatenate)
-_cut = jax.jit(jnp.split, static_argnums=1)
+_first, _finished = bounded_jit(first_reals), bounded_jit(last_state)
+_joined, _cut = bounded_jit(jnp.concatenate), bounded_jit(jnp.split, static=(1,))
 
 
 @functools.partial(bounded_jit, donated=(1,))

@@ -22,8 +22,9 @@ Probes = Generator[np.ndarray, Sample, Sample]
 
 
 def way_down(here: Sample, units: np.ndarray, least_gain: float) -> Probes:
-    """A point below both `here` and its tangent plane, or else `here`, as at a minimum.
+    """Seek a direction of negative curvature by Lanczos' method, and search along it.
 
+    Returns a point below both `here` and its tangent plane, or else `here`, as at a minimum.
     Numbers whose unit is zero stay as they are.
     """
     if not units.any():

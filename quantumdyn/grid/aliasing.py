@@ -40,13 +40,12 @@ def aliased_part(grid: Grid, sample: Callable[[Grid], Numbers]) -> Numbers | Non
             return None
         fine = lax.stop_gradient(fine) if is_traced(fine) else fine
         xp = namespace(fine)
-        # One real number for each surface and point is enough to tell the size.
-        fine = xp.clip(
-            xp.nan_to_num(fine.real + fine.imag, posinf=0, neginf=0),
-            -_LARGEST_VALUE,
-            _LARGEST_VALUE,
-        )
-        along = _difference(xp.moveaxis(fine.sum(1), 1 + i, 0), axis, factor)
+        # One real number for each surface and point tells the size. Uneven weights keep the parts
+        # from cancelling.
+        rows = xp.stack([fine[:, j] / math.sqrt(1 + j) for j in range(len(fine))]).sum(0)
+        rows = xp.nan_to_num(rows.real + 0.618 * rows.imag, posinf=0, neginf=0)
+        rows = xp.clip(rows, -_LARGEST_VALUE, _LARGEST_VALUE)
+        along = _difference(xp.moveaxis(rows, 1 + i, 0), axis, factor)
         total = total + xp.moveaxis(along, 0, 1 + i)
     return grid._flat(total if len(fine) > 1 else total[0])
 

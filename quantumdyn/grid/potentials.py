@@ -22,10 +22,13 @@ from ..signals import Signal
 from ..signals.checks import positive
 from ..signals.field import Field
 from ..signals.frozen import freeze
+from ..signals.peaks import peak
 from .aliasing import aliased_part
 from .layout import Grid, as_grid
 
-_MOST_TIMES_TRIED = 256
+# A potential that moves is checked at these fractions of the way from its signals' first values to
+# their peaks.
+_ON_THE_WAY = (0.0, 0.27, 0.5, 0.73, 1.0)
 
 
 def potential(
@@ -74,17 +77,6 @@ def _with_aliased(
     if any(part is None for part in missed):
         return V
     return dataclasses.replace(V, _aliased=Banded.of({0: Split(functools.reduce(larger, missed))}))
-
-
-def _peak(signal: Signal) -> Numbers:
-    """About its largest value. Its parameters, which hold its centres and edges, serve as times."""
-    leaves = [jax.lax.stop_gradient(x) if is_traced(x) else x for x in jax.tree.leaves(signal)]
-    xp = jnp if is_traced(leaves) else np
-    marks = xp.sort(xp.concatenate([np.zeros(1), *(xp.ravel(x).real for x in leaves)]))
-    marks = xp.nan_to_num(marks[:: -(-len(marks) // _MOST_TIMES_TRIED)])
-    with jax.ensure_compile_time_eval():
-        values = jnp.nan_to_num(signal(xp.append(marks, (marks[1:] + marks[:-1]) / 2)))
-        return values[jnp.argmax(jnp.abs(values))]
 
 
 def adiabatic(grid: Grid, potential: Any, surface: int, *, args: Sequence[Any] = ()) -> Operator:
@@ -233,6 +225,8 @@ def _moving(
     pairs = list(itertools.combinations_with_replacement(range(m), 2))
     terms = [term(i, j, jnp.real, 1) for i, j in pairs]
     terms += [term(i, j, jnp.imag, 1j) for i, j in pairs if i != j and not real]
-    cases = (filled(first), filled([_peak(signal) for signal in signals]))
+    with jax.ensure_compile_time_eval():
+        ranges = [(low, peak(signal)) for low, signal in zip(first, signals, strict=True)]
+        cases = [filled([low + x * (high - low) for low, high in ranges]) for x in _ON_THE_WAY]
     terms[0] = Term(terms[0].signal, _with_aliased(terms[0].operator, grid, potential, *cases))
     return TimeOperator(tuple(terms))

@@ -62,7 +62,9 @@ def same_level(values: Array, widths: Array) -> Array:
     return jnp.abs(values[:, None] - values[None]) <= widths[:, None] + widths[None]
 
 
-def polished(act: NoisyAction, values: Array, vectors: Array) -> Ritz:
+def rayleigh_ritz(act: NoisyAction, values: Array, vectors: Array) -> Ritz:
+    """Diagonalise H once more in the span of `vectors`."""
+
     def measured(values: Array, vectors: Array) -> Ritz:
         acted, noise = act(vectors)
         return Ritz(values, vectors, acted - vectors * values.astype(acted.dtype)[None], noise)

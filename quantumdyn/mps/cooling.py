@@ -20,7 +20,8 @@ from .runs import rounding_of_a_stride, splitting_error, two_runs
 from .sectors import Sector, projected
 
 _ORDER, _PATIENCE = 4, 10
-# Of a bond's norm: in the longest stride, and in the excitations that an error makes.
+# The longest double step, as τ‖h‖ for one bond h; and the energy of the excitations that an error
+# is assumed to make, in units of ‖h‖.
 _MOST_RADIANS, _EXCITATION = 1.5, 4.0
 # A state that speeds up so much is being taken over by a level that it had almost no part in.
 _TAKEOVER = 10.0
@@ -55,7 +56,7 @@ class Descent(NamedTuple):
         return self.speed > _TAKEOVER * self.least_speed
 
 
-class Limits(NamedTuple):
+class StoppingRule(NamedTuple):
     """Under a blockade steps are short, and `steps` may be exceeded by the factor `extension`."""
 
     tol: Array
@@ -69,15 +70,16 @@ class Limits(NamedTuple):
         return now.steps >= self.steps * jnp.maximum(factor, 1)
 
 
-def cooled(
+def descended(
     bonds: Bonds,
     energies: Energies,
     first: Descent,
-    limits: Limits,
+    limits: StoppingRule,
     sector: Sector | None = None,
 ) -> Descent:
-    """It ends at `tol`, at the limit on steps, or where truncation or rounding stop all progress.
+    """Imaginary-time TEBD with step doubling.
 
+    It ends at `tol`, at the limit on steps, or where truncation or rounding stop all progress.
     With a `sector` it also ends once the state `is_taken_over`, as it is when rounding leads it
     out of the sector of some other symmetry.
     """
@@ -86,8 +88,8 @@ def cooled(
     def stride(now: Descent) -> Descent:
         length = now.radians / rate
 
-        def gates_of(part: Array, first: Array) -> Array:
-            return bonds.gates(0 * rate, part * length, first, cooling=True)
+        def gates_of(part: Array, first_bond: Array) -> Array:
+            return bonds.gates(0 * rate, part * length, first_bond, cooling=True)
 
         runs, losses = two_runs(gates_of, _ORDER, now.chain)
         runs = lax.map(canonical, runs.tensors)
@@ -99,7 +101,8 @@ def cooled(
         )
         lost += sum(outside)
         energy, unit = energies.seen_by(kept)
-        # At rest, what each stride adds to a level is what it takes away from it.
+        # At the fixed point a double step damps as much error as it adds. So the residual is
+        # about (4 + 1/τ‖h‖) · ‖h‖ times the change in one.
         weight = (_EXCITATION + 1 / now.radians) * rate / unit
         sure = splitting_error(_ORDER, jnp.maximum(apart - losses.truncation.sum() - rounding, 0))
         shortens = sure > jnp.maximum(0.3 * limits.tol / weight, motion)

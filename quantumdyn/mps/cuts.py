@@ -12,12 +12,13 @@ from jax import Array, lax
 from .._arrays import Numbers
 from .._precision import roundoff
 from ..operators.tags import MOST_QUANTA
-from ..solvers.truncation import Seen, seen_on_sites
+from ..solvers.truncation import Seen, Sites, seen_on_sites
 from .bonds import Bonds
 from .contractions import squared_norm
 from .layers import Chain, pairs_of
 
-# Beside the strongest, as in `solvers/cuts.py`: a†² makes two exits, and the a†⁴ in x⁴ adds none.
+# A band that raises by more quanta counts if its element is this strong beside the strongest. So
+# a†² makes two exits, and the a†⁴ in x⁴ adds none.
 _WEAKEST_BAND = 0.25
 
 
@@ -29,17 +30,22 @@ class ChainWatch(eqx.Module):
     dims: tuple[int, ...] = eqx.field(static=True)
 
     @classmethod
-    def of(cls, bonds: Bonds, sites: tuple[int, ...], duration: Numbers) -> "ChainWatch | None":
+    def of(cls, bonds: Bonds, watched: Sites, duration: Numbers) -> "ChainWatch | None":
         """An exit weighs less than one if its coupling is too weak to matter in the `duration`."""
-        if not sites:
+        if not (sites := tuple(sorted(watched.known + watched.possible))):
             return None
         sizes, levels = jnp.abs(lax.stop_gradient(bonds.matrices)), max(bonds.dims)
         sizes = jnp.where(sizes > 64 * roundoff() * sizes.max((2, 3), keepdims=True), sizes, 0)
         # How large a signal gets is not known here.
         exposures = jnp.stack([duration if s is None else duration + np.inf for s in bonds.signals])
         sizes = sizes.reshape(*sizes.shape[:2], *[levels] * 4)
+        mirrored = sizes.transpose(0, 1, 3, 2, 5, 4)
         lefts = _exits(sizes, exposures, bonds.dims[:-1])
-        rights = _exits(sizes.transpose(0, 1, 3, 2, 5, 4), exposures, bonds.dims[1:])
+        rights = _exits(mirrored, exposures, bonds.dims[1:])
+        if watched.possible:
+            is_known = np.isin(np.arange(len(bonds.dims)), watched.known)
+            lefts *= (is_known[:-1] | _are_ladders(sizes, bonds.dims[:-1]))[:, None, None]
+            rights *= (is_known[1:] | _are_ladders(mirrored, bonds.dims[1:]))[:, None, None]
         exits = jnp.stack([lefts, rights.swapaxes(1, 2)])
         return cls(exits.reshape(2, len(lefts), -1), sites, bonds.dims)
 
@@ -65,3 +71,18 @@ def _exits(sizes: Array, exposures: Array, levels: tuple[int, ...]) -> Array:
     # What raises the level k below the top into it would raise the top k levels out.
     leaves = (below[:, :, None] >= 0) & (below[:, :, None] < below[:, None])
     return jnp.where(leaves[..., None], moved[:, None] ** 2, 0).max(2)
+
+
+def _are_ladders(sizes: Array, levels: tuple[int, ...]) -> Array:
+    """Whether each bond has a run of the elements of a† or a†² on its first site."""
+    found = jnp.zeros(len(levels), bool)
+    for quanta in (1, 2):
+        j = np.arange(sizes.shape[-1] - quanta)
+        # The axes are: the term, the bond, the other site's two levels, and the run.
+        runs = jnp.diagonal(sizes, -quanta, 2, 4)
+        elements = np.sqrt((j + 1) * (j + 2.0) ** (quanta - 1)).astype(runs.dtype)
+        runs /= elements.reshape(1, 1, 1, 1, -1)
+        exists = (j + quanta < np.array(levels)[:, None])[None, :, None, None]
+        least = jnp.where(exists, runs, np.inf).min(-1)
+        found |= (least > (1 - 1e-4) * runs.max(-1)).any((0, 2, 3))
+    return found

@@ -19,6 +19,7 @@ from ..solvers.envelopes import with_checked_envelopes
 from ..solvers.marks import ChainSizes, chain_effort, chain_limits
 from ..solvers.result import Result
 from ..solvers.segments import cut_time
+from ..solvers.truncation import Sites, watched_sites
 from .bonds import ORDERS, Bonds
 from .cuts import ChainWatch
 from .derivatives import evolved
@@ -34,7 +35,6 @@ from .outcomes import (
     chain_failure,
     input_status,
     judged,
-    oscillators,
 )
 from .state import MPS, as_state
 from .stepping import expected_strides
@@ -89,7 +89,7 @@ class _Options(eqx.Module):
     max_bond: int = eqx.field(static=True)
     max_steps: int = eqx.field(static=True)
     save_states: bool = eqx.field(static=True)
-    watched: tuple[int, ...] = eqx.field(static=True)
+    watched: Sites = eqx.field(static=True)
 
 
 def evolve(
@@ -144,8 +144,8 @@ def evolve(
     dt = None if dt is None else positive(dt, "dt")
     H = as_time_operator(H, "H")
     terms = as_hamiltonian(H, dims)
-    fixed = names, int(order), bond, as_limit(max_steps), shared.save_states, oscillators(H, dims)
-    options = _Options(shared.times, shared.tol, dt, *fixed)
+    fixed = names, int(order), bond, as_limit(max_steps), shared.save_states
+    options = _Options(shared.times, shared.tol, dt, *fixed, watched_sites(H, dims))
     return run_compiled(_evolved, terms, state, tuple(measured), options)
 
 

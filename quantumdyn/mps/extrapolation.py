@@ -14,9 +14,10 @@ from .layers import Chain
 
 
 def lowest_in_span(matrices: Array, now: Array, earlier: Array, energies: Array) -> Chain:
-    """Of two normalised states with these two `energies`, under the sum of the bonds' `matrices`.
+    """The lowest state in the span of two normalised ones, by 2 × 2 Rayleigh-Ritz.
 
-    It is cut back to their bond dimension, so its energy must be checked.
+    They have these `energies` under the sum of the bonds' `matrices`.
+    The result is cut back to their bond dimension, so its energy must be checked.
     """
     overlap, element = between(now, matrices, earlier)
     energy, rise = energies[0].astype(now.dtype), energies[1] - energies[0]

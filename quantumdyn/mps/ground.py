@@ -16,9 +16,10 @@ from ..operators.constant import Operator, as_constant
 from ..solvers.calling import compiled, run_compiled
 from ..solvers.marks import refused
 from ..solvers.result import Outcome
+from ..solvers.truncation import Sites, watched_sites
 from .bonds import Bonds
 from .contractions import Surroundings
-from .cooling import Descent, Limits, cooled
+from .cooling import Descent, StoppingRule, descended
 from .cuts import ChainWatch
 from .energies import Energies
 from .evolution import WORKING_STATES
@@ -34,7 +35,6 @@ from .outcomes import (
     chain_failure,
     input_status,
     judged,
-    oscillators,
 )
 from .sectors import sector_of
 from .state import MPS, as_state
@@ -102,7 +102,7 @@ class _Options(eqx.Module):
     max_steps: int = eqx.field(static=True)
     extension: int = eqx.field(static=True)
     keep_sector: bool = eqx.field(static=True)
-    watched: tuple[int, ...] = eqx.field(static=True)
+    watched: Sites = eqx.field(static=True)
 
 
 def ground_state(
@@ -138,7 +138,7 @@ def ground_state(
     limit = (_STEPS, _EXTENSION) if max_steps is None else (as_limit(max_steps), 1)
     H = as_constant(H, "H")
     require_dims(H, dims, "H", local=True)
-    options = _Options(as_tol(tol), bond, *limit, bool(keep_sector), oscillators(H, dims))
+    options = _Options(as_tol(tol), bond, *limit, bool(keep_sector), watched_sites(H, dims))
     terms, hidden = as_local_terms(H, dims, "H")
     # The energy's derivative may have terms beyond neighbours where H has none.
     whole = None if hidden.is_empty else H if needs_a_ket(H) else as_terms(H, dims, "H")
@@ -153,12 +153,12 @@ def _searched(bonds: Bonds, rate: Array, state: MPS, status: Array, options: _Op
         cut_to(canonical(start), options.max_bond) if is_wide else resized(start, options.max_bond)
     )
     steps = jnp.where(status == 0, np.int32(options.max_steps), 0)
-    limits = Limits(options.tol, steps, options.extension)
+    limits = StoppingRule(options.tol, steps, options.extension)
     if not options.keep_sector:
         return lowest(bonds, energies, start, limits)
     first = Descent.starting_from(start)
     sector = sector_of(bonds, canonical(state.tensors).tensors, options.tol)
-    found = cooled(bonds, energies, first, limits, sector)
+    found = descended(bonds, energies, first, limits, sector)
     return Search(found, found.steps, found.is_taken_over)
 
 

@@ -15,7 +15,7 @@ from jax import Array, lax
 
 from .._precision import complex_dtype, roundoff
 from .bonds import Bonds
-from .cooling import Descent, Limits, cooled
+from .cooling import Descent, StoppingRule, descended
 from .energies import Energies
 from .gauge import cut_to
 from .layers import resized
@@ -35,13 +35,13 @@ class Search(NamedTuple):
     in_doubt: Array
 
 
-def lowest(bonds: Bonds, energies: Energies, start: Array, limits: Limits) -> Search:
-    """Of a degenerate lowest level, the state that `start` leads to is kept."""
+def lowest(bonds: Bonds, energies: Energies, start: Array, limits: StoppingRule) -> Search:
+    """Descend from `start` and from a random state, and keep the lower. `start` wins a tie."""
     bond, sites, tol = start.shape[1], len(start), limits.tol
     room = min(_LEAST_BOND, full_bond(bonds.dims))
     random, steps = _random_state(bonds.dims, max(bond, room)), jnp.int32(0)
     if bond < room:
-        scout = cooled(bonds, energies, Descent.starting_from(random), limits)
+        scout = descended(bonds, energies, Descent.starting_from(random), limits)
         random, steps = cut_to(scout.chain, bond), scout.steps
 
     def tie(unit: Array) -> Array:
@@ -49,7 +49,7 @@ def lowest(bonds: Bonds, energies: Energies, start: Array, limits: Limits) -> Se
 
     def descend(is_settled: Array, tensors: Array) -> tuple[Array, Descent]:
         first = Descent.starting_from(tensors)
-        found = cooled(bonds, energies, first, limits._replace(steps=limits.steps * ~is_settled))
+        found = descended(bonds, energies, first, limits._replace(steps=limits.steps * ~is_settled))
         # Nothing lies below a state that has the lowest energy on every bond.
         return found.energy <= energies.floor + tie(found.unit), found
 

@@ -9,13 +9,12 @@ from jax import Array
 from .._arrays import Numbers, all_finite, as_integer
 from .._precision import is_double
 from ..errors import BadValueError, Status, StepLimitError, failure
-from ..operators.constant import Operator
-from ..operators.driven import TimeOperator, as_time_operator
+from ..operators.driven import as_time_operator
 from ..signals import Signal
 from ..signals.checks import positive
 from ..solvers.arguments import worst_failed
 from ..solvers.marks import marked
-from ..solvers.truncation import Seen, watched_sites
+from ..solvers.truncation import Seen
 from .contractions import inner
 from .observables import status_of
 from .reach import guarded
@@ -30,11 +29,6 @@ def as_hamiltonian(H: Any, dims: tuple[int, ...]) -> Hamiltonian:
     require_dims(H, dims, "H", local=True)
     signals, operators = zip(*H._terms, strict=True)
     return signals, tuple(guarded(*as_local_terms(A, dims, "H")) for A in operators)
-
-
-def oscillators(H: Operator | TimeOperator, dims: tuple[int, ...]) -> tuple[int, ...]:
-    """The sites whose cut is to be watched."""
-    return tuple(watched_sites(H, dims))
 
 
 def as_bond(max_bond: Any, state: MPS) -> int:

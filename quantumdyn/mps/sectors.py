@@ -25,7 +25,7 @@ class Sector(NamedTuple):
 
 
 def sector_of(bonds: Bonds, tensors: Array, tol: Array) -> Sector:
-    """The narrowest one that H conserves, and that this normalised state lies in."""
+    """The U(1) or else Z₂ sector that H conserves and the state lies in, or the whole space."""
     sites, _, levels, _ = tensors.shape
     of_a_pair = np.add.outer(np.arange(levels), np.arange(levels)).ravel()
     changes, sizes = np.subtract.outer(of_a_pair, of_a_pair), jnp.abs(bonds.matrices).max((0, 1))

@@ -27,7 +27,7 @@ from ..solvers.problem import Segment
 from .bonds import Bonds
 from .task import Task
 
-# The most that one stride covers.
+# The most time scales of a signal that one stride may span.
 TIME_SCALES = 4.0
 
 
@@ -76,7 +76,7 @@ def surveyed_signal(bonds: Bonds) -> Combination | None:
 def allowed_stride(
     task: Task, index: Array, passage: Passage, shares: Array, for_derivatives: bool
 ) -> Allowed:
-    """Of a stride that would cover these `shares` of a segment."""
+    """Shorten a stride over these `shares` of a segment until it holds no switch or pulse."""
     bonds, segment = task.at(index)
     signal, limits = surveyed_signal(bonds), _limits(task, for_derivatives)
     assert signal is not None

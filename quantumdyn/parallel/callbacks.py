@@ -40,7 +40,7 @@ def calls_back(program: Program) -> bool:
 
 
 def digest_of_readings(program: Program, grid: Axes, stop: Callable[[], bool]) -> str | None:
-    """Of what the callbacks return at every point, if that can be had without the solves."""
+    """The SHA-256 of what the callbacks return at every point, or None if that needs a solve."""
     whole = program.computation.jaxpr
     read = [v for eqn in whole.eqns if _reads(eqn) for v in eqn.outvars]
     if not read or not _solves(whole):

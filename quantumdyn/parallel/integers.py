@@ -14,7 +14,8 @@ import numpy as np
 from jax import Array, lax
 from jax.extend import core
 
-from .nested import RULES, bind
+from .._tracing import bound_call
+from .nested import RULES
 
 Atom: TypeAlias = core.Var | core.Literal
 
@@ -55,7 +56,7 @@ def _estimate(eqn: core.JaxprEqn) -> Estimate | None:
     if name == "dot_general":
         eqn = eqn.replace(params=eqn.params | {"preferred_element_type": None})
     if name in _ALIKE_IN_FLOATS or name == "dot_general":
-        return Estimate(lambda *operands: bind(eqn, operands)[0], atoms)
+        return Estimate(lambda *operands: bound_call(eqn)(*operands)[0], atoms)
     if name in _SCATTERS:
         options = {key: eqn.params[key] for key in ("dimension_numbers", "mode")}
         return Estimate(functools.partial(_SCATTERS[name], **options), atoms, indices=1)

@@ -21,19 +21,13 @@ from jax.extend import core
 from jax.interpreters import ad
 from jax.sharding import PartitionSpec
 
+from .._tracing import bound_call
 from ..errors import has_failed, worse
 
 Jaxpr: TypeAlias = core.Jaxpr | core.ClosedJaxpr
 Outputs: TypeAlias = tuple[list[Array], Array]
 Run: TypeAlias = Callable[[Jaxpr, Sequence[Array], Array | None], Outputs]
 Rule: TypeAlias = Callable[[Run, core.JaxprEqn, list[Array], Array | None], Outputs]
-
-
-def bind(eqn: core.JaxprEqn, operands: Sequence[Array]) -> list[Array]:
-    """The outputs of an equation, as it was traced."""
-    with eqn.ctx.manager:
-        result = eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(eqn.params))
-    return list(result) if eqn.primitive.multiple_results else [result]
 
 
 def per_device(status: Array) -> Array:
@@ -146,7 +140,7 @@ def _of_some(
     eqn: core.JaxprEqn, operands: Sequence[Array]
 ) -> Callable[[dict[int, Array]], list[Array]]:
     """The equation as a function of some of its operands, which are given by their places."""
-    return lambda some: bind(eqn, [some.get(i, x) for i, x in enumerate(operands)])
+    return lambda some: bound_call(eqn)(*(some.get(i, x) for i, x in enumerate(operands)))
 
 
 def _is_inexact(x: Array) -> bool:
@@ -182,7 +176,10 @@ def _custom_jvp(
 def _custom_vjp(
     run: Run, eqn: core.JaxprEqn, operands: list[Array], tighter: Array | None
 ) -> Outputs:
-    """Likewise. A solve in the backward rule is tightened, but has no output for its status."""
+    """Rebuild a `custom_vjp` so that its forward pass also returns a status.
+
+    A solve in the backward rule is tightened, but has no output for its status.
+    """
 
     @jax.custom_vjp
     def call(operands: list[Array], tighter: Array | None) -> Outputs:
@@ -222,7 +219,10 @@ def _beside(run: Run, eqn: core.JaxprEqn, operands: list[Array], tighter: Array 
         counts, program = eqn.params["const_lengths"], eqn.params["jaxprs"].solve
         first = counts.matvec + counts.vecmat
         inputs = [*operands[first : first + counts.solve], *operands[sum(counts) :]]
-    outputs, (again, status) = bind(eqn, operands), run(program, lax.stop_gradient(inputs), tighter)
+    outputs, (again, status) = (
+        bound_call(eqn)(*operands),
+        run(program, lax.stop_gradient(inputs), tighter),
+    )
     if tighter is not None:
         # The tighter values, with the original derivative.
         outputs = [

@@ -5,7 +5,10 @@ import hashlib
 import json
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    import zarr
 
 FORMAT_VERSION = 2
 KEY = "quantumdyn"
@@ -22,9 +25,10 @@ def as_text(record: dict[str, Any]) -> str:
     return json.dumps(entries | {"checksum": _checksum(entries)})
 
 
-def layout_of(array: Any) -> str:
+def layout_of(array: "zarr.Array") -> str:
     """A checksum of all that decides how a Zarr array's chunks are read."""
     described = array.metadata
+    assert described.zarr_format == 3
     facts = {
         "shape": array.shape,
         "chunks": array.chunks,
@@ -75,8 +79,10 @@ def read(path: Path) -> dict[str, Any]:
         )
     if text is None and not looks_like_a_job:
         raise ValueError(f"{path} exists, and does not hold the results of a job")
+    if text is None:
+        raise damaged(path)
     with parsing(path):
-        record = json.loads(text)  # type: ignore[arg-type]
+        record = json.loads(text)
         version, checksum = record["format_version"], record.pop("checksum", None)
     if version not in (1, FORMAT_VERSION):
         raise ValueError(

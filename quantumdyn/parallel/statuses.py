@@ -17,14 +17,14 @@ from jax import Array
 from jax.extend import core
 
 from .._arrays import all_finite
-from .._tracing import all_equations
+from .._tracing import all_equations, bound_call
 from ..errors import Status, has_failed, worse, worst_of
 from ..solvers.inspection import status_of, tightened
 from ..solvers.marks import COVERED, chain_effort_p, status_p
 from ..solvers.primitive import solve_p
 from ..solvers.result import Outcome
 from .integers import Watched
-from .nested import RULES, Jaxpr, Outputs, bind, per_device, worst_in
+from .nested import RULES, Jaxpr, Outputs, per_device, worst_in
 
 StandIn = Callable[[core.JaxprEqn, list[Any]], list[Any]]
 
@@ -118,7 +118,9 @@ class _Replay:
             if counts or (tighter is not None and _solves(eqn, covered_too=True)):
                 outputs, status = RULES[name](self.run, eqn, operands, tighter)
                 return outputs, status if counts else None
-        outputs = bind(eqn, operands if tighter is None else tightened(eqn, operands, tighter))
+        outputs = bound_call(eqn)(
+            *(operands if tighter is None else tightened(eqn, operands, tighter))
+        )
         return outputs, status_of(eqn, outputs)
 
     def _holds_watched(self, eqn: core.JaxprEqn) -> bool:

@@ -30,7 +30,7 @@ from .progress import progress_bar
 from .remote import run_remotely
 from .store import Store, box_within
 
-# So many that a kill loses little, and so few that storing them costs little.
+# The number of blocks to aim for. A kill then loses under 1% of the work.
 _BLOCKS = 128
 _LARGEST_BLOCK_BYTES = 16 << 20
 # Each is a file for every variable, and a file system has room for only so many.
@@ -57,7 +57,7 @@ class Writer:
     def _shared_times(self, prefix: str, result: Result) -> np.ndarray | None:
         """They are shared if no axis reaches them, which `vmap` can tell."""
 
-        def times(point: Any) -> Any:
+        def times(point: dict[str, jax.Array]) -> jax.Array:
             return dict(named_nodes(self.program.traced(point)[0]))[prefix].times
 
         if prefix not in self._times:

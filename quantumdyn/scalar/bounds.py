@@ -58,10 +58,12 @@ _POLYNOMIAL = frozenset({"add", "add_any", "sub", "neg", "mul", "square", "compl
 _SPECIAL = frozenset({"integer_pow", "pow", "abs", "complex", "select_n", WITH_RULE})
 # The turn within which three samples tell what a quantity does.
 _RESOLVED = 4.0
+# Repeated squaring can make a peak, as narrow as one over the root of the degree.
+_HIGHEST_PLAIN_DEGREE = 32
 
 
 class Survey(NamedTuple):
-    """What a step holds."""
+    """The time scales that a step spans, and whether a branch may change in it."""
 
     turn: Array  # the time scales that it covers
     may_switch: Array
@@ -79,8 +81,8 @@ class Survey(NamedTuple):
         )
 
 
-class Scrutiny(NamedTuple):
-    """How closely to look."""
+class BoundOptions(NamedTuple):
+    """How closely a survey looks."""
 
     cusps: Array  # whether to approach a zero under a root in ever shorter steps
     derivatives: bool  # whether a factor of zero still leaves the other factor to be resolved
@@ -111,7 +113,22 @@ def needs_survey(program: Program) -> bool:
             return instruction.operands[1] not in program.smooth
         return instruction.operation in _POLYNOMIAL | _REARRANGING | {"real", "imag", WITH_RULE}
 
-    return not all(is_plain(instruction) for _, instruction in program.moving())
+    is_low = max(program.degrees.values()) <= _HIGHEST_PLAIN_DEGREE
+    return not (is_low and all(is_plain(instruction) for _, instruction in program.moving()))
+
+
+def _peaks(program: Program) -> set[int]:
+    """The slots at which chains of squares end with a high degree."""
+    squares = [own for _, own in program.moving() if _squares(own)]
+    ends = {own.results[0] for own in squares} - {own.operands[0] for own in squares}
+    return {slot for slot in ends if program.degrees.get(slot, 0) > _HIGHEST_PLAIN_DEGREE}
+
+
+def _squares(instruction: Instruction) -> bool:
+    """Whether it takes a power that is too low to have a turn of its own."""
+    name, operands = instruction[:2]
+    is_low_power = name == "integer_pow" and 1 < _exponent(instruction) <= 8
+    return is_low_power or name == "square" or (name == "mul" and operands[0] == operands[1])
 
 
 def _exponent(instruction: Instruction) -> int:
@@ -123,16 +140,16 @@ def survey(
     variables: Sequence[Enclosed],
     points: Sequence[Sequence[Array]],
     parameters: Sequence[Array],
-    scrutiny: Scrutiny,
+    options: BoundOptions,
 ) -> Survey:
-    """Of a step, given the variables' enclosures, and their values at its ends and inside it.
+    """Evaluate the program in interval arithmetic over one step.
 
-    Switches are held as they are at that inner point. So the bounds are those of the function
-    unless it `may_switch`.
+    It takes the variables' enclosures, and their values at the step's ends and at an inner point.
+    Switches are held as they are at that point, so the bounds hold unless it `may_switch`.
     """
     samples = run(program, points, parameters, as_at_the_last)
     enclosed: dict[int, Enclosed] = dict(enumerate(variables))
-    found = Survey.of_nothing()
+    found, peaks = Survey.of_nothing(), _peaks(program)
 
     def read(slot: int) -> Enclosed:
         return enclosed[slot] if slot in enclosed else _constant(samples[slot][-1])
@@ -143,7 +160,7 @@ def survey(
             found = functools.reduce(_with_turn, map(read, operands), found)
         elif number in program.switches:
             by_point = list(zip(*(samples[slot] for slot in operands), strict=True))
-            result, own = _switch(instruction, list(map(read, operands)), by_point, scrutiny)  # type: ignore[arg-type]
+            result, own = _switch(instruction, list(map(read, operands)), by_point, options)  # type: ignore[arg-type]
             found = found.joined(own)
             enclosed |= {} if result is None else {results[0]: result}
         elif not _has_a_bound(program, number):
@@ -161,7 +178,9 @@ def survey(
             # Where the distance from a pole matters, an enclosure must not be too wide.
             has_a_pole = name in ("div", "log", "pow", "sqrt", "rsqrt")
             known = [_tightened(read(s), samples[s]) if has_a_pole else read(s) for s in operands]
-            enclosed[results[0]] = _elementary(instruction, known, scrutiny)
+            enclosed[results[0]] = value = _elementary(instruction, known, options)
+            if results[0] in peaks and isinstance(value, Enclosure):
+                enclosed[results[0]] = functions.as_a_peak(value)
     return _with_turn(found, read(program.output))
 
 
@@ -204,9 +223,9 @@ def _switch(
     instruction: Instruction,
     operands: list[Enclosure],
     by_point: Sequence[Sequence[Array]],
-    scrutiny: Scrutiny,
+    options: BoundOptions,
 ) -> tuple[Enclosure | None, Survey]:
-    """Its result, unless that is constant while it does not switch, and whether it may."""
+    """Enclose a kink or a remainder, and tell whether a switch's argument can cross a threshold."""
     name, a, b = instruction.operation, operands[0], operands[-1]
     first, last, inner = (argument_of(instruction, own) for own in by_point)
     argument = a if len(operands) == 1 else a * functions.reciprocal(b) if name == "rem" else a - b
@@ -216,7 +235,7 @@ def _switch(
     )
     result, passed = None, 0.0
     if name in ("abs", "max", "min"):
-        may, does, passed = values.straddles_zero, at_first * at_last < 0, scrutiny.passed_kinks
+        may, does, passed = values.straddles_zero, at_first * at_last < 0, options.passed_kinks
         if name == "abs":
             result = functions.larger(a, -a, values)
             result = dataclasses.replace(result, values=values.magnitude())
@@ -263,7 +282,7 @@ def _chosen(which: Array, cases: Sequence[Enclosed]) -> Enclosed:
 def _rearranged(
     program: Program, instruction: Instruction, operands: Sequence[Enclosed | Array]
 ) -> list[Enclosed]:
-    """Apply it to the lower ends and to the upper ends."""
+    """Enclose a monotonic linear operation, by applying it to the lower and the upper bounds."""
     types = [program.types[slot] for slot in instruction.operands]
     parts = {i: _parts(x) for i, x in enumerate(operands) if isinstance(x, Enclosed)}
     every = [part for pair in parts.values() for part in pair]
@@ -332,16 +351,18 @@ def _bilinear(program: Program, instruction: Instruction, a: Enclosed, b: Enclos
 
 
 def _elementary(
-    instruction: Instruction, operands: Sequence[Enclosed], scrutiny: Scrutiny
+    instruction: Instruction, operands: Sequence[Enclosed], options: BoundOptions
 ) -> Enclosed:
     name, x = instruction.operation, operands[0]
+    if name == "mul" and _squares(instruction) and isinstance(x, Enclosure):
+        return functions.integer_power(x, 2)
     if name == "mul":
-        operands = [_unless_zero(a, b, scrutiny) for a, b in (operands, operands[::-1])]
+        operands = [_unless_zero(a, b, options) for a, b in (operands, operands[::-1])]
     if isinstance(x, ComplexEnclosure):
         if name == "integer_pow":
             return functions.complex_power(x, _exponent(instruction))
         if name == "abs":
-            return functions.root(functions.squared_modulus(x), scrutiny.cusps)
+            return functions.root(functions.squared_modulus(x), options.cusps)
         return functions.COMPLEX[name](*(ComplexEnclosure(*_parts(z)) for z in operands))
     if name == "complex":
         return ComplexEnclosure(x, _parts(operands[1])[0])
@@ -350,18 +371,18 @@ def _elementary(
     if name == "pow":
         exponent = _parts(operands[1])[0]
         if exponent.slopes is None:
-            return functions.power(x, exponent.values.low.astype(float), scrutiny.cusps)
+            return functions.power(x, exponent.values.low.astype(float), options.cusps)
         return functions.exp(exponent * functions.log(x))
     if name in functions.ROOTS:
-        return functions.ROOTS[name](x, scrutiny.cusps)
+        return functions.ROOTS[name](x, options.cusps)
     return functions.REAL[name](*operands)
 
 
-def _unless_zero(x: Enclosed, factor: Enclosed, scrutiny: Scrutiny) -> Enclosed:
+def _unless_zero(x: Enclosed, factor: Enclosed, options: BoundOptions) -> Enclosed:
     """`x`, with no turn where it is multiplied by zero, as a carrier is outside its pulse."""
     real, imag = _parts(factor)
     is_zero = real.values.is_zero & imag.values.is_zero
-    if scrutiny.derivatives:
+    if options.derivatives:
         # The derivative by an amplitude of zero is the rest of the product.
         is_zero &= real.has_underflowed
     if isinstance(x, ComplexEnclosure):

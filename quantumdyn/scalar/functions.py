@@ -83,6 +83,12 @@ def _turn_of_a_high_power(x: Enclosure, exponent: Array | float) -> Array:
     return exponent / 4 * size.width / size.high / tail
 
 
+def as_a_peak(x: Enclosure) -> Enclosure:
+    """The end of a chain of squares, which rises and falls as an exponential does."""
+    x = dataclasses.replace(x, is_exponential=True)
+    return dataclasses.replace(x, turn=jnp.fmax(x.turn, x.e_foldings()))
+
+
 def integer_power(x: Enclosure, n: int) -> Enclosure:
     if n <= 0:
         return reciprocal(integer_power(x, -n)) if n else _constant(jnp.ones_like(x.values.low))

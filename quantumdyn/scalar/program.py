@@ -133,6 +133,20 @@ class Program:
                 yield number, instruction
 
     @functools.cached_property
+    def degrees(self) -> dict[int, int]:
+        """For each smooth slot, the degree that products and powers have built up in it."""
+        found = dict.fromkeys(self.smooth, 1)
+        for _, (operation, operands, results, _, equation) in self.moving():
+            own = [found.get(slot, 0) for slot in operands]
+            degree = sum(own) if operation == "mul" else max(own)
+            if operation == "square":
+                degree *= 2
+            elif operation == "integer_pow" and equation is not None:
+                degree *= abs(equation.params["y"])
+            found |= {slot: degree for slot in results if slot in found}
+        return found
+
+    @functools.cached_property
     def switches(self) -> dict[int, Switch]:
         """By the number of their instruction."""
 

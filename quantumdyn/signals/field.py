@@ -75,10 +75,10 @@ class Field(Combination):
         # The operands' own time scales limit the step, so three samples tell their range.
         values, slopes = jax.vmap(with_slopes)(jnp.stack(look.times))
         enclosures = [bounds.sampled(list(v), list(s)) for v, s in zip(values, slopes, strict=True)]
-        passed = 0.0 if look.scrutiny.derivatives else _PASSED_KINKS
+        passed = 0.0 if look.options.derivatives else _PASSED_KINKS
         points = [[v[i] for v in values] for i in range(3)]
-        scrutiny = look.scrutiny._replace(passed_kinks=passed)
-        return found.joined(self.f.survey(enclosures, points, (), scrutiny))
+        options = look.options._replace(passed_kinks=passed)
+        return found.joined(self.f.survey(enclosures, points, (), options))
 
     def _time_scale(self, t: Array, span: Array) -> Numbers:
         return jnp.minimum(super()._time_scale(t, span), shortest_scale(self.resolution))

@@ -99,9 +99,9 @@ class Frozen(eqx.Module):
         variables: Sequence[bounds.Enclosed],
         points: Sequence[Sequence[Array]],
         inputs: Sequence[Numbers],
-        scrutiny: bounds.Scrutiny,
+        options: bounds.BoundOptions,
     ) -> bounds.Survey:
-        return bounds.survey(self.program, variables, points, self._parameters(inputs), scrutiny)
+        return bounds.survey(self.program, variables, points, self._parameters(inputs), options)
 
     def require_bounds(self, subject: str) -> None:
         """Refuse a function that could hide a pulse, since nothing says how fast it changes."""

@@ -101,7 +101,7 @@ class Function(Signal):
         length = look.end - look.start
         time = Enclosure(Interval.spanning(look.start, look.end), Interval(length, length))
         points = [[t] for t in look.times]
-        return self._f.survey([time], points, jax.tree.leaves(self.args), look.scrutiny)
+        return self._f.survey([time], points, jax.tree.leaves(self.args), look.options)
 
     @property
     def _switch_count(self) -> int:

@@ -18,7 +18,7 @@ import numpy as np
 from jax import Array, lax
 
 from .._precision import roundoff
-from ..scalar.bounds import Scrutiny
+from ..scalar.bounds import BoundOptions
 from .base import Signal
 from .pieces import Look, Piece
 
@@ -29,7 +29,7 @@ _CLOSEST_TO_A_CUSP = 1e-7
 
 
 class Passage(NamedTuple):
-    """How far a walk has surveyed. Between `before` and `after` it may have found switches."""
+    """The state of event location: how far steps are surveyed, and a bracket about any switch."""
 
     before: Array
     after: Array
@@ -55,7 +55,7 @@ class Passage(NamedTuple):
 
 
 class Limits(NamedTuple):
-    """What a whole walk goes by."""
+    """The settings that are fixed for one solve."""
 
     span: Array
     last_time: Array
@@ -110,10 +110,12 @@ class _Search(NamedTuple):
 
 
 def _surveyed(signal: Signal, near: Array, far: Array, limits: Limits) -> _Search:
+    """Backtrack and then bisect, for the longest step with no switch and a bounded turn."""
+
     def tried(search: _Search) -> _Search:
         trial = search.trial
         cusps = jnp.abs(trial - near) > _CLOSEST_TO_A_CUSP * limits.span
-        survey = signal._survey(Look(near, trial, Scrutiny(cusps, limits.order > 0)))
+        survey = signal._survey(Look(near, trial, BoundOptions(cusps, limits.order > 0)))
         fits = ~survey.may_switch & ~(survey.turn > limits.most_turn) | (trial == near)
         good, bad = jnp.where(fits, trial, search.good), jnp.where(fits, search.bad, trial)
         brackets = jnp.where(fits, search.brackets_a_switch, survey.does_switch)
@@ -141,7 +143,7 @@ def _surveyed(signal: Signal, near: Array, far: Array, limits: Limits) -> _Searc
 
 def surveyed_time_scale(signal: Signal, t: Array, length: Array) -> Array:
     """That over a short `length` from `t`, for an estimate of how many steps a solve will take."""
-    turn = signal._survey(Look(t, t + length, Scrutiny(jnp.asarray(False), False))).turn
+    turn = signal._survey(Look(t, t + length, BoundOptions(jnp.asarray(False), False))).turn
     return jnp.where(jnp.isfinite(turn) & (turn > 0), length / turn, np.inf)
 
 
@@ -206,7 +208,7 @@ def _next_switch(signal: Signal, passage: Passage, order: int) -> Array:
 
 
 def shifts_of_step(signal: Signal, old: Passage, new: Passage, order: int) -> tuple[Array, Array]:
-    """Zeros with the derivatives of the times at which a step starts and ends."""
+    """Zeros with the tangents of a step's first and last time, by the implicit function theorem."""
     # Outside a crossing the arguments are not used, but they must be those of a real time.
     before, after = (jnp.where(old.is_crossing, t, new.before) for t in (old.before, old.after))
     piece = _crossing_piece(old._replace(before=before, after=after))

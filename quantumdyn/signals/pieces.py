@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from ..scalar.bounds import Scrutiny
+from ..scalar.bounds import BoundOptions
 
 # The inner point of a step lies at the golden section, where no symmetry puts a special point.
 _INNER = 0.381966
@@ -51,7 +51,7 @@ class Look(NamedTuple):
 
     start: Array
     end: Array
-    scrutiny: Scrutiny
+    options: BoundOptions
 
     @property
     def times(self) -> list[Array]:

@@ -46,6 +46,7 @@ class Correlation(Outcome):
         times: The values of t.
         delays: The values of τ.
         values: `(delays,)` complex numbers, or `(times, delays)` if `times` were given.
+        noise: An estimate, on the high side, of the absolute error of `values`.
         error: The error of the state at t plus that of its evolution over τ, as in `mesolve`. If
             the square of `noise` over the size of the values is more, it is that.
         status: A `Status` code.
@@ -55,15 +56,10 @@ class Correlation(Outcome):
     times: Array
     delays: Array
     values: Array
-    _noise: Array
+    noise: Array
     error: Array
     status: Array
     tol: Array
-
-    @property
-    def noise(self) -> Array:
-        """An estimate, on the high side, of the absolute error of `values`."""
-        return self._noise
 
     @property
     def _contents(self) -> str:

@@ -11,6 +11,7 @@ import operator
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -22,6 +23,7 @@ from ..linalg.elementary import computed_once
 from ..operators.composite import Product, Sum
 from ..operators.constant import Operator
 from ..operators.driven import TimeOperator
+from ..operators.explicit import Dense
 from ..operators.kernel import Kernel, with_lane
 from ..operators.ladders import are_ladders, possible_ladders
 from ..operators.sharded import for_shards
@@ -36,12 +38,13 @@ _WEAKEST_BAND = 0.4
 _UNREAD_QUANTA = 2
 
 
-class Push(NamedTuple):
+class RaisingTerm(NamedTuple):
     """A part of the equation of motion that may raise a ladder."""
 
     kernel: Kernel
     tags: Tags
-    # Times a matrix element, the most amplitude that this moves during the whole motion.
+    # Times a matrix element, this bounds the amplitude that it moves in the duration T. It is T
+    # for H, √(γT) for a jump L, γT/2 for L†L, and infinite under a signal.
     exposure: Numbers
 
     def quanta(self, factor: Factor) -> int:
@@ -51,16 +54,18 @@ class Push(NamedTuple):
         return min(max(known, _UNREAD_QUANTA * unread), MOST_QUANTA)
 
 
-def pushes_of(
+def raising_terms(
     H: TimeOperator, jumps: Sequence[tuple[TimeOperator, Signal | Numbers]], duration: Numbers
-) -> list[Push]:
+) -> list[RaisingTerm]:
     """The terms of H, each jump L, and each L†L: that of L = a² - α² is what raises a cat."""
 
     def times(size: Numbers, signal: Signal | None) -> Numbers:
         # How large a signal gets is not known here, only whether it is there at all.
         return size if signal is None else jnp.where((size > 0) & _is_on(signal), np.inf, 0)
 
-    pushes = [Push(a._kernel, a._tags, times(duration, s)) for s, a in H._terms if _moves(a._tags)]
+    terms = [
+        RaisingTerm(a._kernel, a._tags, times(duration, s)) for s, a in H._terms if _moves(a._tags)
+    ]
     for L, rate in jumps:
         if not _moves(tags := L._tags):
             continue
@@ -68,13 +73,13 @@ def pushes_of(
             decay = times(duration, rate)
         else:
             decay = jnp.where(rate > 0, rate * duration, 0)
-        pushes += [Push(a._kernel, a._tags, times(jnp.sqrt(decay), s)) for s, a in L._terms]
+        terms += [RaisingTerm(a._kernel, a._tags, times(jnp.sqrt(decay), s)) for s, a in L._terms]
         whole = Sum(L.shape[0], tuple(a._kernel for _, a in L._terms))
         exposure = functools.reduce(jnp.maximum, [times(decay / 2, s) for s, _ in L._terms])
-        pushes.append(
-            Push(Product(whole.size, whole.dag(), whole), tags.dag().times(tags), exposure)
+        terms.append(
+            RaisingTerm(Product(whole.size, whole.dag(), whole), tags.dag().times(tags), exposure)
         )
-    return pushes
+    return terms
 
 
 def _moves(tags: Tags) -> bool:
@@ -92,7 +97,7 @@ def _is_on(signal: Signal) -> Numbers:
 
 
 def watched_factors(
-    operators: Sequence[Operator], pushes: Sequence[Push], dims: tuple[int, ...]
+    operators: Sequence[Operator], terms: Sequence[RaisingTerm], dims: tuple[int, ...]
 ) -> tuple[list[Factor], list[Factor]]:
     """The ladders that something may raise, and the factors of traced matrices that may be such."""
     tags = functools.reduce(Tags.plus, [a._tags for a in operators])
@@ -102,24 +107,42 @@ def watched_factors(
     possible = {
         factor
         for unread in tags.unread
-        # The matrix of a large product is never formed.
-        if size <= MULTIPLIED_OUT or unread.levels == size
-        for factor in possible_ladders(unread)
+        for factor in (possible_ladders(unread) if _is_searched_whole(size, tags) else [unread])
         if any(site.holds(factor) for site in factors_of(dims))
         and all(map(factor.is_apart_from, taken))
     }
     known = [
         factor
         for factor in tagged
-        if any(push.quanta(factor) > 0 for push in pushes)
+        if any(term.quanta(factor) > 0 for term in terms)
         and not any(exact.holds(factor) for exact in tags.exact)
     ]
     return known, sorted(possible)
 
 
+def _is_searched_whole(size: int, tags: Tags) -> bool:
+    """The matrix of a large product is never formed. Its traced factors are searched one by one."""
+    return size <= MULTIPLIED_OUT or all(unread.levels == size for unread in tags.unread)
+
+
+def _are_present(operators: Sequence[Operator], possible: Sequence[Factor]) -> Array:
+    """At run time, whether each of these factors of traced matrices is a ladder."""
+    unread = [a for a in operators if a._tags.unread]
+    kernels = [a._kernel for a in unread]
+    if _is_searched_whole(kernels[0].size, functools.reduce(Tags.plus, [a._tags for a in unread])):
+        return are_ladders(kernels, possible)
+    nodes = jax.tree.leaves(kernels, is_leaf=lambda node: isinstance(node, Dense))
+
+    def is_a_ladder(levels: int) -> Array:
+        own = [node for node in nodes if isinstance(node, Dense) and node.size == levels]
+        return are_ladders(own, [Factor(1, levels)])[0] if own else jnp.bool_(False)
+
+    return jnp.stack([is_a_ladder(factor.levels) for factor in possible])
+
+
 def exit_weights(
     operators: Sequence[Operator],
-    pushes: Sequence[Push],
+    terms: Sequence[RaisingTerm],
     known: Sequence[Factor],
     possible: Sequence[Factor],
 ) -> Array:
@@ -127,14 +150,13 @@ def exit_weights(
     size, factors = operators[0].shape[0], [*known, *possible]
     present = jnp.ones(len(known), bool)
     if possible:
-        unread = [a._kernel for a in operators if a._tags.unread]
-        present = jnp.append(present, are_ladders(unread, possible))
+        present = jnp.append(present, _are_present(operators, possible))
 
     by_factor: dict[Factor, list[Array]] = {factor: [] for factor in factors}
-    for push in pushes:
-        if raised := [factor for factor in factors if push.quanta(factor) > 0]:
-            for factor, couplings in zip(raised, _to_the_top(push.kernel, raised), strict=True):
-                by_factor[factor].append(_exits(couplings, factor, push))
+    for term in terms:
+        if raised := [factor for factor in factors if term.quanta(factor) > 0]:
+            for factor, couplings in zip(raised, _to_the_top(term.kernel, raised), strict=True):
+                by_factor[factor].append(_exits(couplings, factor, term))
     weights = jnp.stack([functools.reduce(jnp.maximum, by_factor[x]) for x in factors], 1)
     weights = computed_once(jnp.where(present[None], weights, 0))
 
@@ -148,7 +170,7 @@ def exit_weights(
                 0,
             )
             for i, factor in enumerate(factors)
-            for k in range(1, 1 + max(push.quanta(factor) for push in pushes))
+            for k in range(1, 1 + max(term.quanta(factor) for term in terms))
         ]
         weights = computed_once(functools.reduce(jnp.maximum, from_below, weights))
     return weights
@@ -186,17 +208,17 @@ def _to_the_top(kernel: Kernel, factors: Sequence[Factor]) -> Array:
     return probed(shapes[0])[None] if len(factors) == 1 else lax.map(probed, shapes)
 
 
-def _exits(couplings: Array, factor: Factor, push: Push) -> Array:
+def _exits(couplings: Array, factor: Factor, term: RaisingTerm) -> Array:
     size = len(couplings)
     stride, at_top = factor.stride(size), _levels(factor, size) == factor.levels - 1
     # At each element of the top level, the couplings from 1, 2, ... levels below it.
-    steps = range(1, push.quanta(factor) + 1)
+    steps = range(1, term.quanta(factor) + 1)
     bands = [jnp.where(at_top, _shifted(couplings, -k * stride), 0) for k in steps]
     strongest = functools.reduce(jnp.maximum, bands)
     weights = leaving = jnp.zeros_like(couplings)
     for k, band in reversed(list(zip(steps, bands, strict=True))):
         counts = (band > 0) & (band >= _WEAKEST_BAND * strongest)
-        moved = jnp.minimum(band * push.exposure, 1).astype(band.dtype)
+        moved = jnp.minimum(band * term.exposure, 1).astype(band.dtype)
         leaving = jnp.maximum(leaving, jnp.where(counts, moved**2, 0))
         weights += leaving if k == 1 else _shifted(leaving, (k - 1) * stride)
     return weights

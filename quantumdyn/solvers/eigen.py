@@ -21,7 +21,7 @@ from ..operators.symmetry import seen_hermitian
 from ..states import require_dims, state_array
 from .arguments import as_tol, terms_status, worst_failed
 from .calling import compiled, run_compiled
-from .levels import MAX_ACTIONS, Found, Request, find_levels
+from .levels import MAX_ACTIONS, Eigenpairs, Request, find_levels
 from .marks import marked
 from .result import Outcome
 from .splitting_levels import lowest_members
@@ -183,7 +183,7 @@ def _search(problem: _Problem) -> Eigenstates:
     return Eigenstates(error, status, tol, values, vectors, residuals, _seen=seen)
 
 
-def _nearest(H: Operator, found: Found, start: Array, width: int) -> tuple[Array, Array]:
+def _nearest(H: Operator, found: Eigenpairs, start: Array, width: int) -> tuple[Array, Array]:
     """The lowest energy, and the part of `start` in its level. Without one, any of its states."""
     values, vectors = lowest_members(width, H._kernel, found)
     members = same_level(found.values, found.widths)[0, :width]

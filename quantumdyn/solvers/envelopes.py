@@ -19,6 +19,7 @@ from ..signals import Signal
 from ..signals.base import Mapped, Product, Shifted
 from ..signals.envelopes import TakenAsSlow
 from ..signals.shapes import FlatTop, Gaussian, Sech, Sweep
+from .arguments import MAX_STEPS
 from .marks import marked
 from .sampling import sampled
 
@@ -70,7 +71,7 @@ def _rate(signal: Signal, ends: Array) -> Array | float:
 
 
 class _Sums(NamedTuple):
-    """Of the values so far. Ranges hold the real and the imaginary part."""
+    """The running total variation and moments of f. Ranges hold its real and imaginary parts."""
 
     latest: Array
     variation: Array
@@ -97,6 +98,7 @@ class _Sums(NamedTuple):
 
     @property
     def rate(self) -> Array:
+        """The total variation, times the size of f, over twice the integral of |f|²."""
         size, swing = (
             jnp.maximum(self.highest, -self.lowest).max(),
             (self.highest - self.lowest).max(),
@@ -119,5 +121,4 @@ def _sampled_rate(signal: Signal, ends: Array) -> Array:
 
     zero, pair = jnp.zeros_like(ends[0]), jnp.zeros_like(ends)
     sums = _Sums(zero.astype(complex_dtype()), zero, pair, zero, pair + np.inf, pair - np.inf, zero)
-    # A signal that takes the most steps has shown its rate by then.
-    return sampled(signal, ends, after_a_step, sums).rate
+    return sampled(signal, ends, after_a_step, sums, MAX_STEPS).rate

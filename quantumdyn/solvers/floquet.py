@@ -102,20 +102,30 @@ def _solve(H: TimeOperator, period: Array, times: Array, options: Options) -> Fl
 
 
 def _repeats(signal: Signal, period: Array) -> Array:
-    """False if it holds a tone that goes on for ever, and that does not repeat after the period.
+    """False if it holds a tone that outlasts the period, and that does not repeat after it.
 
-    A kick dies away and a ramp grows, and both are meant to start again. So a tone is what swings
-    as widely after a million periods as after ten thousand.
+    A kick dies away and a ramp grows, and both are meant to start again. A tone swings as widely
+    after a million periods as after ten thousand. One under a long gate swings up and down for a
+    while, with a fair part of the signal's size.
     """
     if isinstance(signal, Sum):
         return all_true(_repeats(operand, period) for operand in signal.operands)
-    scattered = 1 + np.arange(1, 33) * (np.sqrt(5) - 1) / 2 % 1
-    periods = np.stack([16 * scattered, 16 * scattered + 1, 1e4 * scattered, 1e6 * scattered])
-    early, following, late, latest = signal(lax.stop_gradient(period) * periods)
-    swing, later_swing = (jnp.abs(x - x.mean()).max() for x in (late, latest))
-    goes_on = (swing > 0) & (swing < 3 * later_swing) & (later_swing < 3 * swing)
-    mismatch = jnp.abs(following - early).max() - 64 * roundoff() * jnp.abs(early).max()
-    return ~(goes_on & (mismatch > (1e-7 if is_double() else 2e-3) * swing))
+    scattered = np.sort(1 + np.arange(1, 33) * (np.sqrt(5) - 1) / 2 % 1)
+    periods = np.multiply.outer([2, 16, 256, 1e4, 1e6], scattered)
+    periods = np.concatenate([periods, periods[:2] + 1, scattered[None] - 1])
+    values = signal(lax.stop_gradient(period) * periods)
+    later, following, first = values[:5], values[5:7], values[7]
+    swings = jnp.abs(later - later.mean(1, keepdims=True)).max(1)
+    mismatches = jnp.abs(following - later[:2]) - 64 * roundoff() * jnp.abs(later[:2]).max()
+    allowed = 1e-7 if is_double() else 2e-3
+
+    never_ends = (swings[3] > 0) & (swings[3] < 3 * swings[4]) & (swings[4] < 3 * swings[3])
+    is_wrong = never_ends & (mismatches[1].max() > allowed * swings[3])
+    oscillates = jnp.abs(jnp.diff(later)).sum(1) > 5 * swings
+    lasts = (oscillates & (swings > 0.1 * jnp.abs(first).max())).any()
+    # By the median, since the end of a gate may fall among the samples.
+    is_wrong |= lasts & (jnp.median(mismatches, 1).min() > 1e-3 * swings[:2].max())
+    return ~is_wrong
 
 
 def _eigenvectors(unitary: Array) -> Array:

@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from .._arrays import Numbers
 from ..linalg import planes, shards
 from ..linalg.elementary import computed_once, cos_and_sin
 from ..linalg.split import total
@@ -55,7 +56,7 @@ class Axis(NamedTuple):
         projector = packed[(apart[:, None] - apart[None]) % self.points]
         return jnp.abs((self.lines(y).sum(2) * projector[..., None, None]).sum((0, 1)))
 
-    def count_within(self, y: Array, rank: Callable[[Any], Any], limit: float) -> Array:
+    def count_within(self, y: Array, rank: Callable[[Numbers], Numbers], limit: float) -> Array:
         """How many points, in the order of their `rank`, together hold no more than `limit`."""
         if not shards.current():
             weights = jnp.square(y).reshape(self.before, self.points, -1, *y.shape[2:]).sum((0, 2))
@@ -72,14 +73,14 @@ class Axis(NamedTuple):
         start = jnp.zeros(y.shape[2:], np.int32)
         return lax.fori_loop(np.int32(0), np.int32(self.points.bit_length()), refine, start)
 
-    def depth(self, place: Any) -> Any:
+    def depth(self, place: Numbers) -> Numbers:
         """How far a point lies from the nearer end."""
         return abs(self.points - 1 - abs(2 * place - self.points + 1)) // 2
 
-    def from_the_ends(self, place: Any) -> Any:
+    def from_the_ends(self, place: Numbers) -> Numbers:
         return 2 * self.depth(place) + (2 * place >= self.points)
 
-    def from_the_middle(self, place: Any) -> Any:
+    def from_the_middle(self, place: Numbers) -> Numbers:
         return abs(2 * place - self.points + 1) - (2 * place < self.points - 1)
 
 

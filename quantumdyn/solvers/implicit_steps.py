@@ -30,7 +30,10 @@ def slowest_rate(liouvillian: Liouvillian, tol: Array) -> Array:
 def conserved_part(
     liouvillian: Liouvillian, initial: Array, tol: Array, *, transposed: bool = False
 ) -> tuple[Array, Array]:
-    """The limit of a real packed state, or `transposed` an observable; and each step's change."""
+    """Project a real packed state on the kernel of 𝓛, or if `transposed` an observable.
+
+    Also returns the size of each step's change.
+    """
     rate = slowest_rate(liouvillian, tol)
     resolvent = Resolvent(liouvillian, rate, bordered=False)
     # GMRES is spared a solve once the state is at rest. A factorisation rounds less from zero.

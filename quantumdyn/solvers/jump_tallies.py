@@ -7,8 +7,8 @@ import numpy as np
 from jax import Array
 
 from ..linalg import planes
-from .edges import Watch
 from .ensembles import mean_readings
+from .watch import Watch
 
 # The times, spread evenly over the span, at which trajectories' readings are averaged.
 _COMMON_LOOKS = 32

@@ -1,7 +1,7 @@
 """The lowest levels of a kernel, from its matrix or from its action, and their derivatives."""
 
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,10 +19,12 @@ from ..operators.fourier import is_on_grid
 from ..operators.kernel import Kernel, with_lane
 
 MAX_ACTIONS = 20_000
+# The kernel, the start, `tol` and the most actions.
+_Inputs = tuple[Kernel, Array | None, Array, Array]
 
 
-class Found(NamedTuple):
-    """More levels than are wanted: all of them, or a few guards."""
+class Eigenpairs(NamedTuple):
+    """The wanted levels, followed by a few guard vectors or by all the other levels."""
 
     values: Array
     vectors: Array
@@ -77,8 +79,11 @@ def _scale(kernel: Kernel) -> Array:
 
 def find_levels(
     request: Request, kernel: Kernel, start: Array | None, tol: Array, most_actions: Array
-) -> Found:
-    """Without the columns of a `start`, the search begins from generic ones."""
+) -> Eigenpairs:
+    """The lowest eigenpairs, by dense `eigh` or subspace iteration, and then Rayleigh-Ritz.
+
+    Without the columns of a `start`, the iteration begins from generic ones.
+    """
     n = kernel.size
     if request.by_matrix:
         # A grid's matrix rounds by the highest kinetic energy, and its transform does not.
@@ -94,16 +99,16 @@ def find_levels(
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _levels(
     request: Request, kernel: Kernel, start: Array | None, tol: Array, most_actions: Array
-) -> Found:
+) -> Eigenpairs:
     k, width, by_matrix = request
     noisy_product = functools.partial(_noisy_product, request, kernel)
     if by_matrix:
         values, vectors = jnp.linalg.eigh(_matrix(kernel))
-        low = ritz.polished(noisy_product, values[:width], vectors[:, :width])
+        low = ritz.rayleigh_ritz(noisy_product, values[:width], vectors[:, :width])
         rest = (values[width:], vectors[:, width:])
         widths = jnp.append(low.widths, jnp.full_like(rest[0], ritz.rough_width(values) / 2))
         values, vectors = jnp.append(low.values, rest[0]), jnp.hstack([low.vectors, rest[1]])
-        return Found(
+        return Eigenpairs(
             values, vectors, widths, low.residuals[:k], ritz.errors(low, k, tol, rest).max()
         )
 
@@ -112,17 +117,19 @@ def _levels(
     scale = _scale(centred)
     inverse = (1 / scale).astype(start.dtype)
     search = subspace.lowest(lambda x: inverse * act(centred, x), start, k, tol / 2, most_actions)
-    low = ritz.polished(noisy_product, scale * search.block.values + shift, search.block.vectors)
+    low = ritz.rayleigh_ritz(
+        noisy_product, scale * search.block.values + shift, search.block.vectors
+    )
     error = search.error + ritz.errors(low, k, tol, None).max()
     # An energy is off by the square of its residual over the gap.
     widths = low.widths + search.error * low.residuals[:k].max()
-    return Found(low.values, low.vectors, widths, low.residuals[:k], error)
+    return Eigenpairs(low.values, low.vectors, widths, low.residuals[:k], error)
 
 
 @_levels.defjvp
 def _levels_jvp(
-    request: Request, primals: tuple[Any, ...], tangents: tuple[Any, ...]
-) -> tuple[Found, Found]:
+    request: Request, primals: _Inputs, tangents: _Inputs
+) -> tuple[Eigenpairs, Eigenpairs]:
     """First-order perturbation theory. Within a degenerate level, the states do not turn."""
     kernel, last, found = primals[0], request.wanted - 1, _levels(request, *primals)
     values, vectors, dtype = found.values, found.vectors, found.vectors.dtype
@@ -149,7 +156,7 @@ def _levels_jvp(
             return outside(act(centred, out) - out * energies[None]) / scale + (x - out)
 
         moved += _solved(above, -outside(changed) / scale)
-    return found, Found(mixing.diagonal().real, moved, *map(jnp.zeros_like, found[2:]))
+    return found, Eigenpairs(mixing.diagonal().real, moved, *map(jnp.zeros_like, found[2:]))
 
 
 def _solved(positive: subspace.Action, b: Array) -> Array:

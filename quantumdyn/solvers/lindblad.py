@@ -30,13 +30,13 @@ from .calling import compiled, noted, run_compiled
 from .choice import general_method
 from .densities import Start, Trace, as_start, require_room, traces_of
 from .dissipation import Model, as_jumps
-from .edges import Watch
 from .placing import as_sharding
 from .prepare import prepare
 from .primitive import solve
 from .problem import Report, Values, replace
 from .result import Result, new_result
 from .truncation import watch_for
+from .watch import Watch
 
 
 def mesolve(

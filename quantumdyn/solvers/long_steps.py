@@ -14,7 +14,7 @@ from ..methods import Exponential, Method, Taylor
 from ..methods.base import select
 from ..methods.exponential import _can_square, _matrix
 from ..methods.taylor import LEAST_SQUARED_SIZE, Plan
-from .edges import Watch
+from .watch import Watch
 
 # The looks in each doubling of the time. It is a power of two.
 _LOOKS_IN_A_ROUND = 4

@@ -23,9 +23,9 @@ from ..operators.superoperator import fastest_form
 from ..signals import Signal
 from ..signals.base import Table
 from .arguments import Options, worst_failed
-from .edges import Watch
 from .problem import Observable, Problem, Segment
 from .segments import cut_time
+from .watch import Watch
 
 
 class Force(NamedTuple):

@@ -17,7 +17,7 @@ from ..methods import Method
 from ..methods.generator import Generator
 from ..operators.kernel import Kernel
 from ..signals.base import Table
-from .edges import Watch
+from .watch import Watch
 
 Module = TypeVar("Module", bound=eqx.Module)
 

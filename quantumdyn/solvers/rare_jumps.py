@@ -31,7 +31,10 @@ class Channels(NamedTuple):
 def jump_stderr(
     samples: Array, observable: TimeOperator, kicks: list[Array], times: Array, channels: Channels
 ) -> Array:
-    """That of `(ntraj, times)` samples. `kicks` has the most that a jump changed each term by."""
+    """The standard error of a mean, widened for jumps that were due but not drawn.
+
+    `samples` is `(ntraj, times)`, and `kicks` has the most that a jump changed each term by.
+    """
     kick = width = jnp.zeros_like(times)
     for (signal, a), own in zip(observable._terms, kicks, strict=True):
         size = jnp.ones_like(times) if signal is None else jnp.abs(signal(times))

@@ -6,7 +6,6 @@ import math
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 from .._arrays import Numbers
@@ -17,13 +16,13 @@ from ..operators.fourier import Fourier
 from ..operators.kernel import Kernel, with_lane
 from ..operators.pointwise import parts_of
 from ..operators.sharded import for_shards
+from ..signals.peaks import peak
 from .grid_edges import Axis, Edges
 from .reflection import layers_along, reflection_rate
 from .seen import Gauge
 
 # The limits, unless a grid's `edge_limit` allows more. docs/grids.md gives their errors.
 _UNRESOLVED_AMPLITUDE, _REFLECTED_PROBABILITY = 1e-2, 1e-3
-_SAMPLES_OF_A_SIGNAL = 64
 _LOOKS_IN_A_PASSAGE = 3
 
 
@@ -68,12 +67,11 @@ def resolution_of(
     if (aliased := _aliased(H, start, duration)) is not None:
         gauges.append(Gauge("unresolved", max(_UNRESOLVED_AMPLITUDE, math.sqrt(grid.limit))))
     axes = tuple(axis for axis in grid.axes if not axis.periodic)
-    if (losses := _losses(H)) is None or not axes:
-        axes = ()
-    else:
+    layers: tuple[Array, ...] = ()
+    if (losses := _losses(H)) is not None and axes:
         gauges.append(Gauge("reflected", max(_REFLECTED_PROBABILITY, grid.limit)))
-    layers = tuple(layers_along(axis, losses) for axis in axes if losses is not None)
-    return Resolution(aliased, layers, axes, tuple(gauges)) if gauges else None
+        layers = tuple(layers_along(axis, losses) for axis in axes)
+    return Resolution(aliased, layers, axes if layers else (), tuple(gauges)) if gauges else None
 
 
 def _aliased(H: TimeOperator, start: Numbers, duration: Numbers) -> Array | None:
@@ -83,8 +81,7 @@ def _aliased(H: TimeOperator, start: Numbers, duration: Numbers) -> Array | None
             parts.append(_row_sums(a._aliased))
             # A potential that moves has been sampled with its signals' values already.
             if signal is not None and not signal._is_field:
-                fractions = (np.arange(_SAMPLES_OF_A_SIGNAL) + 0.5) / _SAMPLES_OF_A_SIGNAL
-                parts[-1] *= jnp.abs(signal(start + duration * fractions)).mean()
+                parts[-1] *= jnp.abs(peak(signal, (start, start + duration)))
     if not parts:
         return None
     total = functools.reduce(jnp.add, parts)
@@ -95,7 +92,8 @@ def _aliased(H: TimeOperator, start: Numbers, duration: Numbers) -> Array | None
 
 
 def _row_sums(kernel: Kernel) -> Array:
-    ones = shards.split(jnp.ones((kernel.size, 2, 1, 1), real_dtype()))
+    """Their real parts, plus an uneven share of the imaginary ones, so that they do not cancel."""
+    ones = shards.split(jnp.ones((kernel.size, 2, 1, 1), real_dtype()).at[:, 0].set(0.618))
     return planes.collapse(with_lane(for_shards(kernel)).act(ones))[:, 1, 0, 0]
 
 

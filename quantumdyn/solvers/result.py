@@ -9,9 +9,9 @@ from jax import Array
 from .._arrays import is_traced
 from ..errors import Status, failure, warn_inaccurate, worst_of
 from .arguments import Options
-from .edges import Watch
 from .problem import Report
 from .seen import Seen
+from .watch import Watch
 
 Kind = Literal["kets", "density", "channel"]
 

@@ -7,6 +7,8 @@ to each element. So the solve is repeated with every element nudged by several r
 scatter of the results stands in for the bound (Monte Carlo arithmetic: Parker, UCLA CSD-970002).
 """
 
+from typing import NamedTuple
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -23,13 +25,24 @@ from .loop import evolve, initial_planes
 from .problem import Observable, Problem, Report, Values, replace
 from .stepping import Mode
 
-# Each element moves by up to this many roundings, which is about 12 times what rounding did to it.
+# The random perturbation of each element, in roundings. Each array also moves by half of that.
 _NUDGE = 8
-# With two repeats and this factor, the estimate stayed above the true error in `test_rounding.py`.
+# The largest scatter of two repeats, times this factor, must stay above the true error of the Kerr
+# cavities, lopsided chains and random matrices in `test_rounding.py`.
 _REPEATS, _SAFETY = 2, 3.0
 # A repeat holds a second set of results, for which a larger state may have no room.
 _MOST_NUMBERS = 1 << 16
 _PROJECTIONS = 3
+
+
+class _Runs(NamedTuple):
+    """The solve's own results, and the worst error and status of its repeats so far."""
+
+    done: Array  # how many
+    values: Values
+    report: Report
+    error: Array
+    status: Array
 
 
 def _is_measured(problem: Problem) -> bool:
@@ -120,33 +133,27 @@ def evolve_and_judge(problem: Problem, lanes: int) -> tuple[Values, Report]:
         return ~has_failed(first.status) & (first.error > problem.tol)
 
     # One loop serves the solve and its repeats, so that it is compiled once.
-    def once(carry: tuple[Array, Values, Report, Array, Array]) -> tuple[object, ...]:
-        repeat, values, report, error, status = carry
+    def once(runs: _Runs) -> _Runs:
+        is_first = runs.done == 0
         # A lane with no need of a repeat is given a failure, and so takes no step.
-        skipped = jnp.where((repeat == 0) | is_doubted(report), 0, Status.STEP_LIMIT)
-        own = replace(
-            problem, input_status=jnp.maximum(problem.input_status, skipped.astype(np.int32))
-        )
-        found, told = evolve(_nudged(own, repeat), lanes, Mode())
-        values, report = select(repeat == 0, (found, told), (values, report))
+        skipped = jnp.where(is_first | is_doubted(runs.report), 0, Status.STEP_LIMIT)
+        input_status = jnp.maximum(problem.input_status, skipped.astype(np.int32))
+        own = _nudged(replace(problem, input_status=input_status), runs.done)
+        found, told = evolve(own, lanes, Mode())
+        values, report = select(is_first, (found, told), (runs.values, runs.report))
         scatter = _SAFETY * _distance(values, found, initial_norms)
-        error = jnp.where(repeat == 0, 0, jnp.maximum(error, told.error + scatter))
-        return (
-            repeat + 1,
-            values,
-            report,
-            error,
-            jnp.where(repeat == 0, 0, worse(status, told.status)),
-        )
+        error = jnp.where(is_first, 0, jnp.maximum(runs.error, told.error + scatter))
+        status = jnp.where(is_first, 0, worse(runs.status, told.status))
+        return _Runs(runs.done + 1, values, report, error, status)
 
-    def goes_on(carry: tuple[Array, Values, Report, Array, Array]) -> Array:
-        return (carry[0] == 0) | ((carry[0] <= _REPEATS) & is_doubted(carry[2]).any())
+    def goes_on(runs: _Runs) -> Array:
+        return (runs.done == 0) | ((runs.done <= _REPEATS) & is_doubted(runs.report).any())
 
     values, report = jax.tree.map(
         lambda t: jnp.zeros(t.shape, t.dtype), problem.output_types(lanes)
     )
-    start = (jnp.int32(0), values, report, report.error, report.status)
-    _, values, report, error, status = lax.while_loop(goes_on, once, start)  # type: ignore[arg-type]
+    start = _Runs(jnp.int32(0), values, report, report.error, report.status)
+    _, values, report, error, status = lax.while_loop(goes_on, once, start)
 
     # The mean energy was rounded with the levels, and its phase is not part of the loop.
     phase = jnp.abs(problem.generator.shift) * problem.generator.span

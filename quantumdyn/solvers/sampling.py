@@ -12,16 +12,19 @@ from ..signals.passage import Limits, Passage, reach
 from .problem import at_segment
 from .segments import cut_time
 
-MOST_STEPS = 20_000
 _TIME_SCALES_IN_A_STEP = 2.0
 
 Tally = TypeVar("Tally")
 
 
 def sampled(
-    signal: Signal, ends: Array, after: Callable[[Tally, Signal, Array, Array], Tally], tally: Tally
+    signal: Signal,
+    ends: Array,
+    after: Callable[[Tally, Signal, Array, Array], Tally],
+    tally: Tally,
+    most_steps: int,
 ) -> Tally:
-    """Apply `after(tally, signal, start, length)` for each step, up to about `MOST_STEPS`."""
+    """Apply `after(tally, signal, start, length)` for each step, up to about `most_steps`."""
     segments, (restricted,) = cut_time(ends, [signal])
     span = ends[1] - ends[0]
     limits = Limits(span, ends[1], _TIME_SCALES_IN_A_STEP)
@@ -37,6 +40,6 @@ def sampled(
         return count + 1, index + ~(far < end), far, tally
 
     def goes_on(carry: tuple[Array, Array, Array, Tally]) -> Array:
-        return (carry[1] < len(segments.end)) & (carry[0] < MOST_STEPS + len(segments.end))
+        return (carry[1] < len(segments.end)) & (carry[0] < most_steps + len(segments.end))
 
     return lax.while_loop(goes_on, step, (jnp.int32(0), jnp.int32(0), ends[0], tally))[3]

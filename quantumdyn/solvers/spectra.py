@@ -41,6 +41,7 @@ class Spectrum(LinearOutcome):
             any conserved part of A.
         oscillating: The weight of sharp lines at other frequencies, from whatever oscillates for
             ever. Unless it is zero, the result is not `ok`.
+        noise: An estimate, on the high side, of the absolute error of each of `values`.
         error: The error of `values` relative to the largest of them. Also, no value is off by more
             than √`error` of its own size.
         status: A `Status` code.
@@ -51,15 +52,10 @@ class Spectrum(LinearOutcome):
     values: Array
     coherent: Array
     oscillating: Array
-    _noise: Array
+    noise: Array
     error: Array
     status: Array
     tol: Array
-
-    @property
-    def noise(self) -> Array:
-        """An estimate, on the high side, of the absolute error of each of `values`."""
-        return self._noise
 
     @property
     def _contents(self) -> str:

@@ -21,18 +21,18 @@ from ..linalg.linear import linear_map
 from ..linalg.ritz import same_level
 from ..linalg.spectral import matmul
 from ..operators.kernel import Kernel
-from .levels import Found, act
+from .levels import Eigenpairs, act
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def lowest_members(count: int, kernel: Kernel, found: Found) -> tuple[Array, Array]:
+def lowest_members(count: int, kernel: Kernel, found: Eigenpairs) -> tuple[Array, Array]:
     """The first `count` values and vectors, with these derivatives."""
     return found.values[:count], found.vectors[:, :count]
 
 
 @lowest_members.defjvp
 def _lowest_members_jvp(
-    count: int, primals: tuple[Kernel, Found], tangents: tuple[Kernel, Found]
+    count: int, primals: tuple[Kernel, Eigenpairs], tangents: tuple[Kernel, Eigenpairs]
 ) -> tuple[tuple[Array, Array], tuple[Array, Array]]:
     change, moved = tangents
     # One array, as `linear_map` wants: the energies go above the states.
@@ -45,13 +45,13 @@ def _lowest_members_jvp(
     return lowest_members(count, *primals), (stacked[0].real, stacked[1:])
 
 
-def _slack(found: Found) -> Array:
+def _slack(found: Eigenpairs) -> Array:
     """The share of a change that may seem to split a level, only because the states are inexact."""
     return roundoff() ** 0.5 + 10 * found.error
 
 
 def _forward(
-    count: int, point: tuple[Kernel, Found], tangents: tuple[Array, Array, Kernel]
+    count: int, point: tuple[Kernel, Eigenpairs], tangents: tuple[Array, Array, Kernel]
 ) -> Array:
     (kernel, found), change = lax.stop_gradient((point, tangents[2]))
     states, same = found.vectors[:, :count], same_level(found.values, found.widths)[:, :count]
@@ -67,7 +67,7 @@ def _forward(
 
 
 def _backward(
-    count: int, point: tuple[Kernel, Found], cotangent: Array
+    count: int, point: tuple[Kernel, Eigenpairs], cotangent: Array
 ) -> tuple[Array, Array, Kernel]:
     kernel, found = lax.stop_gradient(point)
     vectors, same = found.vectors, same_level(found.values, found.widths)

@@ -214,8 +214,8 @@ def _unique(liouvillian: Liouvillian, tol: Array) -> tuple[Array, Array, Array, 
         return jnp.where(first, probe, answer / norm(answer)), (answer, miss, converged)
 
     probe = scrambled(len(eye))
-    found: tuple[Array, Array, Array] = lax.scan(solve, probe / norm(probe), jnp.arange(3) == 0)[1]
-    answers, misses, converged = found
+    tried: tuple[Array, Array, Array] = lax.scan(solve, probe / norm(probe), jnp.arange(3) == 0)[1]
+    answers, misses, converged = tried
     rough, gain = answers[0], jnp.maximum(norm(answers[1]), norm(answers[2]))
 
     pin = fullest_level(rough)

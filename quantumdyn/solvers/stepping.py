@@ -107,9 +107,9 @@ def plan_step(
 
     elapsed = origin - frozen.first_time
     ahead = (elapsed if mode.backward else frozen.generator.span - elapsed) - offset
-    share = _BUDGET if generator.contracting else _BUDGET_WITH_GAIN
+    share: Array | float = _BUDGET if generator.contracting else _BUDGET_WITH_GAIN
     if generator.is_repeat is not None:
-        share = jnp.where(generator.is_repeat, _BUDGET_OF_A_REPEAT, 1) * share  # type: ignore[assignment]
+        share = jnp.where(generator.is_repeat, _BUDGET_OF_A_REPEAT, 1) * share
     budget = jnp.maximum(share * frozen.tol - cursor.error, 0)
     per_time = jnp.where(left > 0, budget / jnp.maximum(ahead, left), 0)
     goal = Goal(per_time, frozen.tol, mode.derivatives, mode.pulled)

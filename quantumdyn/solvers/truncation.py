@@ -10,12 +10,13 @@ two looks, `seen.peak()` those of a `vmap`, and `seen.stats` suits a result's `s
 may be traced, and none of it has a derivative. A `Result` of `evolve_kets` or `solve_density`
 has been watched already, and holds `_seen`.
 
-A chain has no ket to look at. It takes `watched_sites(H, dims)`, finds the population of the top
-levels of each of those sites, and gets the same `Seen` from `seen_on_sites`.
+A chain has no ket to look at. It takes `watched_sites(H, dims)`, finds the share of the state that
+is about to leave each of those sites, and gets the same `Seen` from `seen_on_sites`.
 """
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -24,15 +25,15 @@ from .._arrays import Numbers
 from ..linalg import shards
 from ..operators.constant import Operator
 from ..operators.driven import TimeOperator, as_moving
-from ..operators.tags import Factor, factors_of
+from ..operators.tags import FEWEST_LEVELS, Factor, factors_of
 from ..signals import Signal
-from .cuts import exit_weights, pushes_of, watched_factors
-from .edges import Watch
+from .cuts import exit_weights, raising_terms, watched_factors
 from .grid_edges import edges_of
 from .resolution import kinetic_part, resolution_of
 from .seen import TOP_SHARE, Gauge, Seen
+from .watch import Watch
 
-__all__ = ["Seen", "Watch", "judged", "seen_on_sites", "watch_for", "watched_sites"]
+__all__ = ["Seen", "Sites", "Watch", "judged", "seen_on_sites", "watch_for", "watched_sites"]
 
 
 def watch_for(
@@ -60,19 +61,19 @@ def watch_for(
     H, jumps, start, duration = lax.stop_gradient((H, jumps, start, duration))
     operators = [a for x in (H, *(L for L, _ in jumps)) for _, a in x._terms]
     size, dims = H.shape[0], next((x.dims for x in moving if x._dims), H.dims)
-    pushes = pushes_of(H, jumps, duration)
-    known, possible = watched_factors(operators, pushes, dims)
+    terms = raising_terms(H, jumps, duration)
+    known, possible = watched_factors(operators, terms, dims)
     if not (factors := known + possible) and grid is None:
         return None
     # Beside a density matrix that is split, a ket is small.
     sharding = shards.current()
     with shards.scope(sharding if sharding and sharding.levels == size else None):
-        exits = exit_weights(operators, pushes, known, possible) if factors else None
+        exits = exit_weights(operators, terms, known, possible) if factors else None
         resolution = None if grid is None else resolution_of(H, grid, start, duration)
     gauges = [_gauge(factor, dims) for factor in factors]
     gauges += [gauge for part in (grid, resolution) if part is not None for gauge in part.gauges]
     kinetic = kinetic_part(H) if resolution else None
-    climbs = (x.levels / max(push.quanta(x) for push in pushes) for x in factors)
+    climbs = (x.levels / max(term.quanta(x) for term in terms) for x in factors)
     ladders = tuple((factor.stride(size), factor.levels) for factor in factors)
     return Watch(tuple(gauges), exits, grid, resolution, kinetic, min(climbs, default=0.0), ladders)
 
@@ -82,20 +83,29 @@ def judged(status: Array, seen: Seen | None) -> Array:
     return status if seen is None else seen.judged(status)
 
 
-def watched_sites(H: Operator | TimeOperator, dims: tuple[int, ...]) -> dict[int, int]:
-    """For each site that is a ladder which H raises, how many of its top levels to watch."""
+class Sites(NamedTuple):
+    """Of a chain: the ladders that H raises, and the sites of traced matrices that may be such."""
+
+    known: tuple[int, ...]
+    possible: tuple[int, ...]
+
+
+def watched_sites(H: Operator | TimeOperator, dims: tuple[int, ...]) -> Sites:
     tags = as_moving(H, "H")._tags
-    most = {x.factor: x.most for x in tags.ladders if x.most > 0}
-    return {
-        # A drive by an even number of quanta may never fill the very top.
-        site: 2 if most[factor] % 2 == 0 else most[factor]
-        for site, factor in enumerate(factors_of(dims))
-        if factor in most and not any(exact.holds(factor) for exact in tags.exact)
-    }
+    raised = {ladder.factor for ladder in tags.ladders if ladder.most > 0}
+    known, possible = [], []
+    for site, factor in enumerate(factors_of(dims)):
+        if factor.levels < FEWEST_LEVELS or any(exact.holds(factor) for exact in tags.exact):
+            continue
+        if factor in raised:
+            known.append(site)
+        elif any(unread.holds(factor) for unread in tags.unread):
+            possible.append(site)
+    return Sites(tuple(known), tuple(possible))
 
 
 def seen_on_sites(shares: Array, sites: Sequence[int], dims: tuple[int, ...]) -> Seen:
-    """From the `(sites,)` shares of the state in the top levels of each of `watched_sites`."""
+    """From the `(sites,)` shares of the state at the top of each of `watched_sites`."""
     gauges = tuple(Gauge("top_level", TOP_SHARE, dims[site], f"site {site}") for site in sites)
     return Seen(lax.stop_gradient(jnp.asarray(shares)), gauges)
 

@@ -15,7 +15,7 @@ from ..operators import structure
 from ..operators.constant import Operator
 from ..operators.driven import as_moving
 from ..signals import Signal
-from ..solvers.sampling import MOST_STEPS, sampled
+from ..solvers.sampling import sampled
 
 _ROUNDOFFS = {"single": 2.0**-24, "double": 2.0**-53}
 # The error of a difference of levels, in roundings of their range. A typical value, not a bound.
@@ -165,6 +165,7 @@ def _steps_through(signal: Signal, time: float) -> np.ndarray:
         return times.at[0].add(1).at[place].set(t + length, mode="drop")
 
     with precision("double"):
-        times = sampled(fresh(signal), jnp.array([0, time]), listed, jnp.zeros(MOST_STEPS))
+        blank = jnp.zeros(_SAMPLES)
+        times = sampled(fresh(signal), jnp.array([0, time]), listed, blank, _SAMPLES)
     ends = np.unique(np.append(0, times[1:]))
     return np.interp(np.arange(0, len(ends), 1 / 8), np.arange(len(ends)), ends)
