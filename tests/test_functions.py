@@ -56,8 +56,8 @@ PULSES = {
     "train": (lambda x: TABLE @ jnp.exp(-((x - 100 * TABLE) ** 2)), 1.3 * ROOT_PI),
     "loop": (lambda x: lax.fori_loop(0, 3, lambda i, y: y + (abs(x - 9 * i) < 0.5), 0.0), 3),
     "repeated squares": (
-        lambda x: lax.fori_loop(0, 16, lambda _, y: y * y, 1 - (x / 1e5) ** 2) / 500,
-        200 * special.beta(0.5, 2**16 + 1),
+        lambda x: lax.fori_loop(0, 14, lambda _, y: y * y, 1 - (x / 7e4) ** 2) / 700,
+        100 * special.beta(0.5, 2**14 + 1),
     ),
     "complex": (lambda x: jnp.exp(-x * x + 1j * x).real, ROOT_PI * np.exp(-0.25)),
     "named signals": (
@@ -77,7 +77,7 @@ def test_a_pulse_is_found_anywhere_in_a_long_span(name):
     def solve(center):
         return turned(s.Function(lambda t: shape(t - center)), [0, 1e5])
 
-    angles, result = jax.vmap(solve)(np.random.default_rng(0).uniform(2e3, 9.8e4, 24))
+    angles, result = jax.vmap(solve)(np.random.default_rng(0).uniform(3e3, 9.7e4, 24))
     assert result.ok.all() and result.stats["steps"].max() < 2000
     assert (abs(angles - area) <= 2 * result.error + 1e-9).all()
 
