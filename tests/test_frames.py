@@ -133,3 +133,9 @@ def test_every_solver_checks_the_envelopes(solver):
     }[solver]
     with pytest.warns(qd.AccuracyWarning, match="as fast as the `cutoff`"):
         assert solve().status == qd.Status.FAST_ENVELOPE
+
+
+def test_a_resonant_drive_survives_a_frame_at_another_frequency():
+    H = 30 * qd.number(2) + s.Cosine(np.pi / 20, 30.0) * qd.sigmax()
+    detuned = qd.RotatingFrame(qd.number(2), 20.0).hamiltonian(H, cutoff=5.0)
+    assert abs(qd.sesolve(detuned, [1, 0], [0, 20]).final[1]) ** 2 > 1 - 2e-8

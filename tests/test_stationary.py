@@ -182,3 +182,11 @@ def test_a_decay_too_slow_to_see_is_not_taken_for_a_conservation_law():
     for rate, population in ((1e-10, 1e-6), (1e-14, 1e-2)):
         with pytest.warns(qd.AccuracyWarning, match="slowest decay"):
             qd.steadystate(N, [DOWN], rates=[rate], rho0=np.diag([1 - population, population]))
+
+
+def test_frequencies_that_do_not_fill_their_last_batch():
+    # A remainder that ran beside the other batches could deadlock in LAPACK.
+    a, omegas = qd.destroy(8), np.linspace(0, 2, 21)
+    for _ in range(20):
+        line = qd.spectrum(qd.number(8), omegas, [1.01**0.5 * a, 0.1 * a.dag()], a)
+    assert_allclose(line.values, 0.01 / ((omegas - 1) ** 2 + 0.25), rtol=1e-8)

@@ -63,6 +63,12 @@ def out(whole, tmp_path):
     return Path(shutil.copytree(whole, tmp_path / "out.zarr"))
 
 
+def test_a_sound_chunk_in_the_wrong_place_is_computed_again(out):
+    shutil.copyfile(out / "square/c/0", out / "square/c/1")
+    assert qd.Job.inspect(out).damaged == 2 and JOB.run(out).ok
+    assert_array_equal(qd.Job.load(out)["square"], X**2)
+
+
 @pytest.mark.parametrize("variable", ["square", "count", "status", "ok"])
 @pytest.mark.parametrize("damage", DAMAGE)
 def test_a_damaged_chunk_is_found_and_computed_again(out, variable, damage):

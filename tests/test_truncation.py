@@ -282,3 +282,15 @@ def test_random_matrices_hold_no_ladder():
     for n in [30, 60, 100, 200] * 10:
         matrix = rng.normal(size=(n, n)) + 1j * rng.normal(size=(n, n))
         assert watch_for(qd.asoperator(matrix + matrix.conj().T)) is None
+
+
+def test_a_function_of_x_is_an_oscillator():
+    def fluxonium(levels):
+        phase = 2 * np.asarray(qd.position(levels)).real
+        return 2 * np.diag(np.arange(levels)) + 6 * scipy.linalg.cosm(phase)
+
+    with pytest.warns(qd.AccuracyWarning, match="top of the 10 levels"):
+        qd.eigenstates(fluxonium(10), 4)
+    assert_allclose(np.diff(qd.eigenstates(fluxonium(60), 3).energies), [0.0790, 5.254], rtol=1e-3)
+    spin = np.asarray(qd.jmat(3, "x")).real
+    assert watch_for(qd.asoperator(scipy.linalg.cosm(spin))) is None

@@ -83,11 +83,14 @@ class RotatingFrame(eqx.Module):
         F = sum(omega * g for omega, g in zip(self.omega, self._generators, strict=True))
         H = as_time_operator(H, "H")
         common_dims(H, F, "`H` and the frame")
-        return self.operator(H - F, cutoff=cutoff)
+        H = H - F
+        return self._transformed(H, cutoff, None if cutoff is None else _energies(H))
 
     def operator(self, A: Any, *, cutoff: Any = None) -> Any:
         """exp(iFt) A exp(-iFt): as an observable in the frame, it gives the lab's ⟨A⟩."""
-        A = as_time_operator(A, "A")
+        return self._transformed(as_time_operator(A, "A"), cutoff, None)
+
+    def _transformed(self, A: TimeOperator, cutoff: Any, energies: np.ndarray | None) -> Any:
         dims = common_dims(A, self._generators[0], "the operator and the frame")
         if cutoff is not None:
             cutoff = as_numbers(cutoff, "cutoff", real=True, ndim=0)
@@ -99,7 +102,8 @@ class RotatingFrame(eqx.Module):
             mirrored = a.hermitian and not a._asserted and (signal is None or signal._is_real)
             for step, part in self._ladder(a, dims, mirrored):
                 omega = (step * self.omega).sum() if step.any() else None
-                turning = _turning(signal, part, omega, cutoff)
+                detuning = 0.0 if energies is None else _detuning(part, energies)
+                turning = _turning(signal, part, omega, cutoff, detuning)
                 if mirrored and not (omega is None and (signal is None or cutoff is None)):
                     halves = [t if omega is not None else Term(t[0], t[1] / 2) for t in turning]
                     turning = _with_conjugates(halves)
@@ -186,10 +190,35 @@ def _diagonal(generator: Operator) -> np.ndarray:
     return np.bincount(rows, elements.real, generator.shape[0])
 
 
+def _energies(H: TimeOperator) -> np.ndarray | None:
+    """The constant part of its diagonal, if that is concrete."""
+    constant = next((a._kernel for signal, a in H._terms if signal is None), None)
+    if constant is None or namespace(constant) is not np or is_on_grid(constant):
+        return None
+    rows, columns, values = constant.entries()
+    return np.bincount(rows, np.asarray(values.join()).real * (rows == columns), constant.size)
+
+
+def _detuning(part: Operator, energies: np.ndarray) -> float:
+    """The energy that the frame leaves between the lowest two levels that `part` couples."""
+    rows, columns, _ = part._kernel.entries()
+    if len(rows) == 0:
+        return 0.0
+    lowest = np.argmin(rows + columns)
+    return float(energies[rows[lowest]] - energies[columns[lowest]])
+
+
 def _turning(
-    signal: Signal | None, part: Operator, omega: Numbers | None, cutoff: Numbers | None
+    signal: Signal | None,
+    part: Operator,
+    omega: Numbers | None,
+    cutoff: Numbers | None,
+    detuning: float,
 ) -> list[Term]:
-    """signal · exp(i · omega · t) · part, without what turns faster than `cutoff`."""
+    """signal · exp(i · omega · t) · part, without what turns faster than `cutoff`.
+
+    A term that the `detuning` of its levels brings near zero may be resonant, and is kept.
+    """
     if omega is None and (signal is None or cutoff is None):
         return [Term(signal, part)]
     if cutoff is None:
@@ -197,7 +226,7 @@ def _turning(
     kept: list[Signal] = []
     for envelope, carrier in tones(signal or Constant(1.0)):
         frequency = carrier + (0.0 if omega is None else omega)
-        slow = abs(frequency) <= cutoff
+        slow = (abs(frequency) <= cutoff) | (abs(frequency + detuning) <= cutoff / 2)
         if is_traced(slow):
             kept.append(envelope * Phasor(jnp.where(slow, 1.0, 0), jnp.where(slow, frequency, 0)))
         elif slow:

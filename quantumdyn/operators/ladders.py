@@ -29,6 +29,8 @@ _STARTS_IN_A_BAND = 16
 _GAP = 1e-3
 # A larger matrix with no zeros to speak of is not searched.
 _LARGEST_FULL = 256
+# Nor is a larger one tried for a function of x.
+_LARGEST_COMMUTED = 256
 
 Lookup = Callable[[np.ndarray, np.ndarray], np.ndarray]
 
@@ -49,8 +51,29 @@ def read_tags(kernel: Kernel, dims: tuple[int, ...] | None) -> Tags:
     if moving.sum() < _SHORTEST_RUN:
         return Tags()
     found = _ladders(size, rows[moving], columns[moving], sizes[moving], wide)
+    if size <= _LARGEST_COMMUTED:
+        others = [x for x in wide if all(map(x.is_apart_from, found)) and x not in found]
+        found += [x for x in others if _is_a_function_of_a_quadrature(kernel, x)]
     rows, columns = rows[sizes > 0], columns[sizes > 0]
     return Tags(tuple(_with_quanta(factor, size, rows, columns) for factor in sorted(found)))
+
+
+def _is_a_function_of_a_quadrature(kernel: Kernel, factor: Factor) -> bool:
+    """Whether it is f(x) or f(p) on this factor, such as cos φ, plus any function of n.
+
+    That has no √n elements. But it couples distant levels, and its commutator with x does not.
+    """
+    n = factor.levels
+    shape = (factor.before, n, factor.stride(kernel.size))
+    blocks = np.moveaxis(np.asarray(kernel.dense().join()).reshape(shape * 2), (1, 4), (-2, -1))
+    is_distant = np.abs(np.subtract.outer(np.arange(n), np.arange(n))) > 1
+    if not (coupling := np.abs(blocks[..., is_distant]).max()) > 0:
+        return False
+    lower = np.diag(np.sqrt(np.arange(1.0, n)), 1)
+    return any(
+        np.abs((blocks @ x - x @ blocks)[..., is_distant]).max() < _EXACT * coupling
+        for x in (lower + lower.T, lower - lower.T)
+    )
 
 
 def _with_quanta(factor: Factor, size: int, rows: np.ndarray, columns: np.ndarray) -> Ladder:

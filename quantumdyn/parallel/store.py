@@ -1,11 +1,13 @@
 """A job's results on disk, as a Zarr group that xarray opens.
 
 A *block* is a box of the grid and one chunk of every variable. Its `status` is written last, after
-the rest has reached the disk. Every chunk ends in a CRC-32C checksum, and a block is done only if
-all its chunks are there and can be read. Format 1 had no checksums, and is only read.
+the rest has reached the disk. Every chunk ends in a CRC-32C checksum, which any reader tests. A
+digest of the whole block and its place shows a sound chunk that belongs elsewhere. A block is done
+only if all of these agree. Format 1 had no checksums, and is only read.
 """
 
 import contextlib
+import hashlib
 import itertools
 import math
 import os
@@ -288,12 +290,26 @@ class Store:
             if not is_there or (values := _read(array, self._region(corner))) is None:
                 return None
             found[name] = values
+        if self.has_checksums:
+            file = self._digest_path(block)
+            if not file.is_file() or file.read_bytes() != self._digest(block, found):
+                return None
         # This finds some of the damage that format 1 has no checksums for.
         status, ok = (found[name] for name in self.names[:2])
         is_sound = (
             np.isin(status, list(Status)).all() and (ok.view(np.uint8) == (status == 0)).all()
         )
         return found if is_sound else None
+
+    def _digest_path(self, block: range) -> Path:
+        # Inside an array's folder, where Zarr looks for nothing but that array's chunks.
+        return self.path / self.names[0] / "digests" / str(block.start)
+
+    def _digest(self, block: range, values: dict[str, np.ndarray]) -> bytes:
+        total = hashlib.sha256(str(block.start).encode())
+        for name, array in zip(self.names, self._variables, strict=True):
+            total.update(np.asarray(values[name], array.dtype).tobytes())
+        return total.hexdigest().encode()
 
     def withdraw(self, block: range) -> None:
         """Take away its `status` and `ok`, so that no reader takes the block for done."""
@@ -323,7 +339,10 @@ class Store:
         return tuple(map(int, np.unravel_index(block.start, self.shape)))
 
     def write(self, block: range, dataset: Dataset) -> None:
-        corner = self._corner(block)
+        corner, file = self._corner(block), self._digest_path(block)
+        file.parent.mkdir(exist_ok=True)
+        file.write_bytes(self._digest(block, {k: x for k, (_, x) in dataset.variables.items()}))
+        _flush(file)
         # In reverse, so that `ok` and `status` follow the values that they vouch for.
         for name in reversed(dataset.variables):
             array = self._arrays[name]

@@ -9,7 +9,6 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from .._arrays import as_integer, is_traced
 from ..devices.meshes import map_over, traced_devices
@@ -17,6 +16,7 @@ from ..devices.naming import Devices, are_local, as_devices, default_device
 from ..devices.plans import as_configuration
 from ..devices.resources import host_bytes, total_bytes
 from ..errors import TooLargeError
+from ..linalg.batches import map_in_batches
 from . import hosts
 from .axes import Axes
 from .local import CPU_CHUNK_BYTES, blocks_of, run_locally, shares_of
@@ -118,7 +118,7 @@ def _traced(program: Program, grid: Axes, chunk_size: int | None, devices: Devic
     size = chunk_size or shares_of(program, -(-grid.size // count), (own,), None)[0].chunk_size
 
     def run(numbers: jax.Array) -> Any:
-        return lax.map(program.traced, grid.points(numbers), batch_size=min(size, len(numbers)))
+        return map_in_batches(program.traced, grid.points(numbers), size)
 
     # Split along an axis that the devices divide, the outputs can stay where they were made.
     axis = next((i for i, n in enumerate(grid.shape) if n % count == 0), 0)

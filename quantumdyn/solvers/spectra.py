@@ -10,6 +10,7 @@ from jax import Array, lax
 from .._arrays import all_finite, as_numbers
 from .._precision import roundoff
 from ..errors import Status, has_failed, worse
+from ..linalg.batches import map_in_batches
 from ..linalg.refinement import deepest
 from ..linalg.spectral import matmul
 from ..operators.constant import Operator, as_constant, common_dims
@@ -71,8 +72,8 @@ class Spectrum(LinearOutcome):
         if self.values.size == 0:
             return super()._shortfall(missed)
         return (
-            f"{self._excess(missed)}. {drowned(self.values, self.noise, missed)}, which is all "
-            f"that is known of a spectrum that nearly cancels. {self._cure}."
+            f"{self._excess(missed)}. {drowned(self.values, self.noise, missed)}, from a line that "
+            f"is very narrow or from terms that nearly cancel. {self._cure}."
         )
 
 
@@ -153,7 +154,7 @@ def _emit(problem: Stationary, A: Operator, omegas: Array) -> Spectrum:
         noise = gain * source_noise + rounding * jnp.abs(value) * unit
         return value.real * unit, lax.stop_gradient(noise)
 
-    both = lax.map(at, omegas, batch_size=max(2**16 // liouvillian.size**4, 1))
+    both = map_in_batches(at, omegas, max(2**16 // liouvillian.size**4, 1))
     values, noise = (2 * x / liouvillian.scale for x in both)
     heights = jnp.abs(lax.stop_gradient(values))
     noise += lax.stop_gradient(steady.error) * heights

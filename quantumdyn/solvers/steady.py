@@ -53,8 +53,8 @@ class LinearOutcome(Outcome):
         single = "`qd.set_precision('double')`, " if self.error.dtype == np.float32 else ""
         return (
             "Rounding at the largest frequency competes with the slowest decay: use "
-            f"{single}a rotating frame or a larger `tol`, and leave out `rho0` unless it is "
-            "needed. For the state before a very slow decay acts, evolve with `qd.mesolve`"
+            f"{single}a larger `tol`, or a rotating frame if `H` is not in one. A `rho0` costs "
+            "digits too. For the state before a very slow decay acts, evolve with `qd.mesolve`"
         )
 
 
