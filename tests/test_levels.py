@@ -29,9 +29,13 @@ def double_well(tilt, points=256):
 def test_a_small_gap_in_single_precision(tilt):
     H = double_well(tilt)
     energies, states = np.linalg.eigh(np.asarray(H))
-    with qd.precision("single"), pytest.warns(qd.AccuracyWarning, match="double precision"):
-        found = jax.tree.map(np.asarray, qd.eigenstates(H, 2))
-    assert_allclose(np.diff(found.energies), energies[1] - energies[0], atol=1e-6)
+    with qd.precision("single"):
+        found = jax.tree.map(np.asarray, quietly(H, 2))
+    # The manual promises 30 roundings of the energies. Only the widest gap resolves the states.
+    assert_allclose(
+        np.diff(found.energies), np.diff(energies[:2]), atol=30 * 2.0**-24 * energies[0]
+    )
+    assert tilt == 1e-3 or not found.ok
     assert distances(found.states, states[:, :2]).max() <= found.error
     assert_allclose(qd.eigenstates(H, 2).energies, energies[:2], atol=1e-11)
 

@@ -40,7 +40,8 @@ def test_a_little_white_noise_on_a_pure_state(single, n, share):
     pure, white = np.outer(ket, ket.conj()), np.eye(n) / n
     small, large = share / n, 1 - share + share / n
     entropy = -large * np.log(large) - (n - 1) * small * np.log(small)
-    assert_allclose(qd.entropy((1 - share) * pure + share * white), entropy, atol=2e-5)
+    # Each of the n small eigenvalues is off by up to a rounding of the large one.
+    assert_allclose(qd.entropy((1 - share) * pure + share * white), entropy, atol=n * 2.0**-24)
     if n > 256:
         return
     assert abs(qd.entropy(pure)) < 2e-5

@@ -113,7 +113,7 @@ def test_weak_fluorescence_is_right_or_flagged(precision, weakest, omegas):
     assert found.ok[rabis >= weakest].all() and not found.ok[rabis <= weakest / 100].any()
     assert (abs(found.values - exact).max(1) <= found.error * exact.max(1))[found.ok].all()
     assert (abs(found.values - exact) <= found.noise)[:-1].all()
-    with pytest.warns(qd.AccuracyWarning, match="nearly cancels"):
+    with pytest.warns(qd.AccuracyWarning, match="nearly cancel"):
         found.check()
 
 

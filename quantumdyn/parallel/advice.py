@@ -7,8 +7,8 @@ _ALONE = "Call the function at that point alone"
 # A single solve knows which of its causes applies. A code in a sweep does not, so all are named.
 _CURES = {
     Status.INACCURATE: (
-        f"For the error, use double precision or a larger `tol`. {_ALONE} to learn which it is, "
-        "and how to change a grid"
+        "For the error, use double precision or a larger `tol`. Otherwise make the grid longer or "
+        f"finer, or its absorber wider. {_ALONE} to learn which"
     ),
     Status.BOND_LIMIT: "Raise that, or `tol`",
     Status.TRUNCATED: f"{_ALONE} to learn which oscillator, and how many levels it needs",
