@@ -85,7 +85,7 @@ def test_rounding_is_counted_over_many_identical_steps(precision, n):
 
 def test_a_sparse_graph():
     rng = np.random.default_rng(0)
-    hops = scipy.sparse.random(200, 200, 0.01, rng=rng, format="csr") * (1 + 0.5j)
+    hops = scipy.sparse.random(200, 200, 0.01, random_state=rng, format="csr") * (1 + 0.5j)
     hops, sites, ket = hops + hops.conj().T, np.diag(rng.normal(size=200)), random_ket(rng, 200)
     result = qd.sesolve(hops + sites + s.Cosine(1, 2) * hops, ket, [0, 3], tol=1e-10)
     dense = hops.toarray()

@@ -19,7 +19,7 @@ def structure(operator):
 def one_of_each_structure(rng):
     """Operators on dims (6, 8), each with its matrix."""
     dense, local = random_matrix(rng, 48), random_matrix(rng, 6)
-    sparse = scipy.sparse.random(48, 48, 0.03, rng=rng) * (1 + 2j)
+    sparse = scipy.sparse.random(48, 48, 0.03, random_state=rng) * (1 + 2j)
     diagonal, banded = np.diag(rng.normal(size=48)), lowering(48) + 2j * lowering(48).T
     return [
         *((qd.asoperator(m), m) for m in (diagonal, banded, dense)),

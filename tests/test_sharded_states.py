@@ -61,7 +61,7 @@ def operators():
     yield "a long ladder", qd.tensor(X, a) + qd.tensor(qd.eye(2), a.dag() @ a @ a)
     yield "a dense matrix", qd.asoperator(random_matrix(rng, 48))
     yield "a dense factor", qd.tensor(Y, random_matrix(rng, 600))
-    yield "a graph", qd.asoperator(1j * scipy.sparse.random(1200, 1200, 0.003, rng=rng))
+    yield "a graph", qd.asoperator(1j * scipy.sparse.random(1200, 1200, 0.003, random_state=rng))
     yield "a line", trap(24 * 24)[1]
     yield "an awkward line", trap(24 * 7)[1]
     yield "a plane", trap(32, 48)[1]

@@ -124,7 +124,7 @@ def with_offset(form):
         return H + (OFFSET - 1100), lambda ket, t: _flipped(ket, 0.1 * t)
     matrix = random_hermitian(rng, 5) if form == "dense" else np.diag([0.1, 0.2, 0.7])
     if form == "sparse":
-        hops = scipy.sparse.random(80, 80, 0.02, rng=rng).toarray()
+        hops = scipy.sparse.random(80, 80, 0.02, random_state=rng).toarray()
         matrix = (hops + hops.T) / 3
     return matrix + OFFSET * np.eye(len(matrix)), lambda ket, t: exact_states(matrix, ket, [t])[0]
 
