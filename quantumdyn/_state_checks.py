@@ -15,11 +15,11 @@ from .states import ket_or_dm, state_array
 _SLACK = 1e-3
 
 
-def factors_of(state: Any) -> tuple[int, ...]:
-    """The sizes of its tensor factors. A bare array has none."""
+def state_dims(state: Any) -> tuple[int, ...] | None:
+    """The sizes of its tensor factors, or None for a bare array."""
     if isinstance(state, Operator):
-        return state._dims or ()
-    return tuple(state.dims[0]) if is_qutip(state) else ()
+        return state._dims
+    return tuple(state.dims[0]) if is_qutip(state) else None
 
 
 def is_far_from_hermitian(matrix: np.ndarray) -> bool:

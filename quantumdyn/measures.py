@@ -11,7 +11,7 @@ from jax import Array, lax
 
 from ._arrays import as_integer, is_traced
 from ._precision import roundoff
-from ._state_checks import as_measured, factors_of, is_far_from_hermitian
+from ._state_checks import as_measured, is_far_from_hermitian, state_dims
 from .devices.resources import require_memory
 from .linalg.spectral import is_resolved, matmul, noise_level, trace_of_function
 from .operators.constant import as_constant, as_dims
@@ -44,7 +44,7 @@ def expect(A: Any, state: Any) -> Array:
 
 def _as_pair(a: Any, b: Any) -> list[Array]:
     """Two states of one space, a ket before a density matrix."""
-    factors = [dims for dims in map(factors_of, (a, b)) if len(dims) > 1]
+    factors = [dims for dims in map(state_dims, (a, b)) if dims and len(dims) > 1]
     if len(set(factors)) > 1:
         raise ValueError(f"`a` and `b` must have the same dims, got {factors[0]} and {factors[1]}")
     a, b = as_measured(a, "a"), as_measured(b, "b")
@@ -164,7 +164,7 @@ def _distance_of_kets(a: Array, b: Array) -> Array:
 
 def ptrace(state: Any, keep: int | Sequence[int], dims: Sequence[int] | None = None) -> Array:
     """The density matrix of the factors `keep`, in that order. A QuTiP state brings its `dims`."""
-    if dims is None and not (dims := factors_of(state)):
+    if dims is None and not (dims := state_dims(state)):
         raise ValueError("`dims` must list the sizes of the tensor factors of `state`")
     dims, state = as_dims(dims), as_measured(state, "state", any_matrix=True)
     if math.prod(dims) != len(state):

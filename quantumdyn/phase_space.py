@@ -10,7 +10,7 @@ from jax import Array, lax
 
 from ._arrays import as_numbers
 from ._programs import bounded_jit
-from ._state_checks import as_measured, factors_of
+from ._state_checks import as_measured, state_dims
 from .devices.resources import require_memory
 from .linalg.elementary import phase_factor
 from .linalg.spectral import matmul
@@ -31,9 +31,9 @@ def wigner(state: Any, x: Any, p: Any) -> Array:
         -0.3183
     """
     x, p = (jnp.asarray(as_numbers(v, name, real=True, ndim=1)) for v, name in ((x, "x"), (p, "p")))
-    if sum(size > 1 for size in factors_of(state)) > 1:
+    if sum(size > 1 for size in state_dims(state) or ()) > 1:
         raise ValueError(
-            f"`state` must be that of one oscillator, got dims {factors_of(state)}. Reduce it with "
+            f"`state` must be that of one oscillator, got dims {state_dims(state)}. Reduce it with "
             "`qd.ptrace` first"
         )
     state = as_measured(state, "state")

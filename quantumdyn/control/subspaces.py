@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from .._arrays import as_integer, is_qutip
-from ..operators.constant import Operator
+from .._arrays import as_integer
+from .._state_checks import state_dims
 from ..solvers.result import Result
 
 Dims = tuple[int, ...]
@@ -17,9 +17,7 @@ Levels = Sequence[int] | Sequence[Sequence[int]]
 
 def dims_of(x: Any) -> Dims | None:
     """The sizes of its tensor factors, or None for a bare array."""
-    if isinstance(x, Result | Operator):
-        return x._dims
-    return tuple(x.dims[0]) if is_qutip(x) else None
+    return x._dims if isinstance(x, Result) else state_dims(x)
 
 
 def as_levels(levels: Any, name: str, size: int, dims: Dims | None) -> np.ndarray:

@@ -32,7 +32,7 @@ from .marks import covered
 from .prepare import prepare
 from .primitive import solve
 from .problem import Report, replace
-from .truncation import Watch, watch_for
+from .truncation import Watch, watch_during
 from .verdicts import spoil
 
 
@@ -74,9 +74,7 @@ class Detection(eqx.Module):
 
     def watch(self, initial: Array, times: Array) -> Watch | None:
         """That for the first column of the planes, whatever trace they gain or lose."""
-        watch = watch_for(
-            self.hamiltonian, self.channels, start=times[0], duration=times[-1] - times[0]
-        )
+        watch = watch_during(times, self.hamiltonian, self.channels)
         return watch and watch.for_states(initial, density=True, conditional=True)
 
     def with_checked_envelopes(self, status: Array, times: Array) -> Array:

@@ -35,7 +35,7 @@ from .prepare import prepare
 from .primitive import solve
 from .problem import Report, Values, replace
 from .result import Result, new_result
-from .truncation import watch_for
+from .truncation import watch_during
 from .watch import Watch
 
 
@@ -108,11 +108,6 @@ def _evolve(
     return Values(final, states, values.expect[:-1]), report, values.expect[-1]
 
 
-def _watch(model: Model, options: Options, *, grids: bool = True) -> Watch | None:
-    start, duration = options.times[0], options.times[-1] - options.times[0]
-    return watch_for(model.hamiltonian, model.jumps, start=start, duration=duration, grids=grids)
-
-
 def _drift(traces: Array) -> dict[str, Array]:
     return {"trace_drift": lax.stop_gradient(jnp.abs(traces - traces[:1]).max())}
 
@@ -141,7 +136,7 @@ def _evolved_density(
     status = worst_failed({Status.NOT_HERMITIAN: symmetric})
     options = replace(options, initial_rounding=start.rounding)
     tighter = replace(options, tol=options.tol / growth)
-    if watch := _watch(model, options):
+    if watch := watch_during(options.times, model.hamiltonian, model.jumps):
         watch = watch.for_states(initial.reshape(*plane_shape(model.size), -1), density=True)
     values, report, traces = _evolve(model, initial, observables, tighter, status, watch)
 
@@ -163,7 +158,7 @@ def _evolved_density(
 def solve_channel(model: Model, options: Options) -> Result:
     n = model.size
     identity = planes.identity(n**2, 1)[..., 0]
-    if watch := _watch(model, options, grids=False):
+    if watch := watch_during(options.times, model.hamiltonian, model.jumps, grids=False):
         # Only the columns count that start as |i⟩⟨i|, in the lowest levels.
         columns = tuple(level * (n + 1) for level in watch.low_levels(n))
         watch = watch.for_states(identity, density=True, columns=columns)

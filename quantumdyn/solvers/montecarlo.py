@@ -44,7 +44,7 @@ from .prepare import prepare
 from .problem import Observable, replace
 from .rare_jumps import jump_stderr
 from .result import SINGLE_START
-from .truncation import Watch, judged, watch_for
+from .truncation import judged, watch_during
 
 _NUMBERS_IN_A_CHUNK = {"cpu": 4096}
 _NUMBERS_ELSEWHERE = 1 << 22
@@ -207,7 +207,7 @@ def _unravel(inputs: Inputs, sizes: _Sizes, keys: Array) -> Any:
     model, initial, observables, options = lax.stop_gradient(_normalised(inputs))
     equation = model.between_jumps(model.status(observables.terms))
     measured = [Observable(a._kernel, a.hermitian) for _, a in observables.terms]
-    if watch := _watch(inputs):
+    if watch := watch_during(options.times, model.hamiltonian, model.jumps):
         watch = watch.for_states(initial, conditional=True)
     problem = prepare(equation, initial, measured, options, watch)
     problem = with_lane(problem.with_input_error(options.initial_rounding))
@@ -222,11 +222,6 @@ def _unravel(inputs: Inputs, sizes: _Sizes, keys: Array) -> Any:
         return jax.tree.map(lambda x: jnp.moveaxis(x, -1, 0), singles), totals
 
     return map_over(functools.partial(lax.map, chunk), keys, sizes.devices)
-
-
-def _watch(inputs: Inputs) -> Watch | None:
-    model, times = inputs.model, inputs.options.times
-    return watch_for(model.hamiltonian, model.jumps, start=times[0], duration=times[-1] - times[0])
 
 
 @compiled
@@ -255,7 +250,7 @@ def _summarise(inputs: Inputs, outputs: Any, sizes: _Sizes) -> JumpTrajectories:
     errors, samples, states, final, moments = jax.tree.map(
         lambda x: x + zero.astype(x.dtype), singles
     )
-    watch = _watch(inputs)
+    watch = watch_during(options.times, model.hamiltonian, model.jumps)
     seen = watch.seen(ensemble_readings(watch, *looks)) if watch else None
     status = model.with_checked_envelopes(judged(worst_of(report.status), seen), times)
     outcome = (report.error.max(), marked(status), options.tol)

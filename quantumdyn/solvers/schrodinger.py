@@ -27,7 +27,7 @@ from .prepare import prepare, schrodinger_equation
 from .primitive import solve
 from .problem import Amplitude, Observable, replace
 from .result import Result, new_result
-from .truncation import watch_for
+from .truncation import watch_during
 
 
 def sesolve(
@@ -133,7 +133,7 @@ def _evolved(
 ) -> Result:
     n, times = H.shape[0], options.times
     # The columns of a propagator fill a grid to its edges from the start.
-    watch = watch_for(H, start=times[0], duration=times[-1] - times[0], grids=psi0 is not None)
+    watch = watch_during(times, H, grids=psi0 is not None)
     if psi0 is None:
         psi0 = jnp.eye(n, dtype=real_dtype())
     initial = planes.from_complex(jnp.asarray(psi0, complex_dtype()).reshape(len(psi0), -1))

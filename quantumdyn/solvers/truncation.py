@@ -33,7 +33,16 @@ from .resolution import kinetic_part, resolution_of
 from .seen import TOP_SHARE, Gauge, Seen
 from .watch import Watch
 
-__all__ = ["Seen", "Sites", "Watch", "judged", "seen_on_sites", "watch_for", "watched_sites"]
+__all__ = [
+    "Seen",
+    "Sites",
+    "Watch",
+    "judged",
+    "seen_on_sites",
+    "watch_during",
+    "watch_for",
+    "watched_sites",
+]
 
 
 def watch_for(
@@ -76,6 +85,17 @@ def watch_for(
     climbs = (x.levels / max(term.quanta(x) for term in terms) for x in factors)
     ladders = tuple((factor.stride(size), factor.levels) for factor in factors)
     return Watch(tuple(gauges), exits, grid, resolution, kinetic, min(climbs, default=0.0), ladders)
+
+
+def watch_during(
+    times: Array,
+    H: TimeOperator,
+    jumps: Sequence[tuple[TimeOperator, Signal | Numbers]] = (),
+    *,
+    grids: bool = True,
+) -> Watch | None:
+    """`watch_for` a motion from the first of these times to the last."""
+    return watch_for(H, jumps, start=times[0], duration=times[-1] - times[0], grids=grids)
 
 
 def judged(status: Array, seen: Seen | None) -> Array:

@@ -22,6 +22,8 @@ _ROUNDOFFS = {"single": 2.0**-24, "double": 2.0**-53}
 _ROUNDINGS = 0.7
 _LARGEST_DIAGONALISED = 512
 _SAMPLES, _MOST_PAIRED = 8192, 24
+# The number of steps so far, and the times at which they end.
+_Steps = tuple[jax.Array, jax.Array]
 
 
 @dataclass(frozen=True, repr=False)
@@ -159,13 +161,12 @@ def _mean(signal: Signal, size: Any, time: float) -> float:
 def _steps_through(signal: Signal, time: float) -> np.ndarray:
     """The times that cut a user's function into short, smooth pieces."""
 
-    def listed(times: jax.Array, _: Signal, t: jax.Array, length: jax.Array) -> jax.Array:
-        # The first element counts the steps.
-        place = times[0].astype(int) + 1
-        return times.at[0].add(1).at[place].set(t + length, mode="drop")
+    def listed(tally: _Steps, _: Signal, t: jax.Array, length: jax.Array) -> _Steps:
+        count, ends = tally
+        return count + 1, ends.at[count].set(t + length, mode="drop")
 
     with precision("double"):
-        blank = jnp.zeros(_SAMPLES)
-        times = sampled(fresh(signal), jnp.array([0, time]), listed, blank, _SAMPLES)
-    ends = np.unique(np.append(0, times[1:]))
+        blank: _Steps = jnp.int32(0), jnp.zeros(_SAMPLES)
+        _, times = sampled(fresh(signal), jnp.array([0, time]), listed, blank, _SAMPLES)
+    ends = np.unique(np.append(0, times))
     return np.interp(np.arange(0, len(ends), 1 / 8), np.arange(len(ends)), ends)
