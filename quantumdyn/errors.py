@@ -111,9 +111,10 @@ _MESSAGES = {
         "model. Use more levels"
     ),
     Status.FAST_ENVELOPE: (
-        "an envelope changes nearly as fast as the `cutoff` of a `RotatingFrame`, so a term that "
-        "was dropped may be resonant. Write its carrier as a factor `Cosine` or `Phasor`, raise "
-        "`cutoff`, or leave that out"
+        "a term that a `RotatingFrame` dropped may be resonant: a detuning or another term makes "
+        "up for its frequency, it is not small against that frequency, or its envelope changes "
+        "nearly as fast as the `cutoff`. Leave `cutoff` out, or raise it above the frequency of "
+        "that term. If an envelope holds a carrier, write that as a factor `Cosine` or `Phasor`"
     ),
     Status.NOT_PERIODIC: (
         "a tone in `H` does not repeat after `period`, which must be a multiple of 2π/omega. To "

@@ -7,6 +7,9 @@ from references import gaussian, integrate, largest_error, lowering, random_matr
 
 import quantumdyn as qd
 from quantumdyn import signals as s
+from quantumdyn.operators.dropped import records_in
+from quantumdyn.operators.resonances import has_a_resonance
+from quantumdyn.signals.envelopes import extent_by_formula
 
 
 def test_the_frame_is_an_exact_change_of_picture():
@@ -139,3 +142,107 @@ def test_a_resonant_drive_survives_a_frame_at_another_frequency():
     H = 30 * qd.number(2) + s.Cosine(np.pi / 20, 30.0) * qd.sigmax()
     detuned = qd.RotatingFrame(qd.number(2), 20.0).hamiltonian(H, cutoff=5.0)
     assert abs(qd.sesolve(detuned, [1, 0], [0, 20]).final[1]) ** 2 > 1 - 2e-8
+
+
+def modes(*sizes):
+    """The number and the position a + a† of each."""
+    ladders = [qd.embed(qd.destroy(n), site, sizes) for site, n in enumerate(sizes)]
+    return [a.dag() @ a for a in ladders], [a + a.dag() for a in ladders]
+
+
+def parametric_gate(modulation, cutoff, omegas=(30, 36)):
+    (na, nb), (xa, xb) = modes(2, 2)
+    H = 30 * na + 36 * nb + 0.1 * xa @ xb + modulation * nb
+    return qd.RotatingFrame([na, nb], omegas).hamiltonian(H, cutoff=cutoff)
+
+
+def test_a_parametric_gate_is_flagged_and_the_cure_works():
+    with pytest.warns(qd.AccuracyWarning, match="another term.*raise it"):
+        lost = qd.sesolve(parametric_gate(s.Cosine(3, 6), 3), qd.basis(4, 2), [0, 65])
+    assert lost.status == qd.Status.FAST_ENVELOPE
+    cured = qd.sesolve(parametric_gate(s.Cosine(3, 6), 20), qd.basis(4, 2), [0, 65])
+    assert cured.ok and abs(abs(cured.final[1]) ** 2 - 0.991) < 0.005
+
+
+def detuned(omega):
+    H = omega * qd.number(2) + s.Cosine(np.pi / 20, 30.0) * qd.sigmax()
+    return qd.RotatingFrame(qd.number(2), 20.0).hamiltonian(H, cutoff=5.0)
+
+
+def test_a_resonance_through_a_traced_detuning_is_flagged():
+    def flipped(omega):
+        result = qd.sesolve(detuned(omega) + 0.1 * qd.number(2), [1, 0], [0, 20])
+        steady = qd.steadystate(detuned(omega), [0.1 * qd.destroy(2)])
+        return result.final[1].real, jnp.stack([result.status, steady.status])
+
+    _, statuses = jax.jit(jax.vmap(jax.grad(flipped, has_aux=True)))(np.array([30, 30.5, 21]))
+    assert statuses.T.tolist() == [[qd.Status.FAST_ENVELOPE, qd.Status.FAST_ENVELOPE, 0]] * 2
+
+
+def test_a_resonance_counts_only_on_levels_that_are_reached():
+    n, x = qd.number(4), qd.destroy(4) + qd.create(4)
+    H = 31 * n - n @ n + s.Cosine(0.01, 26) * x  # resonant from level 2 to level 3
+    H = qd.RotatingFrame(n, 30).hamiltonian(H, cutoff=1)
+
+    def statuses(psi):
+        return qd.sesolve(H, psi, [0, 30]).status, qd.mesolve(H, psi, [0, 30], []).status
+
+    for status in jax.vmap(statuses)(np.eye(4)[[0, 2]]):
+        assert status.tolist() == [0, qd.Status.FAST_ENVELOPE]
+
+
+def driven(drive, cutoff, levels=2, longitudinal=0.0):
+    (n,), (x,) = modes(levels)
+    H = 31 * n - n @ n + drive * x + longitudinal * n
+    return qd.RotatingFrame(n, 30).hamiltonian(H, cutoff=cutoff)
+
+
+def through_a_bus(cutoff):
+    (na, nb, nc), (xa, xb, xc) = modes(2, 2, 3)
+    H = 30 * (na + nb) + 36 * nc + 0.3 * (xa + xb) @ xc
+    return qd.RotatingFrame([na, nb, nc], [30, 30, 36]).hamiltonian(H, cutoff=cutoff)
+
+
+FLUX_PULSES = sum(s.FlatTop(-6, 1, 18, 1).shift(20 * k) for k in range(15))
+RESONANT = {
+    "weak modulation": lambda: parametric_gate(s.Cosine(0.1, 6), 3),
+    "kept coupling": lambda: parametric_gate(s.Cosine(0.3, 6), 3, (30, 30)),
+    "second sideband": lambda: parametric_gate(s.Cosine(1, 3), 4),
+    "blue sideband": lambda: parametric_gate(s.Cosine(3, 66), 10),
+    "flux pulses": lambda: parametric_gate(FLUX_PULSES, 3),
+    "two photons": lambda: driven(s.Cosine(0.2, 29), 0.5, levels=3),
+    "three photons": lambda: driven(s.Cosine(3, 10.06), 5),
+    "Rabi splitting": lambda: driven(s.Cosine(4, 30), 3, longitudinal=s.Cosine(0.1, 4)),
+    "deep modulation": lambda: driven(s.Cosine(0.1, 30), 3, longitudinal=s.Cosine(17, 7)),
+    "bus": lambda: through_a_bus(3),
+}
+ORDINARY = {
+    "modulation off resonance": lambda: parametric_gate(s.Cosine(0.3, 9), 2),
+    "flux pulses": lambda: parametric_gate(FLUX_PULSES, 15),
+    "strong drive": lambda: driven(s.Cosine(10, 30), 30),
+    "DRAG": lambda: driven((s.DRAG(0.5, 10, 2, 0.5) * s.Phasor(1, 30)).real, 15, levels=4),
+    "bus": lambda: through_a_bus(15),
+}
+
+
+@pytest.mark.parametrize("name", RESONANT)
+def test_dropped_terms_that_are_resonant_are_found(name):
+    (record,) = records_in(RESONANT[name]())
+    ends = np.array([0.0, 600.0])
+    extents = [extent_by_formula(f.signal, ends).later_by(sum(f.delays)) for f in record.factors]
+    assert has_a_resonance(record.couplings, record.tones(extents, ends), record.cutoff)
+
+
+@pytest.mark.parametrize("name", ORDINARY)
+def test_an_ordinary_approximation_leaves_a_solve_nothing_to_check(name):
+    assert not records_in(ORDINARY[name]())
+
+
+def test_a_traced_constant_hamiltonian_stays_constant():
+    (na, nb), (xa, xb) = modes(2, 3)
+
+    def levels(g):
+        H = qd.RotatingFrame(na + nb, 30).hamiltonian(30 * (na + nb) + g * xa @ xb, cutoff=30)
+        return qd.eigenstates(H, 1).energies[0]
+
+    assert_allclose(jax.jit(levels)(0.1), -0.1 * np.sqrt(2), atol=1e-12)

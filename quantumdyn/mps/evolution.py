@@ -12,6 +12,7 @@ from .._arrays import Numbers, all_finite
 from ..devices.resources import require_memory
 from ..errors import Status
 from ..operators.driven import as_time_operator
+from ..operators.dropped import Dropped, records_in
 from ..signals.checks import positive
 from ..solvers.arguments import as_names, as_options, worst_failed
 from ..solvers.calling import compiled, run_compiled
@@ -84,6 +85,7 @@ class _Options(eqx.Module):
     times: Numbers
     tol: Numbers
     dt: Numbers | None
+    dropped: list[Dropped]  # by a rotating-wave approximation behind H
     names: tuple[Any, ...] = eqx.field(static=True)
     order: int = eqx.field(static=True)
     max_bond: int = eqx.field(static=True)
@@ -145,7 +147,7 @@ def evolve(
     H = as_time_operator(H, "H")
     terms = as_hamiltonian(H, dims)
     fixed = names, int(order), bond, as_limit(max_steps), shared.save_states
-    options = _Options(shared.times, shared.tol, dt, *fixed, watched_sites(H, dims))
+    options = _Options(shared.times, shared.tol, dt, records_in(H), *fixed, watched_sites(H, dims))
     return run_compiled(_evolved, terms, state, tuple(measured), options)
 
 
@@ -205,7 +207,7 @@ def _evolved(
         final=MPS(tensors[-1], state.dims),
         expect=dict(zip(options.names, expect, strict=True)),
         error=error,
-        status=with_checked_envelopes(status, H[0], times),
+        status=with_checked_envelopes(status, options.dropped, times),
         tol=options.tol,
         _counts=counts
         | parts

@@ -11,15 +11,15 @@ import numpy as np
 from jax import Array
 
 from .._arrays import Numbers, as_numbers, is_qutip, is_traced, namespace
-from .._precision import complex_dtype, real_dtype
+from .._precision import complex_dtype
 from .._reprs import call
 from .._tracing import Fingerprint, value_key
 from ..signals import Constant, Phasor, Signal
-from ..signals.envelopes import TakenAsSlow
 from ..signals.tones import tones
 from . import structure
 from .constant import Operator, as_constant, common_dims, derived
-from .driven import Term, TimeOperator, as_time_operator, plus_hc, simplest, summed
+from .driven import Term, TimeOperator, as_time_operator, plus_hc, signal_product, summed
+from .dropped import Part, Tone, record_of, records_in, with_records
 from .fourier import is_on_grid
 from .kernel import Kernel
 from .pointwise import parts_of
@@ -77,38 +77,51 @@ class RotatingFrame(eqx.Module):
 
         It is exact unless a `cutoff` is given. Then parts that turn faster than that angular
         frequency are dropped, counting `Cosine`, `Phasor` and `Chirp` carriers: the rotating-wave
-        approximation, whose error is not part of a result's `error`. If the envelope of a dropped
-        part changes nearly as fast as `cutoff`, a solve has the status `FAST_ENVELOPE`.
+        approximation, whose error is not part of a result's `error`. If a dropped part may be
+        resonant, through a detuning, another part or its envelope, a solve has the status
+        `FAST_ENVELOPE`.
         """
         F = sum(omega * g for omega, g in zip(self.omega, self._generators, strict=True))
         H = as_time_operator(H, "H")
         common_dims(H, F, "`H` and the frame")
-        H = H - F
-        return self._transformed(H, cutoff, None if cutoff is None else _energies(H))
+        return self._transformed(H - F, cutoff, is_hamiltonian=True)
 
     def operator(self, A: Any, *, cutoff: Any = None) -> Any:
         """exp(iFt) A exp(-iFt): as an observable in the frame, it gives the lab's ⟨A⟩."""
-        return self._transformed(as_time_operator(A, "A"), cutoff, None)
+        return self._transformed(as_time_operator(A, "A"), cutoff, is_hamiltonian=False)
 
-    def _transformed(self, A: TimeOperator, cutoff: Any, energies: np.ndarray | None) -> Any:
+    def _transformed(self, A: TimeOperator, cutoff: Any, *, is_hamiltonian: bool) -> Any:
         dims = common_dims(A, self._generators[0], "the operator and the frame")
         if cutoff is not None:
             cutoff = as_numbers(cutoff, "cutoff", real=True, ndim=0)
             if not is_traced(cutoff) and not cutoff >= 0:
                 raise ValueError(f"`cutoff` must be at least 0, got {cutoff}")
+        energies = _energies(A) if is_hamiltonian and cutoff is not None else None
         terms: list[Term] = []
+        parts: list[Part] = []
         for signal, a in A._terms:
             # Half of a Hermitian term is transformed and mirrored, so that it stays Hermitian.
             mirrored = a.hermitian and not a._asserted and (signal is None or signal._is_real)
             for step, part in self._ladder(a, dims, mirrored):
                 omega = (step * self.omega).sum() if step.any() else None
-                detuning = 0.0 if energies is None else _detuning(part, energies)
-                turning = _turning(signal, part, omega, cutoff, detuning)
-                if mirrored and not (omega is None and (signal is None or cutoff is None)):
+                if omega is None and (signal is None or cutoff is None):
+                    terms.append(Term(signal, part))
+                    parts.append(Part(part, None, False))
+                    continue
+                if cutoff is None:
+                    turning = [Term(signal_product(signal, Phasor(1.0, omega)), part)]
+                else:
+                    detuning = 0.0 if energies is None else _detuning(part, energies)
+                    found = _tones(signal, omega, cutoff, detuning)
+                    turning = _kept(found, part)
+                    parts.append(Part(part, found, mirrored and omega is not None))
+                if mirrored:
                     halves = [t if omega is not None else Term(t[0], t[1] / 2) for t in turning]
                     turning = _with_conjugates(halves)
                 terms += turning
-        return simplest(summed(terms or [Term(None, 0.0 * self._generators[0])]))
+        record = None if cutoff is None else record_of(parts, cutoff, is_hamiltonian=is_hamiltonian)
+        records = records_in(A) + ([] if record is None else [record])
+        return with_records(summed(terms or [Term(None, 0.0 * self._generators[0])]), records)
 
     def _ladder(
         self, a: Operator, dims: tuple[int, ...] | None, half: bool
@@ -208,36 +221,29 @@ def _detuning(part: Operator, energies: np.ndarray) -> float:
     return float(energies[rows[lowest]] - energies[columns[lowest]])
 
 
-def _turning(
-    signal: Signal | None,
-    part: Operator,
-    omega: Numbers | None,
-    cutoff: Numbers | None,
-    detuning: float,
-) -> list[Term]:
-    """signal · exp(i · omega · t) · part, without what turns faster than `cutoff`.
+def _tones(
+    signal: Signal | None, omega: Numbers | None, cutoff: Numbers, detuning: float
+) -> list[Tone]:
+    """Those of signal · exp(i · omega · t). The ones that turn faster than `cutoff` are not kept.
 
-    A term that the `detuning` of its levels brings near zero may be resonant, and is kept.
+    A tone that a known `detuning` of its levels brings near zero is resonant, and is kept.
     """
-    if omega is None and (signal is None or cutoff is None):
-        return [Term(signal, part)]
-    if cutoff is None:
-        return [Term(Phasor(1.0, omega) if signal is None else signal * Phasor(1.0, omega), part)]
-    kept: list[Signal] = []
+    found = []
     for envelope, carrier in tones(signal or Constant(1.0)):
         frequency = carrier + (0.0 if omega is None else omega)
         slow = (abs(frequency) <= cutoff) | (abs(frequency + detuning) <= cutoff / 2)
+        found.append(Tone(envelope, frequency, slow))
+    return found
+
+
+def _kept(found: list[Tone], part: Operator) -> list[Term]:
+    kept: list[Signal] = []
+    for envelope, frequency, slow in found:
         if is_traced(slow):
             kept.append(envelope * Phasor(jnp.where(slow, 1.0, 0), jnp.where(slow, frequency, 0)))
         elif slow:
             kept.append(envelope * Phasor(1.0, frequency) if frequency else envelope)
-        if (is_traced(slow) or not slow) and (envelope._edge_sets() or not envelope._is_steady):
-            # The largest number stands in for infinity, which would count as a bad parameter.
-            limit = namespace(slow).where(slow, float(jnp.finfo(real_dtype()).max), cutoff)
-            kept.append(TakenAsSlow(envelope, limit))
-    if not kept:
-        return []
-    return [Term(functools.reduce(operator.add, kept), part)]
+    return [Term(functools.reduce(operator.add, kept), part)] if kept else []
 
 
 def _with_conjugates(terms: list[Term]) -> list[Term]:

@@ -200,7 +200,8 @@ def _solve(
             jnp.where(watch.adds_up, readings.sum(1).mean(0), mean_readings(readings))
         )
         status = seen.judged(status)
-    outcome = (error, marked(detection.with_checked_envelopes(status, times)), options.tol)
+    visited = [initial, *(x[..., None] for x in (final, states) if x is not None)]
+    outcome = (error, marked(detection.with_checked_envelopes(status, times, visited)), options.tol)
     return DiffusiveTrajectories(
         times, means, errors, samples, states, final, *outcome, records, edges, _seen=seen
     )

@@ -152,8 +152,15 @@ class Model(eqx.Module):
             worst_failed({Status.BAD_RATE: valid & all_finite(rates)}),
         )
 
-    def with_checked_envelopes(self, status: Array, times: Array) -> Array:
-        return with_checked_envelopes(status, (self.hamiltonian, self.jumps), times)
+    def with_checked_envelopes(
+        self,
+        status: Array,
+        times: Array,
+        densities: Sequence[Array | None] = (),
+        kets: Sequence[Array | None] = (),
+    ) -> Array:
+        operators = (self.hamiltonian, self.jumps)
+        return with_checked_envelopes(status, operators, times, kets=kets, densities=densities)
 
     def superoperator(self) -> Superoperator:
         """That of the terms without a signal."""

@@ -1,11 +1,13 @@
-"""Check that the envelopes in a rotating-wave approximation are slow.
+"""Check a rotating-wave approximation, where the values, the times and the state are known.
 
 A dropped term f(t) exp(iνt) adds up to at most the total variation of f over ν, by integration by
 parts. So what counts is the rate at which f varies, relative to its size. A square pulse is slow
-if it is long, however sharp its edges.
+if it is long, however sharp its edges. A term with a slow envelope may still be resonant, which
+`operators/resonances.py` judges.
 """
 
-import functools
+import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
@@ -15,59 +17,69 @@ from jax import Array, lax
 
 from .._precision import complex_dtype, roundoff
 from ..errors import Status, worse
+from ..operators.dropped import records_in
+from ..operators.resonances import has_a_resonance
 from ..signals import Signal
-from ..signals.base import Mapped, Product, Shifted
-from ..signals.envelopes import TakenAsSlow
-from ..signals.shapes import FlatTop, Gaussian, Sech, Sweep
+from ..signals.envelopes import Extent, Factor, extent_by_formula
 from .arguments import MAX_STEPS
 from .marks import marked
 from .sampling import sampled
 
-# The share of `cutoff` from which a rate is too fast. A cosine has 1.27 times its frequency as its
-# rate, and a Gaussian 0.56 / sigma.
-_TOO_FAST = 0.5
 # From this many rises and falls, a variation about the mean is taken for a carrier.
 _SWINGS = 6
 _NODES, _WEIGHTS = (x / 2 for x in np.polynomial.legendre.leggauss(4))
 
 
-def with_checked_envelopes(status: Array, model: object, times: Array) -> Array:
+def with_checked_envelopes(
+    status: Array,
+    model: object,
+    times: Array,
+    *,
+    kets: Sequence[Array | None] = (),
+    densities: Sequence[Array | None] = (),
+) -> Array:
     """`status`, or `FAST_ENVELOPE` if an approximation behind the `model` does not hold.
 
-    The model is any pytree that holds the solve's signals, such as its H.
+    Args:
+        status: That of the solve so far.
+        model: Any pytree that holds the solve's operators, such as its H.
+        times: Those of the solve.
+        kets: States that it went through, as planes `(..., n, 2, k)`.
+        densities: Or packed density matrices, as planes. With neither, every level counts as full.
     """
-    nodes = jax.tree.leaves(model, is_leaf=lambda node: isinstance(node, TakenAsSlow))
-    if not (records := [node for node in nodes if isinstance(node, TakenAsSlow)]):
+    if not (records := records_in(model)):
         return status
     records, ends = lax.stop_gradient((records, jnp.stack([times[0], times[-1]])))
-    # Over a short span, any signal that passes through zero seems to vary this fast.
-    apparent = 2 / (ends[1] - ends[0])
-    is_fast = functools.reduce(
-        jnp.logical_or, (_rate(x.envelope, ends) - apparent > _TOO_FAST * x.cutoff for x in records)
-    )
-    return marked(worse(status, is_fast.astype(np.int32) * np.int32(Status.FAST_ENVELOPE)))
+    occupied, fails = _magnitudes(*lax.stop_gradient((kets, densities))), jnp.bool_(False)
+    for record in records:
+        tones = record.tones([_extent(factor, ends) for factor in record.factors], ends)
+        fails |= record.has_a_fast_envelope(tones)
+        if (couplings := record.couplings) is not None:
+            # An operator that was embedded in a larger space no longer has the state's levels.
+            fits = occupied is not None and occupied.shape == couplings.energies.shape
+            fails |= has_a_resonance(couplings, tones, record.cutoff, occupied if fits else None)
+    return marked(worse(status, fails.astype(np.int32) * np.int32(Status.FAST_ENVELOPE)))
 
 
-def _rate(signal: Signal, ends: Array) -> Array | float:
-    """How fast it varies between these two times: by a formula, or else from samples."""
-    if signal._is_steady and not signal._edge_sets():
-        return 0.0
-    match signal:
-        case Product():
-            return functools.reduce(jnp.add, (_rate(s, ends) for s in signal.operands))
-        case Mapped():
-            return _rate(signal.operands[0], ends)
-        case Shifted():
-            return _rate(signal.operands[0], ends - signal.delay)
-        case Gaussian():
-            return 0.56 / signal.sigma
-        case Sech():
-            return 0.5 / signal.width
-        case FlatTop():
-            return 1 / (signal.stop - signal.start - signal.ramp)
-        case Sweep():
-            return jnp.abs(signal.rate * ends).max()
-    return _sampled_rate(signal, ends)
+def _magnitudes(kets: Sequence[Array | None], densities: Sequence[Array | None]) -> Array | None:
+    """The largest amplitude that each level has in any of these states."""
+    found = []
+    for y in kets:
+        if y is not None:
+            found.append(jnp.abs(y).reshape(-1, *y.shape[-3:]).max((0, 2, 3), initial=0))
+    for y in densities:
+        if y is not None:
+            n = math.isqrt(y.shape[-3] * y.shape[-2])
+            populations = jnp.abs(y.reshape(-1, n * n, y.shape[-1])[:, :: n + 1])
+            found.append(jnp.sqrt(populations.max((0, 2), initial=0)))
+    return jnp.stack(found).max(0) if found else None
+
+
+def _extent(factor: Factor, ends: Array) -> Extent:
+    """Between two times: by a formula, or else from samples."""
+    delay = sum(factor.delays)
+    extent = extent_by_formula(factor.signal, ends - delay)
+    return (extent or _sampled_extent(factor.signal, ends - delay)).later_by(delay)
 
 
 class _Sums(NamedTuple):
@@ -113,7 +125,7 @@ class _Sums(NamedTuple):
         )
 
 
-def _sampled_rate(signal: Signal, ends: Array) -> Array:
+def _sampled_extent(signal: Signal, ends: Array) -> Extent:
     def after_a_step(sums: _Sums, local: Signal, t: Array, length: Array) -> _Sums:
         offsets = length * (_NODES + 0.5).astype(t.dtype)
         values = jax.vmap(lambda dt: jnp.asarray(local._at(t, dt), complex_dtype()))(offsets)
@@ -121,4 +133,8 @@ def _sampled_rate(signal: Signal, ends: Array) -> Array:
 
     zero, pair = jnp.zeros_like(ends[0]), jnp.zeros_like(ends)
     sums = _Sums(zero.astype(complex_dtype()), zero, pair, zero, pair + np.inf, pair - np.inf, zero)
-    return sampled(signal, ends, after_a_step, sums, MAX_STEPS).rate
+    sums = sampled(signal, ends, after_a_step, sums, MAX_STEPS)
+    if signal._is_real:
+        return Extent(sums.lowest[0], sums.highest[0], ends[0], ends[1], sums.rate)
+    peak = jnp.linalg.norm(jnp.maximum(sums.highest, -sums.lowest))
+    return Extent(-peak, peak, ends[0], ends[1], sums.rate)

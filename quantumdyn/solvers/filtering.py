@@ -128,7 +128,7 @@ def _solve(
             watch.adds_up, reports.readings.sum(0), reports.readings.max(0, initial=0)
         )
         status = watch.seen(readings).judged(status)
-    status = marked(detection.with_checked_envelopes(status, times))
+    status = marked(detection.with_checked_envelopes(status, times, [initial, final]))
     states, final, expect = observed(initial, seen, final, observables, options, status)
     report = Report(error, status, steps, rejected, readings)
     result = new_result(

@@ -77,8 +77,11 @@ class Detection(eqx.Module):
         watch = watch_during(times, self.hamiltonian, self.channels)
         return watch and watch.for_states(initial, density=True, conditional=True)
 
-    def with_checked_envelopes(self, status: Array, times: Array) -> Array:
-        return with_checked_envelopes(status, (self.hamiltonian, self.channels), times)
+    def with_checked_envelopes(
+        self, status: Array, times: Array, densities: Sequence[Array | None]
+    ) -> Array:
+        operators = (self.hamiltonian, self.channels)
+        return with_checked_envelopes(status, operators, times, densities=densities)
 
     def step(
         self, y: Array, currents: Array, options: Options, watch: Watch | None

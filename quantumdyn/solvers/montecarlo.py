@@ -252,7 +252,8 @@ def _summarise(inputs: Inputs, outputs: Any, sizes: _Sizes) -> JumpTrajectories:
     )
     watch = watch_during(options.times, model.hamiltonian, model.jumps)
     seen = watch.seen(ensemble_readings(watch, *looks)) if watch else None
-    status = model.with_checked_envelopes(judged(worst_of(report.status), seen), times)
+    kets = [inputs.initial, values.final, values.states]
+    status = model.with_checked_envelopes(judged(worst_of(report.status), seen), times, kets=kets)
     outcome = (report.error.max(), marked(status), options.tol)
     record = record._replace(times=moments)
     return JumpTrajectories(

@@ -13,6 +13,7 @@ from .._precision import roundoff
 from ..devices.resources import require_memory
 from ..errors import BadValueError, Status, StepLimitError, has_failed, worse
 from ..operators.driven import as_time_operator
+from ..operators.dropped import FOR_EVER
 from ..operators.superoperator import unpack
 from .arguments import as_hermitian, as_tol, worst_failed
 from .calling import compiled, run_compiled
@@ -196,7 +197,10 @@ def settle(problem: Stationary, liouvillian: Liouvillian) -> Settled:
     watch = watch_for(model.hamiltonian, model.jumps)
     seen = None if watch is None else watch.look(unpack(x), density=True)
     x, error = spoil(status[None], (x, error[None]))
-    return Settled(x, error[0], floor, judged(status, seen), seen)
+    status = model.with_checked_envelopes(
+        judged(status, seen), jnp.array([0, FOR_EVER], tol.dtype), [x[:, None, None]]
+    )
+    return Settled(x, error[0], floor, status, seen)
 
 
 def _unique(liouvillian: Liouvillian, tol: Array) -> tuple[Array, Array, Array, Array]:
