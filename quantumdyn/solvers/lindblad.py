@@ -103,7 +103,8 @@ def _evolve(
     measured = [*traces_of(observables), Trace(Sparse.of(n, diagonal), True)]
     problem = prepare(equation, initial, measured, options, watch)
     values, report = solve(problem.with_input_error(options.initial_rounding))
-    report = report._replace(status=model.with_checked_envelopes(report.status, options.times))
+    status = model.with_checked_envelopes(report.status, options.times, [initial, *values[:2]])
+    report = report._replace(status=status)
     final, states = jax.tree.map(lambda y: y.reshape(*y.shape[:-3], n**2, -1), values[:2])
     return Values(final, states, values.expect[:-1]), report, values.expect[-1]
 

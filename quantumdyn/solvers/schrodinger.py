@@ -156,7 +156,8 @@ def _evolved(
     if common is not None:
         problem = problem.with_input_error(common.rounding)
     values, report = solve(problem.with_input_error(options.initial_rounding))
-    report = report._replace(status=with_checked_envelopes(report.status, H, times))
+    kets = (initial, values.final, values.states)
+    report = report._replace(status=with_checked_envelopes(report.status, H, times, kets=kets))
 
     phases = phase_factor(equation.shift * (times[0] - times))
     if common is not None:
