@@ -172,7 +172,7 @@ def detuned(omega):
 def test_a_resonance_through_a_traced_detuning_is_flagged():
     def flipped(omega):
         result = qd.sesolve(detuned(omega) + 0.1 * qd.number(2), [1, 0], [0, 20])
-        steady = qd.steadystate(detuned(omega), [0.1 * qd.destroy(2)])
+        steady = qd.steadystate(detuned(omega)(0), [0.1 * qd.destroy(2)])
         return result.final[1].real, jnp.stack([result.status, steady.status])
 
     _, statuses = jax.jit(jax.vmap(jax.grad(flipped, has_aux=True)))(np.array([30, 30.5, 21]))

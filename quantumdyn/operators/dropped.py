@@ -17,12 +17,13 @@ from jax import lax
 from .._arrays import Numbers, is_traced, namespace
 from ..linalg.split import Split
 from ..signals import Signal
-from ..signals.envelopes import Extent, Factor, Remark, extent_by_formula, factorised, stacked
+from ..signals.base import Sum
+from ..signals.envelopes import Extent, Factor, Remark, extent_by_formula, factorised
 from .constant import Operator, identity
 from .driven import Term, TimeOperator, simplest
 from .fourier import is_on_grid
 from .kernel import Entries, scatter
-from .resonances import MOST_HOPS, Couplings, Tones, has_a_resonance
+from .resonances import MOST_HOPS, Couplings, Tones, has_a_resonance, may_combine
 
 # A time that stands in for infinity, and whose square single precision still holds.
 FOR_EVER = 1e15
@@ -69,15 +70,18 @@ class Dropped(Remark):
             functools.reduce(Extent.times, [extents[i] for i in own], whole)
             for own in self.envelopes
         ]
-        low, high, start, stop, rate = (field[self.envelope] for field in stacked(products))
+        table = xp.stack([field for extent in products for field in extent]).reshape(-1, len(whole))
+        low, high, start, stop, rate = xp.take(table, self.envelope, axis=0, mode="clip").T
         low, high = self.scale * low, self.scale * high
         # Over a short span, any signal that passes through zero seems to vary this fast.
         rate = xp.fmax(rate - 2 / (ends[1] - ends[0]), 0)
-        envelope = Extent(xp.minimum(low, high), xp.maximum(low, high), start, stop, rate)
-        return Tones(self.frequency, self.is_dropped, envelope)
+        low, high = xp.minimum(low, high), xp.maximum(low, high)
+        return Tones(
+            self.frequency, self.is_dropped.astype(low.dtype), low, high, start, stop, rate
+        )
 
     def has_a_fast_envelope(self, tones: Tones) -> Numbers:
-        return (tones.is_dropped & (tones.envelope.rate > self.cutoff / 2)).any()
+        return (self.is_dropped & (tones.rate > self.cutoff / 2)).any()
 
 
 def record_of(parts: list[Part], cutoff: Numbers, *, is_hamiltonian: bool) -> Dropped | None:
@@ -91,8 +95,13 @@ def record_of(parts: list[Part], cutoff: Numbers, *, is_hamiltonian: bool) -> Dr
     if not is_traced(flags) and all(flags):
         return None
     record = _record_of_tones(tones, cutoff)
-    if is_hamiltonian:
-        record = dataclasses.replace(record, couplings=_couplings(parts, first_tones, len(tones)))
+    if is_hamiltonian and (couplings := _couplings(parts, first_tones, len(tones))):
+        known = couplings.energies, record.frequency, record.is_dropped
+        is_small = couplings.targets.size * len(couplings.hop_tones) <= _MOST_ON_THE_HOST
+        if namespace(known) is np and is_small and not couplings.diagonals.size:
+            combines = may_combine(couplings, record.frequency, record.is_dropped)
+            couplings = dataclasses.replace(couplings, may_combine=combines)
+        record = dataclasses.replace(record, couplings=couplings)
     if is_traced(record):
         record = jax.tree.map(lambda x: lax.stop_gradient(x) if is_traced(x) else x, record)
     elif _is_harmless(record):
@@ -129,7 +138,7 @@ def _couplings(parts: list[Part], first_tones: list[int], constant_tone: int) ->
     """None if nothing couples the levels. On a grid, they are those of the potential."""
     size = parts[0].operator.shape[0]
     energies, diagonals, modulations = np.zeros(size), [], []
-    targets, elements, hops = [], [], list[tuple[int, int]]()
+    targets, elements, hop_tones = [], [], list[int]()
     for (a, own, mirrored), first in zip(parts, first_tones, strict=True):
         if is_on_grid(a._kernel):
             continue
@@ -138,7 +147,7 @@ def _couplings(parts: list[Part], first_tones: list[int], constant_tone: int) ->
         on_diagonal = entries.rows == entries.columns
         if on_diagonal.any() and entries.values.re is not None:
             rows, _, values = entries.select(on_diagonal)
-            diagonal = scatter((size,), rows, Split(values.re)).re
+            diagonal = scatter((size,), rows, Split(values.re)).join()
             if own is None:
                 energies = energies + diagonal
             else:
@@ -153,34 +162,34 @@ def _couplings(parts: list[Part], first_tones: list[int], constant_tone: int) ->
             directions.append((Entries(columns, rows, values.conj()), mirror_tones))
         for direction, its_tones in directions:
             target, element = _bands(direction, size)
-            bands = sum(map(len, targets)) + np.arange(len(target))
-            hops += [(band, tone) for band in bands for tone in its_tones]
-            targets.append(target)
-            elements.append(element)
-    if not hops:
+            targets += [target] * len(its_tones)
+            elements += [element] * len(its_tones)
+            hop_tones += [tone for tone in its_tones for _ in range(target.shape[1])]
+    if not hop_tones:
         return None
-    xp = namespace(elements)
     return Couplings(
         energies,
-        np.concatenate(targets),
-        xp.concatenate([xp.asarray(element, complex) for element in elements]),
-        np.array(hops, np.int32).T,
-        namespace(diagonals).stack(diagonals) if diagonals else np.zeros((0, size)),
+        np.concatenate(targets, 1),
+        namespace(elements).concatenate(elements, 1),
+        np.array(hop_tones, np.int32),
+        namespace(diagonals).stack(diagonals, 1) if diagonals else np.zeros((size, 0)),
         np.array(modulations, np.int32),
     )
 
 
 def _bands(entries: Entries, size: int) -> tuple[np.ndarray, Numbers]:
-    """The rows and the values of a matrix, as arrays of shape `(bands, columns)`."""
+    """The rows `(columns, bands)` of a matrix, and its values as `Couplings.elements`."""
     rows, columns, values = entries
     offsets, band = np.unique(rows - columns, return_inverse=True)
     if len(offsets) > max(MOST_HOPS, 2 * np.bincount(columns).max()):
         # The elements are scattered, so take the first of each column, the second, and so on.
         order = np.argsort(columns, kind="stable")
         band[order] = np.arange(len(order)) - np.searchsorted(columns[order], columns[order])
-    targets = np.tile(np.arange(size, dtype=np.int32), (band.max() + 1, 1))
-    targets[band, columns] = rows
-    return targets, scatter(targets.shape, (band, columns), values).join()
+    targets = np.tile(np.arange(size, dtype=np.int32)[:, None], (1, band.max() + 1))
+    targets[columns, band] = rows
+    table = scatter(targets.shape, (columns, band), values)
+    parts = [np.zeros(targets.shape) if x is None else x for x in (table.re, table.im)]
+    return targets, namespace(parts).stack(parts, -1)
 
 
 def _is_harmless(record: Dropped) -> bool:
@@ -197,8 +206,8 @@ def _is_harmless(record: Dropped) -> bool:
             return False
         if couplings is None:
             return True
-        levels, hops = len(couplings.energies), min(couplings.hops.shape[1], MOST_HOPS)
-        processes = hops * (hops + len(couplings.modulations)) * (1 + len(couplings.modulations))
+        (levels, modulations), hops = couplings.diagonals.shape, len(couplings.hop_tones)
+        processes = hops * (min(hops, MOST_HOPS) + modulations) * (1 + modulations)
         is_small = levels * max(levels, processes) <= _MOST_ON_THE_HOST
         return is_small and not has_a_resonance(couplings, tones, record.cutoff)
 
@@ -234,18 +243,23 @@ def records_in(tree: Any) -> list[Dropped]:
     return in_signals if any(r.couplings for r in in_signals) else in_signals + in_operators
 
 
-def with_records(A: TimeOperator, records: list[Dropped]) -> Operator | TimeOperator:
-    """`A`, carrying those of the records that it lacks. It stays constant where it can."""
+def with_records(
+    A: TimeOperator, records: list[Dropped], *, was_driven: bool
+) -> Operator | TimeOperator:
+    """`A`, carrying those of the records that it lacks.
+
+    They ride on a signal, which survives all algebra. But what was constant in the lab and still is
+    stays an `Operator`, for the solvers that need one.
+    """
     held = list(map(id, records_in(A)))
     if not (records := [record for record in records if id(record) not in held]):
         return simplest(A)
     terms = list(A._terms)
-    driven = next((i for i, term in enumerate(terms) if term.signal is not None), None)
-    if driven is not None:
-        signal, a = terms[driven]
-        terms[driven] = Term(sum(records, signal), a)
-    elif any(record.factors for record in records):
-        size, dims = A.shape[0], A._dims
-        terms.append(Term(sum(records[1:], records[0]), 0.0 * identity(size, dims)))
+    remarks = Sum(tuple(records))
+    if driven := [(i, s, a) for i, (s, a) in enumerate(terms) if s is not None]:
+        i, signal, a = driven[0]
+        terms[i] = Term(signal + remarks, a)
+    elif was_driven:
+        terms.append(Term(remarks, 0.0 * identity(A.shape[0], A._dims)))
     terms = [Term(s, _approximate(a, tuple(records)) if s is None else a) for s, a in terms]
     return simplest(TimeOperator(tuple(terms)))

@@ -121,7 +121,8 @@ class RotatingFrame(eqx.Module):
                 terms += turning
         record = None if cutoff is None else record_of(parts, cutoff, is_hamiltonian=is_hamiltonian)
         records = records_in(A) + ([] if record is None else [record])
-        return with_records(summed(terms or [Term(None, 0.0 * self._generators[0])]), records)
+        total = summed(terms or [Term(None, 0.0 * self._generators[0])])
+        return with_records(total, records, was_driven=any(s is not None for s, _ in A._terms))
 
     def _ladder(
         self, a: Operator, dims: tuple[int, ...] | None, half: bool

@@ -13,18 +13,17 @@ In a time T a process moves an amplitude of about M min(T, 2/|Δ|). The approxim
 with a dropped term is near resonance, and moves a part of the state that matters. It is allowed
 to shift levels, as the Bloch-Siegert shift does, and to correct a kept process by a small share.
 
-The code runs on NumPy's arrays as well as JAX's.
+The code runs on NumPy's arrays as well as JAX's. There, every look-up is a kernel to compile, so
+what is looked up together is packed into one table.
 """
 
 import functools
-import operator
 from typing import NamedTuple
 
 import equinox as eqx
 import numpy as np
 
 from .._arrays import Numbers, namespace
-from ..signals.envelopes import Extent
 
 # The amplitude that matters, a population of 1e-3.
 _MATTERS = 0.03
@@ -41,42 +40,76 @@ _WIDTH = 1.5
 _MOST_LEVELS, MOST_HOPS = 16, 96
 # Between save times, the state may have gone this many kept hops further.
 _UNSEEN_HOPS = 3
+# Processes that miss resonance by this share of a dropped frequency need no look of their own:
+# widths that could make up for it nearly make the dropped hop itself resonant.
+_FAR = 0.75
 _TINY = 1e-30
 
 
 class Couplings(eqx.Module):
-    """H in the frame, as tables. A *band* has at most one element in each column."""
+    """H in the frame, as tables."""
 
     energies: Numbers  # (levels,)
-    targets: Numbers  # (bands, levels), the row of each column's element
-    elements: Numbers  # (bands, levels)
-    hops: Numbers  # (2, hops), the band and the tone of each
-    diagonals: Numbers  # (modulations, levels)
-    modulations: Numbers  # (modulations,), the tone of each
+    targets: Numbers  # (levels, hops), where each hop takes each level
+    elements: Numbers  # (levels, hops, 2), real and imaginary parts
+    hop_tones: Numbers  # (hops,)
+    diagonals: Numbers  # (levels, modulations)
+    modulation_tones: Numbers  # (modulations,)
+    # False if the frequencies alone rule out a resonance of several terms.
+    may_combine: bool = eqx.field(static=True, default=True)
 
 
 class Tones(NamedTuple):
-    """The signals of H in the frame, as arrays: envelope · exp(i · frequency · t)."""
+    """The signals of H in the frame, as arrays. The last five are the envelope's `Extent`."""
 
     frequency: Numbers
-    is_dropped: Numbers
-    envelope: Extent
+    dropped: Numbers  # 1 or 0
+    low: Numbers
+    high: Numbers
+    start: Numbers
+    stop: Numbers
+    rate: Numbers
 
     def at(self, index: Numbers) -> "Tones":
-        envelope = Extent(*(field[index] for field in self.envelope))
-        return Tones(self.frequency[index], self.is_dropped[index], envelope)
+        table = _rows(namespace(self).stack(self, -1), index)
+        return Tones(*(table[..., i] for i in range(len(self))))
 
     @property
     def peak(self) -> Numbers:
-        low, high, start, stop, _ = self.envelope
         xp = namespace(self)
-        return xp.where(stop > start, xp.maximum(-low, high), 0)
+        return xp.where(self.stop > self.start, xp.maximum(-self.low, self.high), 0)
+
+
+class _Hops(NamedTuple):
+    """Hops from some levels, at the peaks of their envelopes."""
+
+    re: Numbers
+    im: Numbers
+    size: Numbers
+    mixing: Numbers  # V/|Δ|, up to 1
+    inverse: Numbers  # 1/Δ, which goes to zero where the hop is resonant
+    width_before: Numbers  # that of the level that it starts from
+    width_after: Numbers
+    dropped: Numbers
+    start: Numbers
+    stop: Numbers
+    rate: Numbers
+    detunings: Numbers  # Δ, with a last axis for the moments of `_energies_over_time`
+
+    def packed(self) -> Numbers:
+        xp = namespace(self)
+        fields = xp.broadcast_arrays(*self[:-1])
+        return xp.concatenate([xp.stack(fields, -1), self.detunings], -1)
+
+    @staticmethod
+    def unpacked(table: Numbers) -> "_Hops":
+        last = len(_Hops._fields) - 1
+        return _Hops._make([*(table[..., i] for i in range(last)), table[..., last:]])
 
 
 class _Process(NamedTuple):
     """Arrays that broadcast against each other, with the levels that it starts from first."""
 
-    target: Numbers
     strength: Numbers
     miss: Numbers  # the least |Δ| at any time
     width: Numbers  # how much of that the widths of its levels and envelopes can make up
@@ -84,6 +117,22 @@ class _Process(NamedTuple):
     is_dropped: Numbers  # whether any of its terms is
     # Whether it is of several terms whose hops are all dropped, as counter-rotating ones are.
     may_correct: Numbers
+
+    @staticmethod
+    def of(strength: Numbers, *path: _Hops) -> "_Process":
+        """The one that takes these hops in turn."""
+        xp = namespace(path)
+        start = functools.reduce(xp.maximum, [hop.start for hop in path])
+        stop = functools.reduce(xp.minimum, [hop.stop for hop in path])
+        dropped = sum(hop.dropped for hop in path)
+        return _Process(
+            xp.where(stop > start, strength, 0),
+            _least(sum(hop.detunings for hop in path)),
+            path[0].width_before + path[-1].width_after + sum(hop.rate for hop in path),
+            xp.maximum(stop - start, 0),
+            dropped > 0,
+            dropped >= max(len(path), 2),
+        )
 
     @property
     def amplitude(self) -> Numbers:
@@ -103,171 +152,77 @@ def has_a_resonance(
     couplings: Couplings, tones: Tones, cutoff: Numbers, occupied: Numbers | None = None
 ) -> Numbers:
     """Whether the approximation fails, for a state with these magnitudes or else for any state."""
-    system = _System(couplings, tones)
-    xp, levels = system.xp, system.levels
-    if occupied is None:
-        occupied = xp.ones_like(couplings.energies)
-    else:
-        occupied = system.spread(occupied / occupied.max())
+    xp, targets, diagonals = namespace(couplings, tones), couplings.targets, couplings.diagonals
+    modulations = tones.at(couplings.modulation_tones)
+    table = _hops(couplings, tones.at(couplings.hop_tones[None]), modulations).packed()
+    hops = _Hops.unpacked(table)
+    single = _Process.of(hops.size, hops)
+    occupied = (
+        xp.ones_like(couplings.energies) if occupied is None else _spread(occupied, single, targets)
+    )
+    fails = single.is_resonant(cutoff, occupied[:, None]).any()
+    if not couplings.may_combine:
+        return fails
+    if len(targets) == 2 and not diagonals.size:
+        # Two hops only shift a qubit's levels, and three cannot correct a kept one by much.
+        paths = _Paths(np.arange(2, dtype=np.int32), table, targets)
+        return fails | paths.triples()[1].is_resonant(cutoff, occupied[:, None, None]).any()
+
+    if targets.shape[1] > MOST_HOPS:
+        strongest = xp.argsort(-(hops.size * hops.mixing).max(0))[:MOST_HOPS]
+        table, targets = table[:, strongest], targets[:, strongest]
+    levels = np.arange(len(targets), dtype=np.int32)
     # On the host every level is tried, since no state is known yet.
     if xp is not np and len(levels) > _MOST_LEVELS:
-        levels = xp.argsort(-occupied, stable=True)[:_MOST_LEVELS]
+        levels = xp.argsort(-occupied, stable=True)[:_MOST_LEVELS].astype(np.int32)
+        occupied = _rows(occupied, levels)
+    paths, occupied = _Paths(levels, table, targets), occupied[:, None, None]
+    processes = [paths.singles(), paths.pairs(), paths.triples()]
+    if diagonals.size:
+        differences = _rows(diagonals, paths.after_one[..., 0]) - _rows(diagonals, levels)[:, None]
+        modulations = Tones(*(x[None, None] for x in modulations))
+        processes.append((paths.after_one, _sidebands(paths.first, differences, modulations)))
+        # A deep modulation changes the strength of a hop, whatever its frequency.
+        is_deep = abs(differences) * modulations.peak > _NOT_SMALL * abs(modulations.frequency)
+        moves = occupied * processes[0][1].amplitude > _MATTERS
+        fails |= ((modulations.dropped > 0) & is_deep & moves).any()
+    return fails | _is_a_new_process(processes, levels, len(targets), cutoff, occupied)
 
-    direct = system.single_hops
-    fails = direct.is_resonant(cutoff, occupied[:, None]).any()
-    hops, sources, weights = system.strongest_hops(), levels[:, None, None], occupied[levels]
-    processes = [system.pairs(sources, hops), system.triples(sources, hops)]
-    if len(couplings.modulations):
-        processes.append(system.sidebands(sources, hops))
-        shaken = system.is_shaken(sources, hops)
-        fails |= (shaken & (weights[:, None] * direct.amplitude[levels][:, hops] > _MATTERS)).any()
 
-    # The strongest and the most effective of the kept processes from each level to each other.
-    every = _joined([_Process(*(x[levels] for x in xp.broadcast_arrays(*direct))), *processes])
-    sizes = xp.stack([every.strength, every.amplitude], -1)
-    places = xp.arange(len(levels), dtype=np.int32)[:, None], every.target
-    kept = _largest_at(
-        (len(levels), len(occupied), 2), places, xp.where(every.is_dropped[..., None], 0, sizes)
+def may_combine(couplings: Couplings, frequency: np.ndarray, is_dropped: np.ndarray) -> bool:
+    """Whether two or three hops come much nearer to resonance than the slowest dropped tone.
+
+    It needs concrete energies and frequencies but no amplitudes, so it spares the search for a
+    pulse most of the check.
+    """
+    targets, energies = couplings.targets, couplings.energies
+    levels, hops = np.arange(len(targets))[:, None], np.arange(targets.shape[1])
+    near = _FAR * abs(frequency[is_dropped]).min()
+    detunings = frequency[couplings.hop_tones] + energies[targets] - energies[levels]
+    detunings = np.where(targets == levels, np.nan, detunings)  # There the hop has no element.
+    dropped = is_dropped[couplings.hop_tones]
+    after_two, of_two = targets[targets], detunings[:, :, None] + detunings[targets]
+    of_three, returns = of_two + detunings[after_two, hops[:, None]], after_two == levels[..., None]
+    pairs = (abs(of_two) < near) & ~returns
+    triples = (abs(of_three) < near) & (returns | (hops[:, None] == hops))
+    return bool(((pairs | triples) & (dropped[:, None] | dropped)).any())
+
+
+def _hops(couplings: Couplings, tones: Tones, modulations: Tones) -> _Hops:
+    """All of them, as arrays of shape `(levels, hops)`."""
+    xp, targets = namespace(couplings, tones), couplings.targets
+    energies = _energies_over_time(couplings.energies, couplings.diagonals, modulations)
+    detunings = tones.frequency[..., None] + (_rows(energies, targets) - energies[:, None])
+    re, im = (couplings.elements[..., i] * tones.peak for i in range(2))
+    size = xp.sqrt(re * re + im * im)
+    mixing = size / xp.maximum(xp.maximum(_least(detunings), size), _TINY)
+    scale = xp.maximum(xp.maximum(abs(detunings[..., 0]), size), _TINY)
+    inverse = detunings[..., 0] / scale / scale
+    widths = _WIDTH * xp.sqrt(xp.square(size * mixing).sum(1))
+    timing = tones.dropped, tones.start, tones.stop, tones.rate
+    return _Hops(
+        re, im, size, mixing, inverse, widths[:, None], _rows(widths, targets), *timing, detunings
     )
-    is_correction = every.may_correct & (sizes <= _CORRECTION * kept[places]).all(-1)
-    is_shift = every.target == levels[:, None]
-    return fails | (every.is_resonant(cutoff, weights[:, None]) & ~is_correction & ~is_shift).any()
-
-
-class _System:
-    """The processes of H. Arrays of single hops have the shape `(levels, hops)`."""
-
-    def __init__(self, couplings: Couplings, tones: Tones) -> None:
-        self.xp = xp = namespace(couplings, tones)
-        band, tone = couplings.hops
-        self.levels = xp.arange(len(couplings.energies), dtype=np.int32)
-        self.tones, self.modulations = tones.at(tone), tones.at(couplings.modulations)
-        self.diagonals = couplings.diagonals.T
-        self.energies = _energies_over_time(couplings.energies, self.diagonals, self.modulations)
-
-        self.targets, elements = couplings.targets[band].T, couplings.elements[band].T
-        self.elements = elements * self.tones.peak[None].astype(elements.dtype)
-        self.sizes = xp.abs(self.elements)
-        sources, frequency = self.levels[:, None], self.tones.frequency[None]
-        self.detunings, self.misses = self._detuning(sources, self.targets, frequency)
-        # The tangent of the angle by which a hop mixes its levels, up to 1.
-        self.mixings = self.sizes / xp.maximum(xp.maximum(self.misses, self.sizes), _TINY)
-        self.widths = _WIDTH * xp.sqrt(xp.square(self.sizes * self.mixings).sum(1))
-        self.single_hops = self._process(
-            sources, self.targets, self.sizes, frequency, [self.tones.at(None)]
-        )
-
-    def _detuning(
-        self, source: Numbers, target: Numbers, frequency: Numbers
-    ) -> tuple[Numbers, Numbers]:
-        """Δ between pulses, and the least |Δ| at any time."""
-        detunings = frequency[..., None] + (self.energies[target] - self.energies[source])
-        least = self.xp.maximum(detunings.min(-1), -detunings.max(-1))
-        return detunings[..., 0], self.xp.maximum(least, 0)
-
-    def _process(
-        self,
-        source: Numbers,
-        target: Numbers,
-        strength: Numbers,
-        frequency: Numbers,
-        tones: list[Tones],
-    ) -> _Process:
-        """The one in which all these tones act together."""
-        xp, envelopes = self.xp, [tone.envelope for tone in tones]
-        start = functools.reduce(xp.maximum, [envelope.start for envelope in envelopes])
-        stop = functools.reduce(xp.minimum, [envelope.stop for envelope in envelopes])
-        return _Process(
-            target,
-            xp.where(stop > start, strength, 0),
-            self._detuning(source, target, frequency)[1],
-            self.widths[source] + self.widths[target] + sum(e.rate for e in envelopes),
-            xp.maximum(stop - start, 0),
-            functools.reduce(operator.or_, [tone.is_dropped for tone in tones]),
-            tones[0].is_dropped & tones[-1].is_dropped & (len(tones) > 1),
-        )
-
-    def spread(self, occupied: Numbers) -> Numbers:
-        """With the magnitudes that kept hops can bring to each level."""
-        hops = self.single_hops
-        shares = self.xp.where(hops.is_dropped, 0, self.xp.minimum(hops.amplitude, 1))
-        for _ in range(_UNSEEN_HOPS):
-            occupied = self.xp.maximum(occupied, (shares * occupied[self.targets]).max(1))
-        return occupied
-
-    def strongest_hops(self) -> Numbers:
-        if self.sizes.shape[1] <= MOST_HOPS:
-            return np.arange(self.sizes.shape[1], dtype=np.int32)
-        return self.xp.argsort(-(self.sizes * self.mixings).max(0))[:MOST_HOPS]
-
-    def pairs(self, source: Numbers, hops: Numbers) -> _Process:
-        """One hop and then another, to second order in a Schrieffer-Wolff transformation."""
-        xp, a, b = self.xp, hops[None, :, None], hops[None, None, :]
-        middle = self.targets[source, a]
-        target = self.targets[middle, b]
-        # 1/Δ, which goes to zero where a hop is resonant by itself.
-        scale = xp.maximum(xp.maximum(xp.abs(self.detunings), self.sizes), _TINY)
-        inverses = self.detunings / scale / scale
-        weight = (inverses[source, a] - inverses[middle, b]) / 2
-        path = self.elements[source, a] * self.elements[middle, b]
-        path = path * weight.astype(path.dtype)
-        # The two orders cancel if the hops commute, as they do on different sites.
-        both = path + xp.where((target == target.mT) & (a != b), path.mT, 0)
-        first, second = self.tones.at(a), self.tones.at(b)
-        kept = self.mixings[source, a] * self.sizes[middle, b]
-        strength = xp.where(first.is_dropped | second.is_dropped, xp.abs(both), kept)
-        frequency = first.frequency + second.frequency
-        return self._process(source, target, strength, frequency, [first, second])
-
-    def triples(self, source: Numbers, hops: Numbers) -> _Process:
-        """Three photons: up a ladder by one hop, or across one transition, back and across."""
-        xp, a, b = self.xp, hops[None, :, None], hops[None, None, :]
-        after_one = self.targets[source, a]
-        after_two = self.targets[after_one, b]
-        strength = self.mixings[source, a] * self.sizes[after_one, b] * self.mixings[after_two, a]
-        strength = xp.where((a == b) | (after_two == source), strength, 0)
-        outer, inner = self.tones.at(a), self.tones.at(b)
-        frequency = 2 * outer.frequency + inner.frequency
-        return self._process(
-            source, self.targets[after_two, a], strength, frequency, [outer, inner]
-        )
-
-    def _differences(self, source: Numbers, hop: Numbers) -> Numbers:
-        """How much each modulation's operator differs between the two levels of a hop."""
-        return (self.diagonals[self.targets[source, hop]] - self.diagonals[source])[:, :, 0]
-
-    def sidebands(self, source: Numbers, hops: Numbers) -> _Process:
-        """A hop, with as many quanta of one modulation as bring it nearest to resonance."""
-        xp, a = self.xp, hops[None, :, None]
-        hop, modulation = self.tones.at(a), self.modulations.at((None, None))
-        target, detuning = self.targets[source, a], self.detunings[source, a]
-        low, high, _, _, rate = modulation.envelope
-        # A modulation with no carrier swings about the middle of its range, at up to its rate.
-        has_carrier = modulation.frequency != 0
-        difference = self._differences(source, a)
-        depth = xp.abs(difference) * xp.where(has_carrier, modulation.peak, (high - low) / 4)
-        shift = difference * (low + high) / 2
-        gap = xp.maximum(xp.abs(detuning), xp.where(has_carrier, 0, xp.abs(detuning + shift)))
-        quantum = xp.maximum(xp.where(has_carrier, xp.abs(modulation.frequency), rate), _TINY)
-        order = xp.clip(
-            xp.where(has_carrier, xp.rint(gap / quantum), xp.ceil(gap / quantum)), 1, 1e4
-        )
-        quantum = xp.maximum(xp.where(has_carrier, quantum, gap / order), _TINY)
-        # J_p(β) ≤ (β/2)^p / p! by Stirling's formula, with β/2 = depth / quantum. Its top is 0.6.
-        exponent = order * xp.log(xp.maximum(np.e * depth / (quantum * order), _TINY))
-        bessel = xp.exp(xp.minimum(exponent - xp.log(2 * np.pi * order) / 2, -0.5))
-        frequency = hop.frequency - xp.sign(detuning) * order * xp.abs(modulation.frequency)
-        strength = self.sizes[source, a] * bessel
-        process = self._process(source, target, strength, frequency, [hop, modulation])
-        width = process.width + (order - 1) * rate
-        return process._replace(width=width, may_correct=hop.is_dropped)
-
-    def is_shaken(self, source: Numbers, hops: Numbers) -> Numbers:
-        """For each level and hop, whether a dropped modulation of its levels is not small."""
-        modulation = self.modulations.at((None, None))
-        depth = abs(self._differences(source, hops[None, :, None])) * modulation.peak
-        is_large = depth > _NOT_SMALL * self.xp.abs(modulation.frequency)
-        return (modulation.is_dropped & is_large).any(-1)
 
 
 def _energies_over_time(constant: Numbers, diagonals: Numbers, modulations: Tones) -> Numbers:
@@ -276,7 +231,9 @@ def _energies_over_time(constant: Numbers, diagonals: Numbers, modulations: Tone
     A pulse is a modulation with no carrier. Those that are on when it starts are at their peaks.
     """
     xp = namespace(constant, modulations)
-    low, high, start, stop, _ = modulations.envelope
+    _, _, low, high, start, stop, _ = modulations
+    if len(low) == 0:
+        return constant[:, None]
     low, high = (xp.where((modulations.frequency == 0) & (stop > start), x, 0) for x in (low, high))
     idle, peak = xp.clip(xp.zeros_like(low), low, high), xp.where(-low > high, low, high)
     is_on = (start[None] <= start[:, None]) & (start[:, None] < stop[None])
@@ -285,17 +242,117 @@ def _energies_over_time(constant: Numbers, diagonals: Numbers, modulations: Tone
     return constant[:, None] + diagonals @ moments.T
 
 
-def _joined(processes: list[_Process]) -> _Process:
-    """As one, of shape `(levels, processes)`."""
-    xp = namespace(processes)
-    whole = [[x.reshape(len(x), -1) for x in xp.broadcast_arrays(*own)] for own in processes]
-    return _Process(*(xp.concatenate(field, 1) for field in zip(*whole, strict=True)))
+def _spread(occupied: Numbers, hops: _Process, targets: Numbers) -> Numbers:
+    """Relative to the largest, and with the magnitudes that kept hops can bring to each level."""
+    xp = namespace(occupied, hops)
+    shares = xp.where(hops.is_dropped, 0, xp.minimum(hops.amplitude, 1))
+    occupied = occupied / occupied.max()
+    for _ in range(min(_UNSEEN_HOPS, len(targets) - 1)):
+        occupied = xp.maximum(occupied, (shares * _rows(occupied, targets)).max(1))
+    return occupied
 
 
-def _largest_at(shape: tuple[int, ...], places: tuple[Numbers, ...], values: Numbers) -> Numbers:
-    xp = namespace(values)
-    table = xp.zeros(shape, values.dtype)
-    if xp is not np:
-        return table.at[places].max(values)
-    np.maximum.at(table, places, values)
-    return table
+class _Paths:
+    """From some levels, a hop a and then a hop b, as arrays of shape `(levels, a, b)`.
+
+    Each method gives the levels that a kind of process ends in, and the process.
+    """
+
+    def __init__(self, levels: Numbers, table: Numbers, targets: Numbers) -> None:
+        self.levels, self.table, self.targets = levels[:, None, None], table, targets
+        if isinstance(levels, np.ndarray):  # then they are all
+            first, middle = table, targets
+        else:
+            first, middle = _rows(table, levels), _rows(targets, levels)
+        self.first, self.after_one = _Hops.unpacked(first[:, :, None]), middle[:, :, None]
+        self.second, self.after_two = _Hops.unpacked(_rows(table, middle)), _rows(targets, middle)
+        self.is_one_hop = np.eye(targets.shape[1], dtype=bool)[None]
+
+    def singles(self) -> tuple[Numbers, _Process]:
+        return self.after_one, _Process.of(self.first.size, self.first)
+
+    def pairs(self) -> tuple[Numbers, _Process]:
+        """To second order in a Schrieffer-Wolff transformation."""
+        xp, a, b = namespace(self.table), self.first, self.second
+        weight = (a.inverse - b.inverse) / 2
+        parts = weight * (a.re * b.re - a.im * b.im), weight * (a.re * b.im + a.im * b.re)
+        # The two orders cancel if the hops commute, as they do on different sites.
+        has_a_twin = (self.after_two == self.after_two.mT) & ~self.is_one_hop
+        re, im = (x + xp.where(has_a_twin, x.mT, 0) for x in parts)
+        strength = xp.where(
+            a.dropped + b.dropped > 0, xp.sqrt(re * re + im * im), a.mixing * b.size
+        )
+        return self.after_two, _Process.of(strength, a, b)
+
+    def triples(self) -> tuple[Numbers, _Process]:
+        """Hops a, b and a: up a ladder by one hop, or across one transition, back and across."""
+        xp, a, b, count = namespace(self.table), self.first, self.second, self.targets.shape[1]
+        place = self.after_two * count + np.arange(count, dtype=np.int32)[None, :, None]
+        c = _Hops.unpacked(_rows(self.table.reshape(-1, self.table.shape[-1]), place))
+        counts = self.is_one_hop | (self.after_two == self.levels)
+        strength = xp.where(counts, a.mixing * b.size * c.mixing, 0)
+        return _rows(self.targets.ravel(), place), _Process.of(strength, a, b, c)
+
+
+def _sidebands(hop: _Hops, differences: Numbers, modulation: Tones) -> _Process:
+    """A hop, with as many quanta of one modulation as bring it nearest to resonance.
+
+    `differences` are those of the modulation's operator, between the two levels of the hop.
+    """
+    xp, detuning = namespace(hop), hop.detunings[..., 0]
+    frequency, dropped, low, high, start, stop, rate = modulation
+    # A modulation with no carrier swings about the middle of its range, at up to its rate.
+    has_carrier = frequency != 0
+    depth = abs(differences) * xp.where(has_carrier, modulation.peak, (high - low) / 4)
+    shift = xp.where(has_carrier, 0, differences * (low + high) / 2)
+    gap = xp.maximum(abs(detuning), abs(detuning + shift))
+    quanta = gap / xp.maximum(xp.where(has_carrier, abs(frequency), rate), _TINY)
+    order = xp.clip(xp.where(has_carrier, xp.rint(quanta), xp.ceil(quanta)), 1, 1e4)
+    # J_p(β) ≤ (β/2)^p / p! by Stirling's formula, with β/2 = depth / quantum. Its top is 0.6.
+    bridged = xp.maximum(xp.where(has_carrier, order * abs(frequency), gap), _TINY)
+    exponent = order * xp.log(xp.maximum(np.e * depth / bridged, _TINY))
+    bessel = xp.exp(xp.minimum(exponent - xp.log(2 * np.pi * order) / 2, -0.5))
+    absorbed = -xp.sign(detuning) * order * abs(frequency)
+    step = hop._replace(
+        dropped=dropped, start=start, stop=stop, rate=order * rate, detunings=absorbed[..., None]
+    )
+    return _Process.of(hop.size * bessel, hop, step)._replace(may_correct=hop.dropped > 0)
+
+
+def _is_a_new_process(
+    processes: list[tuple[Numbers, _Process]],
+    levels: Numbers,
+    size: int,
+    cutoff: Numbers,
+    occupied: Numbers,
+) -> Numbers:
+    """Whether one is resonant, and neither a shift of a level nor a correction to a kept one."""
+    xp, tables, places = namespace(processes), [], []
+    rows = np.arange(len(levels), dtype=np.int32)[:, None, None]
+    for target, process in processes:
+        counts = process.is_resonant(cutoff, occupied) & (target != levels[:, None, None])
+        sizes = process.strength, process.amplitude
+        kept = [xp.where(process.is_dropped, 0, x) for x in sizes]
+        lost = [xp.where(counts, xp.where(process.may_correct, x, np.inf), 0) for x in sizes]
+        table = xp.stack([*kept, *lost], -1)
+        tables.append(table.reshape(-1, 4))
+        places.append(xp.broadcast_to(rows * size + target, table.shape[:-1]).ravel())
+    # From each level to each other, the largest strength and amplitude, kept and lost.
+    table, place = xp.concatenate(tables), xp.concatenate(places)
+    largest = xp.zeros((len(levels) * size, 4), table.dtype)
+    if xp is np:
+        np.maximum.at(largest, place, table)
+    else:
+        largest = largest.at[place].max(table)
+    return (largest[:, 2:] > _CORRECTION * largest[:, :2]).any()
+
+
+def _least(detunings: Numbers) -> Numbers:
+    """The least magnitude, of a number that takes all values between those on the last axis."""
+    xp = namespace(detunings)
+    return xp.maximum(xp.maximum(detunings.min(-1), -detunings.max(-1)), 0)
+
+
+def _rows(table: Numbers, index: Numbers) -> Numbers:
+    """`table[index]`, without the code for negative indices."""
+    return namespace(table, index).take(table, index, axis=0, mode="clip")

@@ -1,7 +1,6 @@
 """How high, how long and how fast an envelope is, to check a rotating-wave approximation."""
 
 import functools
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -86,11 +85,6 @@ class Extent(NamedTuple):
             xp.minimum(self.stop, other.stop),
             self.rate + other.rate,
         )
-
-
-def stacked(extents: Sequence[Extent]) -> Extent:
-    """One extent whose fields are arrays."""
-    return Extent(*(namespace(extents).stack(field) for field in zip(*extents, strict=True)))
 
 
 def extent_by_formula(signal: Signal, ends: Numbers) -> Extent | None:
