@@ -208,6 +208,7 @@ RESONANT = {
     "weak modulation": lambda: parametric_gate(s.Cosine(0.1, 6), 3),
     "kept coupling": lambda: parametric_gate(s.Cosine(0.3, 6), 3, (30, 30)),
     "second sideband": lambda: parametric_gate(s.Cosine(1, 3), 4),
+    "two modulations": lambda: parametric_gate(s.Cosine(0.6, 2.5) + s.Cosine(0.6, 3.5), 2),
     "blue sideband": lambda: parametric_gate(s.Cosine(3, 66), 10),
     "flux pulses": lambda: parametric_gate(FLUX_PULSES, 3),
     "two photons": lambda: driven(s.Cosine(0.2, 29), 0.5, levels=3),
@@ -219,6 +220,7 @@ RESONANT = {
 ORDINARY = {
     "modulation off resonance": lambda: parametric_gate(s.Cosine(0.3, 9), 2),
     "flux pulses": lambda: parametric_gate(FLUX_PULSES, 15),
+    "two modulations": lambda: parametric_gate(s.Cosine(0.6, 2.5) + s.Cosine(0.6, 3.5), 20),
     "strong drive": lambda: driven(s.Cosine(10, 30), 30),
     "DRAG": lambda: driven((s.DRAG(0.5, 10, 2, 0.5) * s.Phasor(1, 30)).real, 15, levels=4),
     "bus": lambda: through_a_bus(15),

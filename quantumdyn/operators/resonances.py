@@ -8,6 +8,7 @@ Perturbation theory gives the strength M of each *process* that is made of them:
     two hops                       V₁V₂ (1/Δ₁ - 1/Δ₂) / 2, summed over both orders
     a hop thrice, or to and fro    V₁V₂V₃ / Δ₁Δ₃
     a hop on sideband p            V J_p(β), for a modulation of index β
+    and on a second one's first    V J_p(β) J₁(β')
 
 In a time T a process moves an amplitude of about M min(T, 2/|Δ|). The approximation fails if one
 with a dropped term is near resonance, and moves a part of the state that matters. It is allowed
@@ -38,6 +39,7 @@ _CORRECTION = 0.2
 _WIDTH = 1.5
 # Processes of several terms are followed from the fullest levels, along the strongest hops.
 _MOST_LEVELS, MOST_HOPS = 16, 96
+_MOST_MIXED_MODULATIONS = 12
 # Between save times, the state may have gone this many kept hops further.
 _UNSEEN_HOPS = 3
 # Processes that miss resonance by this share of a dropped frequency need no look of their own:
@@ -182,6 +184,10 @@ def has_a_resonance(
         differences = _rows(diagonals, paths.after_one[..., 0]) - _rows(diagonals, levels)[:, None]
         modulations = Tones(*(x[None, None] for x in modulations))
         processes.append((paths.after_one, _sidebands(paths.first, differences, modulations)))
+        if 2 < diagonals.shape[1] <= _MOST_MIXED_MODULATIONS:  # A cosine is two.
+            processes.append(
+                (paths.after_one, _mixed_sidebands(paths.first, differences, modulations))
+            )
         # A deep modulation changes the strength of a hop, whatever its frequency.
         is_deep = abs(differences) * modulations.peak > _NOT_SMALL * abs(modulations.frequency)
         moves = occupied * processes[0][1].amplitude > _MATTERS
@@ -317,6 +323,29 @@ def _sidebands(hop: _Hops, differences: Numbers, modulation: Tones) -> _Process:
         dropped=dropped, start=start, stop=stop, rate=order * rate, detunings=absorbed[..., None]
     )
     return _Process.of(hop.size * bessel, hop, step)._replace(may_correct=hop.dropped > 0)
+
+
+def _mixed_sidebands(hop: _Hops, differences: Numbers, modulation: Tones) -> _Process:
+    """As `_sidebands`, after one quantum of a modulation at another frequency."""
+    xp = namespace(hop)
+    other, modulation = (
+        Tones(*(x[..., None] for x in modulation)),
+        Tones(*(x[:, :, None] for x in modulation)),
+    )
+    hop, quantum = _Hops(*(x[:, :, None] for x in hop)), abs(other.frequency)
+    bessel = xp.minimum(abs(differences)[..., None] * other.peak / xp.maximum(quantum, _TINY), 0.6)
+    is_another = (quantum > 0) & (quantum != abs(modulation.frequency))
+    dressed = hop._replace(
+        size=xp.where(is_another, hop.size * bessel, 0),
+        dropped=xp.maximum(hop.dropped, other.dropped),
+        start=xp.maximum(hop.start, other.start),
+        stop=xp.minimum(hop.stop, other.stop),
+        rate=hop.rate + other.rate,
+        detunings=hop.detunings + other.frequency[..., None],
+    )
+    process = _sidebands(dressed, differences[:, :, None], modulation)
+    fields = xp.broadcast_arrays(*process._replace(may_correct=hop.dropped > 0))
+    return _Process(*(x.reshape(*x.shape[:2], -1) for x in fields))
 
 
 def _is_a_new_process(
