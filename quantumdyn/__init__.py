@@ -6,6 +6,7 @@ import typing as _typing
 from . import methods, results, signals
 from ._precision import get_precision, precision, set_precision
 from ._version import __version__ as __version__
+from .engines.choice import engine
 from .errors import (
     AccuracyWarning,
     BadValueError,
@@ -96,6 +97,7 @@ __all__ = [
     "displace",
     "eigenstates",
     "embed",
+    "engine",
     "entropy",
     "exact_cut",
     "expect",

@@ -95,7 +95,14 @@ def all_true(flags: Iterable[Numbers]) -> Numbers:
 
 
 def all_finite(tree: Any) -> Numbers:
-    return all_true(jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(tree))
+    return all_true(namespace(leaf).isfinite(leaf).all() for leaf in jax.tree.leaves(tree))
+
+
+def without_derivatives(tree: Any) -> Any:
+    """`lax.stop_gradient`, but what is on the host stays there."""
+    if not is_traced(tree):
+        return tree
+    return jax.tree.map(lambda x: jax.lax.stop_gradient(x) if is_traced(x) else x, tree)
 
 
 def scrambled(size: int) -> jax.Array:

@@ -12,6 +12,8 @@ Precision = Literal["single", "double"]
 
 # A user context is part of the key of every compiled program.
 _like_single = jax.make_user_context(None)
+# The engine that `qd.engine` has asked for, if any.
+forced_engine = jax.make_user_context(None)
 
 
 # Double precision is the default, though JAX's is single. A choice made through JAX's own
@@ -50,12 +52,18 @@ def double_like_single(*, steps: bool) -> Iterator[None]:
 
 
 def inherited_scope() -> Callable[[], AbstractContextManager[None]]:
-    """A scope that gives another thread the precision and the default device of this one."""
+    """A scope that gives another thread the precision, device and engine of this one."""
     name, likeness, device = get_precision(), _like_single.value, jax.default_device.value
+    engine = forced_engine.value
 
     @contextmanager
     def scope() -> Iterator[None]:
-        with precision(name), _like_single(likeness), jax.default_device(device):
+        with (
+            precision(name),
+            _like_single(likeness),
+            jax.default_device(device),
+            forced_engine(engine),
+        ):
             yield
 
     return scope

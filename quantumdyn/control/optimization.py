@@ -14,10 +14,10 @@ from jax import Array
 
 from .._arrays import as_integer, fresh
 from .._precision import default_tol, real_dtype
+from .._progress import progress_bar
 from ..devices.meshes import lending, plain_devices, unfixed
 from ..errors import BadValueError, Status, warn_inaccurate
 from ..parallel.program import Program
-from ..parallel.progress import progress_bar
 from ..signals.checks import positive, real_scalar
 from .descent import Landscape, Layout, Rules, Walk
 from .lbfgs import Memory, Sample

@@ -61,7 +61,7 @@ def _fused(kernel: Kernel) -> Kernel:
         return separated(kernel) or kernel
     if kernel.size <= structure.MULTIPLIED_OUT:
         return kernel
-    size, terms = kernel.size, _expanded(kernel)
+    size, terms = kernel.size, expanded(kernel)
     if len(terms) == 1 and (whole := _local(terms[0])[1]) and not whole.factors[1:]:
         return kernel
     diagonal, short, long, kept = _sorted_out(terms)
@@ -94,15 +94,15 @@ def _local(term: Kernel) -> tuple[Split, Local | None]:
     return factor, term if isinstance(term, Local) else None
 
 
-def _expanded(kernel: Kernel) -> list[Kernel]:
+def expanded(kernel: Kernel) -> list[Kernel]:
     """The terms, with products of sums on sites multiplied out."""
     if isinstance(kernel, Sum):
-        return [term for part in terms_of(kernel) for term in _expanded(part)]
+        return [term for part in terms_of(kernel) for term in expanded(part)]
     if isinstance(kernel, Scaled) and isinstance(kernel.kernel, Product | Sum):
-        return [structure.scale(kernel.factor, term) for term in _expanded(kernel.kernel)]
+        return [structure.scale(kernel.factor, term) for term in expanded(kernel.kernel)]
     if not isinstance(kernel, Product):
         return [kernel]
-    left, right = _expanded(kernel.left), _expanded(kernel.right)
+    left, right = expanded(kernel.left), expanded(kernel.right)
     few = len(left) * len(right) <= min(_MOST_EXPANDED_TERMS, 4 * (len(left) + len(right)))
     if few and all(_local(term)[1] for term in left + right):
         return [structure.matmul(a, b) for a, b in itertools.product(left, right)]

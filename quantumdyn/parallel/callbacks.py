@@ -10,8 +10,7 @@ from jax.extend import core
 from jax.interpreters import partial_eval
 
 from .._tracing import all_equations, digest
-from ..solvers.marks import status_p
-from ..solvers.primitive import solve_p
+from ..solvers.inspection import SOLVES
 from .axes import Axes
 from .local import CPU_CHUNK_BYTES, blocks_of, padded
 from .program import Program
@@ -31,7 +30,7 @@ def _reads(eqn: core.JaxprEqn) -> bool:
 
 
 def _solves(jaxpr: core.Jaxpr) -> bool:
-    return any(eqn.primitive in (solve_p, status_p) for eqn in all_equations(jaxpr))
+    return any(eqn.primitive in SOLVES for eqn in all_equations(jaxpr))
 
 
 def calls_back(program: Program) -> bool:

@@ -4,6 +4,7 @@ Workers get the traced program, so they need none of the user's code, and nothin
 """
 
 import collections
+import contextlib
 import hashlib
 import os
 import socket
@@ -17,6 +18,8 @@ import numpy as np
 from jax import export
 
 from .._precision import Precision, get_precision, precision
+from ..engines.choice import engine
+from ..engines.native import library
 from .axes import Axes
 from .local import Finished, in_turn, padded
 from .program import Program
@@ -25,6 +28,7 @@ from .program import Program
 _FEWEST_IN_FLIGHT, _MOST_IN_FLIGHT, _BYTES_IN_FLIGHT = 16, 1024, 256 << 20
 _PROGRAMS_KEPT = 4
 _SECONDS_BETWEEN_LOOKS = 0.5
+_WITHOUT_NATIVE = "a CPU without the native engine"
 
 _compiled: collections.OrderedDict[str, tuple[Any, bool]] = collections.OrderedDict()
 _compiling = threading.Lock()
@@ -37,6 +41,7 @@ class Parcel(NamedTuple):
     program: bytes
     platforms: tuple[str, ...]
     precision: Precision
+    is_native: bool  # whether it calls the native engine
     constants: list[Any]
 
 
@@ -53,12 +58,17 @@ def as_executor(executor: Any) -> Any:
 
 def _packed(program: Program, chunk: Any, platforms: tuple[str, ...]) -> Parcel:
     constants = jax.device_get(program.constants)
+    ours = [export.DisabledSafetyCheck.custom_call(library.TARGET)]
     try:
-        exported = export.export(program.flat_and_batched(), platforms=platforms)(constants, chunk)
+        exporter = export.export(
+            program.flat_and_batched(), platforms=platforms, disabled_checks=ours
+        )
+        exported = exporter(constants, chunk)
     except (NotImplementedError, ValueError) as error:
         raise ValueError(f"`fn` cannot be sent to an executor's workers: {error}") from error
-    data = bytes(exported.serialize())
-    return Parcel(hashlib.sha256(data).hexdigest(), data, platforms, get_precision(), constants)
+    data, is_native = bytes(exported.serialize()), f"@{library.TARGET}" in exported.mlir_module()
+    key = hashlib.sha256(data).hexdigest()
+    return Parcel(key, data, platforms, get_precision(), is_native, constants)
 
 
 def _compile(parcel: Parcel, chunk: Any) -> tuple[Any, bool]:
@@ -73,9 +83,13 @@ def _compile(parcel: Parcel, chunk: Any) -> tuple[Any, bool]:
 
 
 def run_block(parcel: Parcel, chunks: list[Any], count: int) -> tuple[str, list[np.ndarray] | None]:
-    """On a worker: its name and the outputs, or its platform if the program lacks that."""
+    """On a worker: its name and the outputs, or else its platform if it cannot run the program."""
     if (platform := export.default_export_platform()) not in parcel.platforms:
         return platform, None
+    if parcel.is_native and platform == "cpu":
+        if not library.is_built():
+            return _WITHOUT_NATIVE, None
+        library.register()
     with precision(parcel.precision):
         (compiled, factorises), parts = _compile(parcel, chunks[0]), []
         for chunk in chunks:
@@ -116,8 +130,13 @@ def run_remotely(
                     yield name, block, outputs
                     continue
                 waiting.appendleft(block)
-                if name not in parcel.platforms:
-                    parcel = _packed(program, example[0], (*parcel.platforms, name))
+                is_native = parcel.is_native and name != _WITHOUT_NATIVE
+                platforms = tuple(
+                    dict.fromkeys([*parcel.platforms, "cpu" if name == _WITHOUT_NATIVE else name])
+                )
+                if (platforms, is_native) != (parcel.platforms, parcel.is_native):
+                    with contextlib.nullcontext() if is_native else engine("xla"):
+                        parcel = _packed(program, example[0], platforms)
     finally:
         for future in running:
             future.cancel()

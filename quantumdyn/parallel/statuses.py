@@ -19,8 +19,8 @@ from jax.extend import core
 from .._arrays import all_finite
 from .._tracing import all_equations, bound_call
 from ..errors import Status, has_failed, worse, worst_of
-from ..solvers.inspection import status_of, tightened
-from ..solvers.marks import COVERED, chain_effort_p, status_p
+from ..solvers.inspection import SOLVES, status_of, tightened
+from ..solvers.marks import COVERED, chain_effort_p
 from ..solvers.primitive import solve_p
 from ..solvers.result import Outcome
 from .integers import Watched
@@ -41,7 +41,7 @@ def _solves(eqn: core.JaxprEqn, covered_too: bool = False) -> bool:
     if _is_covered(eqn) and not covered_too:
         return False
     nested = (e for jaxpr in core.jaxprs_in_params(eqn.params) for e in jaxpr.eqns)
-    return any(e.primitive in (solve_p, status_p) or _solves(e, covered_too) for e in nested)
+    return any(e.primitive in SOLVES or _solves(e, covered_too) for e in nested)
 
 
 def hides_a_solve(jaxpr: core.Jaxpr) -> bool:

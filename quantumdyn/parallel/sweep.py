@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._arrays import as_integer, is_traced
+from .._progress import progress_bar
 from ..devices.meshes import map_over, traced_devices
 from ..devices.naming import Devices, are_local, as_devices, default_device
 from ..devices.plans import as_configuration
@@ -21,7 +22,6 @@ from . import hosts
 from .axes import Axes
 from .local import CPU_CHUNK_BYTES, blocks_of, run_locally, shares_of
 from .program import Program, swept_program
-from .progress import progress_bar
 from .remote import as_executor, run_remotely
 from .swept import Swept
 

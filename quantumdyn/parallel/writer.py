@@ -16,6 +16,7 @@ import jax
 import numpy as np
 
 from .._precision import get_precision
+from .._progress import progress_bar
 from .._reports import versions
 from ..devices.naming import Devices, describe
 from ..devices.resources import even_chunk
@@ -26,7 +27,6 @@ from .callbacks import calls_back, digest_of_readings
 from .datasets import Dataset, named_nodes
 from .local import CPU_CHUNK_BYTES, Finished, run_locally, shares_of
 from .program import Program
-from .progress import progress_bar
 from .remote import run_remotely
 from .store import Store, box_within
 

@@ -117,7 +117,7 @@ def needs_survey(program: Program) -> bool:
     return not (is_low and all(is_plain(instruction) for _, instruction in program.moving()))
 
 
-def _peaks(program: Program) -> set[int]:
+def peaks(program: Program) -> set[int]:
     """The slots at which chains of squares end with a high degree."""
     squares = [own for _, own in program.moving() if _squares(own)]
     ends = {own.results[0] for own in squares} - {own.operands[0] for own in squares}
@@ -149,7 +149,7 @@ def survey(
     """
     samples = run(program, points, parameters, as_at_the_last)
     enclosed: dict[int, Enclosed] = dict(enumerate(variables))
-    found, peaks = Survey.of_nothing(), _peaks(program)
+    found, peaked = Survey.of_nothing(), peaks(program)
 
     def read(slot: int) -> Enclosed:
         return enclosed[slot] if slot in enclosed else _constant(samples[slot][-1])
@@ -179,7 +179,7 @@ def survey(
             has_a_pole = name in ("div", "log", "pow", "sqrt", "rsqrt")
             known = [_tightened(read(s), samples[s]) if has_a_pole else read(s) for s in operands]
             enclosed[results[0]] = value = _elementary(instruction, known, options)
-            if results[0] in peaks and isinstance(value, Enclosure):
+            if results[0] in peaked and isinstance(value, Enclosure):
                 enclosed[results[0]] = functions.as_a_peak(value)
     return _with_turn(found, read(program.output))
 

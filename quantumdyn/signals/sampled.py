@@ -7,9 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from .._arrays import Numbers, as_numbers
+from .._arrays import Numbers, as_numbers, namespace
 from ..linalg.elementary import horner
-from .base import Edges, Signal, Table, product
+from .base import Edges, Signal, Table
 from .checks import sorted_times
 
 
@@ -38,7 +38,7 @@ class Piecewise(Signal):
         return True
 
     def _is_valid(self) -> Numbers:
-        return (jnp.diff(self.edges) >= 0).all()
+        return (self.edges[1:] >= self.edges[:-1]).all()
 
     def _edge_sets(self) -> list[Edges]:
         return [Edges(self.edges)]
@@ -78,7 +78,7 @@ class Samples(Signal):
         raise NotImplementedError
 
     def _is_valid(self) -> Numbers:
-        return (jnp.diff(self.times) > 0).all()
+        return (self.times[1:] > self.times[:-1]).all()
 
     def _edge_sets(self) -> list[Edges]:
         return [Edges(self.times, closed=True)]
@@ -110,27 +110,29 @@ class Linear(Samples):
     """Straight lines through the samples `(times, values)`, and zero outside them."""
 
     def _coefficients(self) -> list[Array]:
-        return [self.values[:-1], jnp.diff(self.values)]
+        return [self.values[:-1], namespace(self.values).diff(self.values)]
 
 
 class Cubic(Samples):
     """The not-a-knot cubic spline through the samples `(times, values)`, and zero outside them."""
 
     def _coefficients(self) -> list[Array]:
-        widths, rises = jnp.diff(self.times), jnp.diff(self.values)
-        widths = widths / widths.mean()
-        slopes = _spline_slopes(widths.astype(rises.dtype), product(rises, 1 / widths))
-        left, right = product(slopes[:-1], widths), product(slopes[1:], widths)
+        xp = namespace(self)
+        widths, rises = xp.diff(self.times), xp.diff(self.values)
+        widths = (widths / widths.mean()).astype(rises.dtype)
+        slopes = _spline_slopes(widths, rises / widths)
+        left, right = slopes[:-1] * widths, slopes[1:] * widths
         return [self.values[:-1], left, 3 * rises - 2 * left - right, left + right - 2 * rises]
 
 
 def _spline_slopes(widths: Array, chords: Array) -> Array:
     """Slopes at the knots, from the widths of the pieces and the slopes of their chords."""
+    xp = namespace(widths, chords)
     if len(widths) == 1:
-        return jnp.concatenate([chords, chords])
+        return xp.concatenate([chords, chords])
     if len(widths) == 2:
         bend = (chords[1] - chords[0]) / widths.sum()
-        return chords[0] + bend * jnp.stack([-widths[0], widths[0], widths[0] + 2 * widths[1]])
+        return chords[0] + bend * xp.stack([-widths[0], widths[0], widths[0] + 2 * widths[1]])
 
     def end_condition(outer: int, inner: int) -> tuple[Array, Array, Array]:
         # The third derivative is continuous at the knot between these two pieces.
@@ -140,8 +142,13 @@ def _spline_slopes(widths: Array, chords: Array) -> Array:
     first, last = end_condition(0, 1), end_condition(-1, -2)
     before, after = widths[:-1], widths[1:]
     zero = np.zeros((), widths.dtype)
-    lower = jnp.hstack([zero, after, last[1]])
-    diagonal = jnp.hstack([first[0], 2 * (before + after), last[0]])
-    upper = jnp.hstack([first[1], before, zero])
-    target = jnp.hstack([first[2], 3 * (after * chords[:-1] + before * chords[1:]), last[2]])
+    lower = xp.hstack([zero, after, last[1]])
+    diagonal = xp.hstack([first[0], 2 * (before + after), last[0]])
+    upper = xp.hstack([first[1], before, zero])
+    target = xp.hstack([first[2], 3 * (after * chords[:-1] + before * chords[1:]), last[2]])
+    if xp is np:
+        from scipy.linalg import solve_banded  # It takes a while to import.
+
+        bands = np.stack([np.roll(upper, 1), diagonal, np.roll(lower, -1)])
+        return solve_banded((1, 1), np.nan_to_num(bands), target, check_finite=False)
     return lax.linalg.tridiagonal_solve(lower, diagonal, upper, target[:, None])[:, 0]

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from .._arrays import Numbers, as_numbers, is_traced
+from .._arrays import Numbers, as_numbers, is_traced, namespace
 from .._precision import is_double, roundoff
 from ..linalg.elementary import cos_and_sin, decay, phase_factor, within_a_turn
 from .base import Edges, Signal, Table, product
@@ -211,9 +211,8 @@ class FlatTop(Signal):
         return (self.ramp >= 0) & (2 * self.ramp <= self.stop - self.start + slack)
 
     def _edge_sets(self) -> list[Edges]:
-        return [
-            Edges(jnp.stack([self.start, self.start + self.ramp, self.stop - self.ramp, self.stop]))
-        ]
+        times = [self.start, self.start + self.ramp, self.stop - self.ramp, self.stop]
+        return [Edges(namespace(times).stack(times))]
 
     def _restrict(self, pieces: Iterator[Array]) -> Signal:
         piece = next(pieces)

@@ -2,14 +2,23 @@
 
 import functools
 from collections.abc import Mapping, Sequence
+from operator import add
 from typing import Any
 
 import equinox as eqx
-import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
-from .._arrays import Numbers, all_finite, all_true, as_integer, as_numbers, is_traced
+from .._arrays import (
+    Numbers,
+    all_finite,
+    all_true,
+    as_integer,
+    as_numbers,
+    is_traced,
+    namespace,
+    without_derivatives,
+)
 from .._precision import complex_dtype, default_tol, real_dtype
 from ..errors import Status
 from ..linalg import planes
@@ -90,11 +99,13 @@ class Observables(eqx.Module):
         measured, expect = iter(by_term), {}
         for name, observable in zip(self.names, self.operators, strict=True):
             parts = []
-            for signal, operator in observable._terms:
-                part = next(measured) if operator.hermitian else planes.to_complex(next(measured))
+            for signal, _ in observable._terms:
+                part = next(measured)
+                if part.ndim == 3:  # the XLA engine's planes
+                    part = planes.to_complex(part)
                 parts.append(part if signal is None else product(signal(times)[:, None], part))
             dtype = real_dtype() if observable.hermitian else complex_dtype()
-            expect[name] = functools.reduce(jnp.add, [part.astype(dtype) for part in parts])
+            expect[name] = functools.reduce(add, [part.astype(dtype) for part in parts])
         return expect
 
 
@@ -138,22 +149,29 @@ def as_hermitian(H: TimeOperator, solver: str) -> TimeOperator:
     return H._map(lambda a: asoperator(a, hermitian=True))
 
 
-def worst_failed(checks: dict[Status, Numbers]) -> Array:
+def worst_failed(checks: dict[Status, Numbers]) -> Numbers:
     """The largest status whose check did not pass, or zero."""
-    status = jnp.int32(0)
+    status = np.int32(0)
     for code in sorted(checks):
-        status = jnp.where(checks[code], status, np.int32(code))
+        status = namespace(checks[code], status).where(checks[code], status, np.int32(code))
     return status
 
 
-def terms_status(terms: Sequence[Term]) -> Array:
-    terms = lax.stop_gradient(terms)
-    signals, operators = [s for s, _ in terms if s is not None], [a for _, a in terms]
+def terms_status(
+    terms: Sequence[Term], observed: Sequence[Term] = (), finite: bool = True
+) -> Numbers:
+    """What is wrong with the terms of a motion and of its observables.
+
+    The native engine looks at the numbers that it is given, and `finite=False` leaves that to it.
+    """
+    signals = without_derivatives([s for s, _ in (*terms, *observed) if s is not None])
+    operators = [a for _, a in (*terms, *observed)]
     asserted = [a._kernel for a in operators if a._asserted]
+    unchecked = signals if finite else [s for s, _ in observed]
     return worst_failed(
         {
             Status.NOT_HERMITIAN: all_true(map(acts_hermitian, asserted)),
-            Status.BAD_SIGNAL: all_finite(signals) & all_true(s._is_valid() for s in signals),
-            Status.BAD_OPERATOR: all_finite(operators),
+            Status.BAD_SIGNAL: all_finite(unchecked) & all_true(s._is_valid() for s in signals),
+            Status.BAD_OPERATOR: all_finite(operators if finite else ()),
         }
     )

@@ -19,7 +19,6 @@ from ..operators.superoperator import unpack
 from . import truncation
 from .arguments import MAX_STEPS, Observables, Options, as_like, as_options, as_times, terms_status
 from .calling import compiled, run_compiled
-from .choice import general_method
 from .densities import Start, as_start, require_room
 from .dissipation import Model, as_jumps
 from .lindblad import solve_density
@@ -129,7 +128,6 @@ def correlation(
         model = start.model
     else:
         start, model = as_start(rho0, H), Model(H, as_jumps(jumps, rates, H))
-    options = options.or_method(general_method(model.signals))
     tightest = _TIGHTEST_UNDER_SIGNALS if model.signals else _TIGHTEST
     # A method of the user's may be of low order, for which a tighter solve would cost too much.
     tightest = np.float64(tightest if method is None else 1)
@@ -214,7 +212,8 @@ def _earlier(
     kicked = probes.kick_sizes(times[0], sizes / _largest(sizes))
     operators = [_largest(_magnitudes(x, times)) for x in probes if x is not None]
     share = probes.read_sizes(times, kicked) / functools.reduce(jnp.multiply, operators)
-    tighter = replace(options, tol=_tightened(options.tol, share, tightest))
+    tol = _tightened(options.tol, share, tightest)
+    tighter = replace(options, tol=tol, initial_rounding=start.rounding)
     first = solve_density(model, start, Observables(), tighter)
     assert first.states is not None
     # A level that the motion never reaches has no error either.

@@ -16,26 +16,30 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from .._arrays import Numbers
+from .._arrays import Numbers, namespace
 from .._precision import real_dtype
 from ..linalg import planes, shards
 from ..linalg.elementary import computed_once
 from ..operators.composite import Product, Sum
 from ..operators.constant import Operator
 from ..operators.driven import TimeOperator
-from ..operators.explicit import Dense
+from ..operators.explicit import Banded, Dense
+from ..operators.fourier import is_on_grid
 from ..operators.kernel import Kernel, with_lane
 from ..operators.ladders import are_ladders, possible_ladders
 from ..operators.sharded import for_shards
 from ..operators.structure import MULTIPLIED_OUT
 from ..operators.tags import MOST_QUANTA, Factor, Tags, factors_of
 from ..signals import Signal, base
+from .calling import compiled
 
 # A band that raises by more quanta than the strongest one counts if it is at least this strong
 # beside it. So a†² makes two exits, and the weak a†⁴ in x⁴ adds none to those.
 _WEAKEST_BAND = 0.4
 # What a traced matrix is taken to raise by.
 _UNREAD_QUANTA = 2
+# The levels up to which NumPy finds the exits of concrete operators, with nothing to compile.
+_LARGEST_ON_THE_HOST = 1 << 14
 
 
 class RaisingTerm(NamedTuple):
@@ -61,7 +65,10 @@ def raising_terms(
 
     def times(size: Numbers, signal: Signal | None) -> Numbers:
         # How large a signal gets is not known here, only whether it is there at all.
-        return size if signal is None else jnp.where((size > 0) & _is_on(signal), np.inf, 0)
+        if signal is None:
+            return size
+        is_on = (size > 0) & _is_on(signal)
+        return namespace(is_on).where(is_on, np.inf, 0)
 
     terms = [
         RaisingTerm(a._kernel, a._tags, times(duration, s)) for s, a in H._terms if _moves(a._tags)
@@ -72,14 +79,19 @@ def raising_terms(
         if isinstance(rate, Signal):
             decay = times(duration, rate)
         else:
-            decay = jnp.where(rate > 0, rate * duration, 0)
-        terms += [RaisingTerm(a._kernel, a._tags, times(jnp.sqrt(decay), s)) for s, a in L._terms]
+            decay = namespace(rate, duration).where(rate > 0, rate * duration, 0)
+        terms += [RaisingTerm(a._kernel, a._tags, times(decay**0.5, s)) for s, a in L._terms]
         whole = Sum(L.shape[0], tuple(a._kernel for _, a in L._terms))
-        exposure = functools.reduce(jnp.maximum, [times(decay / 2, s) for s, _ in L._terms])
+        exposure = _largest([times(decay / 2, s) for s, _ in L._terms])
         terms.append(
             RaisingTerm(Product(whole.size, whole.dag(), whole), tags.dag().times(tags), exposure)
         )
     return terms
+
+
+def _largest(arrays: Sequence[Numbers]) -> Numbers:
+    """Element by element, and on the host if they all are."""
+    return functools.reduce(namespace(arrays).maximum, arrays)
 
 
 def _moves(tags: Tags) -> bool:
@@ -93,7 +105,7 @@ def _is_on(signal: Signal) -> Numbers:
     if isinstance(signal, base.Sum | base.Mapped | base.Shifted):
         return functools.reduce(operator.or_, map(_is_on, signal.operands))
     sizes = [getattr(signal, x) for x in ("amplitude", "value", "values") if hasattr(signal, x)]
-    return jnp.any(sizes[0] != 0) if sizes else np.True_
+    return (sizes[0] != 0).any() if sizes else np.True_
 
 
 def watched_factors(
@@ -148,23 +160,25 @@ def exit_weights(
 ) -> Array:
     """`(levels, factors)` weights: one at an exit, or less if too little can leave in the time."""
     size, factors = operators[0].shape[0], [*known, *possible]
-    present = jnp.ones(len(known), bool)
+    present = np.ones(len(known), bool)
     if possible:
         present = jnp.append(present, _are_present(operators, possible))
 
-    by_factor: dict[Factor, list[Array]] = {factor: [] for factor in factors}
+    by_factor: dict[Factor, list[Numbers]] = {factor: [] for factor in factors}
     for term in terms:
         if raised := [factor for factor in factors if term.quanta(factor) > 0]:
             for factor, couplings in zip(raised, _to_the_top(term.kernel, raised), strict=True):
                 by_factor[factor].append(_exits(couplings, factor, term))
-    weights = jnp.stack([functools.reduce(jnp.maximum, by_factor[x]) for x in factors], 1)
-    weights = computed_once(jnp.where(present[None], weights, 0))
+    xp = namespace(present, list(by_factor.values()))
+    once = computed_once if xp is jnp else np.asarray
+    weights = xp.stack([_largest(by_factor[factor]) for factor in factors], 1)
+    weights = once(xp.where(present[None], weights, 0)) if possible else once(weights)
 
     # At the top of two ladders at once, the cut of one hides that a†b† would raise the other. So
     # the top levels of each take on the exits of those below. A second round is for a†b†c†.
     for _ in range(min(len(factors) - 1, 2)):
         from_below = [
-            jnp.where(
+            xp.where(
                 (present[i] & (_levels(factor, size) >= factor.levels - k))[:, None],
                 _shifted(weights, -k * factor.stride(size)),
                 0,
@@ -172,53 +186,86 @@ def exit_weights(
             for i, factor in enumerate(factors)
             for k in range(1, 1 + max(term.quanta(factor) for term in terms))
         ]
-        weights = computed_once(functools.reduce(jnp.maximum, from_below, weights))
+        weights = once(_largest([weights, *from_below]))
     return weights
 
 
-def _levels(factor: Factor, size: int) -> Array:
+def _is_for_the_host(size: int) -> bool:
+    return size <= _LARGEST_ON_THE_HOST and not shards.current()
+
+
+def _levels(factor: Factor, size: int) -> Numbers:
     """The factor's level in each element of a ket."""
-    return shards.split(jnp.arange(size)) // factor.stride(size) % factor.levels
+    index = np.arange(size) if _is_for_the_host(size) else shards.split(jnp.arange(size))
+    return index // factor.stride(size) % factor.levels
 
 
-def _shifted(values: Array, by: int) -> Array:
+def _shifted(values: Numbers, by: int) -> Numbers:
     """`result[i] = values[i + by]`, and zero past the ends."""
     if shards.current():
         return shards.shifted(values, by)
+    if isinstance(values, np.ndarray):
+        result = np.roll(values, -by, 0)
+        result[slice(-by, None) if by > 0 else slice(-by)] = 0
+        return result
     return lax.pad(
         values, np.zeros((), values.dtype), [(-by, by, 0)] + [(0, 0, 0)] * (values.ndim - 1)
     )
 
 
-def _to_the_top(kernel: Kernel, factors: Sequence[Factor]) -> Array:
+def _probe(index: Numbers, stride: Numbers, levels: Numbers) -> Numbers:
+    """It fills the top level of a factor, unevenly so that nothing cancels."""
+    uneven = 1 + (index % 61 * 38 % 61).astype(real_dtype()) / 61
+    return namespace(index, stride).where(index // stride % levels == levels - 1, uneven, 0)
+
+
+def _to_the_top(kernel: Kernel, factors: Sequence[Factor]) -> Numbers:
     """`(factors, levels)`: about how strongly each level is coupled to the top of each factor.
 
-    It is the adjoint's action on a probe that fills the top, unevenly so that nothing cancels.
+    It is the adjoint's action on a probe, as far as that is read: below the top.
     """
-    adjoint, size = with_lane(for_shards(kernel.dag())), kernel.size
+    size = kernel.size
+    shapes = np.array([(factor.stride(size), factor.levels) for factor in factors], np.int32)
+    if isinstance(kernel, Banded):
+        # A traced detuning then leaves the rest concrete.
+        kernel = kernel.split_diagonal()[1] or kernel
+    if namespace(kernel) is not np or not _is_for_the_host(size) or is_on_grid(kernel):
+        return _probed(kernel, shapes) if shards.current() else _probed_at_once(kernel, shapes)
+    rows, columns, values = kernel.entries()
+
+    def probed(shape: np.ndarray) -> np.ndarray:
+        probe = _probe(rows, *shape)
+        return values.map(lambda part: np.bincount(columns, part * probe, size)).abs()
+
+    return np.stack([probed(shape) for shape in shapes])
+
+
+def _probed(kernel: Kernel, shapes: Array) -> Array:
+    adjoint = with_lane(for_shards(kernel.dag()))
 
     def probed(shape: Array) -> Array:
-        index, (stride, levels) = shards.split(jnp.arange(size)), shape
-        uneven = 1 + (index % 61 * 38 % 61).astype(real_dtype()) / 61
-        probe = jnp.where(index // stride % levels == levels - 1, uneven, 0)
+        probe = _probe(shards.split(jnp.arange(kernel.size)), *shape)
         acted = planes.collapse(adjoint.act(jnp.stack([probe, 0 * probe], 1)[..., None, None]))
         return jnp.hypot(acted[:, 0, 0, 0], acted[:, 1, 0, 0])
 
-    shapes = np.array([(factor.stride(size), factor.levels) for factor in factors], np.int32)
-    return probed(shapes[0])[None] if len(factors) == 1 else lax.map(probed, shapes)
+    return probed(shapes[0])[None] if len(shapes) == 1 else lax.map(probed, shapes)
 
 
-def _exits(couplings: Array, factor: Factor, term: RaisingTerm) -> Array:
-    size = len(couplings)
+_probed_at_once = compiled(_probed)
+
+
+def _exits(couplings: Numbers, factor: Factor, term: RaisingTerm) -> Numbers:
+    size, own, xp = len(couplings), namespace(couplings), namespace(couplings, term.exposure)
     stride, at_top = factor.stride(size), _levels(factor, size) == factor.levels - 1
     # At each element of the top level, the couplings from 1, 2, ... levels below it.
     steps = range(1, term.quanta(factor) + 1)
-    bands = [jnp.where(at_top, _shifted(couplings, -k * stride), 0) for k in steps]
-    strongest = functools.reduce(jnp.maximum, bands)
-    weights = leaving = jnp.zeros_like(couplings)
+    bands = [own.where(at_top, _shifted(couplings, -k * stride), 0) for k in steps]
+    strongest = _largest(bands)
+    weights: Numbers = 0
+    leaving: Numbers = 0
     for k, band in reversed(list(zip(steps, bands, strict=True))):
         counts = (band > 0) & (band >= _WEAKEST_BAND * strongest)
-        moved = jnp.minimum(band * term.exposure, 1).astype(band.dtype)
-        leaving = jnp.maximum(leaving, jnp.where(counts, moved**2, 0))
-        weights += leaving if k == 1 else _shifted(leaving, (k - 1) * stride)
+        moved = xp.minimum(own.where(counts, band, 1) * term.exposure, 1)
+        leaving = xp.maximum(leaving, xp.where(counts, moved**2, 0))
+        weights = weights + (leaving if k == 1 else _shifted(leaving, (k - 1) * stride))
     return weights

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from .._arrays import Numbers, is_traced
+from .._arrays import Numbers, is_traced, namespace
 from .._precision import complex_dtype, roundoff
 from .._programs import bounded_jit
 from ..devices.meshes import unfixed
@@ -55,18 +55,39 @@ class Start(eqx.Module):
     asserted: Operator | None = None
     rounding: Numbers | None = None  # its error from single precision, if it may have one
 
-    def matrix(self) -> Array:
+    def matrix(self) -> Numbers:
+        if isinstance(self.array, np.ndarray) and not shards.current():
+            array = self.array + 0j
+            return np.outer(array, array.conj()) if array.ndim == 1 else array
         array = jnp.asarray(self.array, complex_dtype())
         if array.ndim == 1:
             array = shards.whole(array)[:, None] * shards.whole(array).conj()[None]
         return shards.split(array)
 
-    def columns(self) -> Array:
+    def columns(self) -> Numbers:
         """Real planes: the packed Hermitian part, and the other part if there may be one."""
         if self.hermitian:
             return pack(self.matrix())[:, None, None]
         both = pack_general(self.matrix())
-        return jnp.stack([both.real, both.imag], axis=1)[:, None]
+        return namespace(both).stack([both.real, both.imag], axis=1)[:, None]
+
+    def joined_values(
+        self, observables: Observables, by_column: dict[Any, Numbers]
+    ) -> dict[Any, Numbers]:
+        """Those of the whole matrix, from the `(times, columns)` values of its `columns`."""
+        pairs = zip(observables.names, observables.operators, strict=True)
+        return {
+            name: by_column[name][:, 0] if self._gives_real(a) else joined(by_column[name])
+            for name, a in pairs
+        }
+
+    def _gives_real(self, observable: TimeOperator) -> bool:
+        return self.hermitian is not False and observable.hermitian
+
+    def is_as_trusted(self, observables: Observables, tol: Numbers) -> Numbers:
+        """False if it is not Hermitian, though that was asserted or real values rest on it."""
+        trusted = self.asserted is not None or any(map(self._gives_real, observables.operators))
+        return self.is_hermitian(tol) if trusted else np.True_
 
     def is_hermitian(self, tol: Numbers) -> Numbers:
         """Whether it is, as far as that was taken on trust or is unknown."""
@@ -89,6 +110,14 @@ class Start(eqx.Module):
         sizes /= jnp.maximum(sizes.max(), jnp.finfo(sizes.dtype).tiny)
         ratio = sizes.sum() / jnp.sqrt(jnp.square(sizes).sum())
         return jnp.where(ratio > 1, ratio, 1)
+
+
+def joined(columns: Numbers) -> Numbers:
+    """`(..., 1)` as it is, and `(..., 2)` as the first plus i times the second."""
+    if columns.shape[-1] == 1:
+        return columns.reshape(columns.shape[:-1])
+    parts = columns.astype(complex_dtype())
+    return parts[..., 0] + 1j * parts[..., 1]
 
 
 def as_start(
@@ -125,9 +154,10 @@ def _as_start(rho0: Any, H: TimeOperator, hermitian: bool) -> Start:
     require_dims(rho0, name, H)
     if isinstance(rho0, Operator):
         common_dims(H, rho0, f"`H` and `{name}`")
+        matrix = rho0.to_dense() if is_traced(rho0) else np.asarray(rho0)
         if rho0.hermitian:
-            return Start(rho0.to_dense(), True, rho0 if rho0._asserted else None)
-        rho0 = rho0.to_dense() if is_traced(rho0) else np.asarray(rho0)
+            return Start(matrix, True, rho0 if rho0._asserted else None)
+        rho0 = matrix
     array = state_array(rho0, name)
     if array.shape in ((n,), (n, 1)) and array.shape != (n, n):
         return Start(array.reshape(n), True)

@@ -7,9 +7,17 @@ from typing import Any, NamedTuple
 import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
-from .._arrays import Numbers, all_finite, all_true, as_numbers, is_traced
+from .._arrays import (
+    Numbers,
+    all_finite,
+    all_true,
+    as_numbers,
+    is_traced,
+    namespace,
+    without_derivatives,
+)
 from .._precision import is_double, real_dtype
 from ..errors import BadValueError, Status
 from ..linalg.split import Split
@@ -64,32 +72,32 @@ def _as_rate(rate: Any, name: str) -> Any:
     return rate
 
 
-class _Part(NamedTuple):
+class Part(NamedTuple):
     """A real signal times -i(Hρ - ρH†) + Σ sandwiches."""
 
     signal: Signal | None
     hamiltonian: Kernel
     sandwiches: tuple[Sandwich, ...] = ()
 
-    def explicit(self) -> "_Part":
+    def explicit(self) -> "Part":
         sandwiches = (
             Sandwich(weight, for_matrices(a), b and for_matrices(b))
             for weight, a, b in self.sandwiches
         )
-        return _Part(self.signal, for_matrices(self.hamiltonian), tuple(sandwiches))
+        return Part(self.signal, for_matrices(self.hamiltonian), tuple(sandwiches))
 
-    def __add__(self, other: Any) -> "_Part":
+    def __add__(self, other: Any) -> "Part":
         hamiltonian = structure.add(self.hamiltonian, other.hamiltonian)
-        return _Part(self.signal, hamiltonian, self.sandwiches + other.sandwiches)
+        return Part(self.signal, hamiltonian, self.sandwiches + other.sandwiches)
 
 
-def _dissipator(signal: Signal | None, weight: Numbers, a: Kernel, b: Kernel | None) -> _Part:
+def _dissipator(signal: Signal | None, weight: Numbers, a: Kernel, b: Kernel | None) -> Part:
     """That of `a`, or with `b` the cross terms in that of their sum."""
     pairs = [(a, None)] if b is None else [(a, b), (b, a)]
     losses = [structure.matmul((right or left).dag(), left) for left, right in pairs]
     loss = losses[0] if b is None else structure.add(*losses)
     sandwiches = tuple(Sandwich(weight, *pair) for pair in pairs)
-    return _Part(signal, structure.scale(Split(None, -weight / 2), loss), sandwiches)
+    return Part(signal, structure.scale(Split(None, -weight / 2), loss), sandwiches)
 
 
 class Model(eqx.Module):
@@ -97,16 +105,16 @@ class Model(eqx.Module):
 
     hamiltonian: TimeOperator
     jumps: tuple[Jump, ...]
-    steady: _Part | None
-    driven: tuple[_Part, ...]
-    dissipating: tuple[_Part, ...]  # whose signals are rates
+    steady: Part | None
+    driven: tuple[Part, ...]
+    dissipating: tuple[Part, ...]  # whose signals are rates
     offset: Numbers  # a common energy that `steady` lacks
 
     def __init__(self, H: TimeOperator, jumps: Sequence[Jump]) -> None:
         self.hamiltonian, self.jumps = H, tuple(jumps)
         centred, offset = H._without_offset()
         self.offset = np.float64(offset)
-        others = [_Part(signal, a._kernel) for signal, a in centred._terms]
+        others = [Part(signal, a._kernel) for signal, a in centred._terms]
         rated = []
         for operator, rate in jumps:
             signal, weight = (rate, np.ones(())) if isinstance(rate, Signal) else (None, rate)
@@ -142,15 +150,14 @@ class Model(eqx.Module):
     def signals(self) -> list[Signal | None]:
         return [part.signal for part in (*self.driven, *self.dissipating)]
 
-    def status(self, observed: Sequence[Term] = ()) -> Array:
-        """What is wrong with the inputs, if anything."""
+    def status(self, observed: Sequence[Term] = (), finite: bool = True) -> Numbers:
+        """What is wrong with the inputs, if anything. `finite` is as in `terms_status`."""
         terms = [term for operator, _ in self.jumps for term in operator._terms]
-        rates = lax.stop_gradient([rate for _, rate in self.jumps])
+        rates = without_derivatives([rate for _, rate in self.jumps])
         valid = all_true(r._is_valid() if isinstance(r, Signal) else r >= 0 for r in rates)
-        return jnp.maximum(
-            terms_status([*self.hamiltonian._terms, *terms, *observed]),
-            worst_failed({Status.BAD_RATE: valid & all_finite(rates)}),
-        )
+        of_terms = terms_status([*self.hamiltonian._terms, *terms], observed, finite)
+        of_rates = worst_failed({Status.BAD_RATE: valid & all_finite(rates)})
+        return namespace(of_terms, of_rates).maximum(of_terms, of_rates)
 
     def with_checked_envelopes(
         self,
@@ -167,7 +174,7 @@ class Model(eqx.Module):
         assert self.steady is not None
         return self._superoperator(self.steady)
 
-    def _superoperator(self, part: _Part) -> Superoperator:
+    def _superoperator(self, part: Part) -> Superoperator:
         # A common energy drops out of the commutator, but would round.
         lowered, _ = structure.touching_zero(part.hamiltonian)
         return Superoperator(self.size**2, lowered, part.sandwiches)

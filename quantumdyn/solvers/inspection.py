@@ -1,5 +1,6 @@
 """Read and adjust the solves in a traced program."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,8 +8,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from ..engines.primitive import either_p, members_of
 from .marks import chain_limits_p, status_p
 from .primitive import Operands, lane_count, solve_p
+
+# The primitives that give a status.
+SOLVES = (solve_p, either_p, status_p)
 
 
 def _operands(eqn: Any, leaves: Sequence[Any]) -> Operands:
@@ -19,6 +24,8 @@ def status_of(eqn: Any, outputs: Sequence[Array]) -> Array | None:
     """The status among an equation's outputs, if the equation is a solve."""
     if eqn.primitive is status_p:
         return outputs[0]
+    if eqn.primitive is either_p:
+        return outputs[eqn.params["route"].status]
     if eqn.primitive is not solve_p or eqn.params["wanted"] is not None:
         return None
     problem, directions, *_ = _operands(eqn, [v.aval for v in eqn.invars])
@@ -29,9 +36,12 @@ def status_of(eqn: Any, outputs: Sequence[Array]) -> Array | None:
 
 def working_numbers(eqn: Any) -> int:
     """About how many real numbers an equation holds while it runs, if it is a solve."""
+    avals = [v.aval for v in eqn.invars]
+    if eqn.primitive is either_p:
+        members = math.prod(members_of(avals, eqn.params["batched"]))
+        return members * eqn.params["route"].working_numbers
     if eqn.primitive is not solve_p:
         return 0
-    avals = [v.aval for v in eqn.invars]
     problem = _operands(eqn, avals).problem
     return lane_count(avals) * problem.method._working_numbers(problem.generator)
 
@@ -41,6 +51,8 @@ def tightened(eqn: Any, leaves: list[Array], factor: Array) -> list[Array]:
     if eqn.primitive is chain_limits_p:
         powers = jnp.array([1, 1 / eqn.params["order"]], leaves[0].dtype)
         return [leaves[0] / factor ** powers[: leaves[0].shape[-1]]]
+    if eqn.primitive is either_p:
+        return [x / factor if i in eqn.params["route"].tols else x for i, x in enumerate(leaves)]
     if eqn.primitive is not solve_p:
         return leaves
     places = _operands(eqn, range(len(leaves))).problem

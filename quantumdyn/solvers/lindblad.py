@@ -8,7 +8,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from .._precision import complex_dtype
 from ..devices.meshes import unfixed
 from ..errors import Status
 from ..linalg import planes, shards
@@ -28,8 +27,16 @@ from .arguments import (
 )
 from .calling import compiled, noted, run_compiled
 from .choice import general_method
-from .densities import Start, Trace, as_start, require_room, traces_of
+from .densities import Start, Trace, as_start, joined, require_room, traces_of
+from .dispatch import Solver
 from .dissipation import Model, as_jumps
+from .native_densities import (
+    finish_channel,
+    finish_density,
+    state_channel,
+    state_density,
+    trace_drift,
+)
 from .placing import as_sharding
 from .prepare import prepare
 from .primitive import solve
@@ -80,11 +87,15 @@ def mesolve(
     named, jumps = as_observables(observables, H), as_jumps(jumps, rates, H)
     require_room(H, options)
     model = Model(H, jumps)
-    options = options.or_method(general_method(model.signals))
     start = as_start(rho0, H, sharding=options.sharding)
+    options = replace(options, initial_rounding=start.rounding)
     if options.sharding is not None:
         model, named, options = unfixed((model, named, options))
     return noted(run_compiled(solve_density, model, start, named, options), H)
+
+
+def _for_xla(model: Model, *others: Any) -> tuple[Any, ...]:
+    return model, *others[:-1], others[-1].or_method(general_method(model.signals))
 
 
 def _evolve(
@@ -109,20 +120,10 @@ def _evolve(
     return Values(final, states, values.expect[:-1]), report, values.expect[-1]
 
 
-def _drift(traces: Array) -> dict[str, Array]:
-    return {"trace_drift": lax.stop_gradient(jnp.abs(traces - traces[:1]).max())}
-
-
-def _joined(columns: Array) -> Array:
-    """`(..., 1)` as it is, and `(..., 2)` as the first plus i times the second."""
-    if columns.shape[-1] == 1:
-        return columns[..., 0]
-    parts = columns.astype(complex_dtype())
-    return parts[..., 0] + 1j * parts[..., 1]
-
-
 @compiled
-def solve_density(model: Model, start: Start, observables: Observables, options: Options) -> Result:
+def _density_on_xla(
+    model: Model, start: Start, observables: Observables, options: Options
+) -> Result:
     with shards.scope(options.sharding):
         return _evolved_density(shards.whole(model), start, observables, options)
 
@@ -131,32 +132,24 @@ def _evolved_density(
     model: Model, start: Start, observables: Observables, options: Options
 ) -> Result:
     initial, growth = start.columns(), start.growth()
-    real = [start.hermitian is not False and a.hermitian for a in observables.operators]
-    trusted = start.asserted is not None or any(real)
-    symmetric = start.is_hermitian(options.tol) if trusted else np.True_
-    status = worst_failed({Status.NOT_HERMITIAN: symmetric})
-    options = replace(options, initial_rounding=start.rounding)
+    status = worst_failed({Status.NOT_HERMITIAN: start.is_as_trusted(observables, options.tol)})
     tighter = replace(options, tol=options.tol / growth)
     if watch := watch_during(options.times, model.hamiltonian, model.jumps):
         watch = watch.for_states(initial.reshape(*plane_shape(model.size), -1), density=True)
     values, report, traces = _evolve(model, initial, observables, tighter, status, watch)
 
     def matrices(packed: Array) -> Array:
-        return shards.split(unpack(_joined(packed)), packed.ndim - 2)
+        return shards.split(unpack(joined(packed)), packed.ndim - 2)
 
-    by_column = observables.combine(values.expect, options.times).items()
-    expect = {
-        name: x[:, 0] if is_real else _joined(x)
-        for (name, x), is_real in zip(by_column, real, strict=True)
-    }
+    expect = start.joined_values(observables, observables.combine(values.expect, options.times))
     states = None if values.states is None else matrices(values.states)
     report = report._replace(error=report.error * growth)
-    final, drift = matrices(values.final), _drift(_joined(traces))
+    final, drift = matrices(values.final), trace_drift(joined(traces))
     return new_result(options, states, final, expect, report, model.dims, drift, "density", watch)
 
 
 @compiled
-def solve_channel(model: Model, options: Options) -> Result:
+def _channel_on_xla(model: Model, options: Options) -> Result:
     n = model.size
     identity = planes.identity(n**2, 1)[..., 0]
     if watch := watch_during(options.times, model.hamiltonian, model.jumps, grids=False):
@@ -173,5 +166,9 @@ def solve_channel(model: Model, options: Options) -> Result:
 
     states = None if values.states is None else column_stacked(values.states)
     final = column_stacked(values.final)
-    stats = _drift(traces)
+    stats = trace_drift(traces)
     return new_result(options, states, final, {}, report, model.dims, stats, "channel", watch)
+
+
+solve_density = Solver(state_density, finish_density, _for_xla, _density_on_xla)
+solve_channel = Solver(state_channel, finish_channel, _for_xla, _channel_on_xla)

@@ -16,11 +16,11 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
+from .._primitives import lowered_locally, results_like, varying_alike
 from .._programs import bounded_jit
 from ..linalg import shards
 from ..methods.base import select
@@ -56,20 +56,9 @@ def solve(problem: Problem) -> tuple[Values, Report]:
     return Values(shards.split(values.final), states, values.expect), report
 
 
-def _varying_axes(aval: Any) -> frozenset[Any]:
-    return aval.manual_axis_type.varying
-
-
 def _bind(operands: Operands, wanted: tuple[int, ...] | None) -> list[Array]:
     leaves, structure = jax.tree.flatten(operands)
-    # Under `shard_map`, operands must agree on the axes that they vary over.
-    axes = [_varying_axes(jax.typeof(x)) for x in leaves]
-    every = frozenset().union(*axes)
-    leaves = [
-        x if own == every else lax.pcast(x, tuple(every - own), to="varying")
-        for x, own in zip(leaves, axes, strict=True)
-    ]
-    return solve_p.bind(*leaves, structure=structure, wanted=wanted)
+    return solve_p.bind(*varying_alike(leaves), structure=structure, wanted=wanted)
 
 
 def lane_count(leaves: Sequence[Any]) -> int:
@@ -86,12 +75,7 @@ def _output_types(operands: Operands, wanted: tuple[int, ...] | None) -> list[An
 
 @solve_p.def_abstract_eval
 def _abstract_eval(*avals: Any, structure: Any, wanted: tuple[int, ...] | None) -> list[Any]:
-    types = _output_types(jax.tree.unflatten(structure, avals), wanted)
-    like = max(avals, key=lambda aval: aval.sharding.mesh.size)
-    blank = like.sharding.update(spec=jax.sharding.PartitionSpec())
-    return [
-        like.update(shape=t.shape, dtype=t.dtype, weak_type=False, sharding=blank) for t in types
-    ]
+    return results_like(avals, _output_types(jax.tree.unflatten(structure, avals), wanted))
 
 
 def _directional(
@@ -157,20 +141,10 @@ def _run(
     return map_tiles(run_tile, leaves, types, by_effort(operands.problem, lanes), width)
 
 
-def _lower(context: Any, *operands: Any, tiled: bool, **parameters: Any) -> Any:
-    # The loop never communicates, so it is traced as if outside any `shard_map`.
-    def local(avals: Sequence[Any]) -> list[Any]:
-        return [jax.core.ShapedArray(aval.shape, aval.dtype) for aval in avals]
-
-    context = context.replace(avals_in=local(context.avals_in), avals_out=local(context.avals_out))
-    with jax.enable_x64(any(aval.dtype == np.float64 for aval in context.avals_out)):
-        return mlir.lower_fun(functools.partial(_run, tiled=tiled, **parameters))(
-            context, *operands
-        )
-
-
-mlir.register_lowering(solve_p, functools.partial(_lower, tiled=False))
-mlir.register_lowering(solve_p, functools.partial(_lower, tiled=True), platform="cpu")
+mlir.register_lowering(solve_p, lowered_locally(functools.partial(_run, tiled=False)))
+mlir.register_lowering(
+    solve_p, lowered_locally(functools.partial(_run, tiled=True)), platform="cpu"
+)
 
 
 @functools.partial(bounded_jit, static=("structure", "wanted"))

@@ -7,7 +7,6 @@ from ..methods import Method
 from ..operators.driven import as_time_operator
 from .arguments import MAX_STEPS, Observables, as_options
 from .calling import run_compiled
-from .choice import general_method
 from .densities import require_room
 from .dissipation import Model, as_jumps
 from .lindblad import solve_channel
@@ -45,5 +44,4 @@ def propagator(
     if not (jumps := as_jumps(jumps, rates, H)):
         return evolve_kets(H, None, Observables(), options)
     require_room(H, options, matrices=H.shape[0] ** 2)
-    model = Model(H, jumps)
-    return run_compiled(solve_channel, model, options.or_method(general_method(model.signals)))
+    return run_compiled(solve_channel, Model(H, jumps), options)

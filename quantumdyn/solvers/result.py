@@ -7,6 +7,7 @@ import numpy as np
 from jax import Array
 
 from .._arrays import is_traced
+from ..engines.choice import Engine
 from ..errors import Status, failure, warn_inaccurate, worst_of
 from .arguments import Options
 from .problem import Report
@@ -128,16 +129,17 @@ class Result(Outcome):
     _fixed_steps: bool = eqx.field(static=True)
     _kind: Kind = eqx.field(static=True, default="kets")
     _dims: tuple[int, ...] | None = eqx.field(static=True, default=None)
+    _engine: Engine = eqx.field(static=True, default="xla")
 
     @property
     def stats(self) -> dict[str, Any]:
-        """The name of the `"method"`, and how many `"steps"` it took and `"rejected"`.
+        """The names of the `"engine"` and the `"method"`, and the `"steps"` taken and `"rejected"`.
 
         A master equation adds its `"trace_drift"`, and an oscillator the largest share seen at its
         `"top_level"`. A grid adds the most probability seen at its `"position_edge"` and its
         `"momentum_edge"`, and estimates of what is `"unresolved"` and `"reflected"`.
         """
-        return {"method": self._method, **self._counts}
+        return {"engine": self._engine, "method": self._method, **self._counts}
 
     @property
     def _cure(self) -> str:
@@ -164,7 +166,9 @@ def new_result(
     stats: dict[str, Array] | None = None,
     kind: Kind = "kets",
     watch: Watch | None = None,
+    native: str | None = None,
 ) -> Result:
+    """`native` names the native engine's method, if that engine solved."""
     error, status, steps, rejected, readings, counted = report
     counts = {"steps": steps, "rejected": rejected, **(stats or {})}
     seen = None if watch is None or readings is None else watch.seen(readings)
@@ -174,9 +178,12 @@ def new_result(
         counts["initial_rounding"] = options.initial_rounding
     if counted is not None:
         counts |= dict(zip(options.method._counted, counted, strict=True))
-    name, fixed = type(options.method).__name__, options.method._fixed_step is not None
-    values = (options.times, states, final, expect)
-    return Result(*values, error, status, options.tol, counts, name, fixed, kind, dims, _seen=seen)
+    name = native or type(options.method).__name__
+    fixed = not native and options.method._fixed_step is not None
+    values, engine = (options.times, states, final, expect), "native" if native else "xla"
+    return Result(
+        *values, error, status, options.tol, counts, name, fixed, kind, dims, engine, _seen=seen
+    )
 
 
 def locate(statuses: np.ndarray, status: Status) -> str:

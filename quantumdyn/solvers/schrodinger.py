@@ -20,8 +20,10 @@ from ..states import require_dims
 from .arguments import MAX_STEPS, Observables, Options, as_observables, as_options, terms_status
 from .calling import compiled, noted, run_compiled
 from .choice import method_for_kets
+from .dispatch import Solver
 from .envelopes import with_checked_envelopes
 from .initial import initial_rounding, refuse_density_matrix
+from .native_kets import finish_kets, state_kets
 from .placing import as_sharding, as_state, split_rows, with_split_diagonals
 from .prepare import prepare, schrodinger_equation
 from .primitive import solve
@@ -85,9 +87,16 @@ def evolve_kets(
 ) -> Result:
     """`sesolve` on converted arguments. Without `psi0`, it evolves the identity."""
     n = H.shape[0]
-    columns, sharding = n if psi0 is None else psi0.size // n, options.sharding
-    numbers = options.on_each_device(2 * n * columns)
+    numbers = options.on_each_device(2 * (n * n if psi0 is None else psi0.size))
     require_memory({f"states of {n} levels": 4 * numbers} | options.saved_numbers(numbers))
+    return noted(run_compiled(_KETS, H, None, psi0, observables, options), H)
+
+
+def _for_xla(
+    H: TimeOperator, _: None, psi0: Numbers | None, observables: Observables, options: Options
+) -> tuple[TimeOperator, "CommonPhase | None", Numbers | None, Observables, Options]:
+    n, sharding = H.shape[0], options.sharding
+    columns = n if psi0 is None else psi0.size // n
     centred, offset = H._without_offset()
     centred, common = centred._map(Operator._fused), _common_phase(offset, options.times)
     fused = tuple(observable._map(Operator._fused) for observable in observables.operators)
@@ -98,7 +107,7 @@ def evolve_kets(
             (centred, observables, options), sharding
         )
         psi0 = split_rows(psi0, sharding)
-    return noted(run_compiled(_solve, centred, common, psi0, observables, options), H)
+    return centred, common, psi0, observables, options
 
 
 class CommonPhase(NamedTuple):
@@ -124,6 +133,9 @@ def _solve(*arguments: Any) -> Result:
         return _evolved(*arguments)
 
 
+_KETS = Solver(state_kets, finish_kets, _for_xla, _solve)
+
+
 def _evolved(
     H: TimeOperator,
     common: CommonPhase | None,
@@ -141,7 +153,7 @@ def _evolved(
         # So they do a ladder. Of a whole basis, only the columns of the lowest levels count.
         is_basis = psi0.shape == (n, n) and watch.grid is None
         watch = watch.for_states(initial, columns=watch.low_levels(n) if is_basis else None)
-    status = terms_status([*H._terms, *observables.terms])
+    status = terms_status(H._terms, observables.terms)
     equation = schrodinger_equation(H, status, centred=options.method._centres)
     if common is not None:
         equation = equation._replace(shift=equation.shift + common.energy)

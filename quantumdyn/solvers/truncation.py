@@ -21,7 +21,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .._arrays import Numbers
+from .._arrays import Numbers, without_derivatives
 from ..linalg import shards
 from ..operators.constant import Operator
 from ..operators.driven import TimeOperator, as_moving
@@ -67,7 +67,7 @@ def watch_for(
     grid = edges_of(a._kernel for x in moving for _, a in x._terms) if grids else None
     if grid is None and not any(x._tags.ladders or x._tags.unread for x in moving):
         return None
-    H, jumps, start, duration = lax.stop_gradient((H, jumps, start, duration))
+    H, jumps, start, duration = without_derivatives((H, jumps, start, duration))
     operators = [a for x in (H, *(L for L, _ in jumps)) for _, a in x._terms]
     size, dims = H.shape[0], next((x.dims for x in moving if x._dims), H.dims)
     terms = raising_terms(H, jumps, duration)

@@ -1,0 +1,220 @@
+// From the Kronecker products of a problem to the two real actions of a large space.
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <vector>
+
+#include "action.h"
+#include "fit.h"
+#include "kronecker.h"
+
+namespace quantumdyn {
+
+// How a large state is held as a matrix. A vector has one plane for each of its two parts.
+struct Layout {
+  Index rows = 1;
+  Index columns = 0;
+  Index length = 0;  // `columns`, filled up with zeros to whole vectors
+  Index stride = 0;
+  Index planes = 0;
+
+  explicit Layout(const Problem& problem) : planes(problem.is_matrix ? 1 : 2) {
+    rows = problem.is_matrix ? problem.levels : best_cut(problem);
+    columns = problem.elements() / rows;
+    length = (columns + kLanes - 1) / kLanes * kLanes;
+    // Rows that lie a power of two apart would compete for the same few sets of the cache.
+    stride = length % 64 == 0 ? length + 8 : length;
+  }
+
+  Index plane_size() const { return rows * stride; }
+
+ private:
+  // Between two tensor factors, with rows that are long enough to fill several blocks.
+  static Index best_cut(const Problem& problem) {
+    std::vector<std::array<Index, 2>> axes;
+    for (const Drive& drive : problem.drives) {
+      for (const Term& term : drive.terms) {
+        for (const Factor& x : term.factors) axes.push_back({x.before, x.before * x.levels});
+      }
+    }
+    std::ranges::sort(axes);
+    axes.erase(std::unique(axes.begin(), axes.end()), axes.end());
+
+    const Index n = problem.levels;
+    const double aim = std::max(256.0, std::sqrt(static_cast<double>(n)));
+    const auto distance = [&](Index cut) {
+      return std::abs(std::log(static_cast<double>(n) / static_cast<double>(cut) / aim));
+    };
+    Index best = 1;
+    for (const auto& axis : axes) {
+      for (const Index cut : axis) {
+        const auto is_spared = [&](const auto& x) { return x[0] % cut == 0 || cut % x[1] == 0; };
+        const bool is_better = n / cut >= 32 && distance(cut) < distance(best);
+        if (is_better && std::ranges::all_of(axes, is_spared)) best = cut;
+      }
+    }
+    return best;
+  }
+};
+
+// The real and the imaginary parts of one member's operators.
+class Operators {
+ public:
+  Operators(const Problem& problem, const Layout& layout, Index member)
+      : problem_(problem),
+        layout_(layout),
+        member_(member),
+        parts_{Action(layout.rows, layout.length, layout.stride),
+               Action(layout.rows, layout.length, layout.stride)},
+        scales_(problem.drives.size()) {
+    for (int drive = 0; drive < std::ssize(scales_); ++drive) add_drive(drive);
+  }
+
+  const Action& real() const { return parts_[0]; }
+  const Action& imaginary() const { return parts_[1]; }
+  const std::vector<Scale>& scales() const { return scales_; }
+
+ private:
+  // The terms that act only on the row index are summed, as are those on the column index, and all
+  // that lies on the diagonal. So a chain needs one product for each term that spans the cut.
+  void add_drive(int drive) {
+    std::array<std::vector<Triplet>, 2> one_sided;
+    std::array<std::vector<Complex>, 2> energies = {std::vector<Complex>(layout_.rows),
+                                                    std::vector<Complex>(layout_.columns)};
+    std::array<std::vector<double>, 2> diagonal;
+    for (const Term& term : problem_.drives[drive].terms) {
+      const std::span<const Factor> factors = term.factors;
+      const auto in_front = std::ranges::count_if(
+          factors, [&](const Factor& x) { return x.before < layout_.rows; });
+      const Complex coefficient = coefficient_of(term, member_);
+      if (in_front == 0 || in_front == std::ssize(factors)) {
+        const int side = in_front == 0 ? 1 : 0;
+        for_each_triplet(factors, side, coefficient, [&](const Triplet& x) {
+          if (x.row == x.column) {
+            energies[side][x.row] += x.value;
+          } else {
+            one_sided[side].push_back(x);
+          }
+        });
+        continue;
+      }
+      const Sparse a = matrix(factors.first(in_front), 0, coefficient);
+      const Sparse b = matrix(factors.subspan(in_front), 1, {1, 0});
+      const auto is_diagonal = [](const Factor& x) { return std::ranges::equal(x.rows, x.columns); };
+      if (std::ranges::all_of(factors, is_diagonal)) {
+        add_outer_product(diagonal_of(a), diagonal_of(b), diagonal);
+      } else {
+        add_product(drive, &a, &b);
+      }
+    }
+    const Sparse on_rows(layout_.rows, one_sided[0]);
+    add_product(drive, &on_rows, nullptr);
+    const Sparse on_columns(layout_.columns, std::exchange(one_sided[1], {}));
+    add_product(drive, nullptr, &on_columns);
+    add_outer_product(energies[0], std::vector<Complex>(layout_.columns, {1, 0}), diagonal);
+    add_outer_product(std::vector<Complex>(layout_.rows, {1, 0}), energies[1], diagonal);
+    add_diagonal(drive, std::move(diagonal));
+  }
+
+  // Side 0 is the row index, and side 1 the column index.
+  template <class Visit>
+  void for_each_triplet(std::span<const Factor> factors, int side, Complex coefficient,
+                        const Visit& visit) const {
+    const Index covered = side == 0 ? 1 : layout_.rows;
+    const Index end = side == 0 ? layout_.rows : problem_.elements();
+    for_each_run(factors, covered, end, member_, coefficient,
+                 [&](Index row, Index column, Complex value, Index length) {
+                   for (Index i = 0; i < length; ++i) visit(Triplet{row + i, column + i, value});
+                 });
+  }
+
+  Sparse matrix(std::span<const Factor> factors, int side, Complex coefficient) const {
+    std::vector<Triplet> triplets;
+    for_each_triplet(factors, side, coefficient, [&](const Triplet& x) { triplets.push_back(x); });
+    return {side == 0 ? layout_.rows : layout_.columns, triplets};
+  }
+
+  static std::vector<Complex> diagonal_of(const Sparse& matrix) {
+    std::vector<Complex> diagonal(matrix.size());
+    for (Index i = 0; i < matrix.size(); ++i) {
+      for (const auto& element : matrix.row(i)) diagonal[i] += element.value;
+    }
+    return diagonal;
+  }
+
+  // A part of the diagonal gets its memory once it is needed.
+  void add_outer_product(const std::vector<Complex>& a, const std::vector<Complex>& b,
+                         std::array<std::vector<double>, 2>& diagonal) const {
+    for_each_pair_of_parts([&](bool imaginary_a, bool imaginary_b, int part, double sign) {
+      const auto has = [](const std::vector<Complex>& values, bool imaginary) {
+        return std::ranges::any_of(values, [&](Complex z) { return part_of(z, imaginary) != 0; });
+      };
+      if (!has(a, imaginary_a) || !has(b, imaginary_b)) return;
+      diagonal[part].resize(layout_.plane_size());
+      std::vector<double> right;
+      right.reserve(b.size());
+      for (const Complex z : b) right.push_back(part_of(z, imaginary_b));
+      for (Index i = 0; i < layout_.rows; ++i) {
+        const double left = sign * part_of(a[i], imaginary_a);
+        double* row = &diagonal[part][i * layout_.stride];
+        for (Index j = 0; j < layout_.columns; ++j) row[j] += left * right[j];
+      }
+    });
+  }
+
+  void add_product(int drive, const Sparse* a, const Sparse* b) {
+    const auto has = [](const Sparse* x, bool imaginary) {
+      return x == nullptr ? !imaginary : x->has(imaginary);
+    };
+    for_each_pair_of_parts([&](bool imaginary_a, bool imaginary_b, int part, double sign) {
+      if (has(a, imaginary_a) && has(b, imaginary_b)) {
+        parts_[part].add_product(drive, sign, a, imaginary_a, b, imaginary_b);
+      }
+    });
+    scales_[drive].bound += (a == nullptr ? 1 : a->bound()) * (b == nullptr ? 1 : b->bound());
+  }
+
+  // The four real products in a complex one, with the part that each goes into, and its sign.
+  template <class Visit>
+  static void for_each_pair_of_parts(const Visit& visit) {
+    visit(false, false, 0, 1);
+    visit(true, true, 0, -1);
+    visit(false, true, 1, 1);
+    visit(true, false, 1, 1);
+  }
+
+  void add_diagonal(int drive, std::array<std::vector<double>, 2> diagonal) {
+    std::array<double, 2> largest{};
+    for (int part = 0; part < 2; ++part) {
+      if (diagonal[part].empty()) continue;
+      const auto for_each_value = [&](auto visit) {
+        for (Index i = 0; i < layout_.rows; ++i) {
+          for (double& x : std::span(&diagonal[part][i * layout_.stride], layout_.columns)) visit(x);
+        }
+      };
+      double lowest = kInfinity;
+      double highest = -kInfinity;
+      for_each_value([&](double x) {
+        lowest = std::min(lowest, x);
+        highest = std::max(highest, x);
+      });
+      // The middle of a vector's imaginary diagonal only turns the phase.
+      const double middle = part == 1 && !problem_.is_matrix ? lowest / 2 + highest / 2 : 0;
+      if (middle != 0) for_each_value([&](double& x) { x -= middle; });
+      scales_[drive].shift += middle;
+      largest[part] = std::max(highest - middle, middle - lowest);
+      parts_[part].add_diagonal(drive, std::move(diagonal[part]));
+    }
+    scales_[drive].decay = filled(largest[0]);
+    scales_[drive].bound += std::hypot(largest[0], largest[1]);
+  }
+
+  const Problem& problem_;
+  const Layout& layout_;
+  Index member_;
+  std::array<Action, 2> parts_;
+  std::vector<Scale> scales_;
+};
+
+}  // namespace quantumdyn

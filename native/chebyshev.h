@@ -1,0 +1,86 @@
+// The exponential of a large, constant generator whose spectrum lies near the imaginary axis.
+//
+// For any x, exp(A) y = J_0(x) φ_0 + 2 Σ J_k(x) φ_k with φ_0 = y, φ_1 = A y / x and
+// φ_{k+1} = φ_{k-1} + 2 A φ_k / x (Tal-Ezer and Kosloff, J. Chem. Phys. 81, 3967). If x covers the
+// spectrum the φ_k stay bounded, and little more than x terms are needed. The error is judged by
+// the norms that the φ_k really have, so x may be an estimate, and A may have some damping.
+#pragma once
+
+#include <vector>
+
+#include "large_space.h"
+#include "noise.h"
+#include "taylor.h"
+
+namespace quantumdyn {
+
+// J_k(x) up to an order at which it is negligible, by Miller's backward recurrence.
+inline std::vector<double> bessel_functions(double x) {
+  const auto count = static_cast<std::size_t>(x + 20 * std::cbrt(x) + 20);
+  std::vector<double> values(count + 2);
+  values[count] = 1e-200;
+  for (std::size_t k = count; k > 0; --k) {
+    values[k - 1] = 2 * static_cast<double>(k) / x * values[k] - values[k + 1];
+  }
+  double sum = values[0];
+  for (std::size_t k = 2; k < values.size(); k += 2) sum += 2 * values[k];
+  for (double& value : values) value /= sum;
+  return values;
+}
+
+// About the spectral radius of the step's generator, from below, by the Lanczos recurrence for a
+// skew matrix: β_{k+1} v_{k+1} = A v_k + β_k v_{k-1}.
+inline double spectral_radius(LargeSpace& space, const Fit& fit) {
+  constexpr int kSteps = 12;
+  const std::span<double> flat = space.flat();
+  for (Index i = 0; i < std::ssize(flat); ++i) flat[i] = noise(i);
+  // Vectors are stored as they come, β_k v_k, and scaled in the next step.
+  std::array<double, kSteps + 1> betas{space.start_series_from_flat()};
+  for (int k = 0; k < kSteps && betas[k] > 0; ++k) {
+    const double keep = k == 0 ? 0 : betas[k] / betas[k - 1];
+    betas[k + 1] = space.recur(fit, k, {1 / betas[k], keep, 0, 0});
+  }
+  // Bisection for the largest eigenvalue of the tridiagonal matrix, by the signs of its pivots.
+  double low = 0;
+  double high = fit.size[0];
+  for (int round = 0; round < 20; ++round) {
+    const double middle = (low + high) / 2;
+    double pivot = middle;
+    for (int k = 1; k <= kSteps && pivot > 0; ++k) pivot = middle - betas[k] * betas[k] / pivot;
+    (pivot > 0 ? high : low) = middle;
+  }
+  return high;
+}
+
+// As `sum_taylor_series`, for the one lane. `report(fraction)` hears how far it has got.
+template <class Report>
+Series sum_chebyshev_series(LargeSpace& space, const Fit& fit, double x, double tail,
+                            double most_growth, const Report& report) {
+  const std::vector<double> bessel = bessel_functions(x);
+  // Past k = x, these sums bound the integral of the defect that ending before φ_k leaves.
+  std::vector<double> tails(bessel.size() + 1);
+  for (std::size_t k = bessel.size(); k-- > 0;) tails[k] = tails[k + 1] + 2 * std::abs(bessel[k]);
+
+  Series series;
+  series.norm = space.start_series(kState);
+  const double inverse = series.norm[0] > 0 ? 1 / series.norm[0] : 0;
+  double before = 1;
+  double growth = 1;
+  for (int k = 1; k < std::ssize(bessel) - 2 && growth <= most_growth; ++k) {
+    const double factor = (k == 1 ? 1 : 2) / x;
+    const double norm = inverse * space.recur(fit, k - 1, {factor, 1, bessel[0], 2 * bessel[k]});
+    growth += 2 * std::abs(bessel[k]) * norm;
+    const double truncation = 2 * tails[k] * std::max(norm, std::exchange(before, norm));
+    series.terms = filled(k);
+    report(std::min(k / x, 1.0));
+    if (k > x && truncation <= tail && growth <= most_growth) {
+      series.truncation = filled(truncation);
+      series.has_converged = Lanes{} == 0;
+      break;
+    }
+  }
+  series.growth = filled(growth);
+  return series;
+}
+
+}  // namespace quantumdyn

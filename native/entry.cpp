@@ -1,0 +1,109 @@
+// The two ways in: a C function for a plain call, and a handler for XLA's foreign function calls.
+#include <cstdio>
+#include <new>
+#include <stdexcept>
+#include <string>
+
+#include "problem.h"
+#include "threads.h"
+#include "xla/ffi/api/ffi.h"
+
+namespace quantumdyn {
+namespace {
+
+namespace ffi = xla::ffi;
+
+// As `_Outcome` in quantumdyn/engines/native/library.py.
+enum class Outcome : std::uint8_t { kSolved, kRefused, kOutOfMemory, kStopped };
+
+template <class Body>
+Outcome guarded(std::string& message, Body body) {
+  try {
+    const WithoutSubnormals mode;
+    body();
+    return Outcome::kSolved;
+  } catch (const Stopped&) {
+    return Outcome::kStopped;
+  } catch (const std::bad_alloc&) {
+    return Outcome::kOutOfMemory;
+  } catch (const std::length_error&) {
+    return Outcome::kOutOfMemory;
+  } catch (const std::exception& error) {
+    message = error.what();
+    return Outcome::kRefused;
+  }
+}
+
+// Its first axis is that of the members.
+Buffer as_buffer(const ffi::AnyBuffer& buffer) {
+  Type type = Type::kDouble;
+  switch (buffer.element_type()) {
+    case ffi::DataType::F64:
+    case ffi::DataType::C128:
+    // Concrete numbers come as pairs of words, which JAX does not round in single precision.
+    case ffi::DataType::U32: break;
+    case ffi::DataType::F32:
+    case ffi::DataType::C64: type = Type::kSingle; break;
+    case ffi::DataType::S32: type = Type::kInteger; break;
+    default: throw std::invalid_argument("a buffer has a wrong type");
+  }
+  if (buffer.dimensions().size() == 0) throw std::invalid_argument("a buffer has no members");
+  const Index members = buffer.dimensions()[0];
+  const Index numbers = static_cast<Index>(buffer.size_bytes()) / (type == Type::kDouble ? 8 : 4);
+  return {buffer.untyped_data(), members, members == 0 ? 0 : numbers / members, type};
+}
+
+ffi::Error solve_for_xla(ffi::Buffer<ffi::S32> description, ffi::RemainingArgs operands,
+                         ffi::RemainingRets results) {
+  std::string message;
+  const Outcome outcome = guarded(message, [&] {
+    std::vector<Buffer> inputs;
+    std::vector<Buffer> outputs;
+    for (std::size_t i = 0; i < operands.size(); ++i) {
+      inputs.push_back(as_buffer(operands.get<ffi::AnyBuffer>(i).value()));
+    }
+    for (std::size_t i = 0; i < results.size(); ++i) {
+      outputs.push_back(as_buffer(*results.get<ffi::AnyBuffer>(i).value()));
+    }
+    solve(decode({description.typed_data(), description.element_count()}, inputs, outputs), nullptr);
+  });
+  if (outcome == Outcome::kOutOfMemory) {
+    return {ffi::ErrorCode::kResourceExhausted, "a solve needs more memory than is free"};
+  }
+  return outcome == Outcome::kSolved ? ffi::Error::Success() : ffi::Error::InvalidArgument(message);
+}
+
+}  // namespace
+}  // namespace quantumdyn
+
+#pragma GCC visibility push(default)
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(
+    quantumdyn_handler, quantumdyn::solve_for_xla,
+    xla::ffi::Ffi::Bind().Arg<xla::ffi::Buffer<xla::ffi::S32>>().RemainingArgs().RemainingRets());
+
+// The inputs are the first of the `buffers`, and the outputs follow.
+extern "C" int quantumdyn_solve(const std::int32_t* description, std::size_t length,
+                                const quantumdyn::Buffer* buffers, std::size_t inputs,
+                                std::size_t outputs, quantumdyn::Monitor* monitor, char* message,
+                                std::size_t room) {
+  std::string text;
+  const auto outcome = quantumdyn::guarded(text, [&] {
+    solve(decode({description, length}, std::span(buffers, inputs), {buffers + inputs, outputs}),
+          monitor);
+  });
+  std::snprintf(message, room, "%s", text.c_str());
+  return static_cast<int>(outcome);
+}
+
+// The widest vectors that this processor has: 0 for the baseline, 1 for AVX2 and 2 for AVX-512.
+extern "C" int quantumdyn_vector_level() {
+#ifdef __x86_64__
+  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return 0;
+  return __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") ? 2 : 1;
+#else
+  return 0;
+#endif
+}
+
+#pragma GCC visibility pop

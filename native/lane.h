@@ -1,0 +1,72 @@
+// All that the loop knows of one column of one member, apart from its state.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+
+#include "controller.h"
+#include "cursor.h"
+#include "gain.h"
+#include "input_rounding.h"
+#include "recorder.h"
+#include "survey.h"
+
+namespace quantumdyn {
+
+struct Report {
+  double error = 0;
+  std::int32_t status = kOk;
+  std::int32_t steps = 0;
+  std::int32_t rejected = 0;
+};
+
+enum class Method : std::uint8_t { kTaylor, kChebyshev, kSquaring, kDrivenSquaring };
+
+struct Step {
+  double h = 0;
+  Method method = Method::kTaylor;
+  bool is_forced = false;  // whether no shorter one is possible
+  double allowance = 0;
+  double error = 0;  // relative to the state's norm
+};
+
+struct Lane {
+  explicit Lane(const Problem& problem) : surveyor(problem) {}
+
+  bool is_active = false;
+  Report report;
+  Cursor cursor;
+  Controller controller;
+  Recorder recorder;
+  Surveyor surveyor;
+  Gain gain;
+  InputRounding input_rounding;
+  Step step;
+
+  double tol = 0;
+  double max_steps = 0;
+  double norm = 1;  // at the start of the last step, relative to the initial one
+  // What the last fit showed, from which the next step is guessed.
+  double rate = 0;
+  double decay_rate = 0;
+  bool was_constant = true;
+  // If a switch has been bracketed, the offsets just before it and just past it.
+  Surveyor::Passage passage{-1, -1};
+
+  void fail(std::int32_t status) {
+    report.status = status;
+    is_active = false;
+  }
+
+  double spare_steps() const {
+    return max_steps + static_cast<double>(cursor.segments) - report.steps - report.rejected;
+  }
+
+  // How long the state may move before the watch looks again. The number of looks grows only with
+  // the logarithm of the time since the last edge, which may have set off a new motion.
+  double longest_unseen(double further = 0) const {
+    return std::max(8 / rate, 0.25 * ((cursor.origin - cursor.last_edge) + cursor.offset + further));
+  }
+};
+
+}  // namespace quantumdyn

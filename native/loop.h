@@ -1,0 +1,300 @@
+// The time loop. It takes the columns in a space's lanes from the first time to the last.
+#pragma once
+
+#include <algorithm>
+#include <span>
+#include <type_traits>
+#include <vector>
+
+#include "chebyshev.h"
+#include "lane.h"
+#include "planner.h"
+#include "space.h"
+#include "squaring.h"
+#include "taylor.h"
+
+namespace quantumdyn {
+
+// For each column of each member, in that order. It enters with the status of the member's inputs.
+struct Reports {
+  std::vector<Report> reports;
+  std::vector<double> readings;  // of each gauge
+};
+
+template <Space S>
+class Loop {
+ public:
+  template <class... Arguments>
+  Loop(const Problem& problem, Monitor* monitor, const Arguments&... arguments)
+      : planner_(problem, kIsLarge),
+        problem_(problem),
+        monitor_(monitor),
+        space_(problem, arguments...),
+        lanes_(S::kWidth, Lane(problem)) {}
+
+  // Solves as many of the columns from number `first` on as the space has lanes.
+  void run(Index first, Reports& all) {
+    const int count = static_cast<int>(std::min<Index>(S::kWidth, std::ssize(all.reports) - first));
+    for (int i = 0; i < kLanes; ++i) members_[i] = (first + std::min(i, count - 1)) / problem_.columns;
+    space_.assemble(members_);
+    for (int i = 0; i < S::kWidth; ++i) {
+      const Index number = first + std::min(i, count - 1);
+      lanes_[i].cursor.start(problem_, members_[i], number - members_[i] * problem_.columns);
+      lanes_[i].report = all.reports[number];
+      lanes_[i].is_active = i < count && lanes_[i].report.status == kOk;
+      if (lanes_[i].is_active) {
+        start(i, std::span(all.readings).subspan(number * problem_.gauges, problem_.gauges));
+      }
+    }
+    has_new_segments_ = true;
+    shown_ = 0;
+
+    while (std::ranges::any_of(lanes_, &Lane::is_active)) {
+      if (std::exchange(has_new_segments_, false)) planner_.enter_segments(lanes_, members_);
+      planner_.plan(lanes_, space_.scales());
+      take_taylor_steps();
+      for (int i = 0; i < S::kWidth; ++i) {
+        if (lanes_[i].is_active) finish_step(i);
+      }
+      if (monitor_ != nullptr) show_progress(count, 0);
+    }
+    for (int i = 0; i < count; ++i) all.reports[first + i] = lanes_[i].report;
+  }
+
+ private:
+  static constexpr bool kIsLarge = std::is_same_v<S, LargeSpace>;
+  // A series that grows this many times more than it can afford is given up.
+  static constexpr double kMostExcess = 30;
+
+  void start(int i, std::span<double> readings) {
+    Lane& lane = lanes_[i];
+    const Index member = members_[i];
+    const double initial_error = problem_.initial_error.at(member);
+    lane.tol = problem_.tol.at(member);
+    lane.max_steps = problem_.max_steps.at(member);
+    lane.controller = Controller(lane.tol * problem_.share_of_tol.at(member), initial_error);
+    lane.controller.start_taylor(affordable_growth(lane.controller.allowance(1, 10)));
+    lane.norm = 1;
+    lane.rate = lane.decay_rate = 0;
+    lane.was_constant = true;
+    lane.input_rounding.start(problem_, member);
+
+    const std::span<double> y = space_.flat();
+    lane.recorder.start(problem_, member, lane.cursor.column, readings, y);
+    space_.write(kState, i);
+    if (problem_.gauges > 0) lane.recorder.watch(y);
+    if (!problem_.contracts) {
+      lane.gain.start(y, initial_error);
+      space_.write(kShadow, i);
+    }
+    end_segment(i);
+  }
+
+  // Gain may amplify any error, so a series then loses as little as it can.
+  double affordable_growth(double allowance) const {
+    return Controller::affordable_growth(problem_.contracts ? allowance : 0);
+  }
+  double tail(double allowance) const {
+    return std::max(problem_.contracts ? kShareOfTruncation * allowance : 0, kRounding / 4);
+  }
+
+  // Those of all lanes at once, which is the point of having lanes.
+  void take_taylor_steps() {
+    const auto gather = [&](auto get) {
+      return lanes_of([&](int i) { return i < S::kWidth ? get(lanes_[i]) : 0.0; });
+    };
+    const Mask active = gather([](const Lane& x) {
+      return x.is_active && x.step.method == Method::kTaylor ? 1.0 : 0.0;
+    }) != 0;
+    if (!any(active)) return;
+    const Lanes tails = gather([&](const Lane& x) { return tail(x.step.allowance); });
+    const Lanes growths = gather([&](const Lane& x) { return affordable_growth(x.step.allowance); });
+    series_ = sum_taylor_series(space_, kState, planner_.fit(), active, tails, kMostExcess * growths);
+    space_.finish_series(kState, series_.has_converged);
+    if (!problem_.contracts) {
+      sum_taylor_series(space_, kShadow, planner_.fit(), series_.has_converged, filled(1e-6),
+                        filled(kInfinity));
+      space_.finish_series(kShadow, series_.has_converged);
+    }
+  }
+
+  void finish_step(int i) {
+    Lane& lane = lanes_[i];
+    if (!has_advanced(i)) {
+      ++lane.report.rejected;
+      if (lane.is_active && lane.step.is_forced) lane.fail(kStepLimit);
+      return;
+    }
+    const Fit& fit = planner_.fit();
+    const double h = lane.step.h;
+    ++lane.report.steps;
+    lane.recorder.turn(fit.phase[i]);
+    if (const double rounding = InputRounding::of_time(problem_); rounding > 0) {
+      lane.input_rounding.count_jump(fit, space_.scales(), i, h, rounding * planner_.clock(lane, i));
+    }
+    if (problem_.gauges > 0 || problem_.has_single_inputs || !problem_.contracts) look_at_state(i);
+    lane.controller.spend(lane.step.error * (problem_.contracts ? std::max(lane.norm, 1.0) : 1));
+
+    const bool is_last = h >= lane.cursor.left_in_segment();
+    lane.cursor.offset += h;
+    if (is_last || lane.cursor.left_in_segment() <= 0) end_segment(i);
+  }
+
+  // Takes a lane's step if that was not a Taylor step, and adds its error.
+  bool has_advanced(int i) {
+    Lane& lane = lanes_[i];
+    const double size = planner_.fit().size[i];
+    if (lane.step.method == Method::kSquaring || lane.step.method == Method::kDrivenSquaring) {
+      square(i);
+      lane.step.error += rounding_of_a_step(size);
+      return true;
+    }
+    if constexpr (kIsLarge) {
+      if (lane.step.method == Method::kChebyshev) return has_taken_chebyshev_step();
+    }
+    // Squares overflow long before the state does, but no such state has a meaning.
+    if (!std::isfinite(series_.norm[i])) lane.fail(kNotFinite);
+    if (series_.has_converged[i] == 0) {
+      lane.controller.after_failed_series(lane.step.h, size);
+      return false;
+    }
+    lane.controller.after_taylor_series(size, series_.terms[i], series_.growth[i],
+                                        affordable_growth(lane.step.allowance));
+    count_series(lane, series_, i);
+    return true;
+  }
+
+  static void count_series(Lane& lane, const Series& series, int i) {
+    const double initial = lane.recorder.initial_norm();
+    lane.norm = initial > 0 ? series.norm[i] / initial : 0;
+    lane.step.error += series.truncation[i] + kRounding * series.growth[i];
+  }
+
+  bool has_taken_chebyshev_step() {
+    Lane& lane = lanes_[0];
+    Controller& controller = lane.controller;
+    const Fit& fit = planner_.fit();
+    const double size = fit.size[0];
+    if (controller.tightness == 0) {
+      const bool pays = lane.rate * lane.cursor.left_in_all() > 80;
+      controller.tightness = pays ? std::clamp(1.04 * spectral_radius(space_, fit) / size, 1e-3, 1.0) : 1;
+    }
+    // Damping makes the terms grow, by about this many e-foldings for each unit of size.
+    const double damping = std::sqrt(2 * fit.decay[0] / size);
+    const double affordable = affordable_growth(lane.step.allowance) * std::sqrt(size);
+    const Series series = sum_chebyshev_series(
+        space_, fit, std::max(controller.tightness * size, 1.0), tail(lane.step.allowance),
+        kMostExcess * affordable, [&](double fraction) {
+          if (monitor_ != nullptr) show_progress(1, fraction * lane.step.h);
+        });
+    space_.finish_series(kState, series.has_converged);
+    if (series.has_converged[0] != 0) {
+      count_series(lane, series, 0);
+      if (series.growth[0] <= affordable) return true;
+    }
+    // The estimate of the radius was too low, or the step too long for its damping.
+    if (controller.tightness == 1 || damping * size > 3) controller.chebyshev_size = 0.6 * size;
+    controller.tightness = std::min(1.1 * controller.tightness, 1.0);
+    return series.has_converged[0] != 0;
+  }
+
+  void square(int i) {
+    Lane& lane = lanes_[i];
+    const Fit& fit = planner_.fit();
+    std::span<double> y = space_.read(kState, i);
+    if (lane.step.method == Method::kDrivenSquaring) {
+      DrivenSquaring::advance(problem_, members_[i], fit, space_.scales(), i, y, monitor_);
+      space_.write(kState, i);
+      return;
+    }
+    std::vector<double> levels;
+    double shift = 0;
+    double bound = 0;
+    for (std::size_t d = 0; d < problem_.drives.size(); ++d) {
+      levels.push_back(planner_.level_of(d, i, lane.step.h));
+      shift += levels[d] * space_.scales()[d].shift[i];
+      bound += std::abs(levels[d]) * space_.scales()[d].bound[i];
+    }
+    known_.make_room(members_[i]);
+    const auto advance = [&](std::span<double> x, double nudge, bool is_watched) {
+      Propagators& propagators = known_.find(problem_, levels, shift, bound, nudge);
+      for (double left = lane.step.h; left > 0;) {
+        const double unseen = is_watched ? lane.longest_unseen(lane.step.h - left) : kInfinity;
+        left -= propagators.advance(x, std::min(left, unseen), monitor_);
+        if (is_watched) lane.recorder.watch(x);
+      }
+    };
+    std::vector<double> twin(y.begin(), problem_.contracts ? y.begin() : y.end());
+    advance(y, 0, problem_.gauges > 0);
+    space_.write(kState, i);
+    if (problem_.contracts) return;
+
+    // Far from a normal matrix, squaring loses many more digits than the norm suggests. So it is
+    // done again with other roundings.
+    const double norm = std::max(norm_of(twin), norm_of(y));
+    advance(twin, 4 * kRounding, false);
+    for (std::size_t j = 0; j < twin.size(); ++j) twin[j] -= y[j];
+    if (norm > 0) lane.step.error += 8 * norm_of(twin) / norm;
+    advance(space_.read(kShadow, i), 0, false);
+    space_.write(kShadow, i);
+  }
+
+  void look_at_state(int i) {
+    Lane& lane = lanes_[i];
+    const std::span<double> y = space_.read(kState, i);
+    if (problem_.gauges > 0) lane.recorder.watch(y);
+    if (problem_.has_single_inputs) {
+      const double clock = std::abs(lane.cursor.first_time) + std::abs(lane.cursor.target);
+      lane.step.error += lane.input_rounding.of_elements(planner_.fit(), i, y, lane.step.h, clock);
+    }
+    if (!problem_.contracts) {
+      lane.gain.take_profile(y);
+      lane.gain.mix_into(space_.read(kShadow, i), lane.step.error);
+      space_.write(kShadow, i);
+    }
+  }
+
+  void end_segment(int i) {
+    Lane& lane = lanes_[i];
+    Cursor& cursor = lane.cursor;
+    for (; cursor.is_at_a_save(problem_); ++cursor.next_save) {
+      if (lane.recorder.has_work_at(cursor.next_save)) {
+        lane.recorder.save(cursor.next_save, space_.read(kState, i));
+      }
+    }
+    if (cursor.next_save < problem_.times.length) {
+      has_new_segments_ |= cursor.enter_next_segment(problem_);
+      lane.passage = {-1, -1};
+      return;
+    }
+    lane.is_active = false;
+    // The last save has left the final state there.
+    if (!std::isfinite(norm_of(space_.flat()))) lane.fail(kNotFinite);
+    const double error = lane.controller.error();
+    lane.report.error = (problem_.contracts ? error : lane.gain.total_error(error)) +
+                        lane.input_rounding.of_jumps_and_saves();
+  }
+
+  // `within` is the time that the current step has covered.
+  void show_progress(int count, double within) {
+    monitor_->throw_if_stopped();
+    const Cursor& cursor = lanes_[0].cursor;
+    const double share = lanes_[0].is_active ? (cursor.elapsed() + within) / cursor.span() : 1;
+    const auto progress = static_cast<Index>(1e6 * count * (share <= 1 ? share : 1));
+    if (progress < shown_ + 100 && share < 1) return;
+    monitor_->progress.fetch_add(progress - std::exchange(shown_, progress), std::memory_order_relaxed);
+  }
+
+  Series series_;
+  Planner planner_;
+  const Problem& problem_;
+  Monitor* monitor_;
+  S space_;
+  std::vector<Lane> lanes_;
+  Members members_{};
+  KnownPropagators known_;
+  bool has_new_segments_ = true;
+  Index shown_ = 0;
+};
+
+}  // namespace quantumdyn

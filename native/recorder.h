@@ -1,0 +1,158 @@
+// One column's way in and out: its initial state, the saved states, the observables and the watch.
+//
+// The loop's state lacks the phase of the shifts, and is scaled by a power of two so that no square
+// of it overflows. Both are put back here.
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+#include <span>
+#include <vector>
+
+#include "kronecker.h"
+#include "problem.h"
+#include "threads.h"
+
+namespace quantumdyn {
+
+class Recorder {
+ public:
+  // Fills the flat state `y`. `readings` has room for each gauge.
+  void start(const Problem& problem, Index member, Index column, std::span<double> readings,
+             std::span<double> y) {
+    problem_ = &problem;
+    member_ = member;
+    column_ = column;
+    readings_ = readings;
+    phase_ = lost_phase_ = 0;
+    for (Index i = 0; i < problem.elements(); ++i) {
+      const Complex value = problem.initial.at(member, i * problem.columns + column);
+      if (problem.is_matrix) {
+        y[i] = value.re;
+      } else {
+        y[2 * i] = value.re;
+        y[2 * i + 1] = value.im;
+      }
+    }
+    double largest = 0;
+    for (const double x : y) largest = std::max(largest, std::abs(x));
+    const bool is_extreme = largest > 0 && (largest < 1e-10 || largest > 1e10);
+    scale_ = is_extreme ? std::ldexp(1.0, std::clamp(std::ilogb(largest), -1000, 1000)) : 1;
+    const double inverse = 1 / scale_;
+    double squares = 0;
+    for (double& x : y) {
+      x *= inverse;
+      squares += x * x;
+    }
+    initial_norm_ = std::sqrt(squares);
+  }
+
+  double initial_norm() const { return initial_norm_; }
+
+  // By Kahan's compensated sum, since the phase may reach millions of radians in as many steps.
+  void turn(double angle) {
+    const double corrected = angle - lost_phase_;
+    const double sum = phase_ + corrected;
+    lost_phase_ = (sum - phase_) - corrected;
+    phase_ = sum;
+  }
+
+  bool has_work_at(Index save) const {
+    const Problem& p = *problem_;
+    return p.states.size > 0 || !p.observables.empty() || save == p.times.length - 1;
+  }
+
+  void save(Index save, std::span<const double> y) const {
+    const Problem& p = *problem_;
+    const Complex factor = phase_ == 0 ? Complex{scale_, 0}
+                                       : Complex{std::cos(phase_), std::sin(phase_)} * scale_;
+    if (p.states.size > 0) write_state(p.states, save, y, factor);
+    if (save == p.times.length - 1) write_state(p.final, 0, y, factor);
+    const auto measure_one = [&](int /*thread*/, Index number) {
+      const Observable& observable = p.observables[number];
+      const Complex value = measure(observable, y, factor);
+      const Index place = save * p.columns + column_;
+      observable.values.set(member_, observable.is_real ? place : 2 * place, value.re);
+      if (!observable.is_real) observable.values.set(member_, 2 * place + 1, value.im);
+    };
+    if (p.levels >= 4096) {
+      in_parallel(std::ssize(p.observables), std::ref(measure_one));
+    } else {
+      for (Index number = 0; number < std::ssize(p.observables); ++number) measure_one(0, number);
+    }
+  }
+
+  // Readings are shares of the initial size, or of the present one if gain has raised that.
+  void watch(std::span<const double> y) {
+    const Problem& p = *problem_;
+    const double weight = p.column_weights.at(member_, column_);
+    if (weight == 0 || initial_norm_ == 0) return;
+    const double unit = weight / (p.is_matrix ? initial_norm_ : initial_norm_ * initial_norm_);
+    for (Index gauge = 0; gauge < p.gauges; ++gauge) {
+      double total = 0;
+      double weighted = 0;
+      for (Index i = 0; i < p.levels; ++i) {
+        const double population = p.is_matrix ? std::abs(y[i * (p.levels + 1)])
+                                              : y[2 * i] * y[2 * i] + y[2 * i + 1] * y[2 * i + 1];
+        total += population;
+        weighted += population * p.gauge_weights.at(member_, i * p.gauges + gauge);
+      }
+      readings_[gauge] = std::max(readings_[gauge], unit * weighted / std::max(unit * total, 1.0));
+    }
+  }
+
+ private:
+  // A packed matrix holds the real part as its symmetric part, and the imaginary part as the rest.
+  Complex unpacked(std::span<const double> y, Index row, Index column) const {
+    const double direct = y[row * problem_->levels + column];
+    const double mirrored = y[column * problem_->levels + row];
+    return {(direct + mirrored) / 2, (direct - mirrored) / 2};
+  }
+
+  void write_state(const Buffer& buffer, Index save, std::span<const double> y,
+                   Complex factor) const {
+    const Problem& p = *problem_;
+    Index place = 2 * (save * p.elements() * p.columns + column_);
+    const auto write = [&](Complex value) {
+      buffer.set(member_, place, value.re);
+      buffer.set(member_, place + 1, value.im);
+      place += 2 * p.columns;
+    };
+    for (Index i = 0; i < p.levels; ++i) {
+      if (!p.is_matrix) write(factor * Complex{y[2 * i], y[2 * i + 1]});
+      for (Index j = 0; p.is_matrix && j < p.levels; ++j) write(unpacked(y, i, j) * scale_);
+    }
+  }
+
+  Complex measure(const Observable& observable, std::span<const double> y, Complex factor) const {
+    const Problem& p = *problem_;
+    Complex total;
+    const auto add_run = [&](Index row, Index column, Complex value, Index length) {
+      Complex sum;
+      for (Index i = row, j = column; i < row + length; ++i, ++j) {
+        if (p.is_matrix) {
+          sum += unpacked(y, j, i);
+        } else {
+          const Complex ket{y[2 * j], y[2 * j + 1]};
+          sum += observable.is_amplitude ? ket : Complex{y[2 * i], -y[2 * i + 1]} * ket;
+        }
+      }
+      total += value * sum;
+    };
+    for (const Term& term : observable.terms) {
+      for_each_run(term.factors, 1, p.levels, member_, coefficient_of(term, member_), add_run);
+    }
+    return p.is_matrix || observable.is_amplitude ? total * factor : total * scale_ * scale_;
+  }
+
+  const Problem* problem_ = nullptr;
+  Index member_ = 0;
+  Index column_ = 0;
+  std::span<double> readings_;
+  double scale_ = 1;
+  double initial_norm_ = 0;
+  double phase_ = 0;
+  double lost_phase_ = 0;
+};
+
+}  // namespace quantumdyn

@@ -1,0 +1,129 @@
+// Solve a batch: check each member's values, share the columns out, and gather their reports.
+#include <algorithm>
+#include <memory>
+#include <vector>
+
+#include "large_space.h"
+#include "loop.h"
+#include "problem.h"
+#include "small_space.h"
+#include "threads.h"
+
+namespace quantumdyn {
+namespace {
+
+// The largest code among the faults of either the shared arrays or the others.
+std::int32_t status_of_values(const Problem& problem, Index member, bool shared) {
+  std::int32_t status = kOk;
+  for (const Array& array : problem.arrays) {
+    if (array.is_shared() != shared || array.status_if_not_finite == kOk) continue;
+    bool is_finite = true;
+    for (Index i = 0; i < array.length; ++i) is_finite &= std::isfinite(array.at(member, i));
+    if (!is_finite) status = std::max(status, array.status_if_not_finite);
+  }
+  const Array& times = problem.times;
+  for (Index i = 1; times.is_shared() == shared && i < times.length; ++i) {
+    const double t = times.at(member, i);
+    if (!(t >= times.at(member, i - 1) && std::isfinite(t - times.at(member)))) {
+      status = std::max<std::int32_t>(status, kBadTimes);
+    }
+  }
+  if (!shared) {
+    const double given = problem.input_status.at(member);
+    if (given > 0 && given < 64) status = std::max(status, static_cast<std::int32_t>(given));
+    if (!(problem.tol.at(member) > 0)) status = std::max<std::int32_t>(status, kBadOption);
+  }
+  return status;
+}
+
+// It depends on the sizes alone, so that a member takes the same steps in any batch.
+bool is_small(const Problem& problem) {
+  const bool fits = problem.dimension() <= (problem.is_matrix ? 256 : 96);
+  return fits && products_in_an_action(problem) <= 8192;
+}
+
+// Each thread builds its own loop when it first gets work.
+template <Space S, class... Arguments>
+void run_in_parallel(const Problem& problem, Monitor* monitor, Reports& all,
+                     const Arguments&... arguments) {
+  const Index groups = (std::ssize(all.reports) + S::kWidth - 1) / S::kWidth;
+  const Index in_a_task = std::clamp<Index>(groups / (Index{32} * thread_count()), 1, 64);
+  std::vector<std::unique_ptr<Loop<S>>> loops(thread_count());
+  in_parallel((groups + in_a_task - 1) / in_a_task, [&](int thread, Index task) {
+    if (!loops[thread]) loops[thread] = std::make_unique<Loop<S>>(problem, monitor, arguments...);
+    for (Index group = task * in_a_task; group < std::min((task + 1) * in_a_task, groups); ++group) {
+      loops[thread]->run(group * S::kWidth, all);
+    }
+  });
+}
+
+void run_large(const Problem& problem, Monitor* monitor, Reports& all) {
+  // Whole columns keep the threads busier than tiles do, but each thread then needs its own states.
+  const Layout layout(problem);
+  const Index count = std::ssize(all.reports);
+  const Index size = problem.dimension();
+  if (size < (1 << 14) || (count >= thread_count() && size <= (1 << 17))) {
+    run_in_parallel<LargeSpace>(problem, monitor, all, layout, monitor);
+    return;
+  }
+  const auto loop = std::make_unique<Loop<LargeSpace>>(problem, monitor, layout, monitor);
+  for (Index number = 0; number < count; ++number) loop->run(number, all);
+}
+
+void fill_with_nan(const Buffer& buffer, Index member) {
+  for (Index i = 0; i < buffer.size; ++i) buffer.set(member, i, std::nan(""));
+}
+
+// A member has the worst of its columns' reports, and no values at all if one of them failed.
+void write_report(const Problem& problem, const Reports& all, Index member) {
+  Report worst;
+  const Index first = member * problem.columns;
+  for (const Report& report : std::span(all.reports).subspan(first, problem.columns)) {
+    worst = {std::max(worst.error, std::isnan(report.error) ? kInfinity : report.error),
+             std::max(worst.status, report.status), std::max(worst.steps, report.steps),
+             std::max(worst.rejected, report.rejected)};
+  }
+  // Saving a state rounds it once more.
+  worst.error += 2 * (problem.final.type == Type::kSingle ? kSingleRounding : kRounding);
+  const bool has_failed = worst.status != kOk;
+  if (!has_failed && !(worst.error <= problem.tol.at(member))) worst.status = kInaccurate;
+
+  for (Index gauge = 0; gauge < problem.gauges; ++gauge) {
+    double peak = 0;
+    for (Index number = first; number < first + problem.columns; ++number) {
+      peak = std::max(peak, all.readings[number * problem.gauges + gauge]);
+    }
+    problem.readings.set(member, gauge, peak);
+    if (!has_failed && peak > problem.gauge_limit.at(member)) worst.status = kTruncated;
+  }
+  problem.error.set(member, 0, worst.error);
+  problem.status.set(member, 0, worst.status);
+  problem.steps.set(member, 0, worst.steps);
+  problem.rejected.set(member, 0, worst.rejected);
+  if (!has_failed) return;
+  for (const Buffer& buffer : {problem.final, problem.states, problem.error}) {
+    fill_with_nan(buffer, member);
+  }
+  for (const Observable& observable : problem.observables) fill_with_nan(observable.values, member);
+}
+
+}  // namespace
+
+void solve(const Problem& problem, Monitor* monitor) {
+  if (problem.members == 0) return;
+  const Index count = problem.members * problem.columns;
+  Reports all{std::vector<Report>(count), std::vector<double>(count * problem.gauges)};
+  const std::int32_t common = status_of_values(problem, 0, true);
+  for (Index member = 0; member < problem.members; ++member) {
+    const Report report{.status = std::max(common, status_of_values(problem, member, false))};
+    std::fill_n(all.reports.begin() + member * problem.columns, problem.columns, report);
+  }
+  if (is_small(problem)) {
+    run_in_parallel<SmallSpace>(problem, monitor, all, Pattern(problem));
+  } else {
+    run_large(problem, monitor, all);
+  }
+  for (Index member = 0; member < problem.members; ++member) write_report(problem, all, member);
+}
+
+}  // namespace quantumdyn

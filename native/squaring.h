@@ -1,0 +1,213 @@
+// Long steps by scaling and squaring, whose cost grows only with the logarithm of ‖hA‖.
+//
+// Propagators are carried less the identity, so that the first, short ones keep their digits.
+#pragma once
+
+#include <algorithm>
+#include <map>
+#include <vector>
+
+#include "fit.h"
+#include "kronecker.h"
+#include "matrix.h"
+#include "noise.h"
+
+namespace quantumdyn {
+
+// The most real numbers in a state for which matrices are formed: under a constant generator, and
+// under one that varies.
+constexpr Index kLargestSquared = 1024;
+constexpr Index kLargestSquaredWithDrive = 256;
+
+// Σ_d weights_d (A_d - i·shift_d) on a flat state. With a `nudge`, each element is off by up to
+// that share, as another rounding would leave it.
+inline Matrix generator_matrix(const Problem& problem, Index member, std::span<const double> weights,
+                               double shift, double nudge = 0) {
+  Matrix matrix(problem.dimension());
+  Index count = 0;
+  for (std::size_t d = 0; d < weights.size(); ++d) {
+    for (const Term& term : problem.drives[d].terms) {
+      for_each_real_element(problem, term, member, [&](Index row, Index column, double value) {
+        matrix.add_at(row, column, weights[d] * value * (1 + nudge * noise(count++)));
+      });
+    }
+  }
+  for (Index row = 0; shift != 0 && row < problem.dimension(); ++row) {
+    matrix.add_at(row, row ^ 1, row % 2 == 0 ? shift : -shift);
+  }
+  return matrix;
+}
+
+// The propagators of a constant generator over τ, 2τ, 4τ, ... Any time is a sum of these and of a
+// remainder below τ, so one set serves every save time and every column.
+class Propagators {
+ public:
+  Propagators(Matrix generator, double bound)
+      : generator_(std::move(generator)), base_(std::ldexp(1.0, -std::ilogb(bound) - 4)) {}
+
+  Index bytes() const { return (1 + std::ssize(powers_)) * generator_.bytes(); }
+
+  // Advances `y` by the longest of the times that is at most `h`, or by `h` if that is below τ.
+  // Returns the time.
+  double advance(std::span<double> y, double h, const Monitor* monitor) {
+    change_.assign(y.begin(), y.end());
+    const auto add_change = [&] {
+      for (std::size_t i = 0; i < y.size(); ++i) y[i] += change_[i];
+    };
+    if (h < base_) {
+      for (int m = 1; m <= kDegree; ++m) {
+        generator_.apply(h / m, change_, change_);
+        add_change();
+      }
+      return h;
+    }
+    const int doublings = std::ilogb(h / base_);
+    while (std::ssize(powers_) <= doublings) add_power(monitor);
+    powers_[doublings].apply(1, change_, change_);
+    add_change();
+    return std::ldexp(base_, doublings);
+  }
+
+ private:
+  // With ‖τA‖ <= 1/8, the next term of the series is below rounding.
+  static constexpr int kDegree = 10;
+
+  void add_power(const Monitor* monitor) {
+    if (!powers_.empty()) {
+      Matrix twice = powers_.back().scaled(2);
+      twice.add_product(1, powers_.back(), powers_.back(), monitor);
+      powers_.push_back(std::move(twice));
+      return;
+    }
+    Matrix rest = generator_.scaled(base_ / kDegree);
+    for (int m = kDegree - 1; m > 0; --m) {
+      Matrix next = generator_.scaled(base_ / m);
+      next.add_product(base_ / m, generator_, rest, monitor);
+      rest = std::move(next);
+    }
+    powers_.push_back(std::move(rest));
+  }
+
+  Matrix generator_;
+  double base_;
+  std::vector<Matrix> powers_;
+  std::vector<double> change_;
+};
+
+// Those of one member, by the values of its signals. What is kept changes no result.
+class KnownPropagators {
+ public:
+  // Call it between steps, since it may drop what `find` returned.
+  void make_room(Index member) {
+    constexpr Index kMostBytes = Index{1} << 26;
+    if (member != member_ || (known_.size() > 2 && bytes_ > kMostBytes)) {
+      known_.clear();
+      bytes_ = 0;
+    }
+    member_ = member;
+  }
+
+  Propagators& find(const Problem& problem, const std::vector<double>& levels, double shift,
+                    double bound, double nudge) {
+    auto found = known_.find({levels, nudge});
+    if (found == known_.end()) {
+      Propagators fresh(generator_matrix(problem, member_, levels, shift, nudge), bound);
+      // Typically there will be some tens of powers.
+      bytes_ += 32 * fresh.bytes();
+      found = known_.emplace(std::pair(levels, nudge), std::move(fresh)).first;
+    }
+    return found->second;
+  }
+
+ private:
+  Index member_ = -1;
+  Index bytes_ = 0;
+  std::map<std::pair<std::vector<double>, double>, Propagators> known_;
+};
+
+// Under a smooth drive, the propagator over a short time depends on when it starts as smoothly as
+// the signals do, however fast the decay. So it is held by its values for `kSamples` starts, which
+// are spread over those that keep it inside the step, and each round joins two in a row.
+class DrivenSquaring {
+ public:
+  // The ‖hA‖ above which it is cheaper than series.
+  static double threshold(Index dimension) {
+    return 1000 + std::pow(static_cast<double>(dimension), 3) / 100;
+  }
+
+  // A bound on what the interpolation misses in this `fraction` of a lane's step. It holds the first
+  // order in the change of A exactly, and the rest is bounded on Bernstein ellipses.
+  static double error(const Fit& fit, int lane, double fraction) {
+    double least = kInfinity;
+    for (const double radius : {3.0, 5.0, 8.0, 12.0, 20.0, 40.0}) {
+      const double farthest = fraction * (2 + radius + 1 / radius) / 4;
+      double half = 0;
+      for (int j = fit.degree; j > 0; --j) half = (half + fraction * fit.sizes[j][lane] / 2) * farthest;
+      half = std::min(half, 60.0);
+      least = std::min(least, 8 * std::pow(radius, -kSamples) * half * half * std::exp(half));
+    }
+    return least;
+  }
+
+  static void advance(const Problem& problem, Index member, const Fit& fit,
+                      const std::vector<Scale>& scales, int lane, std::span<double> y,
+                      const Monitor* monitor) {
+    // So short a start that second order is exact to rounding.
+    const int halvings = std::ilogb(fit.size[lane]) + 27;
+    const auto& points = chebyshev_tables().points;
+    std::vector<Matrix> by_start;
+    for (const double s : points) {
+      std::vector<double> weights(scales.size());
+      double shift = 0;
+      for (std::size_t d = 0; d < scales.size(); ++d) {
+        for (int j = fit.degrees[d]; j >= 0; --j) {
+          weights[d] = weights[d] * s + std::ldexp(fit.polynomials[d][j][lane], -halvings);
+        }
+        shift += weights[d] * scales[d].shift[lane];
+      }
+      const Matrix small = generator_matrix(problem, member, weights, shift);
+      by_start.push_back(small);
+      by_start.back().add_product(0.5, small, small, monitor);
+    }
+
+    for (int k = halvings; k > 0; --k) {
+      const double width = std::ldexp(1.0, -k);
+      std::vector<Matrix> joined;
+      for (int i = 0; i < (k == 1 ? 1 : kSamples); ++i) {
+        const double start = points[i] * (1 - 2 * width);
+        const Matrix first = interpolated(by_start, start / (1 - width));
+        const Matrix second = interpolated(by_start, (start + width) / (1 - width));
+        joined.push_back(first);
+        joined.back().add(1, second);
+        joined.back().add_product(1, second, first, monitor);
+      }
+      by_start = std::move(joined);
+    }
+    std::vector<double> change(y.size());
+    by_start[0].apply(1, y, change);
+    for (std::size_t i = 0; i < y.size(); ++i) y[i] += change[i];
+  }
+
+ private:
+  // By Lagrange's formula, on the differences from the first, which are small.
+  static Matrix interpolated(const std::vector<Matrix>& values, double s) {
+    const auto& points = chebyshev_tables().points;
+    Matrix sum(values[0].size());
+    Matrix difference(values[0].size());
+    for (int i = 1; i < kSamples; ++i) {
+      double above = 1;
+      double below = 1;
+      for (int j = 0; j < kSamples; ++j) {
+        above *= j == i ? 1 : s - points[j];
+        below *= j == i ? 1 : points[i] - points[j];
+      }
+      difference = values[i];
+      difference.add(-1, values[0]);
+      sum.add(above / below, difference);
+    }
+    sum.add(1, values[0]);
+    return sum;
+  }
+};
+
+}  // namespace quantumdyn

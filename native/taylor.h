@@ -1,0 +1,61 @@
+// The Taylor series of the state over a step whose generator is a polynomial in time.
+//
+// With y' = Σ_j A_j s^j y for s in [0, 1], the terms of y(s) = Σ_m y_m s^m obey
+// (m + 1) y_{m+1} = Σ_j A_j y_{m-j}. Ending at y_M leaves in the equation the products A_j y_m that
+// would have gone into later terms. Without gain, the integral of that defect bounds the error. So
+// the series ends as soon as the state at hand allows, however large the generator is elsewhere.
+#pragma once
+
+#include <array>
+
+#include "fit.h"
+#include "space.h"
+
+namespace quantumdyn {
+
+// All but the first are relative to the norm of the state before the step.
+struct Series {
+  Lanes norm{};
+  Lanes terms{};
+  Lanes truncation{};  // a bound on the error of ending there
+  Lanes growth{};      // the sum of the terms' norms, which sets the rounding error
+  Mask has_converged{};
+};
+
+// A lane ends once its error is below `tail`, or gives up once its `growth` exceeds `most_growth`.
+// Its later terms are zero, so that it does not depend on its neighbours.
+template <Space S>
+Series sum_taylor_series(S& space, Vector which, const Fit& fit, Mask active, Lanes tail,
+                         Lanes most_growth) {
+  // A term that is j behind the last one has yet to meet the powers from j on.
+  Polynomial unmet;
+  Lanes so_far{};
+  for (int j = fit.degree; j >= 0; --j) unmet[j] = so_far += fit.sizes[j];
+
+  std::array<Lanes, kMostTerms + 1> norms;
+  Series series;
+  series.norm = series.growth = norms[0] = space.start_series(which);
+  tail *= series.norm;
+  most_growth *= series.norm;
+  Mask running = active;
+  for (int m = 1; m <= kMostTerms && any(running); ++m) {
+    norms[m] = space.add_term(fit, m - 1, running ? filled(1.0 / m) : Lanes{});
+    series.growth += norms[m];
+    series.terms += running ? filled(1) : Lanes{};
+    running &= series.growth <= most_growth;
+    const Lanes allowed = tail * (m + 1.0);
+    if (!any(running & (norms[m] * unmet[0] <= allowed))) continue;
+    Lanes defect{};
+    for (int j = 0; j <= std::min(fit.degree, m); ++j) defect += norms[m - j] * unmet[j];
+    const Mask ends = running & (defect <= allowed);
+    series.truncation = ends ? defect * (1 / (m + 1.0)) : series.truncation;
+    series.has_converged |= ends;
+    running &= ~ends;
+  }
+  const Lanes inverse = series.norm > 0 ? 1 / series.norm : Lanes{};
+  series.truncation *= inverse;
+  series.growth *= inverse;
+  return series;
+}
+
+}  // namespace quantumdyn

@@ -1,0 +1,118 @@
+"""An operator as a sum of Kronecker products of small sparse matrices, which is never formed."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from .._arrays import Numbers
+from ..linalg.split import Split
+from ..operators.composite import Local, Product, Scaled
+from ..operators.explicit import Banded
+from ..operators.fusion import expanded
+from ..operators.kernel import Entries, Kernel
+
+
+class Factor(NamedTuple):
+    """A sparse matrix on the middle axis of a vector that is shaped `(before, levels, -1)`."""
+
+    before: int
+    levels: int
+    entries: Entries
+    is_conjugated: bool = False
+
+    @property
+    def width(self) -> float:
+        """The mean number of elements in a row."""
+        return len(self.entries.rows) / self.levels
+
+
+class Term(NamedTuple):
+    """Some numbers times a Kronecker product, with the identity on the axes that have no factor."""
+
+    coefficients: tuple[Split, ...]
+    factors: tuple[Factor, ...]
+
+    @property
+    def width(self) -> float:
+        return math.prod(factor.width for factor in self.factors)
+
+
+Action = list[Term]
+
+
+class UnexpandedProduct(Exception):
+    """A large product of sums, which has too many terms to multiply out."""
+
+
+def action_of(kernel: Kernel) -> Action:
+    """With no arithmetic on traced numbers where that can be helped, since XLA would compile it."""
+    # The sites of a chain share their few matrices.
+    known: dict[int, Entries] = {}
+
+    def factor(before: int, matrix: Kernel) -> Factor:
+        if id(matrix) not in known:
+            known[id(matrix)] = _nonzero(matrix.entries())
+        return Factor(before, matrix.size, known[id(matrix)])
+
+    terms, parts = [], expanded(kernel)
+    for part in parts:
+        coefficients: tuple[Split, ...] = ()
+        while isinstance(part, Scaled):
+            coefficients, part = (*coefficients, part.factor), part.kernel
+        if isinstance(part, Product):
+            raise UnexpandedProduct
+        if isinstance(part, Local):
+            terms.append(Term(coefficients, tuple(map(factor, part.lefts, part.factors))))
+        elif isinstance(part, Banded):
+            terms += [Term(coefficients, (_band(*band),)) for band in part.bands.items()]
+        else:
+            terms.append(Term(coefficients, (factor(1, part),)))
+    return [term for term in terms if term.width > 0]
+
+
+def _is_concrete(values: Split) -> bool:
+    return all(isinstance(part, np.ndarray) for part in values.parts)
+
+
+def _nonzero(entries: Entries) -> Entries:
+    if not _is_concrete(entries.values):
+        return entries
+    filled = entries.values.abs() != 0
+    return entries if filled.all() else entries.select(filled)
+
+
+def _band(offset: int, diagonal: Split) -> Factor:
+    """A traced diagonal is taken whole. It is zero where it runs out of the matrix."""
+    size = diagonal.shape[0]
+    rows = np.arange(size)
+    columns = np.minimum(np.maximum(rows + offset, 0), size - 1)
+    return Factor(1, size, _nonzero(Entries(rows, columns, diagonal)))
+
+
+def scaled(coefficient: Numbers, action: Action) -> Action:
+    factor = coefficient if isinstance(coefficient, Split) else Split.of(np.asarray(coefficient))
+    return [Term((factor, *term.coefficients), term.factors) for term in action]
+
+
+def sandwiched(left: Action | None, right: Action | None, levels: int) -> Action:
+    """y → left · y · right†, on a matrix of these levels. None is the identity."""
+    identity = [Term((), ())]
+    mirrored = [
+        Term(
+            tuple(coefficient.conj() for coefficient in term.coefficients),
+            tuple(x._replace(before=levels * x.before, is_conjugated=True) for x in term.factors),
+        )
+        for term in (identity if right is None else right)
+    ]
+    return [
+        Term(a.coefficients + b.coefficients, a.factors + b.factors)
+        for a in (identity if left is None else left)
+        for b in mirrored
+    ]
+
+
+def whole_matrix(kernel: Kernel) -> Action:
+    """As one term, which suits a side of a sandwich: the terms of the two sides multiply."""
+    entries = _nonzero(kernel.entries())
+    return [Term((), (Factor(1, kernel.size, entries),))] if len(entries.rows) else []

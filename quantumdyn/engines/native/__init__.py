@@ -1,0 +1,1 @@
+"""The Python side of the C++ engine in `native/`, which runs on a CPU with nothing to compile."""

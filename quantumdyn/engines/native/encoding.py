@@ -1,0 +1,132 @@
+"""A `Problem` as the engine reads it: a description in integers, and buffers of numbers.
+
+`Reader` in `native/problem.cpp` reads the description in the order in which it is written here.
+"""
+
+import array
+import math
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from ..._arrays import Numbers
+from ..._precision import complex_dtype, is_double, real_dtype
+from ...errors import Status
+from ...linalg.split import Split
+from ..action import Action
+from ..problem import NotNative, Problem, Solution
+from .arrays import Arrays
+from .expressions import Writer
+from .signals import SignalWriter, Written, largest, least
+
+# It changes with the layout of a description, so that a stale build is refused.
+_FORMAT = 1
+_NO_VIEW = -1
+
+
+class Encoded(NamedTuple):
+    description: bytes  # 32-bit integers
+    buffers: list[Numbers]
+    tol_buffer: int  # the one that holds `tol` alone, for an optimiser to tighten
+    types: Solution  # the shape and dtype of each output
+
+
+def encode(problem: Problem) -> Encoded:
+    _require_suitable(problem)
+    arrays, space, gauges = Arrays(), problem.space, problem.gauges
+    writer = Writer(arrays)
+    signals, one = SignalWriter(writer), writer.literal(1.0)
+    written = [signals.write(d.signal) if d.signal else Written(Split(one)) for d in problem.drives]
+    nodes = [own.value.re or writer.literal(0.0) for own in written]
+    time_scale = least([own.time_scale for own in written]) or writer.literal(math.inf)
+    clock_offset = largest([own.clock_offset for own in written]) or writer.literal(0.0)
+
+    def view(numbers: Numbers | None, status: Status = Status.OK) -> int:
+        return _NO_VIEW if numbers is None else arrays.add(numbers, status).re
+
+    body = array.array("i", _complex(arrays.add(problem.initial, Status.BAD_STATE)))
+    tol, tol_buffer = arrays.add_apart(problem.tol, Status.BAD_OPTION)
+    body.extend([view(problem.times, Status.BAD_TIMES), tol])
+    numbers = problem.share_of_tol, problem.max_steps, problem.initial_error, problem.status
+    watch = (gauges.limit, gauges.weights, gauges.column_weights) if gauges else (None,) * 3
+    body.extend(map(view, (*numbers, *watch)))
+    body.extend([len(writer.edge_sets), *writer.edge_sets, *writer.words])
+    body.extend([time_scale.index, clock_offset.index, len(signals.surveyed)])
+    body.extend([*(node.index for node in signals.surveyed), len(problem.drives)])
+    for drive, node in zip(problem.drives, nodes, strict=True):
+        body.extend([node.index, drive.is_rate])
+        _write_action(body, arrays, drive.action)
+    body.append(len(problem.measurements))
+    for measurement in problem.measurements:
+        body.extend([measurement.is_amplitude, measurement.is_real])
+        _write_action(body, arrays, measurement.action)
+
+    # Concrete numbers are never rounded to single precision, but those of a `Function` may have been.
+    has_single_inputs = not is_double() and (arrays.has_traced_motion or signals.has_a_function)
+    gauge_count = gauges.weights.shape[1] if gauges else 0
+    head = array.array("i", [_FORMAT, space.is_matrix, space.levels, space.columns, gauge_count])
+    head.extend([problem.contracts, signals.rounds_time, has_single_inputs, len(arrays.views)])
+    head.extend(word for own in arrays.views for word in own)
+    description = head.tobytes() + body.tobytes()
+    return Encoded(description, arrays.buffers, tol_buffer, _output_types(problem, gauge_count))
+
+
+def _complex(views: Split, is_conjugated: bool = False) -> list[int]:
+    return [*(_NO_VIEW if x is None else x for x in (views.re, views.im)), is_conjugated]
+
+
+def _write_action(words: "array.array[int]", arrays: Arrays, action: Action) -> None:
+    words.append(len(action))
+    for coefficients, factors in action:
+        words.append(len(coefficients))
+        for coefficient in coefficients:
+            words.extend(_complex(arrays.add(coefficient, Status.BAD_OPERATOR)))
+        words.append(len(factors))
+        for before, levels, (rows, columns, values), is_conjugated in factors:
+            words.extend([before, levels, len(rows)])
+            words.frombytes(rows.astype(np.int32).tobytes() + columns.astype(np.int32).tobytes())
+            words.extend(_complex(arrays.add(values, Status.BAD_OPERATOR), is_conjugated))
+
+
+def _output_types(problem: Problem, gauges: int) -> Solution:
+    def of(dtype: np.dtype | type, *shape: int) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(shape, dtype)
+
+    real, whole, count = real_dtype(), complex_dtype(), of(np.int32)
+    state, times = (*problem.space.shape, problem.space.columns), len(problem.times)
+    measured = tuple(
+        of(real if m.is_real else whole, times, state[-1]) for m in problem.measurements
+    )
+    states = of(whole, times * problem.save_states, *state)
+    return Solution(
+        of(whole, *state), states, of(real), count, count, count, of(real, gauges), measured
+    )
+
+
+# Beyond these, XLA's kernels are quicker or need less memory.
+_WIDEST_ROW = 48
+_MOST_DENSE_COLUMNS, _LARGEST_DENSE_MATRIX = 8, 64
+_WIDEST_PRODUCT = 64
+_MOST_DRIVEN_NUMBERS = 1 << 23
+_MOST_SINGLE_NUMBERS = 1 << 21
+_MOST_NUMBERS = 2**31 - 1
+
+
+def _require_suitable(problem: Problem) -> None:
+    space = problem.space
+    terms = [term for drive in problem.drives for term in drive.action]
+    is_dense = any(factor.width > _WIDEST_ROW for term in terms for factor in term.factors)
+    has_many_columns = space.columns > _MOST_DENSE_COLUMNS
+    if is_dense and (space.levels > _LARGEST_DENSE_MATRIX if space.is_matrix else has_many_columns):
+        raise NotNative("XLA's matrix products are quicker for a large dense operator on a matrix")
+    measured = [term for measurement in problem.measurements for term in measurement.action]
+    products = (t for t in [*measured, *([] if space.is_matrix else terms)] if len(t.factors) > 1)
+    if any(t.width > _WIDEST_PRODUCT * max(x.width for x in t.factors) for t in products):
+        raise NotNative("XLA is quicker for a product of many wide factors")
+    if problem.varies and space.dimension > _MOST_DRIVEN_NUMBERS:
+        raise NotNative("XLA needs less memory for so large a state under a smooth drive")
+    if not is_double() and space.dimension > _MOST_SINGLE_NUMBERS:
+        raise NotNative("XLA needs less memory for so large a state in single precision")
+    if space.dimension * space.columns > _MOST_NUMBERS:
+        raise NotNative("its states have at most 2³¹ numbers")

@@ -1,0 +1,133 @@
+"""Load the C++ engine, and call it: directly, or through XLA's foreign function interface."""
+
+import ctypes
+import enum
+import functools
+import importlib.util
+import math
+import threading
+from collections.abc import Sequence
+from pathlib import Path
+
+import jax
+import numpy as np
+
+from ..._progress import progress_bar
+from ...errors import TooLargeError
+
+TARGET = "quantumdyn_native"
+
+_LEVELS = ("baseline", "avx2", "avx512")
+_SECONDS_BETWEEN_LOOKS = 0.1
+# The progress of a whole column.
+_MILLIONTHS = 1_000_000
+# XLA takes over an array that is aligned like this, with no copy.
+_ALIGNMENT = 64
+_TYPES = {"float64": 0, "complex128": 0, "uint32": 0, "float32": 1, "complex64": 1, "int32": 2}
+
+
+class _Outcome(enum.IntEnum):
+    SOLVED = 0
+    REFUSED = 1
+    OUT_OF_MEMORY = 2
+    STOPPED = 3
+
+
+class _Buffer(ctypes.Structure):
+    _fields_ = (
+        ("data", ctypes.c_void_p),
+        ("members", ctypes.c_int64),
+        ("size", ctypes.c_int64),
+        ("type", ctypes.c_uint8),
+    )
+
+
+class _Monitor(ctypes.Structure):
+    _fields_ = (("stop", ctypes.c_int64), ("progress", ctypes.c_int64))
+
+
+@functools.cache
+def built_levels() -> dict[str, Path]:
+    """The libraries that this processor can run, by instruction set, with the widest last."""
+    package = importlib.util.find_spec("quantumdyn_native")
+    folders = package and package.submodule_search_locations
+    paths = {
+        path.stem[3:]: path for folder in folders or () for path in Path(folder).glob("lib*.so")
+    }
+    if "baseline" not in paths:
+        return {}
+    widest = ctypes.CDLL(str(paths["baseline"])).quantumdyn_vector_level()
+    return {level: paths[level] for level in _LEVELS[: widest + 1] if level in paths}
+
+
+def is_built() -> bool:
+    return bool(built_levels())
+
+
+@functools.cache
+def loaded(level: str | None = None) -> ctypes.CDLL:
+    """The library of an instruction set, by default the widest."""
+    library = ctypes.CDLL(str(built_levels()[level or list(built_levels())[-1]]))
+    pointer, size = ctypes.c_void_p, ctypes.c_size_t
+    library.quantumdyn_solve.argtypes = (pointer, size, pointer, size, size, pointer, pointer, size)
+    return library
+
+
+@functools.cache
+def register() -> None:
+    """Make `TARGET` known to XLA, which must precede compiling a program that calls it."""
+    jax.ffi.register_ffi_target(TARGET, jax.ffi.pycapsule(loaded().quantumdyn_handler))
+
+
+def empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    size = math.prod(shape) * dtype.itemsize
+    try:
+        memory = np.empty(size + _ALIGNMENT, np.uint8)
+    except MemoryError:
+        raise TooLargeError(f"a result of {size / 1e9:.3g} GB does not fit into memory") from None
+    start = -memory.ctypes.data % _ALIGNMENT
+    return memory[start : start + size].view(dtype).reshape(shape)
+
+
+def call(
+    description: np.ndarray,
+    inputs: Sequence[np.ndarray],
+    outputs: Sequence[np.ndarray],
+    columns: int,
+) -> None:
+    """Solve one member into the `outputs`. A long solve shows its progress, and stops on Ctrl-C."""
+    arrays = [*inputs, *outputs]
+    buffers = (_Buffer * len(arrays))(*map(_as_buffer, arrays))
+    monitor, message, outcomes = _Monitor(), ctypes.create_string_buffer(256), []
+    solve, finished = loaded().quantumdyn_solve, threading.Event()
+
+    def run() -> None:
+        counts = len(arrays) - len(outputs), len(outputs)
+        words = description.ctypes.data, description.size
+        outcomes.append(solve(*words, buffers, *counts, ctypes.byref(monitor), message, 256))
+        finished.set()
+
+    # Python handles signals only between its own instructions, so the engine gets another thread.
+    threading.Thread(target=run, name="quantumdyn solve").start()
+    try:
+        if not finished.wait(_SECONDS_BETWEEN_LOOKS):
+            _show_progress(finished, monitor, columns)
+    finally:
+        monitor.stop = 1
+        finished.wait()
+    if outcomes[0] == _Outcome.OUT_OF_MEMORY:
+        raise TooLargeError("the states that this solve works with do not fit into the free memory")
+    if outcomes[0] != _Outcome.SOLVED:
+        raise ValueError(f"the native engine refused a problem: {message.value.decode()}")
+
+
+def _as_buffer(array: np.ndarray) -> _Buffer:
+    code = _TYPES[array.dtype.name]
+    return _Buffer(array.ctypes.data, 1, array.nbytes // (4 if code else 8), code)
+
+
+def _show_progress(finished: threading.Event, monitor: _Monitor, columns: int) -> None:
+    with progress_bar(100, "%", None) as bar:
+        while not finished.wait(_SECONDS_BETWEEN_LOOKS):
+            bar.update(100 * monitor.progress // (_MILLIONTHS * columns) - bar.n)
+        bar.update(100 - bar.n)

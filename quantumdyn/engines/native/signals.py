@@ -1,0 +1,216 @@
+"""Signals as nodes of the engine's program.
+
+The named ones are written out here and not traced, so that a plain call needs no tracing. Their
+formulas and time scales are those of `signals/`, against which the conformance tests check them.
+"""
+
+import functools
+import math
+import operator
+from typing import NamedTuple
+
+import jax.numpy as jnp
+
+from ..._arrays import Numbers
+from ...linalg.split import Split
+from ...signals import base, sampled, shapes
+from ...signals.envelopes import Remark
+from ...signals.function import Function
+from ..problem import NotNative
+from .expressions import Node, Operation, Writer
+from .functions import write_function
+
+
+class Time(NamedTuple):
+    """The time as a signal sees it: `start + offset`, or rounded, `clock`."""
+
+    start: Node
+    offset: Node
+    clock: Node
+    delays: tuple[Numbers, ...] = ()
+
+    def since(self, moment: Node) -> Node:
+        return (self.start - moment) + self.offset
+
+
+class Written(NamedTuple):
+    value: Split  # of nodes
+    time_scale: Node | None = None  # None if it is steady or needs a survey
+    clock_offset: Node | None = None  # see `Signal._clock_offset`
+
+
+def least(scales: list[Node | None]) -> Node | None:
+    return _reduced(Operation.MIN, scales)
+
+
+def largest(offsets: list[Node | None]) -> Node | None:
+    return _reduced(Operation.MAX, offsets)
+
+
+def _reduced(operation: Operation, nodes: list[Node | None]) -> Node | None:
+    present = [node for node in nodes if node is not None]
+    return functools.reduce(lambda a, b: a.apply(operation, b), present) if present else None
+
+
+def _phase_factor(angle: Node) -> Split:
+    return Split(angle.apply(Operation.COS), angle.apply(Operation.SIN))
+
+
+def _pulse_scale(distance: Node, scale: Node, extent: Node) -> Node:
+    """`scale` within `extent` of a pulse's centre. Further out, steps may grow with the distance."""
+    return scale.apply(Operation.MAX, (abs(distance) - extent) * 0.25)
+
+
+class SignalWriter:
+    def __init__(self, writer: Writer) -> None:
+        self._writer = writer
+        self._now = Time(
+            *(writer.node(x) for x in (Operation.START, Operation.OFFSET, Operation.CLOCK))
+        )
+        self._known: dict[tuple[int, int], tuple[base.Signal, Written]] = {}
+        self.surveyed: list[Node] = []
+        self.has_a_function = False
+        self.rounds_time = False
+
+    def write(self, signal: base.Signal, time: Time | None = None) -> Written:
+        time = time or self._now
+        key = id(signal), time.start.index
+        if key not in self._known:
+            self.rounds_time |= signal._rounds_time
+            self._known[key] = signal, self._write(signal, time)
+        return self._known[key][1]
+
+    def _write(self, signal: base.Signal, time: Time) -> Written:
+        match signal:
+            case base.Constant():
+                return Written(self._writer.parameter(signal.value))
+            case Remark():
+                return Written(Split(self._writer.literal(0.0)))
+            case base.Sum() | base.Product():
+                return self._combination(signal, time)
+            case base.Mapped():
+                return self._mapped(signal, time)
+            case base.Shifted():
+                return self._shifted(signal, time)
+            case shapes.Gaussian():
+                return self._gaussian(signal, time)
+            case shapes.Sech():
+                return self._sech(signal, time)
+            case shapes.Tone():
+                return self._tone(signal, time)
+            case shapes.Sweep():
+                angle, time_scale = self._swept(self._writer.literal(0.0), signal.rate, time)
+                return Written(_phase_factor(angle), time_scale)
+            case shapes.FlatTop():
+                return self._flat_top(signal, time)
+            case sampled.Piecewise():
+                return Written(self._writer.look_up(signal.values, self._piece(signal, time) - 1))
+            case sampled.Samples():
+                return self._samples(signal, time)
+            case Function():
+                return self._function(signal, time)
+        raise NotNative(f"it lacks the signal {type(signal).__name__}")
+
+    def _real(self, number: Numbers) -> Node:
+        return self._writer.parameter(number).re
+
+    def _piece(self, signal: base.Signal, time: Time) -> Node:
+        (edges,) = signal._edge_sets()
+        self.rounds_time |= bool(time.delays)
+        return self._writer.piece(functools.reduce(operator.add, time.delays[::-1], edges.times))
+
+    def _combination(self, signal: base.Sum | base.Product, time: Time) -> Written:
+        values, scales, offsets = zip(*(self.write(s, time) for s in signal.operands), strict=True)
+        if isinstance(signal, base.Sum):
+            return Written(
+                functools.reduce(operator.add, values), least([*scales]), largest([*offsets])
+            )
+        # Bandwidths add.
+        bandwidth = _reduced(Operation.ADD, [scale and 1 / scale for scale in scales])
+        value = functools.reduce(operator.mul, values)
+        return Written(value, bandwidth and 1 / bandwidth, largest([*offsets]))
+
+    def _mapped(self, signal: base.Mapped, time: Time) -> Written:
+        inner = self.write(signal.operands[0], time)
+        if signal.part is jnp.conj:
+            return inner._replace(value=inner.value.conj())
+        part = inner.value.re if signal.part is jnp.real else inner.value.im
+        return inner._replace(value=Split(part or self._writer.literal(0.0)))
+
+    def _shifted(self, signal: base.Shifted, time: Time) -> Written:
+        delay = self._real(signal.delay)
+        # Knuth's two-sum keeps what the subtraction rounds away.
+        start = time.start - delay
+        kept = start - time.start
+        lost = (time.start - (start - kept)) - (delay + kept)
+        local = Time(start, time.offset + lost, time.clock - delay, (*time.delays, signal.delay))
+        inner = self.write(signal.operands[0], local)
+        return inner._replace(clock_offset=abs(delay) + (inner.clock_offset or 0.0))
+
+    def _gaussian(self, signal: shapes.Gaussian, time: Time) -> Written:
+        center, sigma = self._real(signal.center), self._real(signal.sigma)
+        x = time.since(center) * (1 / sigma)
+        value = self._writer.parameter(signal.amplitude) * Split(
+            (x * x * -0.5).apply(Operation.EXP)
+        )
+        if isinstance(signal, shapes.DRAG):
+            slope = x * -(self._real(signal.beta) / sigma)
+            value += value * Split(None, slope)
+        return Written(value, _pulse_scale(time.start - center, 0.45 * sigma, 8 * sigma))
+
+    def _sech(self, signal: shapes.Sech, time: Time) -> Written:
+        center, width = self._real(signal.center), self._real(signal.width)
+        tail = (abs(time.since(center)) * (-1 / width)).apply(Operation.EXP)
+        value = self._writer.parameter(signal.amplitude) * Split(2 * tail / (1 + tail * tail))
+        distance = time.start - center
+        widths = (abs(distance) / (7 * width)).apply(Operation.MAX, 0.3).apply(Operation.MIN, 1.0)
+        return Written(value, _pulse_scale(distance, widths * width, 36 * width))
+
+    def _tone(self, signal: shapes.Tone, time: Time) -> Written:
+        omega, phase = self._real(signal.omega), self._real(signal.phase)
+        angle, time_scale = omega * time.clock + phase, 1 / abs(omega)
+        span = self._writer.node(Operation.SPAN)
+        clock_offset = abs(phase) * time_scale.apply(Operation.MIN, span)
+        if isinstance(signal, shapes.Chirp):
+            swept, time_scale = self._swept(omega, signal.rate, time)
+            angle += swept
+        is_complex = isinstance(signal, shapes.Phasor)
+        wave = _phase_factor(angle) if is_complex else Split(angle.apply(Operation.COS))
+        return Written(self._writer.parameter(signal.amplitude) * wave, time_scale, clock_offset)
+
+    def _swept(self, omega: Node, rate: Numbers, time: Time) -> tuple[Node, Node]:
+        """The angle that a frequency gains by rising from `omega`, and the time scale."""
+        own = self._real(rate)
+        bandwidth = abs(omega + own * time.start) + 2.5 * abs(own).apply(Operation.SQRT)
+        return 0.5 * own * time.clock * time.clock, 1 / bandwidth
+
+    def _flat_top(self, signal: shapes.FlatTop, time: Time) -> Written:
+        piece = self._piece(signal, time)
+        start, stop, ramp = map(self._real, (signal.start, signal.stop, signal.ramp))
+        is_ramping = abs(piece - 2).apply(Operation.EQUAL, 1.0)
+        frequency = is_ramping.apply(Operation.SELECT, math.pi / ramp, 0.0)
+        foot = piece.apply(Operation.LESS, 2.0).apply(Operation.SELECT, start, stop)
+        rise = 1 - (frequency * time.since(foot)).apply(Operation.COS)
+        shape = piece.apply(Operation.EQUAL, 2.0) + 0.5 * rise
+        return Written(self._writer.parameter(signal.amplitude) * Split(shape), 1 / frequency)
+
+    def _samples(self, signal: sampled.Samples, time: Time) -> Written:
+        piece = self._piece(signal, time)
+        origin, end = (self._writer.look_up(signal.times, i).re for i in (piece - 1, piece))
+        is_inside = abs(2 * piece - len(signal.times)).apply(Operation.LESS, len(signal.times))
+        inverse_width = is_inside.apply(Operation.SELECT, 1 / (end - origin), 0.0)
+        x = Split(time.since(origin) * inverse_width)
+        coefficients = [self._writer.look_up(c, piece - 1) for c in signal._coefficients()]
+        # A polynomial of so low a degree is fitted exactly, so it has no time scale.
+        return Written(functools.reduce(lambda total, c: total * x + c, coefficients[::-1]))
+
+    def _function(self, signal: Function, time: Time) -> Written:
+        self.has_a_function = True
+        if signal.edges is not None:
+            self._piece(signal, time)
+        value = write_function(self._writer, signal, time.clock)
+        if signal._needs_survey:
+            self.surveyed += value.parts
+        if signal.resolution is None:
+            return Written(value)
+        return Written(value, base.shortest_scale(self._real(signal.resolution)))
