@@ -83,7 +83,7 @@ class Split:
         return plus(self.re, times(self.im, 1j))
 
     def conj(self) -> "Split":
-        return Split(self.re, minus(None, self.im))
+        return self if self.im is None else Split(self.re, -self.im)
 
     def abs(self) -> Numbers:
         xp = namespace(self)

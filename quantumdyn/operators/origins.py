@@ -1,9 +1,9 @@
 """How a matrix with traced values was written, before the algebra merged its terms.
 
-Merged, J·A + B is one array, and at J = 0 nothing shows that it has a term A. Dense solvers do not
-care, but a chain must know how far each term reaches. The record is kept beside the kernel and not
-in it, so that it adds nothing to any compiled program. It lasts as long as the kernel, and does not
-follow a copy through `jit` or `vmap`.
+Merged, J·A + B is one array, and at J = 0 nothing shows that it has a term A. But a chain must know
+how far each term reaches, and reverse mode which terms split a level or break a conservation law.
+The record is kept beside the kernel and not in it, so that it adds nothing to any compiled program.
+It lasts as long as the kernel, and does not follow a copy through `jit` or `vmap`.
 """
 
 import weakref
@@ -27,6 +27,7 @@ class Origin(NamedTuple):
 
 # By `id`, since kernels compare by their values.
 _origins: dict[int, Origin] = {}
+_factors: dict[int, tuple[Split, ...]] = {}
 
 
 def origin_of(kernel: Kernel) -> Origin | Kernel:
@@ -47,3 +48,16 @@ def merged_from(
         _origins[id(kernel)] = Origin(rule, tuple(written), factor)
         weakref.finalize(kernel, _origins.pop, id(kernel), None)
     return kernel
+
+
+def factors_of(number: Split) -> tuple[Split, ...]:
+    """The numbers whose product it is, or none if that was not noted."""
+    return _factors.get(id(number), ())
+
+
+def multiplied_from(number: Split, *factors: Split) -> Split:
+    """`number`, which is new. If it is traced, it is noted as the product of `factors`."""
+    if is_traced(number):
+        _factors[id(number)] = factors
+        weakref.finalize(number, _factors.pop, id(number), None)
+    return number

@@ -14,7 +14,7 @@ from .composite import Local, Product, Scaled, Sum
 from .explicit import Banded, Dense, Sparse
 from .fourier import Fourier, is_on_grid
 from .kernel import Entries, Kernel, joined, scatter
-from .origins import merged_from
+from .origins import merged_from, multiplied_from
 
 # Up to this size, products are multiplied out. Past it nothing of the full size is allocated.
 MULTIPLIED_OUT = 1024
@@ -79,9 +79,10 @@ def scale(factor: Split, kernel: Kernel) -> Kernel:
     if isinstance(kernel, Sum):
         return Sum(kernel.size, tuple(scale(factor, term) for term in kernel.terms))
     if isinstance(kernel, Scaled):
-        return Scaled(kernel.size, factor * kernel.factor, kernel.kernel)
+        product = multiplied_from(factor * kernel.factor, factor, kernel.factor)
+        return Scaled(kernel.size, product, kernel.kernel)
     if isinstance(kernel, Fourier):
-        return kernel.with_symbol(factor * kernel.symbol)
+        return merged_from(kernel.with_symbol(factor * kernel.symbol), "sum", kernel, factor=factor)
     shareable = namespace(factor) is not np and kernel.size > 4 and not isinstance(kernel, Banded)
     if shareable or not isinstance(kernel, _EXPLICIT):
         return Scaled(kernel.size, factor, kernel)
