@@ -30,6 +30,7 @@ from .fourier import is_on_grid
 from .fusion import fused
 from .kernel import Entries, Kernel, with_lane
 from .ladders import read_tags
+from .origins import multiplied_from
 from .symmetry import seen_hermitian
 from .tags import Tags
 
@@ -149,7 +150,7 @@ class Operator(eqx.Module):
             )
         value = as_numbers(other, "coefficient")
         if value.dtype.kind != "c":
-            factor = Split(value)
+            factor = multiplied_from(Split(value), Split(other))
             kernel = structure.scale(factor, self._kernel)
             scaled = Operator(kernel, self._dims, self.hermitian, self._asserted, _tags=self._tags)
         else:
