@@ -146,6 +146,30 @@ def test_a_level_that_a_change_splits():
     assert_allclose(slopes, [[-1, np.nan], [0, np.nan], [-2, 0], [0, 0]], atol=1e-14)
 
 
+def test_reverse_mode_judges_each_coefficient_as_it_was_written():
+    x, y, z = ([qd.embed(A / 2, i, [2] * 3) for i in range(3)] for A in (X, Y, Z))
+
+    def lowest(J, anisotropy, field):
+        """Three spins in a ferromagnetic chain, whose lowest level has spin 3/2."""
+        H = sum(J * s[i] @ s[i + 1] for s in (x, y, z) for i in range(2))
+        H += anisotropy * z[0] @ z[1] - z[0] @ z[1] + field * sum(y)
+        energies = qd.eigenstates(H, 4).energies
+        return jax.numpy.stack([energies[0], (energies**2).sum()])
+
+    slopes = jax.jit(jax.jacrev(lowest, (0, 1, 2)))(-1.0, 1.0, 0.0)
+    assert_allclose(slopes, [[0.5, -2], [np.nan, -1 / 3], [np.nan, 0]], atol=1e-13)
+
+
+def test_one_member_of_a_traced_matrix_has_no_derivative():
+    def losses(field):
+        found = qd.eigenstates(field * Z.real + np.eye(2), 2)
+        spin = qd.expect(Z, found.states[:, 0])
+        return jax.numpy.stack([found.energies[0], spin, found.energies.sum()])
+
+    assert_allclose(jax.jit(jax.jacrev(losses))(0.0), [np.nan, np.nan, 0])
+    assert np.isnan(jax.jit(jax.hessian(lambda field: losses(field)[0]))(0.0))
+
+
 def test_a_split_above_leaves_the_ground_state_its_derivatives():
     def lowest(x):
         mixing = np.array([[0, 1, 0], [1, 1, 0], [0, 0, -1.0]])

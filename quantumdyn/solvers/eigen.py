@@ -14,8 +14,10 @@ from ..devices.resources import require_memory
 from ..errors import Status, worse
 from ..linalg.ritz import same_level
 from ..linalg.spectral import matmul, with_fixed_phases
+from ..operators.coefficients import Written, as_written
 from ..operators.constant import Operator, as_constant, asoperator
 from ..operators.driven import Term, TimeOperator
+from ..operators.fusion import fused
 from ..operators.offsets import without_offset
 from ..operators.symmetry import seen_hermitian
 from ..states import require_dims, state_array
@@ -76,7 +78,7 @@ def eigenstates(H: Any, k: int, *, tol: Any = None, max_steps: int = MAX_ACTIONS
     every level, the upper ones are those of the cut model, and only the lowest is watched.
 
     Energies and states have derivatives, except for the members of a degenerate level that the
-    change splits. Forward mode gives NaN for those, and reverse mode that of their mean energy.
+    change splits. Theirs are NaN. Reverse mode still gives that of a sum over the whole level.
 
     Args:
         H: An operator or a matrix.
@@ -133,6 +135,7 @@ def _as_hermitian(H: Any) -> Operator:
 
 class _Problem(eqx.Module):
     H: Operator
+    written: Written
     offset: Numbers  # a common energy that `H` lacks
     start: Numbers | None
     tol: Numbers
@@ -149,12 +152,14 @@ def _solve(
     else:
         numbers = 2 * _BLOCKS_HELD * n * request.width
         require_memory({f"{request.width} states of {n} levels": numbers})
+    written = as_written([H._kernel]) if request.by_matrix else as_written([H._kernel], fused)
     if not is_double():
         kernel, offset = without_offset(H._kernel)
         H = dataclasses.replace(H, _kernel=kernel)
     most = np.int32(min(as_integer(max_steps, "max_steps", least=1), 2**29))
     H = H if request.by_matrix else H._fused()
-    return run_compiled(_search, _Problem(H, np.float64(offset), start, as_tol(tol), most, request))
+    problem = _Problem(H, written, np.float64(offset), start, as_tol(tol), most, request)
+    return run_compiled(_search, problem)
 
 
 @compiled
@@ -166,9 +171,9 @@ def _search(problem: _Problem) -> Eigenstates:
     first = start if request.width == 1 else None
     found = find_levels(request, H._kernel, first, tol, problem.most_actions)
     if start is None or request.width == 1:
-        values, vectors = lowest_members(request.wanted, H._kernel, found)
+        values, vectors = lowest_members(request.wanted, H._kernel, problem.written, found)
     else:
-        values, vectors = _nearest(H, found, lax.stop_gradient(start), request.width)
+        values, vectors = _nearest(problem, found, lax.stop_gradient(start))
     error, residuals = lax.stop_gradient((found.error, found.residuals))
 
     checks = {Status.INACCURATE: error <= tol, Status.NOT_FINITE: all_finite(values)}
@@ -183,9 +188,10 @@ def _search(problem: _Problem) -> Eigenstates:
     return Eigenstates(error, status, tol, values, vectors, residuals, _seen=seen)
 
 
-def _nearest(H: Operator, found: Eigenpairs, start: Array, width: int) -> tuple[Array, Array]:
+def _nearest(problem: _Problem, found: Eigenpairs, start: Array) -> tuple[Array, Array]:
     """The lowest energy, and the part of `start` in its level. Without one, any of its states."""
-    values, vectors = lowest_members(width, H._kernel, found)
+    width = problem.request.width
+    values, vectors = lowest_members(width, problem.H._kernel, problem.written, found)
     members = same_level(found.values, found.widths)[0, :width]
     vectors = jnp.where(members[None], vectors, 0).astype(start.dtype)
     parts = matmul(

@@ -3,9 +3,9 @@
 A change dH that is not a multiple of the identity within the level splits it. Each member's energy
 then has a kink and its state a jump. Forward mode knows dH, and gives NaN for those members.
 
-Reverse mode does not know how the user's parameters enter. It gives each member the derivative of
-the level's mean energy, which is the member's own unless the level splits, and NaN by a term that
-is switched off and would split it.
+Reverse mode knows the loss instead. One that treats the members alike has a derivative, which is
+that of the level's mean energy and of its subspace. One that tells them apart has the same unless
+the level splits, so it gets NaN by each coefficient of H whose term would split it.
 """
 
 import functools
@@ -16,31 +16,38 @@ import numpy as np
 from jax import Array, lax
 
 from .._arrays import scrambled
-from .._precision import roundoff
+from .._precision import complex_dtype, roundoff
 from ..linalg.linear import linear_map
 from ..linalg.ritz import same_level
 from ..linalg.spectral import matmul
+from ..operators.coefficients import Written, nan_where_larger
 from ..operators.kernel import Kernel
 from .levels import Eigenpairs, act
 
+_Point = tuple[Kernel, Written, Eigenpairs]
+# A term's action on a state is off by up to this many roundings of its action on a generic one.
+_ROUNDINGS = 64
+
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def lowest_members(count: int, kernel: Kernel, found: Eigenpairs) -> tuple[Array, Array]:
+def lowest_members(
+    count: int, kernel: Kernel, written: Written, found: Eigenpairs
+) -> tuple[Array, Array]:
     """The first `count` values and vectors, with these derivatives."""
     return found.values[:count], found.vectors[:, :count]
 
 
 @lowest_members.defjvp
 def _lowest_members_jvp(
-    count: int, primals: tuple[Kernel, Eigenpairs], tangents: tuple[Kernel, Eigenpairs]
+    count: int, primals: _Point, tangents: _Point
 ) -> tuple[tuple[Array, Array], tuple[Array, Array]]:
-    change, moved = tangents
+    (kernel, written, found), (change, rewritten, moved) = primals, tangents
     # One array, as `linear_map` wants: the energies go above the states.
     stacked = linear_map(
         functools.partial(_forward, count),
         functools.partial(_backward, count),
-        lax.stop_gradient(primals),
-        (moved.values, moved.vectors[:, :count], change),
+        (lax.stop_gradient(kernel), written, lax.stop_gradient(found)),
+        (moved.values, moved.vectors[:, :count], change, rewritten),
     )
     return lowest_members(count, *primals), (stacked[0].real, stacked[1:])
 
@@ -50,10 +57,8 @@ def _slack(found: Eigenpairs) -> Array:
     return roundoff() ** 0.5 + 10 * found.error
 
 
-def _forward(
-    count: int, point: tuple[Kernel, Eigenpairs], tangents: tuple[Array, Array, Kernel]
-) -> Array:
-    (kernel, found), change = lax.stop_gradient((point, tangents[2]))
+def _forward(count: int, point: _Point, tangents: tuple[Array, Array, Kernel, Written]) -> Array:
+    (kernel, _, found), change = lax.stop_gradient((point, tangents[2]))
     states, same = found.vectors[:, :count], same_level(found.values, found.widths)[:, :count]
     changed = jax.jvp(lambda kernel: act(kernel, states), (kernel,), (change,))[1]
     elements = jnp.where(same, matmul(found.vectors.conj().T, changed), 0)
@@ -66,33 +71,68 @@ def _forward(
     return stacked * jnp.where(splits, np.nan, 1).astype(states.dtype)[None]
 
 
-def _backward(
-    count: int, point: tuple[Kernel, Eigenpairs], cotangent: Array
-) -> tuple[Array, Array, Kernel]:
-    kernel, found = lax.stop_gradient(point)
-    vectors, same = found.vectors, same_level(found.values, found.widths)
+def _backward(count: int, point: _Point, cotangent: Array) -> tuple[Array, Array, Kernel, Written]:
+    kernel, written, found = point
+    same = same_level(found.values, found.widths)
     by_energies = jnp.pad(cotangent[0].real, (0, len(same) - count))
-    averaging = same.astype(by_energies.dtype) / same.sum(0, dtype=by_energies.dtype)[None]
-    averaged = matmul(averaging, by_energies)
+    averaged = _level_means(same, by_energies)
 
-    # The levels whose members the loss tells apart, by their energies or by turning among them.
-    weights, slack = lax.stop_gradient(cotangent), _slack(found)
-    turning = jnp.pad(matmul(vectors.T, weights[1:]), ((0, 0), (0, len(same) - count)))
-    turning = jnp.where(same & ~np.eye(len(same), dtype=bool), turning - turning.conj().T, 0)
-    told_apart = jnp.abs(turning).max(0) > slack * jnp.linalg.norm(weights[1:])
-    told_apart |= jnp.abs(by_energies - averaged) > slack * jnp.abs(weights[0]).max()
-    told_apart = (same & told_apart[None]).any(1)
+    told_apart = _told_apart(found, same, *lax.stop_gradient((by_energies, cotangent[1:])))
+    frozen = lax.stop_gradient(written)
+    splitting, allowed = lax.cond(
+        told_apart.any(),
+        lambda: _splitting(frozen, found, same & told_apart[None]),
+        lambda: jax.tree.map(jnp.zeros_like, (frozen, frozen)),
+    )
+    nothing = jax.tree.map(jnp.zeros_like, kernel)
+    return averaged, cotangent[1:], nothing, nan_where_larger(splitting, allowed, written)
 
-    # A generic matrix within those levels that has no trace in any of them.
-    probe = jnp.where(same & told_apart[None], scrambled(same.size).reshape(same.shape), 0)
-    probe = (probe - jnp.diag(matmul(averaging, probe.diagonal()))).astype(vectors.dtype)
-    pull_back = jax.vjp(lambda kernel: act(kernel, vectors), kernel)[1]
-    (splitting,) = pull_back(matmul(vectors, probe).conj())
-    generic = scrambled(vectors.size).reshape(vectors.shape) * told_apart[None]
-    (typical,) = pull_back(generic.astype(vectors.dtype))
 
-    def spoiled(numbers: Array, splitting: Array, typical: Array) -> Array:
-        splits = jnp.abs(splitting) > slack * jnp.abs(typical).max(initial=0)
-        return jnp.where(splits & (numbers == 0).all(), np.nan, 0).astype(numbers.dtype)
+def _level_means(same: Array, values: Array) -> Array:
+    """For each state, the mean of real `values` over its level."""
+    counts = jnp.maximum(same.sum(0, dtype=values.dtype), 1)
+    return matmul(same.astype(values.dtype), values / counts)
 
-    return averaged, cotangent[1:], jax.tree.map(spoiled, kernel, splitting, typical)
+
+def _told_apart(found: Eigenpairs, same: Array, by_energies: Array, by_states: Array) -> Array:
+    """Which states lie in a level whose members a loss with these cotangents tells apart."""
+    slack, rest = _slack(found), (0, len(same) - by_states.shape[1])
+    others = same & ~np.eye(len(same), dtype=bool)
+    # It weights their energies differently.
+    uneven = jnp.abs(by_energies[:, None] - by_energies[None])
+    differ = uneven > slack * jnp.maximum(abs(by_energies)[:, None], abs(by_energies)[None])
+    # Or it changes as one state turns into another.
+    sizes = jnp.pad(jnp.linalg.norm(by_states, axis=0), rest)
+    turning = jnp.pad(matmul(found.vectors.T, by_states), ((0, 0), rest))
+    differ |= jnp.abs(turning - turning.conj().T) > slack * (sizes[:, None] + sizes[None])
+    # Or it reads one state and not another. It may then be at an extremum, where turning is free.
+    differ |= (sizes[:, None] > 0) & (sizes[None] == 0)
+    return (same & (others & differ).any(1)[None]).any(1)
+
+
+def _splitting(written: Written, found: Eigenpairs, same: Array) -> tuple[Written, Written]:
+    """How much each number in H splits these levels, and how much of that may be error.
+
+    The first is the gradient of tr(G H), for a generic Hermitian G within the levels that has no
+    trace in any of them.
+    """
+    vectors, members = found.vectors.astype(complex_dtype()), same.diagonal()[None]
+    draws = scrambled(2 * same.size + 4 * vectors.size)
+    draws = lax.complex(*draws.reshape(2, -1))
+    G = jnp.where(same, draws[: same.size].reshape(same.shape), 0)
+    G += G.conj().T
+    G -= jnp.diag(_level_means(same, G.diagonal().real)).astype(G.dtype)
+    bras, kets = jnp.where(members[None], draws[same.size :].reshape(2, *vectors.shape), 0)
+
+    def gradient(bras: Array, kets: Array) -> Written:
+        def element(written: Written) -> Array:
+            (part,) = written.parts()
+            return jnp.zeros(()) if part is None else (bras.conj() * act(part, kets)).real.sum()
+
+        return jax.grad(element)(written)
+
+    # The error is a share of ‖dH ψ‖, which a generic bra measures, and the rounding of dH ψ.
+    noisy = _slack(found).astype(G.dtype) * vectors
+    noisy += _ROUNDINGS * roundoff() / len(vectors) ** 0.5 * kets
+    both = jax.vmap(gradient)(jnp.stack([matmul(vectors, G), bras]), jnp.stack([vectors, noisy]))
+    return jax.tree.map(lambda x: x[0], both), jax.tree.map(lambda x: x[1], both)
