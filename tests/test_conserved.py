@@ -80,6 +80,34 @@ def test_a_change_that_breaks_a_conservation_law_has_no_derivative(derivative):
     assert_allclose(slopes, [2 / 9, -2 / 9, np.nan, np.nan], atol=1e-7)
 
 
+def test_reverse_mode_judges_each_coefficient_as_it_was_written():
+    a, b = qd.asoperator(FIRST), qd.asoperator(SECOND)
+
+    def excited(first, second, drive, weight):
+        """Two qubits decay together, which leaves their singlet dark."""
+        H = first * (a.dag() @ a) + second * (b.dag() @ b) + drive * qd.plus_hc(a) - qd.plus_hc(a)
+        rho = qd.steadystate(H, [a + weight * b], rho0=EXCITED_SECOND).state
+        return qd.expect(b.dag() @ b, rho)
+
+    # A detuning or a drive opens the dark state. A weight only turns it: this is 1/(1 + weight²)².
+    slopes = jax.jit(jax.grad(excited, (0, 1, 2, 3)))(0.3, 0.3, 1.0, 1.0)
+    assert_allclose(slopes, [np.nan, np.nan, np.nan, -0.5], atol=1e-7)
+
+
+@pytest.mark.parametrize("derivative", [pytest.param(jax.jacfwd, marks=pytest.mark.slow), jax.grad])
+def test_a_new_drive_among_other_terms_has_no_derivative(derivative):
+    def link(i, j):
+        return qd.plus_hc(qd.asoperator(np.outer(np.eye(3)[i], np.eye(3)[j])))
+
+    def population(x):
+        """A direct drive, a Raman drive, and a detuning of the upper level."""
+        H = x[0] * link(0, 2) + x[1] * (link(0, 1) + link(1, 2)) + x[2] * link(1, 1)
+        return qd.steadystate(H, [], rho0=np.eye(3)[0]).state[0, 0].real
+
+    slopes = jax.jit(derivative(population))(np.array([0, 0, 1.0]))
+    assert_allclose(slopes, [np.nan, np.nan, 0], atol=1e-7)
+
+
 def test_a_frequency_that_starts_an_oscillation_has_no_derivative():
     def coherence(frequency, dephasing):
         H = frequency * qd.asoperator(np.kron(ONE, N)) + np.kron(N, ONE)

@@ -27,6 +27,17 @@ def slowest_rate(liouvillian: Liouvillian, tol: Array) -> Array:
     return (4 * noise / tol).clip(noise**0.75, 1e-3)
 
 
+def step_resolvent(liouvillian: Liouvillian, tol: Array) -> Resolvent:
+    return Resolvent(liouvillian, slowest_rate(liouvillian, tol), bordered=False)
+
+
+def _step(resolvent: Resolvent, x: Array, tol: Array, transposed: bool) -> Array:
+    liouvillian, rate = resolvent.liouvillian, resolvent.shift
+    # GMRES is spared a solve once the state is at rest. A factorisation rounds less from zero.
+    guess = (lambda b: b / rate) if liouvillian.matrix is None else None
+    return resolvent.solve(rate * x, liouvillian.depth(x, tol), guess=guess, transposed=transposed)
+
+
 def conserved_part(
     liouvillian: Liouvillian, initial: Array, tol: Array, *, transposed: bool = False
 ) -> tuple[Array, Array]:
@@ -34,17 +45,26 @@ def conserved_part(
 
     Also returns the size of each step's change.
     """
-    rate = slowest_rate(liouvillian, tol)
-    resolvent = Resolvent(liouvillian, rate, bordered=False)
-    # GMRES is spared a solve once the state is at rest. A factorisation rounds less from zero.
-    guess = (lambda b: b / rate) if liouvillian.matrix is None else None
+    resolvent = step_resolvent(liouvillian, tol)
 
     def step(x: Array, _: None) -> tuple[Array, Array]:
-        depth = liouvillian.depth(x, tol)
-        after = resolvent.solve(rate * x, depth, guess=guess, transposed=transposed)
+        after = _step(resolvent, x, tol, transposed)
         return after, norm(lax.stop_gradient(after - x))
 
     return lax.scan(step, initial, length=_STEPS)
+
+
+def conserved_and_decaying(
+    resolvent: Resolvent, initial: Array, tol: Array, *, transposed: bool = False
+) -> tuple[Array, Array]:
+    """The projection of `conserved_part`, and the time integral of the rest, -𝓛⁻¹(1 - P)x."""
+
+    def step(x: Array, _: None) -> tuple[Array, Array]:
+        after = _step(resolvent, x, tol, transposed)
+        return after, after
+
+    last, path = lax.scan(step, initial, length=_STEPS)
+    return last, (path - last[None]).sum(0) / resolvent.shift
 
 
 def commutators(jumps: Array, observable: Array) -> Array:

@@ -1,35 +1,59 @@
 """Derivatives of a long-time limit, which are NaN for a change that breaks a conservation law.
 
-The limit jumps under such a change, however small. With J a conserved observable and ρ the limit,
-the law is broken at first order if tr(J d𝓛 ρ) ≠ 0, as by a new decay, and at second order if
-[L, J]ρ stops being zero, as by a drive against dephasing.
+The limit jumps under such a change, however small. With J a generic conserved observable and ρ the
+limit, there are three ways to break a law:
 
-Forward mode knows the change and tests both. Reverse mode does not know how the user's parameters
-enter, so it judges each number in the model by itself: at first order all of them, and at second
-order those of a term that is switched off.
+- at first order, if tr(J d𝓛 ρ) ≠ 0, as by a new decay;
+- at second order through a jump, if [L, J]ρ stops being zero, as by a drive against dephasing;
+- at second order through H alone, as by a Raman drive between two levels of one energy. This is
+  tested only for terms that are switched off, since it depends on the second derivative of H too.
+
+Forward mode knows the change and tests it. Reverse mode tests each rate, and each coefficient of H
+and the jumps. The first two conditions are linear, so what holds for each holds for any change that
+is made of them. For the third it uses a linear condition that is stricter.
 """
 
 import functools
-from collections.abc import Callable
+import operator
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from .._arrays import scrambled
-from .._precision import complex_dtype, roundoff
+from .._arrays import Numbers, scrambled
+from .._precision import complex_dtype, real_dtype, roundoff
 from ..linalg.linear import linear_map
 from ..linalg.spectral import matmul
+from ..operators.coefficients import Written, as_written, nan_where_larger
+from ..operators.constant import Operator
 from ..operators.superoperator import unpack
 from .dissipation import Model
-from .implicit_steps import commutators, conserved_part
+from .implicit_steps import commutators, conserved_and_decaying, conserved_part, step_resolvent
 from .resolvent import Liouvillian, norm
 
-# The model, the packed limit, the norm of the initial state, and `tol`.
-Point = tuple[Model, Array, Array, Array]
-# A number that is zero while a law holds, from the model, J, ρ and a generic matrix.
-Law = Callable[[Model, Array, Array, Array], Array]
+
+class Parameters(NamedTuple):
+    """The numbers through which a model can change, as the user wrote them."""
+
+    operators: Written  # H and then the jumps
+    rates: list[Numbers]
+
+    @classmethod
+    def of(cls, model: Model) -> "Parameters":
+        """Call this before the model passes a `jit`."""
+        kernels = [a._kernel for a in _operators(model)]
+        return cls(as_written(kernels), [jump.rate for jump in model.jumps])
+
+
+# After the model and its parameters come the packed limit, the initial state's norm, and `tol`.
+Point = tuple[Model, Parameters, Array, Array, Array]
+_Inputs = tuple[Model, Parameters, Array, Array]
+
+
+def _operators(model: Model) -> list[Operator]:
+    return [a(0.0) for a in (model.hamiltonian, *(jump.operator for jump in model.jumps))]
 
 
 def _by_steps(direct: bool, model: Model, initial: Array, tol: Array) -> tuple[Array, Array]:
@@ -37,21 +61,23 @@ def _by_steps(direct: bool, model: Model, initial: Array, tol: Array) -> tuple[A
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def limit(direct: bool, model: Model, initial: Array, tol: Array) -> tuple[Array, Array]:
+def limit(
+    direct: bool, model: Model, parameters: Parameters, initial: Array, tol: Array
+) -> tuple[Array, Array]:
     """`conserved_part` of a state, with these derivatives."""
     return _by_steps(direct, model, initial, tol)
 
 
 @limit.defjvp
 def _limit_jvp(
-    direct: bool, primals: tuple[Model, Array, Array], tangents: tuple[Model, Array, Array]
+    direct: bool, primals: _Inputs, tangents: _Inputs
 ) -> tuple[tuple[Array, Array], tuple[Array, Array]]:
-    model, initial, tol = primals
+    model, parameters, initial, tol = primals
     steps = functools.partial(_by_steps, direct, tol=lax.stop_gradient(tol))
-    (x, changes), (moved, _) = jax.jvp(steps, primals[:2], tangents[:2])
-    point = lax.stop_gradient((model, x, norm(initial), tol))
+    (x, changes), (moved, _) = jax.jvp(steps, (model, initial), (tangents[0], tangents[2]))
+    point = (lax.stop_gradient(model), parameters, *lax.stop_gradient((x, norm(initial), tol)))
     forward, backward = (functools.partial(f, direct) for f in (_forward, _backward))
-    moved = linear_map(forward, backward, point, (moved, tangents[0]))
+    moved = linear_map(forward, backward, point, (moved, *tangents[:2]))
     return (x, changes), (moved, jnp.zeros_like(changes))
 
 
@@ -61,62 +87,140 @@ def _generic(size: int) -> tuple[Array, Array, Array]:
     return first, second, third
 
 
-def _forward(direct: bool, point: Point, tangents: tuple[Array, Model]) -> Array:
-    (model, x, size, tol), (moved, change) = lax.stop_gradient((point, tangents))
+def _forward(direct: bool, point: Point, tangents: tuple[Array, Model, Parameters]) -> Array:
+    (model, parameters, x, size, tol), (moved, change, nudges) = lax.stop_gradient(
+        (point, tangents)
+    )
     start, probe, _ = _generic(len(x))
 
-    def laws(model: Model, state: Array) -> tuple[Array, Array, Array, Array]:
+    def laws(model: Model, state: Array) -> tuple[tuple[Array, ...], tuple[Array, Array]]:
         liouvillian = Liouvillian(model.superoperator(), direct)
         observable, _ = conserved_part(liouvillian, start, tol, transposed=True)
         broken = matmul(commutators(liouvillian.jumps(), observable), unpack(state)[None])
         drift = (lax.stop_gradient(observable) * liouvillian(x)).sum()
-        return drift, broken, liouvillian(probe), observable
+        return (drift, broken, liouvillian(probe), observable), (observable, liouvillian.scale)
 
-    _, (drift, broken, typical, turned) = jax.jvp(laws, (model, x), (change, moved))
+    _, changes, (observable, scale) = jax.jvp(laws, (model, x), (change, moved), has_aux=True)
+    drift, broken, typical, turned = changes
     slack = roundoff() ** 0.5
     breaks = jnp.abs(drift) > slack * size * norm(typical)
     breaks |= norm(broken) > slack * (size * (norm(typical) + norm(turned)) + norm(moved))
+
+    # The drift at second order, along the straight line of the change.
+    values, steps = jax.jvp(_numbers, (model,), (change,))
+
+    def slope(t: Array) -> Array:
+        def drift(t: Array) -> Array:
+            at = jax.tree.map(lambda a, b: a + t.astype(a.dtype) * b, (values, x), (steps, moved))
+            return _drift(*at[0], observable, at[1]) / scale
+
+        return jax.jvp(drift, (t,), (jnp.ones_like(t),))[1]
+
+    curvature = jax.jvp(slope, (jnp.zeros_like(size),), (jnp.ones_like(size),))[1]
+    expected = norm(typical) * (norm(moved) + size * norm(typical))
+    switched_on = jax.tree.leaves(_where_off(parameters, nudges))
+    is_new = jnp.stack([(nudge != 0).any() for nudge in switched_on]).any()
+    breaks |= is_new & (jnp.abs(curvature) > (100 * slack + tol) * expected)
     return tangents[0] * jnp.where(breaks, np.nan, 1).astype(x.dtype)
 
 
-def _backward(direct: bool, point: Point, cotangent: Array) -> tuple[Array, Model]:
-    (model, x, size, tol), weights = lax.stop_gradient((point, cotangent))
+def _backward(direct: bool, point: Point, cotangent: Array) -> tuple[Array, Model, Parameters]:
+    model, parameters, x, size, tol = lax.stop_gradient(point)
     liouvillian = Liouvillian(model.superoperator(), direct)
-    observable, _ = conserved_part(liouvillian, weights, tol, transposed=True)
-    any_observable, any_state, probe = _generic(len(x))
+    (matrices, rates), slack = _numbers(model), roundoff() ** 0.5
+    start, any_state, other = _generic(len(x))
+    # Generic weights for the elements of [H, J]ρ and of each [L, J]ρ, in the units of 𝓛.
+    units = jnp.append(1 / liouvillian.scale, jnp.sqrt(rates / liouvillian.scale))
+    draws = scrambled(2 * matrices.size).reshape(2, *matrices.shape)
+    probes = lax.complex(*(draws * units[None, :, None, None]))
+    of_jumps, of_hamiltonian = probes.at[0].set(0), probes.at[1:].set(0)
 
-    def significant(law: Law) -> Model:
-        """Which numbers of the model break it, beside what they do to a generic J and ρ."""
-        slope = jax.grad(law)
-        found = slope(model, observable, x, probe)
-        typical = slope(model, any_observable * norm(weights), any_state * size, probe)
-        slack = roundoff() ** 0.5
-        return jax.tree.map(lambda a, b: abs(a) > slack * abs(b).max(initial=0), found, typical)
+    # A law may turn with the change and stay unbroken, so J and ρ must follow it: dρ = -𝓛⁻¹ d𝓛 ρ,
+    # and dJ likewise. One adjoint solve for each serves all the parameters.
+    resolvent = step_resolvent(liouvillian, tol)
 
-    def spoiled(numbers: Array, at_first: Array, at_second: Array) -> Array:
-        breaks = at_first | (at_second & (numbers == 0).all())
-        return jnp.where(breaks, np.nan, 0).astype(numbers.dtype)
+    def heisenberg(source: Array, _: None) -> tuple[Array, tuple[Array, Array]]:
+        """The first pass finds J, and the second the adjoint of ρ, which depends on it."""
+        parts = conserved_and_decaying(resolvent, source, tol, transposed=True)
+        return jax.grad(_commuted, 3)(of_jumps, matrices, parts[0], x), parts
 
-    return cotangent, jax.tree.map(spoiled, model, significant(_drift), significant(_commuted))
+    (observable, _), (_, by_state) = lax.scan(heisenberg, start, length=2)[1]
+    source = jax.grad(_commuted, 2)(of_jumps, matrices, observable, x)
+    _, by_observable = conserved_and_decaying(resolvent, source, tol)
+
+    def gradient(probes: Array, observables: Array, states: Array) -> Parameters:
+        """That of `_commuted` for the first J and ρ, plus `_drift` for the other pairs."""
+
+        def law(changed: Parameters) -> Array:
+            moving = _traced_matrices(changed.operators, model.size)
+            moved = matrices + (moving - lax.stop_gradient(moving))
+            drift = functools.partial(_drift, moved, jnp.asarray(changed.rates, x.dtype))
+            drifts = jax.vmap(drift)(observables[1:], states[1:]).sum() / liouvillian.scale
+            return drifts + _commuted(probes, moved, observables[0], states[0])
+
+        return jax.grad(law)(parameters)
+
+    def tests(J: Array, rho: Array, by_J: Array, by_rho: Array) -> Parameters:
+        """The gradients of the three conditions, stacked."""
+        zero = jnp.zeros_like(x)
+        return jax.vmap(gradient)(
+            jnp.stack([jnp.zeros_like(probes), of_jumps, of_hamiltonian]),
+            jnp.array([[zero, J, zero], [J, J, by_rho], [J, zero, zero]]),
+            jnp.array([[zero, rho, zero], [rho, by_J, rho], [rho, zero, zero]]),
+        )
+
+    # Each is judged beside what the same number does to generic matrices of the same sizes.
+    actual = (observable, x, by_observable, by_state)
+    generic = (slack * start, size * any_state, norm(by_observable) * other)
+    generic_adjoint = slack * norm(by_state) * other
+    found = jax.vmap(tests)(
+        *jnp.stack([jnp.stack(actual), jnp.stack([*generic, generic_adjoint])], 1)
+    )
+
+    def verdict(test: int) -> Parameters:
+        pair = (jax.tree.map(operator.itemgetter((i, test)), found) for i in (0, 1))
+        return nan_where_larger(*pair, point[1])
+
+    # No Hamiltonian within the steady states moves a ρ that commutes with all that is conserved.
+    can_turn = norm(commutators(unpack(x)[None], observable)) > slack * size
+    is_read = (lax.stop_gradient(cotangent) != 0).any()
+
+    def combined(first: Array, second: Array, third: Array) -> Array:
+        return jnp.where(is_read, first + second + jnp.where(can_turn, third, 0), 0)
+
+    nans = jax.tree.map(combined, verdict(0), verdict(1), _where_off(parameters, verdict(2)))
+    return cotangent, jax.tree.map(jnp.zeros_like, model), nans
 
 
-def _matrices(model: Model) -> Array:
-    """H and then the jumps, as the user gave them."""
-    operators = [model.hamiltonian, *(jump.operator for jump in model.jumps)]
-    return jnp.stack([operator(0.0).to_dense() for operator in operators])
+def _where_off(parameters: Parameters, values: Parameters) -> Parameters:
+    """`values` at the coefficients that are zero and the arrays that are all zero, and else 0."""
+
+    def kept(numbers: Array, values: Array) -> Array:
+        is_off = numbers == 0
+        is_off = is_off if numbers is parameters.operators.coefficients else is_off.all()
+        return jnp.where(is_off, values, 0)
+
+    return jax.tree.map(kept, parameters, values)
 
 
-def _drift(model: Model, observable: Array, x: Array, _: Array) -> Array:
+def _numbers(model: Model) -> tuple[Array, Array]:
+    """The matrices of H and then the jumps, and the rates."""
+    matrices = jnp.stack([a.to_dense() for a in _operators(model)])
+    return matrices, jnp.asarray([jump.rate for jump in model.jumps], real_dtype())
+
+
+def _traced_matrices(written: Written, n: int) -> Array:
+    zero = jnp.zeros((n, n), complex_dtype())
+    return jnp.stack([zero if k is None else Operator(k).to_dense() for k in written.parts()])
+
+
+def _drift(matrices: Array, rates: Array, observable: Array, x: Array) -> Array:
     """tr(J 𝓛ρ), which is ⟨i[H, J]⟩ + Σ rate · Re⟨L†[J, L]⟩."""
-    matrices = _matrices(model)
     acted = matmul(commutators(matrices, observable), unpack(x)[None])
-    rates = jnp.asarray([jump.rate for jump in model.jumps], x.dtype)
     decays = (matrices[1:].conj() * acted[1:]).real.sum((1, 2))
     return -jnp.trace(acted[0]).imag - (rates * decays).sum()
 
 
-def _commuted(model: Model, observable: Array, x: Array, probe: Array) -> Array:
-    """A generic sum of the elements of [H, J]ρ, and of [L, J]ρ for each jump that is on."""
-    on = jnp.asarray([True, *(jump.rate > 0 for jump in model.jumps)]).astype(complex_dtype())
-    acted = matmul(commutators(_matrices(model), observable), unpack(x)[None])
-    return (on[:, None, None] * acted * unpack(probe)[None]).real.sum()
+def _commuted(probes: Array, matrices: Array, observable: Array, x: Array) -> Array:
+    """The elements of [A, J]ρ for each of `matrices`, summed with the weights `probes`."""
+    return (probes * matmul(commutators(matrices, observable), unpack(x)[None])).real.sum()

@@ -8,7 +8,7 @@ from ..linalg.spectral import matmul
 from ..operators.superoperator import unpack
 from .dissipation import Model
 from .implicit_steps import commutators, conserved_part, noise_of_steps, slowest_rate
-from .limit_derivatives import limit
+from .limit_derivatives import Parameters, limit
 from .resolvent import Liouvillian, norm
 
 # A commutator counts as a decay when it is this many times what rounding explains.
@@ -16,10 +16,10 @@ _CLEARLY = 10
 
 
 def judged_limit(
-    model: Model, direct: bool, initial: Array, tol: Array
+    model: Model, parameters: Parameters, direct: bool, initial: Array, tol: Array
 ) -> tuple[Array, Array, Array]:
     """The packed limit from `initial`, its relative error, and the longest lifetime seen."""
-    x, changes = limit(direct, model, initial, tol)
+    x, changes = limit(direct, model, parameters, initial, tol)
     liouvillian = Liouvillian(lax.stop_gradient(model).superoperator(), direct)
     found, initial, changes = lax.stop_gradient((x, initial, changes))
     size = jnp.maximum(norm(found), norm(initial))

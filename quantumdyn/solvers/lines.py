@@ -12,7 +12,7 @@ from ..linalg.spectral import matmul
 from ..operators.superoperator import unpack
 from .dissipation import Model
 from .implicit_steps import conserved_part, slowest_rate
-from .limit_derivatives import limit
+from .limit_derivatives import Parameters, limit
 from .resolvent import Liouvillian
 
 # Without a matrix to square, the wait is this many doublings of a Taylor step of ‖h𝓛‖ = 3.
@@ -37,13 +37,19 @@ def _by_parts(f: Callable[[Array], tuple[Array, Array]], x: Array) -> Array:
 
 
 def split_off_lines(
-    model: Model, liouvillian: Liouvillian, rho: Array, reader: Array, source: Array, tol: Array
+    model: Model,
+    parameters: Parameters,
+    liouvillian: Liouvillian,
+    rho: Array,
+    reader: Array,
+    source: Array,
+    tol: Array,
 ) -> Lines:
     direct = liouvillian.matrix is not None
 
     # The second pass removes the rounding of the first, which the pole at ω = 0 would magnify.
     def remove(rest: Array, _: None) -> tuple[Array, Array]:
-        lasting = _by_parts(lambda part: limit(direct, model, part, tol), rest)
+        lasting = _by_parts(lambda part: limit(direct, model, parameters, part, tol), rest)
         return rest - lasting, (reader * lasting).sum().real
 
     source, weights = lax.scan(remove, source, length=2)

@@ -126,8 +126,10 @@ def _emit(problem: Stationary, A: Operator, omegas: Array) -> Spectrum:
     variance = jnp.abs(lax.stop_gradient(reader * source).sum())
 
     coherent, oscillating, width = (mean * mean.conj()).real, jnp.zeros_like(tol), 0.0
-    if problem.start is not None:
-        lines = split_off_lines(problem.model, liouvillian, rho, reader, source, tol)
+    if problem.parameters is not None:
+        lines = split_off_lines(
+            problem.model, problem.parameters, liouvillian, rho, reader, source, tol
+        )
         reader, source, at_zero, oscillating = lines
         coherent, width = coherent + at_zero, _LEAST_WIDTH * roundoff()
 

@@ -18,6 +18,7 @@ from .arguments import as_hermitian, as_tol, worst_failed
 from .calling import compiled, run_compiled
 from .densities import Start, as_start
 from .dissipation import Model, as_jumps
+from .limit_derivatives import Parameters
 from .limits import judged_limit
 from .marks import marked
 from .resolvent import Liouvillian, Resolvent, fullest_level, norm, restart_length
@@ -85,6 +86,7 @@ class Stationary(eqx.Module):
 
     model: Model
     start: Start | None
+    parameters: Parameters | None  # with a start
     tol: Numbers
     direct: bool = eqx.field(static=True)
 
@@ -108,7 +110,8 @@ def as_stationary(
             "`qd.mesolve` or `qd.correlation`"
         )
     start = None if rho0 is None else as_start(rho0, H, hermitian=True)
-    return Stationary(model, start, as_tol(tol), bool(direct))
+    parameters = None if start is None else Parameters.of(model)
+    return Stationary(model, start, parameters, as_tol(tol), bool(direct))
 
 
 def steadystate(
@@ -177,7 +180,9 @@ def settle(problem: Stationary, liouvillian: Liouvillian) -> Settled:
     if start is None:
         x, error, gain, unique = _unique(liouvillian, tol)
     else:
-        x, error, gain = judged_limit(model, problem.direct, start.columns()[:, 0, 0], tol)
+        assert problem.parameters is not None
+        initial = start.columns()[:, 0, 0]
+        x, error, gain = judged_limit(model, problem.parameters, problem.direct, initial, tol)
         error += 0 if start.rounding is None else start.rounding
         checks[Status.BAD_STATE], unique = all_finite(start.array), jnp.bool_(True)
         checks[Status.NOT_HERMITIAN] = start.is_hermitian(tol)
