@@ -42,6 +42,18 @@ def test_random_steady_states(direct):
         assert steady.residual < 1e-13 * unit
 
 
+def test_a_slow_mode_that_a_symmetry_leaves_empty_does_not_alarm():
+    a = lowering(30)
+    H = -a.T @ a.T @ a @ a + 6 * (a @ a + a.T @ a.T)
+    steady = qd.steadystate(H, [0.1 * a])
+    # Tunnelling between the two coherent states changes only elements of mixed parity.
+    even = (np.add.outer(np.arange(30), np.arange(30)) % 2 == 0).ravel()
+    equations, exact = lindbladian(H, [0.1 * a])[even][:, even], np.zeros(900, complex)
+    equations[0] = np.eye(30).ravel()[even]
+    exact[even] = np.linalg.solve(equations, np.eye(len(equations))[0])
+    assert steady.ok and np.linalg.norm(steady.state - exact.reshape(30, 30).T) <= steady.error
+
+
 def test_a_large_steady_state_needs_no_superoperator():
     a = qd.destroy(42)
     H, rates = 0.5 * qd.number(42) + (a + a.dag()), [1.5, 0.5]

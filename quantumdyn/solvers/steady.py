@@ -30,6 +30,8 @@ LARGEST_DIRECT = 40
 # Where rounding alone could move the state by this much, it is as good as not unique.
 _SINGULAR = 0.02
 _ROUNDINGS_OF_AN_ELEMENT = 4
+# A vector of inverse iteration, and which elements of the state are not zero.
+_Probe = tuple[Array, Array]
 
 
 class LinearOutcome(Outcome):
@@ -212,15 +214,19 @@ def _unique(liouvillian: Liouvillian, tol: Array) -> tuple[Array, Array, Array, 
 
     # The first solve gives the state's large elements. Then two steps of inverse iteration find
     # how much an error in the equations, each relative to its own size, can be amplified.
-    def solve(probe: Array, first: Array) -> tuple[Array, tuple[Array, Array, Array]]:
-        b = jnp.where(first, border * eye / liouvillian.size, rows * probe)
+    # A factorisation keeps the zeros that a symmetry gives, so two more steps leave those out.
+    generic = scrambled(len(eye))
+
+    def solve(carry: _Probe, step: Array) -> tuple[_Probe, tuple[Array, Array, Array]]:
+        probe, filled = carry
+        probe = jnp.where(step == 1, generic, jnp.where(step == 3, generic * filled, probe))
+        b = jnp.where(step == 0, border * eye / liouvillian.size, rows * probe / norm(probe))
         answer, converged = resolvent.attempt(b)
         miss = norm((b - resolvent.apply(answer)) / rows)
-        return jnp.where(first, probe, answer / norm(answer)), (answer, miss, converged)
+        return (answer, jnp.where(step == 0, answer != 0, filled)), (answer, miss, converged)
 
-    probe = scrambled(len(eye))
-    tried: tuple[Array, Array, Array] = lax.scan(solve, probe / norm(probe), jnp.arange(3) == 0)[1]
-    answers, misses, converged = tried
+    steps = jnp.arange(3 if frozen.matrix is None else 5)
+    (_, filled), (answers, misses, converged) = lax.scan(solve, (generic, generic != 0), steps)
     rough, gain = answers[0], jnp.maximum(norm(answers[1]), norm(answers[2]))
 
     pin = fullest_level(rough)
@@ -234,8 +240,14 @@ def _unique(liouvillian: Liouvillian, tol: Array) -> tuple[Array, Array, Array, 
 
     found = lax.stop_gradient(x)
     noise = found if frozen.matrix is None else frozen.terms()(found) / rows
-    residual = norm(frozen(found) / rows) + 2 * roundoff() * norm(noise)
-    error = 2 * gain * residual + 4 * roundoff() * norm(found)
+    left, felt = frozen(found) / rows, gain
+    if frozen.matrix is not None:
+        # If the filled elements form a closed block of the equations, and no error arises outside
+        # it, a slow mode elsewhere amplifies nothing. The tunnelling of a cat state is one.
+        is_closed = (filled | (jnp.vstack([answers[3:], left[None], noise[None]]) == 0)).all()
+        within = jnp.maximum(norm(answers[3]), norm(answers[4]))
+        felt = jnp.where(is_closed & ~filled.all(), within, gain)
+    error = 2 * felt * (norm(left) + 2 * roundoff() * norm(noise)) + 4 * roundoff() * norm(found)
     unique = (gain * roundoff() * len(eye) ** 0.25 < _SINGULAR) & (
         misses[1] < 0.03 / liouvillian.size
     )
