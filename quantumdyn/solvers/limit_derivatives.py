@@ -112,7 +112,7 @@ def _forward(direct: bool, point: Point, tangents: tuple[Array, Model, Parameter
     def slope(t: Array) -> Array:
         def drift(t: Array) -> Array:
             at = jax.tree.map(lambda a, b: a + t.astype(a.dtype) * b, (values, x), (steps, moved))
-            return _drift(*at[0], observable, at[1]) / scale
+            return _drift(at[0][0], at[0][1], observable, at[1]) / scale
 
         return jax.jvp(drift, (t,), (jnp.ones_like(t),))[1]
 
@@ -178,8 +178,8 @@ def _backward(direct: bool, point: Point, cotangent: Array) -> tuple[Array, Mode
     )
 
     def verdict(test: int) -> Parameters:
-        pair = (jax.tree.map(operator.itemgetter((i, test)), found) for i in (0, 1))
-        return nan_where_larger(*pair, point[1])
+        seen, allowed = (jax.tree.map(operator.itemgetter((i, test)), found) for i in (0, 1))
+        return nan_where_larger(seen, allowed, point[1])
 
     # No Hamiltonian within the steady states moves a ρ that commutes with all that is conserved.
     can_turn = norm(commutators(unpack(x)[None], observable)) > slack * size
