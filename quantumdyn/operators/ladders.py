@@ -7,13 +7,15 @@ the ratios of a run name p and q, and its length gives the number of levels.
 
 import math
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from .._arrays import namespace
-from .explicit import Dense
+from ..linalg.split import Split
+from .explicit import Banded, Dense
 from .kernel import Kernel
 from .tags import FEWEST_LEVELS, MOST_QUANTA, Factor, Ladder, Tags, factors_of
 
@@ -23,16 +25,32 @@ _POWERS = np.array([(p, q) for p in range(1, MOST_QUANTA + 1) for q in range(p)]
 _EXACT = 1e-4
 _SLACK = np.where(_POWERS[:, 0] == 1, 0.1, _EXACT)
 _SHORTEST_RUN = 3
+# (c_1 / c_0)² and (c_2 / c_1)² for each pair of powers, and the least c_1 / c_0 that may fit.
+_FIRST_RATIOS = np.array([(j + _POWERS).prod(1) / j**2 for j in (1, 2)])
+_LEAST_RISE = math.sqrt((_FIRST_RATIOS[0] * (1 - _SLACK)).min())
 # Several terms may share a band, so runs are sought from this many of its first elements.
 _STARTS_IN_A_BAND = 16
 # An element that is this much smaller than the one before ends a run.
 _GAP = 1e-3
-# A larger matrix with no zeros to speak of is not searched.
-_LARGEST_FULL = 256
-# Nor is a larger one tried for a function of x.
-_LARGEST_COMMUTED = 256
+# A larger dense matrix has only a few elements of each band listed.
+_LARGEST_LISTED = 64
+# Beside the largest element of its band, a smaller one may be the rounding of a zero.
+_ROUNDING = 1e-5
+# The commutator with x is tried around about this many elements.
+_PROBES = 256
 
 Lookup = Callable[[np.ndarray, np.ndarray], np.ndarray]
+
+
+class _Elements(NamedTuple):
+    """Some or all of a matrix's nonzero elements off the diagonal, and a way to look up any."""
+
+    rows: np.ndarray
+    columns: np.ndarray
+    starts: np.ndarray  # the numbers of those that may begin a run
+    value: Lookup  # zero outside the matrix
+    magnitude: Lookup
+    has_diagonal: bool
 
 
 def read_tags(kernel: Kernel, dims: tuple[int, ...] | None) -> Tags:
@@ -43,85 +61,151 @@ def read_tags(kernel: Kernel, dims: tuple[int, ...] | None) -> Tags:
         return Tags()
     if namespace(kernel) is not np:
         return Tags(unread=(Factor(1, size),))
-    if isinstance(kernel, Dense) and size > _LARGEST_FULL and kernel.matrix.abs().all():
+    if isinstance(kernel, Banded) and kernel.offsets == (0,):
         return Tags()
-    rows, columns, values = kernel.entries()
-    sizes = values.abs()
-    moving = (sizes > 0) & np.isfinite(sizes) & (rows != columns)
-    if moving.sum() < _SHORTEST_RUN:
+    is_large = isinstance(kernel, Dense) and size > _LARGEST_LISTED
+    elements = _from_each_band(kernel.dense()) if is_large else _listed(kernel)
+    if len(elements.rows) < _SHORTEST_RUN:
         return Tags()
-    found = _ladders(size, rows[moving], columns[moving], sizes[moving], wide)
-    if size <= _LARGEST_COMMUTED:
-        others = [x for x in wide if all(map(x.is_apart_from, found)) and x not in found]
-        found += [x for x in others if _is_a_function_of_a_quadrature(kernel, x)]
-    rows, columns = rows[sizes > 0], columns[sizes > 0]
-    return Tags(tuple(_with_quanta(factor, size, rows, columns) for factor in sorted(found)))
+    found = _ladders(size, elements, wide)
+    others = [x for x in wide if all(map(x.is_apart_from, found)) and x not in found]
+    found += [x for x in others if _is_a_function_of_a_quadrature(size, elements, x)]
+    return Tags(tuple(_with_quanta(factor, size, elements) for factor in sorted(found)))
 
 
-def _is_a_function_of_a_quadrature(kernel: Kernel, factor: Factor) -> bool:
+def _listed(kernel: Kernel) -> _Elements:
+    """All of them, band by band."""
+    size = kernel.size
+
+    def key(rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
+        return (columns.astype(np.int64) - rows) * 4 * size + rows
+
+    rows, columns, parts = kernel.entries()
+    values = _joined(parts)
+    kept = np.flatnonzero((values != 0) & np.isfinite(values) & (rows != columns))
+    has_diagonal = bool(values[rows == columns].any())
+    kept = kept[np.argsort(key(rows[kept], columns[kept]), kind="stable")]
+    rows, columns, values = rows[kept], columns[kept], values[kept]
+    keys, bands = key(rows, columns), columns - rows
+
+    def value(rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
+        wanted = key(rows, columns)
+        places = np.minimum(np.searchsorted(keys, wanted), len(keys) - 1)
+        return np.where(keys[places] == wanted, values[places], 0)
+
+    def magnitude(rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
+        return np.abs(value(rows, columns))
+
+    is_early = np.arange(len(keys)) - np.searchsorted(bands, bands) < _STARTS_IN_A_BAND
+    return _Elements(rows, columns, np.flatnonzero(is_early), value, magnitude, has_diagonal)
+
+
+def _from_each_band(matrix: Split) -> _Elements:
+    """The first few of each band and its largest, in a few passes over a dense matrix."""
+    size, sizes = matrix.shape[0], matrix.abs()
+    sizes[~np.isfinite(sizes)] = 0
+    # Row i of `skewed` runs down the band i above the diagonal, and then the band size - i below.
+    doubled = np.concatenate([sizes, sizes], 1)
+    skewed = np.lib.stride_tricks.as_strided(
+        doubled, (size, size), (doubled.strides[1], sum(doubled.strides))
+    ).copy()[1:]
+    is_above = np.arange(size) < np.arange(size - 1, 0, -1)[:, None]
+    chosen = np.zeros(skewed.shape, bool)
+    for side in (is_above, ~is_above):
+        bands = skewed * side
+        largest = bands.max(1, keepdims=True)
+        chosen[np.arange(size - 1), bands.argmax(1)] |= largest[:, 0] > 0
+        for present in (bands > 0, bands > _ROUNDING * largest):
+            chosen |= present & (present.cumsum(1, dtype=np.int32) <= _STARTS_IN_A_BAND)
+    band, rows = np.divmod(np.flatnonzero(chosen), size)
+
+    def magnitude(rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
+        inside = (np.minimum(rows, columns) >= 0) & (np.maximum(rows, columns) < size)
+        return sizes[rows * inside, columns * inside] * inside
+
+    def value(rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
+        values = _joined(matrix.map(lambda part: part[rows % size, columns % size]))
+        return np.where(magnitude(rows, columns) > 0, values, 0)
+
+    columns, has_diagonal = (rows + band + 1) % size, bool(sizes.diagonal().any())
+    return _Elements(rows, columns, np.arange(len(rows)), value, magnitude, has_diagonal)
+
+
+def _joined(values: Split) -> np.ndarray:
+    """As one array, which is real if it can be."""
+    return values.join() if values.im is not None else np.asarray(values.re)
+
+
+def _is_a_function_of_a_quadrature(size: int, elements: _Elements, factor: Factor) -> bool:
     """Whether it is f(x) or f(p) on this factor, such as cos φ, plus any function of n.
 
-    That has no √n elements. But it couples distant levels, and its commutator with x does not.
+    That has no √n elements. But it couples distant levels, and its commutator with some
+    quadrature a - exp(iθ)a† does not. The commutator is formed only next to the largest of those
+    couplings and to an even sample of the others.
     """
-    n = factor.levels
-    shape = (factor.before, n, factor.stride(kernel.size))
-    blocks = np.moveaxis(np.asarray(kernel.dense().join()).reshape(shape * 2), (1, 4), (-2, -1))
-    is_distant = np.abs(np.subtract.outer(np.arange(n), np.arange(n))) > 1
-    if not (coupling := np.abs(blocks[..., is_distant]).max()) > 0:
+    n, stride = factor.levels, factor.stride(size)
+    changes = elements.rows // stride % n - elements.columns // stride % n
+    distant = np.flatnonzero(np.abs(changes) > 1)
+    if not len(distant):
         return False
-    lower = np.diag(np.sqrt(np.arange(1.0, n)), 1)
-    return any(
-        np.abs((blocks @ x - x @ blocks)[..., is_distant]).max() < _EXACT * coupling
-        for x in (lower + lower.T, lower - lower.T)
-    )
+    sizes = elements.magnitude(elements.rows[distant], elements.columns[distant])
+    probes = np.append(distant[:: 1 + len(distant) // _PROBES], distant[sizes.argmax()])
+
+    # An element of the matrix enters the four that lie one level away in its row and its column.
+    rows, columns = elements.rows[probes, None], elements.columns[probes, None]
+    down, right = np.array([[1, -1, 0, 0], [0, 0, 1, -1]])
+    i, j = rows // stride % n + down, columns // stride % n + right
+    kept = (np.abs(i - j) > 1) & (np.minimum(i, j) >= 0) & (np.maximum(i, j) < n)
+    rows, columns = (rows + stride * down)[kept], (columns + stride * right)[kept]
+    i, j = i[kept], j[kept]
+
+    def term(down: int, right: int, level: np.ndarray) -> np.ndarray:
+        """A neighbouring element, times ⟨level - 1|a|level⟩, which is zero at the cut."""
+        return elements.value(rows + stride * down, columns + stride * right) * np.sqrt(level % n)
+
+    with_lowering = term(0, -1, j) - term(1, 0, i + 1)
+    with_raising = term(0, 1, j + 1) - term(-1, 0, i)
+    phase = np.exp(1j * np.angle(np.vdot(with_raising, with_lowering)))
+    return bool(np.abs(with_lowering - phase * with_raising).max() < _EXACT * sizes.max())
 
 
-def _with_quanta(factor: Factor, size: int, rows: np.ndarray, columns: np.ndarray) -> Ladder:
-    stride = factor.stride(size)
+def _with_quanta(factor: Factor, size: int, elements: _Elements) -> Ladder:
+    stride, rows, columns = factor.stride(size), elements.rows, elements.columns
     changes = rows // stride % factor.levels - columns // stride % factor.levels
+    if elements.has_diagonal:
+        changes = np.concatenate([changes, [0]])
     least, most = (
         min(max(int(x), -MOST_QUANTA), MOST_QUANTA) for x in (changes.min(), changes.max())
     )
     return Ladder(factor, least, most)
 
 
-def _ladders(
-    size: int, rows: np.ndarray, columns: np.ndarray, sizes: np.ndarray, within: list[Factor]
-) -> list[Factor]:
+def _ladders(size: int, elements: _Elements, within: list[Factor]) -> list[Factor]:
     """The factors on which some run of these elements is that of a†ᵖaᵠ or of its adjoint."""
-
-    def key(rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
-        """Orders the elements band by band."""
-        return (columns.astype(np.int64) - rows) * 4 * size + rows
-
-    order = np.argsort(key(rows, columns), kind="stable")
-    rows, columns, sizes = rows[order], columns[order], sizes[order]
-    keys, bands = key(rows, columns), columns - rows
-
-    def element(rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
-        wanted = key(rows, columns)
-        places = np.minimum(np.searchsorted(keys, wanted), len(keys) - 1)
-        return np.where(keys[places] == wanted, sizes[places], 0)
-
-    starts = np.flatnonzero(
-        np.arange(len(keys)) - np.searchsorted(bands, bands) < _STARTS_IN_A_BAND
-    )
+    element = elements.magnitude
+    rows, columns = elements.rows[elements.starts], elements.columns[elements.starts]
     strides = np.array([d for d in _divisors(size) if size // d >= FEWEST_LEVELS])
 
-    # Sift every start, stride and pair of powers by the first two ratios.
-    steps = np.multiply.outer(strides, np.arange(_SHORTEST_RUN))
-    first = element(rows[starts, None, None] + steps, columns[starts, None, None] + steps)
-    start, stride = np.nonzero(first.all(-1))
-    squares = (first[start, stride, 1:] / first[start, stride, :-1]) ** 2
-    misses = np.abs(
-        squares[:, None] / _ratios(_POWERS[:, :1], _POWERS[:, 1:], _SHORTEST_RUN) - 1
-    ).max(-1)
+    # Sift every start and stride. The first step of a run rises, by a ratio of at least √2.
+    first = element(rows, columns)
+    second = element(rows[:, None] + strides, columns[:, None] + strides)
+    start, stride = np.nonzero(second > _LEAST_RISE * first[:, None])
+    if not len(start):
+        return []
+    rows, columns, steps = rows[start], columns[start], strides[stride]
+    first, second = first[start], second[start, stride]
+    # Then sift the pairs of powers by the first two ratios.
+    with np.errstate(over="ignore"):
+        rise = (second / first) ** 2
+        next_rise = (element(rows + 2 * steps, columns + 2 * steps) / second) ** 2
+    low, high = _FIRST_RATIOS * (1 - _SLACK), _FIRST_RATIOS * (1 + _SLACK)
+    fits = (low[0] <= rise[:, None]) & (rise[:, None] <= high[0])
+    fits &= (low[1] <= next_rise[:, None]) & (next_rise[:, None] <= high[1])
 
     found: dict[int, Factor] = {}
-    for i, powers in np.argwhere(misses <= _SLACK):
-        step, at = int(strides[stride[i]]), starts[start[i]]
-        if step not in found:
-            factor = _whole_run(element, size, rows[at], columns[at], step, powers)
+    for i, powers in zip(*np.nonzero(fits), strict=True):
+        if (step := int(steps[i])) not in found:
+            factor = _whole_run(element, size, rows[i], columns[i], step, powers)
             if factor and any(outer.holds(factor) for outer in within):
                 found[step] = factor
     return [x for x in found.values() if not any(_outranks(other, x) for other in found.values())]
