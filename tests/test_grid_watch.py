@@ -4,6 +4,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import scipy.interpolate
+import scipy.stats
 from numpy.testing import assert_allclose
 
 import quantumdyn as qd
@@ -112,6 +114,53 @@ def test_a_barrier_that_is_there_only_for_a_while_is_watched():
             qd.sesolve(g.kinetic(LINE) + V, g.gaussian(LINE, -15, 2, 2), [0, 14], tol=1e-4)
 
 
+def between_points(x):
+    return 20.0 * (abs(x - 0.12) < 0.1)
+
+
+@ignore_warnings
+def test_a_brief_barrier_is_watched_whenever_it_comes():
+    clock, psi = qd.signals.Linear([0, 14], [0, 14]), g.gaussian(LINE, -15, 2, 2)
+
+    def pulsed(x, t, height, when, width):
+        return height * jnp.exp(-(((x - 0.12) / 0.01) ** 2) - ((t - when) / width) ** 2)
+
+    for when, width in [(8.6, 0.05), (6.1, 0.3), (0.5, 0.05)]:
+        V = g.potential(LINE, pulsed, args=[clock, 500.0, when, width])
+        result = qd.sesolve(g.kinetic(LINE) - 2 * V, psi, [0, 14], tol=1e-4)
+        # The phase that is missed is the barrier's integral over x and t, times the density there.
+        variance = 4 + (when / 4) ** 2
+        density = scipy.stats.norm.pdf(0.12, -15 + 2 * when, np.sqrt(variance))
+        phase = 1000 * np.pi * 0.01 * width * density
+        assert phase / 2 - 1e-6 < result.stats["unresolved"] < 2 * phase + 1e-6
+        assert result.ok == (phase < 0.01)
+
+
+@pytest.mark.parametrize("xp", [np, jnp])
+def test_a_function_that_holds_a_table_is_checked_between_the_points(xp):
+    table = np.random.default_rng(0).normal(size=512)
+
+    def missed(potential):
+        return np.asarray(g.potential(LINE, potential)._aliased.bands[0].re)
+
+    expected = missed(between_points)
+    assert_allclose(expected.sum() * LINE.spacing["x"], 20 * 0.2, rtol=0.05)
+    assert_allclose(missed(lambda x: table + between_points(x)), expected, atol=1e-12)
+    assert not missed(lambda x: table * x).any()
+
+    def traced(c):
+        return g.potential(LINE, lambda x: c * (table + between_points(xp.abs(x) * xp.sign(x))))
+
+    assert_allclose(jax.jit(traced)(1.0)._aliased.bands[0].re, expected, atol=1e-12)
+
+
+def test_an_interpolant_that_ends_at_the_last_point_is_checked():
+    line = scipy.interpolate.interp1d(LINE.coords["x"], 0.001 * LINE.coords["x"])
+    assert scatter(line).ok
+    with pytest.warns(qd.AccuracyWarning, match="does not resolve the potential"):
+        scatter(lambda x: line(x) + between_points(x))
+
+
 @pytest.mark.slow
 def test_more_points_and_rounded_steps_cure_the_barrier():
     grid = g.Grid(x=(-30, 30, 4096))
@@ -146,6 +195,28 @@ def test_what_an_absorber_reflects_is_estimated(width, strength, p, sigma):
     returning = (np.abs(np.fft.fft(result.final)[257:]) ** 2).sum() / 512
     assert_allclose(result.stats["reflected"], returning, rtol=0.25, atol=1e-6)
     assert result.ok == (returning < 1e-3)
+
+
+def absorbed(loss, potential=0.0, center=0, sigma=5, p=0.7, end=120):
+    H = g.kinetic(LINE) + g.potential(LINE, potential + 1 - 1j * loss)
+    return qd.sesolve(H, g.gaussian(LINE, center, sigma, p), np.linspace(0, end, 61), tol=1e-5)
+
+
+@ignore_warnings
+def test_an_absorber_with_no_flat_middle_is_watched():
+    x = LINE.coords["x"]
+    steep = 5 * (np.maximum(abs(x) - 55, 0) / 2) ** 2
+    for loss in (0.01 * x**2, 1e-4 * x**2, 1e-4 * x**4, 1e-6 * x**4, steep + 1e-7 * x**2):
+        result = absorbed(loss)
+        returning = (np.abs(np.fft.fft(result.states)[:, 257:]) ** 2).sum(1).max() / 512
+        assert_allclose(result.stats["reflected"], returning, rtol=0.4, atol=1e-5)
+        assert result.ok == (returning < 1e-3)
+
+
+def test_a_sloped_loss_is_not_blamed_for_what_the_potential_turns_back():
+    x = LINE.coords["x"]
+    assert absorbed(1e-6 * x**4, 2 / np.cosh(x) ** 2, center=-15, sigma=2, p=2, end=40).ok
+    assert absorbed(0.05 * x**2, np.minimum(x**2 / 2, 200), center=2, sigma=0.7, p=0, end=20).ok
 
 
 @pytest.mark.slow

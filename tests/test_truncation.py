@@ -294,3 +294,28 @@ def test_a_function_of_x_is_an_oscillator():
     assert_allclose(np.diff(qd.eigenstates(fluxonium(60), 3).energies), [0.0790, 5.254], rtol=1e-3)
     spin = np.asarray(qd.jmat(3, "x")).real
     assert watch_for(qd.asoperator(scipy.linalg.cosm(spin))) is None
+
+
+@pytest.mark.parametrize("levels", [20, 300])
+def test_a_matrix_with_no_zeros_is_searched_at_any_size(levels):
+    def function_of(matrix, f):
+        values, vectors = np.linalg.eigh(matrix)
+        return (vectors * f(values)) @ vectors.conj().T
+
+    lower, number = ladder(levels), np.diag(np.arange(levels))
+    noise = 1e-14 * np.random.default_rng(0).normal(size=(levels, levels))
+    for turned in (lower, 1j * lower, np.exp(0.4j) * lower):
+        quadrature = turned + turned.conj().T
+        assert found(number + quadrature + noise) == [(1, levels)]
+        assert found(number + function_of(quadrature, np.cos) + noise) == [(1, levels)]
+    spin = np.asarray(qd.jmat((levels - 1) / 2, "x"))
+    apart = np.subtract.outer(np.arange(levels), np.arange(levels))
+    for matrix in (noise, spin + noise, spin @ spin, function_of(spin, np.cos), 1 / (1 + apart**2)):
+        assert found(matrix) == []
+
+
+def test_a_large_full_matrix_that_is_driven_past_its_cut_is_flagged():
+    rotation = np.linalg.qr(np.random.default_rng(0).normal(size=(300, 300)))[0]
+    drive = rotation.T @ (rotation @ (ladder(300) + ladder(300).T))
+    with pytest.warns(qd.AccuracyWarning, match="top of the 300 levels"):
+        qd.sesolve((drive + drive.T) / 2, qd.basis(300, 0), [0, 20], tol=1e-4)

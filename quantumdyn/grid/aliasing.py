@@ -7,12 +7,19 @@ watch integrates over time.
 
 The smoothing is a B-spline of order 8. It leaves no difference for a polynomial of lower degree,
 and it is short, so a high wall is felt only a few points away.
+
+A function that holds a table of one value for each point cannot be called on a finer grid. It is
+called on shifted copies of its own grid instead. At each point that holds the table's entry fixed,
+so the table counts as the model, and only what the function does with the coordinates is checked.
 """
 
+import contextlib
 import functools
 import math
+import operator
 from collections.abc import Callable
 
+import jax
 import numpy as np
 from jax import lax
 
@@ -20,58 +27,127 @@ from .._arrays import Numbers, is_traced, namespace
 from .._precision import roundoff
 from .layout import Axis, Grid
 
-_ORDER = 8
+ORDER = 8
 # Each axis in turn is refined by a factor within these bounds, to about this many points in all.
 _LEAST_REFINEMENT, _MOST_REFINEMENT, _FINE_POINTS = 2, 32, 1 << 18
 _LARGEST_VALUE = 1e30
+# A difference of fewer roundings of the samples than this is noise.
+_ROUNDINGS = 32
+# What a function raises when it is given points that it was not written for.
+_REFUSALS = (ValueError, TypeError, LookupError, AssertionError)
+
+# The `(m, m, *points)` values of a potential, from a grid and coordinates in its points' shape.
+Sample = Callable[[Grid, list[Numbers]], Numbers]
 
 
-def aliased_part(grid: Grid, sample: Callable[[Grid], Numbers]) -> Numbers | None:
-    """δV for each element of a ket, given the `(m, m, *points)` values on any grid.
-
-    It is None if the function works only on its own grid, as one that holds a table may.
-    """
+def aliased_part(grid: Grid, sample: Sample) -> Numbers | None:
+    """δV for each element of a ket. It is None if the function has no values between the points."""
     factor = min(max(_FINE_POINTS // grid._layout.points, _LEAST_REFINEMENT), _MOST_REFINEMENT)
-    total: Numbers = 0
-    for i, axis in enumerate(grid._axes):
-        try:
-            fine = sample(grid._refined(axis, factor))
-        except (ValueError, TypeError, IndexError):
-            return None
-        fine = lax.stop_gradient(fine) if is_traced(fine) else fine
-        xp = namespace(fine)
-        # One real number for each surface and point tells the size. Uneven weights keep the parts
-        # from cancelling.
-        rows = xp.stack([fine[:, j] / math.sqrt(1 + j) for j in range(len(fine))]).sum(0)
-        rows = xp.nan_to_num(rows.real + 0.618 * rows.imag, posinf=0, neginf=0)
-        rows = xp.clip(rows, -_LARGEST_VALUE, _LARGEST_VALUE)
-        along = _difference(xp.moveaxis(rows, 1 + i, 0), axis, factor)
-        total = total + xp.moveaxis(along, 0, 1 + i)
-    return grid._flat(total if len(fine) > 1 else total[0])
+    parts = [_along(grid, i, factor, sample) for i in range(len(grid._axes))]
+    if not (known := [part for part in parts if part is not None]):
+        return None
+    total = functools.reduce(operator.add, known)
+    return grid._flat(total if len(total) > 1 else total[0])
+
+
+def _along(grid: Grid, i: int, factor: int, sample: Sample) -> Numbers | None:
+    """The `(m, *points)` δV from axis `i`, in the first way that the function allows."""
+    axis = grid._axes[i]
+    fine = grid._refined(axis, factor)
+    try:
+        rows = _rows(sample(fine, fine._mesh()))
+    except _REFUSALS:
+        pass
+    else:
+        xp = namespace(rows)
+        return xp.moveaxis(_difference(xp.moveaxis(rows, 1 + i, 0), axis, factor), 0, 1 + i)
+
+    places = axis.coords + axis.spacing * _offsets(factor).reshape(-1, 1)
+    if axis.periodic:
+        places = axis.lo + (places - axis.lo) % (axis.hi - axis.lo)
+    try:
+        return _from_shifts(grid, i, factor, sample, places, axis.periodic)
+    except LookupError:
+        return None  # it looks its values up point by point
+    except _REFUSALS:
+        pass
+    # An interpolant may refuse what lies beyond the first and the last point.
+    try:
+        return _from_shifts(grid, i, factor, sample, places.clip(*axis.coords[[0, -1]]), False)
+    except _REFUSALS:
+        return None
+
+
+def _rows(values: Numbers) -> Numbers:
+    """One real number for each surface and point, which tells the size of a matrix's row."""
+    values = lax.stop_gradient(values) if is_traced(values) else values
+    xp = namespace(values)
+    # Uneven weights keep the parts from cancelling.
+    rows = functools.reduce(
+        operator.add, [values[:, j] / math.sqrt(1 + j) for j in range(len(values))]
+    )
+    rows = rows.real + 0.618 * rows.imag if rows.dtype.kind == "c" else rows
+    return xp.where(xp.isfinite(rows), rows.clip(-_LARGEST_VALUE, _LARGEST_VALUE), 0)
+
+
+def _from_shifts(
+    grid: Grid, i: int, factor: int, sample: Sample, places: np.ndarray, with_ends: bool
+) -> Numbers:
+    """δV from calls with each row of `places` as the coordinates of axis `i`."""
+    axis, mesh = grid._axes[i], grid._mesh()
+
+    def at(line: Numbers) -> Numbers:
+        moved = namespace(line).broadcast_to(grid._along(axis, line), grid._layout.shape)
+        return _rows(sample(grid, [*mesh[:i], moved, *mesh[i + 1 :]]))
+
+    own, samples = at(axis.coords), None
+    xp = namespace(own)
+    if xp is not np:
+        # One call keeps a traced program short, unless the function needs concrete coordinates.
+        with contextlib.suppress(jax.errors.JAXTypeError):
+            samples = jax.vmap(at)(places.astype(own.dtype))
+    if samples is None:
+        samples = xp.stack([at(line) for line in places])
+    weights = _weights(factor).astype(own.dtype).reshape(-1, *[1] * own.ndim)
+    difference = (weights * (samples - own[None])).sum(0)
+    kept = xp.abs(difference) > _ROUNDINGS * roundoff() * xp.abs(samples).max(0)
+    if not with_ends:
+        kept &= grid._along(axis, _is_inner(axis))[None]
+    return xp.where(kept, difference, 0)
+
+
+def _is_inner(axis: Axis) -> np.ndarray:
+    """Whether the smoothing around each point stays on the axis."""
+    points = np.arange(axis.points)
+    return (points >= ORDER // 2) & (points < axis.points - ORDER // 2)
+
+
+def _offsets(factor: int) -> np.ndarray:
+    """`(taps, factor)`: where the fine samples lie around a point, in spacings."""
+    return np.arange(-ORDER // 2, ORDER // 2)[:, None] + np.arange(factor) / factor
 
 
 def _difference(fine: Numbers, axis: Axis, factor: int) -> Numbers:
     """Along the first axis, the smoothed fine samples less the smoothed samples of the grid."""
-    xp, half = namespace(fine), _ORDER // 2
+    xp, half = namespace(fine), ORDER // 2
     cells = xp.moveaxis(fine.reshape(axis.points, factor, *fine.shape[1:]), 1, -1)
-    weights = _weights(factor).astype(fine.dtype).reshape(_ORDER, *[1] * fine.ndim, factor)
-    taps = zip(range(-half, half), weights, strict=True)
-    difference = sum(xp.roll((cells * weight).sum(-1), -tap, 0) for tap, weight in taps)
-    # Less than this is the rounding of the samples.
-    kept = xp.abs(difference) > 32 * roundoff() * xp.abs(cells).max(-1)
+    # One product gives what each cell adds to each of the points around it.
+    weights = _weights(factor).astype(fine.dtype).T
+    shares = cells @ weights if xp is np else xp.matmul(cells, weights, precision="highest")
+    difference = sum(xp.roll(shares[..., half + tap], -tap, 0) for tap in range(-half, half))
+    kept = xp.abs(difference) > _ROUNDINGS * roundoff() * xp.abs(cells).max(-1)
     if not axis.periodic:
-        inner = (half <= np.arange(axis.points)) & (np.arange(axis.points) < axis.points - half)
-        kept &= inner.reshape(-1, *[1] * (fine.ndim - 1))
+        kept &= _is_inner(axis).reshape(-1, *[1] * (fine.ndim - 1))
     return xp.where(kept, difference, 0)
 
 
 @functools.cache
 def _weights(factor: int) -> np.ndarray:
     """`(taps, factor)`: those of the fine samples in each of the cells around a point."""
-    half = _ORDER // 2
-    distance = np.abs(np.arange(-half, half)[:, None] + np.arange(factor) / factor)
+    half = ORDER // 2
+    distance = np.abs(_offsets(factor))
     spline = sum(
-        (-1) ** k * math.comb(_ORDER, k) * np.maximum(half - k - distance, 0) ** (_ORDER - 1)
+        (-1) ** k * math.comb(ORDER, k) * np.maximum(half - k - distance, 0) ** (ORDER - 1)
         for k in range(half)
     )
-    return spline / math.factorial(_ORDER - 1) * (1 / factor - (np.arange(factor) == 0))
+    return spline / math.factorial(ORDER - 1) * (1 / factor - (np.arange(factor) == 0))

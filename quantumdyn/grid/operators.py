@@ -1,5 +1,6 @@
 """Hamiltonians and observables on a grid."""
 
+import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -12,6 +13,9 @@ from ..operators.explicit import Banded
 from ..operators.fourier import Fourier
 from . import potentials
 from .layout import Grid, allowed_only, as_grid
+
+# A wider absorber, as a share of half of its axis, may leave no flat middle.
+_WIDEST_LAYER = 0.8
 
 
 def _in_momenta(grid: Grid, values: Numbers, degree: int) -> Operator:
@@ -85,7 +89,7 @@ def absorber(grid: Grid, width: Any, strength: Any) -> Operator:
     strength = as_numbers(strength, "strength", real=True, ndim=0)
     fit = (strength >= 0) & (strength < np.inf)
     strength = allowed_only(strength, fit, f"`strength` must be at least 0, got {strength}")
-    layers = []
+    layers, tags = [], grid._tags
     for axis, w in zip(grid._axes, widths, strict=True):
         if axis.periodic and isinstance(width, Mapping) and axis.name in width:
             raise ValueError(f"the axis `{axis.name}` is `periodic`, so it has no end to absorb at")
@@ -94,13 +98,15 @@ def absorber(grid: Grid, width: Any, strength: Any) -> Operator:
         half, xp = (axis.hi - axis.lo) / 2, namespace(w)
         refusal = f"`width` must be from 0 to half of the axis `{axis.name}`, {half:g}, got {width}"
         w = allowed_only(w, (w >= 0) & (w <= half), refusal)
+        if is_traced(w) or w > _WIDEST_LAYER * half:
+            tags = dataclasses.replace(tags, has_sloped_loss=True)
         inside = np.minimum(axis.coords - axis.lo, axis.hi - axis.coords).astype(w.dtype)
         depth = xp.maximum(w - inside, 0) / xp.where(w > 0, w, 1)
         layers.append(grid._along(axis, depth**2))
     if not layers:
         raise ValueError("every axis of the grid is `periodic`, so it has no end to absorb at")
     kernel = Banded.of({0: Split(None, grid._flat(-strength * sum(layers)))})
-    return Operator(kernel, grid.shape, False, _absorbs=True, _tags=grid._tags)
+    return Operator(kernel, grid.shape, False, _absorbs=True, _tags=tags)
 
 
 def flux(grid: Grid, region: Any, mass: Any = 1.0) -> Operator:

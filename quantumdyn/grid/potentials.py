@@ -18,17 +18,13 @@ from ..linalg.split import Split
 from ..operators.constant import Operator
 from ..operators.driven import Term, TimeOperator
 from ..operators.explicit import Banded
+from ..scalar.bounds import needs_survey
 from ..signals import Signal
 from ..signals.checks import positive
 from ..signals.field import Field
-from ..signals.frozen import freeze
-from ..signals.peaks import peak
-from .aliasing import aliased_part
+from ..signals.frozen import Frozen, freeze
+from .aliasing import ORDER, aliased_part
 from .layout import Grid, as_grid
-
-# A potential that moves is checked at these fractions of the way from its signals' first values to
-# their peaks.
-_ON_THE_WAY = (0.0, 0.27, 0.5, 0.73, 1.0)
 
 
 def potential(
@@ -58,25 +54,16 @@ def potential(
         width = None if resolution is None else positive(resolution, "resolution")
         return _moving(grid, potential, args, width)
     V = pointwise(grid, sampled(grid, potential, args))
-    return _with_aliased(V, grid, potential, args) if callable(potential) else V
-
-
-def _with_aliased(
-    V: Operator, grid: Grid, potential: Callable[..., Any], *cases: Sequence[Any]
-) -> Operator:
-    """With what the grid's points miss of the function, for the worst of these arguments."""
-
-    def sample(args: Sequence[Any], fine: Grid) -> Numbers:
-        with jax.ensure_compile_time_eval(), np.errstate(all="ignore"):
-            return _as_matrix(fine, potential(*fine._mesh(), *args), "the potential")
-
-    def larger(a: Numbers, b: Numbers) -> Numbers:
-        return namespace(a, b).where(abs(a) >= abs(b), a, b)
-
-    missed = [aliased_part(grid, functools.partial(sample, args)) for args in cases]
-    if any(part is None for part in missed):
+    if not callable(potential):
         return V
-    return dataclasses.replace(V, _aliased=Banded.of({0: Split(functools.reduce(larger, missed))}))
+
+    def sample(points: Grid, mesh: list[Numbers]) -> Numbers:
+        with jax.ensure_compile_time_eval(), np.errstate(all="ignore"):
+            return _as_matrix(points, potential(*mesh, *args), "the potential")
+
+    if (missed := aliased_part(grid, sample)) is None:
+        return V
+    return dataclasses.replace(V, _aliased=Banded.of({0: Split(missed)}))
 
 
 def adiabatic(grid: Grid, potential: Any, surface: int, *, args: Sequence[Any] = ()) -> Operator:
@@ -164,7 +151,8 @@ def pointwise(grid: Grid, values: Numbers, hermitian: bool = False) -> Operator:
         return on_grid(hermitian=True)
     if xp is np:
         absorbs = _is_hermitian(values - 1j * _losses(values)) and (_losses(values) <= 0).all()
-        return on_grid(_absorbs=bool(absorbs))
+        tags = dataclasses.replace(grid._tags, has_sloped_loss=True)
+        return on_grid(_absorbs=bool(absorbs), _tags=tags)
     if values.dtype.kind != "c":
         # A real matrix is taken to be symmetric, which solvers then check.
         return on_grid(hermitian=True, _asserted=True)
@@ -203,6 +191,9 @@ def _moving(
             "Add a loss as a term of its own"
         )
 
+    name = getattr(potential, "__name__", type(potential).__name__)
+    missed = _missed(grid, name, lambda mesh, values: potential(*mesh, *filled(values)), first)
+
     def term(i: int, j: int, part: Any, unit: complex) -> Term:
         def element(*values: Array) -> Array:
             given = potential(*grid._mesh(jnp, real_dtype()), *filled(values))
@@ -213,20 +204,45 @@ def _moving(
             value = part(matrix[i, j])
             return grid._flat(value if m == 1 else jnp.where(wrong, np.nan, value))
 
-        name = getattr(potential, "__name__", type(potential).__name__)
         frozen = freeze(name, element, first, shape=(grid.size,))
         if resolution is None:
             frozen.require_bounds("the potential")
         place = np.zeros((m, m), complex)
         place[j, i], place[i, j] = np.conj(unit), unit
         ones = np.multiply.outer(place, np.ones(grid._layout.shape))
-        return Term(Field(signals, frozen, resolution), pointwise(grid, ones))
+        # The first term carries the δV of the whole matrix.
+        own = missed if i == j == 0 else None
+        field = Field(signals, frozen, resolution, is_sampled=missed is not None, missed=own)
+        return Term(field, pointwise(grid, ones))
 
     pairs = list(itertools.combinations_with_replacement(range(m), 2))
     terms = [term(i, j, jnp.real, 1) for i, j in pairs]
     terms += [term(i, j, jnp.imag, 1j) for i, j in pairs if i != j and not real]
-    with jax.ensure_compile_time_eval():
-        ranges = [(low, peak(signal)) for low, signal in zip(first, signals, strict=True)]
-        cases = [filled([low + x * (high - low) for low, high in ranges]) for x in _ON_THE_WAY]
-    terms[0] = Term(terms[0].signal, _with_aliased(terms[0].operator, grid, potential, *cases))
     return TimeOperator(tuple(terms))
+
+
+def _missed(
+    grid: Grid,
+    name: str,
+    potential: Callable[[Sequence[Array], Sequence[Array]], Numbers],
+    values: Sequence[Numbers],
+) -> Frozen | None:
+    """δV as a function of the signals' values, or None if the points can miss nothing."""
+
+    def matrix(points: Grid, mesh: Sequence[Numbers], values: Sequence[Array]) -> Array:
+        given = potential([jnp.asarray(x, real_dtype()) for x in mesh], values)
+        return jnp.asarray(_as_matrix(points, given, "the potential"))
+
+    def of_coordinates(*both: Array) -> Array:
+        return matrix(grid, both[: len(grid.names)], both[len(grid.names) :]).sum((0, 1)).ravel()
+
+    def of_values(*values: Array) -> Array:
+        missed = aliased_part(grid, functools.partial(matrix, values=values))
+        return jnp.zeros(grid.size) if missed is None else missed
+
+    # A polynomial of low degree in the coordinates, such as a moving trap, has no δV.
+    program = freeze(name, of_coordinates, grid._mesh(), values, (grid._layout.points,)).program
+    is_polynomial = not needs_survey(program) and max(program.degrees.values()) < ORDER
+    if is_polynomial and not any(grid._layout.periodic):
+        return None
+    return freeze(name, of_values, values, shape=(grid.size,))

@@ -67,12 +67,14 @@ class Tags:
         unread: Where a traced matrix acts, so that ladders can only be found at run time.
         exact: The factors whose cut the user means.
         axes: The factors that are axes of a grid.
+        has_sloped_loss: Of one that only absorbs, whether its loss may have no flat middle.
     """
 
     ladders: tuple[Ladder, ...] = ()
     unread: tuple[Factor, ...] = ()
     exact: tuple[Factor, ...] = ()
     axes: tuple[GridAxis, ...] = ()
+    has_sloped_loss: bool = False
 
     def plus(self, other: "Tags") -> "Tags":
         """Those of a sum."""
@@ -99,6 +101,7 @@ class Tags:
             tuple(factor.after(levels) for factor in self.unread),
             tuple(factor.after(levels) for factor in self.exact),
             tuple(axis._replace(factor=axis.factor.after(levels)) for axis in self.axes),
+            self.has_sloped_loss,
         )
 
     def require_same_grid(self, other: "Tags", what: str) -> None:
@@ -124,6 +127,7 @@ class Tags:
             tuple(sorted({*self.unread, *other.unread})),
             tuple(sorted({*self.exact, *other.exact})),
             tuple(sorted(axes.values())),
+            self.has_sloped_loss or other.has_sloped_loss,
         )
 
 

@@ -3,6 +3,7 @@
 import dataclasses
 from typing import Self
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -11,8 +12,9 @@ from jax import Array, lax
 from .._arrays import Numbers
 from ..scalar import bounds
 from ..scalar.running import Crossing
-from .base import Combination, shortest_scale
+from .base import Combination, Signal, shortest_scale
 from .frozen import Frozen
+from .hidden_pulses import with_pulses_shown
 from .pieces import Look, Piece
 
 # A kink that travels over a grid, as that of a capped wall does, meets point after point. Steps
@@ -29,6 +31,9 @@ class Field(Combination):
     f: Frozen
     resolution: Numbers | None = None
     piece: Piece | None = None
+    # Whether `f` holds samples of a function that may do more between them.
+    is_sampled: bool = eqx.field(static=True, default=False)
+    missed: Frozen | None = None  # like `f`, for what the samples miss: see `grid/aliasing.py`
 
     @property
     def _sources(self) -> Combination:
@@ -78,7 +83,11 @@ class Field(Combination):
         passed = 0.0 if look.options.derivatives else _PASSED_KINKS
         points = [[v[i] for v in values] for i in range(3)]
         options = look.options._replace(passed_kinks=passed)
-        return found.joined(self.f.survey(enclosures, points, (), options))
+        f = self.f
+        if self.is_sampled:
+            traced = dataclasses.replace(f._traced, program=with_pulses_shown(f.program))
+            f = dataclasses.replace(f, _traced=traced)
+        return found.joined(f.survey(enclosures, points, (), options))
 
     def _time_scale(self, t: Array, span: Array) -> Numbers:
         return jnp.minimum(super()._time_scale(t, span), shortest_scale(self.resolution))
@@ -106,3 +115,13 @@ class Field(Combination):
     @property
     def _is_field(self) -> bool:
         return True
+
+
+def missed_by(signal: Signal | None) -> Signal | None:
+    """`signal` with its field replaced by what that field's samples miss, if it holds that."""
+    nodes, structure = jax.tree.flatten(signal, is_leaf=lambda node: isinstance(node, Field))
+    for i, node in enumerate(nodes):
+        if isinstance(node, Field) and node.missed is not None:
+            nodes[i] = Field(node.operands, node.missed)
+            return jax.tree.unflatten(structure, nodes)
+    return None

@@ -4,7 +4,15 @@ The loss -iW of a layer is a source of waves. For a steady wave of momentum k, t
 S of Wψ at +k cancels what comes in, and at -k it is what goes back, so the reflected share is
 R = |S(-k)|² / |S(k)|². The layer takes 2⟨W⟩ in a unit of time, and returns R / (1 - R) times that.
 Each line of points along an axis has its own k, from the kinetic energy of what it is absorbing.
+
+That takes a layer for thin, and whatever moves inward in it for reflected. A loss with no flat
+middle, such as ηx⁴, also lies where a packet starts and scatters. For such a *slope*, the rate is
+that at which it adds to the probability of moving inward: -2 Re⟨ψ|PW|ψ⟩, where P projects on the
+inward momenta. It counts when it is positive, and when what is being absorbed has the energy to
+reach the end. In a trap it has not, and the loss is part of the model.
 """
+
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -13,48 +21,92 @@ from jax import Array, lax
 from ..linalg.elementary import cos_and_sin
 from .grid_edges import Axis
 
-# A loss is an absorber if it is flat, to this share of its peak, over the middle tenth of the axis.
+# A loss is a layer if it is flat, to this share of its peak, over the middle tenth of the axis.
 _FLAT = 1e-6
 # A wave that is all but wholly reflected counts as if R were this.
 _MOST_REFLECTED = 0.9
+# A slope ends at its first minimum below this share of its height.
+_FOOT = 0.1
 
 
-def layers_along(axis: Axis, losses: Array) -> Array:
-    """The `(2, points // 2, lines)` absorbers in each half of the axis, from W at every level.
+class Slopes(NamedTuple):
+    """Each is `(2, points, lines)`, for the lower end of an axis and for its upper end."""
+
+    losses: Array  # W, at an end that has no layer
+    climbs: Array  # V at the end less V, in units of the kinetic energy at a radian for each point
+
+
+class Absorbers(NamedTuple):
+    layers: Array  # `(2, points // 2, lines)`: W in each half of the axis
+    slopes: Slopes | None
+
+
+def absorbers_along(
+    axis: Axis, losses: Array, potential: Array, kinetic: Array | None, *, sloped: bool
+) -> Absorbers:
+    """From W and V at every level, and the kinetic energy of every plane wave if it is known.
 
     A loss that is the same everywhere, or that does not rise toward the ends, is part of the model.
     """
-    lines = jnp.moveaxis(losses.reshape(axis.before, axis.points, -1), 1, 0).reshape(
-        axis.points, -1
-    )
-    middle, reach = axis.points // 2, axis.points // 20
-    layers = lines - lines[middle][None]
+
+    def lines(x: Array) -> Array:
+        return jnp.moveaxis(x.reshape(axis.before, axis.points, -1), 1, 0).reshape(axis.points, -1)
+
+    W, V = lines(losses), lines(potential)
+    layers = _layers(W)
+    if not sloped:
+        return Absorbers(layers, None)
+    slopes = jnp.where(layers.max(1, keepdims=True) > 0, 0, _slopes(jnp.stack([W, W[::-1]])))
+    climbs = jnp.zeros_like(slopes)
+    if kinetic is not None:
+        T = lines(kinetic)
+        unit = ((T[1] + T[-1]) / 2 - T[0])[None, None] / (2 * np.pi / axis.points) ** 2
+        climbs = jnp.where(unit > 0, jnp.stack([V[:1] - V, V[-1:] - V]) / unit, 0)
+    return Absorbers(layers, Slopes(jnp.stack([slopes[0], slopes[1, ::-1]]), climbs))
+
+
+def _layers(W: Array) -> Array:
+    middle, reach = len(W) // 2, len(W) // 20
+    layers = W - W[middle][None]
     flat = jnp.abs(layers[middle - reach : middle + reach + 1]).max(0) <= _FLAT * layers.max(0)
     halves = _halves(jnp.maximum(layers, 0))
     at_ends = jnp.stack([halves[0, 0], halves[1, -1]]) >= halves.max(1) / 2
     return jnp.where((flat[None] & at_ends)[:, None], halves, 0)
 
 
-def reflection_rate(axis: Axis, layers: Array, y: Array, density: bool) -> Array:
-    """The `(k, lanes)` probability that the layers of one axis reflect in a unit of time."""
-    n, W = axis.points, layers[:, :, :, None]
-    squares = ((2 * np.pi * np.fft.fftfreq(n)) ** 2).astype(y.dtype)
+def _slopes(W: Array) -> Array:
+    """The loss from each end down to its foot. The axes are the end, the depth and the lines."""
+    n = W.shape[1]
+    outer, depth = max(n // 8, 1), np.arange(n, dtype=np.int32)[None, :, None]
+    W -= W.min(1, keepdims=True)
+    height = W[:, :outer].max(1, keepdims=True)
+    is_foot = (depth >= outer) & (_FOOT * height > W) & (jnp.roll(W, -1, 1) > W)
+    inside = depth <= jnp.where(is_foot, depth, n).min(1, keepdims=True)
+    slopes = jnp.where(inside, W - jnp.where(inside, W, height).min(1, keepdims=True), 0)
+    return jnp.where(slopes.max(1, keepdims=True) <= 2 * height, slopes, 0)
 
-    def times_k_squared(z: Array) -> Array:
-        return jnp.fft.ifft(
-            jnp.fft.fft(z, axis=0) * lax.expand_dims(squares, range(1, z.ndim)), axis=0
-        )
+
+def reflection_rate(axis: Axis, absorbers: Absorbers, y: Array, density: bool) -> Array:
+    """The `(k, lanes)` probability that the absorbers of one axis reflect in a unit of time."""
+    n, W = axis.points, absorbers.layers[:, :, :, None]
+    waves = 2 * np.pi * np.fft.fftfreq(n)
+    symbols = np.stack([waves**2, np.sign(waves)][: 2 if absorbers.slopes else 1]).astype(y.dtype)
+
+    def acted(z: Array) -> Array:
+        """k² times z, and for slopes also the sign of k times z."""
+        factors = lax.expand_dims(symbols, range(2, z.ndim + 1))
+        return jnp.fft.ifft(jnp.fft.fft(z, axis=0)[None] * factors, axis=1)
 
     if density:
         packed = axis.lines(y)
         rho = lax.complex(packed + packed.swapaxes(0, 1), packed - packed.swapaxes(0, 1)) / 2
-        populations, energies = (
-            jnp.einsum("ii...->i...", x.real) for x in (rho, times_k_squared(rho))
-        )
+        populations = jnp.einsum("ii...->i...", rho.real)
+        energies, *headings = jnp.einsum("sii...->si...", acted(rho).real)
     else:
         psi = lax.complex(y[:, 0], y[:, 1]).reshape(axis.before, n, -1, *y.shape[2:])
         psi = jnp.moveaxis(psi, 1, 0).reshape(n, -1, *y.shape[2:])
-        populations, energies = ((psi.conj() * x).real for x in (psi, times_k_squared(psi)))
+        populations = (psi.conj() * psi).real
+        energies, *headings = (psi.conj()[None] * acted(psi)).real
 
     # From here on the axes are: the half, its points, the lines, the columns and the lanes.
     taken, energy = ((W * _halves(x)).sum(1) for x in (populations, energies))
@@ -71,7 +123,21 @@ def reflection_rate(axis: Axis, layers: Array, y: Array, density: bool) -> Array
     leftward, rightward = (strength(lax.complex(W * cosine, W * x)) for x in (sine, -sine))
     back, forth = jnp.stack([rightward[0], leftward[1]]), jnp.stack([leftward[0], rightward[1]])
     share = jnp.minimum(back / jnp.where(forth > 0, forth, 1), _MOST_REFLECTED)
-    return (2 * jnp.abs(taken) * share / (1 - share)).sum((0, 1))
+    rates = 2 * jnp.abs(taken) * share / (1 - share)
+    if absorbers.slopes:
+        rates += _turned_back(absorbers.slopes, populations, energies, headings[0])
+    return rates.sum((0, 1))
+
+
+def _turned_back(slopes: Slopes, populations: Array, energies: Array, headings: Array) -> Array:
+    """The rate for each end and line, from |ψ|², Re ψ* k²ψ and Re ψ* sign(k)ψ at each point."""
+    W, climbs = (x[:, :, :, None] for x in slopes)
+    # The projector on the inward momenta is (1 ± sign k) / 2.
+    inward = jnp.stack([populations + headings, populations - headings])
+    gained, kinetic, climb = (
+        (W * x).sum(1) for x in (-inward, energies[None], climbs * populations[None])
+    )
+    return jnp.where(jnp.maximum(kinetic, 0) >= climb, jnp.maximum(gained, 0), 0)
 
 
 def _halves(x: Array) -> Array:

@@ -1,5 +1,6 @@
 """What the watch needs to tell whether a grid resolves its potential and its absorbers."""
 
+import dataclasses
 import functools
 import math
 
@@ -11,14 +12,16 @@ from jax import Array
 from .._arrays import Numbers
 from .._precision import real_dtype
 from ..linalg import planes, shards
+from ..methods.generator import Generator
 from ..operators.driven import TimeOperator
 from ..operators.fourier import Fourier
 from ..operators.kernel import Kernel, with_lane
 from ..operators.pointwise import parts_of
 from ..operators.sharded import for_shards
+from ..signals.field import missed_by
 from ..signals.peaks import peak
 from .grid_edges import Axis, Edges
-from .reflection import layers_along, reflection_rate
+from .reflection import Absorbers, absorbers_along, reflection_rate
 from .seen import Gauge
 
 # The limits, unless a grid's `edge_limit` allows more. docs/grids.md gives their errors.
@@ -30,9 +33,25 @@ class Resolution(eqx.Module):
     """The sources of two rates of error, either of which may be absent."""
 
     aliased: Array | None  # δV at each level: see `grid/aliasing.py`
-    layers: tuple[Array, ...]  # the absorbers along each of `axes`
+    ceiling: Array | None  # the most that δV counts as
+    absorbers: tuple[Absorbers, ...]  # those along each of `axes`
+    moves: bool = eqx.field(static=True)  # whether `at` adds to δV
     axes: tuple[Axis, ...] = eqx.field(static=True)
     gauges: tuple[Gauge, ...] = eqx.field(static=True)
+
+    def at(self, generator: Generator, t: Array, dt: Array) -> "Resolution":
+        """With the δV of the potentials that move, as they are at `t + dt`."""
+        if not self.moves:
+            return self
+        total = self.aliased
+        for drive in generator.varying:
+            if (missed := missed_by(drive.signal)) is not None:
+                # The first level holds the number by which the potential has been multiplied.
+                diagonal, _ = drive.kernel.split_diagonal()
+                assert diagonal is not None
+                factor = functools.reduce(jnp.add, [part[:1] for part in diagonal.parts])
+                total += factor * dataclasses.replace(drive, signal=missed).at(t, dt)
+        return dataclasses.replace(self, aliased=_capped(total, self.ceiling), moves=False)
 
     def rates(self, y: Array, populations: Array, density: bool) -> Array:
         """The `(gauges, k, lanes)` readings of planes."""
@@ -40,8 +59,8 @@ class Resolution(eqx.Module):
         if self.aliased is not None:
             shift = planes.column_products(populations[:, None], self.aliased[:, None, None])
             rates.append(jnp.abs(shift))
-        if self.layers:
-            pairs = zip(self.axes, self.layers, strict=True)
+        if self.absorbers:
+            pairs = zip(self.axes, self.absorbers, strict=True)
             rates.append(
                 functools.reduce(jnp.add, [reflection_rate(*x, y, density) for x in pairs])
             )
@@ -51,8 +70,15 @@ class Resolution(eqx.Module):
         """The time between looks that see a packet's flank, cut to integrate ⟨δV⟩ if it matters."""
         if self.aliased is None:
             return unseen
+        if self.moves:
+            return unseen / _LOOKS_IN_A_PASSAGE
         matters = jnp.abs(self.aliased).max(0) * unseen > self.gauges[0].limit
         return jnp.where(matters, unseen / _LOOKS_IN_A_PASSAGE, unseen)
+
+
+def _capped(aliased: Array, ceiling: Array | None) -> Array:
+    """A wall can do no more than to turn back what reaches it, however high it is."""
+    return aliased if ceiling is None else jnp.clip(aliased, -ceiling[None], ceiling[None])
 
 
 def kinetic_part(H: TimeOperator) -> Fourier | None:
@@ -63,32 +89,43 @@ def kinetic_part(H: TimeOperator) -> Fourier | None:
 def resolution_of(
     H: TimeOperator, grid: Edges, start: Numbers, duration: Numbers
 ) -> Resolution | None:
-    gauges = []
-    if (aliased := _aliased(H, start, duration)) is not None:
+    gauges, kinetic, ceiling = [], kinetic_part(H), None
+    aliased = _aliased(H, start, duration)
+    moves = any(missed_by(signal) is not None for signal, _ in H._terms)
+    if moves and aliased is None:
+        aliased = shards.split(jnp.zeros(H.shape[0], real_dtype()))
+    if aliased is not None:
+        ceiling = None if kinetic is None else kinetic.bound()
+        aliased = _capped(aliased, ceiling)
         gauges.append(Gauge("unresolved", max(_UNRESOLVED_AMPLITUDE, math.sqrt(grid.limit))))
     axes = tuple(axis for axis in grid.axes if not axis.periodic)
-    layers: tuple[Array, ...] = ()
-    if (losses := _losses(H)) is not None and axes:
+    absorbers: tuple[Absorbers, ...] = ()
+    if axes and (diagonal := _lossy_diagonal(H, start, duration)) is not None:
         gauges.append(Gauge("reflected", max(_REFLECTED_PROBABILITY, grid.limit)))
-        layers = tuple(layers_along(axis, losses) for axis in axes)
-    return Resolution(aliased, layers, axes if layers else (), tuple(gauges)) if gauges else None
+        # Slopes take time to compile, so they are left out where there can be none.
+        sloped = any(a._tags.has_sloped_loss or not a._contracts for _, a in H._terms)
+        energies = _energies(kinetic, H)
+        absorbers = tuple(absorbers_along(x, *diagonal, energies, sloped=sloped) for x in axes)
+    if not gauges:
+        return None
+    return Resolution(aliased, ceiling, absorbers, moves, axes if absorbers else (), tuple(gauges))
+
+
+def _energies(kinetic: Fourier | None, H: TimeOperator) -> Array | None:
+    """The kinetic energy of each plane wave, with one wave for each level."""
+    energies = None if kinetic is None else kinetic.symbol.re
+    return None if energies is None or energies.size != H.shape[0] else jnp.asarray(energies)
 
 
 def _aliased(H: TimeOperator, start: Numbers, duration: Numbers) -> Array | None:
+    """The δV of the potentials that keep their shape."""
     parts = []
     for signal, a in H._terms:
         if a._aliased is not None:
             parts.append(_row_sums(a._aliased))
-            # A potential that moves has been sampled with its signals' values already.
-            if signal is not None and not signal._is_field:
+            if signal is not None:
                 parts[-1] *= jnp.abs(peak(signal, (start, start + duration)))
-    if not parts:
-        return None
-    total = functools.reduce(jnp.add, parts)
-    if (kinetic := kinetic_part(H)) is None:
-        return total
-    # A wall can do no more than to turn back what reaches it, however high it is.
-    return jnp.clip(total, -kinetic.bound(), kinetic.bound())
+    return functools.reduce(jnp.add, parts) if parts else None
 
 
 def _row_sums(kernel: Kernel) -> Array:
@@ -97,12 +134,25 @@ def _row_sums(kernel: Kernel) -> Array:
     return planes.collapse(with_lane(for_shards(kernel)).act(ones))[:, 1, 0, 0]
 
 
-def _losses(H: TimeOperator) -> Array | None:
-    """W at each level, for a constant part of H that is T + V - iW."""
+def _lossy_diagonal(
+    H: TimeOperator, start: Numbers, duration: Numbers
+) -> tuple[Array, Array] | None:
+    """W and V at each level, for H = T + V - iW. A loss under a real signal counts at its peak."""
     nodes = jax.tree.leaves(H, is_leaf=lambda node: isinstance(node, Fourier))
-    imaginary_time = any(isinstance(x, Fourier) and x.symbol.re is None for x in nodes)
-    lossy = [a._kernel for signal, a in H._terms if signal is None and not a.hermitian]
-    if imaginary_time or not lossy:
+    if any(isinstance(x, Fourier) and x.symbol.re is None for x in nodes):
+        return None  # imaginary time
+    losses, potential = [], jnp.zeros(H.shape[0], real_dtype())
+    for signal, a in H._terms:
+        if a.hermitian or (signal is not None and (signal._is_field or not signal._is_real)):
+            continue
+        diagonal, _ = a._kernel.split_diagonal()
+        if diagonal is not None and diagonal.im is not None:
+            size = 1 if signal is None else peak(signal, (start, start + duration))
+            losses.append(-size * jnp.asarray(diagonal.im))
+    if not losses:
         return None
-    diagonal, _ = lossy[0].split_diagonal()
-    return None if diagonal is None or diagonal.im is None else -jnp.asarray(diagonal.im)
+    for signal, a in H._terms:
+        diagonal = a._kernel.split_diagonal()[0] if signal is None else None
+        if diagonal is not None and diagonal.re is not None:
+            potential += diagonal.re
+    return functools.reduce(jnp.add, losses), potential
