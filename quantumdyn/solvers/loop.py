@@ -85,6 +85,9 @@ def take_step(local: Problem, progress: Progress, mode: Mode) -> Progress:
         updated = gain.update(state, amplified, step.error, planes.column_norms(local.initial))
         state, amplified = select(step.accepted, updated, (state, amplified))
     if watch and readings is not None:
+        if watch.resolution is not None:  # a potential that moves counts as it is in mid-step
+            middle = (local.segment.start, (cursor.offset + step.cursor.offset) / 2)
+            watch = replace(watch, resolution=watch.resolution.at(local.generator, *middle))
         latest = watch.read(local.method._read(local.generator, state, local.initial))
         latest = latest if within is None else jnp.maximum(latest, within)
         readings = watch.updated(readings, latest, step.cursor.offset - cursor.offset)
