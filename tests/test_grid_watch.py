@@ -206,7 +206,7 @@ def absorbed(loss, potential=0.0, center=0, sigma=5, p=0.7, end=120):
 def test_an_absorber_with_no_flat_middle_is_watched():
     x = LINE.coords["x"]
     steep = 5 * (np.maximum(abs(x) - 55, 0) / 2) ** 2
-    for loss in (0.01 * x**2, 1e-4 * x**2, 1e-4 * x**4, 1e-6 * x**4, steep + 1e-7 * x**2):
+    for loss in (0.01 * x**2, 1e-4 * x**2, 3e-5 * x**4, 1e-6 * x**4, steep + 1e-7 * x**2):
         result = absorbed(loss)
         returning = (np.abs(np.fft.fft(result.states)[:, 257:]) ** 2).sum(1).max() / 512
         assert_allclose(result.stats["reflected"], returning, rtol=0.4, atol=1e-5)

@@ -41,7 +41,7 @@ class Resolution(eqx.Module):
 
     def at(self, generator: Generator, t: Array, dt: Array) -> "Resolution":
         """With the δV of the potentials that move, as they are at `t + dt`."""
-        if not self.moves:
+        if not self.moves or self.aliased is None:
             return self
         total = self.aliased
         for drive in generator.varying:
