@@ -213,6 +213,16 @@ def test_a_packet_that_reaches_the_edge_of_a_split_line_is_flagged():
     assert_allclose(split.stats["position_edge"], alone.stats["position_edge"], rtol=1e-9)
 
 
+@pytest.mark.slow
+def test_an_absorber_on_a_split_line_is_watched():
+    line = qd.grid.Grid(x=(-20, 20, 64))
+    H = qd.grid.hamiltonian(line, lambda x: -1e-3j * x**4)
+    solve = functools.partial(qd.sesolve, H, qd.grid.gaussian(line, 0, 2, 1), [0, 12], tol=1e-4)
+    with pytest.warns(qd.AccuracyWarning, match="absorber reflected"):
+        split, alone = solve(devices=first(2)), solve()
+    assert_allclose(split.stats["reflected"], alone.stats["reflected"], rtol=0.05)
+
+
 def test_what_cannot_be_split_says_so():
     with pytest.raises(
         ValueError, match=r"must divide the 16 levels of the state, and 3 does not. Use 2"

@@ -12,12 +12,14 @@ inward momenta. It counts when it is positive, and when what is being absorbed h
 reach the end. In a trap it has not, and the loss is part of the model.
 """
 
+import functools
 from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from ..linalg import shards
 from ..linalg.elementary import cos_and_sin
 from .grid_edges import Axis
 
@@ -95,7 +97,9 @@ def reflection_rate(axis: Axis, absorbers: Absorbers, y: Array, density: bool) -
     def acted(z: Array) -> Array:
         """k² times z, and for slopes also the sign of k times z."""
         factors = lax.expand_dims(symbols, range(2, z.ndim + 1))
-        return jnp.fft.ifft(jnp.fft.fft(z, axis=0)[None] * factors, axis=1)
+        # XLA fails to compile a transform along an axis that is split over devices.
+        spectrum = shards.whole(jnp.fft.fft(shards.whole(z), axis=0)[None] * factors)
+        return shards.whole(jnp.fft.ifft(spectrum, axis=1))
 
     if density:
         packed = axis.lines(y)
@@ -103,10 +107,23 @@ def reflection_rate(axis: Axis, absorbers: Absorbers, y: Array, density: bool) -
         populations = jnp.einsum("ii...->i...", rho.real)
         energies, *headings = jnp.einsum("sii...->si...", acted(rho).real)
     else:
-        psi = lax.complex(y[:, 0], y[:, 1]).reshape(axis.before, n, -1, *y.shape[2:])
-        psi = jnp.moveaxis(psi, 1, 0).reshape(n, -1, *y.shape[2:])
+
+        def lines(z: Array) -> Array:
+            unfolded = z.reshape(axis.before, n, -1, *y.shape[2:])
+            return jnp.moveaxis(unfolded, 1, 0).reshape(n, -1, *y.shape[2:])
+
+        flat = lax.complex(y[:, 0], y[:, 1])
+        psi = lines(flat)
+        if shards.current():  # the ket stays split
+            transform = functools.partial(shards.transform, left=axis.before, points=n)
+            factors = jnp.asarray(symbols)[:, axis.places(len(y)), None, None]
+            results = jnp.stack(
+                [lines(transform(x * transform(flat), inverse=True)) for x in factors]
+            )
+        else:
+            results = acted(psi)
         populations = (psi.conj() * psi).real
-        energies, *headings = (psi.conj()[None] * acted(psi)).real
+        energies, *headings = (psi.conj()[None] * results).real
 
     # From here on the axes are: the half, its points, the lines, the columns and the lanes.
     taken, energy = ((W * _halves(x)).sum(1) for x in (populations, energies))
