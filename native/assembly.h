@@ -1,4 +1,8 @@
-// From the Kronecker products of a problem to the two real actions of a large space.
+// From the Kronecker products of a problem to the real action of a large space.
+//
+// Each drive has two inputs: one for the real part of its operator, and one for the imaginary part.
+// For a vector those are its two planes. If a complex map turns a packed matrix Y into Z, the packed
+// result is Re Z - (Im Z)ᵀ, so there the second input is Yᵀ and the two sides change places.
 #pragma once
 
 #include <algorithm>
@@ -58,21 +62,19 @@ struct Layout {
   }
 };
 
-// The real and the imaginary parts of one member's operators.
+// Those of one member.
 class Operators {
  public:
   Operators(const Problem& problem, const Layout& layout, Index member)
       : problem_(problem),
         layout_(layout),
         member_(member),
-        parts_{Action(layout.rows, layout.length, layout.stride),
-               Action(layout.rows, layout.length, layout.stride)},
+        action_(layout.rows, layout.length, layout.stride),
         scales_(problem.drives.size()) {
     for (int drive = 0; drive < std::ssize(scales_); ++drive) add_drive(drive);
   }
 
-  const Action& real() const { return parts_[0]; }
-  const Action& imaginary() const { return parts_[1]; }
+  const Action& action() const { return action_; }
   const std::vector<Scale>& scales() const { return scales_; }
 
  private:
@@ -117,6 +119,8 @@ class Operators {
     add_diagonal(drive, std::move(diagonal));
   }
 
+  bool is_transposed(int part) const { return problem_.is_matrix && part == 1; }
+
   // Side 0 is the row index, and side 1 the column index.
   template <class Visit>
   void for_each_triplet(std::span<const Factor> factors, int side, Complex coefficient,
@@ -154,9 +158,10 @@ class Operators {
       diagonal[part].resize(layout_.plane_size());
       std::vector<double> right;
       right.reserve(b.size());
-      for (const Complex z : b) right.push_back(part_of(z, imaginary_b));
+      const bool swaps = is_transposed(part);
+      for (const Complex z : swaps ? a : b) right.push_back(part_of(z, swaps ? imaginary_a : imaginary_b));
       for (Index i = 0; i < layout_.rows; ++i) {
-        const double left = sign * part_of(a[i], imaginary_a);
+        const double left = sign * (swaps ? part_of(b[i], imaginary_b) : part_of(a[i], imaginary_a));
         double* row = &diagonal[part][i * layout_.stride];
         for (Index j = 0; j < layout_.columns; ++j) row[j] += left * right[j];
       }
@@ -168,8 +173,11 @@ class Operators {
       return x == nullptr ? !imaginary : x->has(imaginary);
     };
     for_each_pair_of_parts([&](bool imaginary_a, bool imaginary_b, int part, double sign) {
-      if (has(a, imaginary_a) && has(b, imaginary_b)) {
-        parts_[part].add_product(drive, sign, a, imaginary_a, b, imaginary_b);
+      if (!has(a, imaginary_a) || !has(b, imaginary_b)) return;
+      if (is_transposed(part)) {
+        action_.add_product(2 * drive + part, sign, b, imaginary_b, a, imaginary_a);
+      } else {
+        action_.add_product(2 * drive + part, sign, a, imaginary_a, b, imaginary_b);
       }
     });
     scales_[drive].bound += (a == nullptr ? 1 : a->bound()) * (b == nullptr ? 1 : b->bound());
@@ -204,7 +212,7 @@ class Operators {
       if (middle != 0) for_each_value([&](double& x) { x -= middle; });
       scales_[drive].shift += middle;
       largest[part] = std::max(highest - middle, middle - lowest);
-      parts_[part].add_diagonal(drive, std::move(diagonal[part]));
+      action_.add_diagonal(2 * drive + part, std::move(diagonal[part]));
     }
     scales_[drive].decay = filled(largest[0]);
     scales_[drive].bound += std::hypot(largest[0], largest[1]);
@@ -213,7 +221,7 @@ class Operators {
   const Problem& problem_;
   const Layout& layout_;
   Index member_;
-  std::array<Action, 2> parts_;
+  Action action_;
   std::vector<Scale> scales_;
 };
 

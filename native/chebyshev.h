@@ -65,16 +65,21 @@ Series sum_chebyshev_series(LargeSpace& space, const Fit& fit, double x, double 
   series.norm = space.start_series(kState);
   const double inverse = series.norm[0] > 0 ? 1 / series.norm[0] : 0;
   double before = 1;
+  double norm = 1;
   double growth = 1;
+  double even_weights = bessel[0];
   for (int k = 1; k < std::ssize(bessel) - 2 && growth <= most_growth; ++k) {
-    const double factor = (k == 1 ? 1 : 2) / x;
-    const double norm = inverse * space.recur(fit, k - 1, {factor, 1, bessel[0], 2 * bessel[k]});
-    growth += 2 * std::abs(bessel[k]) * norm;
-    const double truncation = 2 * tails[k] * std::max(norm, std::exchange(before, norm));
+    // What A conserves, such as a trace, is in every even φ_k. So those weights must sum to one.
+    const bool is_last = k > x && k % 2 == 0 && 2 * tails[k] * std::max(norm, before) <= tail;
+    const double weight = is_last ? 1 - even_weights : 2 * bessel[k];
+    if (k % 2 == 0) even_weights += weight;
+    before = norm;
+    norm = inverse * space.recur(fit, k - 1, {(k == 1 ? 1 : 2) / x, 1, bessel[0], weight});
+    growth += std::abs(weight) * norm;
     series.terms = filled(k);
     report(std::min(k / x, 1.0));
-    if (k > x && truncation <= tail && growth <= most_growth) {
-      series.truncation = filled(truncation);
+    if (is_last && growth <= most_growth) {
+      series.truncation = filled(2 * tails[k] * std::max(norm, before));
       series.has_converged = Lanes{} == 0;
       break;
     }

@@ -45,9 +45,11 @@ class LargeSpace {
       : problem_(problem),
         layout_(layout),
         monitor_(monitor),
-        size_(layout.planes * layout.plane_size()),
+        size_(problem.is_matrix ? layout.length * layout.stride : 2 * layout.plane_size()),
         inputs_(problem.drives.size()),
+        by_plane_{std::vector<Input>(2 * inputs_.size()), std::vector<Input>(2 * inputs_.size())},
         mixed_(problem.drives.size()),
+        transposed_(problem.drives.size() + 1),
         rooms_(thread_count()) {
     const Index tiles_in_a_row = (layout.length + kTile - 1) / kTile;
     // Eight rows of a packed matrix read the same cache lines of its transposed part.
@@ -73,6 +75,7 @@ class LargeSpace {
     for (Storage& storage : vectors_) storage.clear(size_);
     for (Storage& storage : history_) storage.clear(size_);
     for (Storage& storage : mixed_) storage.clear(size_);
+    for (Storage& storage : transposed_) storage.clear(size_);
     sum_.clear(size_);
   }
 
@@ -118,7 +121,8 @@ class LargeSpace {
       convolve(polynomial, std::span(earlier).first(degree + 1), mixed);
       inputs_[d] = {mixed, weight[0]};
     }
-    return filled(act({term(m + 1), nullptr, 0, m == 0 ? first_term_ : nullptr, 1, 1}));
+    double* sum = sum_.data(size_);
+    return filled(act(earlier[0], {term(m + 1), nullptr, 0, sum, m == 0 ? first_term_ : sum, 1, 1}));
   }
 
   void finish_series(Vector which, Mask accepted) {
@@ -140,9 +144,9 @@ class LargeSpace {
     for (std::size_t d = 0; d < inputs_.size(); ++d) {
       inputs_[d] = {term(m), rule.factor * fit.polynomials[d][0][0]};
     }
-    const double* before = m == 0 ? nullptr : term(m - 1);
-    const double* first = m == 0 ? first_term_ : nullptr;
-    return act({term(m + 1), before, rule.keep, first, rule.first_weight, rule.weight});
+    double* sum = sum_.data(size_);
+    if (m == 0) return act(term(0), {term(1), nullptr, 0, sum, term(0), rule.first_weight, rule.weight});
+    return act(term(m), {term(m + 1), term(m - 1), rule.keep, sum, sum, 1, rule.weight});
   }
 
   // Start a series from the numbers in `flat`, and leave the state as it is.
@@ -160,7 +164,7 @@ class LargeSpace {
   // The most columns that are acted on before the result is used, so that it stays in the cache.
   static constexpr Index kTile = 1024;
   // The vector operations in an action from which it pays to share it among the threads.
-  static constexpr Index kLeastShared = 40000;
+  static constexpr Index kLeastShared = 25000;
 
   struct Task {
     Index first_row;
@@ -171,18 +175,8 @@ class LargeSpace {
 
   // A thread's own memory.
   struct Room {
-    Storage result;
     Storage spare_row;
-  };
-
-  // term = A inputs + keep · before, and sum = first_weight · (first, or else sum) + weight · term.
-  struct Update {
-    double* term;
-    const double* before;
-    double keep;
-    const double* first;
-    double first_weight;
-    double weight;
+    Storage spare_tile;
   };
 
   const Operators& operators() const { return *operators_; }  // NOLINT: `assemble` comes first.
@@ -205,7 +199,7 @@ class LargeSpace {
       }
       squares_[number] = sum_of_lanes(squares);
     };
-    const Index cost = layout_.planes * (operators().real().cost() + operators().imaginary().cost());
+    const Index cost = layout_.planes * operators().action().cost();
     if (cost >= kLeastShared) {
       in_parallel(std::ssize(tasks_), std::ref(run));
     } else {
@@ -231,7 +225,8 @@ class LargeSpace {
     norm_after([&](Room&, Index row, Index first, Index end) {
       for (Index plane = 0; plane < layout_.planes; ++plane) {
         const Index start = place(plane, row);
-        Action::for_each_block(start + first, start + end, [&](Index i, auto sums) {
+        for_each_block(start + first, start + end, [&]<int kCount>(Index i) {
+          Sums<kCount> sums;
           for (std::size_t j = 0; j < earlier.size(); ++j) sums.add(polynomial[j][0], earlier[j] + i);
           sums.store_at(mixed + i);
         });
@@ -240,64 +235,50 @@ class LargeSpace {
     });
   }
 
-  double act(const Update& update) {
-    return problem_.is_matrix ? act_on_matrix(update) : act_on_vector(update);
+  // The matrix has whole vectors' worth of rows, so it is transposed in squares of that size.
+  void transpose(const double* y, double* result) {
+    const Index stride = layout_.stride;
+    norm_after([&](Room&, Index row, Index first, Index end) {
+      for (Index column = first; row % kLanes == 0 && column < end; column += kLanes) {
+        transpose_square(y + column * stride + row, result + row * stride + column, stride);
+      }
+      return Lanes{};
+    });
   }
 
-  double act_on_vector(const Update& update) {
-    const Action& real = operators().real();
-    const Action& imaginary = operators().imaginary();
-    double* sum = sum_.data(size_);
+  // Acts on the `inputs_`, of which those that do not vary are the `latest` term. Returns the norm.
+  double act(const double* latest, Update update) {
+    bool has_transposed_latest = false;
+    for (std::size_t d = 0; d < inputs_.size(); ++d) {
+      const auto [state, factor] = inputs_[d];
+      const double* other = state + layout_.plane_size();
+      if (problem_.is_matrix) {
+        const bool is_latest = state == latest;
+        double* transposed = (is_latest ? transposed_.back() : transposed_[d]).data(size_);
+        if (!is_latest || !std::exchange(has_transposed_latest, true)) transpose(state, transposed);
+        other = transposed;
+      }
+      // Re Ay = Re A · Re y - Im A · Im y, and Im Ay = Re A · Im y + Im A · Re y.
+      by_plane_[0][2 * d] = by_plane_[1][2 * d + 1] = {state, factor};
+      by_plane_[0][2 * d + 1] = {other, -factor};
+      by_plane_[1][2 * d] = {other, factor};
+    }
+    std::array<Update, 2> updates{update, update};
+    const Index second = place(layout_.planes - 1, 0);
+    updates[1].term += second;
+    updates[1].sum += second;
+    updates[1].so_far += second;
+    if (update.before != nullptr) updates[1].before += second;
+
+    const Action& action = operators().action();
     return norm_after([&](Room& room, Index row, Index first, Index end) {
-      const Action::Tile tile{row, first, end, room.spare_row.data(layout_.length)};
-      double* result = room.result.data(kTile);
+      const Tile tile{row, first, end, room.spare_row.data(layout_.length), room.spare_tile.data(kTile)};
       Lanes squares{};
-      for (Index plane = 0; plane < 2; ++plane) {
-        imaginary.apply(tile, inputs_.data(), place(1 - plane, 0), plane == 0 ? -1 : 1, false, result);
-        if (!real.is_empty()) real.apply(tile, inputs_.data(), place(plane, 0), 1, true, result);
-        squares += finish(update, sum, place(plane, row) + first, end - first,
-                          [&](Index i) { return load(result + i); });
+      for (Index plane = 0; plane < layout_.planes; ++plane) {
+        squares += action.apply(tile, by_plane_[plane].data(), updates[plane]);
       }
       return squares;
     });
-  }
-
-  // If the complex map turns the packed matrix into Z, the packed result is Re Z - (Im Z)ᵀ.
-  double act_on_matrix(const Update& update) {
-    // Its rows are filled up with zeros too, since they are read as columns.
-    double* turned = turned_.data(layout_.length * layout_.stride);
-    double* sum = sum_.data(size_);
-    const Index stride = layout_.stride;
-    norm_after([&](Room& room, Index row, Index first, Index end) {
-      const Action::Tile tile{row, first, end, room.spare_row.data(layout_.length)};
-      operators().imaginary().apply(tile, inputs_.data(), 0, 1, false, turned + row * stride + first);
-      return Lanes{};
-    });
-    return norm_after([&](Room& room, Index row, Index first, Index end) {
-      const Action::Tile tile{row, first, end, room.spare_row.data(layout_.length)};
-      double* result = room.result.data(kTile);
-      operators().real().apply(tile, inputs_.data(), 0, 1, false, result);
-      const double* column = turned + first * stride + row;
-      return finish(update, sum, row * stride + first, end - first, [&](Index i) {
-        return load(result + i) - lanes_of([&](int lane) { return column[(i + lane) * stride]; });
-      });
-    });
-  }
-
-  // Carries out an update on `length` numbers from `start`, and returns the new term's squares.
-  template <class Acted>
-  static Lanes finish(Update update, double* sum, Index start, Index length, const Acted& acted) {
-    const double* so_far = (update.first == nullptr ? sum : update.first) + start;
-    const double kept = update.first == nullptr ? 1 : update.first_weight;
-    Lanes squares{};
-    for (Index i = 0; i < length; i += kLanes) {
-      Lanes term = acted(i);
-      if (update.before != nullptr) term += update.keep * load(update.before + start + i);
-      store(update.term + start + i, term);
-      store(sum + start + i, kept * load(so_far + i) + update.weight * term);
-      squares += term * term;
-    }
-    return squares;
   }
 
   const Problem& problem_;
@@ -309,12 +290,13 @@ class LargeSpace {
   std::vector<Task> tasks_;
   std::vector<double> squares_;
   std::vector<Input> inputs_;
+  std::array<std::vector<Input>, 2> by_plane_;  // the action's inputs, for each plane of its result
 
   std::array<Storage, 2> vectors_;
   Storage sum_;
-  Storage turned_;
   std::array<Storage, kSamples> history_;  // a ring of the terms that the next one needs
   std::vector<Storage> mixed_;             // for each drive that varies, what it acts on
+  std::vector<Storage> transposed_;        // those of a matrix, and last that of the latest term
   std::vector<Room> rooms_;
   double* first_term_ = nullptr;
 };

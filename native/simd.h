@@ -75,6 +75,26 @@ inline Lanes sqrt(Lanes x) {
 #endif
 }
 
+// Transposes `kLanes` by `kLanes` numbers, whose rows lie `stride` apart on both sides.
+inline void transpose_square(const double* source, double* target, std::int64_t stride) {
+#ifdef __AVX2__
+  // In squares of four, from halves of vectors, which spares the slow shuffles across halves.
+  for (std::int64_t i = 0; i < kLanes; i += 4) {
+    for (std::int64_t j = 0; j < kLanes; j += 2) {
+      const double* x = source + i * stride + j;
+      const __m256d even = _mm256_loadu2_m128d(x + 2 * stride, x);
+      const __m256d odd = _mm256_loadu2_m128d(x + 3 * stride, x + stride);
+      _mm256_storeu_pd(target + j * stride + i, _mm256_unpacklo_pd(even, odd));
+      _mm256_storeu_pd(target + (j + 1) * stride + i, _mm256_unpackhi_pd(even, odd));
+    }
+  }
+#else
+  for (std::int64_t j = 0; j < kLanes; ++j) {
+    store(target + j * stride, lanes_of([&](int i) { return source[i * stride + j]; }));
+  }
+#endif
+}
+
 // Adding this rounds a number to an integer, which then stands in the lowest bits.
 constexpr double kIntegerMaker = 0x1.8p52;
 

@@ -1,8 +1,6 @@
 // Small systems side by side, one in each lane of a vector.
 //
-// All drives make one real sparse matrix, which acts on the stack of their inputs. Its pattern is
-// shared and its values are each lane's own. It is stored in slices of four rows of equal length
-// (sliced ELLPACK), so that a slice's sums stay in registers.
+// They share the pattern of their operators, and each lane has its own values.
 #pragma once
 
 #include <algorithm>
@@ -12,111 +10,11 @@
 
 #include "fit.h"
 #include "kronecker.h"
+#include "pattern.h"
 #include "simd.h"
 #include "space.h"
 
 namespace quantumdyn {
-
-constexpr int kSlice = 4;
-
-// What is the same for every member, and so is worked out once for all threads.
-struct Pattern {
-  struct Element {
-    Index row;
-    Index input;  // drive · rows + column
-    auto operator<=>(const Element&) const = default;
-  };
-  // A term whose values differ between members, with the slot of each element that it visits.
-  struct OwnTerm {
-    const Term* term;
-    std::vector<int> slots;
-  };
-
-  Index rows;
-  std::vector<int> slice_lengths;
-  std::vector<int> inputs;  // for each slot. Those that only fill a slice read input 0
-  std::vector<int> row_of_slot;
-  std::vector<double> shared_values;
-  std::vector<OwnTerm> own_terms;
-  std::vector<std::vector<int>> slots_of_drive;
-  // For each drive with energies on its diagonal, the slots of each level's -Im and +Im in turn.
-  std::vector<std::vector<int>> energy_slots;
-
-  explicit Pattern(const Problem& problem)
-      : rows((problem.dimension() + kSlice - 1) / kSlice * kSlice),
-        slots_of_drive(problem.drives.size()),
-        energy_slots(problem.drives.size()) {
-    std::vector<Element> elements;
-    std::vector<bool> has_energies(problem.drives.size());
-    for_each_element(problem, [&](Index drive, const Term&, Element element, double) {
-      elements.push_back(element);
-      if (!problem.is_matrix && element.input % rows == (element.row ^ 1)) {
-        has_energies[drive] = true;
-      }
-    });
-    const auto for_each_energy = [&](auto visit) {
-      for (Index drive = 0; drive < std::ssize(has_energies); ++drive) {
-        for (Index row = 0; has_energies[drive] && row < problem.dimension(); ++row) {
-          visit(drive, Element{row, drive * rows + (row ^ 1)});
-        }
-      }
-    };
-    for_each_energy([&](Index, Element element) { elements.push_back(element); });
-    std::ranges::sort(elements);
-    elements.erase(std::unique(elements.begin(), elements.end()), elements.end());
-
-    const std::vector<int> slots = lay_out(elements);
-    const auto slot_of = [&](Element element) {
-      return slots[std::ranges::lower_bound(elements, element) - elements.begin()];
-    };
-    for_each_energy([&](Index drive, Element e) { energy_slots[drive].push_back(slot_of(e)); });
-    shared_values.resize(inputs.size());
-    for_each_element(problem, [&](Index, const Term& term, Element element, double value) {
-      if (is_shared(term)) {
-        shared_values[slot_of(element)] += value;
-        return;
-      }
-      if (own_terms.empty() || own_terms.back().term != &term) own_terms.push_back({&term, {}});
-      own_terms.back().slots.push_back(slot_of(element));
-    });
-  }
-
- private:
-  template <class Visit>
-  void for_each_element(const Problem& problem, Visit visit) const {
-    for (Index drive = 0; drive < std::ssize(problem.drives); ++drive) {
-      for (const Term& term : problem.drives[drive].terms) {
-        for_each_real_element(problem, term, 0, [&](Index row, Index column, double value) {
-          visit(drive, term, Element{row, drive * rows + column}, value);
-        });
-      }
-    }
-  }
-
-  // Gives each of the sorted elements its slot.
-  std::vector<int> lay_out(const std::vector<Element>& elements) {
-    std::vector<int> lengths(rows);
-    for (const Element& element : elements) ++lengths[element.row];
-    std::vector<int> next_slot(rows);
-    int count = 0;
-    for (Index first = 0; first < rows; first += kSlice) {
-      slice_lengths.push_back(std::ranges::max(std::span(lengths).subspan(first, kSlice)));
-      for (int i = 0; i < kSlice; ++i) next_slot[first + i] = count + i;
-      count += kSlice * slice_lengths.back();
-    }
-    inputs.resize(count);
-    row_of_slot.resize(count);
-    std::vector<int> slots;
-    for (const Element& element : elements) {
-      const int slot = std::exchange(next_slot[element.row], next_slot[element.row] + kSlice);
-      slots.push_back(slot);
-      inputs[slot] = static_cast<int>(element.input);
-      row_of_slot[slot] = static_cast<int>(element.row);
-      slots_of_drive[element.input / rows].push_back(slot);
-    }
-    return slots;
-  }
-};
 
 class SmallSpace {
  public:
@@ -126,14 +24,14 @@ class SmallSpace {
       : problem_(problem),
         pattern_(pattern),
         rows_(pattern.rows),
-        values_(pattern.inputs.size()),
+        values_(pattern.columns.size()),
         scales_(problem.drives.size()),
         vectors_{std::vector<Lanes>(rows_), std::vector<Lanes>(rows_)},
+        terms_{std::vector<Lanes>(rows_), std::vector<Lanes>(rows_)},
         sum_(rows_),
-        inputs_(std::max<Index>(std::ssize(problem.drives), 2) * rows_),
-        history_(kSamples * rows_),
+        history_(kSamples * pattern.sections.size() + 1),
         flat_(problem.dimension()) {
-    for (int m = 0; m <= kMostTerms; ++m) terms_[m] = &history_[m % kSamples * rows_];
+    by_age_.fill(&history_[(kSamples - 1) * pattern.sections.size()]);
   }
 
   void assemble(const Members& members) {
@@ -144,7 +42,10 @@ class SmallSpace {
       for (int lane = 0; lane < kLanes; ++lane) {
         const int* slot = own.slots.data();
         for_each_real_element(problem_, *own.term, members[lane],
-                              [&](Index, Index, double value) { values_[*slot++][lane] += value; });
+                              [&](Index, Index, double value) {
+                                Lanes& target = values_[*slot++];
+                                target[lane] += value;
+                              });
       }
     }
     for (std::size_t drive = 0; drive < scales_.size(); ++drive) {
@@ -179,35 +80,13 @@ class SmallSpace {
   }
 
   Lanes add_term(const Fit& fit, int m, Lanes weight) {
-    Lanes* input = inputs_.data();
-    for (std::size_t drive = 0; drive < scales_.size(); ++drive, input += rows_) {
-      const Lanes* polynomial = fit.polynomials[drive].data();
-      const int degree = std::min(fit.degrees[drive], m);
-      Index row = 0;
-      for (; row + 2 * kSlice <= rows_; row += 2 * kSlice) {
-        convolve<2 * kSlice>(polynomial, degree, m, row, input);
-      }
-      if (row < rows_) convolve<kSlice>(polynomial, degree, m, row, input);
-    }
-
-    const Lanes* stack = inputs_.data();
-    const Lanes* value = values_.data();
-    const int* place = pattern_.inputs.data();
-    Lanes* term = terms_[m + 1];
-    Lanes* sum = sum_.data();
-    std::array<Lanes, 2> squares{};
-    for (const int length : pattern_.slice_lengths) {
-      std::array<Lanes, kSlice> acted{};
-      for (int j = 0; j < length; ++j) {
-        for (int i = 0; i < kSlice; ++i) acted[i] += *value++ * stack[*place++];
-      }
-      for (int i = 0; i < kSlice; ++i) {
-        const Lanes y = *term++ = weight * acted[i];
-        *sum++ += y;
-        squares[i % 2] += y * y;
-      }
-    }
-    return sqrt(squares[0] + squares[1]);
+    // With a fixed number of powers the kernel has no branch that is hard to predict.
+    if (fit.degree == 0) return add_term<0>(fit, m, weight);
+    if (fit.degree <= 3) return add_term<3>(fit, m, weight);
+    if (fit.degree <= 5) return add_term<5>(fit, m, weight);
+    if (fit.degree <= 7) return add_term<7>(fit, m, weight);
+    if (fit.degree <= 9) return add_term<9>(fit, m, weight);
+    return add_term<kSamples - 1>(fit, m, weight);
   }
 
   void finish_series(Vector which, Mask accepted) {
@@ -216,16 +95,72 @@ class SmallSpace {
   }
 
  private:
-  // Σ_j c_j y_{m-j} on some rows. The oldest term comes first, so that the processor can start
-  // before the newest is known.
-  template <int kCount>
-  void convolve(const Lanes* polynomial, int degree, int m, Index row, Lanes* input) const {
-    std::array<Lanes, kCount> mixed{};
-    for (int j = degree; j >= 0; --j) {
-      const Lanes* term = terms_[m - j] + row;
-      for (int i = 0; i < kCount; ++i) mixed[i] += polynomial[j] * term[i];
+  // Its rows have names, since compilers keep an array in memory.
+  struct Slice {
+    Lanes a{};
+    Lanes b{};
+    Lanes c{};
+    Lanes d{};
+
+    void set(const Slice& x) {
+      a = x.a;
+      b = x.b;
+      c = x.c;
+      d = x.d;
     }
-    for (int i = 0; i < kCount; ++i) input[row + i] = mixed[i];
+    void add(Lanes factor, const Slice& x) {
+      a += factor * x.a;
+      b += factor * x.b;
+      c += factor * x.c;
+      d += factor * x.d;
+    }
+  };
+
+  // As Σ_d Σ_j c_dj (A_d y_{m-j}), with the products in brackets kept from the earlier terms.
+  template <int kDegree>
+  [[gnu::noinline]] Lanes add_term(const Fit& fit, int m, Lanes weight) {
+    Slice* const newest = &history_[m % std::max(kDegree, 1) * pattern_.sections.size()];
+    const Lanes* latest = terms_[m % 2].data();
+    Lanes* term = terms_[(m + 1) % 2].data();
+    Lanes* sum = sum_.data();
+    const Lanes* value = values_.data();
+    const int* column = pattern_.columns.data();
+    const Pattern::Section* section = pattern_.sections.data();
+    const Polynomial* polynomials = fit.polynomials.data();
+    const int* degrees = fit.degrees.data();
+    const Slice* const* rows = &by_age_[kMostTerms - m];
+    Index place = 0;
+    Lanes squares{};
+    for (const int count : pattern_.sections_in_slice) {
+      Slice next;
+      for (const auto* end = section + count; section < end; ++section) {
+        const Lanes* polynomial = polynomials[section->drive].data();
+        Slice acted{value[0] * latest[column[0]], value[1] * latest[column[1]],
+                    value[2] * latest[column[2]], value[3] * latest[column[3]]};
+        for (int left = section->length; value += kSlice, column += kSlice, --left > 0;) {
+          acted.a += value[0] * latest[column[0]];
+          acted.b += value[1] * latest[column[1]];
+          acted.c += value[2] * latest[column[2]];
+          acted.d += value[3] * latest[column[3]];
+        }
+        if (kDegree > 0 && degrees[section->drive] > 0) {
+          // The oldest come first, so that the processor can start before the latest is known.
+#pragma GCC unroll 12
+          for (int j = kDegree; j > 0; --j) next.add(polynomial[j], rows[j][place]);
+          newest[place++].set(acted);
+        }
+        next.add(polynomial[0], acted);
+      }
+      const auto finish = [&](Lanes y) {
+        *term++ = y *= weight;
+        *sum++ += y;
+        return y;
+      };
+      const Slice y{finish(next.a), finish(next.b), finish(next.c), finish(next.d)};
+      squares += y.a * y.a + y.b * y.b + y.c * y.c + y.d * y.d;
+    }
+    by_age_[kMostTerms - m] = newest;
+    return sqrt(squares);
   }
 
   // Takes out the middle of the imaginary diagonal, which only turns the phase, and returns it.
@@ -244,12 +179,12 @@ class SmallSpace {
 
   // ‖A‖² is at most the largest sum of magnitudes in a row times the largest in a column.
   Lanes bound(std::size_t drive) {
-    const std::span<Lanes> by_row(inputs_.data(), rows_);
-    const std::span<Lanes> by_column(inputs_.data() + rows_, rows_);
-    std::fill_n(inputs_.begin(), 2 * rows_, Lanes{});
+    auto& [by_row, by_column] = terms_;
+    std::ranges::fill(by_row, Lanes{});
+    std::ranges::fill(by_column, Lanes{});
     for (const int slot : pattern_.slots_of_drive[drive]) {
       by_row[pattern_.row_of_slot[slot]] += abs(values_[slot]);
-      by_column[pattern_.inputs[slot] - drive * rows_] += abs(values_[slot]);
+      by_column[pattern_.columns[slot]] += abs(values_[slot]);
     }
     Lanes in_a_row{};
     Lanes in_a_column{};
@@ -266,10 +201,12 @@ class SmallSpace {
   std::vector<Lanes> values_;
   std::vector<Scale> scales_;
   std::array<std::vector<Lanes>, 2> vectors_;
+  std::array<std::vector<Lanes>, 2> terms_;
   std::vector<Lanes> sum_;
-  std::vector<Lanes> inputs_;
-  std::vector<Lanes> history_;  // a ring of the terms that the next one needs
-  std::array<Lanes*, kMostTerms + 1> terms_{};
+  // Each row has the varying sections' products with one term. The first rows are a ring, and the
+  // last stays zero. `by_age_` points to them from the latest term down, and past y_0 to the zeros.
+  std::vector<Slice> history_;
+  std::array<const Slice*, kMostTerms + kSamples> by_age_{};
   std::vector<double> flat_;
 };
 

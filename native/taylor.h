@@ -13,6 +13,12 @@
 
 namespace quantumdyn {
 
+constexpr auto kReciprocals = [] {
+  std::array<double, kMostTerms + 2> reciprocals{};
+  for (int m = 1; m < kMostTerms + 2; ++m) reciprocals[m] = 1.0 / m;
+  return reciprocals;
+}();
+
 // All but the first are relative to the norm of the state before the step.
 struct Series {
   Lanes norm{};
@@ -39,7 +45,7 @@ Series sum_taylor_series(S& space, Vector which, const Fit& fit, Mask active, La
   most_growth *= series.norm;
   Mask running = active;
   for (int m = 1; m <= kMostTerms && any(running); ++m) {
-    norms[m] = space.add_term(fit, m - 1, running ? filled(1.0 / m) : Lanes{});
+    norms[m] = space.add_term(fit, m - 1, running ? filled(kReciprocals[m]) : Lanes{});
     series.growth += norms[m];
     series.terms += running ? filled(1) : Lanes{};
     running &= series.growth <= most_growth;
@@ -48,7 +54,7 @@ Series sum_taylor_series(S& space, Vector which, const Fit& fit, Mask active, La
     Lanes defect{};
     for (int j = 0; j <= std::min(fit.degree, m); ++j) defect += norms[m - j] * unmet[j];
     const Mask ends = running & (defect <= allowed);
-    series.truncation = ends ? defect * (1 / (m + 1.0)) : series.truncation;
+    series.truncation = ends ? defect * kReciprocals[m + 1] : series.truncation;
     series.has_converged |= ends;
     running &= ~ends;
   }

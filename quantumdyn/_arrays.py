@@ -21,12 +21,20 @@ Numbers: TypeAlias = Any
 
 
 def is_traced(tree: Any) -> bool:
-    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+    return _holds(jax.core.Tracer, tree)
 
 
 def namespace(*trees: Any) -> Any:
     """NumPy if every leaf is on the host, else `jax.numpy`."""
-    return jnp if any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(trees)) else np
+    return jnp if _holds(jax.Array, trees) else np
+
+
+def _holds(kind: type, tree: Any) -> bool:
+    # Asking whether something is a JAX array is slow, so NumPy's are ruled out first.
+    for leaf in jax.tree_util.tree_leaves(tree):
+        if type(leaf) is not np.ndarray and isinstance(leaf, kind):
+            return True
+    return False
 
 
 def fresh(tree: Any) -> Any:

@@ -6,21 +6,9 @@ from collections.abc import Callable, Sequence
 import jax
 import numpy as np
 from jax import lax
-from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
 from ._arrays import Numbers
-
-_staged_p = Primitive("quantumdyn_staged")
-_staged_p.multiple_results = True
-_staged_p.def_impl(lambda: [np.False_])
-_staged_p.def_abstract_eval(lambda: [jax.core.ShapedArray((), np.bool_)])
-mlir.register_lowering(_staged_p, mlir.lower_fun(lambda: [True]))
-
-
-def is_staging() -> bool:
-    """Whether JAX is recording a program, in which even work on constants belongs."""
-    return isinstance(_staged_p.bind()[0], jax.core.Tracer)
 
 
 def varying_alike(operands: Sequence[Numbers]) -> list[Numbers]:

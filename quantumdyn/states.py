@@ -1,5 +1,6 @@
 """The usual states. A ket is a complex array `(n,)`, and a density matrix `(n, n)`."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -19,6 +20,7 @@ from ._arrays import (
     namespace,
 )
 from ._precision import complex_dtype, real_dtype
+from ._staging import LARGEST_CONSTANT, as_jax, is_staging
 from .devices.resources import require_memory
 from .linalg.split import Split
 from .operators.constant import Operator, as_dims
@@ -46,7 +48,12 @@ def state_array(x: Any, name: str) -> Numbers:
 
 def ket_or_dm(x: Any, name: str) -> Array:
     """`x` as a ket `(n,)` or a density matrix `(n, n)`."""
-    array = jnp.asarray(state_array(x, name), complex_dtype())
+    return jnp.asarray(_ket_or_dm(x, name), complex_dtype())
+
+
+def _ket_or_dm(x: Any, name: str) -> Numbers:
+    """The same, still on the host if it is concrete."""
+    array = state_array(x, name)
     if array.shape[1:] == (1,):
         return array[:, 0]
     if array.ndim == 2 and array.shape[0] != array.shape[1]:
@@ -74,6 +81,11 @@ def basis(n: int | Sequence[int], k: Any) -> Array:
     if len(levels) != len(dims):
         raise ValueError(f"`k` must give one level for each of the dims {dims}, got {k}")
     require_memory({f"a ket of {math.prod(dims)} levels": 3 * math.prod(dims)})
+    if not is_traced(levels) and (math.prod(dims) <= LARGEST_CONSTANT or not is_staging()):
+        index = [as_integer(level, "k", below=size) for size, level in zip(dims, levels, strict=True)]
+        on_host = np.zeros(math.prod(dims), complex_dtype())
+        on_host[functools.reduce(lambda place, x: place * x[0] + x[1], zip(dims, index, strict=True), 0)] = 1
+        return as_jax(on_host)
     ket = jnp.ones(1, real_dtype())
     for size, level in zip(dims, levels, strict=True):
         if is_traced(level):
@@ -106,7 +118,7 @@ def coherent(n: int, alpha: Any, *, exact_cut: bool = False) -> Array:
         logs = levels.astype(z.dtype) * xp.log(xp.where(small, 1, z))
         logs -= (log_factorials(n) / 2).astype(z.dtype)
         ket = xp.where(small, products, xp.exp(logs - logs.real.max().astype(z.dtype)))
-        ket = jnp.asarray(ket / xp.sqrt((ket.conj() * ket).sum()), complex_dtype())
+        ket = as_jax(ket / xp.sqrt((ket.conj() * ket).sum()))
     return ket if exact_cut else if_it_fits(ket, n, coherent_tail, alpha, "the coherent state")
 
 
@@ -119,11 +131,12 @@ def thermal_dm(n: int, mean: Any, *, exact_cut: bool = False) -> Array:
     if not is_traced(mean) and not mean >= 0:
         raise ValueError(f"`mean` must be at least 0, got {mean}")
     require_memory({f"a density matrix of {n} levels": 3 * n**2})
-    ratio = jnp.where(mean >= 0, mean / (1 + mean), np.nan)
-    weights = jnp.cumprod(jnp.full(n, ratio).at[0].set(1))
+    xp = namespace(mean)
+    ratio = xp.where(mean >= 0, mean / (1 + mean), np.nan)
+    weights = xp.cumprod(xp.where(np.arange(n) == 0, 1, ratio))
     if not exact_cut:
         weights = if_it_fits(weights, n, thermal_tail, mean, "the thermal state")
-    return jnp.diag(weights / weights.sum()).astype(complex_dtype())
+    return as_jax(xp.diag(weights / weights.sum()))
 
 
 class Overlap(eqx.Module):
@@ -151,8 +164,9 @@ class Overlap(eqx.Module):
 
 def ket2dm(ket: Any) -> Array:
     """|ket⟩⟨ket|. A density matrix is returned as it is."""
-    state = ket_or_dm(ket, "ket")
+    state = _ket_or_dm(ket, "ket")
     if state.ndim == 2:
-        return state
+        return as_jax(state)
     require_memory({f"a density matrix of {len(state)} levels": 2 * len(state) ** 2})
-    return as_coarse_as(jnp.outer(state, state.conj()), [ket])
+    xp = namespace(state) if state.size**2 <= LARGEST_CONSTANT or not is_staging() else jnp
+    return as_coarse_as(as_jax(xp.outer(state, state.conj())), [ket])

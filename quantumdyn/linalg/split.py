@@ -77,7 +77,8 @@ class Split:
 
     def map(self, f: Callable[[Numbers], Numbers]) -> "Split":
         """Apply a real-linear `f` to each part."""
-        return Split(*(None if part is None else f(part) for part in (self.re, self.im)))
+        re, im = self.re, self.im
+        return Split(None if re is None else f(re), None if im is None else f(im))
 
     def join(self) -> Numbers:
         return plus(self.re, times(self.im, 1j))

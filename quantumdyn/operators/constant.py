@@ -58,6 +58,8 @@ class Operator(eqx.Module):
     _aliased: Kernel | None = None
 
     __array_ufunc__ = None
+    # Equinox would wrap each method in a module, which takes longer than most of them.
+    __getattribute__ = object.__getattribute__
 
     def __check_init__(self) -> None:
         if not isinstance(self._kernel, Kernel):
@@ -95,8 +97,10 @@ class Operator(eqx.Module):
 
     def to_dense(self) -> Array:
         """The matrix, as a complex array."""
-        parts = self._matrix().map(lambda part: jnp.asarray(part, complex_dtype()))
-        return parts.join()
+        matrix = self._matrix()
+        if namespace(matrix) is np:
+            return jnp.asarray(np.asarray(matrix.join(), complex_dtype()))
+        return matrix.map(lambda part: jnp.asarray(part, complex_dtype())).join()
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return np.asarray(self._matrix().join(), dtype or complex)

@@ -41,6 +41,8 @@ class TimeOperator(eqx.Module):
     _terms: tuple[Term, ...]
 
     __array_ufunc__ = None
+    # Equinox would wrap each method in a module, which takes longer than most of them.
+    __getattribute__ = object.__getattribute__
 
     @property
     def _dims(self) -> tuple[int, ...] | None:

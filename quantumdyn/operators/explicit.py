@@ -24,8 +24,14 @@ def _shifted(values: Numbers, by: int) -> Numbers:
     sharding = shards.current()
     if sharding and len(values) == sharding.levels and namespace(values) is jnp:
         return shards.shifted(values, by)
+    if by == 0:
+        return values
+    if isinstance(values, np.ndarray):
+        result = np.zeros_like(values)
+        result[max(-by, 0) : len(values) - max(by, 0)] = values[max(by, 0) : len(values) - max(-by, 0)]
+        return result
     widths = [(max(-by, 0), max(by, 0))] + [(0, 0)] * (values.ndim - 1)
-    return namespace(values).pad(values, widths)[max(by, 0) :][: len(values)]
+    return jnp.pad(values, widths)[max(by, 0) :][: len(values)]
 
 
 class Banded(Kernel):
@@ -87,6 +93,16 @@ class Banded(Kernel):
             return Entries(rows, rows + offset, diagonal.map(lambda part: part[rows]))
 
         return joined([band(*item) for item in self.bands.items()])
+
+    def defects(self) -> float:
+        """The largest element of |A - A†|, for values on the host."""
+        bands, largest = self.bands, 0.0
+        for offset, diagonal in bands.items():
+            defect = diagonal.join()
+            if -offset in bands:
+                defect = defect - _shifted(bands[-offset].join(), offset).conj()
+            largest = max(largest, np.abs(defect).max())
+        return largest
 
     def bound(self) -> Array:
         row_sums, column_sums = (sum(d.abs() for d in k.diagonals) for k in (self, self.dag()))

@@ -1,7 +1,8 @@
 """The interface of an operator's numbers, apart from its dims and its symmetry."""
 
+import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, dataclass_transform
 
 import equinox as eqx
 import jax
@@ -47,7 +48,9 @@ def scatter(shape: tuple[int, ...], where: Any, values: Split) -> Split:
     return values.map(one)
 
 
-class Kernel(eqx.Module):
+@dataclass_transform(frozen_default=True, field_specifiers=(eqx.field,))
+@dataclasses.dataclass(frozen=True, eq=False)
+class Kernel:
     """A square matrix in some structure, with real leaves.
 
     `act` wants every leaf to have a last axis of lanes (see `linalg.planes`), `dag` and `width`
@@ -55,6 +58,10 @@ class Kernel(eqx.Module):
     """
 
     size: int = eqx.field(static=True)
+
+    def __init_subclass__(cls) -> None:
+        # Plain dataclasses, since making an Equinox module takes longer than the algebra itself.
+        jax.tree_util.register_dataclass(dataclasses.dataclass(cls, frozen=True, eq=False))
 
     def act(self, y: Array, axis: int = 0) -> Split:
         """The real and the imaginary part of the matrix, each applied to `axis` of planes."""

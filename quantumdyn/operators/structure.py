@@ -1,6 +1,7 @@
 """Choose the structure of a matrix, and keep it through sums and products."""
 
 import itertools
+import operator
 
 import jax
 import jax.numpy as jnp
@@ -68,10 +69,24 @@ def _multiplied_out(kernel: Kernel) -> Kernel:
     """A small product on tensor factors as an explicit kernel, where that is no slower."""
     if not isinstance(kernel, Local) or kernel.size > MULTIPLIED_OUT:
         return kernel
+    if namespace(kernel) is np and all(isinstance(f, Banded) and f.width == 1 for f in kernel.factors):
+        return _one_band(kernel)
     tiny = kernel.size <= _ALWAYS_DENSE and not is_on_grid(kernel)
     if tiny or all(isinstance(f, Banded) for f in kernel.factors):
         return merged_from(from_entries(kernel.size, kernel.entries()), "sum", kernel)
     return kernel
+
+
+def _one_band(product: Local) -> Banded:
+    """A product of factors that have one band each, as most operators of a model are."""
+    offset, values = 0, Split(np.ones(product.size))
+    for left, factor in product.placed.items():
+        assert isinstance(factor, Banded)
+        stride = product.size // (left * factor.size)
+        offset += factor.offsets[0] * stride
+        levels = np.arange(product.size) // stride % factor.size
+        values = values * factor.diagonals[0].map(operator.itemgetter(levels))
+    return Banded(product.size, (offset,), (values.tidied(),))
 
 
 def scale(factor: Split, kernel: Kernel) -> Kernel:
@@ -86,7 +101,10 @@ def scale(factor: Split, kernel: Kernel) -> Kernel:
     shareable = namespace(factor) is not np and kernel.size > 4 and not isinstance(kernel, Banded)
     if shareable or not isinstance(kernel, _EXPLICIT):
         return Scaled(kernel.size, factor, kernel)
-    scaled = jax.tree.map(lambda values: factor * values, kernel, is_leaf=_is_split)
+    if isinstance(kernel, Banded):
+        scaled: Kernel = Banded(kernel.size, kernel.offsets, tuple(factor * d for d in kernel.diagonals))
+    else:
+        scaled = jax.tree.map(lambda values: factor * values, kernel, is_leaf=_is_split)
     return merged_from(scaled, "sum", kernel, factor=factor)
 
 

@@ -26,9 +26,12 @@ _ROUNDINGS = 8
 
 def seen_hermitian(kernel: Kernel, rounding: float = _DOUBLE_ROUNDING) -> bool:
     """Whether concrete values show it to be Hermitian, up to a few such roundings."""
-    if namespace(kernel) is not np or not all(
-        np.isfinite(x).all() for x in jax.tree.leaves(kernel)
-    ):
+    if namespace(kernel) is not np:
+        return False
+    if isinstance(kernel, Banded) and rounding <= _DOUBLE_ROUNDING:
+        sizes = [diagonal.abs().max() for diagonal in kernel.diagonals]
+        return bool(np.isfinite(sum(sizes)) and kernel.defects() <= _ROUNDINGS * rounding * max(sizes))
+    if not all(np.isfinite(x).all() for x in jax.tree.leaves(kernel)):
         return False
     if isinstance(kernel, Fourier):
         return kernel.symbol.pruned().im is None

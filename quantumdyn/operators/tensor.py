@@ -6,9 +6,11 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 
-from .._arrays import as_integer, as_numbers, is_qutip, is_scipy_sparse
+from .._arrays import as_integer, as_numbers, is_qutip, is_scipy_sparse, namespace
 from .._precision import complex_dtype
+from .._staging import LARGEST_CONSTANT, as_jax, is_staging
 from ..devices.resources import require_memory
 from . import structure
 from .constant import Operator, as_dims, derived, identity, with_aliased
@@ -30,8 +32,10 @@ def tensor(*factors: Any) -> Any:
     if all(ket is not None for ket in kets):
         size = math.prod(map(len, kets))
         require_memory({f"a ket of {size} levels": 3 * size})
-        product = functools.reduce(jnp.kron, [jnp.asarray(ket, complex_dtype()) for ket in kets])
-        return as_coarse_as(product, factors)
+        xp = namespace(kets) if size <= LARGEST_CONSTANT or not is_staging() else jnp
+        dtype = complex if xp is np else complex_dtype()
+        product = functools.reduce(xp.outer, [xp.asarray(ket, dtype) for ket in kets])
+        return as_coarse_as(as_jax(product.ravel()), factors)
     if any(ket is not None for ket in kets):
         raise ValueError("`tensor` takes operators or kets, got a mixture")
     operators = [as_time_operator(factor, "a factor") for factor in factors]

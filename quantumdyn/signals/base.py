@@ -56,6 +56,8 @@ class Signal(eqx.Module):
     """
 
     __array_ufunc__ = None
+    # Equinox would wrap each method in a module, which takes longer than most of them.
+    __getattribute__ = object.__getattribute__
     # Set by the operators, which sit in a later layer: `signal * matrix`.
     _modulate: ClassVar[Callable[["Signal", Any], Any]]
 

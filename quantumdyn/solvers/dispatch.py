@@ -9,7 +9,7 @@ import numpy as np
 
 from .._arrays import Numbers, is_traced, namespace
 from .._precision import complex_dtype, real_dtype
-from .._primitives import is_staging
+from .._staging import is_staging
 from ..engines.action import Action, UnexpandedProduct, action_of
 from ..engines.choice import refuse_if_forced, require_native_device
 from ..engines.native.encoding import encode
