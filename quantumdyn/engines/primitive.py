@@ -18,7 +18,7 @@ from jax.interpreters import ad, batching, mlir
 
 from .._arrays import Numbers, fresh
 from .._primitives import lowered_locally, results_like, varying_alike
-from .._programs import bounded_jit
+from .._programs import MOST_PROGRAMS, bounded_jit
 from .choice import may_be_native
 from .native import library
 from .native.encoding import Encoded
@@ -80,18 +80,30 @@ def solve_traced(
     leaves, structure = jax.tree.flatten(arguments)
     tols = (*(i for i, x in enumerate(leaves) if x is tol), len(leaves) + encoded.tol_buffer)
     leaves = fresh(leaves)
-    outputs = jax.eval_shape(
-        lambda solution, leaves: finish(solution, *jax.tree.unflatten(structure, leaves)),
-        encoded.types,
-        leaves,
-    )
-    types, output_structure = jax.tree.flatten(outputs)
+    given = tuple((x.shape, x.dtype) for x in map(jax.typeof, leaves))
+    types, output_structure = _output_types(finish, structure, encoded.types, given)
     status = jax.tree.unflatten(output_structure, range(len(types))).status
-    plain_types = tuple(jax.ShapeDtypeStruct(t.shape, t.dtype) for t in types)
-    fixed = (encoded.description, encoded.types, plain_types, tols, status, working_numbers)
+    fixed = (encoded.description, encoded.types, types, tols, status, working_numbers)
     operands = [*leaves, *fresh(encoded.buffers)]
     results = _bind(operands, Route(on_xla, finish, structure, *fixed), (False,) * len(operands))
     return jax.tree.unflatten(output_structure, results)
+
+
+@functools.lru_cache(maxsize=MOST_PROGRAMS)
+def _output_types(
+    finish: Callable[..., Numbers],
+    structure: Hashable,
+    solution: Solution,
+    arguments: tuple[tuple[tuple[int, ...], np.dtype], ...],
+) -> tuple[tuple[jax.ShapeDtypeStruct, ...], Numbers]:
+    """Those of the outputs' leaves, and their structure. A sweep asks again at every call."""
+
+    def of_leaves(solution: Solution, leaves: list[Array]) -> Numbers:
+        return finish(solution, *jax.tree.unflatten(structure, leaves))  # type: ignore[arg-type]
+
+    given = [jax.ShapeDtypeStruct(*x) for x in arguments]
+    types, output_structure = jax.tree.flatten(jax.eval_shape(of_leaves, solution, given))
+    return tuple(jax.ShapeDtypeStruct(t.shape, t.dtype) for t in types), output_structure
 
 
 def _bind(operands: Sequence[Numbers], route: Route, batched: tuple[bool, ...]) -> list[Array]:

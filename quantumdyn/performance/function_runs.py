@@ -11,6 +11,7 @@ import numpy as np
 
 from .._precision import Precision, get_precision, precision
 from ..devices.plans import Configuration
+from ..engines.choice import engine
 from ..errors import TooLargeError
 from ..parallel.axes import Axes
 from ..parallel.local import sized_shares
@@ -60,7 +61,8 @@ class FunctionRuns:
             ) from None
 
     def _described(self, name: Precision) -> _Description:
-        with precision(name):
+        # The model is that of the XLA engine.
+        with precision(name), engine("xla"):
             grid = Axes({"unused": [0.0]} if self.axes is None else self.axes)
             program, sample = self._traced(grid), sample_of(grid)
             require_representable(program, grid)

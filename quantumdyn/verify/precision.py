@@ -14,6 +14,7 @@ import numpy as np
 
 from .._precision import default_tol, double_like_single, get_precision, precision, real_dtype
 from .._reports import Table, Verdict, positive_number, require_values
+from ..engines.choice import engine
 from ..errors import AccuracyWarning, QuantumDynError
 from ..solvers.calling import taking_notes
 from ..solvers.result import Result
@@ -212,7 +213,8 @@ def precision_study(fn: Callable[..., Any], *args: Any, tol: Any = None) -> Prec
 
 
 def _run(fn: Callable[..., Any], args: Any, scope: AbstractContextManager[Any]) -> _Run:
-    with scope, warnings.catch_warnings(), taking_notes() as notes:
+    # Only the XLA engine computes in single precision, as it would on a GPU.
+    with scope, engine("xla"), warnings.catch_warnings(), taking_notes() as notes:
         # The report says what they would.
         warnings.simplefilter("ignore", AccuracyWarning)
         cast = Caster()

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from .. import _precision
 from .._reports import Table, Verdict, positive_number, require_values
 from ..devices.naming import as_device, describe
+from ..engines.choice import engine
 from ..errors import AccuracyWarning
 from . import kernels, trajectories
 from .arithmetic import USES, arithmetic_report
@@ -24,6 +25,7 @@ _STAGES = {
     "shuffled batches": trajectories.check_batches,
     "long and large runs": trajectories.check_long,
     "convergence": trajectories.check_convergence,
+    "engines": trajectories.check_engines,
 }
 _TOLERANCES = {"single": 1e-3, "double": 1e-8}
 _CURES = {
@@ -115,7 +117,8 @@ def device_check(
         setting = Setting(chosen, tol, positive_number(periods, "periods"))
         while waiting and not any(check.fault for check in checks):
             stage = waiting.pop(0)
-            checks += _STAGES[stage](stage, setting)
+            with engine("xla"):
+                checks += _STAGES[stage](stage, setting)
         bits = arithmetic_report().bits
     fault = next((check.fault for check in checks if check.fault), None)
     facts = (describe(chosen), name, jax.__version__, tol, setting.periods, bits)

@@ -8,6 +8,8 @@ import jax
 import numpy as np
 
 from .._precision import is_double, precision, roundoff
+from ..engines.choice import engine
+from ..engines.native import library
 from ..errors import BadValueError, StepLimitError
 from ..methods import Magnus4
 from ..parallel.sweep import sweep
@@ -102,6 +104,33 @@ def check_long(stage: str, setting: Setting) -> Iterator[Check]:
         ("packet in a trap", closed_forms.packet(), _LARGE),
     ):
         yield _checked(stage, name, motion, periods, setting)
+
+
+def check_engines(stage: str, setting: Setting) -> Iterator[Check]:
+    """The native engine against the XLA engine, whose programs the earlier stages have compiled."""
+    if setting.device.platform != "cpu" or not library.is_built():
+        return
+    for name, motion, periods in (
+        ("free spin 2", closed_forms.precession(2), setting.periods),
+        ("driven qubit", closed_forms.rabi(0.5), _DRIVEN),
+        ("damped cavity", closed_forms.cavity(), _LARGE),
+        ("chain of 12 spins", closed_forms.magnon(), _LARGE),
+    ):
+        yield _compared(stage, f"{name}, native against XLA", motion, over(periods), setting.tol)
+
+
+def _compared(stage: str, name: str, motion: Motion, times: np.ndarray, tol: float) -> Check:
+    with engine("xla"):
+        trusted = motion.solve(times, tol=tol)
+    try:
+        with engine("native"):
+            found = motion.solve(times, tol=tol)
+    except (BadValueError, StepLimitError) as error:
+        return Check(stage, name, np.nan, 2 * tol, Fault.PORTING_ERROR, str(error))
+    difference = np.asarray(found.states) - np.asarray(trusted.states)
+    distance = np.linalg.norm(difference.reshape(len(times), -1), axis=1).max()
+    wrong = Diagnosis(Fault.PORTING_ERROR, "the native engine differs. Use `qd.engine('xla')`")
+    return judged(stage, name, distance, float(found.error + trusted.error), lambda: wrong)
 
 
 def check_batches(stage: str, setting: Setting) -> Iterator[Check]:
