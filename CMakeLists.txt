@@ -25,7 +25,6 @@ find_package(Python REQUIRED COMPONENTS Interpreter)
 execute_process(
   COMMAND "${Python_EXECUTABLE}" -c "import jaxlib; print(jaxlib.__path__[0])"
   OUTPUT_VARIABLE jaxlib OUTPUT_STRIP_TRAILING_WHITESPACE)
-include_directories(SYSTEM "${jaxlib}/include")
 
 # Fused multiply-adds are allowed, and nothing else that changes a result.
 add_compile_options(-ffp-contract=fast -fno-math-errno -Wall -Wextra -Wshadow)
@@ -39,6 +38,7 @@ endif()
 
 add_library(common OBJECT
   native/entry.cpp native/problem.cpp native/program.cpp native/survey.cpp native/threads.cpp)
+target_include_directories(common SYSTEM PRIVATE "${jaxlib}/include")
 
 foreach(level IN LISTS QUANTUMDYN_LEVELS)
   add_library(${level} MODULE native/solve.cpp)

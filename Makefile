@@ -4,7 +4,9 @@ BIN := $(VENV)/bin
 # Further options for pip, such as `--constraint FILE`.
 PIP_OPTIONS ?=
 
-.PHONY: demo test test-slow notebooks docs lint bench accelerator
+NATIVE := $(wildcard native/*.h native/*.cpp)
+
+.PHONY: demo test test-slow notebooks docs lint sanitize bench accelerator
 
 demo: $(VENV)/.has-plot
 	$(BIN)/quantumdyn demo
@@ -26,6 +28,11 @@ lint: $(VENV)/.has-lint $(VENV)/.has-test
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
+	$(BIN)/clang-tidy --quiet native/*.cpp -- -std=c++20 -isystem "$$($(BIN)/python -c 'import jax; print(jax.ffi.include_dir())')"
+
+sanitize: $(VENV)/.has-test
+	.ci/sanitize $(BIN)/python
 
 NAME ?= sweep
 PEERS ?= bench
@@ -40,7 +47,7 @@ $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "quantumdyn needs Python 3.11 or later: set PYTHON=")'
 	$(PYTHON) -m venv $(VENV)
 
-# One stamp for each extra that is installed.
-$(VENV)/.has-%: pyproject.toml | $(BIN)/python
+# One stamp for each extra that is installed. Installing builds the native engine.
+$(VENV)/.has-%: pyproject.toml CMakeLists.txt $(NATIVE) | $(BIN)/python
 	$(BIN)/python -m pip install --quiet $(PIP_OPTIONS) --editable '.[$*]'
 	@touch $@

@@ -68,6 +68,7 @@ nav:
       - Operators and states: operators.md
       - Signals and frames: signals.md
       - Solving: solving.md
+      - The two engines: engines.md
       - Open systems: open.md
       - Many-body and sparse systems: many-body.md
       - Long chains: mps.md

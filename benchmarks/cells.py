@@ -57,7 +57,10 @@ def ours(cell):
     import quantumdyn as qd
 
     began = time.perf_counter()
-    a, lower = qd.tensor(qd.destroy(cell.photons), qd.eye(2)), qd.tensor(qd.eye(cell.photons), qd.destroy(2))
+    a, lower = (
+        qd.tensor(qd.destroy(cell.photons), qd.eye(2)),
+        qd.tensor(qd.eye(cell.photons), qd.destroy(2)),
+    )
     H, driven, jumps = model(a, lower, cell, lambda x, y: x @ y)
     built = time.perf_counter() - began
     if cell.width:
@@ -77,7 +80,11 @@ def theirs(cell):
     lower = qutip.tensor(qutip.qeye(cell.photons), qutip.destroy(2))
     H, driven, jumps = model(a, lower, cell, lambda x, y: x * y)
     built = time.perf_counter() - began
-    H = [H, [driven, lambda t: np.exp(-(((t - 10) / cell.width) ** 2))]] if cell.width else H + driven
+    H = (
+        [H, [driven, lambda t: np.exp(-(((t - 10) / cell.width) ** 2))]]
+        if cell.width
+        else H + driven
+    )
     state = qutip.tensor(qutip.basis(cell.photons, 0), qutip.basis(2, 1))
     state = qutip.ket2dm(state) if cell.is_mixed else state
     times, seen = np.linspace(0, DURATION, cell.saves), {cell.name: a.dag() * a}
@@ -114,4 +121,8 @@ def notebook_cells():
         row(edit, own[i], peer[i], 2) | {"difference": float(np.abs(values[i] - answers[i]).max())}
         for i, (edit, _) in enumerate(edits())
     ]
-    return [*rows, row("all", own.sum(), peer.sum(), 1), row("of which building operators", built.sum(), peer_built.sum(), 1)]
+    return [
+        *rows,
+        row("all", own.sum(), peer.sum(), 1),
+        row("of which building operators", built.sum(), peer_built.sum(), 1),
+    ]

@@ -10,7 +10,6 @@ from quantumdyn.performance.timer import stopwatch
 from .measure import in_new_process, median_seconds, peak_megabytes, verdict
 from .workloads import WORKLOADS
 
-ERROR = 1e-7
 TOLERANCES = [float(f"{digit}e-{power}") for power in range(3, 14) for digit in (5, 2, 1)]
 
 
@@ -27,8 +26,10 @@ def _contend(name, contender, reference):
         row.setdefault("memory MB", peak_megabytes() - baseline)
         error = workload.error(np.asarray(values), reference[::stride])
         # Skip tolerances that could not do, even if the error fell much faster than they.
-        tighter = [t for t in TOLERANCES if t < tol * min(1, 2 * (ERROR / error) ** 0.7)]
-        if error <= ERROR or tol == TOLERANCES[-1]:
+        tighter = [
+            t for t in TOLERANCES if t < tol * min(1, 2 * (workload.allowed_error / error) ** 0.7)
+        ]
+        if error <= workload.allowed_error or tol == TOLERANCES[-1]:
             break
         tol = tighter[0] if tighter else TOLERANCES[-1]
     scale = len(reference) / len(reference[::stride])
@@ -42,9 +43,14 @@ def compare(name, alone=False):
     contenders = list(workload.contenders())[: 1 if alone else None]
     rows = [in_new_process(_contend, name, c, reference) for c in contenders]
     if alone:
-        return [rows[0] | verdict(f"error {ERROR:g}", rows[0]["error"] <= ERROR)]
+        return [
+            rows[0]
+            | verdict(
+                f"error {workload.allowed_error:g}", rows[0]["error"] <= workload.allowed_error
+            )
+        ]
     ours = [row for row in rows if row["contender"].startswith("quantumdyn")]
-    peers = [row for row in rows if row not in ours and row["error"] <= ERROR]
+    peers = [row for row in rows if row not in ours and row["error"] <= workload.allowed_error]
     fastest = min(peers, key=lambda row: row["repeat s"])
     compiled = min(
         (row for row in peers if row["contender"].startswith("dynamiqs")),
@@ -55,6 +61,6 @@ def compare(name, alone=False):
         row["speed-up"] = fastest["repeat s"] / row["repeat s"]
         if compiled:
             row["first call / dynamiqs'"] = row["first call s"] / compiled["first call s"]
-        met = row["speed-up"] >= workload.target and row["error"] <= ERROR
+        met = row["speed-up"] >= workload.target and row["error"] <= workload.allowed_error
         row |= verdict(f"{workload.target:g}×", met)
     return rows

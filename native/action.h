@@ -146,7 +146,8 @@ class Action {
       }
       for (const Source& x : parts.by_blocks) {
         const auto [state, factor] = inputs[x.input];
-        sums.add(factor * x.weight, x.blocks[static_cast<std::size_t>(column) / kBlock], state + x.start);
+        sums.add(factor * x.weight, x.blocks[static_cast<std::size_t>(column) / kBlock],
+                 state + x.start);
       }
       if (update == nullptr) {
         sums.store_at(tile.spare_tile + (column - tile.first));

@@ -1,8 +1,8 @@
 // From the Kronecker products of a problem to the real action of a large space.
 //
 // Each drive has two inputs: one for the real part of its operator, and one for the imaginary part.
-// For a vector those are its two planes. If a complex map turns a packed matrix Y into Z, the packed
-// result is Re Z - (Im Z)ᵀ, so there the second input is Yᵀ and the two sides change places.
+// For a vector those are its two planes. If a complex map turns a packed matrix Y into Z, the
+// packed result is Re Z - (Im Z)ᵀ, so there the second input is Yᵀ and the two sides change places.
 #pragma once
 
 #include <algorithm>
@@ -87,8 +87,8 @@ class Operators {
     std::array<std::vector<double>, 2> diagonal;
     for (const Term& term : problem_.drives[drive].terms) {
       const std::span<const Factor> factors = term.factors;
-      const auto in_front = std::ranges::count_if(
-          factors, [&](const Factor& x) { return x.before < layout_.rows; });
+      const auto in_front =
+          std::ranges::count_if(factors, [&](const Factor& x) { return x.before < layout_.rows; });
       const Complex coefficient = coefficient_of(term, member_);
       if (in_front == 0 || in_front == std::ssize(factors)) {
         const int side = in_front == 0 ? 1 : 0;
@@ -103,7 +103,9 @@ class Operators {
       }
       const Sparse a = matrix(factors.first(in_front), 0, coefficient);
       const Sparse b = matrix(factors.subspan(in_front), 1, {1, 0});
-      const auto is_diagonal = [](const Factor& x) { return std::ranges::equal(x.rows, x.columns); };
+      const auto is_diagonal = [](const Factor& x) {
+        return std::ranges::equal(x.rows, x.columns);
+      };
       if (std::ranges::all_of(factors, is_diagonal)) {
         add_outer_product(diagonal_of(a), diagonal_of(b), diagonal);
       } else {
@@ -159,9 +161,11 @@ class Operators {
       std::vector<double> right;
       right.reserve(b.size());
       const bool swaps = is_transposed(part);
-      for (const Complex z : swaps ? a : b) right.push_back(part_of(z, swaps ? imaginary_a : imaginary_b));
+      for (const Complex z : swaps ? a : b)
+        right.push_back(part_of(z, swaps ? imaginary_a : imaginary_b));
       for (Index i = 0; i < layout_.rows; ++i) {
-        const double left = sign * (swaps ? part_of(b[i], imaginary_b) : part_of(a[i], imaginary_a));
+        const double left =
+            sign * (swaps ? part_of(b[i], imaginary_b) : part_of(a[i], imaginary_a));
         double* row = &diagonal[part][i * layout_.stride];
         for (Index j = 0; j < layout_.columns; ++j) row[j] += left * right[j];
       }
@@ -198,7 +202,8 @@ class Operators {
       if (diagonal[part].empty()) continue;
       const auto for_each_value = [&](auto visit) {
         for (Index i = 0; i < layout_.rows; ++i) {
-          for (double& x : std::span(&diagonal[part][i * layout_.stride], layout_.columns)) visit(x);
+          for (double& x : std::span(&diagonal[part][i * layout_.stride], layout_.columns))
+            visit(x);
         }
       };
       double lowest = kInfinity;

@@ -120,7 +120,9 @@ struct Sums {
   }
 
   [[gnu::always_inline]] void add(double factor, const double* weights, const double* x) {
-    each([&](Lanes& sum, Index i) { sum += factor * load(weights + i * kLanes) * load(x + i * kLanes); });
+    each([&](Lanes& sum, Index i) {
+      sum += factor * load(weights + i * kLanes) * load(x + i * kLanes);
+    });
   }
 
   [[gnu::always_inline]] void add(double factor, const Block& block, const double* row) {
@@ -160,7 +162,8 @@ struct Sums {
   // The high bits of a flip choose the vector. The low ones permute its lanes, which takes a
   // different instruction for each value.
   template <int kFlip = 0, class Weight>
-  [[gnu::always_inline]] void add_strip(Block::Strip strip, const double* row, const Weight& weight) {
+  [[gnu::always_inline]] void add_strip(Block::Strip strip, const double* row,
+                                        const Weight& weight) {
     if constexpr (kFlip + 1 < kLanes) {
       if ((strip.flip & (kLanes - 1)) != kFlip) {
         add_strip<kFlip + 1>(strip, row, weight);
@@ -182,7 +185,8 @@ struct Sums<0> {
   void each(const F& /*f*/) {}
 };
 
-// Calls `f.operator()<kCount>(column)` for each block from `first` to `end`. Only the last is narrow.
+// Calls `f.operator()<kCount>(column)` for each block from `first` to `end`. Only the last is
+// narrow.
 template <int kCount = kBlockVectors, class F>
 void for_each_block(Index first, Index end, const F& f) {
   constexpr Index kWidth = Index{kCount} * kLanes;

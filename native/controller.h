@@ -60,7 +60,8 @@ class Controller {
   double taylor_size() const { return taylor_size_; }
 
   // Longer steps need fewer terms in all, but their terms grow before they fall, and cancel. This
-  // is the growth that an `allowance` has room for, or else one that loses no more than short steps.
+  // is the growth that an `allowance` has room for, or else one that loses no more than short
+  // steps.
   static double affordable_growth(double allowance) {
     return std::clamp(kShareOfCancellation * allowance / kRounding, 20.0, 1e5);
   }
@@ -69,7 +70,8 @@ class Controller {
     constexpr double kAimedTerms = 46;
     const double by_growth = rough_log2(affordable) / std::max(rough_log2(growth), 0.1);
     const double factor = std::min({by_growth, kAimedTerms / std::max(terms, 1.0), 2.0});
-    taylor_size_ = factor < 1 ? std::max(factor * size, 1.0) : std::max(taylor_size_, factor * size);
+    taylor_size_ =
+        factor < 1 ? std::max(factor * size, 1.0) : std::max(taylor_size_, factor * size);
   }
 
   // A first guess, for a state whose terms grow as exp ‖hA‖.

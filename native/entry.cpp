@@ -65,7 +65,8 @@ ffi::Error solve_for_xla(ffi::Buffer<ffi::S32> description, ffi::RemainingArgs o
     for (std::size_t i = 0; i < results.size(); ++i) {
       outputs.push_back(as_buffer(*results.get<ffi::AnyBuffer>(i).value()));
     }
-    solve(decode({description.typed_data(), description.element_count()}, inputs, outputs), nullptr);
+    solve(decode({description.typed_data(), description.element_count()}, inputs, outputs),
+          nullptr);
   });
   if (outcome == Outcome::kOutOfMemory) {
     return {ffi::ErrorCode::kResourceExhausted, "a solve needs more memory than is free"};

@@ -56,16 +56,16 @@ inline const ChebyshevTables& chebyshev_tables() {
 
 // Errors are relative to the state's norm, and hold for every state.
 struct Fit {
-  Polynomial sizes{};    // bounds on the norm of each power's part of h·A(s)
-  Lanes size{};          // a bound on ‖h·A‖
-  Lanes steady_size{};   // that of the drives that are constant between edges
-  Lanes shift_size{};    // the like for the shifts
-  Lanes decay{};         // the like for the decays
-  Lanes phase{};         // the integral of the shifts
-  Lanes misfit{};        // the error that a shorter step would cure
-  Lanes neglected{};     // the error of leaving out small powers
-  Lanes variation{};     // how far A moves in the step
-  Lanes lowest_rate{};   // the most negative rate times its bound, or zero
+  Polynomial sizes{};                   // bounds on the norm of each power's part of h·A(s)
+  Lanes size{};                         // a bound on ‖h·A‖
+  Lanes steady_size{};                  // that of the drives that are constant between edges
+  Lanes shift_size{};                   // the like for the shifts
+  Lanes decay{};                        // the like for the decays
+  Lanes phase{};                        // the integral of the shifts
+  Lanes misfit{};                       // the error that a shorter step would cure
+  Lanes neglected{};                    // the error of leaving out small powers
+  Lanes variation{};                    // how far A moves in the step
+  Lanes lowest_rate{};                  // the most negative rate times its bound, or zero
   std::vector<Polynomial> polynomials;  // h·c_j(s) for each drive
   std::vector<Lanes> amplitudes;        // a bound on each of those
   std::vector<int> degrees;             // the highest of any lane
@@ -76,15 +76,20 @@ struct Fit {
         amplitudes(problem.drives.size()),
         degrees(problem.drives.size()) {}
 
-  // `negligible` is the error that leaving out high powers may add. `clock_noise` is the rounding
-  // of the signals' time, whose effect no shorter step would cure.
+  // What a polynomial may leave out.
+  struct Slack {
+    Lanes error;        // that leaving out high powers may add
+    Lanes share;        // of the signal's own size, so that a weak one keeps its shape too
+    Lanes clock_noise;  // the rounding of the signals' time, which no shorter step would cure
+  };
+
   void make(const Problem& problem, const Signals& signals, const std::vector<Scale>& scales,
-            Lanes h, Lanes negligible, Lanes clock_noise) {
+            Lanes h, Slack slack) {
     sizes = {};
     size = steady_size = shift_size = decay = phase = Lanes{};
     misfit = neglected = variation = lowest_rate = Lanes{};
     degree = 0;
-    negligible /= static_cast<double>(scales.size());
+    slack.error /= static_cast<double>(scales.size());
     for (std::size_t d = 0; d < scales.size(); ++d) {
       const Drive& drive = problem.drives[d];
       const Scale& scale = scales[d];
@@ -92,7 +97,7 @@ struct Fit {
       const bool varies = signals.varies(drive.node);
       Lanes largest = abs(h * values[0]);
       if (varies) {
-        largest = interpolate(d, values, scale, h, negligible, clock_noise);
+        largest = interpolate(d, values, scale, h, slack);
       } else {
         polynomials[d][0] = h * values[0];
         steady_size += scale.bound * largest;
@@ -123,7 +128,7 @@ struct Fit {
  private:
   // Sets the polynomial of drive `d`, and returns a bound on it.
   Lanes interpolate(std::size_t d, const Lanes* values, const Scale& scale, Lanes h,
-                    Lanes negligible, Lanes clock_noise) {
+                    const Slack& slack) {
     const ChebyshevTables& tables = chebyshev_tables();
     // The points lie in mirrored pairs, and each T_k is even or odd.
     constexpr int kPairs = kSamples / 2;
@@ -142,13 +147,13 @@ struct Fit {
     }
     const Lanes largest = abs(chebyshev[0]) + swing;
     const Lanes weight = scale.bound + abs(scale.shift);
-    const Lanes noise = 2 * kRounding * largest + 4 * clock_noise * swing / h;
+    const Lanes noise = 2 * kRounding * largest + 4 * slack.clock_noise * swing / h;
     const Lanes last = abs(chebyshev[kSamples - 1]) + abs(chebyshev[kSamples - 2]);
     misfit += weight * max(last - noise, Lanes{});
     variation += weight * 2 * swing / h;
 
     // Each power costs a pass over the state in every term, so the smallest are left out.
-    const Lanes most = max(negligible, 4 * weight * noise);
+    const Lanes most = max(min(slack.error, slack.share * weight * largest), 4 * weight * noise);
     Lanes left_out{};
     Mask is_leaving = Lanes{} == 0;
     int own_degree = kSamples - 1;

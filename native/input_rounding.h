@@ -34,7 +34,8 @@ class InputRounding {
   }
 
   // A jump of the generator, between the last step and this one, has a time that is off by `slip`.
-  void count_jump(const Fit& fit, const std::vector<Scale>& scales, int lane, double h, double slip) {
+  void count_jump(const Fit& fit, const std::vector<Scale>& scales, int lane, double h,
+                  double slip) {
     const bool is_first = ends_.empty();
     ends_.resize(scales.size());
     double jump = 0;

@@ -54,7 +54,8 @@ struct Interval {
       constexpr double kCycle = 2 * std::numbers::pi;
       return std::floor((high - angle) / kCycle) >= (low - angle) / kCycle;
     };
-    return {reaches(crest + std::numbers::pi) ? -1 : at_ends.low, reaches(crest) ? 1 : at_ends.high};
+    return {reaches(crest + std::numbers::pi) ? -1 : at_ends.low,
+            reaches(crest) ? 1 : at_ends.high};
   }
 };
 

@@ -42,9 +42,9 @@ struct Parts {
   }
 };
 
-// Calls `visit(row, column, value, length)` for each run of `length` equal elements down a diagonal.
-// The product is taken on the axes from `covered` levels in front up to `end`, and `row` and
-// `column` are the indices on those that have been passed.
+// Calls `visit(row, column, value, length)` for each run of `length` equal elements down a
+// diagonal. The product is taken on the axes from `covered` levels in front up to `end`, and `row`
+// and `column` are the indices on those that have been passed.
 template <class Visit>
 void for_each_run(std::span<const Factor> factors, Index covered, Index end, Index member,
                   Complex value, const Visit& visit, Index row = 0, Index column = 0) {
@@ -71,9 +71,9 @@ void for_each_run(std::span<const Factor> factors, Index covered, Index end, Ind
   }
 }
 
-// Calls `visit(row, column, value)` for the term as a real matrix on a *flat* state. That holds each
-// element of a vector as its two parts in turn, or else a packed matrix row by row. If the complex
-// map turns a packed matrix into Z, the packed result is Re Z - (Im Z)ᵀ.
+// Calls `visit(row, column, value)` for the term as a real matrix on a *flat* state. That holds
+// each element of a vector as its two parts in turn, or else a packed matrix row by row. If the
+// complex map turns a packed matrix into Z, the packed result is Re Z - (Im Z)ᵀ.
 template <class Visit>
 void for_each_real_element(const Problem& problem, const Term& term, Index member,
                            const Visit& visit) {
@@ -98,7 +98,8 @@ void for_each_real_element(const Problem& problem, const Term& term, Index membe
       }
     }
   };
-  for_each_run(term.factors, 1, problem.elements(), member, coefficient_of(term, member), visit_run);
+  for_each_run(term.factors, 1, problem.elements(), member, coefficient_of(term, member),
+               visit_run);
 }
 
 // About how many real products all the terms of a problem need to act once.

@@ -27,7 +27,8 @@ struct Step {
   Method method = Method::kTaylor;
   bool is_forced = false;  // whether no shorter one is possible
   double allowance = 0;
-  double error = 0;  // relative to the state's norm
+  double allowance_of_series = 0;  // what is left of that after rounding
+  double error = 0;                // relative to the state's norm
 };
 
 struct Lane {
@@ -49,6 +50,7 @@ struct Lane {
   // What the last fit showed, from which the next step is guessed.
   double rate = 0;
   double decay_rate = 0;
+  double input_error_rate = 0;
   bool was_constant = true;
   // If a switch has been bracketed, the offsets just before it and just past it.
   Surveyor::Passage passage{-1, -1};
@@ -58,6 +60,12 @@ struct Lane {
     is_active = false;
   }
 
+  // Where faint parts count, the series must converge for every state, and not only this one.
+  double taylor_size() const {
+    return recorder.has_faint_parts() ? std::min(controller.taylor_size(), 8.0)
+                                      : controller.taylor_size();
+  }
+
   double spare_steps() const {
     return max_steps + static_cast<double>(cursor.segments) - report.steps - report.rejected;
   }
@@ -65,7 +73,8 @@ struct Lane {
   // How long the state may move before the watch looks again. The number of looks grows only with
   // the logarithm of the time since the last edge, which may have set off a new motion.
   double longest_unseen(double further = 0) const {
-    return std::max(8 / rate, 0.25 * ((cursor.origin - cursor.last_edge) + cursor.offset + further));
+    return std::max(8 / rate,
+                    0.25 * ((cursor.origin - cursor.last_edge) + cursor.offset + further));
   }
 };
 

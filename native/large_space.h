@@ -82,7 +82,9 @@ class LargeSpace {
   const std::vector<Scale>& scales() const { return operators().scales(); }
 
   // It borrows the memory of the sum, which is idle between two series.
-  std::span<double> flat() { return {sum_.data(size_), static_cast<std::size_t>(problem_.dimension())}; }
+  std::span<double> flat() {
+    return {sum_.data(size_), static_cast<std::size_t>(problem_.dimension())};
+  }
 
   std::span<double> read(Vector which, int /*lane*/) {
     copy(vectors_[which].data(size_), [](double& own, double& other) { other = own; });
@@ -122,15 +124,16 @@ class LargeSpace {
       inputs_[d] = {mixed, weight[0]};
     }
     double* sum = sum_.data(size_);
-    return filled(act(earlier[0], {term(m + 1), nullptr, 0, sum, m == 0 ? first_term_ : sum, 1, 1}));
+    return filled(
+        act(earlier[0], {term(m + 1), nullptr, 0, sum, m == 0 ? first_term_ : sum, 1, 1}));
   }
 
   void finish_series(Vector which, Mask accepted) {
     if (accepted[0] != 0) std::swap(vectors_[which], sum_);
   }
 
-  // For a constant generator A, a recurrence y_{m+1} = factor · A y_m + keep · y_{m-1} from the start
-  // of a series. The sum begins as `first_weight` · y_0 and gains `weight` · y_{m+1}.
+  // For a constant generator A, a recurrence y_{m+1} = factor · A y_m + keep · y_{m-1} from the
+  // start of a series. The sum begins as `first_weight` · y_0 and gains `weight` · y_{m+1}.
   struct Recurrence {
     double factor;
     double keep;
@@ -145,7 +148,8 @@ class LargeSpace {
       inputs_[d] = {term(m), rule.factor * fit.polynomials[d][0][0]};
     }
     double* sum = sum_.data(size_);
-    if (m == 0) return act(term(0), {term(1), nullptr, 0, sum, term(0), rule.first_weight, rule.weight});
+    if (m == 0)
+      return act(term(0), {term(1), nullptr, 0, sum, term(0), rule.first_weight, rule.weight});
     return act(term(m), {term(m + 1), term(m - 1), rule.keep, sum, sum, 1, rule.weight});
   }
 
@@ -221,13 +225,15 @@ class LargeSpace {
   }
 
   // mixed = Σ_j c_j y_{m-j}.
-  void convolve(const Polynomial& polynomial, std::span<const double* const> earlier, double* mixed) {
+  void convolve(const Polynomial& polynomial, std::span<const double* const> earlier,
+                double* mixed) {
     norm_after([&](Room&, Index row, Index first, Index end) {
       for (Index plane = 0; plane < layout_.planes; ++plane) {
         const Index start = place(plane, row);
         for_each_block(start + first, start + end, [&]<int kCount>(Index i) {
           Sums<kCount> sums;
-          for (std::size_t j = 0; j < earlier.size(); ++j) sums.add(polynomial[j][0], earlier[j] + i);
+          for (std::size_t j = 0; j < earlier.size(); ++j)
+            sums.add(polynomial[j][0], earlier[j] + i);
           sums.store_at(mixed + i);
         });
       }
@@ -272,7 +278,8 @@ class LargeSpace {
 
     const Action& action = operators().action();
     return norm_after([&](Room& room, Index row, Index first, Index end) {
-      const Tile tile{row, first, end, room.spare_row.data(layout_.length), room.spare_tile.data(kTile)};
+      const Tile tile{row, first, end, room.spare_row.data(layout_.length),
+                      room.spare_tile.data(kTile)};
       Lanes squares{};
       for (Index plane = 0; plane < layout_.planes; ++plane) {
         squares += action.apply(tile, by_plane_[plane].data(), updates[plane]);

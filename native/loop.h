@@ -35,7 +35,8 @@ class Loop {
   // Solves as many of the columns from number `first` on as the space has lanes.
   void run(Index first, Reports& all) {
     const int count = static_cast<int>(std::min<Index>(S::kWidth, std::ssize(all.reports) - first));
-    for (int i = 0; i < kLanes; ++i) members_[i] = (first + std::min(i, count - 1)) / problem_.columns;
+    for (int i = 0; i < kLanes; ++i)
+      members_[i] = (first + std::min(i, count - 1)) / problem_.columns;
     space_.assemble(members_);
     for (int i = 0; i < S::kWidth; ++i) {
       const Index number = first + std::min(i, count - 1);
@@ -64,7 +65,9 @@ class Loop {
  private:
   static constexpr bool kIsLarge = std::is_same_v<S, LargeSpace>;
   // A series that grows this many times more than it can afford is given up.
-  static constexpr double kMostExcess = 30;
+  static constexpr double kMostExcess = 4;
+  // A very weak drive still reaches the next few levels.
+  static constexpr double kFewestTerms = 5;
 
   void start(int i, std::span<double> readings) {
     Lane& lane = lanes_[i];
@@ -75,14 +78,14 @@ class Loop {
     lane.controller = Controller(lane.tol * problem_.share_of_tol.at(member), initial_error);
     lane.controller.start_taylor(affordable_growth(lane.controller.allowance(1, 10)));
     lane.norm = 1;
-    lane.rate = lane.decay_rate = 0;
+    lane.rate = lane.decay_rate = lane.input_error_rate = 0;
     lane.was_constant = true;
     lane.input_rounding.start(problem_, member);
 
     const std::span<double> y = space_.flat();
     lane.recorder.start(problem_, member, lane.cursor.column, readings, y);
     space_.write(kState, i);
-    if (problem_.gauges > 0) lane.recorder.watch(y);
+    if (Recorder::watches(problem_)) lane.recorder.watch(y);
     if (!problem_.contracts) {
       lane.gain.start(y, initial_error);
       space_.write(kShadow, i);
@@ -104,16 +107,23 @@ class Loop {
       return lanes_of([&](int i) { return i < S::kWidth ? get(lanes_[i]) : 0.0; });
     };
     const Mask active = gather([](const Lane& x) {
-      return x.is_active && x.step.method == Method::kTaylor ? 1.0 : 0.0;
-    }) != 0;
+                          return x.is_active && x.step.method == Method::kTaylor ? 1.0 : 0.0;
+                        }) != 0;
     if (!any(active)) return;
-    const Lanes tails = gather([&](const Lane& x) { return tail(x.step.allowance); });
-    const Lanes growths = gather([&](const Lane& x) { return affordable_growth(x.step.allowance); });
-    series_ = sum_taylor_series(space_, kState, planner_.fit(), active, tails, kMostExcess * growths);
+    const Lanes tails = gather([&](const Lane& x) { return tail(x.step.allowance_of_series); });
+    const Lanes growths =
+        gather([&](const Lane& x) { return affordable_growth(x.step.allowance_of_series); });
+    // With 10 + 2.6 ‖hA‖ terms every mode is right to 1e-6 of its own size, however small that is.
+    const Mask is_faint = gather([](const Lane& x) {
+                            return x.is_active && x.recorder.has_faint_parts() ? 1.0 : 0.0;
+                          }) != 0;
+    const Lanes fewest = is_faint ? 10 + 2.6 * planner_.fit().size : filled(kFewestTerms);
+    series_ = sum_taylor_series(space_, kState, planner_.fit(), active,
+                                {tails, kMostExcess * growths, fewest});
     space_.finish_series(kState, series_.has_converged);
     if (!problem_.contracts) {
-      sum_taylor_series(space_, kShadow, planner_.fit(), series_.has_converged, filled(1e-6),
-                        filled(kInfinity));
+      sum_taylor_series(space_, kShadow, planner_.fit(), series_.has_converged,
+                        {filled(1e-6), filled(kInfinity), Lanes{}});
       space_.finish_series(kShadow, series_.has_converged);
     }
   }
@@ -130,9 +140,11 @@ class Loop {
     ++lane.report.steps;
     lane.recorder.turn(fit.phase[i]);
     if (const double rounding = InputRounding::of_time(problem_); rounding > 0) {
-      lane.input_rounding.count_jump(fit, space_.scales(), i, h, rounding * planner_.clock(lane, i));
+      lane.input_rounding.count_jump(fit, space_.scales(), i, h,
+                                     rounding * planner_.clock(lane, i));
     }
-    if (problem_.gauges > 0 || problem_.has_single_inputs || !problem_.contracts) look_at_state(i);
+    if (Recorder::watches(problem_) || problem_.has_single_inputs || !problem_.contracts)
+      look_at_state(i);
     lane.controller.spend(lane.step.error * (problem_.contracts ? std::max(lane.norm, 1.0) : 1));
 
     const bool is_last = h >= lane.cursor.left_in_segment();
@@ -159,7 +171,7 @@ class Loop {
       return false;
     }
     lane.controller.after_taylor_series(size, series_.terms[i], series_.growth[i],
-                                        affordable_growth(lane.step.allowance));
+                                        affordable_growth(lane.step.allowance_of_series));
     count_series(lane, series_, i);
     return true;
   }
@@ -177,14 +189,16 @@ class Loop {
     const double size = fit.size[0];
     if (controller.tightness == 0) {
       const bool pays = lane.rate * lane.cursor.left_in_all() > 80;
-      controller.tightness = pays ? std::clamp(1.04 * spectral_radius(space_, fit) / size, 1e-3, 1.0) : 1;
+      controller.tightness =
+          pays ? std::clamp(1.04 * spectral_radius(space_, fit) / size, 1e-3, 1.0) : 1;
     }
     // Damping makes the terms grow, by about this many e-foldings for each unit of size.
     const double damping = std::sqrt(2 * fit.decay[0] / size);
-    const double affordable = affordable_growth(lane.step.allowance) * std::sqrt(size);
+    const double affordable =
+        std::max(affordable_growth(lane.step.allowance_of_series), 4 * std::sqrt(size));
     const Series series = sum_chebyshev_series(
-        space_, fit, std::max(controller.tightness * size, 1.0), tail(lane.step.allowance),
-        kMostExcess * affordable, [&](double fraction) {
+        space_, fit, std::max(controller.tightness * size, 1.0),
+        tail(lane.step.allowance_of_series), kMostExcess * affordable, [&](double fraction) {
           if (monitor_ != nullptr) show_progress(1, fraction * lane.step.h);
         });
     space_.finish_series(kState, series.has_converged);
@@ -242,10 +256,13 @@ class Loop {
   void look_at_state(int i) {
     Lane& lane = lanes_[i];
     const std::span<double> y = space_.read(kState, i);
-    if (problem_.gauges > 0) lane.recorder.watch(y);
+    if (Recorder::watches(problem_)) lane.recorder.watch(y);
     if (problem_.has_single_inputs) {
       const double clock = std::abs(lane.cursor.first_time) + std::abs(lane.cursor.target);
-      lane.step.error += lane.input_rounding.of_elements(planner_.fit(), i, y, lane.step.h, clock);
+      const double error =
+          lane.input_rounding.of_elements(planner_.fit(), i, y, lane.step.h, clock);
+      lane.step.error += error;
+      lane.input_error_rate = error / lane.step.h;
     }
     if (!problem_.contracts) {
       lane.gain.take_profile(y);
@@ -282,7 +299,8 @@ class Loop {
     const double share = lanes_[0].is_active ? (cursor.elapsed() + within) / cursor.span() : 1;
     const auto progress = static_cast<Index>(1e6 * count * (share <= 1 ? share : 1));
     if (progress < shown_ + 100 && share < 1) return;
-    monitor_->progress.fetch_add(progress - std::exchange(shown_, progress), std::memory_order_relaxed);
+    monitor_->progress.fetch_add(progress - std::exchange(shown_, progress),
+                                 std::memory_order_relaxed);
   }
 
   Series series_;

@@ -90,11 +90,13 @@ class Matrix {
     }
     for (Index column = piece.first_column; column < piece.end_column; column += kColumns) {
       // A vector of doubles may be read as doubles.
-      const auto* right = reinterpret_cast<const double*>(&b.lanes_[column * height_]) + piece.first;
+      const auto* right =
+          reinterpret_cast<const double*>(&b.lanes_[column * height_]) + piece.first;
       std::array<std::array<Lanes, kHeight>, kColumns> sums{};
       for (Index k = 0; k < piece.depth; ++k) {
         for (Index j = 0; j < kColumns; ++j) {
-          for (int i = 0; i < kHeight; ++i) sums[j][i] += left[k][i] * right[j * height_ * kLanes + k];
+          for (int i = 0; i < kHeight; ++i)
+            sums[j][i] += left[k][i] * right[j * height_ * kLanes + k];
         }
       }
       for (Index j = 0; j < kColumns; ++j) {

@@ -55,7 +55,8 @@ struct Pattern {
     std::vector<bool> has_energies(problem.drives.size());
     for_each_element(problem, [&](const Term&, Element element, double) {
       elements.push_back(element);
-      if (!problem.is_matrix && element.column == (element.row ^ 1)) has_energies[element.drive] = true;
+      if (!problem.is_matrix && element.column == (element.row ^ 1))
+        has_energies[element.drive] = true;
     });
     const auto for_each_energy = [&](auto visit) {
       for (Index drive = 0; drive < std::ssize(has_energies); ++drive) {
@@ -72,7 +73,8 @@ struct Pattern {
     const auto slot_of = [&](Element element) {
       return slots[std::lower_bound(elements.begin(), elements.end(), element) - elements.begin()];
     };
-    for_each_energy([&](Element element) { energy_slots[element.drive].push_back(slot_of(element)); });
+    for_each_energy(
+        [&](Element element) { energy_slots[element.drive].push_back(slot_of(element)); });
     shared_values.resize(columns.size());
     for_each_element(problem, [&](const Term& term, Element element, double value) {
       if (is_shared(term)) {
@@ -103,7 +105,8 @@ struct Pattern {
     int first_slot = 0;
     for (const Element* previous = nullptr; const Element& element : elements) {
       const Index slice = element.row / kSlice;
-      if (previous == nullptr || previous->row / kSlice != slice || previous->drive != element.drive) {
+      if (previous == nullptr || previous->row / kSlice != slice ||
+          previous->drive != element.drive) {
         sections.push_back({static_cast<int>(element.drive), 0});
         ++sections_in_slice[slice];
         filled = {};

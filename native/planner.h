@@ -35,7 +35,8 @@ class Planner {
   // The value of a drive's signal in a step over which it is constant.
   double level_of(std::size_t drive, int lane, double h) const {
     const int node = problem_.drives[drive].node;
-    return signals_.varies(node) ? fit_.polynomials[drive][0][lane] / h : (*signals_.values(node))[lane];
+    return signals_.varies(node) ? fit_.polynomials[drive][0][lane] / h
+                                 : (*signals_.values(node))[lane];
   }
 
   // After lanes have started, or one has passed an edge.
@@ -46,7 +47,8 @@ class Planner {
     }
     signals_.enter_segment(members, pieces_, lanes_of([&](int i) { return cursor(i).span(); }));
     for (std::size_t i = 0; i < lanes.size() && lanes[i].surveyor.is_needed(); ++i) {
-      lanes[i].surveyor.set_member(members[i], [&](int node) { return (*signals_.values(node))[i]; });
+      lanes[i].surveyor.set_member(members[i],
+                                   [&](int node) { return (*signals_.values(node))[i]; });
     }
   }
 
@@ -79,8 +81,9 @@ class Planner {
       const Lanes allowances = gather(1, [](const Lane& x, int) { return x.step.allowance; });
       const Lanes clocks = gather(0, [&](const Lane& x, int i) { return clock(x, i); });
       signals_.sample(h, chebyshev_tables().points);
-      fit_.make(problem_, signals_, scales, h, kShareOfNeglectedPowers * allowances,
-                time_rounding * clocks);
+      const Lanes tols = gather(1, [](const Lane& x, int) { return x.tol; });
+      fit_.make(problem_, signals_, scales, h,
+                {kShareOfNeglectedPowers * allowances, tols, time_rounding * clocks});
       for (int i = 0; i < std::ssize(lanes); ++i) {
         if (is_open[i]) is_open[i] = !stands(lanes[i], i) && lanes[i].is_active;
       }
@@ -107,10 +110,11 @@ class Planner {
   // The cheapest method for a step of `h`, by what the lane's last fit showed.
   Choice choose(const Lane& lane, double h) const {
     const double size = h * lane.rate;
-    const Choice taylor{Method::kTaylor, lane.controller.taylor_size() / lane.rate};
+    const Choice taylor{Method::kTaylor, lane.taylor_size() / lane.rate};
     if (!(size > kLeastLongSize)) return taylor;
     if (!lane.was_constant) {
-      const bool is_stiff = problem_.contracts && problem_.dimension() <= kLargestSquaredWithDrive &&
+      const bool is_stiff = problem_.contracts &&
+                            problem_.dimension() <= kLargestSquaredWithDrive &&
                             size > DrivenSquaring::threshold(problem_.dimension());
       const double unseen = problem_.gauges > 0 ? lane.longest_unseen() : kInfinity;
       return is_stiff ? Choice{Method::kDrivenSquaring, unseen} : taylor;
@@ -129,9 +133,11 @@ class Planner {
     // Its matrices serve every column, and every save time up to the next edge unless signals vary.
     const bool varies = std::ranges::any_of(
         problem_.drives, [&](const Drive& drive) { return signals_.varies(drive.node); });
-    const double served = varies ? size : lane.rate * (lane.cursor.next_edge - lane.cursor.last_edge);
+    const double served =
+        varies ? size : lane.rate * (lane.cursor.next_edge - lane.cursor.last_edge);
     const double doublings = rough_log2(size) + 4;
-    const double building = (10 + doublings) * product_cost_ / static_cast<double>(problem_.columns);
+    const double building =
+        (10 + doublings) * product_cost_ / static_cast<double>(problem_.columns);
     const double cost = building * size / served + (10 + doublings / 2) * application_cost_;
     return cost < series_cost_ * size * (is_nearly_unitary ? 0.4 : 1);
   }
@@ -175,7 +181,12 @@ class Planner {
     lane.decay_rate = fit_.decay[i] / step.h;
     lane.was_constant = fit_.is_constant(i);
     const double rounding = rounding_of_a_step(size + fit_.shift_size[i]);
-    const double allowed = std::max(kShareOfMisfit * step.allowance, rounding);
+    const double of_time =
+        2 * InputRounding::of_time(problem_) * clock(lane, i) * fit_.variation[i];
+    // No choice of step avoids these, so the others get only what they leave.
+    const double unavoidable = rounding + of_time + lane.input_error_rate * step.h;
+    const double allowance = std::max(step.allowance - unavoidable, 0.0);
+    const double allowed = std::max(kShareOfMisfit * allowance, rounding);
     const double ratio = fit_.misfit[i] / allowed;
     if (!step.is_forced) lane.controller.after_fit(step.h, ratio);
 
@@ -187,7 +198,8 @@ class Planner {
       }
       choice = choose(lane, fraction * step.h);
     }
-    double longest = std::min(choice.longest, ratio > 1 ? lane.controller.longest_fit() : kInfinity);
+    double longest =
+        std::min(choice.longest, ratio > 1 ? lane.controller.longest_fit() : kInfinity);
     if (fraction < 1) longest = std::min(longest, fraction * step.h);
     const bool is_too_long = ratio > 1 || fraction < 1 || step.h > kLenience * longest;
     if (is_too_long && !step.is_forced) {
@@ -197,9 +209,9 @@ class Planner {
     }
 
     step.method = choice.method;
+    step.allowance_of_series = allowance;
     // A misfit that outlasts the shortest step is a singularity's, for which estimates run low.
-    step.error = (ratio > 1 ? 64 : 1) * fit_.misfit[i] + fit_.neglected[i] + rounding +
-                 2 * InputRounding::of_time(problem_) * clock(lane, i) * fit_.variation[i];
+    step.error = (ratio > 1 ? 64 : 1) * fit_.misfit[i] + fit_.neglected[i] + rounding + of_time;
     if (step.method == Method::kDrivenSquaring) step.error += DrivenSquaring::error(fit_, i, 1);
     if (fit_.lowest_rate[i] * lane.cursor.span() < -0.01 * lane.tol) lane.fail(kBadRate);
     if (is_hopeless(lane, i, fraction < 1 || step.h > 2 * longest)) lane.fail(kStepLimit);
@@ -215,8 +227,9 @@ class Planner {
     if (lane.report.steps < 16 || steady_size < 2 * spare * fit_.size[i]) return false;
     const double resolved = kMostTurn * (*signals_.values(problem_.program.time_scale))[i];
     const Method method = choose(lane, std::min(left, resolved)).method;
-    if (method == Method::kChebyshev) return steady_size > 2 * spare * lane.controller.chebyshev_size;
-    return method == Method::kTaylor && steady_size > 2 * spare * lane.controller.taylor_size();
+    if (method == Method::kChebyshev)
+      return steady_size > 2 * spare * lane.controller.chebyshev_size;
+    return method == Method::kTaylor && steady_size > 2 * spare * lane.taylor_size();
   }
 
   Signals signals_;

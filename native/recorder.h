@@ -25,6 +25,8 @@ class Recorder {
     column_ = column;
     readings_ = readings;
     phase_ = lost_phase_ = 0;
+    largest_values_.assign(problem.observables.size(), 0);
+    has_faint_value_ = is_barely_excited_ = false;
     for (Index i = 0; i < problem.elements(); ++i) {
       const Complex value = problem.initial.at(member, i * problem.columns + column);
       if (problem.is_matrix) {
@@ -62,15 +64,16 @@ class Recorder {
     return p.states.size > 0 || !p.observables.empty() || save == p.times.length - 1;
   }
 
-  void save(Index save, std::span<const double> y) const {
+  void save(Index save, std::span<const double> y) {
     const Problem& p = *problem_;
-    const Complex factor = phase_ == 0 ? Complex{scale_, 0}
-                                       : Complex{std::cos(phase_), std::sin(phase_)} * scale_;
+    const Complex factor =
+        phase_ == 0 ? Complex{scale_, 0} : Complex{std::cos(phase_), std::sin(phase_)} * scale_;
     if (p.states.size > 0) write_state(p.states, save, y, factor);
     if (save == p.times.length - 1) write_state(p.final, 0, y, factor);
     const auto measure_one = [&](int /*thread*/, Index number) {
       const Observable& observable = p.observables[number];
       const Complex value = measure(observable, y, factor);
+      largest_values_[number] = std::max(largest_values_[number], value.magnitude());
       const Index place = save * p.columns + column_;
       observable.values.set(member_, observable.is_real ? place : 2 * place, value.re);
       if (!observable.is_real) observable.values.set(member_, 2 * place + 1, value.im);
@@ -80,11 +83,34 @@ class Recorder {
     } else {
       for (Index number = 0; number < std::ssize(p.observables); ++number) measure_one(0, number);
     }
+    // A value that is still exactly zero after the first interval is kept so by a symmetry.
+    has_faint_value_ = std::ranges::any_of(largest_values_, [&](double x) {
+      return x < kFaint * scale_ * initial_norm_ && (x > 0 || save == 0);
+    });
+  }
+
+  // Whether elements far below the norm are likely to be what is asked for, as under a weak drive:
+  // a matrix lies almost wholly in one level, or one of its observables has stayed small.
+  bool has_faint_parts() const {
+    return problem_->is_matrix && problem_->levels > 2 && (has_faint_value_ || is_barely_excited_);
+  }
+
+  static bool watches(const Problem& problem) {
+    return problem.gauges > 0 || (problem.is_matrix && problem.levels > 2);
   }
 
   // Readings are shares of the initial size, or of the present one if gain has raised that.
   void watch(std::span<const double> y) {
     const Problem& p = *problem_;
+    if (p.is_matrix) {
+      double total = 0;
+      double largest = 0;
+      for (Index i = 0; i < p.levels; ++i) {
+        total += std::abs(y[i * (p.levels + 1)]);
+        largest = std::max(largest, std::abs(y[i * (p.levels + 1)]));
+      }
+      is_barely_excited_ = largest > (1 - kFaint) * total;
+    }
     const double weight = p.column_weights.at(member_, column_);
     if (weight == 0 || initial_norm_ == 0) return;
     const double unit = weight / (p.is_matrix ? initial_norm_ : initial_norm_ * initial_norm_);
@@ -102,6 +128,8 @@ class Recorder {
   }
 
  private:
+  static constexpr double kFaint = 1e-3;
+
   // A packed matrix holds the real part as its symmetric part, and the imaginary part as the rest.
   Complex unpacked(std::span<const double> y, Index row, Index column) const {
     const double direct = y[row * problem_->levels + column];
@@ -153,6 +181,9 @@ class Recorder {
   double initial_norm_ = 0;
   double phase_ = 0;
   double lost_phase_ = 0;
+  std::vector<double> largest_values_;  // of each observable, so far
+  bool has_faint_value_ = false;
+  bool is_barely_excited_ = false;
 };
 
 }  // namespace quantumdyn

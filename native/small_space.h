@@ -41,11 +41,10 @@ class SmallSpace {
     for (const Pattern::OwnTerm& own : pattern_.own_terms) {
       for (int lane = 0; lane < kLanes; ++lane) {
         const int* slot = own.slots.data();
-        for_each_real_element(problem_, *own.term, members[lane],
-                              [&](Index, Index, double value) {
-                                Lanes& target = values_[*slot++];
-                                target[lane] += value;
-                              });
+        for_each_real_element(problem_, *own.term, members[lane], [&](Index, Index, double value) {
+          Lanes& target = values_[*slot++];
+          target[lane] += value;
+        });
       }
     }
     for (std::size_t drive = 0; drive < scales_.size(); ++drive) {
@@ -173,7 +172,8 @@ class SmallSpace {
       highest = max(highest, values_[slots[i]]);
     }
     const Lanes middle = lowest / 2 + highest / 2;
-    for (std::size_t i = 0; i < slots.size(); ++i) values_[slots[i]] += i % 2 == 0 ? middle : -middle;
+    for (std::size_t i = 0; i < slots.size(); ++i)
+      values_[slots[i]] += i % 2 == 0 ? middle : -middle;
     return middle;
   }
 

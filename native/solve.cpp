@@ -51,7 +51,8 @@ void run_in_parallel(const Problem& problem, Monitor* monitor, Reports& all,
   std::vector<std::unique_ptr<Loop<S>>> loops(thread_count());
   in_parallel((groups + in_a_task - 1) / in_a_task, [&](int thread, Index task) {
     if (!loops[thread]) loops[thread] = std::make_unique<Loop<S>>(problem, monitor, arguments...);
-    for (Index group = task * in_a_task; group < std::min((task + 1) * in_a_task, groups); ++group) {
+    for (Index group = task * in_a_task; group < std::min((task + 1) * in_a_task, groups);
+         ++group) {
       loops[thread]->run(group * S::kWidth, all);
     }
   });

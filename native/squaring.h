@@ -21,8 +21,8 @@ constexpr Index kLargestSquaredWithDrive = 256;
 
 // Σ_d weights_d (A_d - i·shift_d) on a flat state. With a `nudge`, each element is off by up to
 // that share, as another rounding would leave it.
-inline Matrix generator_matrix(const Problem& problem, Index member, std::span<const double> weights,
-                               double shift, double nudge = 0) {
+inline Matrix generator_matrix(const Problem& problem, Index member,
+                               std::span<const double> weights, double shift, double nudge = 0) {
   Matrix matrix(problem.dimension());
   Index count = 0;
   for (std::size_t d = 0; d < weights.size(); ++d) {
@@ -135,14 +135,15 @@ class DrivenSquaring {
     return 1000 + std::pow(static_cast<double>(dimension), 3) / 100;
   }
 
-  // A bound on what the interpolation misses in this `fraction` of a lane's step. It holds the first
-  // order in the change of A exactly, and the rest is bounded on Bernstein ellipses.
+  // A bound on what the interpolation misses in this `fraction` of a lane's step. It holds the
+  // first order in the change of A exactly, and the rest is bounded on Bernstein ellipses.
   static double error(const Fit& fit, int lane, double fraction) {
     double least = kInfinity;
     for (const double radius : {3.0, 5.0, 8.0, 12.0, 20.0, 40.0}) {
       const double farthest = fraction * (2 + radius + 1 / radius) / 4;
       double half = 0;
-      for (int j = fit.degree; j > 0; --j) half = (half + fraction * fit.sizes[j][lane] / 2) * farthest;
+      for (int j = fit.degree; j > 0; --j)
+        half = (half + fraction * fit.sizes[j][lane] / 2) * farthest;
       half = std::min(half, 60.0);
       least = std::min(least, 8 * std::pow(radius, -kSamples) * half * half * std::exp(half));
     }

@@ -60,7 +60,8 @@ Surveyor::Passage Surveyor::longest_step(double origin, double near, double far,
   double bad = far;
   bool brackets_a_switch = false;
   for (double trial = far;;) {
-    const Survey found = survey(origin + near, origin + trial, trial - near > kClosestToACusp * span);
+    const Survey found =
+        survey(origin + near, origin + trial, trial - near > kClosestToACusp * span);
     if (found.may_switch || found.turn > kMostTurn) {
       bad = trial;
       brackets_a_switch = found.does_switch;
@@ -68,7 +69,8 @@ Surveyor::Passage Surveyor::longest_step(double origin, double near, double far,
       good = trial;
     }
     // Short of a switch, a step need not be the very longest that fits.
-    if (good == far || (!brackets_a_switch && good - near > 0.6 * (bad - near))) return {good, good};
+    if (good == far || (!brackets_a_switch && good - near > 0.6 * (bad - near)))
+      return {good, good};
 
     const auto is_between = [&](double x) {
       return origin + good < origin + x && origin + x < origin + bad;

@@ -29,10 +29,15 @@ struct Series {
 };
 
 // A lane ends once its error is below `tail`, or gives up once its `growth` exceeds `most_growth`.
-// Its later terms are zero, so that it does not depend on its neighbours.
+struct SeriesLimits {
+  Lanes tail;
+  Lanes most_growth;
+  Lanes fewest_terms;
+};
+
+// The terms of a lane that has ended are zero, so that it does not depend on its neighbours.
 template <Space S>
-Series sum_taylor_series(S& space, Vector which, const Fit& fit, Mask active, Lanes tail,
-                         Lanes most_growth) {
+Series sum_taylor_series(S& space, Vector which, const Fit& fit, Mask active, SeriesLimits limits) {
   // A term that is j behind the last one has yet to meet the powers from j on.
   Polynomial unmet;
   Lanes so_far{};
@@ -41,8 +46,8 @@ Series sum_taylor_series(S& space, Vector which, const Fit& fit, Mask active, La
   std::array<Lanes, kMostTerms + 1> norms;
   Series series;
   series.norm = series.growth = norms[0] = space.start_series(which);
-  tail *= series.norm;
-  most_growth *= series.norm;
+  const Lanes tail = limits.tail * series.norm;
+  const Lanes most_growth = limits.most_growth * series.norm;
   Mask running = active;
   for (int m = 1; m <= kMostTerms && any(running); ++m) {
     norms[m] = space.add_term(fit, m - 1, running ? filled(kReciprocals[m]) : Lanes{});
@@ -53,7 +58,7 @@ Series sum_taylor_series(S& space, Vector which, const Fit& fit, Mask active, La
     if (!any(running & (norms[m] * unmet[0] <= allowed))) continue;
     Lanes defect{};
     for (int j = 0; j <= std::min(fit.degree, m); ++j) defect += norms[m - j] * unmet[j];
-    const Mask ends = running & (defect <= allowed);
+    const Mask ends = running & (defect <= allowed) & (series.terms >= limits.fewest_terms);
     series.truncation = ends ? defect * kReciprocals[m + 1] : series.truncation;
     series.has_converged |= ends;
     running &= ~ends;

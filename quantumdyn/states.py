@@ -82,9 +82,13 @@ def basis(n: int | Sequence[int], k: Any) -> Array:
         raise ValueError(f"`k` must give one level for each of the dims {dims}, got {k}")
     require_memory({f"a ket of {math.prod(dims)} levels": 3 * math.prod(dims)})
     if not is_traced(levels) and (math.prod(dims) <= LARGEST_CONSTANT or not is_staging()):
-        index = [as_integer(level, "k", below=size) for size, level in zip(dims, levels, strict=True)]
+        index = [
+            as_integer(level, "k", below=size) for size, level in zip(dims, levels, strict=True)
+        ]
         on_host = np.zeros(math.prod(dims), complex_dtype())
-        on_host[functools.reduce(lambda place, x: place * x[0] + x[1], zip(dims, index, strict=True), 0)] = 1
+        on_host[
+            functools.reduce(lambda place, x: place * x[0] + x[1], zip(dims, index, strict=True), 0)
+        ] = 1
         return as_jax(on_host)
     ket = jnp.ones(1, real_dtype())
     for size, level in zip(dims, levels, strict=True):

@@ -4,6 +4,7 @@ from .closed import Chain, Packet
 from .gradient import Gradient
 from .labframe import LabFrame
 from .lindblad import DampedQubits, Kerr, KerrGradient, Spins
+from .rydberg import Rydberg
 from .sweeps import Ladder, Qubit
 
 WORKLOADS = {
@@ -16,5 +17,6 @@ WORKLOADS = {
     "damped-sweep": DampedQubits(),
     "kerr-gradient": KerrGradient(),
     "chain": Chain(),
+    "rydberg": Rydberg(),
     "packet": Packet(),
 }

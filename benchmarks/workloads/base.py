@@ -11,6 +11,7 @@ class Workload:
     """
 
     target = 1.0
+    allowed_error = 1e-7
 
     def contenders(self):
         raise NotImplementedError

@@ -21,7 +21,7 @@ def ising(sites):
 
 
 class Chain(Workload):
-    target, sites, duration = 8.0, 16, 5.0
+    target, sites, duration = 15.0, 16, 5.0
 
     def contenders(self):
         return {

@@ -24,7 +24,7 @@ def drive(t, xp=np):
 
 
 class LabFrame(Workload):
-    target = 5.0
+    target = 50.0
 
     def contenders(self):
         return {

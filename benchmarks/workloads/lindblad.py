@@ -65,7 +65,7 @@ class Constant(Workload):
 
 
 class Kerr(Constant):
-    target = 3.0
+    target = 10.0
 
     def __init__(self, levels=50):
         a = lowering(levels)
@@ -75,7 +75,7 @@ class Kerr(Constant):
 
 
 class Spins(Constant):
-    target = 5.0
+    target = 20.0
 
     def __init__(self, sites=7):
         def at(matrix, site):
@@ -157,7 +157,7 @@ class KerrGradient(Workload):
 class DampedQubits(Workload):
     """`sweep` on 100 × 100 points, with decay at the rate 0.1 and dephasing at 0.05."""
 
-    target = 10.0
+    target = 40.0
     x, z = np.array([[0, 1.0], [1, 0]]), np.diag([1.0, -1])
     jumps = (np.sqrt(0.1) * lowering(2), np.sqrt(0.025) * z)
 

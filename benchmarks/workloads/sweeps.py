@@ -95,7 +95,7 @@ class Sweep(Workload):
 
 
 class Qubit(Sweep):
-    target = 12.0
+    target = 40.0
 
     def __init__(self, side=64):
         x, z = np.array([[0, 1.0], [1, 0]]), np.diag([1.0, -1])
@@ -108,6 +108,7 @@ class Ladder(Sweep):
     def __init__(self, levels):
         a, n = lowering(levels), np.diag(np.arange(float(levels)))
         super().__init__(-0.15 * (n @ n - n), n, (a + a.T) / 2, side=32 if levels < 9 else 16)
+        self.target = 15.0 if levels < 9 else 25.0
 
     def contenders(self):
         return {

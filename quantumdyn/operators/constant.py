@@ -285,6 +285,11 @@ def asoperator(x: Any, *, dims: Sequence[int] | None = None, hermitian: bool = F
     sizes = operator._dims if dims is None else as_dims(dims)
     if sizes and math.prod(sizes) != operator.shape[0]:
         raise ValueError(f"`dims` must multiply to {operator.shape[0]}, got {sizes}")
+    if dims is not None and not isinstance(x, Operator):
+        # Its factors may show a function of x that the whole matrix did not.
+        operator = dataclasses.replace(
+            operator, _tags=read_tags(operator._kernel, sizes).plus(operator._tags)
+        )
     asserted = operator._asserted or (hermitian and not operator.hermitian)
     known = operator.hermitian or bool(hermitian)
     return dataclasses.replace(operator, _dims=sizes, hermitian=known, _asserted=asserted)

@@ -28,7 +28,9 @@ def _shifted(values: Numbers, by: int) -> Numbers:
         return values
     if isinstance(values, np.ndarray):
         result = np.zeros_like(values)
-        result[max(-by, 0) : len(values) - max(by, 0)] = values[max(by, 0) : len(values) - max(-by, 0)]
+        result[max(-by, 0) : len(values) - max(by, 0)] = values[
+            max(by, 0) : len(values) - max(-by, 0)
+        ]
         return result
     widths = [(max(-by, 0), max(by, 0))] + [(0, 0)] * (values.ndim - 1)
     return jnp.pad(values, widths)[max(by, 0) :][: len(values)]

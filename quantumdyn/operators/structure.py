@@ -69,7 +69,9 @@ def _multiplied_out(kernel: Kernel) -> Kernel:
     """A small product on tensor factors as an explicit kernel, where that is no slower."""
     if not isinstance(kernel, Local) or kernel.size > MULTIPLIED_OUT:
         return kernel
-    if namespace(kernel) is np and all(isinstance(f, Banded) and f.width == 1 for f in kernel.factors):
+    if namespace(kernel) is np and all(
+        isinstance(f, Banded) and f.width == 1 for f in kernel.factors
+    ):
         return _one_band(kernel)
     tiny = kernel.size <= _ALWAYS_DENSE and not is_on_grid(kernel)
     if tiny or all(isinstance(f, Banded) for f in kernel.factors):
@@ -102,7 +104,9 @@ def scale(factor: Split, kernel: Kernel) -> Kernel:
     if shareable or not isinstance(kernel, _EXPLICIT):
         return Scaled(kernel.size, factor, kernel)
     if isinstance(kernel, Banded):
-        scaled: Kernel = Banded(kernel.size, kernel.offsets, tuple(factor * d for d in kernel.diagonals))
+        scaled: Kernel = Banded(
+            kernel.size, kernel.offsets, tuple(factor * d for d in kernel.diagonals)
+        )
     else:
         scaled = jax.tree.map(lambda values: factor * values, kernel, is_leaf=_is_split)
     return merged_from(scaled, "sum", kernel, factor=factor)

@@ -30,7 +30,9 @@ def seen_hermitian(kernel: Kernel, rounding: float = _DOUBLE_ROUNDING) -> bool:
         return False
     if isinstance(kernel, Banded) and rounding <= _DOUBLE_ROUNDING:
         sizes = [diagonal.abs().max() for diagonal in kernel.diagonals]
-        return bool(np.isfinite(sum(sizes)) and kernel.defects() <= _ROUNDINGS * rounding * max(sizes))
+        return bool(
+            np.isfinite(sum(sizes)) and kernel.defects() <= _ROUNDINGS * rounding * max(sizes)
+        )
     if not all(np.isfinite(x).all() for x in jax.tree.leaves(kernel)):
         return False
     if isinstance(kernel, Fourier):

@@ -12,6 +12,7 @@ from jax.extend import core
 
 from .._arrays import Numbers, is_traced
 from .._precision import Precision, complex_dtype, get_precision, precision, real_dtype
+from .._staging import is_staging
 from .._tracing import all_equations
 from ..linalg.elementary import plain_functions
 from ..scalar import bounds, running
@@ -179,6 +180,6 @@ def freeze(
     program, numbers, tracers = lower(closed, count)
     others = tuple(None if x.ndim == 0 and x.dtype.kind == "f" else x for x in numbers)
     scalars = np.array([x for x, other in zip(numbers, others, strict=True) if other is None])
-    is_concrete = not tracers and not is_traced((given, jnp.zeros(())))
+    is_concrete = not tracers and not is_traced(given) and not is_staging()
     traced = Traced(program, get_precision(), name, again if is_concrete else None)
     return Frozen(scalars, others, tuple(tracers), traced)

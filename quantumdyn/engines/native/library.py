@@ -5,6 +5,7 @@ import enum
 import functools
 import importlib.util
 import math
+import os
 import threading
 from collections.abc import Sequence
 from pathlib import Path
@@ -50,10 +51,10 @@ class _Monitor(ctypes.Structure):
 def built_levels() -> dict[str, Path]:
     """The libraries that this processor can run, by instruction set, with the widest last."""
     package = importlib.util.find_spec("quantumdyn_native")
-    folders = package and package.submodule_search_locations
-    paths = {
-        path.stem[3:]: path for folder in folders or () for path in Path(folder).glob("lib*.so")
-    }
+    installed = next(iter(package and package.submodule_search_locations or ()), None)
+    # A developer may name the folder of another build, such as one with a sanitizer.
+    folder = os.environ.get("QUANTUMDYN_NATIVE", installed)
+    paths = {path.stem[3:]: path for path in Path(folder).glob("lib*.so")} if folder else {}
     if "baseline" not in paths:
         return {}
     widest = ctypes.CDLL(str(paths["baseline"])).quantumdyn_vector_level()
