@@ -31,7 +31,7 @@ def results_like(operands: Sequence[Numbers], types: Sequence[Numbers]) -> list[
 
 
 def lowered_locally(f: Callable[..., Sequence[Numbers]]) -> Callable[..., Numbers]:
-    """A lowering rule for `f`, which never communicates and so is traced outside any `shard_map`."""
+    """A lowering rule for `f`. It never communicates, so it is traced outside any `shard_map`."""
 
     def local(avals: Sequence[Numbers]) -> list[Numbers]:
         return [jax.core.ShapedArray(aval.shape, aval.dtype) for aval in avals]

@@ -8,8 +8,8 @@ from jax.interpreters import mlir
 from ._arrays import Numbers
 from ._precision import complex_dtype
 
-# The elements up to which a state is worked out on the host even inside a recorded program. A larger
-# constant would make the program slow to compile.
+# The elements up to which a state is worked out on the host even inside a recorded program. A
+# larger constant would make the program slow to compile.
 LARGEST_CONSTANT = 4096
 
 _staged_p = Primitive("quantumdyn_staged")

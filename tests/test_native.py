@@ -214,7 +214,7 @@ def test_a_damaged_description_is_refused_or_solved_and_never_crashes(encoded):
 
 
 def test_a_buffer_of_the_wrong_size_is_refused(encoded):
-    with pytest.raises(ValueError, match="wrong (start|length) of an array"):
+    with pytest.raises(ValueError, match=r"wrong (start|length) of an array"):
         primitive.solve_plainly(encoded._replace(buffers=[x.ravel()[:2] for x in encoded.buffers]))
     short = encoded.types._replace(final=jax.ShapeDtypeStruct((4, 5, 1), complex))
     with pytest.raises(ValueError, match="wrong size of an output"):

@@ -1,1 +1,1 @@
-"""Linear equations of motion with no physics in them, and the choice of the engine that solves them."""
+"""Linear equations of motion with no physics in them, and the choice of an engine for them."""

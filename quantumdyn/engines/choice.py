@@ -36,7 +36,7 @@ def may_be_native() -> bool:
 
 
 def require_native_device() -> None:
-    """Raise `NotNative` unless a solve on the default device may be native, whatever its problem."""
+    """Raise `NotNative` if no solve on the default device can be native."""
     if forced_engine.value == "xla":
         raise NotNative("XLA was asked for")
     if not library.is_built():

@@ -7,7 +7,7 @@ needed: for a GPU, for a worker without the native build, and for every derivati
 
 import dataclasses
 import functools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -46,7 +46,7 @@ class Route:
 
     on_xla: Callable[..., Numbers]
     finish: Callable[..., Numbers]
-    arguments: Hashable
+    arguments: jax.tree_util.PyTreeDef
     description: bytes = dataclasses.field(repr=False)
     types: Solution = dataclasses.field(repr=False)
     outputs: tuple[jax.ShapeDtypeStruct, ...]
@@ -56,7 +56,7 @@ class Route:
 
     @property
     def argument_count(self) -> int:
-        return self.arguments.num_leaves  # type: ignore[attr-defined]
+        return self.arguments.num_leaves
 
 
 def solve_plainly(encoded: Encoded) -> Solution:
@@ -76,7 +76,7 @@ def solve_traced(
     tol: Numbers,
     working_numbers: int,
 ) -> Numbers:
-    """`finish(solution, *arguments)`, or `on_xla(*arguments)`. Both give a tuple with a `status`."""
+    """`finish(solution, *arguments)`, or `on_xla(*arguments)`. Both must have a `status`."""
     leaves, structure = jax.tree.flatten(arguments)
     tols = (*(i for i, x in enumerate(leaves) if x is tol), len(leaves) + encoded.tol_buffer)
     leaves = fresh(leaves)
@@ -92,14 +92,14 @@ def solve_traced(
 @functools.lru_cache(maxsize=MOST_PROGRAMS)
 def _output_types(
     finish: Callable[..., Numbers],
-    structure: Hashable,
+    structure: jax.tree_util.PyTreeDef,
     solution: Solution,
     arguments: tuple[tuple[tuple[int, ...], np.dtype], ...],
 ) -> tuple[tuple[jax.ShapeDtypeStruct, ...], Numbers]:
     """Those of the outputs' leaves, and their structure. A sweep asks again at every call."""
 
     def of_leaves(solution: Solution, leaves: list[Array]) -> Numbers:
-        return finish(solution, *jax.tree.unflatten(structure, leaves))  # type: ignore[arg-type]
+        return finish(solution, *jax.tree.unflatten(structure, leaves))
 
     given = [jax.ShapeDtypeStruct(*x) for x in arguments]
     types, output_structure = jax.tree.flatten(jax.eval_shape(of_leaves, solution, given))
@@ -125,7 +125,7 @@ def _abstract_eval(*avals: Numbers, route: Route, batched: tuple[bool, ...]) -> 
 
 def _on_xla(*operands: Array, route: Route, batched: tuple[bool, ...]) -> list[Array]:
     def solve(*leaves: Array) -> list[Array]:
-        return jax.tree.leaves(route.on_xla(*jax.tree.unflatten(route.arguments, leaves)))  # type: ignore[arg-type]
+        return jax.tree.leaves(route.on_xla(*jax.tree.unflatten(route.arguments, leaves)))
 
     members, count = members_of(operands, batched), route.argument_count
     if members:
@@ -136,7 +136,7 @@ def _on_xla(*operands: Array, route: Route, batched: tuple[bool, ...]) -> list[A
 
 def _natively(*operands: Array, route: Route, batched: tuple[bool, ...]) -> list[Array]:
     def finish(solution: Solution, *leaves: Array) -> list[Array]:
-        return jax.tree.leaves(route.finish(solution, *jax.tree.unflatten(route.arguments, leaves)))  # type: ignore[arg-type]
+        return jax.tree.leaves(route.finish(solution, *jax.tree.unflatten(route.arguments, leaves)))
 
     library.register()
     members, count = members_of(operands, batched), route.argument_count

@@ -49,8 +49,14 @@ def scatter(shape: tuple[int, ...], where: Any, values: Split) -> Split:
 
 
 @dataclass_transform(frozen_default=True, field_specifiers=(eqx.field,))
-@dataclasses.dataclass(frozen=True, eq=False)
-class Kernel:
+class _Pytree:
+    """Subclasses are plain dataclasses: making an Equinox module takes longer than the algebra."""
+
+    def __init_subclass__(cls) -> None:
+        jax.tree_util.register_dataclass(dataclasses.dataclass(frozen=True, eq=False)(cls))
+
+
+class Kernel(_Pytree):
     """A square matrix in some structure, with real leaves.
 
     `act` wants every leaf to have a last axis of lanes (see `linalg.planes`), `dag` and `width`
@@ -58,10 +64,6 @@ class Kernel:
     """
 
     size: int = eqx.field(static=True)
-
-    def __init_subclass__(cls) -> None:
-        # Plain dataclasses, since making an Equinox module takes longer than the algebra itself.
-        jax.tree_util.register_dataclass(dataclasses.dataclass(cls, frozen=True, eq=False))
 
     def act(self, y: Array, axis: int = 0) -> Split:
         """The real and the imaginary part of the matrix, each applied to `axis` of planes."""

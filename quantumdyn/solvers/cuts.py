@@ -157,10 +157,10 @@ def exit_weights(
     terms: Sequence[RaisingTerm],
     known: Sequence[Factor],
     possible: Sequence[Factor],
-) -> Array:
+) -> Numbers:
     """`(levels, factors)` weights: one at an exit, or less if too little can leave in the time."""
     size, factors = operators[0].shape[0], [*known, *possible]
-    present = np.ones(len(known), bool)
+    present: Numbers = np.ones(len(known), bool)
     if possible:
         present = jnp.append(present, _are_present(operators, possible))
 
@@ -240,7 +240,7 @@ def _to_the_top(kernel: Kernel, factors: Sequence[Factor]) -> Numbers:
     return np.stack([probed(shape) for shape in shapes])
 
 
-def _probed(kernel: Kernel, shapes: Array) -> Array:
+def _probed(kernel: Kernel, shapes: Numbers) -> Array:
     adjoint = with_lane(for_shards(kernel.dag()))
 
     def probed(shape: Array) -> Array:

@@ -57,8 +57,8 @@ class Start(eqx.Module):
 
     def matrix(self) -> Numbers:
         if isinstance(self.array, np.ndarray) and not shards.current():
-            array = self.array + 0j
-            return np.outer(array, array.conj()) if array.ndim == 1 else array
+            given = self.array + 0j
+            return np.outer(given, given.conj()) if given.ndim == 1 else given
         array = jnp.asarray(self.array, complex_dtype())
         if array.ndim == 1:
             array = shards.whole(array)[:, None] * shards.whole(array).conj()[None]

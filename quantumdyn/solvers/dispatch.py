@@ -1,13 +1,15 @@
 """Send a solve to the native engine if that can serve it, and else to the XLA engine."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from .._arrays import Numbers, is_traced, namespace
+from .._arrays import Numbers, is_traced
 from .._precision import complex_dtype, real_dtype
 from .._staging import is_staging
 from ..engines.action import Action, UnexpandedProduct, action_of
@@ -57,7 +59,8 @@ class Stated(NamedTuple):
     kind: Kind
 
 
-class Solver(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Solver:
     """One equation on both engines. Its arguments begin with the model and end with the `Options`.
 
     Attributes:
@@ -86,20 +89,20 @@ class Solver(NamedTuple):
         options, space = arguments[-1], stated.problem.space
         is_plain = not is_traced(arguments) and not is_staging()
         if is_plain:
-            solved = self.finish(solve_plainly(encoded), *arguments)
+            found = self.finish(solve_plainly(encoded), *arguments)
         else:
             working = _WORKING_STATES * space.dimension * space.columns
             both = self.finish, _outputs_of(self.on_xla), self.for_xla(*arguments)
-            solved = solve_traced(encoded, *both, options.tol, working)
+            found = solve_traced(encoded, *both, options.tol, working)
         if records_in(arguments[0]):
             check = _CHECKS_OF_ENVELOPES[stated.kind]
-            solved = solved._replace(
-                status=check(solved, arguments[0], options.times, stated.problem.initial)
+            found = found._replace(
+                status=check(found, arguments[0], options.times, stated.problem.initial)
             )
-        report = Report(*solved[3:8])
-        values = solved.states, solved.final, solved.expect
-        labels = stated.dims, solved.stats, stated.kind, stated.watch
-        return _as_arrays(new_result(options, *values, report, *labels, native=stated.method))
+        states, final, expect, error, status, steps, rejected, readings, stats = found
+        report = Report(error, status, steps, rejected, readings)
+        labels = stated.dims, stats, stated.kind, stated.watch, stated.method
+        return _as_arrays(new_result(options, states, final, expect, report, *labels))
 
 
 def _require_native_options(options: Options) -> None:
@@ -178,7 +181,7 @@ def _check_kets(solved: Solved, model: object, times: Numbers, initial: Numbers)
 @compiled
 def _check_density(solved: Solved, model: object, times: Numbers, initial: Numbers) -> Numbers:
     packed = [pack_general(x) for x in solved[:2] if x is not None]
-    parts = [namespace(x).stack([x.real, x.imag], -1)[..., None, :] for x in packed]
+    parts = [jnp.stack([x.real, x.imag], -1)[..., None, :] for x in packed]
     return with_checked_envelopes(solved.status, model, times, densities=[initial, *parts])
 
 

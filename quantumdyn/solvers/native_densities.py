@@ -114,7 +114,7 @@ def finish_channel(solution: Solution, model: Model, options: Options) -> Solved
     n = model.size
 
     def column_stacked(images: Numbers) -> Numbers:
-        """|k⟩⟨l| is (1 - i)/2 times the matrix that packs to it, plus (1 + i)/2 times the mirror's."""
+        # With E_kl for the matrix that packs to |k⟩⟨l|, that is ((1 - i) E_kl + (1 + i) E_lk) / 2.
         plain = images.reshape(*images.shape[:-1], n, n).swapaxes(-4, -3)
         channel = (0.5 - 0.5j) * plain.swapaxes(-2, -1) + (0.5 + 0.5j) * plain
         return channel.reshape(*images.shape[:-3], n**2, n**2)

@@ -180,10 +180,9 @@ def new_result(
         counts |= dict(zip(options.method._counted, counted, strict=True))
     name = native or type(options.method).__name__
     fixed = not native and options.method._fixed_step is not None
-    values, engine = (options.times, states, final, expect), "native" if native else "xla"
-    return Result(
-        *values, error, status, options.tol, counts, name, fixed, kind, dims, engine, _seen=seen
-    )
+    values = (options.times, states, final, expect, error, status, options.tol)
+    engine: Engine = "native" if native else "xla"
+    return Result(*values, counts, name, fixed, kind, dims, engine, _seen=seen)
 
 
 def locate(statuses: np.ndarray, status: Status) -> str:

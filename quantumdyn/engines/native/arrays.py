@@ -57,12 +57,14 @@ class Arrays:
             self._known[id(numbers)] = numbers, views
         return self._known[id(numbers)][1]
 
+    def add_real(self, numbers: Numbers, status: Status = Status.OK) -> int:
+        return self.add(numbers, status).parts[0]
+
     def add_apart(self, numbers: Numbers, status: Status) -> tuple[int, int]:
         """The view of real numbers that have a buffer to themselves, and the number of that."""
         self._buffers.append(numbers)
-        return self._views(len(self._buffers), 0, np.size(numbers), False, status).re, len(
-            self._buffers
-        )
+        self.views.append(View(len(self._buffers), 0, np.size(numbers), 1, status))
+        return len(self.views) - 1, len(self._buffers)
 
     def _add(self, numbers: Numbers, status: Status) -> Split:
         if isinstance(numbers, jax.core.Tracer):

@@ -43,7 +43,7 @@ def encode(problem: Problem) -> Encoded:
     clock_offset = largest([own.clock_offset for own in written]) or writer.literal(0.0)
 
     def view(numbers: Numbers | None, status: Status = Status.OK) -> int:
-        return _NO_VIEW if numbers is None else arrays.add(numbers, status).re
+        return _NO_VIEW if numbers is None else arrays.add_real(numbers, status)
 
     body = array.array("i", _complex(arrays.add(problem.initial, Status.BAD_STATE)))
     tol, tol_buffer = arrays.add_apart(problem.tol, Status.BAD_OPTION)
@@ -62,7 +62,7 @@ def encode(problem: Problem) -> Encoded:
         body.extend([measurement.is_amplitude, measurement.is_real])
         _write_action(body, arrays, measurement.action)
 
-    # Concrete numbers are never rounded to single precision, but those of a `Function` may have been.
+    # Concrete numbers stay in double precision, but tracing may have rounded a `Function`'s.
     has_single_inputs = not is_double() and (arrays.has_traced_motion or signals.has_a_function)
     gauge_count = gauges.weights.shape[1] if gauges else 0
     head = array.array("i", [_FORMAT, space.is_matrix, space.levels, space.columns, gauge_count])

@@ -127,7 +127,7 @@ class Writer:
 
     def literal(self, value: float) -> Node:
         if value not in self._literals:
-            self._literals[value] = self.element(self.arrays.add(np.float64(value)).re)
+            self._literals[value] = self.element(self.arrays.add_real(np.float64(value)))
         return self._literals[value]
 
     def element(self, view: int, index: int = 0) -> Node:
@@ -144,5 +144,5 @@ class Writer:
 
     def piece(self, edges: Numbers) -> Node:
         """How many of these sorted times have been passed. Steps end at each."""
-        self.edge_sets.append(self.arrays.add(edges, Status.BAD_SIGNAL).re)
+        self.edge_sets.append(self.arrays.add_real(edges, Status.BAD_SIGNAL))
         return self.node(Operation.PIECE, then=(len(self.edge_sets) - 1,))

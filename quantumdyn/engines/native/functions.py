@@ -1,13 +1,12 @@
 """A user's function as nodes of the engine's program.
 
-Each slot of its `Program` becomes a NumPy array of nodes, or a `Split` of two for complex numbers,
-so NumPy does the broadcasting and rearranging. Integers and booleans are real numbers.
+Each slot of its `Program` becomes a NumPy array of nodes, or a `Split` of two for complex numbers.
 """
 
 import functools
 import math
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -18,12 +17,11 @@ from ..._precision import get_precision
 from ...errors import Status
 from ...linalg.split import Split
 from ...scalar import bounds
-from ...scalar.program import TRUNCATE, WITH_RULE, Instruction
+from ...scalar.program import WITH_RULE, Instruction
 from ...signals.function import Function
 from ..problem import NotNative
 from .expressions import Node, Operation, Writer
-
-Options = Mapping[str, Numbers]
+from .operations import REARRANGING, Options, apply, chosen, of_complex, of_real, rearranged
 
 
 class _Table(NamedTuple):
@@ -33,82 +31,7 @@ class _Table(NamedTuple):
     status: Status
 
 
-def _apply(operation: Operation, *operands: Numbers) -> Numbers:
-    each = np.frompyfunc(lambda x, *others: x.apply(operation, *others), len(operands), 1)
-    return each(*operands)
-
-
-def _of(operation: Operation) -> Callable[..., Numbers]:
-    return functools.partial(_apply, operation)
-
-
-_PLAIN = (
-    "abs sign floor sqrt exp expm1 log log1p sin cos sinh cosh tanh logistic erf erfc atan asin"
-)
-_ELEMENTWISE: dict[str, Callable[..., Numbers]] = {
-    **{name: _of(Operation[name.upper()]) for name in [*_PLAIN.split(), "asinh", "max", "min"]},
-    "div": operator.truediv,
-    "pow": _of(Operation.POWER),
-    "rem": _of(Operation.REMAINDER),
-    "ceil": lambda x: -_apply(Operation.FLOOR, -x),
-    "rsqrt": lambda x: 1 / _apply(Operation.SQRT, x),
-    "exp2": lambda x: _apply(Operation.EXP, x * math.log(2)),
-    "log2": lambda x: _apply(Operation.LOG, x) / math.log(2),
-    "tan": lambda x: _apply(Operation.SIN, x) / _apply(Operation.COS, x),
-    "acos": lambda x: math.pi / 2 - _apply(Operation.ASIN, x),
-    "atanh": lambda x: (_apply(Operation.LOG1P, x) - _apply(Operation.LOG1P, -x)) / 2,
-    "lt": _of(Operation.LESS),
-    "lt_to": _of(Operation.LESS),
-    "le": _of(Operation.LESS_OR_EQUAL),
-    "le_to": _of(Operation.LESS_OR_EQUAL),
-    "gt": lambda a, b: _apply(Operation.LESS, b, a),
-    "ge": lambda a, b: _apply(Operation.LESS_OR_EQUAL, b, a),
-    "eq": _of(Operation.EQUAL),
-    "ne": lambda a, b: 1 - _apply(Operation.EQUAL, a, b),
-    "is_finite": lambda x: _apply(Operation.EQUAL, x - x, 0.0),
-    TRUNCATE: _of(Operation.TRUNCATE),
-}
-_ON_BOOLEANS: dict[str, Callable[..., Numbers]] = {
-    "and": operator.mul,
-    "or": _of(Operation.MAX),
-    "xor": _ELEMENTWISE["ne"],
-    "not": lambda x: 1 - x,
-}
-_UNCHANGED = frozenset({"copy", "copy_p", "name", "pvary", "stop_gradient", "optimization_barrier"})
-
-# These act alike on each part of a complex array. They take the options, and the result's shape.
-_REARRANGING: dict[str, Callable[..., Numbers]] = {
-    "broadcast_in_dim": lambda options, shape, x: np.broadcast_to(
-        np.expand_dims(
-            x, [i for i in range(len(shape)) if i not in options["broadcast_dimensions"]]
-        ),
-        shape,
-    ),
-    "concatenate": lambda options, shape, *xs: np.concatenate(xs, options["dimension"]),
-    "cumsum": lambda options, shape, x: (
-        np.flip(np.flip(x, options["axis"]).cumsum(options["axis"]), options["axis"])
-        if options["reverse"]
-        else x.cumsum(options["axis"])
-    ),
-    "reduce_sum": lambda options, shape, x: x.sum(tuple(options["axes"])),
-    "reshape": lambda options, shape, x: x.transpose(
-        options["dimensions"] or range(x.ndim)
-    ).reshape(shape),
-    "rev": lambda options, shape, x: np.flip(x, options["dimensions"]),
-    "slice": lambda options, shape, x: x[
-        tuple(
-            map(
-                slice,
-                options["start_indices"],
-                options["limit_indices"],
-                options["strides"] or [1] * x.ndim,
-            )
-        )
-    ],
-    "squeeze": lambda options, shape, x: x.reshape(shape),
-    "stack": lambda options, shape, *xs: np.stack(xs, options["axis"]),
-    "transpose": lambda options, shape, x: x.transpose(options["permutation"]),
-}
+_UNCHANGED = frozenset({"copy", "name", "pvary", "stop_gradient", "optimization_barrier"})
 
 
 def write_function(writer: Writer, signal: Function, clock: Node) -> Split:
@@ -123,23 +46,28 @@ def write_function(writer: Writer, signal: Function, clock: Node) -> Split:
     given = [*frozen._others, *frozen.tracers, *jax.tree.leaves(signal.args)]
     for slot, numbers in zip(program.parameters, given, strict=True):
         if numbers is None:
-            view = writer.arrays.add(frozen._scalars, Status.BAD_SIGNAL).re
+            view = writer.arrays.add_real(frozen._scalars, Status.BAD_SIGNAL)
             slots.values[slot] = Split(np.array(writer.element(view, next(scalars))))
         else:
             slots.values[slot] = _Table(numbers, Status.BAD_SIGNAL)
     slots.values |= {slot: _Table(numbers, Status.OK) for slot, numbers in program.fixed.items()}
 
-    needed, peaks = program.ancestors([program.output], program.sources), bounds.peaks(program)
+    def operands_of(instruction: Instruction) -> tuple[int, ...]:
+        """Of a function with a derivative rule of its own, only the written-out form is needed."""
+        return instruction.operands[instruction.operation == WITH_RULE :]
+
+    needed, peaks = program.ancestors([program.output], operands_of), bounds.peaks(program)
     for instruction in program.instructions:
         if needed.intersection(instruction.results):
-            sources = program.sources(instruction)
             if instruction.operation == WITH_RULE:
-                instruction = instruction._replace(operation="copy", operands=sources)
-            elif sources != instruction.operands:
-                raise NotNative("a `Function` chooses NaN in one case")
+                instruction = instruction._replace(
+                    operation="copy", operands=operands_of(instruction)
+                )
             slots.write(instruction)
             if (result := instruction.results[0]) in peaks:
-                slots.values[result] = slots.read(result).map(_of(Operation.PEAK))
+                slots.values[result] = slots.read(result).map(
+                    functools.partial(apply, Operation.PEAK)
+                )
     return slots.read(program.output).map(lambda part: part[()])
 
 
@@ -199,8 +127,8 @@ class _Slots:
             raise NotNative("a `Function` indexes an array that it has computed")
         first: Numbers = 0.0
         for slot, size, length in zip(operands[1:], whole, shape, strict=True):
-            start = _apply(Operation.MAX, self.read(slot).re, 0.0)
-            first = first * size + _apply(Operation.MIN, start, size - length)
+            start = apply(Operation.MAX, self.read(slot).re, 0.0)
+            first = first * size + apply(Operation.MIN, start, size - length)
         indices = np.ravel_multi_index(tuple(np.indices(shape)), whole).astype(object) + first
 
         def look_up(view: int, index: Node) -> Node:
@@ -229,8 +157,8 @@ class _Slots:
         if name == "iota":
             numbers = np.indices(like.shape, float)[options["dimension"]]
             return Split(np.frompyfunc(self._writer.literal, 1, 1)(numbers))
-        if name in _REARRANGING:
-            return self._by_part(functools.partial(_REARRANGING[name], options, like.shape), given)
+        if name in REARRANGING:
+            return self._by_part(functools.partial(rearranged, name, options, like.shape), given)
         x = given[0]
         match name:
             case "add" | "add_any":
@@ -249,7 +177,7 @@ class _Slots:
                 axes = options["dimension_numbers"][0]
                 return x.bilinear(given[1], functools.partial(np.tensordot, axes=axes))
             case "select_n":
-                return self._by_part(functools.partial(_chosen, x.re), given[1:])
+                return self._by_part(functools.partial(chosen, x.re), given[1:])
             case "complex":
                 return Split(x.re, given[1].re)
             case "real" | "imag":
@@ -258,55 +186,13 @@ class _Slots:
             case "conj":
                 return x.conj()
         if any(operand.im is not None for operand in given) or like.dtype.kind == "c":
-            return self._complex(name, given)
-        return Split(_real(name, options, like.dtype.kind, [operand.re for operand in given]))
+            return of_complex(name, given)
+        return Split(of_real(name, options, like.dtype.kind, [operand.re for operand in given]))
 
     def _power(self, x: Split, exponent: int) -> Split:
         if x.im is None and exponent != 2:
             write = functools.partial(self._writer.node, Operation.INTEGER_POWER, then=(exponent,))
-            return Split(np.frompyfunc(write, 1, 1)(x.re))
+            return Split(np.frompyfunc(write, 1, 1)(x.parts[0]))
         if exponent < 1:
             raise NotNative("a `Function` takes a negative power of a complex number")
         return functools.reduce(operator.mul, [x] * exponent)
-
-    def _complex(self, name: str, given: list[Split]) -> Split:
-        z = given[-1]
-        if name == "exp":
-            size = None if z.re is None else Split(_apply(Operation.EXP, z.re))
-            turn = (
-                None
-                if z.im is None
-                else Split(*(_apply(f, z.im) for f in (Operation.COS, Operation.SIN)))
-            )
-            return functools.reduce(operator.mul, filter(None, (size, turn)))
-        if name == "div" and z.im is None:
-            return given[0].map(lambda part: part / z.re)
-        if name not in ("div", "abs"):
-            raise NotNative(f"a `Function` takes `{name}` of a complex number")
-        squared = functools.reduce(operator.add, (part * part for part in z.parts))
-        if name == "abs":
-            return Split(_apply(Operation.SQRT, squared))
-        return (given[0] * z.conj()).map(lambda part: part / squared)
-
-
-def _chosen(which: Numbers, *cases: Numbers) -> Numbers:
-    result = cases[0]
-    for number, case in enumerate(cases[1:], 1):
-        condition = which if len(cases) == 2 else _apply(Operation.EQUAL, which, number)
-        result = _apply(Operation.SELECT, condition, case, result)
-    return result
-
-
-def _real(name: str, options: Options, kind: str, operands: list[Numbers]) -> Numbers:
-    """An operation on real operands, whose result has this `kind` of dtype."""
-    if name == "convert_element_type":
-        return _ELEMENTWISE["ne"](operands[0], 0.0) if kind == "b" else operands[0]
-    if name == "round" and options["rounding_method"] == jax.lax.RoundingMethod.TO_NEAREST_EVEN:
-        return _apply(Operation.ROUND, operands[0])
-    if name == "div" and kind in "iu":
-        return _apply(Operation.TRUNCATE, operands[0] / operands[1])
-    if name in _ON_BOOLEANS and kind == "b":
-        return _ON_BOOLEANS[name](*operands)
-    if name not in _ELEMENTWISE:
-        raise NotNative(f"a `Function` uses `{name}`")
-    return _ELEMENTWISE[name](*operands)

@@ -51,7 +51,8 @@ class _Monitor(ctypes.Structure):
 def built_levels() -> dict[str, Path]:
     """The libraries that this processor can run, by instruction set, with the widest last."""
     package = importlib.util.find_spec("quantumdyn_native")
-    installed = next(iter(package and package.submodule_search_locations or ()), None)
+    folders = None if package is None else package.submodule_search_locations
+    installed = next(iter(folders or ()), None)
     # A developer may name the folder of another build, such as one with a sanitizer.
     folder = os.environ.get("QUANTUMDYN_NATIVE", installed)
     paths = {path.stem[3:]: path for path in Path(folder).glob("lib*.so")} if folder else {}

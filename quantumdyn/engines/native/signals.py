@@ -12,6 +12,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 
 from ..._arrays import Numbers
+from ...errors import Status
 from ...linalg.split import Split
 from ...signals import base, sampled, shapes
 from ...signals.envelopes import Remark
@@ -57,16 +58,17 @@ def _phase_factor(angle: Node) -> Split:
 
 
 def _pulse_scale(distance: Node, scale: Node, extent: Node) -> Node:
-    """`scale` within `extent` of a pulse's centre. Further out, steps may grow with the distance."""
+    """`scale` within `extent` of a pulse's centre. Further out, it grows with the distance."""
     return scale.apply(Operation.MAX, (abs(distance) - extent) * 0.25)
 
 
 class SignalWriter:
     def __init__(self, writer: Writer) -> None:
         self._writer = writer
-        self._now = Time(
-            *(writer.node(x) for x in (Operation.START, Operation.OFFSET, Operation.CLOCK))
+        start, offset, clock = map(
+            writer.node, (Operation.START, Operation.OFFSET, Operation.CLOCK)
         )
+        self._now = Time(start, offset, clock)
         self._known: dict[tuple[int, int], tuple[base.Signal, Written]] = {}
         self.surveyed: list[Node] = []
         self.has_a_function = False
@@ -112,7 +114,7 @@ class SignalWriter:
         raise NotNative(f"it lacks the signal {type(signal).__name__}")
 
     def _real(self, number: Numbers) -> Node:
-        return self._writer.parameter(number).re
+        return self._writer.element(self._writer.arrays.add_real(number, Status.BAD_SIGNAL))
 
     def _piece(self, signal: base.Signal, time: Time) -> Node:
         (edges,) = signal._edge_sets()
@@ -196,7 +198,7 @@ class SignalWriter:
 
     def _samples(self, signal: sampled.Samples, time: Time) -> Written:
         piece = self._piece(signal, time)
-        origin, end = (self._writer.look_up(signal.times, i).re for i in (piece - 1, piece))
+        origin, end = (self._writer.look_up(signal.times, i).parts[0] for i in (piece - 1, piece))
         is_inside = abs(2 * piece - len(signal.times)).apply(Operation.LESS, len(signal.times))
         inverse_width = is_inside.apply(Operation.SELECT, 1 / (end - origin), 0.0)
         x = Split(time.since(origin) * inverse_width)
