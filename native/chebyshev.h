@@ -67,12 +67,11 @@ Series sum_chebyshev_series(LargeSpace& space, const Fit& fit, double x, double 
   double before = 1;
   double norm = 1;
   double growth = 1;
-  double even_weights = bessel[0];
   for (int k = 1; k < std::ssize(bessel) - 2 && growth <= most_growth; ++k) {
-    // What A conserves, such as a trace, is in every even φ_k. So those weights must sum to one.
+    // What A conserves, such as a trace, is in every even φ_k. So the last takes all that remain.
     const bool is_last = k > x && k % 2 == 0 && 2 * tails[k] * std::max(norm, before) <= tail;
-    const double weight = is_last ? 1 - even_weights : 2 * bessel[k];
-    if (k % 2 == 0) even_weights += weight;
+    double weight = 2 * bessel[k];
+    for (int j = k + 2; is_last && j < std::ssize(bessel); j += 2) weight += 2 * bessel[j];
     before = norm;
     norm = inverse * space.recur(fit, k - 1, {(k == 1 ? 1 : 2) / x, 1, bessel[0], weight});
     growth += std::abs(weight) * norm;

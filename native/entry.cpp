@@ -59,6 +59,8 @@ ffi::Error solve_for_xla(ffi::Buffer<ffi::S32> description, ffi::RemainingArgs o
   const Outcome outcome = guarded(message, [&] {
     std::vector<Buffer> inputs;
     std::vector<Buffer> outputs;
+    inputs.reserve(operands.size());
+    outputs.reserve(results.size());
     for (std::size_t i = 0; i < operands.size(); ++i) {
       inputs.push_back(as_buffer(operands.get<ffi::AnyBuffer>(i).value()));
     }

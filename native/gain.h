@@ -48,7 +48,8 @@ class Gain {
   void mix_into(std::span<double> shadow, double step_error) {
     const double growth = normalise(shadow);
     const double added = step_error * std::max(norm_, earlier_norm_ * std::max(growth, 1.0));
-    error_ = error_ * growth + added;
+    // What underflows is lost, and later gain must show that.
+    error_ = std::max(error_ * growth + added, 1e-300);
     worst_ = std::max(worst_, error_ / std::max(norm_, 1.0));
     if (std::isnan(error_)) worst_ = kInfinity;
     const double share = added > 0 ? added / error_ : 0;

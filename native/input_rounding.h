@@ -12,10 +12,14 @@ namespace quantumdyn {
 
 class InputRounding {
  public:
-  // The relative rounding of the times that signals and edges see.
+  // The relative rounding of the times that signals see, and of those at which they jump.
   static double of_time(const Problem& problem) {
-    if (problem.has_single_inputs) return kSingleRounding;
+    if (problem.has_single_timing) return kSingleRounding / 2;
     return problem.rounds_time ? kRounding : 0;
+  }
+  static double of_edges(const Problem& problem) {
+    if (problem.has_single_timing) return kSingleRounding;
+    return problem.rounds_time || problem.rounds_edges ? kRounding : 0;
   }
 
   void start(const Problem& problem, Index member) {

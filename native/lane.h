@@ -60,21 +60,15 @@ struct Lane {
     is_active = false;
   }
 
-  // Where faint parts count, the series must converge for every state, and not only this one.
-  double taylor_size() const {
-    return recorder.has_faint_parts() ? std::min(controller.taylor_size(), 8.0)
-                                      : controller.taylor_size();
-  }
-
   double spare_steps() const {
     return max_steps + static_cast<double>(cursor.segments) - report.steps - report.rejected;
   }
 
-  // How long the state may move before the watch looks again. The number of looks grows only with
-  // the logarithm of the time since the last edge, which may have set off a new motion.
-  double longest_unseen(double further = 0) const {
-    return std::max(8 / rate,
-                    0.25 * ((cursor.origin - cursor.last_edge) + cursor.offset + further));
+  // How long the state may move before the watch looks again. With looks a `spacing` share of the
+  // time since the last edge apart, their number grows only with the logarithm of that time.
+  double longest_unseen(double spacing, double further = 0) const {
+    const double elapsed = (cursor.origin - cursor.last_edge) + cursor.offset + further;
+    return std::max(8 / rate, spacing * elapsed);
   }
 };
 

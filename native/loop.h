@@ -66,8 +66,6 @@ class Loop {
   static constexpr bool kIsLarge = std::is_same_v<S, LargeSpace>;
   // A series that grows this many times more than it can afford is given up.
   static constexpr double kMostExcess = 4;
-  // A very weak drive still reaches the next few levels.
-  static constexpr double kFewestTerms = 5;
 
   void start(int i, std::span<double> readings) {
     Lane& lane = lanes_[i];
@@ -113,13 +111,13 @@ class Loop {
     const Lanes tails = gather([&](const Lane& x) { return tail(x.step.allowance_of_series); });
     const Lanes growths =
         gather([&](const Lane& x) { return affordable_growth(x.step.allowance_of_series); });
-    // With 10 + 2.6 ‖hA‖ terms every mode is right to 1e-6 of its own size, however small that is.
-    const Mask is_faint = gather([](const Lane& x) {
-                            return x.is_active && x.recorder.has_faint_parts() ? 1.0 : 0.0;
-                          }) != 0;
-    const Lanes fewest = is_faint ? 10 + 2.6 * planner_.fit().size : filled(kFewestTerms);
+    const Lanes uniform_tails = gather([&](const Lane& x) {
+      // Gain may raise any element to the size of the state.
+      if (!problem_.contracts) return kRounding;
+      return x.is_active && x.recorder.has_faint_parts() ? 1e-7 : 0.0;
+    });
     series_ = sum_taylor_series(space_, kState, planner_.fit(), active,
-                                {tails, kMostExcess * growths, fewest});
+                                {tails, kMostExcess * growths, uniform_tails});
     space_.finish_series(kState, series_.has_converged);
     if (!problem_.contracts) {
       sum_taylor_series(space_, kShadow, planner_.fit(), series_.has_converged,
@@ -138,8 +136,8 @@ class Loop {
     const Fit& fit = planner_.fit();
     const double h = lane.step.h;
     ++lane.report.steps;
-    lane.recorder.turn(fit.phase[i]);
-    if (const double rounding = InputRounding::of_time(problem_); rounding > 0) {
+    lane.recorder.add_phase(fit.phase[i]);
+    if (const double rounding = InputRounding::of_edges(problem_); rounding > 0) {
       lane.input_rounding.count_jump(fit, space_.scales(), i, h,
                                      rounding * planner_.clock(lane, i));
     }
@@ -221,19 +219,24 @@ class Loop {
       space_.write(kState, i);
       return;
     }
-    std::vector<double> levels;
+    std::vector<double> signals;
     double shift = 0;
     double bound = 0;
     for (std::size_t d = 0; d < problem_.drives.size(); ++d) {
-      levels.push_back(planner_.level_of(d, i, lane.step.h));
-      shift += levels[d] * space_.scales()[d].shift[i];
-      bound += std::abs(levels[d]) * space_.scales()[d].bound[i];
+      signals.push_back(planner_.constant_signal(d, i, lane.step.h));
+      shift += signals[d] * space_.scales()[d].shift[i];
+      bound += std::abs(signals[d]) * space_.scales()[d].bound[i];
     }
-    known_.make_room(members_[i]);
+    known_.make_room(problem_, members_[i]);
+    // A wave packet is at the top of n levels for about 1/√n of its period. But a look costs a
+    // product with the matrix, so a large one gets fewer.
+    const auto dimension = static_cast<double>(problem_.dimension());
+    const double spacing = std::max(0.1 / std::sqrt(problem_.levels), 1e-7 * dimension * dimension);
     const auto advance = [&](std::span<double> x, double nudge, bool is_watched) {
-      Propagators& propagators = known_.find(problem_, levels, shift, bound, nudge);
+      Propagators& propagators = known_.find(problem_, signals, shift, bound, nudge);
       for (double left = lane.step.h; left > 0;) {
-        const double unseen = is_watched ? lane.longest_unseen(lane.step.h - left) : kInfinity;
+        const double unseen =
+            is_watched ? lane.longest_unseen(spacing, lane.step.h - left) : kInfinity;
         left -= propagators.advance(x, std::min(left, unseen), monitor_);
         if (is_watched) lane.recorder.watch(x);
       }

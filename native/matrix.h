@@ -19,7 +19,6 @@ class Matrix {
       : size_(size), height_((size + kLanes - 1) / kLanes), lanes_(height_ * padded(size)) {}
 
   Index size() const { return size_; }
-  Index bytes() const { return std::ssize(lanes_) * Index{sizeof(Lanes)}; }
 
   void add_at(Index row, Index column, double value) {
     lanes_[column * height_ + row / kLanes][row % kLanes] += value;

@@ -25,15 +25,20 @@ class Planner {
         pieces_(problem.edge_sets.size()) {
     // In cycles of one core, roughly. They only choose between methods.
     const auto dimension = static_cast<double>(problem.dimension());
-    series_cost_ = 1.2 * (products_in_an_action(problem) + 4 * dimension) + 40;
+    series_cost_ = 3 * (products_in_an_action(problem) + 4 * dimension) + 40;
     product_cost_ = dimension * dimension * dimension / 6 + 200;
     application_cost_ = dimension * dimension / 2 + 40;
+    // Columns are solved in turn, so they share matrices only if those of all pieces can be kept.
+    Index pieces = 1;
+    for (const Array& edges : problem.edge_sets) pieces += edges.length;
+    if (pieces <= KnownPropagators::capacity(problem))
+      sharing_columns_ = static_cast<double>(problem.columns);
   }
 
   const Fit& fit() const { return fit_; }
 
   // The value of a drive's signal in a step over which it is constant.
-  double level_of(std::size_t drive, int lane, double h) const {
+  double constant_signal(std::size_t drive, int lane, double h) const {
     const int node = problem_.drives[drive].node;
     return signals_.varies(node) ? fit_.polynomials[drive][0][lane] / h
                                  : (*signals_.values(node))[lane];
@@ -74,7 +79,7 @@ class Planner {
       if (is_open[i]) propose(lanes[i], kMostTurn * time_scales[i]);
     }
 
-    const double time_rounding = InputRounding::of_time(problem_) > 0 ? kRounding : 0;
+    const double time_rounding = problem_.rounds_time ? kRounding : 0;
     while (std::ranges::any_of(is_open, std::identity())) {
       // So short a step leaves an idle lane's signals constant, and its polynomials short.
       const Lanes h = gather(1e-100, [](const Lane& x, int) { return x.step.h; });
@@ -110,34 +115,42 @@ class Planner {
   // The cheapest method for a step of `h`, by what the lane's last fit showed.
   Choice choose(const Lane& lane, double h) const {
     const double size = h * lane.rate;
-    const Choice taylor{Method::kTaylor, lane.taylor_size() / lane.rate};
+    const Choice taylor{Method::kTaylor, taylor_size(lane) / lane.rate};
     if (!(size > kLeastLongSize)) return taylor;
     if (!lane.was_constant) {
-      const bool is_stiff = problem_.contracts &&
+      const bool is_stiff = problem_.is_matrix && problem_.contracts &&
                             problem_.dimension() <= kLargestSquaredWithDrive &&
                             size > DrivenSquaring::threshold(problem_.dimension());
-      const double unseen = problem_.gauges > 0 ? lane.longest_unseen() : kInfinity;
+      const double unseen = problem_.gauges > 0 ? lane.longest_unseen(0.25) : kInfinity;
       return is_stiff ? Choice{Method::kDrivenSquaring, unseen} : taylor;
     }
     const bool is_nearly_unitary =
         is_large_ && problem_.contracts && lane.decay_rate < 0.1 * lane.rate;
     if (squaring_pays(lane, size, is_nearly_unitary)) return {Method::kSquaring, kInfinity};
     if (!is_nearly_unitary || lane.controller.chebyshev_size < kLeastLongSize) return taylor;
-    const double longest = lane.controller.chebyshev_size / lane.rate;
-    return {Method::kChebyshev,
-            problem_.gauges > 0 ? std::min(longest, lane.longest_unseen()) : longest};
+    return {Method::kChebyshev, chebyshev_size(lane) / lane.rate};
+  }
+
+  // A series that must converge for every state gains nothing from this one's being slow.
+  double taylor_size(const Lane& lane) const {
+    const double most = problem_.contracts ? (lane.recorder.has_faint_parts() ? 8 : kInfinity) : 4;
+    return std::min(lane.controller.taylor_size(), most);
+  }
+
+  // The watch looks only between steps, and must not miss a wave packet's bounce off the top.
+  double chebyshev_size(const Lane& lane) const {
+    return std::min(lane.controller.chebyshev_size, problem_.gauges > 0 ? 20 : kInfinity);
   }
 
   bool squaring_pays(const Lane& lane, double size, bool is_nearly_unitary) const {
     if (problem_.dimension() > kLargestSquared) return false;
-    // Its matrices serve every column, and every save time up to the next edge unless signals vary.
+    // Unless signals vary, its matrices serve every save time up to the next edge.
     const bool varies = std::ranges::any_of(
         problem_.drives, [&](const Drive& drive) { return signals_.varies(drive.node); });
     const double served =
         varies ? size : lane.rate * (lane.cursor.next_edge - lane.cursor.last_edge);
     const double doublings = rough_log2(size) + 4;
-    const double building =
-        (10 + doublings) * product_cost_ / static_cast<double>(problem_.columns);
+    const double building = (10 + doublings) * product_cost_ / (varies ? 1 : sharing_columns_);
     const double cost = building * size / served + (10 + doublings / 2) * application_cost_;
     return cost < series_cost_ * size * (is_nearly_unitary ? 0.4 : 1);
   }
@@ -185,7 +198,7 @@ class Planner {
         2 * InputRounding::of_time(problem_) * clock(lane, i) * fit_.variation[i];
     // No choice of step avoids these, so the others get only what they leave.
     const double unavoidable = rounding + of_time + lane.input_error_rate * step.h;
-    const double allowance = std::max(step.allowance - unavoidable, 0.0);
+    const double allowance = std::max(step.allowance - unavoidable, 0.05 * unavoidable);
     const double allowed = std::max(kShareOfMisfit * allowance, rounding);
     const double ratio = fit_.misfit[i] / allowed;
     if (!step.is_forced) lane.controller.after_fit(step.h, ratio);
@@ -227,9 +240,8 @@ class Planner {
     if (lane.report.steps < 16 || steady_size < 2 * spare * fit_.size[i]) return false;
     const double resolved = kMostTurn * (*signals_.values(problem_.program.time_scale))[i];
     const Method method = choose(lane, std::min(left, resolved)).method;
-    if (method == Method::kChebyshev)
-      return steady_size > 2 * spare * lane.controller.chebyshev_size;
-    return method == Method::kTaylor && steady_size > 2 * spare * lane.taylor_size();
+    if (method == Method::kChebyshev) return steady_size > 2 * spare * chebyshev_size(lane);
+    return method == Method::kTaylor && steady_size > 2 * spare * taylor_size(lane);
   }
 
   Signals signals_;
@@ -240,6 +252,7 @@ class Planner {
   double series_cost_;  // for each unit of ‖hA‖
   double product_cost_;
   double application_cost_;
+  double sharing_columns_ = 1;
 };
 
 }  // namespace quantumdyn

@@ -41,7 +41,9 @@ class Reader {
     p.gauges = integer(0, kLargest, "number of gauges");
     p.contracts = flag();
     p.rounds_time = flag();
+    p.rounds_edges = flag();
     p.has_single_inputs = flag();
+    p.has_single_timing = flag();
     p.arrays = list([&] { return new_array(); });
 
     const Index numbers = product(p.elements(), p.columns);

@@ -138,9 +138,12 @@ struct Problem {
   Index columns = 0;
   Index members = 0;
 
-  bool contracts = false;    // whether the motion is known to have no gain
-  bool rounds_time = false;  // whether the rounding of t reaches a signal or an edge
+  bool contracts = false;     // whether the motion is known to have no gain
+  bool rounds_time = false;   // whether the rounding of t reaches a signal
+  bool rounds_edges = false;  // whether some are sums, and so inexact
+  // Whether some inputs were rounded to single precision, and some that time a signal.
   bool has_single_inputs = false;
+  bool has_single_timing = false;
 
   std::vector<Array> arrays;
   Program program;
@@ -156,7 +159,8 @@ struct Problem {
   Array initial_error;
   Array input_status;
 
-  // The watch sums the populations with each gauge's weights, and keeps the peaks.
+  // A gauge is a weighted sum of the populations, such as the share in an oscillator's top level.
+  // The watch keeps the peak of each.
   Index gauges = 0;
   Array gauge_weights;   // (levels, gauges)
   Array column_weights;  // how much each column counts

@@ -52,7 +52,7 @@ class Recorder {
   double initial_norm() const { return initial_norm_; }
 
   // By Kahan's compensated sum, since the phase may reach millions of radians in as many steps.
-  void turn(double angle) {
+  void add_phase(double angle) {
     const double corrected = angle - lost_phase_;
     const double sum = phase_ + corrected;
     lost_phase_ = (sum - phase_) - corrected;

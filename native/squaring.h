@@ -45,8 +45,6 @@ class Propagators {
   Propagators(Matrix generator, double bound)
       : generator_(std::move(generator)), base_(std::ldexp(1.0, -std::ilogb(bound) - 4)) {}
 
-  Index bytes() const { return (1 + std::ssize(powers_)) * generator_.bytes(); }
-
   // Advances `y` by the longest of the times that is at most `h`, or by `h` if that is below τ.
   // Returns the time.
   double advance(std::span<double> y, double h, const Monitor* monitor) {
@@ -97,31 +95,30 @@ class Propagators {
 // Those of one member, by the values of its signals. What is kept changes no result.
 class KnownPropagators {
  public:
+  // How many fit into about 128 MB, with some twenty powers each.
+  static Index capacity(const Problem& problem) {
+    const Index bytes = 20 * (8 * problem.dimension() * problem.dimension() + 64);
+    return std::max<Index>((Index{1} << 27) / bytes, 2);
+  }
+
   // Call it between steps, since it may drop what `find` returned.
-  void make_room(Index member) {
-    constexpr Index kMostBytes = Index{1} << 26;
-    if (member != member_ || (known_.size() > 2 && bytes_ > kMostBytes)) {
-      known_.clear();
-      bytes_ = 0;
-    }
+  void make_room(const Problem& problem, Index member) {
+    if (member != member_ || std::ssize(known_) > capacity(problem)) known_.clear();
     member_ = member;
   }
 
-  Propagators& find(const Problem& problem, const std::vector<double>& levels, double shift,
+  Propagators& find(const Problem& problem, const std::vector<double>& signals, double shift,
                     double bound, double nudge) {
-    auto found = known_.find({levels, nudge});
+    auto found = known_.find({signals, nudge});
     if (found == known_.end()) {
-      Propagators fresh(generator_matrix(problem, member_, levels, shift, nudge), bound);
-      // Typically there will be some tens of powers.
-      bytes_ += 32 * fresh.bytes();
-      found = known_.emplace(std::pair(levels, nudge), std::move(fresh)).first;
+      Propagators fresh(generator_matrix(problem, member_, signals, shift, nudge), bound);
+      found = known_.emplace(std::pair(signals, nudge), std::move(fresh)).first;
     }
     return found->second;
   }
 
  private:
   Index member_ = -1;
-  Index bytes_ = 0;
   std::map<std::pair<std::vector<double>, double>, Propagators> known_;
 };
 

@@ -19,6 +19,9 @@ constexpr auto kReciprocals = [] {
   return reciprocals;
 }();
 
+// With these, a very weak drive still reaches the next few levels.
+constexpr int kFewestTerms = 5;
+
 // All but the first are relative to the norm of the state before the step.
 struct Series {
   Lanes norm{};
@@ -32,7 +35,9 @@ struct Series {
 struct SeriesLimits {
   Lanes tail;
   Lanes most_growth;
-  Lanes fewest_terms;
+  // Where this is above zero, the error must also be below it for every state, so that elements far
+  // below the norm are right too.
+  Lanes uniform_tail;
 };
 
 // The terms of a lane that has ended are zero, so that it does not depend on its neighbours.
@@ -48,18 +53,35 @@ Series sum_taylor_series(S& space, Vector which, const Fit& fit, Mask active, Se
   series.norm = series.growth = norms[0] = space.start_series(which);
   const Lanes tail = limits.tail * series.norm;
   const Lanes most_growth = limits.most_growth * series.norm;
+  // The terms of any state of norm one are at most those of this scalar series.
+  std::array<Lanes, kMostTerms + 1> majorants;
+  majorants[0] = filled(1);
+  const bool is_uniform = any(active & (limits.uniform_tail > 0));
+  const auto defect_of = [&](const auto& sizes, int m) {
+    Lanes defect{};
+    for (int j = 0; j <= std::min(fit.degree, m); ++j) defect += sizes[m - j] * unmet[j];
+    return defect * kReciprocals[m + 1];
+  };
+
   Mask running = active;
   for (int m = 1; m <= kMostTerms && any(running); ++m) {
     norms[m] = space.add_term(fit, m - 1, running ? filled(kReciprocals[m]) : Lanes{});
     series.growth += norms[m];
     series.terms += running ? filled(1) : Lanes{};
     running &= series.growth <= most_growth;
-    const Lanes allowed = tail * (m + 1.0);
-    if (!any(running & (norms[m] * unmet[0] <= allowed))) continue;
-    Lanes defect{};
-    for (int j = 0; j <= std::min(fit.degree, m); ++j) defect += norms[m - j] * unmet[j];
-    const Mask ends = running & (defect <= allowed) & (series.terms >= limits.fewest_terms);
-    series.truncation = ends ? defect * kReciprocals[m + 1] : series.truncation;
+    if (is_uniform) {
+      Lanes sum{};
+      for (int j = 0; j <= std::min(fit.degree, m - 1); ++j)
+        sum += fit.sizes[j] * majorants[m - 1 - j];
+      majorants[m] = sum * kReciprocals[m];
+    }
+    if (m < kFewestTerms || !any(running & (norms[m] * unmet[0] * kReciprocals[m + 1] <= tail)))
+      continue;
+    const Lanes defect = defect_of(norms, m);
+    Mask ends = running & (defect <= tail);
+    if (is_uniform)
+      ends &= (limits.uniform_tail == 0) | (defect_of(majorants, m) <= limits.uniform_tail);
+    series.truncation = ends ? defect : series.truncation;
     series.has_converged |= ends;
     running &= ~ends;
   }

@@ -1,9 +1,13 @@
+import contextlib
+import inspect
 import os
+from unittest import mock
 
 import jax
 import pytest
 
 import quantumdyn as qd
+from quantumdyn.engines.native import library
 
 if jax.__version_info__ < (0, 11):
     # Halves the time to compile. Later versions have only the newer emitters, and test those.
@@ -53,3 +57,27 @@ def _free_programs():
     yield
     # Each compiled program holds memory maps, of which a process may have only so many.
     jax.clear_caches()
+
+
+@pytest.fixture(autouse=True)
+def _engine_as_marked(request):
+    is_forced = request.node.get_closest_marker("xla") is not None
+    with qd.engine("xla") if is_forced else contextlib.nullcontext():
+        yield
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_pyfunc_call(pyfuncitem):
+    """A test marked `both_engines` that ran the native engine runs once more, on XLA."""
+    if pyfuncitem.get_closest_marker("both_engines") is None:
+        return (yield)
+    with (
+        mock.patch.object(library, "call", wraps=library.call) as plain,
+        mock.patch.object(library, "register", wraps=library.register) as lowered,
+    ):
+        outcome = yield
+    if plain.called or lowered.called:
+        test = pyfuncitem.obj
+        with qd.engine("xla"):
+            test(**{name: pyfuncitem.funcargs[name] for name in inspect.signature(test).parameters})
+    return outcome

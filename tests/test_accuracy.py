@@ -19,7 +19,7 @@ from scipy.linalg import expm
 import quantumdyn as qd
 from quantumdyn import signals as s
 
-pytestmark = pytest.mark.optimised
+pytestmark = [pytest.mark.optimised, pytest.mark.both_engines]
 
 REFERENCE_ERROR = 2e-12
 

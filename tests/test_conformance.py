@@ -15,7 +15,6 @@ from references import (
     frobenius_error,
     gaussian,
     integrate,
-    integrate_density,
     largest_error,
     lindbladian,
     lowering,
@@ -25,6 +24,7 @@ from references import (
     random_matrix,
 )
 from scipy import sparse
+from scipy.integrate import solve_ivp
 from scipy.linalg import expm
 from scipy.sparse.linalg import expm_multiply
 
@@ -104,7 +104,13 @@ def test_a_matrix_that_is_not_hermitian_under_a_complex_drive_and_a_moving_rate(
         drive = 0.4 * np.exp(1.3j * t) * a
         return 0.3 * a.T @ a + drive + drive.conj().T, [np.sqrt(gaussian(t, 0.5, 2, 1)) * a]
 
-    exact = integrate_density(model, matrix, TIMES)
+    def slope(t, flat):
+        (H, (L,)), y = model(t), flat.reshape(n, n)
+        G = -1j * H - L.T @ L / 2
+        return (G @ y + y @ G.conj().T + L @ y @ L.T).ravel()
+
+    options = {"method": "DOP853", "rtol": 1e-13, "atol": 1e-14, "dense_output": True}
+    exact = solve_ivp(slope, (0, 4), matrix.ravel(), **options).sol(TIMES).T.reshape(-1, n, n)
     assert_honest(result, frobenius_error(result.states, exact) / np.linalg.norm(matrix))
     assert_allclose(result.expect["a"], np.einsum("ij,tji->t", a, exact), atol=1e-6)
 
@@ -256,3 +262,22 @@ def test_a_signal_that_turns_nan_or_a_rate_that_turns_negative_is_named():
         qd.sesolve(s.Function(lambda t: jnp.log(1.5 - t)) * qd.sigmax(), [1, 0], [0, 2])
     with pytest.raises(qd.BadValueError, match="a rate is negative"):
         qd.mesolve(qd.sigmax(), [1, 0], [0, 2], [qd.sigmam()], rates=[s.Cosine(1, 1)])
+
+
+def test_gain_on_a_faint_part_of_the_state():
+    seeded_mode = qd.sesolve(np.diag([0, 1j]), [1, 1e-16], np.linspace(0, -np.log(1e-16), 30))
+    assert_honest(seeded_mode, np.linalg.norm(seeded_mode.final - np.ones(2)) / 2**0.5)
+    # The gain sits at the far end of a chain, which the state reaches only by its tail.
+    H = np.eye(20, k=1) + np.eye(20, k=-1) + np.diag(10j * (np.arange(20) == 19))
+    far, exact = qd.sesolve(H, np.eye(20)[0], [0, 4]), np.eye(20)[0]
+    for _ in range(400):
+        exact = expm(-0.01j * H) @ exact
+    assert_honest(far, np.linalg.norm(far.final - exact) / np.linalg.norm(exact))
+
+
+@pytest.mark.filterwarnings("ignore::quantumdyn.AccuracyWarning")
+@pytest.mark.parametrize(("length", "saves"), [(100, 2), (400, 801), (800, 1601)])
+def test_deep_loss_that_gain_undoes_is_right_or_flagged(length, saves):
+    H = s.Piecewise([0, length, 2 * length], [1, -1]) * np.array([[-1j, 0.3], [0.3, -1j]])
+    result = qd.sesolve(H, [1, 0], np.linspace(0, 2 * length, saves))
+    assert np.linalg.norm(result.final - np.array([1, 0])) <= result.error

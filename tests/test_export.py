@@ -10,6 +10,8 @@ from references import random_hermitian
 import quantumdyn as qd
 from quantumdyn import signals as s
 
+pytestmark = pytest.mark.xla
+
 SOLVERS = {
     "sesolve": lambda H, n, **options: qd.sesolve(H, qd.basis(n, 0), [0, 1], **options),
     "propagator": lambda H, n, **options: qd.propagator(H, [0, 1], **options),

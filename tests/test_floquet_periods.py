@@ -9,6 +9,8 @@ from numpy.testing import assert_allclose
 import quantumdyn as qd
 from quantumdyn import signals as s
 
+pytestmark = pytest.mark.both_engines
+
 X = qd.sigmax()
 
 

@@ -11,6 +11,8 @@ from quantumdyn.operators.dropped import records_in
 from quantumdyn.operators.resonances import has_a_resonance
 from quantumdyn.signals.envelopes import extent_by_formula
 
+pytestmark = pytest.mark.both_engines
+
 
 def test_the_frame_is_an_exact_change_of_picture():
     rng = np.random.default_rng(0)
@@ -28,6 +30,7 @@ def test_the_frame_is_an_exact_change_of_picture():
             assert_allclose(np.asarray(moved(0.9)), expected, atol=1e-13)
 
 
+@pytest.mark.xla
 def test_a_frame_saves_steps_and_changes_no_answer():
     n, omega, times = 16, 10 * np.pi, np.linspace(0, 2, 3)
     a, ket = qd.destroy(n), qd.coherent(n, 0.5)

@@ -15,7 +15,7 @@ from quantumdyn import grid as g
 from quantumdyn import mps
 from quantumdyn import signals as s
 
-pytestmark = pytest.mark.optimised
+pytestmark = [pytest.mark.optimised, pytest.mark.both_engines]
 X, Z = qd.sigmax(), qd.sigmaz()
 BOTH_MODES = pytest.mark.parametrize("mode", [jax.jacfwd, jax.jacrev])
 ROOT_PI, TABLE = np.sqrt(np.pi), np.array([-1.0, -0.2, 0.5, 2.0])

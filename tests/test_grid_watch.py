@@ -99,6 +99,8 @@ def test_a_barrier_that_is_raised_during_the_solve_is_watched():
     H = g.hamiltonian(LINE, lambda x, h: h * (abs(x - 0.12) < 0.1), args=[height])
     with pytest.warns(qd.AccuracyWarning, match="does not resolve the potential"):
         qd.sesolve(H, g.gaussian(LINE, -15, 2, 2), [0, 14], tol=1e-4)
+    with pytest.warns(qd.AccuracyWarning, match="does not resolve the potential"):
+        qd.sesolve(H(5.0), g.gaussian(LINE, -15, 2, 2), [0, 14], tol=1e-4)
 
 
 @pytest.mark.slow

@@ -9,6 +9,8 @@ from numpy.testing import assert_allclose
 import quantumdyn as qd
 from quantumdyn.errors import Status
 
+pytestmark = pytest.mark.both_engines
+
 H, KEY = qd.number(30), jax.random.key(0)
 
 

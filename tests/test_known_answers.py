@@ -10,7 +10,7 @@ from references import N, X, Z, largest_error, random_hermitian
 import quantumdyn as qd
 from quantumdyn import signals as s
 
-pytestmark = pytest.mark.optimised
+pytestmark = [pytest.mark.optimised, pytest.mark.both_engines]
 
 
 def test_rabi_with_a_circular_drive():

@@ -26,7 +26,7 @@ from scipy.linalg import expm
 import quantumdyn as qd
 from quantumdyn import signals as s
 
-pytestmark = pytest.mark.optimised
+pytestmark = [pytest.mark.optimised, pytest.mark.both_engines]
 
 DOWN, TIMES = lowering(2), np.array([0, 0.4, 1.5, 3])
 

@@ -25,6 +25,8 @@ from quantumdyn import methods as m
 from quantumdyn import signals as s
 from quantumdyn.operators import blocks, composite
 
+pytestmark = pytest.mark.both_engines
+
 
 def on_sites(A, count):
     return [qd.embed(A, i, [2] * count) for i in range(count)]
@@ -82,6 +84,7 @@ def test_random_sums_of_products_act_as_their_matrices(seed):
     assert np.linalg.norm(result.final - exact) <= result.error <= 1e-8
 
 
+@pytest.mark.xla
 def test_no_blocks_are_factorised_as_a_batch():
     # On a CPU, such batches can deadlock when they run side by side.
     x = [qd.embed(qd.sigmax(), i, [2] * 11) for i in range(11)]
@@ -137,6 +140,7 @@ def test_sixty_sites_can_be_stated_and_are_refused_only_when_needed():
 
 
 @pytest.mark.parametrize("method", [None, m.Lanczos(), m.Arnoldi(), m.Taylor()])
+@pytest.mark.xla
 def test_a_quench_follows_free_fermions_and_saves_share_steps(method):
     times, seen = np.linspace(0, 3, 151), {"z": on_sites(qd.sigmaz(), 12)[0]}
     result = qd.sesolve(ising(12), qd.basis(2**12, 0), times, observables=seen, method=method)
@@ -210,6 +214,7 @@ def test_a_walk_on_a_graph_stays_sparse(hub):
     assert np.linalg.norm(result.final - expm_multiply(-0.5j * H, np.asarray(ket))) <= result.error
 
 
+@pytest.mark.xla
 def test_the_default_for_large_kets_follows_the_structure():
     def chosen(H):
         ket = jax.ShapeDtypeStruct(H.shape[:1], complex)
@@ -227,6 +232,7 @@ def test_the_default_for_large_kets_follows_the_structure():
 
 
 @pytest.mark.parametrize("loss", [0.0, 0.3, -0.3])
+@pytest.mark.xla
 def test_krylov_methods_on_columns_with_an_eigenstate_and_a_zero_among_them(loss):
     rng = np.random.default_rng(2)
     H = 8 * random_hermitian(rng, 600) - 1j * loss * np.diag(rng.random(600))

@@ -12,6 +12,8 @@ import quantumdyn as qd
 from quantumdyn import signals as s
 from quantumdyn.linalg import chebyshev
 
+pytestmark = pytest.mark.xla
+
 METHODS = [getattr(qd.methods, name) for name in qd.methods.__all__ if name != "Method"]
 FIXED_STEP = [method for method in METHODS if "dt" in inspect.signature(method).parameters]
 QUBIT_PATHS = (qd.methods.Exponential, qd.methods.Magnus4, qd.methods.Magnus6, qd.methods.Taylor)

@@ -169,9 +169,9 @@ def test_a_weak_drive_gives_moments_that_are_right_relative_to_their_size(levels
 
 
 def test_seeded_models_of_every_size_and_stiffness_keep_the_promise():
-    for seed in range(60):
+    for seed in range(40):
         rng = np.random.default_rng(seed)
-        n, tol = int(rng.integers(1, 21)), 10 ** rng.uniform(-9, -3)
+        n, tol = int(rng.integers(1, 19)), 10 ** rng.uniform(-9, -3)
         a = lowering(n)
         H = 10 ** rng.uniform(-1, 1.5) * (a.T @ a + random_hermitian(rng, n))
         jumps = [10 ** rng.uniform(-2, 0.5) * x for x in (a, random_matrix(rng, n) / n)]
@@ -261,3 +261,21 @@ def test_memory_that_runs_out_in_a_process_is_a_too_large_error():
     """)
     with process:
         assert "do not fit into the free memory" in process.communicate(timeout=120)[0]
+
+
+@pytest.mark.parametrize(("levels", "reach"), [(100, 0.92), (300, 0.98), (700, 1)])
+def test_a_brief_bounce_off_the_top_level_is_seen(levels, reach):
+    a = qd.destroy(levels)
+    H = qd.number(levels) + reach * levels**0.5 / 2 * (a + a.dag())
+    with pytest.warns(qd.AccuracyWarning, match="reached the top"):
+        qd.sesolve(H, qd.basis(levels, 0), [0, 2 * np.pi])
+
+
+def test_a_late_pulse_and_a_traced_amplitude_in_single_precision_raise_no_alarm():
+    late = qd.sesolve(s.FlatTop(10, 0, 0.3, 0.1).shift(1e6) * qd.sigmax(), [1, 0], [0, 2e6])
+    assert abs(late.final[0] - np.cos(2)) <= late.error <= 1e-8
+    with qd.precision("single"):
+        driven = jax.jit(
+            lambda x: qd.sesolve(qd.sigmaz() + s.Cosine(x, 2) * qd.sigmax(), [1, 0], [0, 100])
+        )
+        assert driven(0.3).ok

@@ -10,6 +10,8 @@ from references import N, X, Z, lowering, random_hermitian
 import quantumdyn as qd
 from quantumdyn import signals as s
 
+pytestmark = pytest.mark.both_engines
+
 HBAR = 1.054571817e-34
 
 
@@ -43,6 +45,7 @@ def test_edges_are_not_ignored():
     assert_allclose(flipped(s.Piecewise([40, 40.5], [2 * np.pi]), 100), 1, atol=1e-14)
 
 
+@pytest.mark.xla
 def test_a_long_coherent_run():
     result = qd.sesolve(5 * np.pi * Z, np.ones(2) / np.sqrt(2), [0, 1000], observables={"x": X})
     assert result.ok and abs(result.expect["x"][-1] - 1) < 1e-12
@@ -54,6 +57,7 @@ def test_a_late_short_pulse():
     assert_allclose(flipped(half_turn, 1e8 + 20), 0.5, atol=1e-8)
 
 
+@pytest.mark.xla
 def test_a_late_short_pulse_in_single_precision_is_refused_or_flagged(single):
     with pytest.raises(ValueError, match="single precision cannot resolve"):
         s.Piecewise([1e8, 1e8 + 20], [np.pi / 20])
@@ -100,6 +104,7 @@ def test_a_closure_is_never_stale():
     assert_allclose(flipped(first, 1), np.sin(0.5) ** 2, atol=1e-8)
 
 
+@pytest.mark.xla
 def test_new_values_do_not_recompile(compilations):
     def solve(amplitude, end):
         pulse = s.Function(lambda t, a: a * jax.nn.relu(jnp.sin(t)), amplitude)

@@ -16,6 +16,7 @@ MAPS = Path("/proc/self/maps")
 
 
 @pytest.mark.skipif(not MAPS.exists(), reason="counts Linux's memory mappings")
+@pytest.mark.xla
 def test_solves_of_ever_new_sizes_free_their_programs(monkeypatch):
     def mappings_after(levels):
         qd.sesolve(qd.jmat((levels - 1) / 2, "x"), np.eye(levels)[0], [0, 1])

@@ -8,7 +8,7 @@ from scipy.linalg import expm
 
 import quantumdyn as qd
 
-pytestmark = pytest.mark.optimised
+pytestmark = [pytest.mark.optimised, pytest.mark.both_engines]
 
 
 def in_long_double(H, psi, duration):

@@ -20,6 +20,8 @@ from quantumdyn.linalg import planes, shards
 from quantumdyn.operators.kernel import with_lane
 from quantumdyn.operators.sharded import for_shards
 
+pytestmark = pytest.mark.xla
+
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 
 

@@ -12,6 +12,8 @@ import quantumdyn as qd
 from quantumdyn import signals as s
 from quantumdyn.linalg.elementary import cos_and_sin, decay
 
+pytestmark = pytest.mark.both_engines
+
 KNOTS = np.array([0.5, 1.0, 2.2, 2.9, 4.0, 5.5])
 VALUES = np.array([0.3, 1.0, -0.4, 0.8, 0.1, 0.6])
 

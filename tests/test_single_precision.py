@@ -10,7 +10,7 @@ import quantumdyn as qd
 from quantumdyn import signals as s
 from quantumdyn.verify import closed_forms
 
-pytestmark = [pytest.mark.optimised, pytest.mark.usefixtures("single")]
+pytestmark = [pytest.mark.optimised, pytest.mark.usefixtures("single"), pytest.mark.both_engines]
 
 NAMES = sorted(set(qd.methods.__all__) - {"Method", "MixedPrecision"})
 SPLIT = [name for name in NAMES if name.startswith("Split")]
@@ -74,6 +74,7 @@ def test_the_noise_of_a_function_at_late_times_does_not_shrink_the_steps():
 
 
 @pytest.mark.parametrize("n", [2, 3, 8])
+@pytest.mark.xla
 def test_the_budget_predicts_the_phase_error(n):
     for seed in range(8):
         rng = np.random.default_rng([seed, n])

@@ -205,6 +205,8 @@ def test_one_hamiltonian_is_traced_in_both_precisions():
 def test_importing_loads_no_workflow_and_one_may_load_under_jit():
     script = """
 import sys, jax, quantumdyn as qd
+
+pytestmark = pytest.mark.both_engines
 heavy = {"optax", "matplotlib", "xarray", "zarr", "openqasm3", "quantumdyn.circuits"}
 assert not heavy & sys.modules.keys(), heavy & sys.modules.keys()
 with jax.checking_leaks():

@@ -16,6 +16,8 @@ from quantumdyn.errors import Status
 from quantumdyn.solvers.arguments import as_like
 from quantumdyn.solvers.truncation import seen_on_sites, watch_for, watched_sites
 
+pytestmark = pytest.mark.both_engines
+
 N = 10
 a, n, vacuum = qd.destroy(N), qd.number(N), np.eye(N)[0]
 x = a + a.dag()

@@ -12,6 +12,7 @@ from .._arrays import Numbers, as_integer, as_numbers
 from .._precision import is_double
 from ..linalg.split import Split
 from ..signals import Signal
+from ..signals.field import missed_by
 from . import structure
 from .constant import Operator, as_constant, common_dims, identity, is_number
 from .explicit import Banded
@@ -29,7 +30,14 @@ class Term(NamedTuple):
             return a if signal is None else signal(t) * a
         values = Banded.of({0: Split.of(signal(t))})
         kernel = structure.matmul(a._kernel, values)
-        return Operator(kernel, a._dims, a.hermitian and signal._is_real, _tags=a._tags)
+        aliased = None
+        if (missed := missed_by(signal)) is not None:
+            # What the grid's points miss then. The first level holds the potential's factor.
+            diagonal, _ = a._kernel.split_diagonal()
+            assert diagonal is not None
+            aliased = Banded.of({0: Split.of(sum(x[0] for x in diagonal.parts) * missed(t))})
+        hermitian = a.hermitian and signal._is_real
+        return Operator(kernel, a._dims, hermitian, _tags=a._tags, _aliased=aliased)
 
 
 class TimeOperator(eqx.Module):

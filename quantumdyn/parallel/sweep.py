@@ -12,6 +12,7 @@ import numpy as np
 
 from .._arrays import as_integer, is_traced
 from .._progress import progress_bar
+from .._staging import is_staging
 from ..devices.meshes import map_over, traced_devices
 from ..devices.naming import Devices, are_local, as_devices, default_device
 from ..devices.plans import as_configuration
@@ -69,7 +70,7 @@ def sweep(
     grid = Axes(axes)
     chunk_size = None if chunk_size is None else as_integer(chunk_size, "chunk_size", least=1)
     program, shares = swept_program(fn, grid), collections.Counter[str]()
-    if is_traced((grid.coords, program.constants)) or is_traced(jnp.zeros(())):
+    if is_traced((grid.coords, program.constants)) or is_staging():
         if executor is not None:
             raise ValueError("`executor` needs a plain call. Under `jit` or `grad`, use `devices`")
         sharing = traced_devices(devices)

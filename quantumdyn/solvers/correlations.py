@@ -19,6 +19,7 @@ from ..operators.superoperator import unpack
 from . import truncation
 from .arguments import MAX_STEPS, Observables, Options, as_like, as_options, as_times, terms_status
 from .calling import compiled, run_compiled
+from .choice import general_method
 from .densities import Start, as_start, require_room
 from .dissipation import Model, as_jumps
 from .lindblad import solve_density
@@ -129,6 +130,9 @@ def correlation(
     else:
         start, model = as_start(rho0, H), Model(H, as_jumps(jumps, rates, H))
     tightest = _TIGHTEST_UNDER_SIGNALS if model.signals else _TIGHTEST
+    # Naming a method selects the XLA engine. There the two Hermitian parts of a matrix round alike, so
+    # that a correlation that a selection rule forbids is exactly zero.
+    options = options.or_method(general_method(model.signals))
     # A method of the user's may be of low order, for which a tighter solve would cost too much.
     tightest = np.float64(tightest if method is None else 1)
     found = run_compiled(_correlate, model, start, operators, delays, options, tightest)

@@ -155,7 +155,8 @@ def solved(
     """`shaped` turns states, with or without an axis of times, into those that a user gets."""
     states = shaped(solution.states) if len(solution.states) else None
     readings = solution.readings if len(solution.readings) else None
-    return Solved(states, shaped(solution.final), expect, *solution[2:6], readings, stats)
+    report = solution.error, solution.status, solution.steps, solution.rejected, readings
+    return Solved(states, shaped(solution.final), expect, *report, stats)
 
 
 def action(kernel: Kernel) -> Action:
@@ -173,14 +174,18 @@ def gauges_of(watch: Watch | None, column_weights: Callable[[Watch], Numbers]) -
 
 @compiled
 def _check_kets(solved: Solved, model: object, times: Numbers, initial: Numbers) -> Numbers:
-    states = [x.reshape(-1, *initial.shape) for x in (initial, *solved[:2]) if x is not None]
+    states = [
+        x.reshape(-1, len(initial), initial.size // len(initial))
+        for x in (initial, solved.states, solved.final)
+        if x is not None
+    ]
     kets = [jax.vmap(planes.from_complex)(x.astype(complex_dtype())) for x in states]
     return with_checked_envelopes(solved.status, model, times, kets=kets)
 
 
 @compiled
 def _check_density(solved: Solved, model: object, times: Numbers, initial: Numbers) -> Numbers:
-    packed = [pack_general(x) for x in solved[:2] if x is not None]
+    packed = [pack_general(x) for x in (solved.states, solved.final) if x is not None]
     parts = [jnp.stack([x.real, x.imag], -1)[..., None, :] for x in packed]
     return with_checked_envelopes(solved.status, model, times, densities=[initial, *parts])
 

@@ -46,7 +46,8 @@ def update(
     growth, norms = norms[-1:], jnp.where(initial_norms > 0, norms[:-1] / initial_norms, 0)
     carried = so_far.errors * growth
     added = error[None] * jnp.maximum(norms, so_far.norms * jnp.maximum(growth, 1))
-    errors = carried + added
+    # What underflows is lost, and later gain must show that.
+    errors = jnp.maximum(carried + added, jnp.finfo(y.dtype).tiny)
     worst = jnp.maximum(so_far.worst, (errors / jnp.maximum(norms, 1)).max(0))
     fresh = jnp.where(added > 0, added / errors, 0).max(0)
     shadow = planes.scale(1 - fresh, _unit(y[:, :, -1:])) + planes.scale(fresh, _fresh_error(y))

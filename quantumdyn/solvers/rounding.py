@@ -158,7 +158,9 @@ def evolve_and_judge(problem: Problem, lanes: int) -> tuple[Values, Report]:
     # The mean energy was rounded with the levels, and its phase is not part of the loop.
     phase = jnp.abs(problem.generator.shift) * problem.generator.span
     error += roundoff() * (3 * phase + 2 * jnp.sqrt(report.steps.astype(error.dtype)) + 4)
-    is_better = is_doubted(report) & ~has_failed(status) & (error < report.error)
+    # A state that was rounded to nothing is the same in every repeat.
+    is_lost = ((planes.column_norms(values.final) == 0) & (initial_norms > 0)).any(0)
+    is_better = is_doubted(report) & ~has_failed(status) & (error < report.error) & ~is_lost
     status = worse(status, jnp.where(error <= problem.tol, 0, Status.INACCURATE).astype(np.int32))
     report = report._replace(
         error=jnp.where(is_better, error, report.error),

@@ -63,10 +63,12 @@ def encode(problem: Problem) -> Encoded:
         _write_action(body, arrays, measurement.action)
 
     # Concrete numbers stay in double precision, but tracing may have rounded a `Function`'s.
-    has_single_inputs = not is_double() and (arrays.has_traced_motion or signals.has_a_function)
+    has_single_timing = not is_double() and signals.has_traced_timing
+    has_single_inputs = has_single_timing or (not is_double() and arrays.has_traced_motion)
     gauge_count = gauges.weights.shape[1] if gauges else 0
     head = array.array("i", [_FORMAT, space.is_matrix, space.levels, space.columns, gauge_count])
-    head.extend([problem.contracts, signals.rounds_time, has_single_inputs, len(arrays.views)])
+    head.extend([problem.contracts, signals.rounds_time, signals.rounds_edges])
+    head.extend([has_single_inputs, has_single_timing, len(arrays.views)])
     head.extend(word for own in arrays.views for word in own)
     description = head.tobytes() + body.tobytes()
     return Encoded(description, arrays.buffers, tol_buffer, _output_types(problem, gauge_count))

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 
-from ..._arrays import Numbers
+from ..._arrays import Numbers, is_traced
 from ...errors import Status
 from ...linalg.split import Split
 from ...signals import base, sampled, shapes
@@ -71,8 +71,9 @@ class SignalWriter:
         self._now = Time(start, offset, clock)
         self._known: dict[tuple[int, int], tuple[base.Signal, Written]] = {}
         self.surveyed: list[Node] = []
-        self.has_a_function = False
-        self.rounds_time = False
+        self.rounds_time = self.rounds_edges = False
+        # Whether a number that times a signal has passed through JAX, which may have rounded it.
+        self.has_traced_timing = False
 
     def write(self, signal: base.Signal, time: Time | None = None) -> Written:
         time = time or self._now
@@ -114,11 +115,13 @@ class SignalWriter:
         raise NotNative(f"it lacks the signal {type(signal).__name__}")
 
     def _real(self, number: Numbers) -> Node:
+        self.has_traced_timing |= is_traced(number)
         return self._writer.element(self._writer.arrays.add_real(number, Status.BAD_SIGNAL))
 
     def _piece(self, signal: base.Signal, time: Time) -> Node:
         (edges,) = signal._edge_sets()
-        self.rounds_time |= bool(time.delays)
+        self.rounds_edges |= bool(time.delays)
+        self.has_traced_timing |= is_traced(edges.times)
         return self._writer.piece(functools.reduce(operator.add, time.delays[::-1], edges.times))
 
     def _combination(self, signal: base.Sum | base.Product, time: Time) -> Written:
@@ -207,7 +210,7 @@ class SignalWriter:
         return Written(functools.reduce(lambda total, c: total * x + c, coefficients[::-1]))
 
     def _function(self, signal: Function, time: Time) -> Written:
-        self.has_a_function = True
+        self.has_traced_timing = True
         if signal.edges is not None:
             self._piece(signal, time)
         value = write_function(self._writer, signal, time.clock)
