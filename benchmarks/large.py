@@ -42,6 +42,7 @@ def quench_memory():
     return [in_new_process(_quench)]
 
 
+@qd.engine("xla")
 def _action(sites):
     """From the difference of two solves whose series differ by a known number of terms."""
     run = partial(qd.sesolve, ising(sites), qd.basis(2**sites, 0), save_states=False)

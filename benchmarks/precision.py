@@ -42,6 +42,7 @@ def _in_precision(name, run):
         return stopwatch(run)
 
 
+@qd.engine("xla")
 def _compare(problem):
     H, ket, duration, exact = problem()
     solve = partial(qd.sesolve, H, ket, [0, duration], save_states=False)

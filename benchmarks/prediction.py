@@ -136,6 +136,7 @@ def circuit_accuracy():
     return _with_summary(rows + _on_two_processes(), CIRCUITS)
 
 
+@qd.engine("xla")
 def _dynamics_rows(makers=cases.DYNAMICS):
     made = [make() for make in makers.values()]
     runs = [partial(_finished, *((qd.sweep, fn, axes) if axes else (fn,))) for fn, axes in made]
@@ -165,6 +166,7 @@ def _choice(name, machine, work, run, **options):
     return row | {"chosen / best": ratio} | verdict(CHOICE, ratio <= CHOICE)
 
 
+@qd.engine("xla")
 def _choices():
     machine, rows = _unequal(), []
     with slowing(jax.devices()[1]):

@@ -1,6 +1,5 @@
 """The usual states. A ket is a complex array `(n,)`, and a density matrix `(n, n)`."""
 
-import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -82,14 +81,10 @@ def basis(n: int | Sequence[int], k: Any) -> Array:
         raise ValueError(f"`k` must give one level for each of the dims {dims}, got {k}")
     require_memory({f"a ket of {math.prod(dims)} levels": 3 * math.prod(dims)})
     if not is_traced(levels) and (math.prod(dims) <= LARGEST_CONSTANT or not is_staging()):
-        index = [
-            as_integer(level, "k", below=size) for size, level in zip(dims, levels, strict=True)
-        ]
-        on_host = np.zeros(math.prod(dims), complex_dtype())
-        on_host[
-            functools.reduce(lambda place, x: place * x[0] + x[1], zip(dims, index, strict=True), 0)
-        ] = 1
-        return as_jax(on_host)
+        place = 0
+        for size, level in zip(dims, levels, strict=True):
+            place = place * size + as_integer(level, "k", below=size)
+        return as_jax(np.eye(1, math.prod(dims), place, complex_dtype())[0])
     ket = jnp.ones(1, real_dtype())
     for size, level in zip(dims, levels, strict=True):
         if is_traced(level):

@@ -15,6 +15,8 @@ from scipy.linalg import expm
 import quantumdyn as qd
 from quantumdyn import signals as s
 
+pytestmark = pytest.mark.both_engines
+
 
 def test_the_shape_of_the_state_is_kept():
     rng, times = np.random.default_rng(0), [0, 0.5, 2]
@@ -127,7 +129,7 @@ FAILURES = [
     ({"root": 1.5}, qd.Status.NOT_FINITE, qd.BadValueError, "signal"),
     ({"skew": 1e-9}, qd.Status.NOT_HERMITIAN, qd.BadValueError, "hermitian=True"),
     ({"level": 1e9}, qd.Status.STEP_LIMIT, qd.StepLimitError, "max_steps"),
-    ({"root": 1e8}, qd.Status.STEP_LIMIT, qd.StepLimitError, "max_steps"),
+    ({"root": 1e10}, qd.Status.STEP_LIMIT, qd.StepLimitError, "max_steps"),
     ({"tol": np.nan}, qd.Status.BAD_OPTION, qd.BadValueError, "`tol`"),
 ]
 
@@ -205,8 +207,6 @@ def test_one_hamiltonian_is_traced_in_both_precisions():
 def test_importing_loads_no_workflow_and_one_may_load_under_jit():
     script = """
 import sys, jax, quantumdyn as qd
-
-pytestmark = pytest.mark.both_engines
 heavy = {"optax", "matplotlib", "xarray", "zarr", "openqasm3", "quantumdyn.circuits"}
 assert not heavy & sys.modules.keys(), heavy & sys.modules.keys()
 with jax.checking_leaks():
