@@ -52,7 +52,7 @@ class LargeSpace {
         transposed_(problem.drives.size() + 1),
         rooms_(thread_count()) {
     const Index tiles_in_a_row = (layout.length + kTile - 1) / kTile;
-    // Eight rows of a packed matrix read the same cache lines of its transposed part.
+    // Transposing a matrix reads the same cache lines for eight rows.
     const Index rows_in_a_task = tiles_in_a_row > 1 && !problem.is_matrix
                                      ? 1
                                      : std::max<Index>(kTile / layout.length / 8, 1) * 8;

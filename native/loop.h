@@ -237,7 +237,9 @@ class Loop {
       for (double left = lane.step.h; left > 0;) {
         const double unseen =
             is_watched ? lane.longest_unseen(spacing, lane.step.h - left) : kInfinity;
-        left -= propagators.advance(x, std::min(left, unseen), monitor_);
+        // A shorter time than this would be lost in the subtraction.
+        const double shortest = 8 * kRounding * left;
+        left -= propagators.advance(x, std::min(left, std::max(unseen, shortest)), monitor_);
         if (is_watched) lane.recorder.watch(x);
       }
     };

@@ -98,6 +98,8 @@ class Planner {
  private:
   // Below this ‖hA‖ a Taylor series is always the cheapest method.
   static constexpr double kLeastLongSize = 6;
+  // Long before this one, rounding has left no digit, so more squaring would only take time.
+  static constexpr double kMostLongSize = 1e24;
   // A step may overshoot the size that it aimed for by this much.
   static constexpr double kLenience = 1.25;
 
@@ -116,7 +118,7 @@ class Planner {
   Choice choose(const Lane& lane, double h) const {
     const double size = h * lane.rate;
     const Choice taylor{Method::kTaylor, taylor_size(lane) / lane.rate};
-    if (!(size > kLeastLongSize)) return taylor;
+    if (!(size > kLeastLongSize && size < kMostLongSize)) return taylor;
     if (!lane.was_constant) {
       const bool is_stiff = problem_.is_matrix && problem_.contracts &&
                             problem_.dimension() <= kLargestSquaredWithDrive &&

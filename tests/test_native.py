@@ -279,3 +279,18 @@ def test_a_late_pulse_and_a_traced_amplitude_in_single_precision_raise_no_alarm(
             lambda x: qd.sesolve(qd.sigmaz() + s.Cosine(x, 2) * qd.sigmax(), [1, 0], [0, 100])
         )
         assert driven(0.3).ok
+
+
+@pytest.mark.parametrize("energy", [1e12, 1e19, 1e30, 1e300])
+@pytest.mark.parametrize("levels", [6, 60, 2000])
+def test_absurd_units_end_at_once_and_are_not_ok(levels, energy):
+    def status(x):
+        H = x * (qd.number(levels) + qd.position(levels))
+        return qd.sesolve(H, qd.basis(levels, 0), [0, 1]).status
+
+    assert jax.jit(status)(energy) in (
+        qd.Status.INACCURATE,
+        qd.Status.STEP_LIMIT,
+        qd.Status.NOT_FINITE,
+        qd.Status.TRUNCATED,
+    )
