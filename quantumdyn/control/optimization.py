@@ -15,6 +15,7 @@ from jax import Array
 from .._arrays import as_integer, fresh
 from .._precision import default_tol, real_dtype
 from .._progress import progress_bar
+from .._pytree import Module
 from ..devices.meshes import lending, plain_devices, unfixed
 from ..errors import BadValueError, Status, warn_inaccurate
 from ..parallel.program import Program
@@ -154,11 +155,11 @@ def optimize(
 
 def _first_points(initial: Any, starts: int | None, key: Array | None) -> list[Parameters]:
     if starts is None:
-        if callable(initial) and not isinstance(initial, eqx.Module):
+        if callable(initial) and not isinstance(initial, Module):
             raise ValueError("`initial` is a function of a key, so `starts` must say how many")
         return [Parameters(initial, "initial")]
     count = as_integer(starts, "starts", least=1)
-    if callable(initial) and not isinstance(initial, eqx.Module):
+    if callable(initial) and not isinstance(initial, Module):
         initial = [
             initial(k) for k in jax.random.split(jax.random.key(0) if key is None else key, count)
         ]

@@ -12,6 +12,7 @@ import numpy as np
 from jax import lax
 
 from .._arrays import as_numbers
+from .._pytree import Module
 
 
 class Fixed(eqx.Module):
@@ -36,15 +37,15 @@ class Parameters:
             plain = eqx.is_array_like(node) and not isinstance(node, bool)
             return as_numbers(node, name) if plain else node
 
-        tree = jax.tree.map(as_array, tree, is_leaf=lambda node: isinstance(node, eqx.Module))
+        tree = jax.tree.map(as_array, tree, is_leaf=lambda node: isinstance(node, Module))
         varied, others = eqx.partition(tree, eqx.is_inexact_array, is_leaf=_is_fixed)
         if not jax.tree.leaves(varied):
             raise ValueError(f"`{name}` must hold numbers to vary, got {type(tree).__name__}")
         self.fixed, self._rest = eqx.partition(others, eqx.is_array)
         in_module = jax.tree.map(
-            lambda node: jax.tree.map(lambda _: isinstance(node, eqx.Module), node),
+            lambda node: jax.tree.map(lambda _: isinstance(node, Module), node),
             varied,
-            is_leaf=lambda node: isinstance(node, eqx.Module),
+            is_leaf=lambda node: isinstance(node, Module),
         )
         self._is_plain = jax.tree.map(operator.not_, in_module)
         self._is_complex = jax.tree.map(jnp.iscomplexobj, varied)

@@ -98,14 +98,14 @@ class Split:
 
     def bilinear(self, other: "Split", f: Callable[[Numbers, Numbers], Numbers]) -> "Split":
         """The complex extension of a real product `f`."""
+        a, b, c, d = self.re, self.im, other.re, other.im
+        if b is None and d is None:
+            return Split(f(a, c))
 
-        def term(a: Numbers | None, b: Numbers | None) -> Numbers | None:
-            return None if a is None or b is None else f(a, b)
+        def term(x: Numbers | None, y: Numbers | None) -> Numbers | None:
+            return None if x is None or y is None else f(x, y)
 
-        return Split(
-            minus(term(self.re, other.re), term(self.im, other.im)),
-            plus(term(self.re, other.im), term(self.im, other.re)),
-        )
+        return Split(minus(term(a, c), term(b, d)), plus(term(a, d), term(b, c)))
 
 
 def total(terms: list[Split]) -> Split:

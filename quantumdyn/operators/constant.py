@@ -22,6 +22,7 @@ from .._arrays import (
 )
 from .._precision import complex_dtype, roundoff
 from .._programs import bounded_jit
+from .._pytree import Module, Pytree
 from ..devices.resources import require_memory
 from ..linalg import planes
 from ..linalg.split import Split
@@ -37,7 +38,7 @@ from .tags import Tags
 _MOST_LEVELS_SHOWN = 8
 
 
-class Operator(eqx.Module):
+class Operator(Pytree):
     """A square matrix that keeps its structure. Build one with `asoperator` or a constructor.
 
     `A + B`, `c * A`, `A @ B`, `A ** 2` and `A.dag()` give operators, and `A @ psi` an array.
@@ -58,12 +59,13 @@ class Operator(eqx.Module):
     _aliased: Kernel | None = None
 
     __array_ufunc__ = None
-    # Equinox would wrap each method in a module, which takes longer than most of them.
-    __getattribute__ = object.__getattribute__
 
-    def __check_init__(self) -> None:
+    def __post_init__(self) -> None:
         if not isinstance(self._kernel, Kernel):
             raise ValueError("`Operator` is a type. To convert a matrix, call `qd.asoperator`")
+
+    def __eq__(self, other: object) -> bool:
+        return eqx.tree_equal(self, other)  # type: ignore[return-value]
 
     @property
     def dims(self) -> tuple[int, ...]:
@@ -201,7 +203,7 @@ class Operator(eqx.Module):
 
 def _is_foreign(x: Any) -> bool:
     """A signal or a time-dependent operator, which knows how to combine with an operator."""
-    return isinstance(x, eqx.Module) and not isinstance(x, Operator)
+    return isinstance(x, Module) and not isinstance(x, Operator)
 
 
 def _is_matrix_object(x: Any) -> bool:
@@ -299,7 +301,7 @@ def as_constant(x: Any, name: str) -> Operator:
     """`x` as an operator, or a `ValueError` that calls it `name`."""
     if isinstance(x, Operator):
         return x
-    if isinstance(x, eqx.Module) or _holds_a_function(x):
+    if isinstance(x, Module) or _holds_a_function(x):
         raise ValueError(
             f"`{name}` must be an operator or a matrix here, got {type(x).__name__}. "
             "Time dependence is written `signal * operator`"

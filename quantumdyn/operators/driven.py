@@ -10,6 +10,7 @@ import equinox as eqx
 
 from .._arrays import Numbers, as_integer, as_numbers
 from .._precision import is_double
+from .._pytree import Pytree
 from ..linalg.split import Split
 from ..signals import Signal
 from ..signals.field import missed_by
@@ -40,7 +41,7 @@ class Term(NamedTuple):
         return Operator(kernel, a._dims, hermitian, _tags=a._tags, _aliased=aliased)
 
 
-class TimeOperator(eqx.Module):
+class TimeOperator(Pytree):
     """A sum of signal × operator, written as in `H0 + signal * A`.
 
     It has the algebra of an `Operator`, and `H(t)` is the operator at one time.
@@ -49,8 +50,9 @@ class TimeOperator(eqx.Module):
     _terms: tuple[Term, ...]
 
     __array_ufunc__ = None
-    # Equinox would wrap each method in a module, which takes longer than most of them.
-    __getattribute__ = object.__getattribute__
+
+    def __eq__(self, other: object) -> bool:
+        return eqx.tree_equal(self, other)  # type: ignore[return-value]
 
     @property
     def _dims(self) -> tuple[int, ...] | None:

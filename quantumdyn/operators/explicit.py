@@ -27,7 +27,7 @@ def _shifted(values: Numbers, by: int) -> Numbers:
     if by == 0:
         return values
     if isinstance(values, np.ndarray):
-        result = np.zeros_like(values)
+        result = np.zeros(values.shape, values.dtype)
         result[max(-by, 0) : len(values) - max(by, 0)] = values[
             max(by, 0) : len(values) - max(-by, 0)
         ]

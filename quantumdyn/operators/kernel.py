@@ -1,8 +1,7 @@
 """The interface of an operator's numbers, apart from its dims and its symmetry."""
 
-import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple, dataclass_transform
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
@@ -12,6 +11,7 @@ from jax import Array
 
 from .._arrays import Numbers, namespace
 from .._precision import real_dtype
+from .._pytree import Pytree
 from ..linalg.split import Split, concatenate, minus, total
 
 # From this many numbers in a state, kernels spare memory rather than passes over it.
@@ -48,15 +48,7 @@ def scatter(shape: tuple[int, ...], where: Any, values: Split) -> Split:
     return values.map(one)
 
 
-@dataclass_transform(frozen_default=True, field_specifiers=(eqx.field,))
-class _Pytree:
-    """Subclasses are plain dataclasses: making an Equinox module takes longer than the algebra."""
-
-    def __init_subclass__(cls) -> None:
-        jax.tree_util.register_dataclass(dataclasses.dataclass(frozen=True, eq=False)(cls))
-
-
-class Kernel(_Pytree):
+class Kernel(Pytree):
     """A square matrix in some structure, with real leaves.
 
     `act` wants every leaf to have a last axis of lanes (see `linalg.planes`), `dag` and `width`

@@ -28,6 +28,13 @@ def seen_hermitian(kernel: Kernel, rounding: float = _DOUBLE_ROUNDING) -> bool:
     """Whether concrete values show it to be Hermitian, up to a few such roundings."""
     if namespace(kernel) is not np:
         return False
+    if isinstance(kernel, Banded) and kernel.width == 1:
+        # Most products in a model are of this kind, which takes no comparison.
+        (offset,), (band,) = kernel.offsets, kernel.diagonals
+        if offset != 0:
+            return not any(map(np.count_nonzero, band.parts))
+        if band.im is None:
+            return bool(np.isfinite(band.parts[0]).all())
     if isinstance(kernel, Banded) and rounding <= _DOUBLE_ROUNDING:
         sizes = [diagonal.abs().max() for diagonal in kernel.diagonals]
         return bool(

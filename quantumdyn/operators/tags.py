@@ -86,16 +86,22 @@ class Tags:
 
     def times(self, other: "Tags") -> "Tags":
         """Those of a product."""
+        if self == other == NO_TAGS:
+            return self
         pairs = self._paired(other)
         ladders = (Ladder(a.factor, a.least + b.least, a.most + b.most) for a, b in pairs)
         return self._joined(other, ladders)
 
     def dag(self) -> "Tags":
+        if not self.ladders:
+            return self
         ladders = tuple(Ladder(factor, -most, -least) for factor, least, most in self.ladders)
         return dataclasses.replace(self, ladders=ladders)
 
     def after(self, levels: int) -> "Tags":
         """Those of a tensor product with the identity on so many levels in front."""
+        if levels == 1 or self == NO_TAGS:
+            return self
         return Tags(
             tuple(ladder._replace(factor=ladder.factor.after(levels)) for ladder in self.ladders),
             tuple(factor.after(levels) for factor in self.unread),
@@ -129,6 +135,9 @@ class Tags:
             tuple(sorted(axes.values())),
             self.has_sloped_loss or other.has_sloped_loss,
         )
+
+
+NO_TAGS = Tags()
 
 
 def ladder_tags(levels: int, least: int, most: int) -> Tags:

@@ -28,6 +28,8 @@ def tensor(*factors: Any) -> Any:
         factors = tuple(factors[0])
     if not factors:
         raise ValueError("`tensor` needs at least one factor")
+    if all(isinstance(factor, Operator) for factor in factors):
+        return _kron(*factors)
     kets = [_as_ket(factor) for factor in factors]
     if all(ket is not None for ket in kets):
         size = math.prod(map(len, kets))

@@ -24,6 +24,7 @@ from jax import Array
 from .._arrays import Numbers, all_true, as_integer, as_numbers, fresh, is_qutip, is_scipy_sparse
 from .._precision import real_dtype
 from .._programs import bounded_jit
+from .._pytree import Module
 from .._reprs import brief, call, public_fields
 from ..scalar.bounds import Survey
 from ..scalar.running import Crossing
@@ -228,7 +229,7 @@ def _promoted(values: Any) -> list[Array]:
 def _is_scalar(x: Any) -> bool:
     if isinstance(x, Signal):
         return True
-    if isinstance(x, eqx.Module) or is_qutip(x) or is_scipy_sparse(x):
+    if isinstance(x, Module) or is_qutip(x) or is_scipy_sparse(x):
         return False
     return not isinstance(x, list | tuple) and np.ndim(x) == 0
 

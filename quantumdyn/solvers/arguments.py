@@ -20,6 +20,7 @@ from .._arrays import (
     without_derivatives,
 )
 from .._precision import complex_dtype, default_tol, real_dtype
+from .._pytree import Pytree
 from ..errors import Status
 from ..linalg import planes
 from ..linalg.shards import Sharding
@@ -35,7 +36,7 @@ from .problem import replace
 MAX_STEPS = 1_000_000
 
 
-class Options(eqx.Module):
+class Options(Pytree):
     times: Numbers
     tol: Numbers
     method: Any  # None until the solver has chosen
@@ -84,7 +85,7 @@ def as_options(times: Any, tol: Any, method: Any, save_states: Any, max_steps: A
     return Options(times, as_tol(tol), method, max_steps, bool(save_states))
 
 
-class Observables(eqx.Module):
+class Observables(Pytree):
     names: tuple[Any, ...] = eqx.field(static=True, default=())
     operators: tuple[TimeOperator, ...] = ()
     # The names of those that are an `Overlap`, with its bra as their diagonal.

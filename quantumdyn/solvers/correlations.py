@@ -19,7 +19,6 @@ from ..operators.superoperator import unpack
 from . import truncation
 from .arguments import MAX_STEPS, Observables, Options, as_like, as_options, as_times, terms_status
 from .calling import compiled, run_compiled
-from .choice import general_method
 from .densities import Start, as_start, require_room
 from .dissipation import Model, as_jumps
 from .lindblad import solve_density
@@ -27,6 +26,7 @@ from .marks import marked
 from .problem import replace
 from .resolvent import Liouvillian, norm
 from .result import Outcome
+from .selection_rules import never_reaches
 from .small_values import drowned, relative
 from .steady import LARGEST_DIRECT, Stationary, as_stationary, settle
 from .truncation import Seen
@@ -130,9 +130,6 @@ def correlation(
     else:
         start, model = as_start(rho0, H), Model(H, as_jumps(jumps, rates, H))
     tightest = _TIGHTEST_UNDER_SIGNALS if model.signals else _TIGHTEST
-    # Naming a method selects the XLA engine. There the two Hermitian parts of a matrix round alike, so
-    # that a correlation that a selection rule forbids is exactly zero.
-    options = options.or_method(general_method(model.signals))
     # A method of the user's may be of low order, for which a tighter solve would cost too much.
     tightest = np.float64(tightest if method is None else 1)
     found = run_compiled(_correlate, model, start, operators, delays, options, tightest)
@@ -270,10 +267,15 @@ def _correlate(
         return solve_density(model, Start(matrix, False), measured, interval)
 
     second = jax.vmap(onward)(times, moving)
-    values = at_rest + units.astype(at_rest.dtype)[:, None] * second.expect["A"][:, 1:]
+    read, final = second.expect["A"][:, 1:], jnp.abs(lax.stop_gradient(second.final))
+    is_read = _magnitudes(probes.A, later.ravel()).T != 0
+    is_forbidden = never_reaches(model, (moving_sizes != 0).any(0), is_read)
+    # A parameter that breaks the rule still has its derivative.
+    read -= jnp.where(is_forbidden, lax.stop_gradient(read), 0)
+    values = at_rest + units.astype(at_rest.dtype)[:, None] * read
 
     # The size of the values at each t, with no credit for what cancels in the last trace.
-    reached = jnp.maximum(moving_sizes, jnp.abs(lax.stop_gradient(second.final)))
+    reached = jnp.maximum(moving_sizes, jnp.where(is_forbidden, 0, final))
     sizes = units * read_sizes(later, jnp.maximum(reached, kicked_sizes))
     sizes = jnp.maximum(sizes, jnp.abs(lax.stop_gradient(values)).max(1))
     # An element's error is at most that of the whole matrix, or else its own size.

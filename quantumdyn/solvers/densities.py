@@ -13,6 +13,7 @@ from jax import Array, lax
 from .._arrays import Numbers, is_traced, namespace
 from .._precision import complex_dtype, roundoff
 from .._programs import bounded_jit
+from .._pytree import Pytree
 from ..devices.meshes import unfixed
 from ..devices.resources import require_memory
 from ..linalg import planes, shards
@@ -46,7 +47,7 @@ def require_room(H: TimeOperator, options: Options, *, matrices: int = 1) -> Non
     require_memory({what: 12 * numbers} | options.saved_numbers(2 * numbers))
 
 
-class Start(eqx.Module):
+class Start(Pytree):
     """An initial ket or matrix."""
 
     array: Numbers

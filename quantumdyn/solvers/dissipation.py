@@ -147,6 +147,10 @@ class Model(eqx.Module):
         return next((a._dims for a in operators if a._dims), None)
 
     @property
+    def parts(self) -> list[Part]:
+        return [part for part in (self.steady, *self.driven, *self.dissipating) if part]
+
+    @property
     def signals(self) -> list[Signal | None]:
         return [part.signal for part in (*self.driven, *self.dissipating)]
 

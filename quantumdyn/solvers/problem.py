@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from .._pytree import Module
 from ..linalg import planes
 from ..linalg.shards import Sharding
 from ..linalg.tables import row
@@ -19,7 +20,7 @@ from ..operators.kernel import Kernel
 from ..signals.base import Table
 from .watch import Watch
 
-Module = TypeVar("Module", bound=eqx.Module)
+Replaced = TypeVar("Replaced", bound=Module)
 
 
 class Segment(NamedTuple):
@@ -153,5 +154,5 @@ def at_segment(tree: Any, index: Array) -> Any:
     return _picked(tree, lambda table: row(table, index))
 
 
-def replace(module: Module, **changes: Any) -> Module:
+def replace(module: Replaced, **changes: Any) -> Replaced:
     return dataclasses.replace(module, **changes)

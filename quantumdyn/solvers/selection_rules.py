@@ -1,0 +1,40 @@
+"""Prove from the zeros in a master equation that it never reaches some elements of a matrix.
+
+The native engine evolves the two Hermitian parts of a matrix apart. An element that a selection
+rule keeps at zero is then the difference of two numbers, and holds their noise.
+"""
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from ..operators.kernel import Kernel
+from .dissipation import Model
+
+
+def never_reaches(model: Model, occupied: Array, targets: Array) -> Array:
+    """Whether no path leads from the `occupied` elements to the `targets`, which are both masks.
+
+    It is a breadth-first search, which for most correlations ends before its first round.
+    """
+
+    def links(kernel: Kernel) -> Array:
+        return (jnp.asarray(kernel.dense().abs()) != 0).astype(jnp.float32)
+
+    parts = lax.stop_gradient(model.parts)
+
+    def spread(search: tuple[Array, Array]) -> tuple[Array, Array]:
+        reached = search[0]
+        paths = before = reached.astype(jnp.float32)
+        for part in parts:
+            coupled = links(part.hamiltonian)
+            paths += coupled @ before + before @ coupled.T
+            for weight, left, right in part.sandwiches:
+                paths += (weight != 0) * (links(left) @ before @ links(right or left).T)
+        return paths > 0, ((paths > 0) != reached).any()
+
+    def goes_on(search: tuple[Array, Array]) -> Array:
+        reached, has_grown = search
+        return has_grown & ~(reached & targets).any()
+
+    reached, _ = lax.while_loop(goes_on, spread, (occupied, occupied.any()))
+    return ~(reached & targets).any()
