@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "blocks.h"
+#include "diagonal.h"
 #include "simd.h"
 #include "sparse.h"
 
@@ -53,7 +54,7 @@ class Action {
   // In vector loads, roughly. It is zero only if there is nothing to do.
   Index cost() const { return cost_; }
 
-  void add_diagonal(int input, std::vector<double> diagonal) {
+  void add_diagonal(int input, Diagonal diagonal) {
     diagonals_.push_back({input, std::move(diagonal)});
     cost_ += 2 * std::ssize(rows_) * length_ / kLanes;
   }
@@ -117,13 +118,13 @@ class Action {
     std::vector<Source> by_blocks;
     std::vector<std::vector<Source>> mixtures;
   };
-  struct Diagonal {
+  struct DiagonalTerm {
     int input;
-    std::vector<double> values;
+    Diagonal diagonal;
   };
   struct Parts {
     const double* tile;  // to start from, if any
-    std::span<const Diagonal> diagonals;
+    std::span<const DiagonalTerm> diagonals;
     std::span<const Source> whole;
     std::span<const Source> by_blocks;
   };
@@ -136,9 +137,10 @@ class Action {
     for_each_block(tile.first, tile.end, [&]<int kCount>(Index column) {
       Sums<kCount> sums;
       if (parts.tile != nullptr) sums.add(1, parts.tile + (column - tile.first));
-      for (const Diagonal& diagonal : parts.diagonals) {
-        const auto [state, factor] = inputs[diagonal.input];
-        sums.add(factor, &diagonal.values[own_row + column], state + own_row + column);
+      for (const auto& [input, diagonal] : parts.diagonals) {
+        const auto [state, factor] = inputs[input];
+        sums.add(factor, diagonal.of_row(tile.row), diagonal.along_row(tile.row) + column,
+                 state + own_row + column);
       }
       for (const Source& x : parts.whole) {
         const auto [state, factor] = inputs[x.input];
@@ -171,7 +173,7 @@ class Action {
   std::vector<Row> rows_;
   Index length_;
   Index stride_;
-  std::vector<Diagonal> diagonals_;
+  std::vector<DiagonalTerm> diagonals_;
   std::deque<std::vector<Block>> blocks_;
   Index cost_ = 0;
 };

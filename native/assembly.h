@@ -84,7 +84,8 @@ class Operators {
     std::array<std::vector<Triplet>, 2> one_sided;
     std::array<std::vector<Complex>, 2> energies = {std::vector<Complex>(layout_.rows),
                                                     std::vector<Complex>(layout_.columns)};
-    std::array<std::vector<double>, 2> diagonal;
+    const Diagonal zero(layout_.rows, layout_.columns, layout_.stride);
+    std::array diagonal{zero, zero};
     for (const Term& term : problem_.drives[drive].terms) {
       const std::span<const Factor> factors = term.factors;
       const auto in_front =
@@ -116,8 +117,11 @@ class Operators {
     add_product(drive, &on_rows, nullptr);
     const Sparse on_columns(layout_.columns, std::exchange(one_sided[1], {}));
     add_product(drive, nullptr, &on_columns);
-    add_outer_product(energies[0], std::vector<Complex>(layout_.columns, {1, 0}), diagonal);
-    add_outer_product(std::vector<Complex>(layout_.rows, {1, 0}), energies[1], diagonal);
+    for (int part = 0; part < 2; ++part) {
+      std::array sides{parts_of(energies[0], part == 1, 1), parts_of(energies[1], part == 1, 1)};
+      if (is_transposed(part)) std::swap(sides[0], sides[1]);
+      diagonal[part].add_sum(sides[0], sides[1]);
+    }
     add_diagonal(drive, std::move(diagonal));
   }
 
@@ -149,27 +153,21 @@ class Operators {
     return diagonal;
   }
 
-  // A part of the diagonal gets its memory once it is needed.
   void add_outer_product(const std::vector<Complex>& a, const std::vector<Complex>& b,
-                         std::array<std::vector<double>, 2>& diagonal) const {
+                         std::array<Diagonal, 2>& diagonal) const {
     for_each_pair_of_parts([&](bool imaginary_a, bool imaginary_b, int part, double sign) {
-      const auto has = [](const std::vector<Complex>& values, bool imaginary) {
-        return std::ranges::any_of(values, [&](Complex z) { return part_of(z, imaginary) != 0; });
-      };
-      if (!has(a, imaginary_a) || !has(b, imaginary_b)) return;
-      diagonal[part].resize(layout_.plane_size());
-      std::vector<double> right;
-      right.reserve(b.size());
-      const bool swaps = is_transposed(part);
-      for (const Complex z : swaps ? a : b)
-        right.push_back(part_of(z, swaps ? imaginary_a : imaginary_b));
-      for (Index i = 0; i < layout_.rows; ++i) {
-        const double left =
-            sign * (swaps ? part_of(b[i], imaginary_b) : part_of(a[i], imaginary_a));
-        double* row = &diagonal[part][i * layout_.stride];
-        for (Index j = 0; j < layout_.columns; ++j) row[j] += left * right[j];
-      }
+      std::array sides{parts_of(a, imaginary_a, sign), parts_of(b, imaginary_b, 1)};
+      if (is_transposed(part)) std::swap(sides[0], sides[1]);
+      diagonal[part].add_product(sides[0], sides[1]);
     });
+  }
+
+  static std::vector<double> parts_of(const std::vector<Complex>& values, bool imaginary,
+                                      double sign) {
+    std::vector<double> parts;
+    parts.reserve(values.size());
+    for (const Complex z : values) parts.push_back(sign * part_of(z, imaginary));
+    return parts;
   }
 
   void add_product(int drive, const Sparse* a, const Sparse* b) {
@@ -196,25 +194,14 @@ class Operators {
     visit(true, false, 1, 1);
   }
 
-  void add_diagonal(int drive, std::array<std::vector<double>, 2> diagonal) {
+  void add_diagonal(int drive, std::array<Diagonal, 2> diagonal) {
     std::array<double, 2> largest{};
     for (int part = 0; part < 2; ++part) {
-      if (diagonal[part].empty()) continue;
-      const auto for_each_value = [&](auto visit) {
-        for (Index i = 0; i < layout_.rows; ++i) {
-          for (double& x : std::span(&diagonal[part][i * layout_.stride], layout_.columns))
-            visit(x);
-        }
-      };
-      double lowest = kInfinity;
-      double highest = -kInfinity;
-      for_each_value([&](double x) {
-        lowest = std::min(lowest, x);
-        highest = std::max(highest, x);
-      });
+      if (diagonal[part].is_zero()) continue;
+      const auto [lowest, highest] = diagonal[part].range();
       // The middle of a vector's imaginary diagonal only turns the phase.
       const double middle = part == 1 && !problem_.is_matrix ? lowest / 2 + highest / 2 : 0;
-      if (middle != 0) for_each_value([&](double& x) { x -= middle; });
+      diagonal[part].lower_by(middle);
       scales_[drive].shift += middle;
       largest[part] = std::max(highest - middle, middle - lowest);
       action_.add_diagonal(2 * drive + part, std::move(diagonal[part]));

@@ -125,6 +125,13 @@ struct Sums {
     });
   }
 
+  [[gnu::always_inline]] void add(double factor, double common, const double* weights,
+                                  const double* x) {
+    each([&](Lanes& sum, Index i) {
+      sum += factor * (common + load(weights + i * kLanes)) * load(x + i * kLanes);
+    });
+  }
+
   [[gnu::always_inline]] void add(double factor, const Block& block, const double* row) {
     if (kCount == kBlockVectors && block.flips) {
       add_flipped(factor, block, row);

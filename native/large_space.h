@@ -107,7 +107,8 @@ class LargeSpace {
     }));
   }
 
-  Lanes add_term(const Fit& fit, int m, Lanes weight) {
+  template <int kDegree>
+  Lanes add_term(const Fit& fit, int m, double weight, Mask /*summed*/) {
     const int ring = std::max(fit.degree + 1, 2);
     const auto term = [&](int i) {
       return i == 0 ? first_term_ : history_[(i - 1) % ring].data(size_);
@@ -117,11 +118,11 @@ class LargeSpace {
     for (std::size_t d = 0; d < inputs_.size(); ++d) {
       const Polynomial& polynomial = fit.polynomials[d];
       const int degree = std::min(fit.degrees[d], m);
-      inputs_[d] = {earlier[0], weight[0] * polynomial[0][0]};
+      inputs_[d] = {earlier[0], weight * polynomial[0][0]};
       if (degree == 0) continue;
       double* mixed = mixed_[d].data(size_);
       convolve(polynomial, std::span(earlier).first(degree + 1), mixed);
-      inputs_[d] = {mixed, weight[0]};
+      inputs_[d] = {mixed, weight};
     }
     double* sum = sum_.data(size_);
     return filled(

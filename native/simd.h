@@ -68,7 +68,10 @@ inline Lanes min(Lanes a, Lanes b) { return a < b ? a : b; }
 inline Lanes abs(Lanes x) { return std::bit_cast<Lanes>(std::bit_cast<Mask>(x) & INT64_MAX); }
 
 inline Lanes sqrt(Lanes x) {
-#if defined(__AVX2__) && !defined(__AVX512F__)
+#if defined(__AVX512F__)
+  // With every lane in the mask, since GCC 12 warns of the plain form.
+  return _mm512_maskz_sqrt_pd(0xFF, x);
+#elif defined(__AVX2__)
   return _mm256_sqrt_pd(x);
 #else
   return lanes_of([x](int i) { return std::sqrt(x[i]); });
@@ -77,7 +80,30 @@ inline Lanes sqrt(Lanes x) {
 
 // Transposes `kLanes` by `kLanes` numbers, whose rows lie `stride` apart on both sides.
 inline void transpose_square(const double* source, double* target, std::int64_t stride) {
-#ifdef __AVX2__
+#if defined(__AVX512F__)
+  // Loading halves of vectors swaps the squares of four. Two rounds of shuffles transpose those.
+  for (std::int64_t j = 0; j < kLanes; j += 4) {
+    const auto halves = [&](std::int64_t i) -> Lanes {
+      const double* x = source + i * stride + j;
+      return _mm512_mask_broadcast_f64x4(_mm512_maskz_loadu_pd(0x0F, x), 0xF0,
+                                         _mm256_loadu_pd(x + 4 * stride));
+    };
+    const auto pair_up = [&](std::int64_t row, Lanes upper, Lanes lower) {
+      double* first = target + row * stride;
+      store(first, _mm512_permutex2var_pd(upper, __m512i{0, 1, 8, 9, 4, 5, 12, 13}, lower));
+      store(first + 2 * stride, _mm512_permutex2var_pd(upper, __m512i{2, 3, 10, 11, 6, 7, 14, 15}, lower));
+    };
+    const auto even = [](Lanes a, Lanes b) -> Lanes {
+      return _mm512_permutex2var_pd(a, __m512i{0, 8, 2, 10, 4, 12, 6, 14}, b);
+    };
+    const auto odd = [](Lanes a, Lanes b) -> Lanes {
+      return _mm512_permutex2var_pd(a, __m512i{1, 9, 3, 11, 5, 13, 7, 15}, b);
+    };
+    const Lanes a = halves(0), b = halves(1), c = halves(2), d = halves(3);
+    pair_up(j, even(a, b), even(c, d));
+    pair_up(j + 1, odd(a, b), odd(c, d));
+  }
+#elif defined(__AVX2__)
   // In squares of four, from halves of vectors, which spares the slow shuffles across halves.
   for (std::int64_t i = 0; i < kLanes; i += 4) {
     for (std::int64_t j = 0; j < kLanes; j += 2) {

@@ -12,6 +12,7 @@
 #include "kronecker.h"
 #include "pattern.h"
 #include "simd.h"
+#include "slice.h"
 #include "space.h"
 
 namespace quantumdyn {
@@ -21,12 +22,12 @@ class SmallSpace {
   static constexpr int kWidth = kLanes;
 
   SmallSpace(const Problem& problem, const Pattern& pattern)
-      : problem_(problem),
-        pattern_(pattern),
-        rows_(pattern.rows),
+      : pattern_(pattern),
         values_(pattern.columns.size()),
+        vectors_{std::vector<Lanes>(pattern.rows), std::vector<Lanes>(pattern.rows)},
+        problem_(problem),
+        rows_(pattern.rows),
         scales_(problem.drives.size()),
-        vectors_{std::vector<Lanes>(rows_), std::vector<Lanes>(rows_)},
         terms_{std::vector<Lanes>(rows_), std::vector<Lanes>(rows_)},
         sum_(rows_),
         history_(kSamples * pattern.sections.size() + 1),
@@ -78,46 +79,9 @@ class SmallSpace {
     return sqrt(squares);
   }
 
-  Lanes add_term(const Fit& fit, int m, Lanes weight) {
-    // With a fixed number of powers the kernel has no branch that is hard to predict.
-    if (fit.degree == 0) return add_term<0>(fit, m, weight);
-    if (fit.degree <= 3) return add_term<3>(fit, m, weight);
-    if (fit.degree <= 5) return add_term<5>(fit, m, weight);
-    if (fit.degree <= 7) return add_term<7>(fit, m, weight);
-    if (fit.degree <= 9) return add_term<9>(fit, m, weight);
-    return add_term<kSamples - 1>(fit, m, weight);
-  }
-
-  void finish_series(Vector which, Mask accepted) {
-    // The terms were summed apart from the state, so that a small change is rounded only once.
-    for (Index i = 0; i < rows_; ++i) vectors_[which][i] += accepted ? sum_[i] : Lanes{};
-  }
-
- private:
-  // Its rows have names, since compilers keep an array in memory.
-  struct Slice {
-    Lanes a{};
-    Lanes b{};
-    Lanes c{};
-    Lanes d{};
-
-    void set(const Slice& x) {
-      a = x.a;
-      b = x.b;
-      c = x.c;
-      d = x.d;
-    }
-    void add(Lanes factor, const Slice& x) {
-      a += factor * x.a;
-      b += factor * x.b;
-      c += factor * x.c;
-      d += factor * x.d;
-    }
-  };
-
   // As Σ_d Σ_j c_dj (A_d y_{m-j}), with the products in brackets kept from the earlier terms.
   template <int kDegree>
-  [[gnu::noinline]] Lanes add_term(const Fit& fit, int m, Lanes weight) {
+  [[gnu::always_inline]] Lanes add_term(const Fit& fit, int m, double weight, Mask summed) {
     Slice* const newest = &history_[m % std::max(kDegree, 1) * pattern_.sections.size()];
     const Lanes* latest = terms_[m % 2].data();
     Lanes* term = terms_[(m + 1) % 2].data();
@@ -152,16 +116,28 @@ class SmallSpace {
       }
       const auto finish = [&](Lanes y) {
         *term++ = y *= weight;
-        *sum++ += y;
+        *sum = summed ? *sum + y : *sum;
+        ++sum;
         return y;
       };
       const Slice y{finish(next.a), finish(next.b), finish(next.c), finish(next.d)};
-      squares += y.a * y.a + y.b * y.b + y.c * y.c + y.d * y.d;
+      squares += y.squares();
     }
     by_age_[kMostTerms - m] = newest;
     return sqrt(squares);
   }
 
+  void finish_series(Vector which, Mask accepted) {
+    // The terms were summed apart from the state, so that a small change is rounded only once.
+    for (Index i = 0; i < rows_; ++i) vectors_[which][i] += accepted ? sum_[i] : Lanes{};
+  }
+
+ protected:
+  const Pattern& pattern_;
+  std::vector<Lanes> values_;
+  std::array<std::vector<Lanes>, 2> vectors_;
+
+ private:
   // Takes out the middle of the imaginary diagonal, which only turns the phase, and returns it.
   Lanes centre(const std::vector<int>& slots) {
     if (slots.empty()) return Lanes{};
@@ -196,11 +172,8 @@ class SmallSpace {
   }
 
   const Problem& problem_;
-  const Pattern& pattern_;
   Index rows_;
-  std::vector<Lanes> values_;
   std::vector<Scale> scales_;
-  std::array<std::vector<Lanes>, 2> vectors_;
   std::array<std::vector<Lanes>, 2> terms_;
   std::vector<Lanes> sum_;
   // Each row has the varying sections' products with one term. The first rows are a ring, and the

@@ -6,6 +6,7 @@
 #include "large_space.h"
 #include "loop.h"
 #include "problem.h"
+#include "qubit_space.h"
 #include "small_space.h"
 #include "threads.h"
 
@@ -119,7 +120,9 @@ void solve(const Problem& problem, Monitor* monitor) {
     const Report report{.status = std::max(common, status_of_values(problem, member, false))};
     std::fill_n(all.reports.begin() + member * problem.columns, problem.columns, report);
   }
-  if (is_small(problem)) {
+  if (problem.dimension() == kSlice) {
+    run_in_parallel<QubitSpace>(problem, monitor, all, Pattern(problem));
+  } else if (is_small(problem)) {
     run_in_parallel<SmallSpace>(problem, monitor, all, Pattern(problem));
   } else {
     run_large(problem, monitor, all);

@@ -40,55 +40,71 @@ struct SeriesLimits {
   Lanes uniform_tail;
 };
 
-// The terms of a lane that has ended are zero, so that it does not depend on its neighbours.
-template <Space S>
-Series sum_taylor_series(S& space, Vector which, const Fit& fit, Mask active, SeriesLimits limits) {
+// A lane that has ended goes on making terms, but leaves them out of its sum. So a term need not
+// wait for the norm of the one before it, and a lane does not depend on its neighbours.
+template <int kDegree, Space S>
+[[gnu::noinline]] Series sum_series_of_degree(S& space, Vector which, const Fit& fit, Mask active,
+                                              const SeriesLimits& limits) {
   // A term that is j behind the last one has yet to meet the powers from j on.
-  Polynomial unmet;
+  std::array<Lanes, kDegree + 1> unmet;
   Lanes so_far{};
-  for (int j = fit.degree; j >= 0; --j) unmet[j] = so_far += fit.sizes[j];
+  for (int j = kDegree; j >= 0; --j) unmet[j] = so_far += fit.sizes[j];
 
-  std::array<Lanes, kMostTerms + 1> norms;
-  Series series;
-  series.norm = series.growth = norms[0] = space.start_series(which);
-  const Lanes tail = limits.tail * series.norm;
-  const Lanes most_growth = limits.most_growth * series.norm;
-  // The terms of any state of norm one are at most those of this scalar series.
-  std::array<Lanes, kMostTerms + 1> majorants;
-  majorants[0] = filled(1);
-  const bool is_uniform = any(active & (limits.uniform_tail > 0));
-  const auto defect_of = [&](const auto& sizes, int m) {
-    Lanes defect{};
-    for (int j = 0; j <= std::min(fit.degree, m); ++j) defect += sizes[m - j] * unmet[j];
-    return defect * kReciprocals[m + 1];
+  // Both begin with zeros, for the terms before the first. Those of any state of norm one are at
+  // most the majorants, which are the terms of a scalar series.
+  std::array<Lanes, kDegree + kMostTerms + 1> padded_norms;
+  std::array<Lanes, kDegree + kMostTerms + 1> padded_majorants;
+  for (int j = 0; j < kDegree; ++j) padded_norms[j] = padded_majorants[j] = Lanes{};
+  Lanes* const norms = &padded_norms[kDegree];
+  Lanes* const majorants = &padded_majorants[kDegree];
+  const auto convolved = [](const auto& powers, const Lanes* latest) {
+    Lanes sum{};
+    for (int j = kDegree; j >= 0; --j) sum += powers[j] * latest[-j];
+    return sum;
   };
 
+  const Lanes norm = norms[0] = space.start_series(which);
+  majorants[0] = filled(1);
+  const Lanes tail = limits.tail * norm;
+  const Lanes most_growth = limits.most_growth * norm;
+  const bool is_uniform = any(active & (limits.uniform_tail > 0));
+  Series series{.norm = norm, .growth = norm};
   Mask running = active;
   for (int m = 1; m <= kMostTerms && any(running); ++m) {
-    norms[m] = space.add_term(fit, m - 1, running ? filled(kReciprocals[m]) : Lanes{});
-    series.growth += norms[m];
-    series.terms += running ? filled(1) : Lanes{};
+    norms[m] = space.template add_term<kDegree>(fit, m - 1, kReciprocals[m], running);
+    series.growth = running ? series.growth + norms[m] : series.growth;
+    series.terms = running ? filled(m) : series.terms;
+    const Lanes defect = convolved(unmet, norms + m) * kReciprocals[m + 1];
     running &= series.growth <= most_growth;
-    if (is_uniform) {
-      Lanes sum{};
-      for (int j = 0; j <= std::min(fit.degree, m - 1); ++j)
-        sum += fit.sizes[j] * majorants[m - 1 - j];
-      majorants[m] = sum * kReciprocals[m];
-    }
-    if (m < kFewestTerms || !any(running & (norms[m] * unmet[0] * kReciprocals[m + 1] <= tail)))
-      continue;
-    const Lanes defect = defect_of(norms, m);
     Mask ends = running & (defect <= tail);
-    if (is_uniform)
-      ends &= (limits.uniform_tail == 0) | (defect_of(majorants, m) <= limits.uniform_tail);
+    if (is_uniform) {
+      majorants[m] = convolved(fit.sizes, majorants + m - 1) * kReciprocals[m];
+      const Lanes of_any_state = convolved(unmet, majorants + m) * kReciprocals[m + 1];
+      ends &= (limits.uniform_tail == 0) | (of_any_state <= limits.uniform_tail);
+    }
+    if (m < kFewestTerms) continue;
     series.truncation = ends ? defect : series.truncation;
     series.has_converged |= ends;
     running &= ~ends;
   }
-  const Lanes inverse = series.norm > 0 ? 1 / series.norm : Lanes{};
+  const Lanes inverse = norm > 0 ? 1 / norm : Lanes{};
   series.truncation *= inverse;
   series.growth *= inverse;
   return series;
+}
+
+// With a fixed number of powers, the loop has no branch that is hard to predict.
+template <Space S>
+Series sum_taylor_series(S& space, Vector which, const Fit& fit, Mask active,
+                         const SeriesLimits& limits) {
+  if (fit.degree == 0) return sum_series_of_degree<0>(space, which, fit, active, limits);
+  if constexpr (S::kWidth > 1) {
+    if (fit.degree <= 3) return sum_series_of_degree<3>(space, which, fit, active, limits);
+    if (fit.degree <= 5) return sum_series_of_degree<5>(space, which, fit, active, limits);
+    if (fit.degree <= 7) return sum_series_of_degree<7>(space, which, fit, active, limits);
+    if (fit.degree <= 9) return sum_series_of_degree<9>(space, which, fit, active, limits);
+  }
+  return sum_series_of_degree<kSamples - 1>(space, which, fit, active, limits);
 }
 
 }  // namespace quantumdyn
