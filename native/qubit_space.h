@@ -7,17 +7,18 @@
 #include <array>
 #include <vector>
 
-#include "small_space.h"
+#include "slice.h"
+#include "small_systems.h"
 
 namespace quantumdyn {
 
-class QubitSpace : public SmallSpace {
+class QubitSpace : public SmallSystems {
  public:
   QubitSpace(const Problem& problem, const Pattern& pattern)
-      : SmallSpace(problem, pattern), drives_(problem.drives.size()) {}
+      : SmallSystems(problem, pattern), drives_(problem.drives.size()) {}
 
   void assemble(const Members& members) {
-    SmallSpace::assemble(members);
+    build(members);
     for (std::size_t d = 0; d < drives_.size(); ++d) {
       std::array<std::array<Lanes, kSlice>, kSlice> strips{};
       for (const int slot : pattern_.slots_of_drive[d]) {

@@ -91,7 +91,8 @@ inline void transpose_square(const double* source, double* target, std::int64_t 
     const auto pair_up = [&](std::int64_t row, Lanes upper, Lanes lower) {
       double* first = target + row * stride;
       store(first, _mm512_permutex2var_pd(upper, __m512i{0, 1, 8, 9, 4, 5, 12, 13}, lower));
-      store(first + 2 * stride, _mm512_permutex2var_pd(upper, __m512i{2, 3, 10, 11, 6, 7, 14, 15}, lower));
+      store(first + 2 * stride,
+            _mm512_permutex2var_pd(upper, __m512i{2, 3, 10, 11, 6, 7, 14, 15}, lower));
     };
     const auto even = [](Lanes a, Lanes b) -> Lanes {
       return _mm512_permutex2var_pd(a, __m512i{0, 8, 2, 10, 4, 12, 6, 14}, b);

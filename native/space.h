@@ -18,7 +18,7 @@ constexpr int kMostTerms = 64;
 enum Vector : std::uint8_t { kState, kShadow };
 
 template <class S>
-concept Space = requires(S space, Members members, Vector which, Fit fit, double weight, Mask mask) {
+concept Space = requires(S space, Members members, Vector which, Fit fit, Mask mask) {
   // How many of the lanes hold a system.
   { S::kWidth } -> std::convertible_to<int>;
   // Build the operators of these members, and clear the vectors.
@@ -30,9 +30,9 @@ concept Space = requires(S space, Members members, Vector which, Fit fit, double
   space.write(which, 0);
   // Take the vector as y_0, and return its norm.
   { space.start_series(which) } -> std::same_as<Lanes>;
-  // Find y_{m+1} = weight · Σ_d A_d Σ_j c_dj y_{m-j}, add it to the sum in these lanes, and return
-  // its norm. The degree is at least that of the fit.
-  { space.template add_term<0>(fit, 0, weight, mask) } -> std::same_as<Lanes>;
+  // Find y_{m+1} = weight · Σ_d A_d Σ_j c_dj y_{m-j}, add it to the sum in these lanes, and
+  // return its norm. The degree is at least that of the fit.
+  { space.template add_term<0>(fit, 0, 1.0, mask) } -> std::same_as<Lanes>;
   // Replace the vector by the sum of the terms, in these lanes.
   space.finish_series(which, mask);
 };

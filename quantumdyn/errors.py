@@ -165,7 +165,8 @@ def has_failed(status: Any) -> Any:
 
 def worse(first: ArrayLike, second: ArrayLike) -> jax.Array:
     """Element by element, the worse of two arrays of codes: a failure, or else the larger."""
-    return jnp.maximum(_rank(jnp.asarray(first)), _rank(jnp.asarray(second))) % _FAILURES_FROM
+    xp: ModuleType = np if all(isinstance(x, np.ndarray) for x in (first, second)) else jnp
+    return xp.maximum(_rank(xp.asarray(first)), _rank(xp.asarray(second))) % _FAILURES_FROM
 
 
 def worst_of(*statuses: ArrayLike) -> jax.Array:

@@ -58,10 +58,28 @@ def test_a_plain_call_compiles_nothing(compilations):
             qd.mesolve(0 * a, qd.thermal_dm(2 * levels, 0.1), [0, 1], [lower]),
             qd.propagator(H, [0, 1]),
         ]
+        periodic = qd.number(levels) + s.Cosine(0.01, 2.0) * qd.parity(levels)
+        assert isinstance(qd.floquet(periodic, np.pi, times=[0, 1]).modes, jax.Array)
         assert all(
             isinstance(x.final, jax.Array) and x.stats["engine"] == "native" for x in results
         )
     assert not compilations
+
+
+@pytest.mark.parametrize("drive", [0.0, 0.05])
+def test_a_correlation_is_native_and_keeps_its_selection_rule(drive):
+    a, delays = qd.destroy(6), np.linspace(0, 3, 7)
+
+    def anomalous(drive):
+        H = 0.7 * a.dag() @ a + drive * (a + a.dag())
+        return qd.correlation(H, qd.basis(6, 1), delays, [a], a, a)
+
+    with qd.engine("native"):
+        found = jax.jit(anomalous)(drive)
+    assert found.ok and found.values.any() == (drive != 0)
+    with qd.engine("xla"):
+        other = jax.jit(anomalous)(drive)
+    assert_allclose(found.values, other.values, rtol=0, atol=found.noise + other.noise)
 
 
 def test_a_traced_solve_is_one_call_with_no_loop():

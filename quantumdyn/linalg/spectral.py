@@ -34,7 +34,9 @@ def is_resolved(values: Array) -> Array:
 
 def with_fixed_phases(vectors: Array) -> Array:
     """Complex columns, each turned so that its largest element is real and positive."""
-    largest = vectors[jnp.argmax(jnp.abs(vectors), axis=0), np.arange(vectors.shape[1])]
+    largest = vectors[abs(vectors).argmax(0), np.arange(vectors.shape[1])]
+    if isinstance(largest, np.ndarray):
+        return vectors * np.exp(-1j * np.angle(largest))
     return vectors * phase_factor(-jnp.angle(largest))[None]
 
 

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -25,7 +25,7 @@ from .arguments import Options
 from .calling import compiled
 from .envelopes import with_checked_envelopes
 from .problem import Report
-from .result import Kind, Result, new_result
+from .result import Kind, Outcome, Result, new_result
 from .seen import TOP_SHARE
 from .watch import Watch
 
@@ -33,6 +33,8 @@ from .watch import Watch
 SHARE_OF_TOL, SHARE_WITH_GAIN = 0.9, 0.01
 # For sizing a sweep's chunks, which may go to a GPU: the states that the XLA engine holds.
 _WORKING_STATES = 60
+
+_Outcome = TypeVar("_Outcome", bound=Outcome)
 
 
 class Solved(NamedTuple):
@@ -102,7 +104,7 @@ class Solver:
         states, final, expect, error, status, steps, rejected, readings, stats = found
         report = Report(error, status, steps, rejected, readings)
         labels = stated.dims, stats, stated.kind, stated.watch, stated.method
-        return _as_arrays(new_result(options, states, final, expect, report, *labels))
+        return as_arrays(new_result(options, states, final, expect, report, *labels))
 
 
 def _require_native_options(options: Options) -> None:
@@ -123,7 +125,7 @@ def _on_host(tree: Numbers) -> Numbers:
     return jax.tree.map(lambda x: np.asarray(x) if is_fetched(x) else x, tree)
 
 
-def _as_arrays(result: Result) -> Result:
+def as_arrays(result: _Outcome) -> _Outcome:
     """With JAX arrays of the working precision in place of NumPy's, whose memory they take over."""
     leaves, structure = jax.tree.flatten(result)
     places = [i for i, x in enumerate(leaves) if not isinstance(x, jax.Array)]

@@ -2,25 +2,28 @@
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
-from .._arrays import all_true, as_numbers
-from .._precision import is_double, roundoff
-from ..errors import Status, worse
+from .._arrays import Numbers, as_numbers, is_traced, namespace, without_derivatives
+from .._staging import is_staging
+from ..devices.naming import default_device
+from ..errors import Status, failure, has_failed, worse
 from ..linalg.elementary import phase_factor
-from ..linalg.spectral import eigh, matmul, with_fixed_phases
+from ..linalg.spectral import eigh, with_fixed_phases
 from ..methods import Method
 from ..operators.driven import TimeOperator, as_time_operator
-from ..signals.base import Signal, Sum
 from ..signals.checks import positive
 from .arguments import MAX_STEPS, Observables, Options, as_hermitian, as_options, worst_failed
 from .calling import compiled, run_compiled
+from .dispatch import as_arrays
 from .marks import marked
+from .periods import all_repeat
 from .problem import replace
 from .result import Outcome
-from .schrodinger import evolve_kets
+from .schrodinger import kets_of
 from .verdicts import spoil
 
 
@@ -76,66 +79,57 @@ def floquet(
     H = as_hermitian(as_time_operator(H, "H"), "floquet")
     moments = np.zeros(0) if times is None else as_numbers(times, "times", real=True, ndim=1)
     options = as_options([0.0], tol, method, times is not None, max_steps)
-    return run_compiled(_solve, H, positive(period, "period"), moments, options)
+    arguments = H, positive(period, "period"), moments, options
+    is_plain = not is_traced(arguments) and not is_staging() and default_device().platform == "cpu"
+    return run_compiled(_solve if is_plain else _solve_compiled, *arguments)
 
 
-@compiled
-def _solve(H: TimeOperator, period: Array, times: Array, options: Options) -> Floquet:
-    within = times - jnp.floor(lax.stop_gradient(times / period)) * period
-    within = jnp.where(within < 0, 0, jnp.where(within > period, period, within))
-    order = jnp.argsort(within)
-    saves = jnp.concatenate([jnp.zeros(1, period.dtype), within[order], period[None]])
-    result = evolve_kets(H, None, Observables(), replace(options, times=saves))
+def _solve(H: TimeOperator, period: Numbers, times: Numbers, options: Options) -> Floquet:
+    """With concrete numbers it is worked out in NumPy, and compiles nothing of its own."""
+    xp = namespace(period)
+    within = times - xp.floor(without_derivatives(times / period)) * period
+    within = xp.where(within < 0, 0, xp.where(within > period, period, within))
+    order = xp.argsort(within)
+    saves = xp.concatenate([xp.zeros(1, period.dtype), within[order], period[None]])
+    result = kets_of(H, None, Observables(), replace(options, times=saves))
+    repeats = all_repeat([signal for signal, _ in H._terms if signal is not None], period)
+    of_period = worst_failed({Status.NOT_PERIODIC: xp.asarray(repeats)})
+    status = worse(xp.asarray(result.status), of_period)
+    if xp is np and has_failed(status):
+        raise failure(Status(int(status)))
 
-    vectors = with_fixed_phases(_eigenvectors(result.final))
-    energies = -jnp.angle((vectors.conj() * matmul(result.final, vectors)).sum(0)) / period
-    ranks = jnp.argsort(energies)
-    energies, modes = energies[ranks], vectors[:, ranks]
-    if result.states is not None:
-        propagators = result.states[1:-1][jnp.argsort(order)]
-        modes = matmul(propagators, modes) * phase_factor(within[:, None] * energies[None])[:, None]
-    signals = [signal for signal, _ in H._terms if signal is not None]
-    repeats = all_true(_repeats(x, period) for x in lax.stop_gradient(signals))
-    status = worse(result.status, worst_failed({Status.NOT_PERIODIC: repeats}))
-    energies, modes = spoil(status[None], (energies, modes))
-    return Floquet(energies, modes, result.error, marked(status), options.tol, _seen=result._seen)
-
-
-def _repeats(signal: Signal, period: Array) -> Array:
-    """False if it holds a tone that outlasts the period, and that does not repeat after it.
-
-    A kick dies away and a ramp grows, and both are meant to start again. A tone swings as widely
-    after a million periods as after ten thousand. One under a long gate swings up and down for a
-    while, with a fair part of the signal's size.
-    """
-    if isinstance(signal, Sum):
-        return all_true(_repeats(operand, period) for operand in signal.operands)
-    scattered = np.sort(1 + np.arange(1, 33) * (np.sqrt(5) - 1) / 2 % 1)
-    periods = np.multiply.outer([2, 16, 256, 1e4, 1e6], scattered)
-    periods = np.concatenate([periods, periods[:2] + 1, scattered[None] - 1])
-    values = signal(lax.stop_gradient(period) * periods)
-    later, following, first = values[:5], values[5:7], values[7]
-    swings = jnp.abs(later - later.mean(1, keepdims=True)).max(1)
-    mismatches = jnp.abs(following - later[:2]) - 64 * roundoff() * jnp.abs(later[:2]).max()
-    allowed = 1e-7 if is_double() else 2e-3
-
-    never_ends = (swings[3] > 0) & (swings[3] < 3 * swings[4]) & (swings[4] < 3 * swings[3])
-    is_wrong = never_ends & (mismatches[1].max() > allowed * swings[3])
-    oscillates = jnp.abs(jnp.diff(later)).sum(1) > 5 * swings
-    lasts = (oscillates & (swings > 0.1 * jnp.abs(first).max())).any()
-    # By the median, since the end of a gate may fall among the samples.
-    is_wrong |= lasts & (jnp.median(mismatches, 1).min() > 1e-3 * swings[:2].max())
-    return ~is_wrong
+    with jax.default_matmul_precision("highest"):
+        final = xp.asarray(result.final)
+        vectors = with_fixed_phases(_eigenvectors(final))
+        energies = -xp.angle((vectors.conj() * (final @ vectors)).sum(0)) / period
+        ranks = xp.argsort(energies)
+        energies, modes = energies[ranks], vectors[:, ranks]
+        if result.states is not None:
+            propagators = xp.asarray(result.states)[1:-1][xp.argsort(order)]
+            modes = propagators @ modes * _turn(within[:, None] * energies[None])[:, None]
+    if xp is jnp:
+        (energies, modes), status = spoil(status[None], (energies, modes)), marked(status)
+    found = Floquet(energies, modes, result.error, status, options.tol, _seen=result._seen)
+    return as_arrays(found)
 
 
-def _eigenvectors(unitary: Array) -> Array:
+_solve_compiled = compiled(_solve)
+
+
+def _turn(angle: Numbers) -> Numbers:
+    return np.exp(1j * angle) if namespace(angle) is np else phase_factor(angle)
+
+
+def _eigenvectors(unitary: Numbers) -> Numbers:
     """By a Cayley transform to a Hermitian matrix, so that they are orthonormal on any device."""
-    frozen, eye = lax.stop_gradient(unitary), jnp.eye(len(unitary), dtype=unitary.dtype)
-    angles = jnp.arccos(jnp.linalg.eigvalsh((frozen + frozen.conj().T) / 2).clip(-1, 1))
+    xp = namespace(unitary)
+    frozen, eye = without_derivatives(unitary), xp.eye(len(unitary), dtype=unitary.dtype)
+    angles = xp.arccos(xp.linalg.eigvalsh((frozen + frozen.conj().T) / 2).clip(-1, 1))
     # Every eigenvalue has one of these angles, so the transform's pole goes in their widest gap.
-    angles = jnp.sort(jnp.concatenate([angles, -angles]))
-    gaps = jnp.diff(angles, append=angles[:1] + 2 * np.pi)
-    widest = jnp.argmax(gaps)
-    turned = unitary * phase_factor(-angles[widest] - gaps[widest] / 2)
-    cayley = 1j * jnp.linalg.solve(eye - turned, eye + turned)
-    return eigh((cayley + cayley.conj().T) / 2)[1]
+    angles = xp.sort(xp.concatenate([angles, -angles]))
+    gaps = xp.diff(angles, append=angles[:1] + 2 * np.pi)
+    widest = xp.argmax(gaps)
+    turned = unitary * _turn(-angles[widest] - gaps[widest] / 2)
+    cayley = 1j * xp.linalg.solve(eye - turned, eye + turned)
+    hermitian = (cayley + cayley.conj().T) / 2
+    return (np.linalg.eigh if xp is np else eigh)(hermitian)[1]

@@ -155,4 +155,4 @@ def at_segment(tree: Any, index: Array) -> Any:
 
 
 def replace(module: Replaced, **changes: Any) -> Replaced:
-    return dataclasses.replace(module, **changes)
+    return dataclasses.replace(module, **changes)  # type: ignore[type-var]

@@ -86,10 +86,17 @@ def evolve_kets(
     H: TimeOperator, psi0: Numbers | None, observables: Observables, options: Options
 ) -> Result:
     """`sesolve` on converted arguments. Without `psi0`, it evolves the identity."""
+    return noted(run_compiled(kets_of, H, psi0, observables, options), H)
+
+
+def kets_of(
+    H: TimeOperator, psi0: Numbers | None, observables: Observables, options: Options
+) -> Result:
+    """The same, without raising or warning of its status."""
     n = H.shape[0]
     numbers = options.on_each_device(2 * (n * n if psi0 is None else psi0.size))
     require_memory({f"states of {n} levels": 4 * numbers} | options.saved_numbers(numbers))
-    return noted(run_compiled(_KETS, H, None, psi0, observables, options), H)
+    return _KETS(H, None, psi0, observables, options)
 
 
 def _for_xla(

@@ -12,6 +12,7 @@ import numpy as np
 from jax import Array, lax
 
 from .._precision import complex_dtype
+from .._pytree import Pytree
 from ..linalg import planes, shards
 from ..methods.generator import Generator
 from ..operators.kernel import Kernel, with_lane
@@ -27,7 +28,7 @@ _GROWTH_OF_LOOKS = 0.25
 _RADIANS_BETWEEN_LOOKS = 8.0
 
 
-class Watch(eqx.Module):
+class Watch(Pytree):
     """What to read from a state. In the time loop every leaf has a last axis of lanes."""
 
     # Those of the ladders, of the grid's edges and of its resolution, in that order.
