@@ -177,7 +177,7 @@ Enclosure Surveyor::enclose_switch(const Node& node, const Points& own, Survey& 
     may = state(values.low) != state(values.high) && !std::isnan(values.width());
     does = state(at[0]) != state(at[1]);
   }
-  if (is_binary && operation != kRemainder && !a.is_constant && !b.is_constant) {
+  if (is_binary && operation != kRemainder) {
     // Two formulas for one function differ only by rounding, which no enclosure can show.
     const double noise = 16 * kRounding * a.values.magnitude().high;
     const bool are_equal = std::max({std::abs(at[0]), std::abs(at[1]), std::abs(at[2])}) <= noise;

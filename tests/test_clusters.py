@@ -112,7 +112,7 @@ from jax.experimental.multihost_utils import process_allgather
 
 qd.set_precision("double")
 def flipped(x, scale=1.0):
-    return abs(qd.sesolve(scale * x * qd.sigmax(), [1, 0], [0, 1]).final[1]) ** 2
+    return abs(qd.sesolve(scale * x * qd.sigmax(), [1, 0], [0, 1], tol=1e-12).final[1]) ** 2
 
 xs = np.linspace(0, 1, 7)
 swept = qd.sweep(flipped, {"x": xs}, devices="all")

@@ -37,7 +37,7 @@ def test_the_command_on_a_named_device_and_too_little_precision(capsys):
     assert main(["verify", "--device", "cpu:1", "--precision", "single", "--json"]) == 0
     report = json.loads(capsys.readouterr().out)
     assert report["ok"] and report["device"] == "cpu:1" and report["bits"]["accumulate"] == 24
-    assert len({check["stage"] for check in report["checks"]}) == 6 and not report["skipped"]
+    assert len({check["stage"] for check in report["checks"]}) == 7 and not report["skipped"]
 
     assert main(["verify", "--device", "cpu:1", "--precision", "single", "--periods", "1e5"]) == 1
     assert "FAILS: too little precision" in capsys.readouterr().out

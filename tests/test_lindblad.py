@@ -161,7 +161,10 @@ def test_stiff_decay_under_a_smooth_drive_takes_few_steps():
     # The first member takes series while the others leap.
     rates = np.array([5.0, 1e3, 1e6])
     results = jax.vmap(ours, (None, 0))(1.0, rates)
-    assert results.ok.all() and results.stats["steps"].max() < 50
+    steps = np.asarray(results.stats["steps"])
+    # On the native engine a leap costs as much as twenty series, so the second takes series too.
+    is_native = results.stats["engine"] == "native"
+    assert results.ok.all() and (steps < [50, 20 * 50 if is_native else 50, 50]).all()
     for final, error, rate in zip(results.final, results.error, rates, strict=True):
         assert frobenius_error(final, theirs(1.0, rate)) <= error
     slope = jax.grad(lambda height: ours(height, 1e6).final[1, 1].real)(1.0)

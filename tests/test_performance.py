@@ -277,6 +277,7 @@ def wave_packet():
 
 
 @pytest.mark.slow
+@pytest.mark.xla
 @pytest.mark.parametrize(
     "solve",
     [
