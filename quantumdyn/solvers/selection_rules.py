@@ -7,6 +7,7 @@ rule keeps at zero is then the difference of two numbers, and holds their noise.
 import jax.numpy as jnp
 from jax import Array, lax
 
+from ..linalg.spectral import matmul
 from ..operators.kernel import Kernel
 from .dissipation import Model
 
@@ -27,9 +28,10 @@ def never_reaches(model: Model, occupied: Array, targets: Array) -> Array:
         paths = before = reached.astype(jnp.float32)
         for part in parts:
             coupled = links(part.hamiltonian)
-            paths += coupled @ before + before @ coupled.T
+            paths += matmul(coupled, before) + matmul(before, coupled.T)
             for weight, left, right in part.sandwiches:
-                paths += (weight != 0) * (links(left) @ before @ links(right or left).T)
+                jumped = matmul(matmul(links(left), before), links(right or left).T)
+                paths += (weight != 0) * jumped
         return paths > 0, ((paths > 0) != reached).any()
 
     def goes_on(search: tuple[Array, Array]) -> Array:
