@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "assembly.h"
+#include "sharing.h"
 #include "space.h"
 #include "threads.h"
 
@@ -109,6 +110,7 @@ class LargeSpace {
 
   template <int kDegree>
   Lanes add_term(const Fit& fit, int m, double weight, Mask /*summed*/) {
+    sharing_.start_term();
     const int ring = std::max(fit.degree + 1, 2);
     const auto term = [&](int i) {
       return i == 0 ? first_term_ : history_[(i - 1) % ring].data(size_);
@@ -144,6 +146,7 @@ class LargeSpace {
 
   // Returns the norm of y_{m+1}.
   double recur(const Fit& fit, int m, Recurrence rule) {
+    sharing_.start_term();
     const auto term = [&](int i) { return i == 0 ? first_term_ : history_[i % 2].data(size_); };
     for (std::size_t d = 0; d < inputs_.size(); ++d) {
       inputs_[d] = {term(m), rule.factor * fit.polynomials[d][0][0]};
@@ -168,8 +171,10 @@ class LargeSpace {
  private:
   // The most columns that are acted on before the result is used, so that it stays in the cache.
   static constexpr Index kTile = 1024;
-  // The vector operations in an action from which it pays to share it among the threads.
+  // The vector operations in an action from which it may pay to share it among the threads.
   static constexpr Index kLeastShared = 25000;
+  // A state of this many numbers fits no core's own cache, so sharing it moves no more of them.
+  static constexpr Index kAlwaysShared = 1 << 20;
 
   struct Task {
     Index first_row;
@@ -205,7 +210,7 @@ class LargeSpace {
       squares_[number] = sum_of_lanes(squares);
     };
     const Index cost = layout_.planes * operators().action().cost();
-    if (cost >= kLeastShared) {
+    if (size_ >= kAlwaysShared || (cost >= kLeastShared && sharing_.is_on())) {
       in_parallel(std::ssize(tasks_), std::ref(run));
     } else {
       for (Index number = 0; number < std::ssize(tasks_); ++number) run(0, number);
@@ -278,7 +283,7 @@ class LargeSpace {
     if (update.before != nullptr) updates[1].before += second;
 
     const Action& action = operators().action();
-    return norm_after([&](Room& room, Index row, Index first, Index end) {
+    const double norm = norm_after([&](Room& room, Index row, Index first, Index end) {
       const Tile tile{row, first, end, room.spare_row.data(layout_.length),
                       room.spare_tile.data(kTile)};
       Lanes squares{};
@@ -287,6 +292,8 @@ class LargeSpace {
       }
       return squares;
     });
+    sharing_.end_term();
+    return norm;
   }
 
   const Problem& problem_;
@@ -295,6 +302,7 @@ class LargeSpace {
   Index size_;
   Index member_ = 0;
   std::optional<Operators> operators_;
+  Sharing sharing_;
   std::vector<Task> tasks_;
   std::vector<double> squares_;
   std::vector<Input> inputs_;
