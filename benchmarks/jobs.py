@@ -10,12 +10,19 @@ import jax
 import numpy as np
 
 import quantumdyn as qd
-from quantumdyn.parallel import job, local
+from quantumdyn.parallel import local, resuming
 from quantumdyn.performance.timer import stopwatch
 
 from .measure import in_new_process, peak_megabytes, verdict
 
 MOST_FOR_STORING, MOST_OVER_IDEAL, SLOWED = 0.1, 1.15, 3.0
+STORING = [
+    (resuming.Writer, "create"),
+    (resuming.Writer, "_dataset"),
+    (resuming.Store, "write"),
+    (resuming, "_sorted_out"),
+    (resuming, "summarise"),
+]
 
 
 def excitation(detuning, amplitude):
@@ -40,11 +47,8 @@ def _job(rows):
 
         return call
 
-    job.summarise, job.Store.write = clocked(job.summarise), clocked(job.Store.write)
-    job._Writer.opened, job._Writer.dataset = (
-        clocked(job._Writer.opened),
-        clocked(job._Writer.dataset),
-    )
+    for owner, name in STORING:
+        setattr(owner, name, clocked(getattr(owner, name)))
     with tempfile.TemporaryDirectory() as folder:
         run = partial(qd.Job(excitation, axes(rows)).run, Path(folder) / "out.zarr", progress=False)
         seconds, summary = stopwatch(run)

@@ -40,6 +40,9 @@ def shares_of(
     """How each device works on up to this many points, within its memory."""
     # Programs that span devices would wait for each other's exchanges.
     cores = 1 if program.places_itself else usable_cores()
+    # The native engine spreads a chunk over the cores itself, and more evenly than threads here do.
+    if program.solves_natively and points * program.bytes_per_point <= CPU_CHUNK_BYTES:
+        cores = 1
     free = [(device, free_bytes(device)) for device in devices]
     return sized_shares(program.bytes_per_point, points, free, cores, chunk_size)
 
@@ -132,6 +135,9 @@ def run_locally(
     if len(shares) == 1:
         # Now, so that compiling does not count as a run long enough for a progress bar.
         workers[0].prepare()
+    if len(workers) == len(blocks) == 1:
+        # Starting a thread would take as long as a small sweep.
+        return _by_block((w, blocks, w.run(blocks)) for w in workers if not stop())
     return _by_block(share_out(blocks, workers, stop))
 
 

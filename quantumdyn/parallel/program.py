@@ -15,7 +15,10 @@ from jax.extend import core
 from .._arrays import Numbers, fresh
 from .._tracing import all_equations, digest, fingerprint, inner_arrays
 from ..devices.meshes import lending
+from ..engines.choice import may_be_native
+from ..engines.primitive import either_p
 from ..solvers.inspection import working_numbers
+from ..solvers.primitive import solve_p
 from .axes import Axes
 from .integers import arithmetic_on_integers, becomes_a_float
 from .statuses import hides_a_solve, point_status, replay, without_overflows
@@ -70,6 +73,11 @@ class Program:
     def places_itself(self) -> bool:
         """Whether it names devices, and so cannot be moved to others."""
         return _places_itself(self.computation)
+
+    @property
+    def solves_natively(self) -> bool:
+        """Whether on a CPU it has native solves, and no loop that XLA would run on one core."""
+        return may_be_native() and _solves_natively(self.computation)
 
     def placed(self, tree: Any, device: Any) -> Any:
         return tree if self.places_itself else jax.device_put(fresh(tree), device)
@@ -175,6 +183,13 @@ def _places_itself(computation: Computation) -> bool:
         return named or eqn.primitive.name in ("shard_map", "sharding_constraint")
 
     return any(map(places, all_equations(computation.jaxpr)))
+
+
+@functools.lru_cache(maxsize=32)
+def _solves_natively(computation: Computation) -> bool:
+    primitives = {eqn.primitive for eqn in all_equations(computation.jaxpr)}
+    has_a_loop = solve_p in primitives or any(p.name in ("while", "scan") for p in primitives)
+    return either_p in primitives and not has_a_loop
 
 
 @functools.lru_cache(maxsize=32)
