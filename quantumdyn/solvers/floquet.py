@@ -87,7 +87,8 @@ def floquet(
 def _solve(H: TimeOperator, period: Numbers, times: Numbers, options: Options) -> Floquet:
     """With concrete numbers it is worked out in NumPy, and compiles nothing of its own."""
     xp = namespace(period)
-    within = times - xp.floor(without_derivatives(times / period)) * period
+    with np.errstate(invalid="ignore"):  # The solve reports times that are not finite.
+        within = times - xp.floor(without_derivatives(times / period)) * period
     within = xp.where(within < 0, 0, xp.where(within > period, period, within))
     order = xp.argsort(within)
     saves = xp.concatenate([xp.zeros(1, period.dtype), within[order], period[None]])
