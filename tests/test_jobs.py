@@ -178,7 +178,8 @@ import numpy as np
 import quantumdyn as qd
 
 def flipped(detuning, rabi):
-    result = qd.sesolve(detuning * qd.sigmaz() + rabi * qd.sigmax(), [1, 0], [0, 1])
+    H = detuning * qd.sigmaz() + rabi * qd.sigmax()
+    result = qd.sesolve(H, [1, 0], [0, 1], method={method})
     return {{"final": result.final, "p": abs(result.final[1]) ** 2}}
 
 axes = {{"detuning": np.linspace(0, 1, 60), "rabi": np.linspace(0, 1, 30)}}
@@ -187,9 +188,9 @@ job = qd.Job(flipped, axes, block_size={block_size})
 
 
 class Command:
-    def __init__(self, folder, block_size):
+    def __init__(self, folder, block_size, method=None):
         self.folder = folder
-        (folder / "job.py").write_text(JOB.format(block_size=block_size))
+        (folder / "job.py").write_text(JOB.format(block_size=block_size, method=method))
 
     def start(self, out):
         arguments = ["run", "job.py", "--out", out, "--cache", "cache", "--quiet"]
@@ -210,9 +211,15 @@ class Command:
         xarray.testing.assert_equal(stored, calm)
         assert stored["p"].dtype == np.float64 and stored.ok.all()
         assert abs(stored["p"][0, -1] - np.sin(1) ** 2) < 1e-14
-        assert not list((self.folder / out).rglob("*.partial")) and os.listdir(
-            self.folder / "cache"
-        )
+        assert not list((self.folder / out).rglob("*.partial"))
+
+
+@pytest.mark.slow
+def test_a_run_keeps_its_compiled_program(tmp_path):
+    # Only a slow compilation is kept, and that of a native solve may be too quick.
+    command = Command(tmp_path, block_size=1800, method="qd.methods.Taylor()")
+    assert command.start("out.zarr").wait(300) == 0
+    assert os.listdir(tmp_path / "cache")
 
 
 @pytest.mark.slow
