@@ -37,11 +37,18 @@ if(QUANTUMDYN_SANITIZE)
 endif()
 
 add_library(common OBJECT
-  native/entry.cpp native/problem.cpp native/program.cpp native/survey.cpp native/threads.cpp)
+  native/entry.cpp native/problem.cpp native/program.cpp native/survey.cpp native/threads.cpp
+  native/derivatives/kicks.cpp native/derivatives/partials.cpp native/derivatives/request.cpp)
 target_include_directories(common SYSTEM PRIVATE "${jaxlib}/include")
 
+# Their inner loops are vectorised by hand, and they compile in half the time this way.
+if(NOT QUANTUMDYN_SANITIZE)
+  file(GLOB derivatives native/derivatives/*.cpp)
+  set_source_files_properties(${derivatives} PROPERTIES COMPILE_OPTIONS -O2)
+endif()
+
 foreach(level IN LISTS QUANTUMDYN_LEVELS)
-  add_library(${level} MODULE native/solve.cpp)
+  add_library(${level} MODULE native/solve.cpp native/derivatives/differentiate.cpp)
   target_compile_options(${level} PRIVATE ${${level}_options})
   target_link_libraries(${level} PRIVATE common Threads::Threads)
   set_target_properties(${level} PROPERTIES PREFIX "lib" SUFFIX ".so")

@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 # Further options for pip, such as `--constraint FILE`.
 PIP_OPTIONS ?=
 
-NATIVE := $(wildcard native/*.h native/*.cpp)
+NATIVE := $(wildcard native/*.h native/*.cpp native/*/*.h native/*/*.cpp)
 
 .PHONY: demo test test-slow notebooks docs lint sanitize bench accelerator
 
@@ -29,7 +29,7 @@ lint: $(VENV)/.has-lint $(VENV)/.has-test
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
-	$(BIN)/clang-tidy --quiet native/*.cpp -- -std=c++20 -isystem "$$($(BIN)/python -c 'import jax; print(jax.ffi.include_dir())')"
+	$(BIN)/clang-tidy --quiet $(filter %.cpp,$(NATIVE)) -- -std=c++20 -isystem "$$($(BIN)/python -c 'import jax; print(jax.ffi.include_dir())')"
 
 sanitize: $(VENV)/.has-test
 	.ci/sanitize $(BIN)/python

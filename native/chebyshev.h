@@ -28,6 +28,21 @@ inline std::vector<double> bessel_functions(double x) {
   return values;
 }
 
+// That of the tridiagonal matrix with `betas` from the second on beside a diagonal of zeros, by
+// bisection on the signs of its pivots. It is at most `high`.
+inline double largest_eigenvalue(std::span<const double> betas, double high) {
+  double low = 0;
+  for (int round = 0; round < 20; ++round) {
+    const double middle = (low + high) / 2;
+    double pivot = middle;
+    for (std::size_t k = 1; k < betas.size() && pivot > 0; ++k) {
+      pivot = middle - betas[k] * betas[k] / pivot;
+    }
+    (pivot > 0 ? high : low) = middle;
+  }
+  return high;
+}
+
 // About the spectral radius of the step's generator, from below, by the Lanczos recurrence for a
 // skew matrix: β_{k+1} v_{k+1} = A v_k + β_k v_{k-1}.
 inline double spectral_radius(LargeSpace& space, const Fit& fit) {
@@ -40,16 +55,7 @@ inline double spectral_radius(LargeSpace& space, const Fit& fit) {
     const double keep = k == 0 ? 0 : betas[k] / betas[k - 1];
     betas[k + 1] = space.recur(fit, k, {1 / betas[k], keep, 0, 0});
   }
-  // Bisection for the largest eigenvalue of the tridiagonal matrix, by the signs of its pivots.
-  double low = 0;
-  double high = fit.size[0];
-  for (int round = 0; round < 20; ++round) {
-    const double middle = (low + high) / 2;
-    double pivot = middle;
-    for (int k = 1; k <= kSteps && pivot > 0; ++k) pivot = middle - betas[k] * betas[k] / pivot;
-    (pivot > 0 ? high : low) = middle;
-  }
-  return high;
+  return largest_eigenvalue(betas, fit.size[0]);
 }
 
 // As `sum_taylor_series`, for the one lane. `report(fraction)` hears how far it has got.

@@ -1,9 +1,10 @@
-// The two ways in: a C function for a plain call, and a handler for XLA's foreign function calls.
+// The two ways in: a C function for a plain call, and handlers for XLA's foreign function calls.
 #include <cstdio>
 #include <new>
 #include <stdexcept>
 #include <string>
 
+#include "derivatives/variation.h"
 #include "problem.h"
 #include "threads.h"
 #include "xla/ffi/api/ffi.h"
@@ -53,8 +54,15 @@ Buffer as_buffer(const ffi::AnyBuffer& buffer) {
   return {buffer.untyped_data(), members, members == 0 ? 0 : numbers / members, type};
 }
 
-ffi::Error solve_for_xla(ffi::Buffer<ffi::S32> description, ffi::RemainingArgs operands,
-                         ffi::RemainingRets results) {
+using Words = ffi::Buffer<ffi::S32>;
+
+std::span<const std::int32_t> as_span(const Words& words) {
+  return {words.typed_data(), words.element_count()};
+}
+
+// Calls `body(inputs, outputs)`.
+template <class Body>
+ffi::Error run_for_xla(ffi::RemainingArgs operands, ffi::RemainingRets results, Body body) {
   std::string message;
   const Outcome outcome = guarded(message, [&] {
     std::vector<Buffer> inputs;
@@ -67,13 +75,26 @@ ffi::Error solve_for_xla(ffi::Buffer<ffi::S32> description, ffi::RemainingArgs o
     for (std::size_t i = 0; i < results.size(); ++i) {
       outputs.push_back(as_buffer(*results.get<ffi::AnyBuffer>(i).value()));
     }
-    solve(decode({description.typed_data(), description.element_count()}, inputs, outputs),
-          nullptr);
+    body(inputs, outputs);
   });
   if (outcome == Outcome::kOutOfMemory) {
     return {ffi::ErrorCode::kResourceExhausted, "a solve needs more memory than is free"};
   }
   return outcome == Outcome::kSolved ? ffi::Error::Success() : ffi::Error::InvalidArgument(message);
+}
+
+ffi::Error solve_for_xla(Words description, ffi::RemainingArgs operands,
+                         ffi::RemainingRets results) {
+  return run_for_xla(operands, results, [&](const auto& inputs, const auto& outputs) {
+    solve(decode(as_span(description), inputs, outputs), nullptr);
+  });
+}
+
+ffi::Error differentiate_for_xla(Words description, Words request, ffi::RemainingArgs operands,
+                                 ffi::RemainingRets results) {
+  return run_for_xla(operands, results, [&](const auto& inputs, const auto& outputs) {
+    differentiate(as_span(description), as_span(request), inputs, outputs);
+  });
 }
 
 }  // namespace
@@ -83,7 +104,14 @@ ffi::Error solve_for_xla(ffi::Buffer<ffi::S32> description, ffi::RemainingArgs o
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(
     quantumdyn_handler, quantumdyn::solve_for_xla,
-    xla::ffi::Ffi::Bind().Arg<xla::ffi::Buffer<xla::ffi::S32>>().RemainingArgs().RemainingRets());
+    xla::ffi::Ffi::Bind().Arg<quantumdyn::Words>().RemainingArgs().RemainingRets());
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(quantumdyn_derivative_handler, quantumdyn::differentiate_for_xla,
+                              xla::ffi::Ffi::Bind()
+                                  .Arg<quantumdyn::Words>()
+                                  .Arg<quantumdyn::Words>()
+                                  .RemainingArgs()
+                                  .RemainingRets());
 
 // The inputs are the first of the `buffers`, and the outputs follow.
 extern "C" int quantumdyn_solve(const std::int32_t* description, std::size_t length,

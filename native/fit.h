@@ -117,6 +117,16 @@ struct Fit {
     }
   }
 
+  // factor · h·c_j(s) for each drive.
+  std::vector<double> signals_at(double s, int lane, double factor) const {
+    std::vector<double> values(polynomials.size());
+    for (std::size_t d = 0; d < values.size(); ++d) {
+      for (int j = degrees[d]; j >= 0; --j) values[d] = values[d] * s + polynomials[d][j][lane];
+      values[d] *= factor;
+    }
+    return values;
+  }
+
   // Whether the generator of this lane is the same all through the step.
   bool is_constant(int lane) const {
     for (int j = 1; j <= degree; ++j) {

@@ -20,6 +20,10 @@ class Matrix {
 
   Index size() const { return size_; }
 
+  double at(Index row, Index column) const {
+    return lanes_[column * height_ + row / kLanes][row % kLanes];
+  }
+
   void add_at(Index row, Index column, double value) {
     lanes_[column * height_ + row / kLanes][row % kLanes] += value;
   }
@@ -32,6 +36,21 @@ class Matrix {
     Matrix result = *this;
     for (Lanes& x : result.lanes_) x *= factor;
     return result;
+  }
+
+  Matrix transposed() const {
+    Matrix result(size_);
+    for (Index j = 0; j < size_; ++j) {
+      for (Index i = 0; i < size_; ++i) result.add_at(j, i, at(i, j));
+    }
+    return result;
+  }
+
+  // The sum of the products of like elements.
+  double overlap(const Matrix& other) const {
+    Lanes sum{};
+    for (std::size_t i = 0; i < lanes_.size(); ++i) sum += lanes_[i] * other.lanes_[i];
+    return sum_of_lanes(sum);
   }
 
   // Adds factor · a b. Neither may be this matrix.

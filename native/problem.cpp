@@ -96,11 +96,12 @@ class Reader {
   }
 
   Array new_array() {
-    const Buffer& buffer = inputs_[index(std::ssize(inputs_), "buffer")];
+    Array array;
+    array.buffer = index(std::ssize(inputs_), "buffer");
+    const Buffer& buffer = inputs_[array.buffer];
     require(buffer.members == 1 || buffer.members == problem_.members, "number of members");
     require(buffer.type != Type::kInteger, "type");
-    Array array;
-    const Index start = integer(0, buffer.size, "start of an array");
+    const Index start = array.start = integer(0, buffer.size, "start of an array");
     array.length = integer(1, kLargest, "length of an array");
     array.stride = integer(1, 2, "stride");
     require(start + (array.length - 1) * array.stride < buffer.size, "length of an array");

@@ -42,6 +42,7 @@ struct Complex {
 
   Complex operator*(Complex z) const { return {re * z.re - im * z.im, re * z.im + im * z.re}; }
   Complex operator*(double x) const { return {re * x, im * x}; }
+  Complex conjugate() const { return {re, -im}; }
   void operator+=(Complex z) { *this = {re + z.re, im + z.im}; }
   double magnitude() const { return re == 0 || im == 0 ? std::abs(re + im) : std::hypot(re, im); }
 };
@@ -75,6 +76,8 @@ struct Array {
   Index member_stride = 0;
   bool is_single = false;
   std::int32_t status_if_not_finite = kOk;
+  int buffer = -1;  // which of the inputs it lies in, and where
+  Index start = 0;
 
   double at(Index member, Index i = 0) const {
     if (data == nullptr) return 0;

@@ -55,6 +55,7 @@ class Signals {
   bool varies(int node) const { return problem_.program.nodes[node].pace == Pace::kEachSample; }
   // One for each sample if it `varies`, and else one.
   const Lanes* values(int node) const { return &values_[places_[node]]; }
+  Lanes value(int node, int sample) const { return values(node)[varies(node) ? sample : 0]; }
 
  private:
   template <int kCount>
@@ -77,7 +78,6 @@ class Signals {
       const Index y_step = kCount > 1 && varies(b) ? 1 : 0;
       each_sample([&](int i) { return f(x[i * x_step], y[i * y_step]); });
     };
-    const auto operand = [&](int other, int i) { return values(other)[varies(other) ? i : 0]; };
 
     using enum Operation;
     switch (node.operation) {
@@ -99,11 +99,16 @@ class Signals {
       case kExp: of_operands([](Lanes a, Lanes) { return exp(a); }); break;
       case kSin: of_operands([](Lanes a, Lanes) { return sine(a, 0); }); break;
       case kCos: of_operands([](Lanes a, Lanes) { return sine(a, 1); }); break;
+      case kSelect:
+        each_sample([&, condition = first, yes = second, no = third](int i) {
+          return value(condition, i) != 0 ? value(yes, i) : value(no, i);
+        });
+        break;
       default:
         for (int i = 0; i < kCount; ++i) {
-          const Lanes a = operand(first, i);
-          const Lanes b = operand(second, i);
-          const Lanes c = operand(third, i);
+          const Lanes a = value(first, i);
+          const Lanes b = value(second, i);
+          const Lanes c = value(third, i);
           result[i] = lanes_of([&](int lane) { return evaluate(node, a[lane], b[lane], c[lane]); });
         }
     }

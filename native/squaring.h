@@ -38,6 +38,14 @@ inline Matrix generator_matrix(const Problem& problem, Index member,
   return matrix;
 }
 
+// The same, with the shifts that a space has chosen for this lane.
+inline Matrix shifted_matrix(const Problem& problem, Index member, std::span<const double> weights,
+                             const std::vector<Scale>& scales, int lane) {
+  double shift = 0;
+  for (std::size_t d = 0; d < weights.size(); ++d) shift += weights[d] * scales[d].shift[lane];
+  return generator_matrix(problem, member, weights, shift);
+}
+
 // The propagators of a constant generator over τ, 2τ, 4τ, ... Any time is a sum of these and of a
 // remainder below τ, so one set serves every save time and every column.
 class Propagators {
@@ -150,61 +158,72 @@ class DrivenSquaring {
   static void advance(const Problem& problem, Index member, const Fit& fit,
                       const std::vector<Scale>& scales, int lane, std::span<double> y,
                       const Monitor* monitor) {
-    // So short a start that second order is exact to rounding.
-    const int halvings = std::ilogb(fit.size[lane]) + 27;
-    const auto& points = chebyshev_tables().points;
+    const int halvings = halvings_of(fit.size[lane]);
     std::vector<Matrix> by_start;
-    for (const double s : points) {
-      std::vector<double> weights(scales.size());
-      double shift = 0;
-      for (std::size_t d = 0; d < scales.size(); ++d) {
-        for (int j = fit.degrees[d]; j >= 0; --j) {
-          weights[d] = weights[d] * s + std::ldexp(fit.polynomials[d][j][lane], -halvings);
-        }
-        shift += weights[d] * scales[d].shift[lane];
-      }
-      const Matrix small = generator_matrix(problem, member, weights, shift);
-      by_start.push_back(small);
-      by_start.back().add_product(0.5, small, small, monitor);
+    for (const double s : chebyshev_tables().points) {
+      const std::vector<double> weights = fit.signals_at(s, lane, std::ldexp(1.0, -halvings));
+      by_start.push_back(shortest(shifted_matrix(problem, member, weights, scales, lane), monitor));
     }
-
-    for (int k = halvings; k > 0; --k) {
-      const double width = std::ldexp(1.0, -k);
-      std::vector<Matrix> joined;
-      for (int i = 0; i < (k == 1 ? 1 : kSamples); ++i) {
-        const double start = points[i] * (1 - 2 * width);
-        const Matrix first = interpolated(by_start, start / (1 - width));
-        const Matrix second = interpolated(by_start, (start + width) / (1 - width));
-        joined.push_back(first);
-        joined.back().add(1, second);
-        joined.back().add_product(1, second, first, monitor);
-      }
-      by_start = std::move(joined);
-    }
+    for (int k = halvings; k > 0; --k) by_start = doubled(by_start, k, monitor);
     std::vector<double> change(y.size());
     by_start[0].apply(1, y, change);
     for (std::size_t i = 0; i < y.size(); ++i) y[i] += change[i];
   }
 
- private:
-  // By Lagrange's formula, on the differences from the first, which are small.
+  // So short a start that second order is exact to rounding.
+  static int halvings_of(double size) { return std::ilogb(size) + 27; }
+
+  static Matrix shortest(const Matrix& generator, const Monitor* monitor) {
+    Matrix change = generator;
+    change.add_product(0.5, generator, generator, monitor);
+    return change;
+  }
+
+  // From the propagators over 2⁻ᵏ of the step to those over twice that. One start alone stands for
+  // a generator that is constant.
+  static std::vector<Matrix> doubled(const std::vector<Matrix>& by_start, int k,
+                                     const Monitor* monitor) {
+    std::vector<Matrix> joined;
+    for (int i = 0; i < (k == 1 ? 1 : std::ssize(by_start)); ++i) {
+      const auto [early, late] = halves(i, k);
+      const Matrix first = interpolated(by_start, early);
+      const Matrix second = interpolated(by_start, late);
+      joined.push_back(first);
+      joined.back().add(1, second);
+      joined.back().add_product(1, second, first, monitor);
+    }
+    return joined;
+  }
+
+  // Where the two halves of start `i` begin, as shares of the starts that a half may have.
+  static std::array<double, 2> halves(int i, int k) {
+    const double width = std::ldexp(1.0, -k);
+    const double start = chebyshev_tables().points[i] * (1 - 2 * width);
+    return {start / (1 - width), (start + width) / (1 - width)};
+  }
+
+  // On the differences from the first, which are small.
   static Matrix interpolated(const std::vector<Matrix>& values, double s) {
-    const auto& points = chebyshev_tables().points;
     Matrix sum(values[0].size());
     Matrix difference(values[0].size());
-    for (int i = 1; i < kSamples; ++i) {
-      double above = 1;
-      double below = 1;
-      for (int j = 0; j < kSamples; ++j) {
-        above *= j == i ? 1 : s - points[j];
-        below *= j == i ? 1 : points[i] - points[j];
-      }
+    for (int i = 1; i < std::ssize(values); ++i) {
       difference = values[i];
       difference.add(-1, values[0]);
-      sum.add(above / below, difference);
+      sum.add(lagrange_weight(i, s), difference);
     }
     sum.add(1, values[0]);
     return sum;
+  }
+
+  static double lagrange_weight(int i, double s) {
+    const auto& points = chebyshev_tables().points;
+    double above = 1;
+    double below = 1;
+    for (int j = 0; j < kSamples; ++j) {
+      above *= j == i ? 1 : s - points[j];
+      below *= j == i ? 1 : points[i] - points[j];
+    }
+    return above / below;
   }
 };
 

@@ -25,7 +25,8 @@ bool is_switch(Operation operation) {
 
 }  // namespace
 
-Surveyor::Surveyor(const Problem& problem) : problem_(problem) {
+Surveyor::Surveyor(const Problem& problem, bool is_for_a_derivative)
+    : problem_(problem), is_for_a_derivative_(is_for_a_derivative) {
   const Program& program = problem.program;
   if (program.surveyed.empty()) return;
   std::vector<bool> is_needed(program.nodes.size());
@@ -55,14 +56,15 @@ void Surveyor::set_member(Index member, const std::function<double(int)>& value_
 }
 
 // Backtracking and then bisection, for the longest step with no switch and a bounded turn.
-Surveyor::Passage Surveyor::longest_step(double origin, double near, double far, double span) {
+Surveyor::Passage Surveyor::longest_step(double origin, double near, double far, double span,
+                                         double most_turn) {
   double good = near;
   double bad = far;
   bool brackets_a_switch = false;
   for (double trial = far;;) {
     const Survey found =
         survey(origin + near, origin + trial, trial - near > kClosestToACusp * span);
-    if (found.may_switch || found.turn > kMostTurn) {
+    if (found.may_switch || found.turn > most_turn) {
       bad = trial;
       brackets_a_switch = found.does_switch;
     } else {
@@ -78,7 +80,7 @@ Surveyor::Passage Surveyor::longest_step(double origin, double near, double far,
     const double middle = good + (bad - good) / 2;
     if (!is_between(middle) || bad - good <= kRounding * kRounding * span) return {good, bad};
     // Until some step fits, shrink in proportion to the turn.
-    const double share = std::clamp(0.8 * kMostTurn / found.turn, 1.0 / 16, 0.75);
+    const double share = std::clamp(0.8 * most_turn / found.turn, 1.0 / 16, 0.75);
     const double shorter = near + (found.may_switch ? std::min(share, 0.25) : share) * (bad - near);
     trial = good == near && is_between(shorter) ? shorter : middle;
   }
@@ -133,7 +135,12 @@ Enclosure Surveyor::enclose(const Node& node, const Points& own, bool approaches
     case kNegate: return -a;
     case kAdd: return a + b;
     case kSubtract: return a + -b;
-    case kMultiply: return first == second ? enclosed::integer_power(a, 2) : a * b;
+    case kMultiply: {
+      if (first == second) return enclosed::integer_power(a, 2);
+      Enclosure product = a * b;
+      if (is_for_a_derivative_) product.turn = a.turn + b.turn;
+      return product;
+    }
     case kIntegerPower: return enclosed::integer_power(a, node.integer);
     // Where the distance from a pole matters, an enclosure must not be too wide.
     case kDivide: return tightened(first) * enclosed::reciprocal(tightened(second));

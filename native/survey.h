@@ -15,7 +15,8 @@ constexpr double kMostTurn = 3.8;
 
 class Surveyor {
  public:
-  explicit Surveyor(const Problem& problem);
+  // For a derivative, a factor of zero still leaves the rest of a product to be resolved.
+  explicit Surveyor(const Problem& problem, bool is_for_a_derivative = false);
 
   bool is_needed() const { return !nodes_.empty(); }
 
@@ -30,7 +31,8 @@ class Surveyor {
   };
 
   // How far a step from `near` may go toward `far`. Both are measured from `origin`.
-  Passage longest_step(double origin, double near, double far, double span);
+  Passage longest_step(double origin, double near, double far, double span,
+                       double most_turn = kMostTurn);
 
  private:
   struct Survey {
@@ -48,6 +50,7 @@ class Surveyor {
   Enclosure tightened(int node) const;
 
   const Problem& problem_;
+  bool is_for_a_derivative_;
   Index member_ = 0;
   std::vector<int> nodes_;      // those that the functions need and that change with time
   std::vector<int> constants_;  // the others that they need

@@ -22,7 +22,7 @@ from scipy.linalg import expm_frechet
 import quantumdyn as qd
 from quantumdyn import signals as s
 
-pytestmark = pytest.mark.optimised
+pytestmark = [pytest.mark.optimised, pytest.mark.both_engines]
 
 BOTH_MODES = pytest.mark.parametrize("mode", [jax.jacfwd, jax.jacrev])
 

@@ -25,7 +25,7 @@ import quantumdyn as qd
 from quantumdyn import control
 from quantumdyn import signals as s
 
-pytestmark = pytest.mark.optimised
+pytestmark = [pytest.mark.optimised, pytest.mark.both_engines]
 
 DOWN = lowering(2)
 

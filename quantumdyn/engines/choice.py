@@ -17,7 +17,8 @@ def engine(name: Engine) -> Iterator[None]:
     """A scope, local to the thread, in which `sesolve`, `mesolve` and `propagator` use one engine.
 
     Without it they use the native engine where that can serve, and else XLA. With `"native"`, a
-    solve that it cannot serve raises a `ValueError` that says why. Derivatives always run on XLA.
+    solve that it cannot serve raises a `ValueError` that says why. First derivatives follow
+    their solve, and higher ones always run on XLA.
 
     Examples:
         >>> with qd.engine("xla"):

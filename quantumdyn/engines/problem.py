@@ -76,6 +76,7 @@ class Problem(NamedTuple):
     measurements: list[Measurement]
     gauges: Gauges | None
     save_states: bool
+    is_unitary: bool = False  # whether it is known to be, so that reverse mode can undo it
 
     @property
     def varies(self) -> bool:

@@ -8,7 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from ..engines.primitive import either_p, members_of
+from ..engines.primitive import either_p
+from ..engines.route import members_of
 from .marks import chain_limits_p, status_p
 from .primitive import Operands, lane_count, solve_p
 

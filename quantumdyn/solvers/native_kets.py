@@ -66,6 +66,7 @@ def state_kets(
         measurements=measurements,
         gauges=gauges_of(watch, column_weights),
         save_states=options.save_states,
+        is_unitary=H.hermitian,
     )
     return Stated(problem, watch, method, H._dims, "kets")
 

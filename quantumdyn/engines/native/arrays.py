@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 import jax
 import numpy as np
-from jax import lax
 
 from ..._arrays import Numbers
 from ..._precision import complex_dtype, real_dtype
@@ -72,7 +71,7 @@ class Arrays:
             is_complex = numbers.dtype.kind == "c"
             dtype = complex_dtype() if is_complex else real_dtype()
             typed = numbers if numbers.dtype == dtype else numbers.astype(dtype)
-            self._buffers.append(lax.stop_gradient(typed))
+            self._buffers.append(typed)
             return self._views(len(self._buffers), 0, numbers.size, is_complex, status)
         is_complex = np.iscomplexobj(numbers)
         flat = np.ascontiguousarray(numbers, complex if is_complex else float).reshape(-1)

@@ -30,6 +30,8 @@ class Encoded(NamedTuple):
     buffers: list[Numbers]
     tol_buffer: int  # the one that holds `tol` alone, for an optimiser to tighten
     types: Solution  # the shape and dtype of each output
+    is_differentiable: bool = False  # whether the engine can take its first derivatives
+    is_unitary: bool = False
 
 
 def encode(problem: Problem) -> Encoded:
@@ -71,7 +73,11 @@ def encode(problem: Problem) -> Encoded:
     head.extend([has_single_inputs, has_single_timing, len(arrays.views)])
     head.extend(word for own in arrays.views for word in own)
     description = head.tobytes() + body.tobytes()
-    return Encoded(description, arrays.buffers, tol_buffer, _output_types(problem, gauge_count))
+    types, derivatives = (
+        _output_types(problem, gauge_count),
+        (signals.is_differentiable, problem.is_unitary),
+    )
+    return Encoded(description, arrays.buffers, tol_buffer, types, *derivatives)
 
 
 def _complex(views: Split, is_conjugated: bool = False) -> list[int]:

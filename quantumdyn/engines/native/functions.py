@@ -34,6 +34,13 @@ class _Table(NamedTuple):
 _UNCHANGED = frozenset({"copy", "name", "pvary", "stop_gradient", "optimization_barrier"})
 
 
+def is_differentiable(signal: Function) -> bool:
+    """Whether its derivative is that of its nodes, whose switches the engine can all locate."""
+    program = signal._f.program
+    has_own_rule = any(x.operation in (WITH_RULE, "stop_gradient") for x in program.instructions)
+    return not (has_own_rule or bounds.unbounded(program))
+
+
 def write_function(writer: Writer, signal: Function, clock: Node) -> Split:
     frozen = signal._f
     if frozen._traced.precision != get_precision():

@@ -16,7 +16,7 @@ import numpy as np
 from ..._progress import progress_bar
 from ...errors import TooLargeError
 
-TARGET = "quantumdyn_native"
+TARGET, DERIVATIVE_TARGET = "quantumdyn_native", "quantumdyn_native_derivative"
 
 _LEVELS = ("baseline", "avx2", "avx512")
 _SECONDS_BETWEEN_LOOKS = 0.1
@@ -77,7 +77,9 @@ def loaded(level: str | None = None) -> ctypes.CDLL:
 
 @functools.cache
 def register() -> None:
-    """Make `TARGET` known to XLA, which must precede compiling a program that calls it."""
+    """Make the targets known to XLA, which must precede compiling a program that calls one."""
+    derivative = jax.ffi.pycapsule(loaded().quantumdyn_derivative_handler)
+    jax.ffi.register_ffi_target(DERIVATIVE_TARGET, derivative)
     jax.ffi.register_ffi_target(TARGET, jax.ffi.pycapsule(loaded().quantumdyn_handler))
 
 

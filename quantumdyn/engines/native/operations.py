@@ -136,5 +136,6 @@ def of_complex(name: str, given: list[Split]) -> Split:
         raise NotNative(f"a `Function` takes `{name}` of a complex number")
     squared = functools.reduce(operator.add, (part * part for part in z.parts))
     if name == "abs":
-        return Split(apply(Operation.SQRT, squared))
+        # The choice gives it JAX's slope of zero at the origin, where the root has none.
+        return Split(apply(Operation.SELECT, squared, apply(Operation.SQRT, squared), 0.0))
     return (given[0] * z.conj()).map(lambda part: part / squared)

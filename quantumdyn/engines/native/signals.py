@@ -19,7 +19,7 @@ from ...signals.envelopes import Remark
 from ...signals.function import Function
 from ..problem import NotNative
 from .expressions import Node, Operation, Writer
-from .functions import write_function
+from .functions import is_differentiable, write_function
 
 
 class Time(NamedTuple):
@@ -74,6 +74,7 @@ class SignalWriter:
         self.rounds_time = self.rounds_edges = False
         # Whether a number that times a signal has passed through JAX, which may have rounded it.
         self.has_traced_timing = False
+        self.is_differentiable = True
 
     def write(self, signal: base.Signal, time: Time | None = None) -> Written:
         time = time or self._now
@@ -211,6 +212,7 @@ class SignalWriter:
 
     def _function(self, signal: Function, time: Time) -> Written:
         self.has_traced_timing = True
+        self.is_differentiable &= is_differentiable(signal)
         if signal.edges is not None:
             self._piece(signal, time)
         value = write_function(self._writer, signal, time.clock)

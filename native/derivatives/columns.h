@@ -1,0 +1,128 @@
+// What both modes share: a group of columns in the lanes of an algebra, and the steps on them.
+#pragma once
+
+#include <algorithm>
+#include <memory>
+#include <vector>
+
+#include "chebyshev_steps.h"
+#include "kicks.h"
+#include "saves.h"
+#include "squared_step.h"
+#include "taylor_steps.h"
+
+namespace quantumdyn {
+
+class Columns {
+ protected:
+  Columns(const Setting& setting, std::unique_ptr<Algebra> algebra)
+      : setting_(setting),
+        problem_(setting.problem),
+        variation_(setting.variation),
+        algebra_(std::move(algebra)),
+        pacer_(setting, algebra_->width() == 1),
+        taylor_(setting, *algebra_, pacer_),
+        chebyshev_(setting, *algebra_, pacer_),
+        kicks_(problem_, variation_, setting.partials),
+        changes_(setting.moving_signals.size()),
+        flat_(problem_.dimension()),
+        other_flat_(flat_.size()),
+        state_(algebra_->take()),
+        other_(algebra_->take()) {}
+
+  // Takes as many of the columns from number `first` on as there are lanes. Both states are zero.
+  Position start(Index first, bool may_estimate) {
+    first_ = first;
+    count_ = static_cast<int>(
+        std::min<Index>(algebra_->width(), problem_.members * problem_.columns - first));
+    for (int i = 0; i < kLanes; ++i)
+      members_[i] = (first + std::min(i, count_ - 1)) / problem_.columns;
+    algebra_->assemble(members_);
+    chebyshev_.start(may_estimate);
+    const Mask has_a_column = lanes_of([](int i) { return 1.0 * i; }) < 1.0 * count_;
+    return pacer_.start(members_, has_a_column, algebra_->scales(Setting::kWhole));
+  }
+
+  Saves saves(int lane) const { return {problem_, variation_, first_ + lane}; }
+
+  template <class Visit>
+  void for_each_lane(Mask lanes, const Visit& visit) const {
+    for (int i = 0; any(lanes) && i < count_; ++i) {
+      if (lanes[i] != 0) visit(i);
+    }
+  }
+
+  void load_initial_states() {
+    for (int i = 0; i < count_; ++i) {
+      saves(i).load(problem_.initial, flat_);
+      algebra_->write(state_, i, flat_);
+    }
+  }
+
+  void read_both(int lane) {
+    algebra_->read(state_, lane, flat_);
+    algebra_->read(other_, lane, other_flat_);
+  }
+
+  SquaredStep squared_step(const Stride& stride, int lane) const {
+    return {setting_, *algebra_, pacer_.fit(), stride, lane, members_[lane]};
+  }
+
+  // Calls `visit(lane, kicks)` for the lanes that have some at the start of this step.
+  template <class Visit>
+  void for_each_kicked_lane(const Stride& stride, const Visit& visit) {
+    if (!kicks_.do_edges_move() && !kicks_.do_switches_move()) return;
+    for_each_lane(stride.is_active, [&](int i) {
+      const Index member = members_[i];
+      std::vector<Kick> kicks;
+      if (kicks_.do_edges_move() && stride.offset[i] == 0 && !is_first(stride, i)) {
+        kicks_.add_edges(member, stride.origin[i], stride.old_probe[i], kicks);
+      }
+      if (kicks_.do_switches_move() && stride.first_probe[i] != stride.old_probe[i]) {
+        kicks_.add_switches(member, stride.origin[i], stride.old_probe[i], stride.first_probe[i],
+                            kicks);
+      }
+      if (!kicks.empty()) visit(i, kicks);
+    });
+  }
+
+  bool is_first(const Stride& stride, int lane) const {
+    return stride.offset[lane] == 0 && stride.origin[lane] == problem_.times.at(members_[lane]);
+  }
+
+  // Where a state is saved: a segment's `origin`, and the signals' `probe` and the `phase` there.
+  struct Moment {
+    double origin;
+    double probe;
+    double phase;
+  };
+  static Moment end_of(const Stride& stride, int lane) {
+    return {stride.origin[lane], stride.last_probe[lane], stride.phase[lane]};
+  }
+  static Moment start_of(const Position& start, int lane) {
+    return {start.origin[lane], start.probe[lane], 0};
+  }
+  Kick kick_of_a_save(int lane, Index save, Moment moment) {
+    return kicks_.of_a_save(members_[lane], save, moment.origin, moment.probe);
+  }
+
+  const Setting& setting_;
+  const Problem& problem_;
+  const Variation& variation_;
+  std::unique_ptr<Algebra> algebra_;
+  Pacer pacer_;
+  TaylorSteps taylor_;
+  ChebyshevSteps chebyshev_;
+  Kicks kicks_;
+  SignalChanges changes_;  // or in reverse mode, the moments
+  Members members_{};
+  Index first_ = 0;
+  int count_ = 0;
+  // The state, and its tangent or its adjoint. As in the solve, they lack the phase of the shifts.
+  std::vector<double> flat_;
+  std::vector<double> other_flat_;
+  double* state_;
+  double* other_;
+};
+
+}  // namespace quantumdyn
