@@ -39,19 +39,16 @@ endif()
 add_library(common OBJECT
   native/entry.cpp native/problem.cpp native/program.cpp native/survey.cpp native/threads.cpp
   native/derivatives/kicks.cpp native/derivatives/partials.cpp native/derivatives/request.cpp)
+set_target_properties(common PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 target_include_directories(common SYSTEM PRIVATE "${jaxlib}/include")
-
-# Their inner loops are vectorised by hand, and they compile in half the time this way.
-if(NOT QUANTUMDYN_SANITIZE)
-  file(GLOB derivatives native/derivatives/*.cpp)
-  set_source_files_properties(${derivatives} PROPERTIES COMPILE_OPTIONS -O2)
-endif()
 
 foreach(level IN LISTS QUANTUMDYN_LEVELS)
   add_library(${level} MODULE native/solve.cpp native/derivatives/differentiate.cpp)
   target_compile_options(${level} PRIVATE ${${level}_options})
   target_link_libraries(${level} PRIVATE common Threads::Threads)
   set_target_properties(${level} PROPERTIES PREFIX "lib" SUFFIX ".so")
+  # As one unit, so that the kernels that both use are compiled once.
+  set_target_properties(${level} PROPERTIES UNITY_BUILD ON)
   # A package of its own, so that it is found from a clone's folder too.
   install(TARGETS ${level} DESTINATION quantumdyn_native)
 endforeach()

@@ -34,7 +34,8 @@ struct Tile {
 };
 
 // What becomes of an action's result: term = result + keep · before, and
-// sum = kept · so_far + weight · term. All are whole planes, and `before` may be null.
+// sum = kept · so_far + weight · term. All are whole planes, and `before` may be null. Without a
+// `sum`, the term takes kept · so_far too, unless that is null.
 struct Update {
   double* term;
   const double* before;
@@ -158,11 +159,17 @@ class Action {
       const Update own = *update;
       const Index start = own_row + column;
       if (own.before != nullptr) sums.add(own.keep, own.before + start);
+      if (own.sum != nullptr) {
+        sums.each([&](Lanes term, Index i) {
+          const Index place = start + i * kLanes;
+          store(own.sum + place, own.kept * load(own.so_far + place) + own.weight * term);
+        });
+      } else if (own.so_far != nullptr) {
+        sums.add(own.kept, own.so_far + start);
+      }
       std::array<Lanes, 2> halves{};
       sums.each([&](Lanes term, Index i) {
-        const Index place = start + i * kLanes;
-        store(own.term + place, term);
-        store(own.sum + place, own.kept * load(own.so_far + place) + own.weight * term);
+        store(own.term + start + i * kLanes, term);
         halves[i % 2] += term * term;
       });
       squares += halves[0] + halves[1];

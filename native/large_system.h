@@ -161,8 +161,8 @@ class LargeSystem {
     std::array<Update, 2> updates{update, update};
     const Index second = place(layout_.planes - 1, 0);
     updates[1].term += second;
-    updates[1].sum += second;
-    updates[1].so_far += second;
+    if (update.sum != nullptr) updates[1].sum += second;
+    if (update.so_far != nullptr) updates[1].so_far += second;
     if (update.before != nullptr) updates[1].before += second;
 
     const double norm = norm_after([&](Room& room, Index row, Index first, Index end) {

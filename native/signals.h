@@ -116,6 +116,7 @@ class Signals {
 
   Lanes element(int table, Lanes index) const {
     const Array& array = problem_.arrays[table];
+    if (array.is_shared() && !any(index != index[0])) return filled(array.or_zero(0, index[0]));
     return lanes_of([&](int lane) { return array.or_zero(members_[lane], index[lane]); });
   }
 

@@ -7,8 +7,8 @@
 #include "loop.h"
 #include "problem.h"
 #include "qubit_space.h"
+#include "scheduling.h"
 #include "small_space.h"
-#include "threads.h"
 
 namespace quantumdyn {
 namespace {
@@ -37,39 +37,12 @@ std::int32_t status_of_values(const Problem& problem, Index member, bool shared)
   return status;
 }
 
-// It depends on the sizes alone, so that a member takes the same steps in any batch.
-bool is_small(const Problem& problem) {
-  const bool fits = problem.dimension() <= (problem.is_matrix ? 256 : 96);
-  return fits && products_in_an_action(problem) <= 8192;
-}
-
-// Each thread builds its own loop when it first gets work.
 template <Space S, class... Arguments>
-void run_in_parallel(const Problem& problem, Monitor* monitor, Reports& all,
-                     const Arguments&... arguments) {
-  const Index groups = (std::ssize(all.reports) + S::kWidth - 1) / S::kWidth;
-  const Index in_a_task = std::clamp<Index>(groups / (Index{32} * thread_count()), 1, 64);
-  std::vector<std::unique_ptr<Loop<S>>> loops(thread_count());
-  in_parallel((groups + in_a_task - 1) / in_a_task, [&](int thread, Index task) {
-    if (!loops[thread]) loops[thread] = std::make_unique<Loop<S>>(problem, monitor, arguments...);
-    for (Index group = task * in_a_task; group < std::min((task + 1) * in_a_task, groups);
-         ++group) {
-      loops[thread]->run(group * S::kWidth, all);
-    }
-  });
-}
-
-void run_large(const Problem& problem, Monitor* monitor, Reports& all) {
-  // Whole columns keep the threads busier than tiles do, but each thread then needs its own states.
-  const Layout layout(problem);
-  const Index count = std::ssize(all.reports);
-  const Index size = problem.dimension();
-  if (size < (1 << 14) || (count >= thread_count() && size <= (1 << 17))) {
-    run_in_parallel<LargeSpace>(problem, monitor, all, layout, monitor);
-    return;
-  }
-  const auto loop = std::make_unique<Loop<LargeSpace>>(problem, monitor, layout, monitor);
-  for (Index number = 0; number < count; ++number) loop->run(number, all);
+void run_all(const Problem& problem, Monitor* monitor, Reports& all,
+             const Arguments&... arguments) {
+  const auto new_loop = [&] { return std::make_unique<Loop<S>>(problem, monitor, arguments...); };
+  for_each_group(problem, S::kWidth, new_loop,
+                 [&](Loop<S>& loop, Index first) { loop.run(first, all); });
 }
 
 void fill_with_nan(const Buffer& buffer, Index member) {
@@ -121,11 +94,11 @@ void solve(const Problem& problem, Monitor* monitor) {
     std::fill_n(all.reports.begin() + member * problem.columns, problem.columns, report);
   }
   if (problem.dimension() == kSlice) {
-    run_in_parallel<QubitSpace>(problem, monitor, all, Pattern(problem));
+    run_all<QubitSpace>(problem, monitor, all, Pattern(problem));
   } else if (is_small(problem)) {
-    run_in_parallel<SmallSpace>(problem, monitor, all, Pattern(problem));
+    run_all<SmallSpace>(problem, monitor, all, Pattern(problem));
   } else {
-    run_large(problem, monitor, all);
+    run_all<LargeSpace>(problem, monitor, all, Layout(problem), monitor);
   }
   for (Index member = 0; member < problem.members; ++member) write_report(problem, all, member);
 }

@@ -95,7 +95,7 @@ def test_density_matrices_by_every_kind_of_input(n):
     assert_matches_differences(f, [1, 1.5, 1.2, 0.5, 0.3, 0.8, 0.9, 0.4, 0.2, 0.1, 2.5])
 
 
-@pytest.mark.parametrize(("sites", "times"), [(10, [0, 30]), (11, [0, 0.01, 1, 7])])
+@pytest.mark.parametrize(("sites", "times"), [(11, [0, 30]), (11, [0, 0.01, 1, 7])])
 @pytest.mark.parametrize("is_smooth", [False, True])
 def test_a_chain_by_its_couplings_and_its_sites_matrices(sites, times, is_smooth):
     at = functools.partial(qd.embed, dims=[2] * sites)

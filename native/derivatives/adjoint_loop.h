@@ -120,7 +120,7 @@ class AdjointLoop : Columns {
       squared_step(stride, i).advance(flat_);
       algebra_->write(state_, i, flat_);
     });
-    taylor_.advance(stride, state_);
+    taylor_.move(stride, Direction::kForward, state_);
   }
 
   // The state is at the end of the step if the motion is undone, and else at its start.
@@ -148,7 +148,7 @@ class AdjointLoop : Columns {
       if (undoes) chebyshev_.undo(state_);
       chebyshev_.pull_back(state_, other_, changes_);
     }
-    if (undoes) taylor_.undo(stride, state_);
+    if (undoes) taylor_.move(stride, Direction::kBackward, state_);
     taylor_.pull_back(stride, state_, other_, changes_);
     pull_back_signal_changes(setting_, pacer_.signals(), stride, changes_, gradients_);
 

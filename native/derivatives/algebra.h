@@ -39,9 +39,9 @@ class Algebra {
   virtual void add_overlaps(const double* x, std::span<const double* const> others,
                             Lanes* sums) = 0;
   // result = Σ_d A_d inputs_d + added + more. Only `added` may be the result, and it or `more` may
-  // have no state.
-  virtual void act(int generator, std::span<const Weighted> inputs, const Weighted& added,
-                   const Weighted& more, double* result) = 0;
+  // have no state. A large system returns the norm of the result.
+  virtual double act(int generator, std::span<const Weighted> inputs, const Weighted& added,
+                     const Weighted& more, double* result) = 0;
 
   // Adds the slopes of ⟨x|A y⟩ by the elements of one of the setting's moving operators A.
   virtual void add_slopes(int moving, const Weighted& x, const double* y) = 0;
@@ -67,6 +67,9 @@ class Algebra {
     add_overlaps(x, {&y, 1}, &sum);
     return sum;
   }
+
+  // Of the first lane.
+  double norm(const double* x) { return std::sqrt(overlap(x, x)[0]); }
 
  private:
   virtual double* new_state() = 0;

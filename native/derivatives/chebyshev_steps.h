@@ -163,15 +163,14 @@ class ChebyshevSteps {
     for (Index i = 0; i < std::ssize(flat); ++i) flat[i] = noise(i);
     algebra_.write(v[0], 0, flat);
     // Vectors are stored as they come, β_k v_k, and scaled in the next step.
-    std::array<double, kSteps + 1> betas{std::sqrt(squared_norm(v[0]))};
+    std::array<double, kSteps + 1> betas{algebra_.norm(v[0])};
     for (int k = 0; k < kSteps && betas[k] > 0; ++k) {
       double* next = v[(k + 1) % 2];
       inputs_.clear();
       for (const Polynomial& signal : pacer_.fit().polynomials)
         inputs_.push_back({signal[0] / betas[k], v[k % 2]});
       const Weighted before = k == 0 ? Weighted{} : Weighted{filled(betas[k] / betas[k - 1]), next};
-      algebra_.act(Setting::kWhole, inputs_, before, {}, next);
-      betas[k + 1] = std::sqrt(squared_norm(next));
+      betas[k + 1] = algebra_.act(Setting::kWhole, inputs_, before, {}, next);
     }
     return largest_eigenvalue(betas, pacer_.fit().size[0]);
   }

@@ -14,7 +14,7 @@ namespace {
 
 // Returns for each member whether it failed.
 template <class Loop, class... Arguments>
-std::vector<bool> run_all(const Setting& setting, Arguments&... arguments) {
+std::vector<bool> differentiate_all(const Setting& setting, Arguments&... arguments) {
   const Problem& problem = setting.problem;
   std::vector<Pattern> patterns;
   std::optional<Layout> layout;
@@ -53,7 +53,7 @@ void fill(const Buffer& buffer, Index member, double value) {
 
 void find_tangents(const Setting& setting) {
   const Problem& problem = setting.problem;
-  const std::vector<bool> has_failed = run_all<TangentLoop>(setting);
+  const std::vector<bool> has_failed = differentiate_all<TangentLoop>(setting);
   for (Index member = 0; member < problem.members; ++member) {
     for (const Buffer& report :
          {problem.error, problem.status, problem.steps, problem.rejected, problem.readings}) {
@@ -101,7 +101,7 @@ void find_cotangents(const Setting& setting) {
   }
   SumsOfColumns sums{starts_of_sums(problem, setting.variation), {}};
   sums.sums.resize(problem.members * problem.columns * sums.starts.back());
-  const std::vector<bool> has_failed = run_all<AdjointLoop>(setting, sums);
+  const std::vector<bool> has_failed = differentiate_all<AdjointLoop>(setting, sums);
   for (Index member = 0; member < problem.members; ++member) {
     const std::span<double> total = sums.of_column(member * problem.columns);
     for (Index column = 1; column < problem.columns; ++column) {

@@ -78,8 +78,8 @@ class LargeAlgebra final : public Algebra, LargeSystem {
     for (Index i = 0; i < std::ssize(overlaps_); ++i) sums[i % count] += sum_of_lanes(overlaps_[i]);
   }
 
-  void act(int generator, std::span<const Weighted> inputs, const Weighted& added,
-           const Weighted& more, double* result) override {
+  double act(int generator, std::span<const Weighted> inputs, const Weighted& added,
+             const Weighted& more, double* result) override {
     sharing_.start_term();
     inputs_.clear();
     for (const auto& [weight, state] : inputs) inputs_.push_back({state, weight[0]});
@@ -87,11 +87,10 @@ class LargeAlgebra final : public Algebra, LargeSystem {
     const auto repeated = std::ranges::find_if(inputs_, [&](const Input& x) {
       return !problem_.is_matrix || std::ranges::count(inputs_, x.state, &Input::state) > 1;
     });
-    const bool has_more = more.state != nullptr;
-    LargeSystem::act(generators_[generator].action(), inputs_,
-                     repeated == inputs_.end() ? nullptr : repeated->state,
-                     {result, added.state, added.weight[0], result, has_more ? more.state : result,
-                      has_more ? more.weight[0] : 0, 1});
+    return LargeSystem::act(
+        generators_[generator].action(), inputs_,
+        repeated == inputs_.end() ? nullptr : repeated->state,
+        {result, added.state, added.weight[0], nullptr, more.state, more.weight[0], 0});
   }
 
   void add_slopes(int moving, const Weighted& x, const double* y) override {

@@ -9,17 +9,18 @@
 namespace quantumdyn {
 namespace {
 
-using enum Operation;
-
 constexpr int kNone = -1;
 constexpr std::array kLiterals{0.0, 1.0, 2.0, 2 * std::numbers::inv_sqrtpi};
 
 bool is_stepwise(Operation operation) {
+  using enum Operation;
   return operation == kSign || operation == kFloor || operation == kTruncate ||
          operation == kRound || operation == kLess || operation == kLessOrEqual;
 }
 
 class Differentiator {
+  using enum Operation;
+
  public:
   Differentiator(Problem& problem, const Variation& variation) : nodes_(problem.program.nodes) {
     const auto reads_a_moving_number = [&](const Node& node) {

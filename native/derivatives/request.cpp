@@ -6,7 +6,7 @@
 namespace quantumdyn {
 namespace {
 
-void require(bool holds) {
+void expect(bool holds) {
   if (!holds) throw std::invalid_argument("the request for a derivative does not fit its buffers");
 }
 
@@ -14,7 +14,7 @@ void require(bool holds) {
 
 void differentiate(std::span<const std::int32_t> description, std::span<const std::int32_t> request,
                    std::span<const Buffer> operands, std::span<const Buffer> results) {
-  require(request.size() >= 3 && request[2] >= 0 && request[2] + Index{2} <= std::ssize(operands));
+  expect(request.size() >= 3 && request[2] >= 0 && request[2] + Index{2} <= std::ssize(operands));
   Variation variation;
   variation.is_reverse = request[0] != 0;
   variation.is_unitary = request[1] != 0;
@@ -31,15 +31,15 @@ void differentiate(std::span<const std::int32_t> description, std::span<const st
            (buffer.members == problem.members || (may_be_shared && buffer.members == 1));
   };
   if (problem.members == 0) return;
-  require(fits(error, 1, true) && (!variation.is_unitary || fits(final, problem.final.size, true)));
-  require(changes.size() == moving.size() && !(variation.is_unitary && problem.is_matrix));
+  expect(fits(error, 1, true) && (!variation.is_unitary || fits(final, problem.final.size, true)));
+  expect(changes.size() == moving.size() && !(variation.is_unitary && problem.is_matrix));
   variation.final = as_array(final);
   variation.error = as_array(error);
   variation.changes.assign(changes.begin(), changes.end());
   variation.slots.assign(inputs.size(), -1);
   for (int slot = 0; const int input : moving) {
-    require(input >= 0 && input < std::ssize(inputs));
-    require(fits(changes[slot], inputs[input].size, !variation.is_reverse));
+    expect(input >= 0 && input < std::ssize(inputs));
+    expect(fits(changes[slot], inputs[input].size, !variation.is_reverse));
     variation.slots[input] = slot++;
   }
   differentiate(std::move(problem), variation);

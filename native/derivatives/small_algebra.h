@@ -72,8 +72,8 @@ class SmallAlgebra final : public Algebra {
     }
   }
 
-  void act(int generator, std::span<const Weighted> inputs, const Weighted& added,
-           const Weighted& more, double* result) override {
+  double act(int generator, std::span<const Weighted> inputs, const Weighted& added,
+             const Weighted& more, double* result) override {
     const Generator& own = generators_[generator];
     const Lanes* value = own.values_.data();
     const int* column = own.pattern_.columns.data();
@@ -94,6 +94,7 @@ class SmallAlgebra final : public Algebra {
       store_slice(result, row, sum);
       row += kSlice;
     }
+    return 0;
   }
 
   void add_slopes(int moving, const Weighted& x, const double* y) override {
