@@ -37,6 +37,8 @@ class Controller {
   // Relative to the initial norm.
   double error() const { return error_; }
   void spend(double error) { error_ += error; }
+  // Sets the budget that remains.
+  void allow(double error) { budget_ = error_ + error; }
 
   // What a step of length `h` may add. Any step may spend a little, so that a short one can cross a
   // cusp.

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <vector>
 
 #include "controller.h"
 #include "cursor.h"
@@ -29,10 +30,12 @@ struct Step {
   double allowance = 0;
   double allowance_of_series = 0;  // what is left of that after rounding
   double error = 0;                // relative to the state's norm
+  double share = 1;                // how much of it stands, which a jump may cut short
 };
 
 struct Lane {
-  explicit Lane(const Problem& problem) : surveyor(problem) {}
+  explicit Lane(const Problem& problem)
+      : surveyor(problem), currents(problem.trajectories.currents()) {}
 
   bool is_active = false;
   Report report;
@@ -43,6 +46,8 @@ struct Lane {
   Gain gain;
   InputRounding input_rounding;
   Step step;
+  std::vector<double> currents;  // of a trajectory, in the present bin
+  double horizon = kInfinity;    // a longer step would very likely be cut short by a jump
 
   double tol = 0;
   double max_steps = 0;

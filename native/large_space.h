@@ -131,6 +131,12 @@ class LargeSpace {
         act(earlier[0], {term(m + 1), nullptr, 0, sum, m == 0 ? first_term_ : sum, 1, 1}));
   }
 
+  // Copies the latest term y_m, with m > 0, in the order of `flat`.
+  void copy_term(const Fit& fit, int m, double* target) {
+    double* term = history_[(m - 1) % std::max(fit.degree + 1, 2)].data(size_);
+    copy(term, [](double& own, double& other) { other = own; }, target);
+  }
+
   void finish_series(Vector which, Mask accepted) {
     if (accepted[0] != 0) std::swap(vectors_[which], sum_);
   }
@@ -219,8 +225,8 @@ class LargeSpace {
   }
 
   template <class F>
-  void copy(double* state, F assign) {
-    double* other = flat().data();
+  void copy(double* state, F assign, double* other = nullptr) {
+    if (other == nullptr) other = flat().data();
     for (Index row = 0; row < layout_.rows; ++row) {
       for (Index plane = 0; plane < layout_.planes; ++plane) {
         double* own = state + place(plane, row);

@@ -50,6 +50,9 @@ class Planner {
     for (std::size_t set = 0; set < pieces_.size(); ++set) {
       pieces_[set] = lanes_of([&](int i) { return static_cast<double>(cursor(i).pieces[set]); });
     }
+    for (Index k = 0; k < problem_.trajectories.currents(); ++k) {
+      signals_.set_current(k, lanes_of([&](int i) { return lanes[i % lanes.size()].currents[k]; }));
+    }
     signals_.enter_segment(members, pieces_, lanes_of([&](int i) { return cursor(i).span(); }));
     for (std::size_t i = 0; i < lanes.size() && lanes[i].surveyor.is_needed(); ++i) {
       lanes[i].surveyor.set_member(members[i],
@@ -109,8 +112,8 @@ class Planner {
   };
 
   void propose(Lane& lane, double resolved) const {
-    const double wanted =
-        std::min({lane.cursor.left_in_segment(), lane.controller.longest_fit(), resolved});
+    const double wanted = std::min(
+        {lane.cursor.left_in_segment(), lane.controller.longest_fit(), resolved, lane.horizon});
     set_length(lane, std::min(wanted, choose(lane, wanted).longest));
   }
 
@@ -119,6 +122,8 @@ class Planner {
     const double size = h * lane.rate;
     const Choice taylor{Method::kTaylor, taylor_size(lane) / lane.rate};
     if (!(size > kLeastLongSize && size < kMostLongSize)) return taylor;
+    // Only a power series tells where in a step a jump falls.
+    if (problem_.trajectories.kind == Trajectories::kJumps) return taylor;
     if (!lane.was_constant) {
       const bool is_stiff = problem_.is_matrix && problem_.contracts &&
                             problem_.dimension() <= kLargestSquaredWithDrive &&

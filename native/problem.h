@@ -129,6 +129,45 @@ struct Observable {
   Buffer values{};  // (times, columns)
 };
 
+// A way to jump, y → Σ_j c_j(t) A_j y. Or a current, whose mean is Σ_j c_j(t) Re⟨A_j⟩.
+struct Channel {
+  int rate = 0;  // the node that multiplies the chance of a jump
+  std::vector<Drive> parts;
+};
+
+// What makes each column a random trajectory. Its *weight*, which is the squared norm of a vector
+// or the trace of a matrix, starts at one and is brought back to one after every step.
+struct Trajectories {
+  enum Kind : std::uint8_t { kNone, kJumps, kDrawnCurrents, kGivenCurrents };
+  // The times, spread evenly over the span, at which jump trajectories note their gauges.
+  static constexpr Index kLooks = 32;
+
+  Kind kind = kNone;
+  std::vector<Channel> channels;
+  Array seed;          // 64 bits, in four parts from the highest down
+  Array start_shares;  // the chance of each of the initial states, or of an earlier one
+
+  // See jumps.h.
+  Index max_jumps = 0;
+  Buffer jump_times{};     // (columns, max_jumps)
+  Buffer jump_channels{};  // (columns, max_jumps)
+  Buffer jump_counts{};    // (columns)
+  Buffer drawn_starts{};   // (columns)
+  Buffer looks{};          // (columns, kLooks + 1, gauges)
+  Buffer kicks{};          // (columns, observables)
+  Buffer tallies{};        // (times, channels, 2)
+
+  // See currents.h.
+  Index bins_in_interval = 1;  // from one save time to the next
+  Array given_currents;        // (bins, channels)
+  Array tol_of_twin;
+  Buffer drawn_currents{};  // (columns, bins, channels), or empty
+  Buffer bin_readings{};    // (columns, bins, gauges)
+  Buffer at_saves{};        // (columns, times): the distance to the twin, or the log of the weight
+
+  Index currents() const { return kind >= kDrawnCurrents ? std::ssize(channels) : 0; }
+};
+
 // With no array that is out of bounds, whatever the description said.
 struct Problem {
   // A state is a complex vector of `levels` elements, or else a Hermitian matrix of that many rows,
@@ -137,6 +176,7 @@ struct Problem {
   Index levels = 0;
   Index columns = 0;
   Index members = 0;
+  Index starts = 0;  // initial states: one for each column, unless trajectories draw theirs
 
   bool contracts = false;     // whether the motion is known to have no gain
   bool rounds_time = false;   // whether the rounding of t reaches a signal
@@ -151,7 +191,9 @@ struct Problem {
   std::vector<Drive> drives;
   std::vector<Observable> observables;
 
-  ComplexArray initial;  // (elements, columns)
+  Trajectories trajectories;
+
+  ComplexArray initial;  // (elements, starts)
   Array times;
   Array tol;
   Array share_of_tol;  // what the steps aim to spend

@@ -10,12 +10,13 @@ namespace quantumdyn {
 // In the order of `Operation` in quantumdyn/engines/native/expressions.py.
 enum class Operation : std::uint8_t {
   // With no operand.
-  kNumber,  // an element of an array
-  kPiece,   // how many of one set of edges have been passed
-  kSpan,    // the duration of the whole solve
-  kStart,   // the time at which the step starts
-  kOffset,  // the time since then, apart so that a late, short pulse stays sharp
-  kClock,   // their rounded sum, which users' functions see
+  kNumber,   // an element of an array
+  kCurrent,  // one of a trajectory's currents, in the present bin
+  kPiece,    // how many of one set of edges have been passed
+  kSpan,     // the duration of the whole solve
+  kStart,    // the time at which the step starts
+  kOffset,   // the time since then, apart so that a late, short pulse stays sharp
+  kClock,    // their rounded sum, which users' functions see
   // With one.
   kLookUp,  // the element of an array at this index, and zero outside it
   kIntegerPower,
@@ -70,7 +71,7 @@ enum class Pace : std::uint8_t { kEachSegment, kEachStep, kEachSample };
 struct Node {
   Operation operation = Operation::kNumber;
   std::array<int, 3> operands{};  // earlier nodes
-  int table = 0;                  // the array or the set of edges that it reads
+  int table = 0;                  // the array, the current or the set of edges that it reads
   int integer = 0;                // the index in that array, or an exponent
   Pace pace = Pace::kEachSegment;
 };

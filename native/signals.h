@@ -16,7 +16,8 @@ using Members = std::array<Index, kLanes>;
 
 class Signals {
  public:
-  explicit Signals(const Problem& problem) : problem_(problem) {
+  explicit Signals(const Problem& problem)
+      : problem_(problem), currents_(problem.trajectories.currents()) {
     const std::vector<Node>& nodes = problem.program.nodes;
     Index size = 0;
     for (int i = 0; i < std::ssize(nodes); ++i) {
@@ -26,6 +27,9 @@ class Signals {
     }
     values_.resize(size);
   }
+
+  // It takes effect with the next segment.
+  void set_current(Index number, Lanes value) { currents_[number] = value; }
 
   // Work out what holds from one edge to the next. `pieces` has an entry for each set of edges.
   void enter_segment(const Members& members, const std::vector<Lanes>& pieces, Lanes span) {
@@ -82,6 +86,7 @@ class Signals {
     using enum Operation;
     switch (node.operation) {
       case kNumber: *result = element(node.table, filled(node.integer)); break;
+      case kCurrent: *result = currents_[node.table]; break;
       case kPiece: *result = pieces_[node.table]; break;
       case kSpan: *result = span_; break;
       case kStart: *result = start_; break;
@@ -121,6 +126,7 @@ class Signals {
   Lanes lost_{};
   std::array<Lanes, kSamples> since_start_{};
   const Problem& problem_;
+  std::vector<Lanes> currents_;
   Members members_{};
   const Lanes* pieces_ = nullptr;
   std::vector<Index> places_;

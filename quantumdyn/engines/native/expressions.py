@@ -18,6 +18,7 @@ class Operation(enum.IntEnum):
     """As in `native/program.h`, which explains them."""
 
     NUMBER = 0
+    CURRENT = enum.auto()
     PIECE = enum.auto()
     SPAN = enum.auto()
     START = enum.auto()
