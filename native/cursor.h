@@ -20,8 +20,9 @@ struct Cursor {
   double origin = 0;  // the start of the segment
   double target = 0;  // and its end
   double offset = 0;
-  double last_edge = 0;  // or the first time
-  double next_edge = 0;  // or the last time
+  double last_edge = 0;           // or the first time
+  double next_edge = 0;           // or the last time
+  double end_of_bin = kInfinity;  // an edge of a trajectory's currents
   Index next_save = 0;
   Index segments = 0;
   std::vector<Index> pieces;  // for each set of edges, how many have been passed
@@ -31,6 +32,7 @@ struct Cursor {
     column = own_column;
     origin = target = last_edge = first_time = problem.times.at(member);
     next_edge = last_time = problem.times.at(member, problem.times.length - 1);
+    end_of_bin = kInfinity;
     offset = 0;
     next_save = segments = 0;
     pieces.assign(problem.edge_sets.size(), 0);
@@ -51,7 +53,7 @@ struct Cursor {
     origin = target;
     offset = 0;
     ++segments;
-    next_edge = last_time;
+    next_edge = std::min(last_time, end_of_bin);
     bool has_passed = false;
     for (std::size_t set = 0; set < pieces.size(); ++set) {
       const Array& edges = problem.edge_sets[set];

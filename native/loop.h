@@ -1,12 +1,14 @@
 // The time loop. It takes the columns in a space's lanes from the first time to the last.
+//
+// Random trajectories are the same loop with events between its steps. See events.h.
 #pragma once
 
 #include <algorithm>
 #include <span>
-#include <type_traits>
 #include <vector>
 
 #include "chebyshev.h"
+#include "events.h"
 #include "lane.h"
 #include "planner.h"
 #include "space.h"
@@ -19,9 +21,10 @@ namespace quantumdyn {
 struct Reports {
   std::vector<Report> reports;
   std::vector<double> readings;  // of each gauge
+  Tallies tallies{};             // of jumps, for each member
 };
 
-template <Space S>
+template <Space S, class Events = NoEvents>
 class Loop {
  public:
   template <class... Arguments>
@@ -30,7 +33,8 @@ class Loop {
         problem_(problem),
         monitor_(monitor),
         space_(problem, arguments...),
-        lanes_(S::kWidth, Lane(problem)) {}
+        lanes_(S::kWidth, Lane(problem)),
+        events_(problem, space_, lanes_) {}
 
   // Solves as many of the columns from number `first` on as the space has lanes.
   void run(Index first, Reports& all) {
@@ -38,6 +42,7 @@ class Loop {
     for (int i = 0; i < kLanes; ++i)
       members_[i] = (first + std::min(i, count - 1)) / problem_.columns;
     space_.assemble(members_);
+    events_.assemble(members_, all.tallies);
     for (int i = 0; i < S::kWidth; ++i) {
       const Index number = first + std::min(i, count - 1);
       lanes_[i].cursor.start(problem_, members_[i], number - members_[i] * problem_.columns);
@@ -51,9 +56,11 @@ class Loop {
     shown_ = 0;
 
     while (std::ranges::any_of(lanes_, &Lane::is_active)) {
+      has_new_segments_ |= events_.before_steps();
       if (std::exchange(has_new_segments_, false)) planner_.enter_segments(lanes_, members_);
       planner_.plan(lanes_, space_.scales());
       take_taylor_steps();
+      events_.after_series(series_);
       for (int i = 0; i < S::kWidth; ++i) {
         if (lanes_[i].is_active) finish_step(i);
       }
@@ -63,7 +70,7 @@ class Loop {
   }
 
  private:
-  static constexpr bool kIsLarge = std::is_same_v<S, LargeSpace>;
+  static constexpr bool kIsLarge = S::kWidth == 1;
   // A series that grows this many times more than it can afford is given up.
   static constexpr double kMostExcess = 4;
 
@@ -81,15 +88,19 @@ class Loop {
     lane.input_rounding.start(problem_, member);
 
     const std::span<double> y = space_.flat();
-    lane.recorder.start(problem_, member, lane.cursor.column, readings, y);
+    lane.recorder.start(problem_, member, lane.cursor.column, readings, y, events_.start(i));
     space_.write(kState, i);
     if (Recorder::watches(problem_)) lane.recorder.watch(y);
-    if (!problem_.contracts) {
+    if (has_gain()) {
       lane.gain.start(y, initial_error);
       space_.write(kShadow, i);
     }
+    events_.after_start(i);
     end_segment(i);
   }
+
+  // Whether `Gain` follows the errors. Events that rescale the state follow them by themselves.
+  bool has_gain() const { return !problem_.contracts && !Events::kRescales; }
 
   // Gain may amplify any error, so a series then loses as little as it can.
   double affordable_growth(double allowance) const {
@@ -136,18 +147,35 @@ class Loop {
     const Fit& fit = planner_.fit();
     const double h = lane.step.h;
     ++lane.report.steps;
-    lane.recorder.add_phase(fit.phase[i]);
+    const double share = std::exchange(lane.step.share, 1);
+    lane.recorder.add_phase(share == 1 ? fit.phase[i] : phase_until(share, i));
     if (const double rounding = InputRounding::of_edges(problem_); rounding > 0) {
       lane.input_rounding.count_jump(fit, space_.scales(), i, h,
                                      rounding * planner_.clock(lane, i));
     }
-    if (Recorder::watches(problem_) || problem_.has_single_inputs || !problem_.contracts)
-      look_at_state(i);
-    lane.controller.spend(lane.step.error * (problem_.contracts ? std::max(lane.norm, 1.0) : 1));
+    events_.rescale(i);
+    if (Recorder::watches(problem_) || problem_.has_single_inputs || has_gain()) look_at_state(i);
+    const double error = share * lane.step.error + (1 - share) * rounding_of_a_step(0);
+    lane.controller.spend(error * (problem_.contracts ? std::max(lane.norm, 1.0) : 1));
 
-    const bool is_last = h >= lane.cursor.left_in_segment();
-    lane.cursor.offset += h;
+    const bool is_last = share * h >= lane.cursor.left_in_segment();
+    lane.cursor.offset += share * h;
+    events_.after_step(i);
     if (is_last || lane.cursor.left_in_segment() <= 0) end_segment(i);
+  }
+
+  // The integral of the shifts over the first `share` of a step.
+  double phase_until(double share, int i) const {
+    const Fit& fit = planner_.fit();
+    double phase = 0;
+    for (std::size_t d = 0; d < problem_.drives.size(); ++d) {
+      double integral = 0;
+      for (int j = fit.degrees[d]; j >= 0; --j) {
+        integral = (integral + fit.polynomials[d][j][i] * kReciprocals[j + 1]) * share;
+      }
+      phase += space_.scales()[d].shift[i] * integral;
+    }
+    return phase;
   }
 
   // Takes a lane's step if that was not a Taylor step, and adds its error.
@@ -269,7 +297,7 @@ class Loop {
       lane.step.error += error;
       lane.input_error_rate = error / lane.step.h;
     }
-    if (!problem_.contracts) {
+    if (has_gain()) {
       lane.gain.take_profile(y);
       lane.gain.mix_into(space_.read(kShadow, i), lane.step.error);
       space_.write(kShadow, i);
@@ -279,12 +307,15 @@ class Loop {
   void end_segment(int i) {
     Lane& lane = lanes_[i];
     Cursor& cursor = lane.cursor;
+    events_.after_segment(i);
     for (; cursor.is_at_a_save(problem_); ++cursor.next_save) {
+      events_.save(i);
       if (lane.recorder.has_work_at(cursor.next_save)) {
         lane.recorder.save(cursor.next_save, space_.read(kState, i));
       }
     }
     if (cursor.next_save < problem_.times.length) {
+      events_.before_segment(i);
       has_new_segments_ |= cursor.enter_next_segment(problem_);
       lane.passage = {-1, -1};
       return;
@@ -293,8 +324,9 @@ class Loop {
     // The last save has left the final state there.
     if (!std::isfinite(norm_of(space_.flat()))) lane.fail(kNotFinite);
     const double error = lane.controller.error();
-    lane.report.error = (problem_.contracts ? error : lane.gain.total_error(error)) +
-                        lane.input_rounding.of_jumps_and_saves();
+    lane.report.error = has_gain() ? lane.gain.total_error(error) : error;
+    events_.finish(i);
+    lane.report.error += lane.input_rounding.of_jumps_and_saves();
   }
 
   // `within` is the time that the current step has covered.
@@ -314,6 +346,7 @@ class Loop {
   Monitor* monitor_;
   S space_;
   std::vector<Lane> lanes_;
+  Events events_;
   Members members_{};
   KnownPropagators known_;
   bool has_new_segments_ = true;

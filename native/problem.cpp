@@ -9,9 +9,10 @@ namespace quantumdyn {
 namespace {
 
 // It changes with the layout of a description, so that a stale build is refused.
-constexpr Index kFormat = 1;
+constexpr Index kFormat = 2;
 constexpr Index kLargest = std::numeric_limits<std::int32_t>::max();
-// Those that every problem has. One more follows for each observable.
+// Those that every problem has. One more follows for each observable, and then those of
+// trajectories.
 constexpr std::size_t kCommonOutputs = 7;
 
 void require(bool holds, const char* what) {
@@ -47,7 +48,10 @@ class Reader {
     p.arrays = list([&] { return new_array(); });
 
     const Index numbers = product(p.elements(), p.columns);
-    p.initial = complex_array(numbers);
+    p.trajectories.kind = static_cast<Trajectories::Kind>(
+        integer(0, Trajectories::kGivenCurrents, "kind of trajectory"));
+    p.starts = has_trajectories() ? integer(1, kLargest, "number of initial states") : p.columns;
+    p.initial = complex_array(product(p.elements(), p.starts));
     p.times = array();
     require(p.times.length > 0, "number of times");
     for (Array* scalar : {&p.tol, &p.share_of_tol, &p.max_steps, &p.initial_error, &p.input_status,
@@ -61,6 +65,8 @@ class Reader {
     read_program();
     p.drives = list([&] { return Drive{node(), flag(), terms(p.elements())}; });
     p.observables = list([&] { return Observable{flag(), flag(), terms(p.levels), {}}; });
+    if (has_trajectories()) read_trajectories();
+    require(currents_named_ <= p.trajectories.currents(), "current");
     require(!p.drives.empty() && words_.empty(), "length");
     read_outputs(product(2, numbers));
     return std::move(problem_);
@@ -144,6 +150,10 @@ class Reader {
       result.pace = std::max(result.pace, problem_.program.nodes[result.operands[i]].pace);
     }
     if (operation == kPiece) result.table = index(std::ssize(problem_.edge_sets), "set of edges");
+    if (operation == kCurrent) {
+      result.table = index(kLargest, "current");
+      currents_named_ = std::max<Index>(currents_named_, result.table + 1);
+    }
     if (operation == kNumber || operation == kLookUp) {
       result.table = index(std::ssize(problem_.arrays), "array");
     }
@@ -176,11 +186,58 @@ class Reader {
     });
   }
 
+  bool has_trajectories() const { return problem_.trajectories.kind != Trajectories::kNone; }
+  Index bins() const {
+    return product(problem_.times.length - 1, problem_.trajectories.bins_in_interval);
+  }
+
+  void read_trajectories() {
+    const Problem& p = problem_;
+    Trajectories& own = problem_.trajectories;
+    const Index size = own.kind == Trajectories::kJumps ? p.elements() : p.levels;
+    own.channels = list(
+        [&] { return Channel{node(), list([&] { return Drive{node(), false, terms(size)}; })}; });
+    own.seed = array_or_zeros(4);
+    own.start_shares = array_or_zeros(p.starts);
+    own.max_jumps = integer(0, kLargest, "number of jumps");
+    own.bins_in_interval = integer(1, kLargest, "number of bins");
+    own.given_currents = array_or_zeros(product(bins(), own.currents()));
+    own.tol_of_twin = array_or_zeros(1);
+    // A filter carries a bound on its error where a motion with gain has its shadow.
+    const bool is_filter = own.kind == Trajectories::kGivenCurrents;
+    require(p.contracts != is_filter && (p.is_matrix || !is_filter), "kind of trajectory");
+    require(own.kind != Trajectories::kDrawnCurrents || own.bins_in_interval % 2 == 0,
+            "number of bins");
+  }
+
+  template <class Output>
+  void read_outputs_of_trajectories(const Output& output) {
+    const Problem& p = problem_;
+    Trajectories& own = problem_.trajectories;
+    const auto for_each_column = [&](Index size, bool is_integer = false) {
+      return output(product(p.columns, size), is_integer);
+    };
+    if (own.kind == Trajectories::kJumps) {
+      own.jump_times = for_each_column(own.max_jumps);
+      own.jump_channels = for_each_column(own.max_jumps, true);
+      own.jump_counts = for_each_column(1, true);
+      own.drawn_starts = for_each_column(1, true);
+      own.looks = for_each_column((Trajectories::kLooks + 1) * p.gauges);
+      own.kicks = for_each_column(std::ssize(p.observables));
+      own.tallies = output(product(2 * p.times.length, std::ssize(own.channels)));
+      return;
+    }
+    const bool are_drawn = own.kind == Trajectories::kDrawnCurrents;
+    own.drawn_currents = for_each_column(are_drawn ? product(bins(), own.currents()) : 0);
+    own.bin_readings = for_each_column(product(bins(), p.gauges));
+    own.at_saves = for_each_column(p.times.length);
+  }
+
   void read_outputs(Index numbers) {
     Problem& p = problem_;
-    require(outputs_.size() == kCommonOutputs + p.observables.size(), "number of outputs");
     auto next = outputs_.begin();
     const auto output = [&](Index size, bool is_integer = false) {
+      require(next != outputs_.end(), "number of outputs");
       require(next->members == p.members && next->size == size, "size of an output");
       require((next->type == Type::kInteger) == is_integer, "type of an output");
       return *next++;
@@ -195,12 +252,15 @@ class Reader {
     for (Observable& observable : p.observables) {
       observable.values = output(product(p.times.length * p.columns, observable.is_real ? 1 : 2));
     }
+    if (has_trajectories()) read_outputs_of_trajectories(output);
+    require(next == outputs_.end(), "number of outputs");
   }
 
   std::span<const std::int32_t> words_;
   std::span<const Buffer> inputs_;
   std::span<const Buffer> outputs_;
   Problem problem_;
+  Index currents_named_ = 0;
 };
 
 }  // namespace

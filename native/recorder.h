@@ -6,7 +6,9 @@
 
 #include <algorithm>
 #include <cmath>
+#include <optional>
 #include <span>
+#include <utility>
 #include <vector>
 
 #include "kronecker.h"
@@ -17,9 +19,10 @@ namespace quantumdyn {
 
 class Recorder {
  public:
-  // Fills the flat state `y`. `readings` has room for each gauge.
+  // Fills the flat state `y`. `readings` has room for each gauge. A trajectory names the initial
+  // state that it has `drawn`.
   void start(const Problem& problem, Index member, Index column, std::span<double> readings,
-             std::span<double> y) {
+             std::span<double> y, std::optional<Index> drawn = {}) {
     problem_ = &problem;
     member_ = member;
     column_ = column;
@@ -28,7 +31,7 @@ class Recorder {
     largest_values_.assign(problem.observables.size(), 0);
     has_faint_value_ = is_barely_excited_ = false;
     for (Index i = 0; i < problem.elements(); ++i) {
-      const Complex value = problem.initial.at(member, i * problem.columns + column);
+      const Complex value = problem.initial.at(member, i * problem.starts + drawn.value_or(column));
       if (problem.is_matrix) {
         y[i] = value.re;
       } else {
@@ -72,7 +75,7 @@ class Recorder {
     if (save == p.times.length - 1) write_state(p.final, 0, y, factor);
     const auto measure_one = [&](int /*thread*/, Index number) {
       const Observable& observable = p.observables[number];
-      const Complex value = measure(observable, y, factor);
+      const Complex value = measure(observable.terms, observable.is_amplitude, y, factor);
       largest_values_[number] = std::max(largest_values_[number], value.magnitude());
       const Index place = save * p.columns + column_;
       observable.values.set(member_, observable.is_real ? place : 2 * place, value.re);
@@ -127,6 +130,14 @@ class Recorder {
     }
   }
 
+  // The peak of a gauge since it was last taken.
+  double take_reading(Index gauge) { return std::exchange(readings_[gauge], 0); }
+
+  // ⟨y|A|y⟩ or tr(Ay).
+  Complex expectation(const std::vector<Term>& terms, std::span<const double> y) const {
+    return measure(terms, false, y, {scale_, 0});
+  }
+
  private:
   static constexpr double kFaint = 1e-3;
 
@@ -152,7 +163,8 @@ class Recorder {
     }
   }
 
-  Complex measure(const Observable& observable, std::span<const double> y, Complex factor) const {
+  Complex measure(const std::vector<Term>& terms, bool is_amplitude, std::span<const double> y,
+                  Complex factor) const {
     const Problem& p = *problem_;
     Complex total;
     const auto add_run = [&](Index row, Index column, Complex value, Index length) {
@@ -162,15 +174,15 @@ class Recorder {
           sum += unpacked(y, j, i);
         } else {
           const Complex ket{y[2 * j], y[2 * j + 1]};
-          sum += observable.is_amplitude ? ket : Complex{y[2 * i], -y[2 * i + 1]} * ket;
+          sum += is_amplitude ? ket : Complex{y[2 * i], -y[2 * i + 1]} * ket;
         }
       }
       total += value * sum;
     };
-    for (const Term& term : observable.terms) {
+    for (const Term& term : terms) {
       for_each_run(term.factors, 1, p.levels, member_, coefficient_of(term, member_), add_run);
     }
-    return p.is_matrix || observable.is_amplitude ? total * factor : total * scale_ * scale_;
+    return p.is_matrix || is_amplitude ? total * factor : total * scale_ * scale_;
   }
 
   const Problem* problem_ = nullptr;

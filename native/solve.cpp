@@ -3,6 +3,8 @@
 #include <memory>
 #include <vector>
 
+#include "currents.h"
+#include "jumps.h"
 #include "large_space.h"
 #include "loop.h"
 #include "problem.h"
@@ -44,14 +46,16 @@ bool is_small(const Problem& problem) {
 }
 
 // Each thread builds its own loop when it first gets work.
-template <Space S, class... Arguments>
+template <Space S, class Events = NoEvents, class... Arguments>
 void run_in_parallel(const Problem& problem, Monitor* monitor, Reports& all,
                      const Arguments&... arguments) {
   const Index groups = (std::ssize(all.reports) + S::kWidth - 1) / S::kWidth;
   const Index in_a_task = std::clamp<Index>(groups / (Index{32} * thread_count()), 1, 64);
-  std::vector<std::unique_ptr<Loop<S>>> loops(thread_count());
+  std::vector<std::unique_ptr<Loop<S, Events>>> loops(thread_count());
   in_parallel((groups + in_a_task - 1) / in_a_task, [&](int thread, Index task) {
-    if (!loops[thread]) loops[thread] = std::make_unique<Loop<S>>(problem, monitor, arguments...);
+    if (!loops[thread]) {
+      loops[thread] = std::make_unique<Loop<S, Events>>(problem, monitor, arguments...);
+    }
     for (Index group = task * in_a_task; group < std::min((task + 1) * in_a_task, groups);
          ++group) {
       loops[thread]->run(group * S::kWidth, all);
@@ -59,21 +63,55 @@ void run_in_parallel(const Problem& problem, Monitor* monitor, Reports& all,
   });
 }
 
+template <Space S = LargeSpace, class Events = NoEvents>
 void run_large(const Problem& problem, Monitor* monitor, Reports& all) {
   // Whole columns keep the threads busier than tiles do, but each thread then needs its own states.
   const Layout layout(problem);
   const Index count = std::ssize(all.reports);
   const Index size = problem.dimension();
   if (size < (1 << 14) || (count >= thread_count() && size <= (1 << 17))) {
-    run_in_parallel<LargeSpace>(problem, monitor, all, layout, monitor);
+    run_in_parallel<S, Events>(problem, monitor, all, layout, monitor);
     return;
   }
-  const auto loop = std::make_unique<Loop<LargeSpace>>(problem, monitor, layout, monitor);
+  const auto loop = std::make_unique<Loop<S, Events>>(problem, monitor, layout, monitor);
   for (Index number = 0; number < count; ++number) loop->run(number, all);
 }
 
-void fill_with_nan(const Buffer& buffer, Index member) {
-  for (Index i = 0; i < buffer.size; ++i) buffer.set(member, i, std::nan(""));
+void fill(const Buffer& buffer, Index member, double value) {
+  for (Index i = 0; i < buffer.size; ++i) buffer.set(member, i, value);
+}
+
+void fill_with_nan(const Buffer& buffer, Index member) { fill(buffer, member, std::nan("")); }
+
+template <template <class> class Events, Space Small, Space Large>
+void run_with_events(const Problem& problem, Monitor* monitor, Reports& all) {
+  // Trajectories always fill the lanes, which therefore pay up to larger vectors.
+  if (problem.dimension() <= 256 && products_in_an_action(problem) <= 8192) {
+    run_in_parallel<Small, Events<Small>>(problem, monitor, all, Pattern(problem));
+  } else {
+    run_large<Large, Events<Large>>(problem, monitor, all);
+  }
+}
+
+void run_trajectories(const Problem& problem, Monitor* monitor, Reports& all) {
+  const Trajectories& own = problem.trajectories;
+  for (Index member = 0; member < problem.members; ++member) {
+    fill_with_nan(own.jump_times, member);
+    fill(own.jump_channels, member, -1);
+    for (const Buffer& buffer : {own.jump_counts, own.drawn_starts, own.looks, own.kicks,
+                                 own.drawn_currents, own.bin_readings, own.at_saves}) {
+      fill(buffer, member, 0);
+    }
+  }
+  if (own.kind != Trajectories::kJumps) {
+    run_with_events<Currents, SmallSpace, LargeSpace>(problem, monitor, all);
+    return;
+  }
+  all.tallies = Tallies(problem.members * own.tallies.size);
+  run_with_events<Jumps, Taped<SmallSpace>, Taped<LargeSpace>>(problem, monitor, all);
+  for (Index i = 0; i < std::ssize(all.tallies); ++i) {
+    own.tallies.set(0, i, all.tallies[i].total());
+  }
 }
 
 // A member has the worst of its columns' reports, and no values at all if one of them failed.
@@ -103,7 +141,9 @@ void write_report(const Problem& problem, const Reports& all, Index member) {
   problem.steps.set(member, 0, worst.steps);
   problem.rejected.set(member, 0, worst.rejected);
   if (!has_failed) return;
-  for (const Buffer& buffer : {problem.final, problem.states, problem.error}) {
+  for (const Buffer& buffer :
+       {problem.final, problem.states, problem.error, problem.trajectories.drawn_currents,
+        problem.trajectories.at_saves}) {
     fill_with_nan(buffer, member);
   }
   for (const Observable& observable : problem.observables) fill_with_nan(observable.values, member);
@@ -120,7 +160,9 @@ void solve(const Problem& problem, Monitor* monitor) {
     const Report report{.status = std::max(common, status_of_values(problem, member, false))};
     std::fill_n(all.reports.begin() + member * problem.columns, problem.columns, report);
   }
-  if (problem.dimension() == kSlice) {
+  if (problem.trajectories.kind != Trajectories::kNone) {
+    run_trajectories(problem, monitor, all);
+  } else if (problem.dimension() == kSlice) {
     run_in_parallel<QubitSpace>(problem, monitor, all, Pattern(problem));
   } else if (is_small(problem)) {
     run_in_parallel<SmallSpace>(problem, monitor, all, Pattern(problem));

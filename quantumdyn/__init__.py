@@ -42,12 +42,12 @@ from .parallel.sweep import sweep
 from .parallel.swept import Swept
 from .phase_space import wigner
 from .solvers.correlations import correlation
-from .solvers.diffusive import smesolve
+from .solvers.diffusive import smesolve, ssesolve
 from .solvers.eigen import eigenstates
 from .solvers.filtering import filter_record
 from .solvers.floquet import floquet
 from .solvers.lindblad import mesolve
-from .solvers.montecarlo import mcsolve
+from .solvers.montecarlo import jsmesolve, mcsolve
 from .solvers.propagators import propagator
 from .solvers.result import Result
 from .solvers.schrodinger import sesolve
@@ -108,6 +108,7 @@ __all__ = [
     "get_precision",
     "grid",
     "jmat",
+    "jsmesolve",
     "ket2dm",
     "mcsolve",
     "mesolve",
@@ -137,6 +138,7 @@ __all__ = [
     "smesolve",
     "spectrum",
     "squeeze",
+    "ssesolve",
     "steadystate",
     "sweep",
     "tensor",

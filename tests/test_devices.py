@@ -102,6 +102,7 @@ def test_a_sweep_of_states_that_are_split():
         qd.sweep(final, {"x": [0.1]}, devices=first(2))
 
 
+@pytest.mark.xla
 @pytest.mark.parametrize("count", [slow(2), 3, slow(8)])
 def test_trajectories_do_not_depend_on_the_devices(count):
     options = {"key": jax.random.key(1), "ntraj": 11, "observables": {"z": Z}, "chunk_size": 2}
@@ -111,6 +112,7 @@ def test_trajectories_do_not_depend_on_the_devices(count):
         assert_allclose(solve(devices=first(count)).samples["z"], solve().samples["z"], atol=1e-13)
 
 
+@pytest.mark.xla
 @pytest.mark.slow
 def test_gradients_of_trajectories_do_not_depend_on_the_devices():
     options = {"key": jax.random.key(1), "ntraj": 11, "observables": {"z": Z}}

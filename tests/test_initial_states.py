@@ -48,8 +48,8 @@ def test_the_rounding_outlasts_products_and_reaches_open_systems():
 def test_ket_solvers_refuse_a_density_matrix(rho):
     with pytest.raises(ValueError, match=r"density matrix\. Use `qd\.mesolve`"):
         qd.sesolve(qd.sigmax(), rho, [0, 1])
-    with pytest.raises(ValueError, match=r"density matrix\. Use `qd\.mesolve`"):
-        qd.mcsolve(qd.sigmax(), rho, [0, 1], [qd.sigmam()], key=KEY, ntraj=2)
+    with pytest.raises(ValueError, match=r"Use `qd\.smesolve` for a density matrix"):
+        qd.ssesolve(qd.sigmax(), rho, [0, 1], measured=[qd.sigmam()], key=KEY, ntraj=2)
 
 
 def test_square_columns_of_kets_still_pass():

@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose
 
 import quantumdyn as qd
 
-pytestmark = pytest.mark.optimised
+pytestmark = [pytest.mark.optimised, pytest.mark.both_engines]
 
 LOWER, EXCITED = qd.destroy(2), qd.number(2)
 

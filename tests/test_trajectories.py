@@ -12,7 +12,7 @@ from scipy.linalg import expm
 import quantumdyn as qd
 from quantumdyn import signals as s
 
-pytestmark = pytest.mark.optimised
+pytestmark = [pytest.mark.optimised, pytest.mark.both_engines]
 
 KEY, DOWN = jax.random.key(0), lowering(2)
 
@@ -132,7 +132,10 @@ def test_a_sweep_finds_the_status_of_trajectories():
     ("changes", "message"),
     [
         ({"H": -1j * N}, "must be Hermitian"),
-        ({"psi0": N}, "must be a ket"),
+        ({"psi0": np.ones((2, 3))}, "must be a ket"),
+        ({"psi0": DOWN}, "`psi0` must be a ket or a density matrix, but it is not Hermitian"),
+        ({"psi0": Z}, "finite and positive"),
+        ({"psi0": [0, 0]}, "initial state"),
         ({"key": 0}, "`key`"),
         ({"ntraj": 0}, "`ntraj`"),
         ({"ntraj": 10**12}, "GB of memory"),

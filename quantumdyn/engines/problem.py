@@ -1,5 +1,6 @@
 """A problem as an engine sees it: dy/dt = Σ c_j(t) A_j y on a space, with times and a `tol`."""
 
+import enum
 import math
 from typing import NamedTuple
 
@@ -42,6 +43,7 @@ class Drive(NamedTuple):
     signal: Signal | None
     action: Action
     is_rate: bool = False  # whether the signal must not be negative
+    current: int | None = None  # the one of a trajectory's currents that multiplies it
 
 
 class Measurement(NamedTuple):
@@ -60,6 +62,63 @@ class Gauges(NamedTuple):
     limit: float
 
 
+class Channel(NamedTuple):
+    """A way to jump, y → Σ c_j(t) A_j y. Or a current, whose mean is Σ c_j(t) Re⟨A_j⟩."""
+
+    parts: list[Drive]
+    rate: Signal | Numbers | None = None  # what multiplies the chance of a jump
+
+
+class Events(enum.IntEnum):
+    """As `Trajectories::Kind` in `native/problem.h`."""
+
+    NONE = 0
+    JUMPS = 1
+    DRAWN_CURRENTS = 2
+    GIVEN_CURRENTS = 3
+
+
+# The times, spread evenly over the span, at which jump trajectories note their gauges.
+COMMON_LOOKS = 32
+
+
+class Trajectories(NamedTuple):
+    """What makes each column a trajectory, whose norm or trace starts at one and is kept there.
+
+    Each draws one of the columns of `Problem.initial`. `native/jumps.h` and `native/currents.h`
+    explain the events.
+    """
+
+    events: Events
+    channels: list[Channel]
+    seed: Numbers | None = None  # two 32-bit words
+    start_shares: Numbers | None = None  # the chance of each initial state, or of an earlier one
+    max_jumps: int = 0
+    bins_in_interval: int = 1  # from one save time to the next
+    given_currents: Numbers | None = None  # `(bins, channels)`
+    tol_of_twin: Numbers | None = None
+
+
+class JumpNotes(NamedTuple):
+    """What jump trajectories add to a `Solution`, with the columns first."""
+
+    times: Numbers  # NaN past the last jump
+    channels: Numbers  # -1 past the last jump
+    counts: Numbers
+    starts: Numbers  # which initial state
+    looks: Numbers  # each gauge at the common looks, and last its peak apart from jumps
+    kicks: Numbers  # the most that one jump changed each measurement by
+    tallies: Numbers  # `(times, channels, 2)` jumps that were due and made, in all columns
+
+
+class CurrentNotes(NamedTuple):
+    """What trajectories with currents add to a `Solution`, with the columns first."""
+
+    currents: Numbers  # `(columns, bins, channels)`, with no bins if they were given
+    readings: Numbers  # the peak of each gauge in each bin
+    at_saves: Numbers  # the distance to the twin, or for given currents the log of the trace gained
+
+
 class Problem(NamedTuple):
     """Its numbers may be concrete or traced."""
 
@@ -76,6 +135,7 @@ class Problem(NamedTuple):
     measurements: list[Measurement]
     gauges: Gauges | None
     save_states: bool
+    trajectories: Trajectories | None = None
 
     @property
     def varies(self) -> bool:
@@ -94,6 +154,7 @@ class Solution(NamedTuple):
     rejected: Numbers
     readings: Numbers  # the peak of each gauge
     measured: tuple[Numbers, ...]  # `(times, columns)` each
+    notes: JumpNotes | CurrentNotes | None = None
 
 
 def real_signals(signal: Signal | None) -> list[tuple[Signal | None, np.complex128]]:

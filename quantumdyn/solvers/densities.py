@@ -1,7 +1,6 @@
 """Density matrices on their way into the time loop, and traces of them there."""
 
 import functools
-import math
 from typing import Any
 
 import equinox as eqx
@@ -122,11 +121,18 @@ def joined(columns: Numbers) -> Numbers:
 
 
 def as_start(
-    rho0: Any, H: TimeOperator, *, hermitian: bool = False, sharding: Sharding | None = None
+    rho0: Any,
+    H: TimeOperator,
+    *,
+    hermitian: bool = False,
+    sharding: Sharding | None = None,
+    name: str = "rho0",
 ) -> Start:
     """With `hermitian`, a concrete matrix that is not is refused."""
     start = (
-        _as_start(rho0, H, hermitian) if sharding is None else _split(rho0, H, hermitian, sharding)
+        _as_start(rho0, H, hermitian, name)
+        if sharding is None
+        else _split(rho0, H, hermitian, sharding)
     )
     return replace(start, rounding=initial_rounding(rho0, start.array))
 
@@ -150,8 +156,8 @@ def _asymmetry(matrix: Array, sharding: Sharding) -> Array:
         return jnp.abs(matrix - transposed_apart(matrix, 0).conj()).max() / jnp.abs(matrix).max()
 
 
-def _as_start(rho0: Any, H: TimeOperator, hermitian: bool) -> Start:
-    n, name = H.shape[0], "rho0"
+def _as_start(rho0: Any, H: TimeOperator, hermitian: bool, name: str = "rho0") -> Start:
+    n = H.shape[0]
     require_dims(rho0, name, H)
     if isinstance(rho0, Operator):
         common_dims(H, rho0, f"`H` and `{name}`")
@@ -192,9 +198,3 @@ class Trace(Observable):
 def traces_of(observables: Observables) -> list[Trace]:
     operators = [a for _, a in observables.terms]
     return [Trace(Sparse.of(a.shape[0], a._kernel.entries()), a.hermitian) for a in operators]
-
-
-def trace_of(y: Array) -> Array:
-    """The `(k,)` traces of packed planes without lanes."""
-    n = math.isqrt(y.shape[0] * y.shape[1])
-    return y.reshape(n**2, -1)[:: n + 1].sum(0)

@@ -3,13 +3,13 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._arrays import Numbers, is_traced
+from .._arrays import Numbers, is_traced, namespace
 from .._precision import complex_dtype, real_dtype
 from .._staging import is_staging
 from ..engines.action import Action, UnexpandedProduct, action_of
@@ -35,6 +35,7 @@ SHARE_OF_TOL, SHARE_WITH_GAIN = 0.9, 0.01
 _WORKING_STATES = 60
 
 _Outcome = TypeVar("_Outcome", bound=Outcome)
+_Drawn = TypeVar("_Drawn")
 
 
 class Solved(NamedTuple):
@@ -105,6 +106,50 @@ class Solver:
         report = Report(error, status, steps, rejected, readings)
         labels = stated.dims, stats, stated.kind, stated.watch, stated.method
         return as_arrays(new_result(options, states, final, expect, report, *labels))
+
+
+@dataclasses.dataclass(frozen=True)
+class TrajectorySolver(Generic[_Drawn]):
+    """Trajectories on both engines. Its arguments end with the `Options`.
+
+    Attributes:
+        state: From the arguments to a `Problem`. It may raise `NotNative`.
+        finish: From the native engine's solution and the arguments to arrays with a `status`.
+        on_xla: From the arguments to the same arrays.
+    """
+
+    state: Callable[..., Problem]
+    finish: Callable[..., _Drawn]
+    on_xla: Callable[..., _Drawn]
+
+    def natively(self, *arguments: Numbers, shared: bool = False) -> _Drawn | None:
+        """NumPy's arrays in a plain call. None if XLA must serve, as when devices are `shared`."""
+        try:
+            require_native_device()
+            if shared:
+                raise NotNative("it does not share trajectories among `devices`")
+            arguments = _on_host(arguments)
+            problem = self.state(*arguments)
+            encoded = encode(problem)
+        except NotNative as reason:
+            refuse_if_forced(reason)
+            return None
+        if not is_traced(arguments) and not is_staging():
+            return self.finish(solve_plainly(encoded), *arguments)
+        working = _WORKING_STATES * problem.space.dimension * problem.space.columns
+        return solve_traced(encoded, self.finish, self.on_xla, arguments, problem.tol, working)
+
+
+def summarised(summary: Callable[..., _Outcome], drawn: object, *arguments: Numbers) -> _Outcome:
+    """`summary(drawn, *arguments)`: with NumPy if the native engine drew in a plain call."""
+    if namespace(drawn) is not np or is_traced(arguments):
+        return _compiled_once(summary)(drawn, *arguments)
+    # A failed trajectory is NaN, and one trajectory alone has no variance.
+    with np.errstate(all="ignore"):
+        return as_arrays(summary(drawn, *_on_host(arguments)))
+
+
+_compiled_once = functools.cache(compiled)
 
 
 def _require_native_options(options: Options) -> None:

@@ -5,15 +5,15 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from .._arrays import as_integer
+from .._arrays import as_integer, namespace
 from .._programs import bounded_jit
 from ..devices.balance import Worker, share_out
 from ..devices.naming import name_of
 from ..devices.resources import even_chunk
+from .draws import keys_of
 from .result import Outcome
 
 
@@ -54,10 +54,10 @@ def as_counts(ntraj: Any, chunk_size: Any, default: int, workers: int = 1) -> tu
 
 
 @functools.partial(bounded_jit, static=(1, 2))
-def chunked_keys(key: Array, count: int, chunk_size: int) -> Array:
+def chunked_keys(seed: Array, count: int, chunk_size: int) -> Array:
     """`(chunks, chunk_size)` keys. A trajectory's follows from its number alone."""
     numbers = np.arange(-(-count // chunk_size) * chunk_size, dtype=np.uint32)
-    keys = jax.vmap(jax.random.fold_in, (None, 0))(key, np.minimum(numbers, count - 1))
+    keys = keys_of(seed, np.minimum(numbers, count - 1))
     return keys.reshape(-1, chunk_size)
 
 
@@ -85,7 +85,7 @@ def mean_readings(readings: Array) -> Array:
     """
     mean = readings.mean(0)
     assured = mean - 2 * readings.std(0) / len(readings) ** 0.5
-    return jnp.maximum(assured.max(0), mean.mean(0))
+    return namespace(readings).maximum(assured.max(0), mean.mean(0))
 
 
 def standard_error(samples: Array) -> Array:
@@ -93,4 +93,5 @@ def standard_error(samples: Array) -> Array:
     deviations = samples - samples.mean(0, keepdims=True)
     variance = (deviations * deviations.conj()).real.sum(0) / (len(samples) - 1) / len(samples)
     # The square root has no derivative at zero, where all trajectories agree.
-    return jnp.where(variance == 0, 0, jnp.sqrt(jnp.where(variance == 0, 1, variance)))
+    xp = namespace(samples)
+    return xp.where(variance == 0, 0, xp.sqrt(xp.where(variance == 0, 1, variance)))

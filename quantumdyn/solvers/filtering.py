@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .._arrays import all_finite, as_numbers
+from .._arrays import Numbers, all_finite, as_numbers
 from ..errors import Status, has_failed
 from ..operators.driven import as_time_operator
 from .arguments import (
@@ -24,12 +24,16 @@ from .arguments import (
 )
 from .calling import compiled, run_compiled
 from .choice import general_method
-from .densities import Start, as_start, require_room
+from .conditioned import Form, Starts, matrix_start, with_checked_frames
+from .densities import require_room
+from .dispatch import TrajectorySolver, summarised
 from .dissipation import as_jumps
-from .homodyne import Detection, observe, observed
+from .homodyne import Detection, Followed
 from .marks import marked
+from .native_trajectories import finish_filter, state_filter
 from .problem import Report, replace
 from .result import Result, new_result
+from .truncation import watch_during
 from .verdicts import judged, spoil
 
 
@@ -53,13 +57,14 @@ def filter_record(
     measured: Sequence[Any],
     record: Any,
     efficiency: Any = 1.0,
+    heterodyne: bool = False,
     rates: Any = None,
     observables: Mapping[Any, Any] | None = None,
     tol: Any = None,
     save_states: bool = True,
     max_steps: int = MAX_STEPS,
 ) -> Filtered:
-    """The normalised state at each time, given the homodyne currents up to then.
+    """The normalised state at each time, given the measured currents up to then.
 
     Args:
         H: A Hermitian operator, constant or not.
@@ -70,6 +75,7 @@ def filter_record(
         record: `(len(times) - 1, len(measured))` currents, each averaged over its bin and scaled
             as in `smesolve`: pure noise has the variance 1 / (the bin's length).
         efficiency: η, from 0 to 1: one for all, or one for each of `measured`.
+        heterodyne: Whether `record` holds the complex currents of heterodyne detection.
         tol: The largest error of the state, for currents that are constant in each bin.
         max_steps: The most steps within any one bin.
 
@@ -78,31 +84,33 @@ def filter_record(
     H = as_hermitian(as_time_operator(H, "H"), "filter_record")
     options = as_options(times, tol, None, save_states, max_steps)
     require_room(H, options)
-    detection = Detection(H, as_jumps(jumps, rates, H), measured, efficiency)
-    record, shape = as_numbers(record, "record", real=True), (len(options.times) - 1, len(measured))
+    unseen, named = as_jumps(jumps, rates, H), as_observables(observables, H)
+    detection = Detection(H, unseen, measured, efficiency, heterodyne, Form(is_matrix=True))
+    record = as_numbers(record, "record", real=not heterodyne)
+    shape = (len(options.times) - 1, len(measured))
     if record.shape != shape and (*record.shape, 1) != shape:
         raise ValueError(
             f"`record` must have shape {shape}, a current for each bin between `times` and each "
             f"of `measured`, got {record.shape}"
         )
-    options = options.or_method(general_method(detection.signals))
-    start, named = as_start(rho0, H, hermitian=True), as_observables(observables, H)
-    return run_compiled(_solve, detection, start, record.reshape(shape), named, options)
+    inputs = detection, matrix_start(rho0, H), named
+    arguments = *inputs, detection.as_currents(record.reshape(shape)), options
+    followed = _SOLVER.natively(*arguments)
+    summary = _summary if followed is None else _native_summary
+    return run_compiled(summarised, summary, followed or _on_xla(*arguments), *inputs, options)
 
 
 @compiled
-def _solve(
-    detection: Detection, start: Start, record: Array, observables: Observables, options: Options
-) -> Filtered:
-    times = options.times
-    initial, status = detection.begin(start, observables, options)
+def _on_xla(
+    detection: Detection, starts: Starts, observables: Observables, record: Array, options: Options
+) -> Followed:
+    times, n = options.times, detection.model.size
+    initial, status, watch = detection.begin(starts, observables, options)
     stepping = replace(options, tol=options.tol / max(len(record), 1))
-
-    n, watch = detection.model.size, detection.watch(initial, times)
     spread = jnp.eye(n, dtype=initial.dtype).reshape(initial.shape) / math.sqrt(n)
 
     @jax.checkpoint
-    def step(carry: tuple[Array, Array], piece: tuple[Array, Array]) -> tuple[Any, Any]:
+    def step(carry: tuple[Array, Array], piece: tuple[Array, Array]) -> tuple[Numbers, Numbers]:
         # A record that the state made unlikely magnifies earlier errors. A positive matrix that
         # lies above them stays above them, so it is filtered along with the state.
         both = jnp.concatenate(carry, axis=2)
@@ -111,10 +119,9 @@ def _solve(
         )
         y, errors = both[:, :, :1], lax.stop_gradient(both[:, :, 1:] + report.error * spread)
         report = report._replace(error=jnp.sqrt(jnp.square(errors).sum()))
-        return (y, errors), (observe(y, observables, options), gain, report)
+        return (y, errors), (detection.observe(y, observables, options), gain, report)
 
-    options = replace(options, initial_rounding=start.rounding)
-    doubt = (0 if start.rounding is None else start.rounding) * spread
+    doubt = (0 if starts.rounding is None else starts.rounding) * spread
     bins = jnp.stack([times[:-1], times[1:]], axis=1)
     (final, _), (seen, gains, reports) = lax.scan(step, (initial, doubt), (record, bins))
     error = reports.error.max(initial=0)
@@ -127,14 +134,36 @@ def _solve(
         readings = jnp.where(
             watch.adds_up, reports.readings.sum(0), reports.readings.max(0, initial=0)
         )
+    values = detection.observed(initial, seen, final, observables, options, status)
+    log_likelihood = spoil(status[None], jnp.cumsum(jnp.pad(gains, (1, 0))))
+    return Followed(*values, log_likelihood, error, status, steps, rejected, readings)
+
+
+_SOLVER = TrajectorySolver(state_filter, finish_filter, _on_xla)
+
+
+def _summary(
+    followed: Followed,
+    detection: Detection,
+    starts: Starts,
+    observables: Observables,
+    options: Options,
+    native: bool = False,
+) -> Filtered:
+    states, final, measured, log_likelihood, error, status, steps, rejected, readings = followed
+    times, operators = options.times, (detection.hamiltonian, detection.jumps)
+    if watch := watch_during(times, *operators):
         status = watch.seen(readings).judged(status)
-    status = marked(detection.with_checked_envelopes(status, times, [initial, final]))
-    states, final, expect = observed(initial, seen, final, observables, options, status)
+    status = marked(with_checked_frames(status, operators, times, starts, [final[None]]))
+    expect = {name: x[:, 0] for name, x in observables.combine(measured, times).items()}
     report = Report(error, status, steps, rejected, readings)
-    result = new_result(
-        options, states, final, expect, report, detection.model.dims, kind="density", watch=watch
-    )
+    method = general_method(detection.model.signals)
+    options = replace(options, method=method, initial_rounding=starts.rounding)
+    labels = detection.model.dims, None, "density", watch, type(method).__name__ if native else None
+    result = new_result(options, states, final, expect, report, *labels)
     fields = {field.name: getattr(result, field.name) for field in dataclasses.fields(result)}
-    return Filtered(
-        **fields, log_likelihood=spoil(status[None], jnp.cumsum(jnp.pad(gains, (1, 0))))
-    )
+    return Filtered(**fields, log_likelihood=log_likelihood)
+
+
+def _native_summary(*arguments: Numbers) -> Filtered:
+    return _summary(*arguments, native=True)  # type: ignore[misc]

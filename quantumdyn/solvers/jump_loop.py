@@ -1,10 +1,9 @@
 """The time loop for jump trajectories, one in each lane.
 
-Steps are those of any other solve, but a lane cuts its step short where its norm falls to a random
-threshold, and goes through the segments at its own pace.
+Steps are those of any other solve, but a lane cuts its step short where its weight falls to a
+random threshold, and goes through the segments at its own pace.
 """
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -12,30 +11,21 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from .._precision import drawn_dtype, roundoff
+from .._precision import roundoff
 from ..errors import Status
-from ..linalg import planes
-from ..linalg.split import Split, total
 from ..linalg.tables import with_slots
 from ..methods.base import select
 from ..methods.series import Summed, sum_series, value_and_slope
-from ..operators.kernel import with_lane
-from ..signals import Signal
-from .dissipation import Jump
+from .conditioned import Form
+from .counting import Counting, Record
+from .draws import uniform
 from .jump_tallies import Looks, changing_rates
-from .loop import initial_planes
 from .problem import Problem, Report, Values
 from .rare_jumps import Channels
 from .stepping import Cursor, Mode, enter, new_cursor, plan_step
 from .verdicts import final_status, spoil
 
 _MOST_ROOT_ITERATIONS = 60
-
-
-class Record(NamedTuple):
-    times: Array  # NaN past the last jump
-    channels: Array  # -1 past the last jump
-    counts: Array
 
 
 class Notes(NamedTuple):
@@ -49,47 +39,23 @@ class Notes(NamedTuple):
 class _Walk(NamedTuple):
     segment: Array  # the number of each lane's
     cursor: Cursor
-    y: Array  # of norm one
+    y: Array  # of weight one
     history: Array
-    hazard: Array  # the fall of log ‖y‖² that is left until the next jump
+    hazard: Array  # the fall of the weight's logarithm that is left until the next jump
     choice: Array  # a uniform number that picks the next jump's channel
     record: Record
     notes: Notes
     saved: Any
 
 
-def after_jumps(jumps: Sequence[Jump], y: Array, t: Array) -> list[tuple[Array, Array]]:
-    """For each jump, its rate at the lanes' times `t`, and its operator's action on planes."""
-
-    def acted(signal: Signal | None, kernel: Any) -> Split:
-        product = with_lane(kernel).act(y)
-        return product if signal is None else Split.of(signal(t)).bilinear(product, planes.scale)
-
-    return [
-        (
-            jnp.maximum(rate(t), 0) if isinstance(rate, Signal) else rate * jnp.ones_like(t),
-            planes.collapse(total([acted(s, a._kernel) for s, a in operator._terms])),
-        )
-        for operator, rate in jumps
-    ]
-
-
-def squared_norm(y: Array) -> Array:
-    return planes.sum_over_state(jnp.square(y))
-
-
-def _draw(keys: Array, count: Array, dtype: Any) -> tuple[Array, Array]:
-    def pair(key: Array, count: Array) -> Array:
-        return jax.random.uniform(jax.random.fold_in(key, count), (2,), drawn_dtype()).astype(dtype)
-
-    waiting, choice = jax.vmap(pair, out_axes=1)(keys, count)
-    return -jnp.log1p(-waiting), choice
+def _draw(keys: Array, count: Array) -> tuple[Array, Array]:
+    return -jnp.log(uniform(keys, 2 * count + 1)), uniform(keys, 2 * count + 2)
 
 
 def _locate(
-    summed: Summed, degree: int, hazard: Array, guess: Array, jumps: Array, tol: Array
+    form: Form, summed: Summed, degree: int, hazard: Array, guess: Array, jumps: Array, tol: Array
 ) -> tuple[Array, Array, Array]:
-    """The fraction of the step at which log ‖y‖² has fallen by `hazard`, y there, and the miss.
+    """The fraction of the step at which `hazard` is used up, y there, and the miss.
 
     It is safeguarded Newton, from the `guess`. Lanes with no jump stay there.
     """
@@ -97,11 +63,11 @@ def _locate(
     def probe(carry: tuple[Any, ...]) -> tuple[Any, ...]:
         i, going, s, low, high, _, _ = carry
         y, slope = value_and_slope(summed, degree, s)
-        norm = squared_norm(y)
-        miss = hazard + jnp.log(norm)
+        weight = form.weight(y)
+        miss = hazard + jnp.log(weight)
         going &= (jnp.abs(miss) > tol) & (i < _MOST_ROOT_ITERATIONS)
         low, high = jnp.where(miss > 0, s, low), jnp.where(miss > 0, high, s)
-        newton = s - miss * norm / (2 * planes.sum_over_state(y * slope))
+        newton = s - miss * weight / form.slope_of_weight(y, slope)
         better = jnp.where((low < newton) & (newton < high), newton, (low + high) / 2)
         return i + 1, going, jnp.where(going, better, s), low, high, y, miss
 
@@ -113,9 +79,11 @@ def _locate(
     return s, y, jnp.where(jumps, jnp.abs(miss), 0)
 
 
-def _jump(options: list[tuple[Array, Array]], y: Array, choice: Array) -> tuple[Array, Array]:
+def _jump(
+    form: Form, options: list[tuple[Array, Array]], y: Array, choice: Array
+) -> tuple[Array, Array]:
     """The state after a jump, not normalised, and its channel, which is -1 if none is possible."""
-    weights = [rate * squared_norm(acted) for rate, acted in options]
+    weights = [rate * form.weight(acted) for rate, acted in options]
     left, channel = choice * sum(weights), jnp.full(choice.shape, -1, np.int32)
     for k, (weight, (_, acted)) in enumerate(zip(weights, options, strict=True)):
         taken = (weight > 0) & ((left >= 0) | (channel < 0))
@@ -131,15 +99,19 @@ def _measure_jump(problem: Problem, before: Array, after: Array) -> tuple[tuple[
     return tuple(x[..., :1, :] for x in both), jnp.stack(changes)
 
 
-def _normalised(y: Array, where: Array) -> Array:
-    return planes.scale(jnp.where(where, lax.rsqrt(squared_norm(y)), 1), y)
+def _normalised(form: Form, y: Array, where: Array) -> Array:
+    return form.normalised(y, jnp.where(where, form.weight(y), 1))
 
 
 def unravel(
-    problem: Problem, jumps: Sequence[Jump], keys: Array, max_jumps: int
+    problem: Problem, counting: Counting, keys: Array, y: Array, starts: Array, max_jumps: int
 ) -> tuple[Values, Report, Record, Notes]:
-    """A trajectory for each key. The problem's leaves have one lane, and its method is `Taylor`."""
+    """A trajectory for each key. `y` holds their initial states, whose numbers are `starts`.
+
+    The problem's leaves have one lane, and its method is `Taylor`.
+    """
     lanes, mode, last = len(keys), Mode(), problem.segment_count - 1
+    form, jumps = counting.form, counting.channels
     accuracy = jnp.maximum(problem.tol / 10, 32 * roundoff())
 
     def going(walk: _Walk) -> Array:
@@ -155,15 +127,15 @@ def unravel(
         # Summed again from the history, which is cheaper than adding each term as it comes.
         summed = summed._replace(state=value_and_slope(summed, degree, jnp.ones_like(hazard))[0])
 
-        fall = jnp.where(step.accepted, -jnp.log(squared_norm(summed.state)), 0)
+        fall = jnp.where(step.accepted, -jnp.log(form.weight(summed.state)), 0)
         due = (fall > hazard) & (cursor.status == 0)
         # A lane with no jump samples its rates at a random point of the step.
         guess = jnp.where(due, hazard / fall, choice)
-        s, there, miss = _locate(summed, degree, hazard, guess, due, accuracy)
+        s, there, miss = _locate(form, summed, degree, hazard, guess, due, accuracy)
         offset = before.offset + s * (cursor.offset - before.offset)
-        options = after_jumps(jumps, there, start + offset)
-        landed, channel = _jump(options, there, choice)
-        y = _normalised(select(due, landed, summed.state), step.accepted)
+        options = counting.after_jumps(there, start + offset)
+        landed, channel = _jump(form, options, there, choice)
+        y = _normalised(form, select(due, landed, summed.state), step.accepted)
 
         jumped = due & (channel >= 0)
         place = jnp.where(jumped, jnp.minimum(record.counts, max_jumps), max_jumps)
@@ -171,8 +143,9 @@ def unravel(
             with_slots(record.times, place, start + offset),
             with_slots(record.channels, place, channel),
             record.counts + jumped.astype(np.int32),
+            starts,
         )
-        drawn = _draw(keys, record.counts, y.dtype)
+        drawn = _draw(keys, record.counts)
         hazard, choice = select(due, drawn, (hazard - fall, choice))
         cursor = cursor._replace(
             offset=jnp.where(due, offset, cursor.offset),
@@ -188,11 +161,11 @@ def unravel(
         if channels is None or kicks is None:
             measured = problem.measure(y)
         else:
-            measured, changes = _measure_jump(problem, _normalised(there, due), y)
+            measured, changes = _measure_jump(problem, _normalised(form, there, due), y)
             kicks = jnp.maximum(kicks, jnp.where(jumped[None], changes, 0))
             fired = jumped[None] & (np.arange(len(jumps), dtype=np.int32)[:, None] == channel[None])
             channels = Channels(
-                channels.due + length[None] * changing_rates(options, there),
+                channels.due + length[None] * changing_rates(form, options, there),
                 channels.made + fired.astype(y.dtype),
             )
 
@@ -207,7 +180,7 @@ def unravel(
         notes = Notes(looks, channels, kicks)
         return _Walk(index, cursor, y, summed.history, hazard, choice, record, notes, saved)
 
-    y, count = initial_planes(problem, lanes), jnp.zeros(lanes, np.int32)
+    count = jnp.zeros(lanes, np.int32)
     rows = (max_jumps + 1, lanes)
     notes = Notes(Looks.of(problem.watch, y) if problem.watch else None, None, None)
     tables = None
@@ -221,8 +194,8 @@ def unravel(
         enter(problem.at(jnp.int32(0)), new_cursor(problem, lanes), mode),
         y,
         problem.method._scratch(problem.generator, y, taped=True),
-        *_draw(keys, count, y.dtype),
-        Record(jnp.full(rows, np.nan, y.dtype), jnp.full(rows, -1, np.int32), count),
+        *_draw(keys, count),
+        Record(jnp.full(rows, np.nan, y.dtype), jnp.full(rows, -1, np.int32), count, starts),
         notes,
         jax.tree.map(
             lambda t: jnp.zeros((t.shape[0] + 1, *t.shape[1:]), t.dtype),
@@ -231,7 +204,7 @@ def unravel(
     )
     walk = lax.while_loop(lambda w: going(w).any(), iterate, walk)
 
-    cursor, (times, channels, count) = walk.cursor, walk.record
+    cursor, (times, channels, count, _) = walk.cursor, walk.record
     status = final_status(cursor.status, walk.y, cursor.error, problem.tol)
     states, expect, tables = jax.tree.map(lambda table: table[:-1], walk.saved)
     values, error = spoil(status, (Values(walk.y, states, expect), cursor.error))
@@ -239,6 +212,6 @@ def unravel(
     return (
         values,
         report,
-        Record(times[:-1], channels[:-1], count),
+        Record(times[:-1], channels[:-1], count, starts),
         walk.notes._replace(channels=tables),
     )

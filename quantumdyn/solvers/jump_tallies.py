@@ -6,12 +6,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from .._arrays import namespace
+from ..engines.problem import COMMON_LOOKS
 from ..linalg import planes
+from .conditioned import Form
 from .ensembles import mean_readings
 from .watch import Watch
-
-# The times, spread evenly over the span, at which trajectories' readings are averaged.
-_COMMON_LOOKS = 32
 
 
 class Looks(NamedTuple):
@@ -26,13 +26,13 @@ class Looks(NamedTuple):
     def of(cls, watch: Watch, y: Array) -> "Looks":
         readings = watch.read(y)
         none = jnp.zeros_like(readings)
-        held = jnp.broadcast_to(readings, (_COMMON_LOOKS, *readings.shape))
+        held = jnp.broadcast_to(readings, (COMMON_LOOKS, *readings.shape))
         return cls(held, readings, none, watch.updated(none, readings, none[0]))
 
     def after(self, watch: Watch, y: Array, h: Array, fraction: Array, jumped: Array) -> "Looks":
         """With a look at `y`, after a step `h` that ends at this `fraction` of the span."""
         readings = watch.read(y)
-        common = ((np.arange(_COMMON_LOOKS) + 1.001) / _COMMON_LOOKS).astype(fraction.dtype)
+        common = ((np.arange(COMMON_LOOKS) + 1.001) / COMMON_LOOKS).astype(fraction.dtype)
         later = common[:, None, None] >= fraction[None, None]
         gained = jnp.where(jumped[None], jnp.maximum(readings - self.latest, 0), 0)
         jumped_in = jnp.minimum(self.jumped_in + gained, readings)
@@ -48,18 +48,23 @@ def ensemble_readings(watch: Watch, held: Array, pushed: Array) -> Array:
     """
     limits = np.array([[gauge.limit for gauge in watch.gauges]], pushed.dtype)
     shared = 2 * (pushed > limits).sum(0) >= len(pushed)
-    peaks = jnp.maximum(mean_readings(held), jnp.where(shared, pushed.mean(0), 0))
-    return jnp.where(watch.adds_up, pushed.mean(0), peaks)
+    xp = namespace(pushed)
+    peaks = xp.maximum(mean_readings(held), xp.where(shared, pushed.mean(0), 0))
+    return xp.where(watch.adds_up, pushed.mean(0), peaks)
 
 
-def changing_rates(options: list[tuple[Array, Array]], y: Array) -> Array:
+def changing_rates(form: Form, options: list[tuple[Array, Array]], y: Array) -> Array:
     """`(channels, lanes)` rates of the jumps that change `y`, from each rate and action Ly.
 
     That is rate · ‖(L - ⟨L⟩)y‖², which is zero for an eigenstate of L, such as a coherent state.
+    For a matrix too it is the rate of the jumps, times the squared sine of the angle they turn.
     """
     norm = planes.sum_over_state(jnp.square(y))
     acted = jnp.concatenate([acted for _, acted in options], 2)
-    re, im = planes.inner(jnp.broadcast_to(y, acted.shape), acted, real=False) / norm[None, None]
-    change = acted - re[None, None] * y - im[None, None] * planes.times_i(y)
-    rates = jnp.stack([rate for rate, _ in options])
-    return rates * planes.column_products(change, change) / norm[None]
+    change = acted
+    for along in (y,) if form.is_matrix else (y, planes.times_i(y)):
+        share = planes.column_products(jnp.broadcast_to(along, acted.shape), acted) / norm[None]
+        change -= share[None, None] * along
+    sines = planes.column_products(change, change)
+    sines *= planes.reciprocal(planes.column_products(acted, acted))
+    return sines * jnp.stack([rate * form.weight(x) / form.weight(y) for rate, x in options])

@@ -1,65 +1,50 @@
-"""Jump trajectories."""
+"""Jump trajectories, of kets and of density matrices."""
 
-import functools
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import equinox as eqx
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
-from .._arrays import as_integer, is_traced
-from .._precision import complex_dtype, is_double
-from ..devices.meshes import map_over, traced_devices, unfixed
-from ..devices.naming import Devices, are_local, as_devices, default_device
-from ..devices.resources import require_memory, usable_cores
-from ..errors import worst_of
-from ..linalg import planes
-from ..linalg.elementary import phase_factor
-from ..methods import Taylor
+from .._arrays import Numbers, as_integer, is_traced, namespace, without_derivatives
+from .._precision import is_double
+from .._staging import is_staging
+from ..devices.meshes import traced_devices, unfixed
+from ..devices.resources import require_memory
 from ..operators.driven import as_time_operator
-from ..operators.kernel import with_lane
-from ..states import require_dims, state_array
 from .arguments import MAX_STEPS, as_hermitian, as_observables, as_options
-from .calling import compiled, run_compiled
-from .dissipation import Model, as_jumps
-from .ensembles import (
-    Ensemble,
-    as_counts,
-    as_key,
-    chunked_keys,
-    in_threads,
-    standard_error,
-    unchunked,
-)
-from .initial import initial_rounding, refuse_density_matrix
-from .jump_loop import Record, unravel
+from .calling import run_compiled
+from .conditioned import ket_start, matrix_start, with_checked_frames
+from .counting import Counting, Counts, Jumped, Record
+from .dispatch import TrajectorySolver, summarised
+from .dissipation import as_jumps
+from .draws import seed_of
+from .ensembles import Ensemble, as_counts, as_key, standard_error
+from .jump_chunks import Team, jump_on_xla
 from .jump_slopes import Inputs, slopes
 from .jump_tallies import ensemble_readings
 from .marks import marked
-from .prepare import prepare
-from .problem import Observable, replace
-from .rare_jumps import jump_stderr
+from .native_trajectories import finish_jumps, state_jumps
+from .rare_jumps import Channels, jump_stderr
 from .result import SINGLE_START
 from .truncation import judged, watch_during
 
-_NUMBERS_IN_A_CHUNK = {"cpu": 4096}
-_NUMBERS_ELSEWHERE = 1 << 22
+_SOLVER = TrajectorySolver(state_jumps, finish_jumps, jump_on_xla)
 
 
 class JumpTrajectories(Ensemble):
-    """What `mcsolve` returns. Single trajectories come first, and times second.
+    """What `mcsolve` and `jsmesolve` return. Single trajectories come first, and times second.
 
     Attributes:
         times: The save times.
         expect: Each observable's mean over the trajectories, by name.
         stderr: The standard errors of those means. They allow for jumps too rare to be drawn.
         samples: Each observable's `(ntraj, times)` values.
-        states: The normalised `(ntraj, times, n)` kets, or None without `save_states`.
-        final: The `(ntraj, n)` kets at the last time.
+        states: The normalised `(ntraj, times, n)` kets or `(ntraj, times, n, n)` density matrices,
+            or None without `save_states`.
+        final: Each trajectory's state at the last time.
         error: The largest error that the steps of any one trajectory add up to.
         status: The worst trajectory's `Status` code.
         tol: The error that was asked for.
@@ -86,7 +71,7 @@ class JumpTrajectories(Ensemble):
 
     @property
     def jump_channels(self) -> Array:
-        """Which of `jumps` each was, and -1 after a trajectory's last."""
+        """Which of `jumps`, or of `measured`, each was, and -1 after a trajectory's last."""
         return self._checked(self._record.channels)
 
     def _checked(self, table: Array) -> Array:
@@ -98,12 +83,6 @@ class JumpTrajectories(Ensemble):
             )
             warnings.warn(message, RuntimeWarning, stacklevel=3)
         return table
-
-
-class _Sizes(eqx.Module):
-    ntraj: int = eqx.field(static=True)
-    max_jumps: int = eqx.field(static=True)
-    devices: Devices | None = eqx.field(static=True)  # those that run one program together
 
 
 def mcsolve(
@@ -127,7 +106,8 @@ def mcsolve(
 
     Args:
         H: A Hermitian operator, constant or not.
-        psi0: The ket at `times[0]`. It is normalised first.
+        psi0: The ket at `times[0]`, or a density matrix from which each trajectory draws its ket.
+            It is normalised first.
         times: The times to save at, sorted.
         jumps: The operators L of `mesolve`, with their `rates`.
         key: A JAX random key. Trajectory i depends on it and on i alone.
@@ -137,7 +117,7 @@ def mcsolve(
         save_states: Whether to keep every trajectory's ket at every time.
         max_jumps: How many jumps of each trajectory are recorded. More may happen.
         max_steps: The most steps for one trajectory. Each jump takes one.
-        chunk_size: Trajectories evolved at once, which changes only time and memory.
+        chunk_size: Trajectories that XLA evolves at once, which changes only time and memory.
         devices: Those that share the trajectories, as for `sweep`.
 
     Examples:
@@ -148,123 +128,139 @@ def mcsolve(
         True
     """
     H = as_hermitian(as_time_operator(H, "H"), "mcsolve")
-    n, tol = H.shape[0], (1e-4 if is_double() else 1e-3) if tol is None else tol
-    options = as_options(times, tol, Taylor(), save_states, max_steps)
-    named, jumps = as_observables(observables, H), as_jumps(jumps, rates, H)
-    require_dims(psi0, "psi0", H)
-    given, psi0 = psi0, state_array(psi0, "psi0")
-    refuse_density_matrix(psi0, "psi0", "mcsolve")
-    options = replace(options, initial_rounding=initial_rounding(given, psi0))
-    if psi0.shape not in ((n,), (n, 1)):
-        raise ValueError(f"`psi0` must be a ket of shape ({n},) to match `H`, got {psi0.shape}")
-    plain = not is_traced((H, psi0, named, jumps, options, key, jnp.zeros(())))
-    together, threads = _team(devices, n, plain)
-    workers = threads or together or [default_device()]
-    numbers = min(map(_numbers_in_a_chunk, workers))
-    largest = min(max(numbers // (2 * n), 1), numbers // 8)
-    ntraj, chunk_size = as_counts(ntraj, chunk_size, largest, len(workers))
-    sizes = _Sizes(ntraj, as_integer(max_jumps, "max_jumps"), together)
-    per_time = 2 * len(named.terms) * len(options.times)
+    options = as_options(
+        times, _default_tol() if tol is None else tol, None, save_states, max_steps
+    )
+    named, counting = as_observables(observables, H), Counting.of_kets(H, as_jumps(jumps, rates, H))
+    inputs = Inputs(counting, ket_start(psi0, H, mixed=True), named, options)
+    return _solve(inputs, key, ntraj, max_jumps, chunk_size, devices)
+
+
+def jsmesolve(
+    H: Any,
+    rho0: Any,
+    times: Any,
+    jumps: Sequence[Any] = (),
+    *,
+    measured: Sequence[Any],
+    key: Array,
+    ntraj: int,
+    efficiency: Any = 1.0,
+    dark_counts: Any = 0.0,
+    rates: Any = None,
+    observables: Mapping[Any, Any] | None = None,
+    tol: Any = None,
+    save_states: bool = False,
+    max_jumps: int = 256,
+    max_steps: int = MAX_STEPS,
+    chunk_size: int | None = None,
+    devices: Any = None,
+) -> JumpTrajectories:
+    """Random density matrices conditioned on the clicks of imperfect detectors.
+
+    The detector of L clicks at the rate η⟨L†L⟩ + θ, and ρ then becomes η LρL† + θρ, normalised. The
+    mean follows `mesolve` with both `jumps` and `measured` as its jumps.
+
+    Args:
+        H: A Hermitian operator, constant or not.
+        rho0: A ket or a density matrix. It is normalised first.
+        times: The times to save at, sorted.
+        jumps: The channels that nobody measures, with their `rates`.
+        measured: The operators L whose jumps are counted, each with the root of its rate.
+        efficiency: η, from 0 to 1: one for all, or one for each of `measured`.
+        dark_counts: θ, the rate of false clicks: one for all, or one for each of `measured`.
+
+    The other arguments are those of `mcsolve`.
+
+    Examples:
+        >>> import jax
+        >>> a, options = qd.destroy(2), {"key": jax.random.key(0), "ntraj": 500, "efficiency": 0.3}
+        >>> result = qd.jsmesolve(0 * a, [0, 1], [0, 20], measured=[a], **options)
+        >>> print(abs(result.jump_counts.mean() - 0.3) < 0.08, result.final.shape)
+        True (500, 2, 2)
+    """
+    H = as_hermitian(as_time_operator(H, "H"), "jsmesolve")
+    options = as_options(
+        times, _default_tol() if tol is None else tol, None, save_states, max_steps
+    )
+    counting = Counting.of_detectors(
+        H, as_jumps(jumps, rates, H), measured, efficiency, dark_counts
+    )
+    inputs = Inputs(counting, matrix_start(rho0, H), as_observables(observables, H), options)
+    return _solve(inputs, key, ntraj, max_jumps, chunk_size, devices)
+
+
+def _default_tol() -> float:
+    return 1e-4 if is_double() else 1e-3
+
+
+def _solve(
+    inputs: Inputs, key: Array, ntraj: int, max_jumps: int, chunk_size: int | None, devices: object
+) -> JumpTrajectories:
+    # Trajectories are drawn without derivatives, which `slopes` then finds from their records.
+    counting, starts, observables, options = without_derivatives(inputs)
+    n, seed = counting.model.size, seed_of(as_key(key))
+    plain = not is_traced((inputs, seed)) and not is_staging()
+    numbers, final = (n**2, 2 * n**2) if counting.form.is_matrix else (2 * n, 2 * n)
+    team = Team.of(devices, numbers, plain)
+    ntraj, chunk_size = as_counts(ntraj, chunk_size, team.largest_chunk(numbers), len(team.workers))
+    counts = Counts(ntraj, as_integer(max_jumps, "max_jumps"), chunk_size)
+    per_time = 2 * len(observables.terms) * len(options.times)
     require_memory(
         {
-            f"{chunk_size} kets of {n} levels at once, with their series": 140 * n * chunk_size,
-            "the trajectories' values. Lower `ntraj`": ntraj * (4 * n + per_time),
-            "the jump records. Lower `max_jumps` or `ntraj`": 2 * ntraj * sizes.max_jumps,
+            f"{chunk_size} states of {n} levels at once, with their series": 70
+            * numbers
+            * chunk_size,
+            "the trajectories' values. Lower `ntraj`": ntraj * (2 * final + per_time),
+            "the jump records. Lower `max_jumps` or `ntraj`": 2 * ntraj * counts.max_jumps,
         }
-        | options.saved_numbers(2 * n * ntraj)
+        | options.saved_numbers(final * ntraj)
     )
-    inputs, key = Inputs(Model(H, jumps), psi0, named, options), as_key(key)
-    if plain and (threads or together):
-        inputs, key = unfixed((inputs, key))
-    keys, chunks = chunked_keys(key, ntraj, chunk_size), functools.partial(_unravel, inputs, sizes)
-    outputs = in_threads(chunks, keys, threads) if threads else chunks(keys)
-    return run_compiled(_summarise, inputs, outputs, sizes)
+    arguments = counting, starts, observables, seed, counts, options
+    jumped = _SOLVER.natively(*arguments, shared=traced_devices(devices) is not None)
+    if jumped is None:
+        if plain and (team.threads or team.together):
+            arguments, inputs = unfixed((arguments, inputs))
+        jumped = jump_on_xla(*arguments, team)
+    return run_compiled(summarised, _summary, jumped, inputs)
 
 
-def _numbers_in_a_chunk(device: Any) -> int:
-    return _NUMBERS_IN_A_CHUNK.get(device.platform, _NUMBERS_ELSEWHERE)
+def _standard_errors(
+    jumped: Jumped, samples: dict[object, Numbers], inputs: Inputs
+) -> dict[object, Numbers]:
+    _, starts, observables, options = inputs
+    xp, channels, kicks = namespace(jumped), jumped.channels, jumped.kicks
+    if channels is None or kicks is None:
+        if starts.shares is None:
+            return {name: standard_error(x) for name, x in samples.items()}
+        none = xp.zeros((len(options.times), 0), jumped.error.dtype)
+        channels, kicks = Channels(none, none), xp.zeros(len(jumped.measured), none.dtype)
+    if starts.shares is not None:
+        channels = channels.with_starts(jumped.record.starts, starts.shares)
+    largest = iter(kicks)
+    return {
+        name: jump_stderr(
+            samples[name], A, [next(largest) for _ in A._terms], options.times, channels
+        )
+        for name, A in zip(observables.names, observables.operators, strict=True)
+    }
 
 
-def _team(devices: Any, levels: int, plain: bool) -> tuple[Devices | None, Devices]:
-    """The devices that run one program together, or else the device of each thread."""
-    if not plain:
-        return traced_devices(devices), ()
-    if not are_local(chosen := as_devices(devices)):
-        return chosen, ()
-    # Large kets are spread over a CPU's cores by XLA.
-    cpus = tuple(d for d in chosen if d.platform == "cpu" and levels < _numbers_in_a_chunk(d))
-    threads = chosen + cpus * (usable_cores() // max(len(cpus), 1) - 1)
-    return None, () if devices is None and len(threads) == 1 else threads
+def _summary(jumped: Jumped, inputs: Inputs) -> JumpTrajectories:
+    counting, starts, observables, options = fixed = without_derivatives(inputs)
+    times, record = options.times, jumped.record
+    samples = {name: x.T for name, x in observables.combine(jumped.measured, times).items()}
+    means = {name: x.mean(0) for name, x in samples.items()}
+    errors = _standard_errors(jumped, samples, fixed)
+    singles = (errors, samples, jumped.states, jumped.final, record.times)
+    if is_traced(inputs):
+        means, zero = slopes(inputs, record, means)
+        singles = jax.tree.map(lambda x: x + zero.astype(x.dtype), singles)
 
-
-def _normalised(inputs: Inputs) -> Inputs:
-    initial = planes.from_complex(jnp.asarray(inputs[1], complex_dtype()).reshape(-1, 1))
-    return Inputs(inputs[0], initial / planes.column_norms(initial[..., None])[0], *inputs[2:])
-
-
-@compiled
-def _unravel(inputs: Inputs, sizes: _Sizes, keys: Array) -> Any:
-    model, initial, observables, options = lax.stop_gradient(_normalised(inputs))
-    equation = model.between_jumps(model.status(observables.terms))
-    measured = [Observable(a._kernel, a.hermitian) for _, a in observables.terms]
-    if watch := watch_during(options.times, model.hamiltonian, model.jumps):
-        watch = watch.for_states(initial, conditional=True)
-    problem = prepare(equation, initial, measured, options, watch)
-    problem = with_lane(problem.with_input_error(options.initial_rounding))
-
-    def chunk(keys: Array) -> Any:
-        *outputs, (looks, channels, kicks) = unravel(problem, model.jumps, keys, sizes.max_jumps)
-        singles = (*outputs, None if looks is None else (looks.held, looks.pushed), kicks)
-        # The last chunk is filled up with copies of its last trajectory.
-        numbers = jax.random.key_data(keys)
-        is_new = jnp.append(True, (numbers[1:] != numbers[:-1]).any(1))[None, None]
-        totals = jax.tree.map(lambda x: jnp.where(is_new, x, 0).sum(-1), channels)
-        return jax.tree.map(lambda x: jnp.moveaxis(x, -1, 0), singles), totals
-
-    return map_over(functools.partial(lax.map, chunk), keys, sizes.devices)
-
-
-@compiled
-def _summarise(inputs: Inputs, outputs: Any, sizes: _Sizes) -> JumpTrajectories:
-    inputs = _normalised(inputs)
-    model, _, observables, options = lax.stop_gradient(inputs)
-    values, report, record, looks, kicks = unchunked(outputs[0], sizes.ntraj)
-    equation = model.between_jumps(report.status)
-    times = options.times
-    phases = phase_factor(equation.shift * (times[0] - times))
-    final = phases[-1] * planes.to_complex(values.final)[..., 0]
-    states = None
-    if values.states is not None:
-        states = phases[None, :, None] * planes.to_complex(values.states)[..., 0]
-    by_name = jax.vmap(observables.combine, (0, None), axis_size=sizes.ntraj)(values.expect, times)
-    samples = {name: x[..., 0] for name, x in by_name.items()}
-
-    means, zero = slopes(inputs, record, {name: x.mean(0) for name, x in samples.items()})
-    errors = jax.tree.map(standard_error, samples)
-    if kicks is not None:
-        channels, largest = jax.tree.map(lambda x: x.sum(0), outputs[1]), iter(kicks.max(0))
-        for name, A in zip(observables.names, observables.operators, strict=True):
-            own = [next(largest) for _ in A._terms]
-            errors[name] = jump_stderr(samples[name], A, own, times, channels)
-    singles = (errors, samples, states, final, record.times)
-    errors, samples, states, final, moments = jax.tree.map(
-        lambda x: x + zero.astype(x.dtype), singles
-    )
-    watch = watch_during(options.times, model.hamiltonian, model.jumps)
-    seen = watch.seen(ensemble_readings(watch, *looks)) if watch else None
-    kets = [inputs.initial, values.final, values.states]
-    status = model.with_checked_envelopes(judged(worst_of(report.status), seen), times, kets=kets)
-    outcome = (report.error.max(), marked(status), options.tol)
-    record = record._replace(times=moments)
-    return JumpTrajectories(
-        times,
-        means,
-        errors,
-        samples,
-        states,
-        final,
-        *outcome,
-        record,
-        options.initial_rounding,
-        _seen=seen,
-    )
+    operators = counting.hamiltonian, counting.jumps
+    watch = watch_during(times, *operators)
+    seen = watch.seen(ensemble_readings(watch, *jumped.looks)) if watch and jumped.looks else None
+    visited = [jumped.final, jumped.states]
+    status = with_checked_frames(judged(jumped.status, seen), operators, times, starts, visited)
+    outcome = jumped.error, marked(status), options.tol, record._replace(times=singles[-1])
+    return JumpTrajectories(times, means, *singles[:-1], *outcome, starts.rounding, _seen=seen)

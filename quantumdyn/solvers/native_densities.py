@@ -30,6 +30,16 @@ def _superoperator(part: Part, factor: np.complex128, levels: int) -> Action:
     return terms
 
 
+def drives_of(model: Model) -> list[Drive]:
+    steady = [] if model.steady is None else [model.steady]
+    return [
+        Drive(signal, _superoperator(part, factor, model.size), is_rate)
+        for parts, is_rate in (([*steady, *model.driven], False), (model.dissipating, True))
+        for part in parts
+        for signal, factor in real_signals(part.signal)
+    ]
+
+
 def _stated(
     model: Model,
     initial: Numbers,
@@ -42,18 +52,11 @@ def _stated(
 ) -> Stated:
     """`initial` holds packed matrices, with the columns last. Their traces are measured last."""
     n, contracts = model.size, model.hamiltonian.hermitian
-    steady = [] if model.steady is None else [model.steady]
-    drives = [
-        Drive(signal, _superoperator(part, factor, n), is_rate)
-        for parts, is_rate in (([*steady, *model.driven], False), (model.dissipating, True))
-        for part in parts
-        for signal, factor in real_signals(part.signal)
-    ]
     measurements = [Measurement(action(a._kernel), a.hermitian) for _, a in observables.terms]
     own_status = model.status(observables.terms, finite=False)
     problem = Problem(
         space=Space(n, initial.shape[-1], is_matrix=True),
-        drives=drives,
+        drives=drives_of(model),
         contracts=contracts,
         initial=initial,
         times=options.times,

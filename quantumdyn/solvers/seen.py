@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
+from .._arrays import namespace
 from ..errors import Status, worse
 
 # The share of a state that may be at the exits of a ladder. docs/operators.md gives the errors
@@ -81,8 +82,9 @@ class Seen(eqx.Module):
     def judged(self, status: ArrayLike = 0) -> Array:
         """`status`, or if worse `TRUNCATED` for a ladder and `INACCURATE` for a grid."""
         codes = [Status.TRUNCATED if g.levels else Status.INACCURATE for g in self.gauges]
-        found = jnp.where(self._exceeded, self._along_gauges(codes, np.int32), 0)
-        return worse(jnp.asarray(status, np.int32), found.max(-1))
+        xp = namespace(self.readings, status)
+        found = xp.where(self._exceeded, self._along_gauges(codes, np.int32), 0)
+        return worse(xp.asarray(status, np.int32), xp.asarray(found.max(-1)))
 
     def merged(self, other: "Seen | None") -> "Seen":
         """The higher of each reading, from two looks of one watch."""

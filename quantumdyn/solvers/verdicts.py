@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from .._arrays import namespace
 from ..errors import Status, has_failed
 from ..linalg import planes
 
@@ -20,8 +21,9 @@ def final_status(status: Array, final: Array, error: Array, tol: Array) -> Array
 
 def judged(status: Array, error: Array, tol: Array) -> Array:
     """Of a run made of several solves, whatever the accuracy of each."""
-    missed = jnp.where(error <= tol, 0, Status.INACCURATE).astype(np.int32)
-    return jnp.where(has_failed(status) | (status == Status.FAST_ENVELOPE), status, missed)
+    xp = namespace(status, error, tol)
+    missed = xp.where(error <= tol, 0, Status.INACCURATE).astype(np.int32)
+    return xp.where(has_failed(status) | (status == Status.FAST_ENVELOPE), status, missed)
 
 
 def spoil(status: Array, tree: Any) -> Any:

@@ -12,7 +12,6 @@ from .._reports import Table, Verdict, positive_number, require_values
 from ..operators.constant import as_dims
 from ..parallel.swept import Swept
 from ..solvers.ensembles import Ensemble
-from ..solvers.montecarlo import JumpTrajectories
 from ..solvers.result import Outcome, Result
 from ..solvers.steady import SteadyState
 from ..states import state_array
@@ -139,7 +138,7 @@ def _populations(x: Any) -> tuple[np.ndarray | None, np.ndarray]:
         states, are_kets = states.reshape(*np.shape(x.status), *states.shape[1:]), x._kind == "kets"
     elif isinstance(x, Ensemble):
         # The mean over the trajectories, in which a rare one counts for little.
-        are_kets, axis = isinstance(x, JumpTrajectories), np.ndim(x.status)
+        are_kets, axis = np.ndim(x.final) == np.ndim(x.status) + 2, np.ndim(x.status)
         kept = np.expand_dims(x.final, axis + 1) if x.states is None else np.asarray(x.states)
         each = np.abs(kept) ** 2 if are_kets else np.abs(np.diagonal(kept, 0, -2, -1))
         return save_times(x)[-each.shape[-2] :], each.mean(axis)[..., None]

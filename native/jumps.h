@@ -1,0 +1,321 @@
+// Jumps, as events of the time loop (Dalibard, Castin and Mølmer, Phys. Rev. Lett. 68, 580).
+//
+// The motion lowers a trajectory's weight. Where its logarithm has fallen by a random *hazard*, the
+// step is cut short and a channel acts, chosen in proportion to its rate and the weight it leaves.
+// quantumdyn/solvers/jump_loop.py is the same on XLA, with the same random numbers.
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+#include <vector>
+
+#include "events.h"
+#include "random.h"
+#include "taped.h"
+
+namespace quantumdyn {
+
+template <class S>
+class Jumps : public NoEvents {
+ public:
+  Jumps(const Problem& problem, S& space, std::vector<Lane>& lanes)
+      : problem_(problem),
+        own_(problem.trajectories),
+        space_(space),
+        lanes_(lanes),
+        walkers_(S::kWidth),
+        signals_(problem),
+        weights_(own_.channels.size()),
+        state_(space.new_flat()),
+        inside_(state_),
+        acted_(state_) {
+    for (const Channel& channel : own_.channels) {
+      actions_.emplace_back();
+      for (const Drive& part : channel.parts) actions_.back().emplace_back(problem, part.terms);
+    }
+  }
+
+  void assemble(const Members& members, Tallies& tallies) {
+    tallies_ = &tallies;
+    if (members_ == members) return;
+    members_ = members;
+    signals_.assemble(members);
+    for (auto& parts : actions_) {
+      for (FlatAction<S>& part : parts) part.assemble(members);
+    }
+  }
+
+  std::optional<Index> start(int i) {
+    const Cursor& cursor = lanes_[i].cursor;
+    Walker& walker = walkers_[i];
+    walker.draws = Draws(own_.seed, cursor.member, cursor.column);
+    walker.count = walker.looks = 0;
+    walker.has_jumped = false;
+    walker.tallies.assign(own_.channels.size(), {});
+    walker.gauges.assign(problem_.gauges, {});
+    walker.kicks.assign(problem_.observables.size(), 0);
+    walker.draw();
+    lanes_[i].horizon = kInfinity;
+    const Index drawn = walker.draws.start(problem_, cursor.member);
+    own_.drawn_starts.set(cursor.member, cursor.column, static_cast<double>(drawn));
+    return drawn;
+  }
+
+  void after_start(int i) { look(i); }
+
+  void after_series(const Series& series) {
+    const Mask advanced = gather([&](int i) {
+                            return lanes_[i].is_active && series.has_converged[i] != 0 ? 1.0 : 0.0;
+                          }) != 0;
+    if (!any(advanced)) return;
+    space_.load_state(state_);
+    const Lanes weight = advanced ? space_.weight(state_) : filled(1);
+    const Lanes fall =
+        gather([&](int i) { return weight[i] > 0 ? -std::log(weight[i]) : kMostFall; });
+    const Lanes hazard = gather([&](int i) { return walkers_[i].hazard; });
+    const Mask is_due = advanced & (fall > hazard);
+    const Lanes factor = space_.normaliser(weight);
+    for (Lanes& x : state_) x *= factor;
+
+    Lanes shares = filled(1);
+    if (any(is_due) || !problem_.observables.empty()) {
+      // A lane with no jump samples its rates at a random point of the step.
+      const Lanes choice = gather([&](int i) { return walkers_[i].choice; });
+      const Lanes s = locate(is_due, hazard, is_due ? hazard / fall : choice);
+      const Lanes h = gather([&](int i) { return advanced[i] != 0 ? lanes_[i].step.h : 0; });
+      shares = is_due ? s : shares;
+      signals_.move(lanes_, s * h);
+      weigh_channels(shares * h);
+      if (any(is_due)) jump(is_due, choice, s * h);
+    }
+    space_.store_state(state_);
+    for (int i = 0; i < S::kWidth; ++i) {
+      if (advanced[i] != 0) settle(i, is_due[i] != 0, shares[i], std::min(fall[i], hazard[i]));
+    }
+  }
+
+  void after_step(int i) { look(i); }
+
+  void save(int i) {
+    const Cursor& cursor = lanes_[i].cursor;
+    Index place = cursor.member * own_.tallies.size + 2 * cursor.next_save * std::ssize(weights_);
+    for (const auto [due, made] : walkers_[i].tallies) {
+      (*tallies_)[place++].add(due);
+      (*tallies_)[place++].add(made);
+    }
+  }
+
+  void finish(int i) {
+    const auto& [member, column] = std::pair(lanes_[i].cursor.member, lanes_[i].cursor.column);
+    Walker& walker = walkers_[i];
+    while (walker.looks < Trajectories::kLooks) note_gauges(i, &Gauge::latest);
+    note_gauges(i, &Gauge::pushed);
+    own_.jump_counts.set(member, column, static_cast<double>(walker.count));
+    Index place = column * std::ssize(walker.kicks);
+    for (const double kick : walker.kicks) own_.kicks.set(member, place++, kick);
+  }
+
+ private:
+  static constexpr int kMostIterations = 60;
+  // It stands for a weight that has been lost in rounding.
+  static constexpr double kMostFall = 80;
+
+  struct Gauge {
+    double latest = 0;
+    double jumped_in = 0;  // the part of that which jumps put there, as heating does
+    double pushed = 0;     // the peak of the rest
+  };
+  struct Counts {
+    double due = 0;  // by the rates, leaving out jumps that would not change the state
+    double made = 0;
+  };
+  struct Walker {
+    Draws draws;
+    double hazard = 0;  // what is left of it
+    double choice = 0;  // a uniform number that picks the next channel
+    Index count = 0;
+    Index looks = 0;
+    bool has_jumped = false;  // in the last step
+    std::vector<Counts> tallies;
+    std::vector<Gauge> gauges;
+    std::vector<double> kicks;  // the most that one jump changed each observable by
+
+    void draw() {
+      hazard = -std::log(draws.uniform(2 * count + 1));
+      choice = draws.uniform(2 * count + 2);
+    }
+  };
+
+  template <class Get>
+  static Lanes gather(Get get) {
+    return S::kIsLarge ? filled(get(0)) : lanes_of(get);
+  }
+
+  // The fractions of the steps at which the hazards are used up, by safeguarded Newton from a
+  // guess. Lanes with no jump stay at the guess. It leaves the states there `inside_`, normalised.
+  Lanes locate(Mask is_due, Lanes hazard, Lanes s) {
+    const Lanes accuracy =
+        gather([&](int i) { return std::max(lanes_[i].tol / 10, 32 * kRounding); });
+    Lanes low{};
+    Lanes high = filled(1);
+    Lanes weight{};
+    Mask goes_on = is_due;
+    for (int iteration = 0; iteration == 0 || any(goes_on); ++iteration) {
+      space_.interpolate(s, inside_, acted_);
+      weight = space_.weight(inside_);
+      const Lanes miss = gather([&](int i) {
+        return goes_on[i] == 0 ? 0 : hazard[i] + (weight[i] > 0 ? std::log(weight[i]) : -kMostFall);
+      });
+      goes_on &= abs(miss) > accuracy;
+      if (iteration == kMostIterations) {
+        // Rounding has had the last word.
+        for (int i = 0; i < S::kWidth; ++i) lanes_[i].step.error += std::abs(miss[i]);
+        break;
+      }
+      low = miss > 0 ? s : low;
+      high = miss > 0 ? high : s;
+      const Lanes newton = s - miss * weight / space_.slope_of_weight(inside_, acted_);
+      s = goes_on ? ((low < newton) & (newton < high) ? newton : (low + high) / 2) : s;
+    }
+    const Lanes factor = space_.normaliser(weight);
+    for (Lanes& x : inside_) x *= factor;
+    return s;
+  }
+
+  void act(std::size_t channel) {
+    std::ranges::fill(acted_, Lanes{});
+    for (std::size_t j = 0; j < actions_[channel].size(); ++j) {
+      actions_[channel][j].add(signals_[own_.channels[channel].parts[j].node], inside_, acted_);
+    }
+  }
+
+  // Finds the rate of each channel, and counts the jumps that were due in steps of these lengths.
+  void weigh_channels(Lanes length) {
+    const bool is_counted = !problem_.observables.empty();
+    const Lanes squares = is_counted ? space_.dot(inside_, inside_) : Lanes{};
+    for (std::size_t k = 0; k < weights_.size(); ++k) {
+      act(k);
+      weights_[k] = max(signals_[own_.channels[k].rate], Lanes{}) * space_.weight(acted_);
+      if (!is_counted) continue;
+      // The squared sine of the angle by which the jump turns the state.
+      const Lanes turn =
+          1 - space_.squared_overlap(inside_, acted_) / (squares * space_.dot(acted_, acted_));
+      const Lanes due = length * weights_[k] * turn;
+      for (int i = 0; i < S::kWidth; ++i) {
+        if (due[i] > 0 && turn[i] > 64 * kRounding) walkers_[i].tallies[k].due += due[i];
+      }
+    }
+  }
+
+  // Replaces the `state_` of the lanes that are due, at a time `further` than their own.
+  void jump(Mask is_due, Lanes choice, Lanes further) {
+    Lanes left{};
+    for (const Lanes weight : weights_) left += choice * weight;
+    // It stays at -1 if no jump is possible, and only the steps' errors have used the hazard up.
+    Lanes chosen = filled(-1);
+    for (std::size_t k = 0; k < weights_.size(); ++k) {
+      const Mask is_taken = is_due & (weights_[k] > 0) & ((left >= 0) | (chosen < 0));
+      chosen = is_taken ? filled(static_cast<double>(k)) : chosen;
+      left -= weights_[k];
+    }
+    if (const Mask stays = is_due & (chosen < 0); any(stays)) replace(stays, filled(1), inside_);
+    for (std::size_t k = weights_.size(); k-- > 0;) {
+      const Mask is_taken = chosen == static_cast<double>(k);
+      if (!any(is_taken)) continue;
+      // The last channel's action is still at hand.
+      if (k + 1 < weights_.size()) act(k);
+      replace(is_taken, space_.normaliser(space_.weight(acted_)), acted_);
+    }
+    for (int i = 0; i < S::kWidth; ++i) {
+      if (chosen[i] >= 0) record(i, static_cast<Index>(chosen[i]), further[i]);
+    }
+  }
+
+  void replace(Mask lanes, Lanes factor, const Flat& y) {
+    for (std::size_t j = 0; j < y.size(); ++j) state_[j] = lanes ? factor * y[j] : state_[j];
+  }
+
+  void record(int i, Index channel, double further) {
+    const Cursor& cursor = lanes_[i].cursor;
+    Walker& walker = walkers_[i];
+    if (walker.count < own_.max_jumps) {
+      const Index place = cursor.column * own_.max_jumps + walker.count;
+      own_.jump_times.set(cursor.member, place, cursor.origin + (cursor.offset + further));
+      own_.jump_channels.set(cursor.member, place, static_cast<double>(channel));
+    }
+    ++walker.count;
+    ++walker.tallies[channel].made;
+    walker.has_jumped = true;
+    if (walker.kicks.empty()) return;
+
+    const Recorder& recorder = lanes_[i].recorder;
+    before_.clear();
+    std::span<const double> y = space_.in_lane(inside_, i);
+    for (const Observable& x : problem_.observables) {
+      before_.push_back(recorder.expectation(x.terms, y));
+    }
+    y = space_.in_lane(state_, i);
+    for (std::size_t j = 0; j < before_.size(); ++j) {
+      const Complex after = recorder.expectation(problem_.observables[j].terms, y);
+      const double kick = std::abs(after.re - before_[j].re) + std::abs(after.im - before_[j].im);
+      walker.kicks[j] = std::max(walker.kicks[j], kick);
+    }
+  }
+
+  // After a step in whose first `share` the logarithm of the weight fell by `fall`.
+  void settle(int i, bool is_due, double share, double fall) {
+    Lane& lane = lanes_[i];
+    Walker& walker = walkers_[i];
+    lane.step.share = share;
+    walker.hazard -= fall;
+    if (is_due) walker.draw();
+    // At the same pace, the next step would reach well past the next jump.
+    const double pace = fall / (share * lane.step.h);
+    lane.horizon = pace > 0 ? (1.5 * walker.hazard + 0.5) / pace : kInfinity;
+  }
+
+  // Keeps the last reading before each of the common times.
+  void look(int i) {
+    if (problem_.gauges == 0) return;
+    Lane& lane = lanes_[i];
+    Walker& walker = walkers_[i];
+    const double passed = Trajectories::kLooks * lane.cursor.elapsed() / lane.cursor.span();
+    while (walker.looks < Trajectories::kLooks &&
+           static_cast<double>(walker.looks) + 1.001 < passed) {
+      note_gauges(i, &Gauge::latest);
+    }
+    for (Index number = 0; number < problem_.gauges; ++number) {
+      Gauge& gauge = walker.gauges[number];
+      const double reading = lane.recorder.take_reading(number);
+      if (walker.has_jumped) gauge.jumped_in += std::max(reading - gauge.latest, 0.0);
+      gauge.jumped_in = std::min(gauge.jumped_in, reading);
+      gauge.pushed = std::max(gauge.pushed, reading - gauge.jumped_in);
+      gauge.latest = reading;
+    }
+    walker.has_jumped = false;
+  }
+
+  void note_gauges(int i, double Gauge::* field) {
+    const Cursor& cursor = lanes_[i].cursor;
+    Walker& walker = walkers_[i];
+    Index place = (cursor.column * (Trajectories::kLooks + 1) + walker.looks++) * problem_.gauges;
+    for (const Gauge& gauge : walker.gauges) own_.looks.set(cursor.member, place++, gauge.*field);
+  }
+
+  const Problem& problem_;
+  const Trajectories& own_;
+  S& space_;
+  std::vector<Lane>& lanes_;
+  std::vector<Walker> walkers_;
+  std::optional<Members> members_;
+  Tallies* tallies_ = nullptr;
+  ChannelSignals signals_;
+  std::vector<std::vector<FlatAction<S>>> actions_;
+  std::vector<Lanes> weights_;  // the rate of each channel
+  std::vector<Complex> before_;
+  Flat state_;   // at the end of the step, or after its jump
+  Flat inside_;  // the state just before the jump
+  Flat acted_;
+};
+
+}  // namespace quantumdyn
