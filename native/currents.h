@@ -12,6 +12,7 @@
 #include <vector>
 
 #include "events.h"
+#include "flat.h"
 #include "random.h"
 #include "space.h"
 
@@ -19,6 +20,8 @@ namespace quantumdyn {
 
 template <class S>
 class Currents : public NoEvents {
+  static constexpr bool kIsLarge = S::kWidth == 1;
+
  public:
   static constexpr bool kRescales = true;
 
@@ -27,11 +30,20 @@ class Currents : public NoEvents {
         own_(problem.trajectories),
         space_(space),
         lanes_(lanes),
+        algebra_(problem),
         walkers_(S::kWidth),
         signals_(problem),
-        are_drawn_(own_.kind == Trajectories::kDrawnCurrents) {}
+        means_(own_.channels.size()),
+        are_drawn_(own_.kind == Trajectories::kDrawnCurrents) {
+    for (const Channel& channel : own_.channels) {
+      for (const Drive& part : channel.parts) parts_.emplace_back(problem, part.terms, true);
+    }
+  }
 
-  void assemble(const Members& members, Tallies& /*tallies*/) { signals_.assemble(members); }
+  void assemble(const Members& members, Tallies& /*tallies*/) {
+    signals_.assemble(members);
+    for (FlatOperator<kIsLarge>& part : parts_) part.assemble(members);
+  }
 
   std::optional<Index> start(int i) {
     const Cursor& cursor = lanes_[i].cursor;
@@ -42,34 +54,33 @@ class Currents : public NoEvents {
 
   void after_start(int i) {
     const std::span<double> y = space_.flat();
-    if (are_drawn_) {
-      walkers_[i].other.assign(y.begin(), y.end());
-    } else {
-      widen_bound(i, 1, problem_.initial_error.at(lanes_[i].cursor.member));
-    }
+    if (has_twin(i)) walkers_[i].other.assign(y.begin(), y.end());
+    if (!are_drawn_) widen_bound(i, 1, problem_.initial_error.at(lanes_[i].cursor.member));
   }
 
   bool before_steps() {
+    const auto is_new = [&](int i) { return lanes_[i].is_active && walkers_[i].is_in_a_new_bin; };
     bool has_changed = false;
+    for (int i = 0; i < S::kWidth; ++i) has_changed |= is_new(i);
+    if (has_changed && are_drawn_) find_means();
     for (int i = 0; i < S::kWidth; ++i) {
-      if (!lanes_[i].is_active || !std::exchange(walkers_[i].is_in_a_new_bin, false)) continue;
-      if (!std::exchange(has_changed, true) && are_drawn_) signals_.move(lanes_, Lanes{});
-      enter_bin(i);
+      if (is_new(i)) enter_bin(i);
     }
     return has_changed;
   }
 
-  void rescale(int i) {
-    const std::span<double> y = space_.read(kState, i);
-    double weight = problem_.is_matrix ? 0 : dot(y, y);
-    for (Index j = 0; problem_.is_matrix && j < problem_.levels; ++j) weight += y[diagonal(j)];
-    if (!(weight > 0)) weight = std::nan("");
-    const double factor = 1 / (problem_.is_matrix ? weight : std::sqrt(weight));
-    for (double& x : y) x *= factor;
-    space_.write(kState, i);
-    if (are_drawn_) return;
-    walkers_[i].log_weight += std::log(weight);
-    walkers_[i].factor = factor;
+  void after_advance(Mask lanes) {
+    Flat& y = space_.open();
+    const Lanes found = algebra_.weight(y);
+    const Lanes weight = of_systems<kIsLarge>(
+        [&](int i) { return lanes[i] == 0 ? 1 : (found[i] > 0 ? found[i] : std::nan("")); });
+    const Lanes factor = algebra_.normaliser(weight);
+    for (Lanes& x : y) x *= factor;
+    space_.store(y);
+    for (int i = 0; !are_drawn_ && i < S::kWidth; ++i) {
+      walkers_[i].log_weight += std::log(weight[i]);
+      walkers_[i].factor = factor[i];
+    }
   }
 
   void after_step(int i) {
@@ -95,7 +106,7 @@ class Currents : public NoEvents {
   void save(int i) {
     const Cursor& cursor = lanes_[i].cursor;
     own_.at_saves.set(cursor.member, cursor.column * problem_.times.length + cursor.next_save,
-                      are_drawn_ ? distance_to_twin(i) : walkers_[i].log_weight);
+                      has_twin(i) ? distance_to_twin(i) : walkers_[i].log_weight);
   }
 
   void before_segment(int i) {
@@ -105,7 +116,7 @@ class Currents : public NoEvents {
     if (walker.interval != cursor.next_save - 1) {
       walker.interval = cursor.next_save - 1;
       walker.end = 0;
-      if (are_drawn_) {
+      if (has_twin(i)) {
         walker.cursor = cursor;
         walker.recorder = lane.recorder;
         swap_with_other(i);
@@ -147,11 +158,7 @@ class Currents : public NoEvents {
     double worst_bound = 0;
   };
 
-  static double dot(std::span<const double> a, std::span<const double> b) {
-    double sum = 0;
-    for (std::size_t j = 0; j < a.size(); ++j) sum += a[j] * b[j];
-    return sum;
-  }
+  bool has_twin(int i) const { return are_drawn_ && lanes_[i].cursor.column < own_.twins; }
 
   Index diagonal(Index level) const { return level * (problem_.levels + 1); }
 
@@ -171,10 +178,23 @@ class Currents : public NoEvents {
     return lanes_[i].cursor.column * bins + number_of_bin(i);
   }
 
+  void find_means() {
+    signals_.move(lanes_, Lanes{});
+    const Flat& y = space_.open();
+    auto next = parts_.begin();
+    for (std::size_t k = 0; k < means_.size(); ++k) {
+      means_[k] = Lanes{};
+      for (const Drive& part : own_.channels[k].parts) {
+        means_[k] += signals_[part.node] * (next++)->expectation(y)[0];
+      }
+    }
+  }
+
   void enter_bin(int i) {
     Lane& lane = lanes_[i];
     const Cursor& cursor = lane.cursor;
-    const Walker& walker = walkers_[i];
+    Walker& walker = walkers_[i];
+    walker.is_in_a_new_bin = false;
     const Index count = own_.currents();
     const Index first = number_of_bin(i) * count;
     // Each bin may take `max_steps`.
@@ -190,15 +210,10 @@ class Currents : public NoEvents {
     const double tol = walker.is_twin ? own_.tol_of_twin.at(cursor.member) : lane.tol;
     lane.controller.allow(tol * std::min(cursor.left_in_all() / length, 1e6));
 
-    const std::span<const double> y = space_.read(kState, i);
     for (Index k = 0; k < count; ++k) {
       double noise = walker.draws.normal(first + k);
       if (walker.is_twin) noise = (noise + walker.draws.normal(first + count + k)) / std::sqrt(2.0);
-      double current = noise / std::sqrt(length);
-      for (const Drive& part : own_.channels[k].parts) {
-        current += signals_[part.node][i] * lane.recorder.expectation(part.terms, y).re;
-      }
-      lane.currents[k] = current;
+      const double current = lane.currents[k] = means_[k][i] + noise / std::sqrt(length);
       if (!walker.is_twin)
         own_.drawn_currents.set(cursor.member, place_of_bin(i) * count + k, current);
     }
@@ -258,8 +273,11 @@ class Currents : public NoEvents {
   const Trajectories& own_;
   S& space_;
   std::vector<Lane>& lanes_;
+  FlatAlgebra<kIsLarge> algebra_;
   std::vector<Walker> walkers_;
   ChannelSignals signals_;
+  std::vector<FlatOperator<kIsLarge>> parts_;  // those of all the channels, in turn
+  std::vector<Lanes> means_;
   bool are_drawn_;
 };
 

@@ -11,7 +11,6 @@
 
 #include "lane.h"
 #include "signals.h"
-#include "taylor.h"
 
 namespace quantumdyn {
 
@@ -51,10 +50,9 @@ struct NoEvents {
 
   // Returns whether the signals have changed.
   bool before_steps() { return false; }
-  // It may cut steps short, by their `share`.
-  void after_series(const Series& /*series*/) {}
-  // Once a lane has advanced, and then once it has been watched and its time has moved on.
-  void rescale(int /*lane*/) {}
+  // Once these lanes have advanced. It may cut their steps short, by their `share`.
+  void after_advance(Mask /*lanes*/) {}
+  // Once a lane has been watched, and its time has moved on.
   void after_step(int /*lane*/) {}
 
   void after_segment(int /*lane*/) {}

@@ -11,28 +11,35 @@
 
 #include "events.h"
 #include "random.h"
-#include "taped.h"
+#include "tape.h"
 
 namespace quantumdyn {
 
 template <class S>
 class Jumps : public NoEvents {
+  static constexpr bool kIsLarge = S::kWidth == 1;
+
  public:
   Jumps(const Problem& problem, S& space, std::vector<Lane>& lanes)
       : problem_(problem),
         own_(problem.trajectories),
         space_(space),
         lanes_(lanes),
+        algebra_(problem),
         walkers_(S::kWidth),
         signals_(problem),
         weights_(own_.channels.size()),
-        state_(space.new_flat()),
+        state_(space.tape().new_flat()),
         inside_(state_),
         acted_(state_) {
     for (const Channel& channel : own_.channels) {
       actions_.emplace_back();
-      for (const Drive& part : channel.parts) actions_.back().emplace_back(problem, part.terms);
+      for (const Drive& part : channel.parts)
+        actions_.back().emplace_back(problem, part.terms, false);
     }
+    for (const Observable& x : problem.observables)
+      observables_.emplace_back(problem, x.terms, true);
+    for (Walker& walker : walkers_) reset(walker);
   }
 
   void assemble(const Members& members, Tallies& tallies) {
@@ -41,19 +48,16 @@ class Jumps : public NoEvents {
     members_ = members;
     signals_.assemble(members);
     for (auto& parts : actions_) {
-      for (FlatAction<S>& part : parts) part.assemble(members);
+      for (FlatOperator<kIsLarge>& part : parts) part.assemble(members);
     }
+    for (FlatOperator<kIsLarge>& observable : observables_) observable.assemble(members);
   }
 
   std::optional<Index> start(int i) {
     const Cursor& cursor = lanes_[i].cursor;
     Walker& walker = walkers_[i];
     walker.draws = Draws(own_.seed, cursor.member, cursor.column);
-    walker.count = walker.looks = 0;
-    walker.has_jumped = false;
-    walker.tallies.assign(own_.channels.size(), {});
-    walker.gauges.assign(problem_.gauges, {});
-    walker.kicks.assign(problem_.observables.size(), 0);
+    reset(walker);
     walker.draw();
     lanes_[i].horizon = kInfinity;
     const Index drawn = walker.draws.start(problem_, cursor.member);
@@ -63,32 +67,31 @@ class Jumps : public NoEvents {
 
   void after_start(int i) { look(i); }
 
-  void after_series(const Series& series) {
-    const Mask advanced = gather([&](int i) {
-                            return lanes_[i].is_active && series.has_converged[i] != 0 ? 1.0 : 0.0;
-                          }) != 0;
+  void after_advance(Mask lanes) {
+    const Mask advanced = gather([&](int i) { return static_cast<double>(lanes[i]); }) != 0;
     if (!any(advanced)) return;
-    space_.load_state(state_);
-    const Lanes weight = advanced ? space_.weight(state_) : filled(1);
+    space_.tape().interpolate(advanced ? filled(1) : Lanes{}, state_, acted_);
+    const Lanes weight = advanced ? algebra_.weight(state_) : filled(1);
     const Lanes fall =
         gather([&](int i) { return weight[i] > 0 ? -std::log(weight[i]) : kMostFall; });
     const Lanes hazard = gather([&](int i) { return walkers_[i].hazard; });
     const Mask is_due = advanced & (fall > hazard);
-    const Lanes factor = space_.normaliser(weight);
+    const Lanes last_pace = -algebra_.slope_of_weight(state_, acted_) / weight;
+    const Lanes factor = algebra_.normaliser(weight);
     for (Lanes& x : state_) x *= factor;
 
     Lanes shares = filled(1);
     if (any(is_due) || !problem_.observables.empty()) {
       // A lane with no jump samples its rates at a random point of the step.
       const Lanes choice = gather([&](int i) { return walkers_[i].choice; });
-      const Lanes s = locate(is_due, hazard, is_due ? hazard / fall : choice);
+      const Lanes s = locate(is_due, hazard, is_due ? guess(hazard, fall, last_pace) : choice);
       const Lanes h = gather([&](int i) { return advanced[i] != 0 ? lanes_[i].step.h : 0; });
       shares = is_due ? s : shares;
       signals_.move(lanes_, s * h);
       weigh_channels(shares * h);
       if (any(is_due)) jump(is_due, choice, s * h);
     }
-    space_.store_state(state_);
+    space_.store(state_);
     for (int i = 0; i < S::kWidth; ++i) {
       if (advanced[i] != 0) settle(i, is_due[i] != 0, shares[i], std::min(fall[i], hazard[i]));
     }
@@ -146,9 +149,33 @@ class Jumps : public NoEvents {
     }
   };
 
+  void reset(Walker& walker) const {
+    walker.count = walker.looks = 0;
+    walker.has_jumped = false;
+    walker.tallies.assign(own_.channels.size(), {});
+    walker.gauges.assign(problem_.gauges, {});
+    walker.kicks.assign(problem_.observables.size(), 0);
+  }
+
   template <class Get>
   static Lanes gather(Get get) {
-    return S::kIsLarge ? filled(get(0)) : lanes_of(get);
+    return of_systems<kIsLarge>(get);
+  }
+
+  // Where the cubic with the fall's values and slopes at both ends of the step reaches the hazard.
+  Lanes guess(Lanes hazard, Lanes fall, Lanes last_pace) const {
+    const Tape& tape = space_.tape();
+    const Lanes pace = -algebra_.slope_of_weight(tape.term(0), tape.term(1)) -
+                       (problem_.is_matrix ? 1 : 2) * tape.exponent.re;
+    const Lanes square = 3 * fall - 2 * pace - last_pace;
+    const Lanes cube = pace + last_pace - 2 * fall;
+    Lanes s = hazard / fall;
+    for (int iteration = 0; iteration < 3; ++iteration) {
+      const Lanes miss = s * (pace + s * (square + s * cube)) - hazard;
+      const Lanes newton = s - miss / (pace + s * (2 * square + 3 * s * cube));
+      s = (newton > 0) & (newton < 1) ? newton : s;
+    }
+    return s;
   }
 
   // The fractions of the steps at which the hazards are used up, by safeguarded Newton from a
@@ -161,8 +188,8 @@ class Jumps : public NoEvents {
     Lanes weight{};
     Mask goes_on = is_due;
     for (int iteration = 0; iteration == 0 || any(goes_on); ++iteration) {
-      space_.interpolate(s, inside_, acted_);
-      weight = space_.weight(inside_);
+      space_.tape().interpolate(s, inside_, acted_);
+      weight = algebra_.weight(inside_);
       const Lanes miss = gather([&](int i) {
         return goes_on[i] == 0 ? 0 : hazard[i] + (weight[i] > 0 ? std::log(weight[i]) : -kMostFall);
       });
@@ -174,10 +201,10 @@ class Jumps : public NoEvents {
       }
       low = miss > 0 ? s : low;
       high = miss > 0 ? high : s;
-      const Lanes newton = s - miss * weight / space_.slope_of_weight(inside_, acted_);
+      const Lanes newton = s - miss * weight / algebra_.slope_of_weight(inside_, acted_);
       s = goes_on ? ((low < newton) & (newton < high) ? newton : (low + high) / 2) : s;
     }
-    const Lanes factor = space_.normaliser(weight);
+    const Lanes factor = algebra_.normaliser(weight);
     for (Lanes& x : inside_) x *= factor;
     return s;
   }
@@ -192,14 +219,14 @@ class Jumps : public NoEvents {
   // Finds the rate of each channel, and counts the jumps that were due in steps of these lengths.
   void weigh_channels(Lanes length) {
     const bool is_counted = !problem_.observables.empty();
-    const Lanes squares = is_counted ? space_.dot(inside_, inside_) : Lanes{};
+    const Lanes squares = is_counted ? algebra_.dot(inside_, inside_) : Lanes{};
     for (std::size_t k = 0; k < weights_.size(); ++k) {
       act(k);
-      weights_[k] = max(signals_[own_.channels[k].rate], Lanes{}) * space_.weight(acted_);
+      weights_[k] = max(signals_[own_.channels[k].rate], Lanes{}) * algebra_.weight(acted_);
       if (!is_counted) continue;
       // The squared sine of the angle by which the jump turns the state.
       const Lanes turn =
-          1 - space_.squared_overlap(inside_, acted_) / (squares * space_.dot(acted_, acted_));
+          1 - algebra_.squared_overlap(inside_, acted_) / (squares * algebra_.dot(acted_, acted_));
       const Lanes due = length * weights_[k] * turn;
       for (int i = 0; i < S::kWidth; ++i) {
         if (due[i] > 0 && turn[i] > 64 * kRounding) walkers_[i].tallies[k].due += due[i];
@@ -224,11 +251,12 @@ class Jumps : public NoEvents {
       if (!any(is_taken)) continue;
       // The last channel's action is still at hand.
       if (k + 1 < weights_.size()) act(k);
-      replace(is_taken, space_.normaliser(space_.weight(acted_)), acted_);
+      replace(is_taken, algebra_.normaliser(algebra_.weight(acted_)), acted_);
     }
     for (int i = 0; i < S::kWidth; ++i) {
       if (chosen[i] >= 0) record(i, static_cast<Index>(chosen[i]), further[i]);
     }
+    measure_kicks(chosen >= 0);
   }
 
   void replace(Mask lanes, Lanes factor, const Flat& y) {
@@ -246,19 +274,16 @@ class Jumps : public NoEvents {
     ++walker.count;
     ++walker.tallies[channel].made;
     walker.has_jumped = true;
-    if (walker.kicks.empty()) return;
+  }
 
-    const Recorder& recorder = lanes_[i].recorder;
-    before_.clear();
-    std::span<const double> y = space_.in_lane(inside_, i);
-    for (const Observable& x : problem_.observables) {
-      before_.push_back(recorder.expectation(x.terms, y));
-    }
-    y = space_.in_lane(state_, i);
-    for (std::size_t j = 0; j < before_.size(); ++j) {
-      const Complex after = recorder.expectation(problem_.observables[j].terms, y);
-      const double kick = std::abs(after.re - before_[j].re) + std::abs(after.im - before_[j].im);
-      walker.kicks[j] = std::max(walker.kicks[j], kick);
+  void measure_kicks(Mask has_jumped) {
+    for (std::size_t j = 0; j < observables_.size(); ++j) {
+      const auto before = observables_[j].expectation(inside_);
+      const auto after = observables_[j].expectation(state_);
+      const Lanes kick =
+          has_jumped ? abs(after[0] - before[0]) + abs(after[1] - before[1]) : Lanes{};
+      for (int i = 0; i < S::kWidth; ++i)
+        walkers_[i].kicks[j] = std::max(walkers_[i].kicks[j], kick[i]);
     }
   }
 
@@ -306,15 +331,16 @@ class Jumps : public NoEvents {
   const Trajectories& own_;
   S& space_;
   std::vector<Lane>& lanes_;
+  FlatAlgebra<kIsLarge> algebra_;
   std::vector<Walker> walkers_;
   std::optional<Members> members_;
   Tallies* tallies_ = nullptr;
   ChannelSignals signals_;
-  std::vector<std::vector<FlatAction<S>>> actions_;
+  std::vector<std::vector<FlatOperator<kIsLarge>>> actions_;
+  std::vector<FlatOperator<kIsLarge>> observables_;
   std::vector<Lanes> weights_;  // the rate of each channel
-  std::vector<Complex> before_;
-  Flat state_;   // at the end of the step, or after its jump
-  Flat inside_;  // the state just before the jump
+  Flat state_;                  // at the end of the step, or after its jump
+  Flat inside_;                 // the state just before the jump
   Flat acted_;
 };
 

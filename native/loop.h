@@ -60,9 +60,13 @@ class Loop {
       if (std::exchange(has_new_segments_, false)) planner_.enter_segments(lanes_, members_);
       planner_.plan(lanes_, space_.scales());
       take_taylor_steps();
-      events_.after_series(series_);
+      Mask advanced{};
       for (int i = 0; i < S::kWidth; ++i) {
-        if (lanes_[i].is_active) finish_step(i);
+        if (lanes_[i].is_active && is_accepted(i)) advanced[i] = -1;
+      }
+      events_.after_advance(advanced);
+      for (int i = 0; i < S::kWidth; ++i) {
+        if (advanced[i] != 0) finish_step(i);
       }
       if (monitor_ != nullptr) show_progress(count, 0);
     }
@@ -137,13 +141,16 @@ class Loop {
     }
   }
 
+  bool is_accepted(int i) {
+    if (has_advanced(i)) return true;
+    Lane& lane = lanes_[i];
+    ++lane.report.rejected;
+    if (lane.is_active && lane.step.is_forced) lane.fail(kStepLimit);
+    return false;
+  }
+
   void finish_step(int i) {
     Lane& lane = lanes_[i];
-    if (!has_advanced(i)) {
-      ++lane.report.rejected;
-      if (lane.is_active && lane.step.is_forced) lane.fail(kStepLimit);
-      return;
-    }
     const Fit& fit = planner_.fit();
     const double h = lane.step.h;
     ++lane.report.steps;
@@ -153,7 +160,6 @@ class Loop {
       lane.input_rounding.count_jump(fit, space_.scales(), i, h,
                                      rounding * planner_.clock(lane, i));
     }
-    events_.rescale(i);
     if (Recorder::watches(problem_) || problem_.has_single_inputs || has_gain()) look_at_state(i);
     const double error = share * lane.step.error + (1 - share) * rounding_of_a_step(0);
     lane.controller.spend(error * (problem_.contracts ? std::max(lane.norm, 1.0) : 1));
@@ -288,6 +294,9 @@ class Loop {
 
   void look_at_state(int i) {
     Lane& lane = lanes_[i];
+    if constexpr (requires { space_.read_populations(i); }) {
+      if (!problem_.has_single_inputs) return lane.recorder.watch(space_.read_populations(i));
+    }
     const std::span<double> y = space_.read(kState, i);
     if (Recorder::watches(problem_)) lane.recorder.watch(y);
     if (problem_.has_single_inputs) {

@@ -201,6 +201,7 @@ class Reader {
     own.start_shares = array_or_zeros(p.starts);
     own.max_jumps = integer(0, kLargest, "number of jumps");
     own.bins_in_interval = integer(1, kLargest, "number of bins");
+    own.twins = integer(0, kLargest, "number of twins");
     own.given_currents = array_or_zeros(product(bins(), own.currents()));
     own.tol_of_twin = array_or_zeros(1);
     // A filter carries a bound on its error where a motion with gain has its shadow.

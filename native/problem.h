@@ -160,6 +160,7 @@ struct Trajectories {
   // See currents.h.
   Index bins_in_interval = 1;  // from one save time to the next
   Array given_currents;        // (bins, channels)
+  Index twins = 0;             // how many of the first columns have one
   Array tol_of_twin;
   Buffer drawn_currents{};  // (columns, bins, channels), or empty
   Buffer bin_readings{};    // (columns, bins, gauges)

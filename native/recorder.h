@@ -75,7 +75,7 @@ class Recorder {
     if (save == p.times.length - 1) write_state(p.final, 0, y, factor);
     const auto measure_one = [&](int /*thread*/, Index number) {
       const Observable& observable = p.observables[number];
-      const Complex value = measure(observable.terms, observable.is_amplitude, y, factor);
+      const Complex value = measure(observable, y, factor);
       largest_values_[number] = std::max(largest_values_[number], value.magnitude());
       const Index place = save * p.columns + column_;
       observable.values.set(member_, observable.is_real ? place : 2 * place, value.re);
@@ -133,11 +133,6 @@ class Recorder {
   // The peak of a gauge since it was last taken.
   double take_reading(Index gauge) { return std::exchange(readings_[gauge], 0); }
 
-  // ⟨y|A|y⟩ or tr(Ay).
-  Complex expectation(const std::vector<Term>& terms, std::span<const double> y) const {
-    return measure(terms, false, y, {scale_, 0});
-  }
-
  private:
   static constexpr double kFaint = 1e-3;
 
@@ -163,8 +158,7 @@ class Recorder {
     }
   }
 
-  Complex measure(const std::vector<Term>& terms, bool is_amplitude, std::span<const double> y,
-                  Complex factor) const {
+  Complex measure(const Observable& observable, std::span<const double> y, Complex factor) const {
     const Problem& p = *problem_;
     Complex total;
     const auto add_run = [&](Index row, Index column, Complex value, Index length) {
@@ -174,15 +168,15 @@ class Recorder {
           sum += unpacked(y, j, i);
         } else {
           const Complex ket{y[2 * j], y[2 * j + 1]};
-          sum += is_amplitude ? ket : Complex{y[2 * i], -y[2 * i + 1]} * ket;
+          sum += observable.is_amplitude ? ket : Complex{y[2 * i], -y[2 * i + 1]} * ket;
         }
       }
       total += value * sum;
     };
-    for (const Term& term : terms) {
+    for (const Term& term : observable.terms) {
       for_each_run(term.factors, 1, p.levels, member_, coefficient_of(term, member_), add_run);
     }
-    return p.is_matrix || is_amplitude ? total * factor : total * scale_ * scale_;
+    return p.is_matrix || observable.is_amplitude ? total * factor : total * scale_ * scale_;
   }
 
   const Problem* problem_ = nullptr;

@@ -80,9 +80,6 @@ class SmallSpace : public SmallSystems {
     return sqrt(squares);
   }
 
-  // The term y_m, until the one after the next is made.
-  const std::vector<Lanes>& term(int m) const { return terms_[m % 2]; }
-
   void finish_series(Vector which, Mask accepted) {
     // The terms were summed apart from the state, so that a small change is rounded only once.
     for (Index i = 0; i < rows_; ++i) vectors_[which][i] += accepted ? sum_[i] : Lanes{};

@@ -11,6 +11,7 @@
 #include "qubit_space.h"
 #include "small_space.h"
 #include "threads.h"
+#include "trajectory_spaces.h"
 
 namespace quantumdyn {
 namespace {
@@ -83,13 +84,15 @@ void fill(const Buffer& buffer, Index member, double value) {
 
 void fill_with_nan(const Buffer& buffer, Index member) { fill(buffer, member, std::nan("")); }
 
-template <template <class> class Events, Space Small, Space Large>
+template <template <class> class Events>
 void run_with_events(const Problem& problem, Monitor* monitor, Reports& all) {
-  // Trajectories always fill the lanes, which therefore pay up to larger vectors.
-  if (problem.dimension() <= 256 && products_in_an_action(problem) <= 8192) {
-    run_in_parallel<Small, Events<Small>>(problem, monitor, all, Pattern(problem));
+  // Lanes pay while a few states of each fit a core's own cache, unless a record fills only one.
+  const bool fits = problem.dimension() <= 4096 && products_in_an_action(problem) <= 65536;
+  if (problem.trajectories.kind == Trajectories::kGivenCurrents ? is_small(problem) : fits) {
+    run_in_parallel<TrajectoryLanes, Events<TrajectoryLanes>>(problem, monitor, all,
+                                                              Pattern(problem));
   } else {
-    run_large<Large, Events<Large>>(problem, monitor, all);
+    run_large<LargeTrajectory, Events<LargeTrajectory>>(problem, monitor, all);
   }
 }
 
@@ -104,11 +107,11 @@ void run_trajectories(const Problem& problem, Monitor* monitor, Reports& all) {
     }
   }
   if (own.kind != Trajectories::kJumps) {
-    run_with_events<Currents, SmallSpace, LargeSpace>(problem, monitor, all);
+    run_with_events<Currents>(problem, monitor, all);
     return;
   }
   all.tallies = Tallies(problem.members * own.tallies.size);
-  run_with_events<Jumps, Taped<SmallSpace>, Taped<LargeSpace>>(problem, monitor, all);
+  run_with_events<Jumps>(problem, monitor, all);
   for (Index i = 0; i < std::ssize(all.tallies); ++i) {
     own.tallies.set(0, i, all.tallies[i].total());
   }

@@ -96,6 +96,7 @@ class Trajectories(NamedTuple):
     max_jumps: int = 0
     bins_in_interval: int = 1  # from one save time to the next
     given_currents: Numbers | None = None  # `(bins, channels)`
+    twins: int = 0  # how many of the first columns have one
     tol_of_twin: Numbers | None = None
 
 

@@ -78,6 +78,11 @@ def for_each_detector(given: ArrayLike, name: str, count: int, most: float) -> l
     return list(namespace(numbers).broadcast_to(numbers, count))
 
 
+def missed_jumps(detected: Sequence[tuple[TimeOperator, Numbers]]) -> list[Jump]:
+    """What detectors with these efficiencies leave to the master equation."""
+    return [Jump(L, 1 - share) for L, share in detected if is_traced(share) or share < 1]
+
+
 class Counting(Pytree):
     model: Model  # the motion between jumps
     channels: tuple[Jump, ...]  # those that are counted, with an efficiency as their rate
@@ -104,8 +109,7 @@ class Counting(Pytree):
         dark = for_each_detector(dark_counts, "dark_counts", len(operators), np.inf)
         counted = tuple(map(Jump, operators, shares))
         effective = H + sum(-0.5j * share * (L.dag() @ L) for L, share in counted)
-        missed = [Jump(L, 1 - share) for L, share in counted]
-        model = Model(effective + -0.5j * sum(dark), [*jumps, *missed])
+        model = Model(effective + -0.5j * sum(dark), [*jumps, *missed_jumps(counted)])
         every = (*jumps, *(Jump(L, np.ones(())) for L in operators))
         return cls(model, counted, tuple(dark), H, every, Form(is_matrix=True))
 

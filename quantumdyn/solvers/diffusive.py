@@ -33,7 +33,7 @@ from .ensembles import (
     standard_error,
     unchunked,
 )
-from .homodyne import Bins, Detection, Diffused
+from .homodyne import COMPARED, Bins, Detection, Diffused
 from .marks import marked
 from .native_trajectories import finish_diffusion, state_diffusion
 from .problem import Report, replace
@@ -59,7 +59,7 @@ class DiffusiveTrajectories(Ensemble):
             without `save_states`.
         final: Each trajectory's state at the last time.
         error: The mean Frobenius distance to trajectories with the same noise and steps twice as
-            long, at the time where that is largest.
+            long, at the time where that is largest. The first 32 are compared.
         status: The worst trajectory's `Status` code.
         tol: The error that was asked for.
     """
@@ -269,7 +269,8 @@ def _on_xla(
     outputs = map_over(functools.partial(lax.map, jax.vmap(trajectory)), keys, bins.devices)
     singles = unchunked(outputs, bins.ntraj)
     measured = tuple(x[..., 0].T for x in singles.measured)
-    return singles._replace(measured=measured, status=singles.status.max())
+    status, distances = singles.status.max(), singles.distances[:COMPARED]
+    return singles._replace(measured=measured, status=status, distances=distances)
 
 
 _SOLVER = TrajectorySolver(state_diffusion, finish_diffusion, _on_xla)

@@ -28,7 +28,7 @@ from ..signals import Constant
 from .arguments import Observables, Options, terms_status, worst_failed
 from .choice import general_method
 from .conditioned import Form, Starts
-from .counting import as_measured, for_each_detector
+from .counting import as_measured, for_each_detector, missed_jumps
 from .dissipation import Jump, Model
 from .marks import covered
 from .prepare import Force, prepare, schrodinger_equation
@@ -36,6 +36,9 @@ from .primitive import solve
 from .problem import Report, replace
 from .truncation import Watch, watch_during
 from .verdicts import spoil
+
+# How many of the first trajectories are compared with double steps, for the mean error of all.
+COMPARED = 32
 
 
 class Bins(Pytree):
@@ -55,7 +58,7 @@ class Diffused(NamedTuple):
     measured: tuple[Numbers, ...]  # `(times, ntraj)` for each term of the observables
     status: Numbers  # a failure, or zero
     currents: Numbers
-    distances: Numbers  # to the trajectories with double steps, at the later save times
+    distances: Numbers  # of the first few to those with double steps, at the later save times
     readings: Numbers | None  # those of the watch, in each step
 
 
@@ -105,8 +108,7 @@ class Detection(eqx.Module):
             -0.5j * share * (L.dag() @ L if heterodyne else L.dag() @ L + L @ L)
             for L, share in pairs
         )
-        missed = [Jump(L, 1 - share) for L, share in pairs] if form.is_matrix else []
-        self.model = Model(effective, [*jumps, *missed])
+        self.model = Model(effective, [*jumps, *missed_jumps(pairs)])
         self.hamiltonian, self.jumps = H, (*jumps, *(Jump(L, np.ones(())) for L in operators))
         self.kicks = tuple(Model(1j * L, ()) for L in seen) if form.is_matrix else ()
         self.quadratures = Observables(tuple(range(len(seen))), tuple(2 * L for L in seen))

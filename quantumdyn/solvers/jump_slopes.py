@@ -57,7 +57,9 @@ def _replayed(inputs: Inputs, record: Record) -> dict[Any, Array]:
 
     @covered
     def drift(y: Array, start: Array, end: Array) -> Array:
-        stretch = replace(options, times=jnp.stack([start, end]), save_states=False, method=Taylor())
+        stretch = replace(
+            options, times=jnp.stack([start, end]), save_states=False, method=Taylor()
+        )
         return solve(prepare(equation, y, (), stretch))[0].final
 
     def happen(y: Array, start: Array, end: Array, kind: Array) -> tuple[Array, Array]:

@@ -28,7 +28,7 @@ from .arguments import Observables, Options
 from .conditioned import Starts
 from .counting import Counting, Counts, Jumped, Record
 from .dispatch import SHARE_OF_TOL, SHARE_WITH_GAIN, action, gauges_of
-from .homodyne import Bins, Detection, Diffused, Followed
+from .homodyne import COMPARED, Bins, Detection, Diffused, Followed
 from .native_densities import drives_of
 from .rare_jumps import Channels
 from .truncation import watch_during
@@ -178,6 +178,7 @@ def state_diffusion(
         [Channel(_parts(quadrature)) for quadrature in detection.quadratures.operators],
         seed,
         bins_in_interval=bins.substeps,
+        twins=COMPARED,
         tol_of_twin=namespace(options.tol).maximum(share * options.tol, _TOL_IN_A_BIN),
     )
     problem = _problem(detection, starts, observables, bins.ntraj, options, trajectories)
@@ -190,7 +191,7 @@ def finish_diffusion(solution: Solution, *_: object) -> Diffused:
     # Accuracy is judged for the whole run, by the distances.
     status = solution.status * has_failed(solution.status).astype(np.int32)
     readings = notes.readings if notes.readings.size else None
-    noted = notes.currents, notes.at_saves[:, 1:], readings
+    noted = notes.currents, notes.at_saves[:COMPARED, 1:], readings
     return Diffused(*_states(solution), solution.measured, status, *noted)
 
 

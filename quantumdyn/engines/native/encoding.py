@@ -141,7 +141,7 @@ def _write_trajectories(
     seed = None if own.seed is None else own.seed[:, None] >> np.array([[16, 0]], np.uint32)
     words.append(view(None if seed is None else seed & np.uint32(0xFFFF)))
     words.extend([view(own.start_shares, Status.BAD_STATE), own.max_jumps, own.bins_in_interval])
-    words.extend([view(own.given_currents, Status.BAD_SIGNAL), view(own.tol_of_twin)])
+    words.extend([own.twins, view(own.given_currents, Status.BAD_SIGNAL), view(own.tol_of_twin)])
 
 
 def _types_of_notes(problem: Problem, gauges: int) -> JumpNotes | CurrentNotes | None:

@@ -1,0 +1,253 @@
+// The spaces of trajectories, which open their states to the events as `Flat` ones.
+//
+// For jumps they keep a `Tape` of the whole series. Finishing a series then leaves the state as it
+// was, and whoever reads the tape `store`s the new one.
+#pragma once
+
+#include <algorithm>
+#include <vector>
+
+#include "large_space.h"
+#include "small_systems.h"
+#include "tape.h"
+
+namespace quantumdyn {
+
+// A trajectory in each lane. Those of one member share their operators, which are then single
+// numbers, so lanes pay up to far larger systems than in a sweep.
+//
+// A trajectory is a narrow packet, whose energy and rate of loss are known much better than those
+// of an ensemble. So each series is that of A - μ, for the Rayleigh quotient μ of its first term,
+// which takes about half the terms.
+class TrajectoryLanes : public SmallSystems {
+ public:
+  TrajectoryLanes(const Problem& problem, const Pattern& pattern)
+      : SmallSystems(problem, pattern),
+        tape_(rows_, kept_terms(problem)),
+        algebra_(problem),
+        levels_(problem.levels),
+        is_matrix_(problem.is_matrix),
+        is_taped_(problem.trajectories.kind == Trajectories::kJumps),
+        // With gain a series must converge for every state, which no such shift helps.
+        is_shifted_(problem.contracts),
+        inputs_(problem.drives.size()),
+        sum_(is_taped_ ? 0 : rows_) {
+    for (const Drive& drive : problem.drives)
+      mixed_.emplace_back(varies(problem, drive) ? rows_ : 0);
+    for (const int column : pattern.columns) offsets_.push_back(column * kLanes);
+  }
+
+  const Tape& tape() const { return tape_; }
+  Flat& open() { return vectors_[kState]; }
+  void store(const Flat& y) { vectors_[kState] = y; }
+
+  // `read`, but only the elements that the watch needs.
+  std::span<double> read_populations(int lane) {
+    if (!is_matrix_) return read(kState, lane);
+    for (Index i = 0; i < rows_ && i < levels_ * levels_; i += levels_ + 1) {
+      flat()[i] = vectors_[kState][i][lane];
+    }
+    return flat();
+  }
+
+  void assemble(const Members& members) {
+    build(members);
+    shared_values_.clear();
+    if (members.front() != members.back() && !pattern_.own_terms.empty()) return;
+    for (const Lanes value : values_) shared_values_.push_back(value[0]);
+  }
+
+  Lanes start_series(Vector which) {
+    const Flat& y = tape_.record(0) = vectors_[which];
+    tape_.exponent = {};
+    squares_ = algebra_.dot(y, y);
+    return sqrt(squares_);
+  }
+
+  template <int kDegree>
+  Lanes add_term(const Fit& fit, int m, double weight, Mask summed) {
+    return next_term(fit, m, weight, summed);
+  }
+
+  void finish_series(Vector which, Mask accepted) {
+    if (is_taped_) return;
+    const LaneFactor factor = tape_.exponent.exponential();
+    Lanes* y = vectors_[which].data();
+    for (Index i = 0; i < rows_; i += kSlice) {
+      Slice end = slice_at(&sum_[i]);
+      end.add(filled(1), slice_at(y + i));
+      const auto [a, b, c, d] = factor.times(end);
+      put({accepted ? a : y[i], accepted ? b : y[i + 1], accepted ? c : y[i + 2],
+           accepted ? d : y[i + 3]},
+          y + i);
+    }
+  }
+
+ private:
+  // The largest real part of μ, which keeps its exponential far from overflow.
+  static constexpr double kMostGrowth = 20;
+
+  struct Input {
+    const double* state;
+    Lanes factor;
+  };
+
+  static bool varies(const Problem& problem, const Drive& drive) {
+    return problem.program.nodes[drive.node].pace == Pace::kEachSample;
+  }
+
+  static int kept_terms(const Problem& problem) {
+    if (problem.trajectories.kind == Trajectories::kJumps) return kMostTerms + 1;
+    const auto is_varying = [&](const Drive& drive) { return varies(problem, drive); };
+    return std::ranges::any_of(problem.drives, is_varying) ? kSamples + 1 : 2;
+  }
+
+  [[gnu::noinline]] Lanes next_term(const Fit& fit, int m, double weight, Mask summed) {
+    Flat& term = tape_.record(m + 1, summed);
+    for (std::size_t d = 0; d < inputs_.size(); ++d) {
+      const Polynomial& polynomial = fit.polynomials[d];
+      inputs_[d] = {numbers(tape_.term(m)), weight * polynomial[0]};
+      if (mixed_[d].empty()) continue;
+      convolve(polynomial, std::min(fit.degrees[d], m), m, mixed_[d]);
+      inputs_[d] = {numbers(mixed_[d]), filled(weight)};
+    }
+    const LaneFactor shift = tape_.exponent.scaled(filled(-weight));
+    const Lanes* latest = tape_.term(m).data();
+    Lanes* sum = m == 0 || is_taped_ ? nullptr : sum_.data();
+    Lanes squares = shared_values_.empty()
+                        ? act(values_.data(), shift, latest, term.data(), sum, summed)
+                        : act(shared_values_.data(), shift, latest, term.data(), sum, summed);
+    if (m == 0) {
+      if (is_shifted_) squares = choose_shift(term);
+      if (!is_taped_) sum_ = term;
+      // The loop bounds the next term by ‖A‖ times this one's norm, where ‖A‖ + |μ| is due.
+      const Lanes size = abs(tape_.exponent.re) + abs(tape_.exponent.im);
+      margin_ = fit.sizes[0] > 0 ? 1 + size / fit.sizes[0] : filled(1);
+    }
+    return margin_ * sqrt(squares);
+  }
+
+  // mixed = Σ_j c_j y_{m-j}.
+  void convolve(const Polynomial& polynomial, int degree, int m, Flat& mixed) const {
+    std::array<const Lanes*, kSamples> earlier{};
+    for (int j = 0; j <= degree; ++j) earlier[j] = tape_.term(m - j).data();
+    for (Index i = 0; i < rows_; i += kSlice) {
+      Slice sum;
+      for (int j = degree; j >= 0; --j) sum.add(polynomial[j], slice_at(earlier[j] + i));
+      put(sum, &mixed[i]);
+    }
+  }
+
+  // Takes from the `first` term its part along the state, and returns the squares of the rest.
+  Lanes choose_shift(Flat& first) {
+    const Flat& y = tape_.term(0);
+    const Lanes inverse = squares_ > 0 ? 1 / squares_ : Lanes{};
+    const Lanes growth = algebra_.dot(y, first) * inverse;
+    tape_.exponent = {min(max(growth, filled(-kMostGrowth)), filled(kMostGrowth)),
+                      algebra_.cross(y, first) * inverse};
+    const LaneFactor shift = tape_.exponent.scaled(filled(-1));
+    Slice squares;
+    for (Index i = 0; i < rows_; i += kSlice) {
+      Slice rest = slice_at(&first[i]);
+      shift.add_product(slice_at(&y[i]), rest);
+      put(rest, &first[i]);
+      squares.add(rest, rest);
+    }
+    return (squares.a + squares.b) + (squares.c + squares.d);
+  }
+
+  // term = shift · latest + Σ_d factor_d · A_d input_d. It is added to the `sum` if there is one,
+  // and its squares are returned. Nearly all the time of trajectories is spent here.
+  template <class Value>
+  Lanes act(const Value* value, LaneFactor shift, const Lanes* latest, Lanes* term, Lanes* sum,
+            Mask summed) const {
+    const int* offset = offsets_.data();
+    const Pattern::Section* section = pattern_.sections.data();
+    const Input* inputs = inputs_.data();
+    Slice squares;
+    for (Index i = 0; const int count : pattern_.sections_in_slice) {
+      Slice next = shift.times(slice_at(latest + i));
+      for (const auto* end = section + count; section < end; ++section) {
+        const double* y = inputs[section->drive].state;
+        Slice acted;
+        for (int left = section->length; left > 0; --left, value += kSlice, offset += kSlice) {
+          acted.a += value[0] * load(y + offset[0]);
+          acted.b += value[1] * load(y + offset[1]);
+          acted.c += value[2] * load(y + offset[2]);
+          acted.d += value[3] * load(y + offset[3]);
+        }
+        next.add(inputs[section->drive].factor, acted);
+      }
+      put(next, term + i);
+      squares.add(next, next);
+      if (sum != nullptr) {
+        Slice so_far = slice_at(sum + i);
+        so_far.add_in(summed, next);
+        put(so_far, sum + i);
+      }
+      i += kSlice;
+    }
+    return (squares.a + squares.b) + (squares.c + squares.d);
+  }
+
+  Tape tape_;
+  Lanes squares_{};  // those of the state
+  Lanes margin_{};
+  FlatAlgebra<false> algebra_;
+  Index levels_;
+  bool is_matrix_;
+  bool is_taped_;
+  bool is_shifted_;
+  std::vector<Input> inputs_;
+  std::vector<Flat> mixed_;            // for each drive that varies, what it acts on
+  Flat sum_;                           // that of the terms after the state itself
+  std::vector<int> offsets_;           // the pattern's columns, counted in numbers
+  std::vector<double> shared_values_;  // empty if the lanes differ
+};
+
+class LargeTrajectory : public LargeSpace {
+ public:
+  LargeTrajectory(const Problem& problem, const Layout& layout, const Monitor* monitor)
+      : LargeSpace(problem, layout, monitor),
+        tape_((problem.dimension() + kInASlice - 1) / kInASlice * kSlice, kMostTerms + 1),
+        is_taped_(problem.trajectories.kind == Trajectories::kJumps) {}
+
+  const Tape& tape() const { return tape_; }
+
+  // A copy, in the place of the tape's first term.
+  Flat& open() {
+    Flat& y = tape_.record(0);
+    std::ranges::copy(read(kState, 0), numbers(y));
+    return y;
+  }
+
+  void store(const Flat& y) {
+    std::copy_n(numbers(y), flat().size(), flat().begin());
+    write(kState, 0);
+  }
+
+  Lanes start_series(Vector which) {
+    if (is_taped_) open();
+    return LargeSpace::start_series(which);
+  }
+
+  template <int kDegree>
+  Lanes add_term(const Fit& fit, int m, double weight, Mask summed) {
+    const Lanes norm = LargeSpace::add_term<kDegree>(fit, m, weight, summed);
+    if (is_taped_) copy_term(fit, m + 1, numbers(tape_.record(m + 1)));
+    return norm;
+  }
+
+  void finish_series(Vector which, Mask accepted) {
+    if (!is_taped_) LargeSpace::finish_series(which, accepted);
+  }
+
+ private:
+  static constexpr Index kInASlice = Index{kSlice} * kLanes;
+  Tape tape_;
+  bool is_taped_;
+};
+
+static_assert(Space<TrajectoryLanes> && Space<LargeTrajectory>);
+
+}  // namespace quantumdyn
