@@ -70,6 +70,7 @@ nav:
       - Solving: solving.md
       - The two engines: engines.md
       - Open systems: open.md
+      - Trajectories: trajectories.md
       - Many-body and sparse systems: many-body.md
       - Long chains: mps.md
       - Wave packets on grids: grids.md

@@ -13,6 +13,7 @@ from .circuit_scaling import circuit_balance, circuit_depth, circuit_memory
 from .circuits import brickwork, fourier_transform, variational
 from .compare import compare
 from .control import time_to_solution
+from .homodyne import homodyne_trajectories
 from .imports import import_time
 from .jobs import balance, job_scaling
 from .jumps import jump_trajectories
@@ -32,6 +33,7 @@ BENCHMARKS = {name: partial(compare, name) for name in WORKLOADS} | {
     "gradient-scaling": gradient_scaling,
     "gradient-smooth": smooth_gradients,
     "jumps": jump_trajectories,
+    "homodyne": homodyne_trajectories,
     "spins-memory": eleven_spins,
     "chain-memory": quench_memory,
     "chain-scaling": chain_scaling,

@@ -1,6 +1,7 @@
 """200 jump trajectories of `kerr`. Each contender must agree with the master equation."""
 
 import importlib
+from functools import partial
 
 import jax
 import numpy as np
@@ -12,17 +13,19 @@ from .measure import in_new_process, median_seconds, peak_megabytes, verdict
 from .workloads.base import dynamiqs_method
 from .workloads.lindblad import Kerr, lindbladian
 
-TRAJECTORIES, TARGET = 200, 15.0
+TRAJECTORIES = 200
+# The speed-ups to reach: of a repeat at each `tol`, and of the first call.
+TARGETS, FIRST_TARGET = {1e-4: 60.0, 1e-5: 50.0}, 20.0
 # The largest of some 20 independent normal deviations stays below this 999 times in 1000.
 MOST_STANDARD_ERRORS = 4.1
 
 
-def _ours(kerr):
+def _ours(tol, kerr):
     import quantumdyn as qd
 
     H, seen, *jumps = map(qd.asoperator, (kerr.H, kerr.observable, *kerr.jumps))
     options = {"key": jax.random.key(0), "ntraj": TRAJECTORIES, "observables": {"n": seen}}
-    return lambda: qd.mcsolve(H, kerr.initial, kerr.times, jumps, **options).samples["n"]
+    return lambda: qd.mcsolve(H, kerr.initial, kerr.times, jumps, tol=tol, **options).samples["n"]
 
 
 def _qutip(kerr):
@@ -73,12 +76,21 @@ def jump_trajectories(alone=False):
     rho, span = np.outer(kerr.initial, kerr.initial).ravel(), (0, kerr.times[-1], len(kerr.times))
     states = expm_multiply(lindbladian(kerr.H, kerr.jumps), rho + 0j, *span)
     exact = (states @ kerr.observable.ravel()).real
-    ours = in_new_process(_contend, "quantumdyn", _ours, exact)
-    ours_is_right = ours["standard errors off"] <= MOST_STANDARD_ERRORS
+
+    def is_right(row):
+        return row["standard errors off"] <= MOST_STANDARD_ERRORS
+
+    ours = [
+        in_new_process(_contend, f"quantumdyn tol={tol:g}", partial(_ours, tol), exact)
+        for tol in TARGETS
+    ]
     if alone:
-        return [ours | verdict(f"{MOST_STANDARD_ERRORS} standard errors", ours_is_right)]
+        return [x | verdict(f"{MOST_STANDARD_ERRORS} standard errors", is_right(x)) for x in ours]
     contenders = {"QuTiP vern7": _qutip, "dynamiqs Event": _dynamiqs}
     peers = [in_new_process(_contend, *item, exact) for item in contenders.items()]
-    right = [row for row in peers if row["standard errors off"] <= MOST_STANDARD_ERRORS]
-    ours["speed-up"] = min(row["repeat s"] for row in right) / ours["repeat s"]
-    return [ours | verdict(f"{TARGET:g}×", ours["speed-up"] >= TARGET and ours_is_right), *peers]
+    for row, target in zip(ours, TARGETS.values(), strict=True):
+        for name, column in (("speed-up", "repeat s"), ("first speed-up", "first call s")):
+            row[name] = min(peer[column] for peer in filter(is_right, peers)) / row[column]
+        is_met = row["speed-up"] >= target and row["first speed-up"] >= FIRST_TARGET
+        row |= verdict(f"{target:g}×, first {FIRST_TARGET:g}×", is_met and is_right(row))
+    return [*ours, *peers]

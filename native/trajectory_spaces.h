@@ -17,8 +17,8 @@ namespace quantumdyn {
 // numbers, so lanes pay up to far larger systems than in a sweep.
 //
 // A trajectory is a narrow packet, whose energy and rate of loss are known much better than those
-// of an ensemble. So each series is that of A - μ, for the Rayleigh quotient μ of its first term,
-// which takes about half the terms.
+// of an ensemble. So each series is that of A - μ, with μ near the state's Rayleigh quotient,
+// which saves a quarter of the terms.
 class TrajectoryLanes : public SmallSystems {
  public:
   TrajectoryLanes(const Problem& problem, const Pattern& pattern)
@@ -30,6 +30,7 @@ class TrajectoryLanes : public SmallSystems {
         is_taped_(problem.trajectories.kind == Trajectories::kJumps),
         // With gain a series must converge for every state, which no such shift helps.
         is_shifted_(problem.contracts),
+        middles_(problem.drives.size()),
         inputs_(problem.drives.size()),
         sum_(is_taped_ ? 0 : rows_) {
     for (const Drive& drive : problem.drives)
@@ -52,6 +53,7 @@ class TrajectoryLanes : public SmallSystems {
 
   void assemble(const Members& members) {
     build(members);
+    for (std::size_t d = 0; d < middles_.size(); ++d) middles_[d] = middle_of(d);
     shared_values_.clear();
     if (members.front() != members.back() && !pattern_.own_terms.empty()) return;
     for (const Lanes value : values_) shared_values_.push_back(value[0]);
@@ -92,6 +94,8 @@ class TrajectoryLanes : public SmallSystems {
     Lanes factor;
   };
 
+  static Lanes clamped(Lanes x, Lanes most) { return min(max(x, -most), most); }
+
   static bool varies(const Problem& problem, const Drive& drive) {
     return problem.program.nodes[drive.node].pace == Pace::kEachSample;
   }
@@ -118,7 +122,7 @@ class TrajectoryLanes : public SmallSystems {
                         ? act(values_.data(), shift, latest, term.data(), sum, summed)
                         : act(shared_values_.data(), shift, latest, term.data(), sum, summed);
     if (m == 0) {
-      if (is_shifted_) squares = choose_shift(term);
+      if (is_shifted_) squares = choose_shift(fit, term);
       if (!is_taped_) sum_ = term;
       // The loop bounds the next term by ‖A‖ times this one's norm, where ‖A‖ + |μ| is due.
       const Lanes size = abs(tape_.exponent.re) + abs(tape_.exponent.im);
@@ -138,13 +142,36 @@ class TrajectoryLanes : public SmallSystems {
     }
   }
 
-  // Takes from the `first` term its part along the state, and returns the squares of the rest.
-  Lanes choose_shift(Flat& first) {
+  // The middle of the real diagonal of a drive's operator. That of the imaginary one is zero.
+  Lanes middle_of(std::size_t drive) const {
+    Lanes lowest{};
+    Lanes highest{};
+    for (const int slot : pattern_.slots_of_drive[drive]) {
+      if (pattern_.row_of_slot[slot] != pattern_.columns[slot]) continue;
+      lowest = min(lowest, values_[slot]);
+      highest = max(highest, values_[slot]);
+    }
+    return lowest / 2 + highest / 2;
+  }
+
+  // Takes μ times the state from the `first` term, and returns the squares of the rest.
+  Lanes choose_shift(const Fit& fit, Flat& first) {
     const Flat& y = tape_.term(0);
     const Lanes inverse = squares_ > 0 ? 1 / squares_ : Lanes{};
-    const Lanes growth = algebra_.dot(y, first) * inverse;
-    tape_.exponent = {min(max(growth, filled(-kMostGrowth)), filled(kMostGrowth)),
-                      algebra_.cross(y, first) * inverse};
+    Lanes re = algebra_.dot(y, first) * inverse;
+    Lanes im = algebra_.cross(y, first) * inverse;
+    if (is_taped_) {
+      // Steps between jumps are long, so the packet's faint tails set the number of terms too.
+      // It is least about halfway to the middle of the spectrum, if the packet reaches that far.
+      const Lanes variance = algebra_.dot(first, first) * inverse - re * re - im * im;
+      const Lanes reach = 4 * sqrt(max(variance, Lanes{}));
+      Lanes middle{};
+      for (std::size_t d = 0; d < middles_.size(); ++d)
+        middle += fit.polynomials[d][0] * middles_[d];
+      re += clamped((middle - re) / 2, reach);
+      im += clamped(-im / 2, reach);
+    }
+    tape_.exponent = {clamped(re, filled(kMostGrowth)), im};
     const LaneFactor shift = tape_.exponent.scaled(filled(-1));
     Slice squares;
     for (Index i = 0; i < rows_; i += kSlice) {
@@ -198,6 +225,7 @@ class TrajectoryLanes : public SmallSystems {
   bool is_matrix_;
   bool is_taped_;
   bool is_shifted_;
+  std::vector<Lanes> middles_;
   std::vector<Input> inputs_;
   std::vector<Flat> mixed_;            // for each drive that varies, what it acts on
   Flat sum_;                           // that of the terms after the state itself

@@ -14,7 +14,7 @@ Engine = Literal["native", "xla"]
 
 @contextmanager
 def engine(name: Engine) -> Iterator[None]:
-    """A scope, local to the thread, in which `sesolve`, `mesolve` and `propagator` use one engine.
+    """A scope, local to the thread, in which the solvers of motion and trajectories use one engine.
 
     Without it they use the native engine where that can serve, and else XLA. With `"native"`, a
     solve that it cannot serve raises a `ValueError` that says why. Derivatives always run on XLA.

@@ -1,6 +1,7 @@
 """The state that a measured record implies."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -152,18 +153,17 @@ def _summary(
 ) -> Filtered:
     states, final, measured, log_likelihood, error, status, steps, rejected, readings = followed
     times, operators = options.times, (detection.hamiltonian, detection.jumps)
-    if watch := watch_during(times, *operators):
+    if (watch := watch_during(times, *operators)) and readings is not None:
         status = watch.seen(readings).judged(status)
     status = marked(with_checked_frames(status, operators, times, starts, [final[None]]))
     expect = {name: x[:, 0] for name, x in observables.combine(measured, times).items()}
     report = Report(error, status, steps, rejected, readings)
     method = general_method(detection.model.signals)
     options = replace(options, method=method, initial_rounding=starts.rounding)
-    labels = detection.model.dims, None, "density", watch, type(method).__name__ if native else None
-    result = new_result(options, states, final, expect, report, *labels)
+    dims, name = detection.model.dims, type(method).__name__ if native else None
+    result = new_result(options, states, final, expect, report, dims, None, "density", watch, name)
     fields = {field.name: getattr(result, field.name) for field in dataclasses.fields(result)}
     return Filtered(**fields, log_likelihood=log_likelihood)
 
 
-def _native_summary(*arguments: Numbers) -> Filtered:
-    return _summary(*arguments, native=True)  # type: ignore[misc]
+_native_summary = functools.partial(_summary, native=True)
