@@ -86,9 +86,9 @@ void fill_with_nan(const Buffer& buffer, Index member) { fill(buffer, member, st
 
 template <template <class> class Events>
 void run_with_events(const Problem& problem, Monitor* monitor, Reports& all) {
-  // Lanes pay while a few states of each fit a core's own cache, unless a record fills only one.
-  const bool fits = problem.dimension() <= 4096 && products_in_an_action(problem) <= 65536;
-  if (problem.trajectories.kind == Trajectories::kGivenCurrents ? is_small(problem) : fits) {
+  // Given currents make one trajectory for each member, as in a sweep.
+  const bool is_single = problem.trajectories.kind == Trajectories::kGivenCurrents;
+  if (is_single ? is_small(problem) : TrajectoryLanes::suits(problem)) {
     run_in_parallel<TrajectoryLanes, Events<TrajectoryLanes>>(problem, monitor, all,
                                                               Pattern(problem));
   } else {

@@ -1,7 +1,6 @@
 // The terms of the last series, which tell the state all through its step.
 #pragma once
 
-#include <array>
 #include <vector>
 
 #include "flat.h"
@@ -39,11 +38,10 @@ class Tape {
   Flat new_flat() const { return Flat(length_); }
   const Flat& term(int m) const { return terms_[m % kept_]; }
 
-  // Room for the term y_m, which counts in these lanes, and is the last so far.
-  Flat& record(int m, Mask lanes = ~Mask{}) {
+  // Room for the term y_m, which is the last so far. It must be zero in a lane that has ended.
+  Flat& record(int m) {
     if (m % kept_ == std::ssize(terms_)) terms_.push_back(new_flat());
     last_ = m;
-    lanes_[m] = lanes;
     return terms_[m % kept_];
   }
 
@@ -54,8 +52,7 @@ class Tape {
       Slice values;
       Slice slopes;
       for (int m = last_; m >= 0; --m) {
-        Slice next;
-        next.add_in(lanes_[m], slice_at(&terms_[m][i]));
+        Slice next = slice_at(&terms_[m][i]);
         next.add(s, values);
         values.add(s, slopes);
         slopes.set(values);
@@ -68,7 +65,6 @@ class Tape {
   }
 
  private:
-  std::array<Mask, kMostTerms + 1> lanes_{};
   std::vector<Flat> terms_;
   Index length_;
   int kept_;

@@ -5,6 +5,9 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
+#include <cstdint>
+#include <span>
 #include <vector>
 
 #include "large_space.h"
@@ -21,6 +24,11 @@ namespace quantumdyn {
 // which saves a quarter of the terms.
 class TrajectoryLanes : public SmallSystems {
  public:
+  // Lanes pay while a few states of each fit a core's own cache.
+  static bool suits(const Problem& problem) {
+    return problem.dimension() <= kMostRows && products_in_an_action(problem) <= 65536;
+  }
+
   TrajectoryLanes(const Problem& problem, const Pattern& pattern)
       : SmallSystems(problem, pattern),
         tape_(rows_, kept_terms(problem)),
@@ -33,9 +41,11 @@ class TrajectoryLanes : public SmallSystems {
         middles_(problem.drives.size()),
         inputs_(problem.drives.size()),
         sum_(is_taped_ ? 0 : rows_) {
-    for (const Drive& drive : problem.drives)
+    for (const Drive& drive : problem.drives) {
       mixed_.emplace_back(varies(problem, drive) ? rows_ : 0);
-    for (const int column : pattern.columns) offsets_.push_back(column * kLanes);
+    }
+    for (const int column : pattern.columns)
+      offsets_.push_back(static_cast<std::uint16_t>(column * kLanes));
   }
 
   const Tape& tape() const { return tape_; }
@@ -86,6 +96,8 @@ class TrajectoryLanes : public SmallSystems {
   }
 
  private:
+  static constexpr Index kMostRows = 4096;
+  static_assert(kMostRows * kLanes <= 65536, "offsets have 16 bits");
   // The largest real part of μ, which keeps its exponential far from overflow.
   static constexpr double kMostGrowth = 20;
 
@@ -107,7 +119,7 @@ class TrajectoryLanes : public SmallSystems {
   }
 
   [[gnu::noinline]] Lanes next_term(const Fit& fit, int m, double weight, Mask summed) {
-    Flat& term = tape_.record(m + 1, summed);
+    Flat& term = tape_.record(m + 1);
     for (std::size_t d = 0; d < inputs_.size(); ++d) {
       const Polynomial& polynomial = fit.polynomials[d];
       inputs_[d] = {numbers(tape_.term(m)), weight * polynomial[0]};
@@ -115,12 +127,12 @@ class TrajectoryLanes : public SmallSystems {
       convolve(polynomial, std::min(fit.degrees[d], m), m, mixed_[d]);
       inputs_[d] = {numbers(mixed_[d]), filled(weight)};
     }
-    const LaneFactor shift = tape_.exponent.scaled(filled(-weight));
-    const Lanes* latest = tape_.term(m).data();
-    Lanes* sum = m == 0 || is_taped_ ? nullptr : sum_.data();
-    Lanes squares = shared_values_.empty()
-                        ? act(values_.data(), shift, latest, term.data(), sum, summed)
-                        : act(shared_values_.data(), shift, latest, term.data(), sum, summed);
+    const auto act_with = [&](const auto& values) {
+      const LaneFactor shift = tape_.exponent.scaled(filled(-weight));
+      Lanes* sum = m == 0 || is_taped_ ? nullptr : sum_.data();
+      return act(values.data(), shift, tape_.term(m).data(), term.data(), sum, summed);
+    };
+    Lanes squares = shared_values_.empty() ? act_with(values_) : act_with(shared_values_);
     if (m == 0) {
       if (is_shifted_) squares = choose_shift(fit, term);
       if (!is_taped_) sum_ = term;
@@ -166,8 +178,9 @@ class TrajectoryLanes : public SmallSystems {
       const Lanes variance = algebra_.dot(first, first) * inverse - re * re - im * im;
       const Lanes reach = 4 * sqrt(max(variance, Lanes{}));
       Lanes middle{};
-      for (std::size_t d = 0; d < middles_.size(); ++d)
+      for (std::size_t d = 0; d < middles_.size(); ++d) {
         middle += fit.polynomials[d][0] * middles_[d];
+      }
       re += clamped((middle - re) / 2, reach);
       im += clamped(-im / 2, reach);
     }
@@ -183,17 +196,24 @@ class TrajectoryLanes : public SmallSystems {
     return (squares.a + squares.b) + (squares.c + squares.d);
   }
 
-  // term = shift · latest + Σ_d factor_d · A_d input_d. It is added to the `sum` if there is one,
-  // and its squares are returned. Nearly all the time of trajectories is spent here.
+  // term = shift · latest + Σ_d factor_d · A_d input_d in the `running` lanes, and else zero.
+  // It is added to the `sum` if there is one, and its squares are returned. Nearly all the time of
+  // trajectories is spent here.
   template <class Value>
-  Lanes act(const Value* value, LaneFactor shift, const Lanes* latest, Lanes* term, Lanes* sum,
-            Mask summed) const {
-    const int* offset = offsets_.data();
+  [[gnu::noinline]] Lanes act(const Value* value, LaneFactor shift, const Lanes* latest,
+                              Lanes* term, Lanes* sum, Mask running) const {
+    const bool turns = !is_matrix_;
+    const std::uint16_t* offset = offsets_.data();
     const Pattern::Section* section = pattern_.sections.data();
     const Input* inputs = inputs_.data();
     Slice squares;
     for (Index i = 0; const int count : pattern_.sections_in_slice) {
-      Slice next = shift.times(slice_at(latest + i));
+      Slice next;
+      if (turns) {
+        shift.add_product(slice_at(latest + i), next);
+      } else {
+        next.add(shift.re, slice_at(latest + i));
+      }
       for (const auto* end = section + count; section < end; ++section) {
         const double* y = inputs[section->drive].state;
         Slice acted;
@@ -205,12 +225,13 @@ class TrajectoryLanes : public SmallSystems {
         }
         next.add(inputs[section->drive].factor, acted);
       }
+      const auto kept = [&](Lanes x) { return running ? x : Lanes{}; };
+      next.set({kept(next.a), kept(next.b), kept(next.c), kept(next.d)});
       put(next, term + i);
       squares.add(next, next);
       if (sum != nullptr) {
-        Slice so_far = slice_at(sum + i);
-        so_far.add_in(summed, next);
-        put(so_far, sum + i);
+        next.add(filled(1), slice_at(sum + i));
+        put(next, sum + i);
       }
       i += kSlice;
     }
@@ -227,10 +248,10 @@ class TrajectoryLanes : public SmallSystems {
   bool is_shifted_;
   std::vector<Lanes> middles_;
   std::vector<Input> inputs_;
-  std::vector<Flat> mixed_;            // for each drive that varies, what it acts on
-  Flat sum_;                           // that of the terms after the state itself
-  std::vector<int> offsets_;           // the pattern's columns, counted in numbers
-  std::vector<double> shared_values_;  // empty if the lanes differ
+  std::vector<Flat> mixed_;             // for each drive that varies, what it acts on
+  Flat sum_;                            // that of the terms after the state itself
+  std::vector<std::uint16_t> offsets_;  // the pattern's columns, counted in numbers
+  std::vector<double> shared_values_;   // empty if the lanes differ
 };
 
 class LargeTrajectory : public LargeSpace {
