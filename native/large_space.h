@@ -86,6 +86,12 @@ class LargeSpace : public LargeSystem {
         act(earlier[0], {term(m + 1), nullptr, 0, sum, m == 0 ? first_term_ : sum, 1, 1}));
   }
 
+  // Copies the latest term y_m, with m > 0, in the order of `flat`.
+  void copy_term(const Fit& fit, int m, double* target) {
+    double* term = history_[(m - 1) % std::max(fit.degree + 1, 2)].data(size_);
+    copy(term, target, [](double own, double& other) { other = own; });
+  }
+
   void finish_series(Vector which, Mask accepted) {
     if (accepted[0] != 0) std::swap(vectors_[which], sum_);
   }

@@ -6,7 +6,9 @@
 
 #include <algorithm>
 #include <cmath>
+#include <optional>
 #include <span>
+#include <utility>
 #include <vector>
 
 #include "kronecker.h"
@@ -17,9 +19,10 @@ namespace quantumdyn {
 
 class Recorder {
  public:
-  // Fills the flat state `y`. `readings` has room for each gauge.
+  // Fills the flat state `y`. `readings` has room for each gauge. A trajectory names the initial
+  // state that it has `drawn`.
   void start(const Problem& problem, Index member, Index column, std::span<double> readings,
-             std::span<double> y) {
+             std::span<double> y, std::optional<Index> drawn = {}) {
     problem_ = &problem;
     member_ = member;
     column_ = column;
@@ -28,7 +31,7 @@ class Recorder {
     largest_values_.assign(problem.observables.size(), 0);
     has_faint_value_ = is_barely_excited_ = false;
     for (Index i = 0; i < problem.elements(); ++i) {
-      const Complex value = problem.initial.at(member, i * problem.columns + column);
+      const Complex value = problem.initial.at(member, i * problem.starts + drawn.value_or(column));
       if (problem.is_matrix) {
         y[i] = value.re;
       } else {
@@ -126,6 +129,9 @@ class Recorder {
       readings_[gauge] = std::max(readings_[gauge], unit * weighted / std::max(unit * total, 1.0));
     }
   }
+
+  // The peak of a gauge since it was last taken.
+  double take_reading(Index gauge) { return std::exchange(readings_[gauge], 0); }
 
  private:
   static constexpr double kFaint = 1e-3;

@@ -3,12 +3,15 @@
 #include <memory>
 #include <vector>
 
+#include "currents.h"
+#include "jumps.h"
 #include "large_space.h"
 #include "loop.h"
 #include "problem.h"
 #include "qubit_space.h"
 #include "scheduling.h"
 #include "small_space.h"
+#include "trajectory_spaces.h"
 
 namespace quantumdyn {
 namespace {
@@ -37,16 +40,49 @@ std::int32_t status_of_values(const Problem& problem, Index member, bool shared)
   return status;
 }
 
-template <Space S, class... Arguments>
+template <Space S, class Events = NoEvents, class... Arguments>
 void run_all(const Problem& problem, Monitor* monitor, Reports& all,
              const Arguments&... arguments) {
-  const auto new_loop = [&] { return std::make_unique<Loop<S>>(problem, monitor, arguments...); };
+  const auto new_loop = [&] {
+    return std::make_unique<Loop<S, Events>>(problem, monitor, arguments...);
+  };
   for_each_group(problem, S::kWidth, new_loop,
-                 [&](Loop<S>& loop, Index first) { loop.run(first, all); });
+                 [&](Loop<S, Events>& loop, Index first) { loop.run(first, all); });
 }
 
-void fill_with_nan(const Buffer& buffer, Index member) {
-  for (Index i = 0; i < buffer.size; ++i) buffer.set(member, i, std::nan(""));
+void fill_with_nan(const Buffer& buffer, Index member) { fill(buffer, member, std::nan("")); }
+
+template <template <class> class Events>
+void run_with_events(const Problem& problem, Monitor* monitor, Reports& all) {
+  // Given currents make one trajectory for each member, as in a sweep.
+  const bool is_single = problem.trajectories.kind == Trajectories::kGivenCurrents;
+  if (is_single ? is_small(problem) : TrajectoryLanes::suits(problem)) {
+    run_all<TrajectoryLanes, Events<TrajectoryLanes>>(problem, monitor, all, Pattern(problem));
+  } else {
+    run_all<LargeTrajectory, Events<LargeTrajectory>>(problem, monitor, all, Layout(problem),
+                                                      monitor);
+  }
+}
+
+void run_trajectories(const Problem& problem, Monitor* monitor, Reports& all) {
+  const Trajectories& own = problem.trajectories;
+  for (Index member = 0; member < problem.members; ++member) {
+    fill_with_nan(own.jump_times, member);
+    fill(own.jump_channels, member, -1);
+    for (const Buffer& buffer : {own.jump_counts, own.drawn_starts, own.looks, own.kicks,
+                                 own.drawn_currents, own.bin_readings, own.at_saves}) {
+      fill(buffer, member, 0);
+    }
+  }
+  if (own.kind != Trajectories::kJumps) {
+    run_with_events<Currents>(problem, monitor, all);
+    return;
+  }
+  all.tallies = Tallies(problem.members * own.tallies.size);
+  run_with_events<Jumps>(problem, monitor, all);
+  for (Index i = 0; i < std::ssize(all.tallies); ++i) {
+    own.tallies.set(0, i, all.tallies[i].total());
+  }
 }
 
 // A member has the worst of its columns' reports, and no values at all if one of them failed.
@@ -76,7 +112,9 @@ void write_report(const Problem& problem, const Reports& all, Index member) {
   problem.steps.set(member, 0, worst.steps);
   problem.rejected.set(member, 0, worst.rejected);
   if (!has_failed) return;
-  for (const Buffer& buffer : {problem.final, problem.states, problem.error}) {
+  for (const Buffer& buffer :
+       {problem.final, problem.states, problem.error, problem.trajectories.drawn_currents,
+        problem.trajectories.at_saves}) {
     fill_with_nan(buffer, member);
   }
   for (const Observable& observable : problem.observables) fill_with_nan(observable.values, member);
@@ -93,7 +131,9 @@ void solve(const Problem& problem, Monitor* monitor) {
     const Report report{.status = std::max(common, status_of_values(problem, member, false))};
     std::fill_n(all.reports.begin() + member * problem.columns, problem.columns, report);
   }
-  if (problem.dimension() == kSlice) {
+  if (problem.trajectories.kind != Trajectories::kNone) {
+    run_trajectories(problem, monitor, all);
+  } else if (problem.dimension() == kSlice) {
     run_all<QubitSpace>(problem, monitor, all, Pattern(problem));
   } else if (is_small(problem)) {
     run_all<SmallSpace>(problem, monitor, all, Pattern(problem));

@@ -47,10 +47,6 @@ std::vector<bool> differentiate_all(const Setting& setting, Arguments&... argume
   return by_member;
 }
 
-void fill(const Buffer& buffer, Index member, double value) {
-  for (Index i = 0; i < buffer.size; ++i) buffer.set(member, i, value);
-}
-
 void find_tangents(const Setting& setting) {
   const Problem& problem = setting.problem;
   const std::vector<bool> has_failed = differentiate_all<TangentLoop>(setting);

@@ -32,6 +32,7 @@ void differentiate(std::span<const std::int32_t> description, std::span<const st
   };
   if (problem.members == 0) return;
   expect(fits(error, 1, true) && (!variation.is_unitary || fits(final, problem.final.size, true)));
+  expect(problem.trajectories.kind == Trajectories::kNone);
   expect(changes.size() == moving.size() && !(variation.is_unitary && problem.is_matrix));
   variation.final = as_array(final);
   variation.error = as_array(error);
