@@ -46,6 +46,12 @@ class Matrix {
     return result;
   }
 
+  void add_outer_product(std::span<const double> left, std::span<const double> right) {
+    for (Index j = 0; j < size_; ++j) {
+      for (Index i = 0; i < size_; ++i) add_at(i, j, left[i] * right[j]);
+    }
+  }
+
   // The sum of the products of like elements.
   double overlap(const Matrix& other) const {
     Lanes sum{};

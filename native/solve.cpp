@@ -46,8 +46,8 @@ void run_all(const Problem& problem, Monitor* monitor, Reports& all,
   const auto new_loop = [&] {
     return std::make_unique<Loop<S, Events>>(problem, monitor, arguments...);
   };
-  for_each_group(problem, S::kWidth, new_loop,
-                 [&](Loop<S, Events>& loop, Index first) { loop.run(first, all); });
+  const Index groups = (std::ssize(all.reports) + S::kWidth - 1) / S::kWidth;
+  for_each_group(problem, groups, new_loop, [&](Loop<S, Events>& loop, Index group) { loop.run(group * S::kWidth, all); });
 }
 
 void fill_with_nan(const Buffer& buffer, Index member) { fill(buffer, member, std::nan("")); }

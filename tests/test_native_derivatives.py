@@ -95,7 +95,7 @@ def test_density_matrices_by_every_kind_of_input(n):
     assert_matches_differences(f, [1, 1.5, 1.2, 0.5, 0.3, 0.8, 0.9, 0.4, 0.2, 0.1, 2.5])
 
 
-@pytest.mark.parametrize(("sites", "times"), [(11, [0, 30]), (11, [0, 0.01, 1, 7])])
+@pytest.mark.parametrize(("sites", "times"), [(11, [0, 12]), (11, [0, 0.01, 1, 7])])
 @pytest.mark.parametrize("is_smooth", [False, True])
 def test_a_chain_by_its_couplings_and_its_sites_matrices(sites, times, is_smooth):
     at = functools.partial(qd.embed, dims=[2] * sites)
@@ -237,3 +237,18 @@ def test_a_derivative_can_be_transposed_back_and_lowered_for_a_gpu():
         without_the_engine = jax.jit(jax.extend.core.jaxpr_as_fun(traced.jaxpr)).lower(0.3)
     assert library.TARGET not in without_the_engine.as_text()
     assert_allclose(without_the_engine.compile()(0.3)[0], tangent, atol=1e-8)
+
+
+def test_a_channel_whose_columns_share_their_squaring():
+    rng = np.random.default_rng(0)
+    H, L, weights = random_hermitian(rng, 5), lowering(5), random_matrix(rng, 25)
+
+    def f(x):
+        drive = s.Piecewise([0, 1e4], [x[0]]) * H
+        channel = qd.propagator(drive, [0, 3000], [qd.exact_cut(L)], rates=[x[1] / 3000]).final
+        return (weights * channel).real.sum()
+
+    changes = 3000 * lindbladian(H, []), lindbladian(0 * H, [L])
+    exact = [(weights * expm_frechet(sum(changes), x)[1]).real.sum() for x in changes]
+    for found in both_modes(f, np.ones(2)):
+        assert_allclose(found, exact, rtol=1e-8)

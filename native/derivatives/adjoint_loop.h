@@ -37,9 +37,9 @@ class AdjointLoop : Columns {
                              kFewestCheckpoints, kMostCheckpoints)) {}
 
   // Returns the lanes that failed.
-  Mask run(Index first) {
-    Position position = pass(first, true);
-    if (chebyshev_.has_misjudged()) position = pass(first, false);
+  Mask run(Group group) {
+    Position position = pass(group, true);
+    if (chebyshev_.has_misjudged()) position = pass(group, false);
     for_each_lane(~pacer_.has_failed(), [&](int i) { finish(i, position); });
     return pacer_.has_failed();
   }
@@ -56,12 +56,12 @@ class AdjointLoop : Columns {
   };
 
   // Returns the first position.
-  Position pass(Index first, bool may_estimate) {
-    const Position position = start(first, may_estimate);
+  Position pass(Group group, bool may_estimate) {
+    const Position position = start(group, may_estimate);
     gradients_.clear();
     for (int i = 0; i < count_; ++i) {
-      std::ranges::fill(sums_.of_column(first + i), 0.0);
-      gradients_.emplace_back(variation_, sums_.starts.data(), sums_.of_column(first + i).data());
+      std::ranges::fill(sums_.of_column(first_ + i), 0.0);
+      gradients_.emplace_back(variation_, sums_.starts.data(), sums_.of_column(first_ + i).data());
     }
     slope_by_phase_ = Lanes{};
     if (!variation_.is_unitary) load_initial_states();
@@ -115,10 +115,12 @@ class AdjointLoop : Columns {
   }
 
   void advance(const Stride& stride) {
-    for_each_lane(stride.is_active & stride.is_squared, [&](int i) {
-      algebra_->read(state_, i, flat_);
-      squared_step(stride, i).advance(flat_);
-      algebra_->write(state_, i, flat_);
+    for_each_squared_step(stride, [&](const SquaredStep& step, int first, int end) {
+      for (int i = first; i < end; ++i) {
+        algebra_->read(state_, i, flat_);
+        step.advance(flat_);
+        algebra_->write(state_, i, flat_);
+      }
     });
     taylor_.move(stride, Direction::kForward, state_);
   }
@@ -135,13 +137,16 @@ class AdjointLoop : Columns {
     if (variation_.is_unitary && is_at_the_start) load_initial_states();
     start_moments();
 
-    for_each_lane(stride.is_active & stride.is_squared, [&](int i) {
-      const SquaredStep step = squared_step(stride, i);
-      read_both(i);
-      if (undoes) step.undo(flat_);
-      step.pull_back(flat_, other_flat_, changes_, gradients_[i]);
-      algebra_->write(state_, i, flat_);
-      algebra_->write(other_, i, other_flat_);
+    for_each_squared_step(stride, [&](const SquaredStep& step, int first, int end) {
+      Matrix slope(problem_.dimension());
+      for (int i = first; i < end; ++i) {
+        read_both(i);
+        if (undoes) step.advance_transposed(flat_);
+        slope.add_outer_product(other_flat_, flat_);
+        step.advance_transposed(other_flat_);
+        write_both(i);
+      }
+      step.pull_back(slope, changes_, gradients_[first]);
     });
     if (any(stride.is_active & stride.is_chebyshev)) {
       chebyshev_.prepare(stride, flat_);

@@ -13,6 +13,39 @@
 
 namespace quantumdyn {
 
+// Columns that go through the steps together, numbered through all members.
+struct Group {
+  Index first;
+  int count;
+};
+
+// If a member has enough columns to fill the lanes, no group holds those of two members. The lanes
+// then share their squaring, in a way that does not depend on the batch.
+class Grouping {
+ public:
+  Grouping(const Problem& problem, int width)
+      : width_(width),
+        is_by_member_(problem.columns > 2 * Index{width}),
+        columns_(problem.columns * (is_by_member_ ? 1 : problem.members)),
+        groups_((columns_ + width - 1) / width),
+        size_(groups_ * (is_by_member_ ? problem.members : 1)) {}
+
+  Index size() const { return size_; }
+  bool is_by_member() const { return is_by_member_; }
+  Group operator[](Index number) const {
+    const Index within = number % groups_ * width_;
+    return {number / groups_ * columns_ + within, static_cast<int>(std::min(width_, columns_ - within))};
+  }
+
+ private:
+  Index width_;
+  bool is_by_member_;
+  // In one member, or in the whole batch.
+  Index columns_;
+  Index groups_;
+  Index size_;
+};
+
 class Columns {
  protected:
   Columns(const Setting& setting, std::unique_ptr<Algebra> algebra)
@@ -30,13 +63,11 @@ class Columns {
         state_(algebra_->take()),
         other_(algebra_->take()) {}
 
-  // Takes as many of the columns from number `first` on as there are lanes. Both states are zero.
-  Position start(Index first, bool may_estimate) {
-    first_ = first;
-    count_ = static_cast<int>(
-        std::min<Index>(algebra_->width(), problem_.members * problem_.columns - first));
-    for (int i = 0; i < kLanes; ++i)
-      members_[i] = (first + std::min(i, count_ - 1)) / problem_.columns;
+  // Both states are zero after it.
+  Position start(Group group, bool may_estimate) {
+    first_ = group.first;
+    count_ = group.count;
+    for (int i = 0; i < kLanes; ++i) members_[i] = (first_ + std::min(i, count_ - 1)) / problem_.columns;
     algebra_->assemble(members_);
     chebyshev_.start(may_estimate);
     const Mask has_a_column = lanes_of([](int i) { return 1.0 * i; }) < 1.0 * count_;
@@ -64,8 +95,20 @@ class Columns {
     algebra_->read(other_, lane, other_flat_);
   }
 
-  SquaredStep squared_step(const Stride& stride, int lane) const {
-    return {setting_, *algebra_, pacer_.fit(), stride, lane, members_[lane]};
+  // Calls `visit(step, first lane, end lane)` for the lanes that share each squared step.
+  template <class Visit>
+  void for_each_squared_step(const Stride& stride, const Visit& visit) {
+    if (!any(stride.is_active & stride.is_squared)) return;
+    const int sharing = Grouping(problem_, algebra_->width()).is_by_member() ? count_ : 1;
+    for (int i = 0; i < count_; i += sharing) {
+      if (stride.is_active[i] == 0 || stride.is_squared[i] == 0) continue;
+      visit(SquaredStep(setting_, *algebra_, pacer_.fit(), stride, i, members_[i]), i, i + sharing);
+    }
+  }
+
+  void write_both(int lane) {
+    algebra_->write(state_, lane, flat_);
+    algebra_->write(other_, lane, other_flat_);
   }
 
   // Calls `visit(lane, kicks)` for the lanes that have some at the start of this step.

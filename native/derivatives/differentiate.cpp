@@ -33,12 +33,12 @@ std::vector<bool> differentiate_all(const Setting& setting, Arguments&... argume
     return std::make_unique<Loop>(setting, std::move(algebra), arguments...);
   };
   const Index count = problem.members * problem.columns;
-  const int width = layout ? 1 : kLanes;
+  const Grouping groups(problem, layout ? 1 : kLanes);
   std::vector<char> failures(count);
-  for_each_group(problem, width, new_loop, [&](Loop& loop, Index first) {
-    const Mask has_failed = loop.run(first);
-    for (Index i = 0; i < std::min<Index>(width, count - first); ++i)
-      failures[first + i] = has_failed[i] != 0 ? 1 : 0;
+  for_each_group(problem, groups.size(), new_loop, [&](Loop& loop, Index number) {
+    const Group group = groups[number];
+    const Mask has_failed = loop.run(group);
+    for (int i = 0; i < group.count; ++i) failures[group.first + i] = has_failed[i] != 0 ? 1 : 0;
   });
   std::vector<bool> by_member(problem.members);
   for (Index i = 0; i < count; ++i) {

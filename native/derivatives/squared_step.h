@@ -12,6 +12,12 @@
 
 namespace quantumdyn {
 
+inline void add_product(const Matrix& matrix, std::span<const double> x, std::span<double> sum) {
+  std::vector<double> product(x.size());
+  matrix.apply(1, x, product);
+  for (std::size_t i = 0; i < x.size(); ++i) sum[i] += product[i];
+}
+
 class SquaredStep {
  public:
   SquaredStep(const Setting& setting, const Algebra& algebra, const Fit& fit, const Stride& stride,
@@ -37,10 +43,11 @@ class SquaredStep {
 
   // All states here are flat.
   void advance(std::span<double> y) const { add_product(change(), y, y); }
-  void undo(std::span<double> y) const { add_product(change().transposed(), y, y); }
+  // That takes an adjoint state back, and undoes a unitary step.
+  void advance_transposed(std::span<double> y) const { add_product(change().transposed(), y, y); }
 
-  void advance_with_tangent(const SignalChanges& changes, std::span<double> y,
-                            std::span<double> tangent) const {
+  // That of the propagator.
+  Matrix tangent(const SignalChanges& changes) const {
     std::vector<Matrix> by_start;
     for (std::size_t i = 0; i < starts_.size(); ++i) {
       const Matrix own = change_of_generator(changes, starts_[i]);
@@ -62,18 +69,12 @@ class SquaredStep {
       }
       by_start = std::move(joined);
     }
-    advance(tangent);
-    add_product(by_start[0], y, tangent);
-    advance(y);
+    return by_start[0];
   }
 
-  // Takes the adjoint state from the end of the step to its start, where the state is `y`.
-  void pull_back(std::span<const double> y, std::span<double> adjoint, SignalChanges& moments,
-                 const Gradient& gradient) const {
-    std::vector<Matrix> slopes(1, Matrix(std::ssize(y)));
-    for (Index j = 0; j < std::ssize(y); ++j) {
-      for (Index i = 0; i < std::ssize(y); ++i) slopes[0].add_at(i, j, adjoint[i] * y[j]);
-    }
+  // From the slope by the propagator.
+  void pull_back(const Matrix& by_propagator, SignalChanges& moments, const Gradient& gradient) const {
+    std::vector<Matrix> slopes{by_propagator};
     for (int k = 1; k <= halvings_; ++k) slopes = halved(slopes, k);
     for (std::size_t i = 0; i < starts_.size(); ++i) {
       const Matrix turned = generators_[i].transposed();
@@ -82,17 +83,11 @@ class SquaredStep {
       slope.add_product(0.5, turned, slopes[i], nullptr);
       pull_back_generator(slope.scaled(width_), starts_[i], moments, gradient);
     }
-    add_product(change().transposed(), adjoint, adjoint);
+    
   }
 
  private:
   const Matrix& change() const { return rounds_.back()[0]; }
-
-  static void add_product(const Matrix& matrix, std::span<const double> x, std::span<double> sum) {
-    std::vector<double> product(x.size());
-    matrix.apply(1, x, product);
-    for (std::size_t i = 0; i < x.size(); ++i) sum[i] += product[i];
-  }
 
   Matrix matrix(int generator, std::span<const double> weights) const {
     return shifted_matrix(setting_.generators[generator], member_, weights,

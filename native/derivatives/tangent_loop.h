@@ -11,15 +11,15 @@ class TangentLoop : Columns {
       : Columns(setting, std::move(algebra)) {}
 
   // Returns the lanes that failed.
-  Mask run(Index first) {
-    pass(first, true);
-    if (chebyshev_.has_misjudged()) pass(first, false);
+  Mask run(Group group) {
+    pass(group, true);
+    if (chebyshev_.has_misjudged()) pass(group, false);
     return pacer_.has_failed();
   }
 
  private:
-  void pass(Index first, bool may_estimate) {
-    Position position = start(first, may_estimate);
+  void pass(Group group, bool may_estimate) {
+    Position position = start(group, may_estimate);
     change_of_phase_ = Lanes{};
     load_initial_states();
     for_each_lane(~pacer_.has_failed(), [&](int i) {
@@ -53,11 +53,15 @@ class TangentLoop : Columns {
   void step(const Stride& stride) {
     find_signal_changes(setting_, pacer_.signals(), stride, members_, changes_);
     add_change_of_phase(stride);
-    for_each_lane(stride.is_active & stride.is_squared, [&](int i) {
-      read_both(i);
-      squared_step(stride, i).advance_with_tangent(changes_, flat_, other_flat_);
-      algebra_->write(state_, i, flat_);
-      algebra_->write(other_, i, other_flat_);
+    for_each_squared_step(stride, [&](const SquaredStep& step, int first, int end) {
+      const Matrix change = step.tangent(changes_);
+      for (int i = first; i < end; ++i) {
+        read_both(i);
+        step.advance(other_flat_);
+        add_product(change, flat_, other_flat_);
+        step.advance(flat_);
+        write_both(i);
+      }
     });
     if (any(stride.is_active & stride.is_chebyshev)) {
       chebyshev_.prepare(stride, flat_);
