@@ -131,6 +131,11 @@ def column_products(a: Array, b: Array) -> Array:
     return _summed(rows).reshape(a.shape[2], -1)
 
 
+def column_maxima(y: Array) -> Array:
+    """The `(k, lanes)` largest numbers."""
+    return _folded(y.reshape(len(y) * y.shape[1], -1), lax.max, jnp.max).reshape(y.shape[2:])
+
+
 def relative_norm(y: Array) -> Callable[[Array], Array]:
     """A norm for each lane that is at least that of any column over the same column of `y`."""
     sizes = column_norms(y).ravel()

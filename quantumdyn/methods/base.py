@@ -23,6 +23,7 @@ class Goal(NamedTuple):
     derivatives: int  # the order of the derivatives that must also be within `tol`
     pulled: bool = False  # whether one of them is in reverse mode
     steps: Array | int = 1  # how many equal steps the interval stands for, up to `_stride`
+    faint: Array | None = None  # the lanes in which elements far below the norm must be right too
 
 
 class Assessment(NamedTuple):
@@ -82,6 +83,10 @@ class Method(eqx.Module):
         }
         if need := next((need for need, lacking in lacks.items() if lacking), None):
             raise ValueError(f"`method` {type(self).__name__} needs {need}. Leave `method` out")
+
+    def _resolves_faint_parts(self, generator: Generator) -> bool:
+        """Whether it heeds `Goal.faint`. Its state must then be planes."""
+        return False
 
     def _stand_in(
         self, generator: Generator, left: Array, proposal: Array

@@ -63,6 +63,9 @@ class Exponential(Taylor):
     def _check(self, generator: Generator) -> None:
         self._require(generator, steady=True)
 
+    def _resolves_faint_parts(self, generator: Generator) -> bool:
+        return not generator.is_qubit
+
     def _longest_step(self, generator: Generator, t: Array, left: Array, goal: Goal) -> Array:
         if generator.is_qubit:
             return jnp.full_like(t, np.inf)

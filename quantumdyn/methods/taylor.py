@@ -74,13 +74,19 @@ class Taylor(Method):
 
     order = 11
 
+    def _resolves_faint_parts(self, generator: Generator) -> bool:
+        return True
+
     def _time_scales_in_a_step(self, generator: Generator, goal: Goal) -> Array | float:
         widest = 0.5 / float(np.diff(chebyshev.nodes(fit_degree(generator))).max())
-        if not goal.derivatives:
+        is_relative = True if goal.derivatives else goal.faint
+        if is_relative is None:
             return widest
-        # A signal of zero amplitude shows no misfit, but its derivative needs the same fit.
+        # A weak signal shows no misfit, but its derivative and its faint effects need the same fit
+        # as a strong one.
         power = fit_degree(generator) + 1
-        return jnp.minimum(widest, 4 * rough_power(goal.tol * math.factorial(power) / 4, 1 / power))
+        fitted = 4 * rough_power(goal.tol * math.factorial(power) / 4, 1 / power)
+        return jnp.where(is_relative, jnp.minimum(widest, fitted), widest)
 
     def _longest_step(self, generator: Generator, t: Array, left: Array, goal: Goal) -> Array:
         rate = generator.steady_rate(t)
@@ -113,6 +119,7 @@ class Taylor(Method):
             return series, sizes, fits
 
         def capped(series: Series) -> Series:
+            series = series if goal.faint is None else series.for_every_element(goal.faint)
             return series._replace(terms=jnp.minimum(series.terms, most_terms(generator)))
 
         series, sizes, fits = expand(samples)

@@ -179,11 +179,25 @@ def _as_start(rho0: Any, H: TimeOperator, hermitian: bool) -> Start:
 class Trace(Observable):
     """tr(Aρ) of packed matrices, for a `Sparse` A."""
 
-    def measure(self, y: Array) -> Array:
+    is_check: bool = eqx.field(static=True, default=False)  # whether no user asked for it
+
+    def _read(self, y: Array) -> tuple[Split, Array, Array]:
+        """The entries of A, and the packed elements at their places and at the mirrored ones."""
         rows, columns, values = self.kernel.entries()
         n = np.int64(self.kernel.size)  # n² may not fit the 32 bits of the positions
         y = y.reshape(-1, 1, *y.shape[2:])
-        direct, mirrored = y[columns * n + rows], y[rows * n + columns]
+        return values, y[columns * n + rows], y[rows * n + columns]
+
+    def largest_read(self, y: Array) -> Array | None:
+        if self.is_check:
+            return None
+        values, direct, mirrored = self._read(y)
+        counts = planes.along(jnp.asarray(values.abs()), direct) > 0
+        sizes = jnp.maximum(jnp.abs(direct), jnp.abs(mirrored))
+        return jnp.where(counts, sizes, 0).max((0, 1, 2), initial=0)
+
+    def measure(self, y: Array) -> Array:
+        values, direct, mirrored = self._read(y)
         rho = Split((direct + mirrored) / 2, (direct - mirrored) / 2)
         product = values.bilinear(rho, lambda a, x: (planes.along(a, x) * x).sum((0, 1)))
         return jnp.asarray(product.re) if self.real else jnp.stack(product.parts)

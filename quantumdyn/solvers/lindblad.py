@@ -111,7 +111,7 @@ def _evolve(
     diagonal = Entries(np.arange(n), np.arange(n), Split(jnp.ones(n, initial.dtype)))
     equation = model.master_equation(jnp.maximum(status, model.status(observables.terms)))
     initial = initial.reshape(*plane_shape(n), -1)
-    measured = [*traces_of(observables), Trace(Sparse.of(n, diagonal), True)]
+    measured = [*traces_of(observables), Trace(Sparse.of(n, diagonal), True, is_check=True)]
     problem = prepare(equation, initial, measured, options, watch)
     values, report = solve(problem.with_input_error(options.initial_rounding))
     status = model.with_checked_envelopes(report.status, options.times, [initial, *values[:2]])

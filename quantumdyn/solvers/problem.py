@@ -40,6 +40,10 @@ class Observable(eqx.Module):
         """`(k, lanes)` values if they are `real`, else `(2, k, lanes)`."""
         return planes.inner(y, planes.collapse(self.kernel.act(y)), real=self.real)
 
+    def largest_read(self, y: Array) -> Array | None:
+        """For each lane, the largest element that it is summed from, if that is cheap to find."""
+        return None
+
 
 class Amplitude(Observable):
     """The sum over levels of the kernel's action: ⟨ket|y⟩, if its diagonal is the bra."""

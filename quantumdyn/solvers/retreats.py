@@ -43,12 +43,12 @@ class Stretch(NamedTuple):
     rebuild: Callable[[list[Array]], Problem]
 
     def pull_step(
-        self, cursor: Cursor, mode: Mode, taken: Taken | None = None
+        self, cursor: Cursor, mode: Mode, y: Array, taken: Taken | None = None
     ) -> tuple[Step, Taylor, Callable[[Any, list[Array]], list[Array]]]:
         """The next step, and a way to add a cotangent of its expansion to a gradient."""
 
         def expansion(leaves: list[Array]) -> tuple[Any, Step]:
-            step = plan_step(self.rebuild(leaves), cursor, mode, taken)
+            step = plan_step(self.rebuild(leaves), cursor, mode, taken, y)
             return step.plan.pulled, step
 
         _, pull, step = jax.vjp(expansion, self.leaves, has_aux=True)
@@ -79,7 +79,7 @@ class Undo:
     def cross(self, index: Array, segment: Stretch, retreat: Retreat) -> Retreat:
         def back(retreat: Retreat) -> Retreat:
             y, cotangent, gradient, scratch, cursor = retreat
-            step, method, collect = segment.pull_step(cursor, self.mode)
+            step, method, collect = segment.pull_step(cursor, self.mode, y)
             y, cotangent, pulled, scratch = method._undo(
                 step.plan, y, cotangent, scratch, step.accepted
             )
@@ -227,7 +227,7 @@ class Replay:
             accepted = ~cursor.done & (ended | moved)
             astray |= (found != index) | (after.steps - cursor.steps != accepted.astype(np.int32))
             taken = Taken(accepted, accepted & ended, after.offset, after.passage)
-            step, method, collect = segment.pull_step(cursor, self.mode, taken)
+            step, method, collect = segment.pull_step(cursor, self.mode, y, taken)
             cotangent, pulled, scratch = method._replay(
                 step.plan, y, cotangent, (scratch, spare), accepted
             )

@@ -18,6 +18,7 @@ from ..methods.base import Goal, Method, select
 from ..methods.generator import Interval
 from ..signals.base import two_sum
 from ..signals.passage import Passage
+from .faint_parts import has_faint_parts
 from .problem import Problem
 from .switching import Course, cut_short
 from .walking import equal_steps, limited_growth
@@ -113,6 +114,8 @@ def plan_step(
     budget = jnp.maximum(share * frozen.tol - cursor.error, 0)
     per_time = jnp.where(left > 0, budget / jnp.maximum(ahead, left), 0)
     goal = Goal(per_time, frozen.tol, mode.derivatives, mode.pulled)
+    if state is not None and method._resolves_faint_parts(generator):
+        goal = goal._replace(faint=decided_once(has_faint_parts(frozen, state), t))
 
     most_turn = method._time_scales_in_a_step(generator, goal)
     resolved = frozen.generator.time_scale(t) * most_turn

@@ -1,0 +1,34 @@
+"""Tell when elements far below the norm of a state are likely to be what is asked for.
+
+Under a drive of strength ε, g² is read from elements of size ε⁴. A series that ends once the norm
+of its error is small leaves those out, so in such lanes it is summed further.
+"""
+
+import functools
+import operator
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from ..linalg import planes
+from .problem import Problem
+
+# A share of the population, or a ratio of two elements of a density matrix.
+_FAINT = 1e-3
+
+
+def has_faint_parts(problem: Problem, state: Array) -> Array:
+    """For each lane, whether it is barely excited, or an observable reads only small elements."""
+    generator = problem.generator
+    y = lax.stop_gradient(state)[:, :, : generator.columns]
+    squares = jnp.square(y) if generator.real else jnp.square(y).sum(1, keepdims=True)
+    largest = planes.column_maxima(squares)
+    in_one_level = largest > (1 - _FAINT) * planes.column_products(y, y)
+    if not generator.real:
+        # One column of a propagator may be dark, however strong the drive.
+        return in_one_level.all(0)
+    # Of a channel's columns only the lowest stays in one level, since the others decay.
+    read = (observable.largest_read(y) for observable in problem.observables)
+    threshold = _FAINT * jnp.sqrt(largest.max(0))
+    small = [size < threshold for size in read if size is not None]
+    return functools.reduce(operator.or_, small, in_one_level.any(0))
