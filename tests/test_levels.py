@@ -146,6 +146,54 @@ def test_a_level_that_a_change_splits():
     assert_allclose(slopes, [[-1, np.nan], [0, np.nan], [-2, 0], [0, 0]], atol=1e-14)
 
 
+@pytest.mark.parametrize("precision", ["double", "single"])
+def test_a_loss_that_is_stationary_in_a_symmetric_basis_has_no_derivative(precision):
+    one = np.eye(2)
+    change = (np.kron(one + X, X) + np.kron(X, one)).real
+    flips, signs = np.kron(one, X), np.kron(one, Z) + 0.3 * np.kron(X, Z)
+
+    def losses(field):
+        states = qd.eigenstates(np.diag([0, 0, 1, 1.0]) + field * qd.asoperator(change), 2).states
+        x, z = (jax.vmap(lambda ket, A=A: qd.expect(A, ket))(states.T) for A in (flips, signs))
+        jumping = [
+            z[0] - z[1],
+            2 * z[0] + z[1],
+            (z**2).sum(),
+            (x**2).sum(),
+            (abs(states) ** 4).sum(),
+        ]
+        # The last two are traces over the level, and the second is an element of its projector.
+        return jax.numpy.stack([*jumping, z.sum(), (states[0] * states[2].conj()).sum().real])
+
+    with qd.precision(precision):
+        slopes = np.asarray(jax.jit(jax.jacrev(losses))(0.0))
+    assert_allclose(slopes, [np.nan] * 5 + [0, -1], atol=1e-13 if precision == "double" else 1e-6)
+
+
+def test_reverse_mode_twice_does_not_take_a_split_level_for_its_mean():
+    change = qd.asoperator(np.array([[0, 1, 1], [1, 0, 0], [1, 0, 0.0]]))
+
+    def moment(x, power):
+        return (qd.eigenstates(np.diag([0, 0, 1.0]) + x * change, 2).energies ** power).sum()
+
+    curvature = jax.jit(jax.grad(jax.grad(moment)), static_argnums=1)
+    assert np.isnan(curvature(0.0, 2))
+    assert_allclose(curvature(0.0, 1), -2)
+
+
+def test_the_derivative_of_a_relaxation_into_a_degenerate_level():
+    one, start = np.eye(2), np.array([1, 0.5, 0.2, 0.9])
+    keeps, splits = (qd.asoperator(A.real) for A in (np.kron(X, one), np.kron(one, Z)))
+
+    def population(x):
+        H = np.diag([0, 0, 1, 1.0]) + x[0] * keeps + x[1] * splits
+        return abs(g.relax(H, start + x[2] * np.eye(4)[0]).state[0]) ** 2
+
+    # The state is along (s₀ - x s₂, s₁ - x s₃), to first order in the coupling x.
+    exact = [2 * 0.5 * (0.9 - 0.5 * 0.2) / 1.25**2, np.nan, 2 * 0.5**2 / 1.25**2]
+    assert_allclose(jax.jit(jax.grad(population))(np.zeros(3)), exact)
+
+
 def test_reverse_mode_judges_each_coefficient_as_it_was_written():
     x, y, z = ([qd.embed(A / 2, i, [2] * 3) for i in range(3)] for A in (X, Y, Z))
 

@@ -171,9 +171,9 @@ def _search(problem: _Problem) -> Eigenstates:
     first = start if request.width == 1 else None
     found = find_levels(request, H._kernel, first, tol, problem.most_actions)
     if start is None or request.width == 1:
-        values, vectors = lowest_members(request.wanted, H._kernel, problem.written, found)
+        values, vectors = lowest_members(request.wanted, False, H._kernel, problem.written, found)
     else:
-        values, vectors = _nearest(problem, found, lax.stop_gradient(start))
+        values, vectors = _nearest(problem, found, start)
     error, residuals = lax.stop_gradient((found.error, found.residuals))
 
     checks = {Status.INACCURATE: error <= tol, Status.NOT_FINITE: all_finite(values)}
@@ -191,12 +191,12 @@ def _search(problem: _Problem) -> Eigenstates:
 def _nearest(problem: _Problem, found: Eigenpairs, start: Array) -> tuple[Array, Array]:
     """The lowest energy, and the part of `start` in its level. Without one, any of its states."""
     width = problem.request.width
-    values, vectors = lowest_members(width, problem.H._kernel, problem.written, found)
+    values, vectors = lowest_members(width, True, problem.H._kernel, problem.written, found)
     members = same_level(found.values, found.widths)[0, :width]
     vectors = jnp.where(members[None], vectors, 0).astype(start.dtype)
-    parts = matmul(
-        lax.stop_gradient(vectors).conj().T, start / jnp.abs(start).max().astype(start.dtype)
-    )
-    size = jnp.linalg.norm(parts)
-    parts = jnp.where(size > roundoff() ** 0.5, parts / size.astype(parts.dtype), np.eye(width, 1))
-    return values[:1], matmul(vectors, parts)
+    largest = jnp.abs(lax.stop_gradient(start)).max().astype(start.dtype)
+    parts = matmul(vectors.conj().T, start / largest)
+    # A level of one state does not depend on the start, however little of it that has.
+    matters = (members.sum() > 1) & (jnp.linalg.norm(parts) > roundoff() ** 0.5)
+    parts = jnp.where(matters, parts, np.eye(width, 1))
+    return values[:1], matmul(vectors, parts / jnp.linalg.norm(parts).astype(parts.dtype))

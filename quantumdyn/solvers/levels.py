@@ -12,6 +12,7 @@ from jax.scipy.sparse.linalg import cg
 from .._arrays import scrambled
 from .._precision import complex_dtype, real_dtype, roundoff
 from ..linalg import planes, ritz, subspace
+from ..linalg.elementary import phase_factor
 from ..linalg.spectral import matmul
 from ..operators import structure
 from ..operators.explicit import Dense
@@ -134,6 +135,7 @@ def _levels_jvp(
     kernel, last, found = primals[0], request.wanted - 1, _levels(request, *primals)
     values, vectors, dtype = found.values, found.vectors, found.vectors.dtype
     same = ritz.same_level(values, found.widths)
+    found = found._replace(vectors=(vectors := _tilted(vectors, same)))
     if not request.by_matrix:
         # A guard that is degenerate with a wanted level has converged with it, and belongs to it.
         vectors *= ((values <= values[last]) | same[last]).astype(dtype)[None]
@@ -157,6 +159,21 @@ def _levels_jvp(
 
         moved += _solved(above, -outside(changed) / scale)
     return found, Eigenpairs(mixing.diagonal().real, moved, *map(jnp.zeros_like, found[2:]))
+
+
+def _tilted(vectors: Array, same: Array) -> Array:
+    """The basis of each degenerate level, turned within it by a tiny, generic angle.
+
+    An eigensolver favours symmetric bases, where a loss that depends on the basis is often
+    stationary. Its cotangent is then that of a loss that does not, and reverse mode could not tell
+    that it jumps as the level splits. Just beside that point it can.
+    """
+    sizes, phases = scrambled(2 * same.size).reshape(2, *same.shape)
+    turn = (1 + sizes / 2).astype(vectors.dtype)
+    if jnp.iscomplexobj(vectors):
+        turn *= phase_factor(np.pi * phases)
+    turn = jnp.triu(jnp.where(same, turn, 0), 1)
+    return vectors + roundoff() ** 0.5 / 2 * matmul(vectors, turn - turn.conj().T)
 
 
 def _solved(positive: subspace.Action, b: Array) -> Array:

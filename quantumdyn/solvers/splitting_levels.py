@@ -6,6 +6,9 @@ then has a kink and its state a jump. Forward mode knows dH, and gives NaN for t
 Reverse mode knows the loss instead. One that treats the members alike has a derivative, which is
 that of the level's mean energy and of its subspace. One that tells them apart has the same unless
 the level splits, so it gets NaN by each coefficient of H whose term would split it.
+
+A loss shows its kind only through its cotangent. That is enough because `levels.py` tilts the basis
+of the level away from any point at which a loss is stationary by symmetry.
 """
 
 import functools
@@ -29,27 +32,31 @@ _Point = tuple[Kernel, Written, Eigenpairs]
 _ROUNDINGS = 64
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
 def lowest_members(
-    count: int, kernel: Kernel, written: Written, found: Eigenpairs
+    count: int, picks_one: bool, kernel: Kernel, written: Written, found: Eigenpairs
 ) -> tuple[Array, Array]:
-    """The first `count` values and vectors, with these derivatives."""
+    """The first `count` values and vectors, with these derivatives.
+
+    `picks_one` says that the caller makes one state of a level's members, which then jumps as the
+    level splits, although it does not depend on the basis.
+    """
     return found.values[:count], found.vectors[:, :count]
 
 
 @lowest_members.defjvp
 def _lowest_members_jvp(
-    count: int, primals: _Point, tangents: _Point
+    count: int, picks_one: bool, primals: _Point, tangents: _Point
 ) -> tuple[tuple[Array, Array], tuple[Array, Array]]:
     (kernel, written, found), (change, rewritten, moved) = primals, tangents
     # One array, as `linear_map` wants: the energies go above the states.
     stacked = linear_map(
         functools.partial(_forward, count),
-        functools.partial(_backward, count),
+        functools.partial(_backward, count, picks_one),
         (lax.stop_gradient(kernel), written, lax.stop_gradient(found)),
         (moved.values, moved.vectors[:, :count], change, rewritten),
     )
-    return lowest_members(count, *primals), (stacked[0].real, stacked[1:])
+    return lowest_members(count, picks_one, *primals), (stacked[0].real, stacked[1:])
 
 
 def _slack(found: Eigenpairs) -> Array:
@@ -71,14 +78,18 @@ def _forward(count: int, point: _Point, tangents: tuple[Array, Array, Kernel, Wr
     return stacked * jnp.where(splits, np.nan, 1).astype(states.dtype)[None]
 
 
-def _backward(count: int, point: _Point, cotangent: Array) -> tuple[Array, Array, Kernel, Written]:
+def _backward(
+    count: int, picks_one: bool, point: _Point, cotangent: Array
+) -> tuple[Array, Array, Kernel, Written]:
     kernel, written, found = point
     same = same_level(found.values, found.widths)
+    frozen = lax.stop_gradient(written)
+    cotangent = _to_first_order(frozen, lax.stop_gradient(found), cotangent)
     by_energies = jnp.pad(cotangent[0].real, (0, len(same) - count))
     averaged = _level_means(same, by_energies)
 
-    told_apart = _told_apart(found, same, *lax.stop_gradient((by_energies, cotangent[1:])))
-    frozen = lax.stop_gradient(written)
+    cotangents = lax.stop_gradient((by_energies, cotangent[1:]))
+    told_apart = _told_apart(found, same, *cotangents, picks_one)
     splitting, allowed = lax.cond(
         told_apart.any(),
         lambda: _splitting(frozen, found, same & told_apart[None]),
@@ -88,25 +99,59 @@ def _backward(count: int, point: _Point, cotangent: Array) -> tuple[Array, Array
     return averaged, cotangent[1:], nothing, nan_where_larger(splitting, allowed, written)
 
 
+@jax.custom_jvp
+def _to_first_order(written: Written, found: Eigenpairs, cotangent: Array) -> Array:
+    """The cotangent, with a reverse-mode derivative of NaN at the members of a level that splits.
+
+    The level's mean stands for its members only to first order. The second derivative of ΣE², for
+    one, holds the squares of their own slopes.
+    """
+    return cotangent
+
+
+@_to_first_order.defjvp
+def _to_first_order_jvp(
+    primals: tuple[Written, Eigenpairs, Array], tangents: tuple[Written, Eigenpairs, Array]
+) -> tuple[Array, Array]:
+    def backward(point: tuple[Written, Eigenpairs, Array], pulled: Array) -> Array:
+        written, found, cotangent = point
+        same, count = same_level(found.values, found.widths), cotangent.shape[1]
+        is_member = (same.sum(0) > 1) & same[:count].any(0)
+        splitting, allowed = _splitting(written, found, same & is_member[None])
+        marks = jax.tree.leaves(nan_where_larger(splitting, allowed, written))
+        splits = jnp.stack([jnp.isnan(x).any() for x in marks]).any()
+        # An energy may be read at an extremum of the loss. The tilt rules that out for a state.
+        is_read = (cotangent[1:] != 0).any(0)[None] | (np.arange(len(cotangent)) == 0)[:, None]
+        return jnp.where(splits & is_member[None, :count] & is_read, np.nan, pulled)
+
+    moved = linear_map(lambda _, x: x, backward, lax.stop_gradient(primals), tangents[2])
+    return _to_first_order(*primals), moved
+
+
 def _level_means(same: Array, values: Array) -> Array:
     """For each state, the mean of real `values` over its level."""
     counts = jnp.maximum(same.sum(0, dtype=values.dtype), 1)
     return matmul(same.astype(values.dtype), values / counts)
 
 
-def _told_apart(found: Eigenpairs, same: Array, by_energies: Array, by_states: Array) -> Array:
+def _told_apart(
+    found: Eigenpairs, same: Array, by_energies: Array, by_states: Array, picks_one: bool
+) -> Array:
     """Which states lie in a level whose members a loss with these cotangents tells apart."""
     slack, rest = _slack(found), (0, len(same) - by_states.shape[1])
     others = same & ~np.eye(len(same), dtype=bool)
     # It weights their energies differently.
     uneven = jnp.abs(by_energies[:, None] - by_energies[None])
     differ = uneven > slack * jnp.maximum(abs(by_energies)[:, None], abs(by_energies)[None])
-    # Or it changes as one state turns into another.
+    # Or it changes as one state turns into another. If it does not, that holds to rounding however
+    # inexact the states are. If it does, it shows at least at the order of the basis's tilt.
     sizes = jnp.pad(jnp.linalg.norm(by_states, axis=0), rest)
     turning = jnp.pad(matmul(found.vectors.T, by_states), ((0, 0), rest))
-    differ |= jnp.abs(turning - turning.conj().T) > slack * (sizes[:, None] + sizes[None])
-    # Or it reads one state and not another. It may then be at an extremum, where turning is free.
-    differ |= (sizes[:, None] > 0) & (sizes[None] == 0)
+    differ |= jnp.abs(turning - turning.conj().T) > roundoff() ** 0.75 * (
+        sizes[:, None] + sizes[None]
+    )
+    # Or it reads one state and not another.
+    differ |= (sizes[:, None] > 0) & ((sizes[None] == 0) | picks_one)
     return (same & (others & differ).any(1)[None]).any(1)
 
 
