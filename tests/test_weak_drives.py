@@ -1,10 +1,11 @@
-"""Steady states, correlations and spectra are right relative to their own size, or flagged."""
+"""Motions, steady states, correlations and spectra are right relative to their own size, or flagged."""
 
 import jax
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 from references import X, lindbladian, lowering
+from scipy.integrate import solve_ivp
 from scipy.linalg import expm
 
 import quantumdyn as qd
@@ -35,6 +36,67 @@ def rescaled_reference(drive, kerr):
 def g2_at_zero(drive, kerr, **options):
     rho = qd.steadystate(cavity(drive, kerr), [a], **options).state
     return qd.expect(pairs, rho) / qd.expect(n, rho) ** 2
+
+
+def rescaled_motion(drive, kerr, envelope, times):
+    """⟨n⟩ and ⟨a†a†aa⟩ from the vacuum, by the same equations."""
+    scales, A = np.kron(*[drive ** np.arange(LEVELS)] * 2), lowering(LEVELS)
+    rest, driven = (
+        generator * scales[None] / scales[:, None]
+        for generator in (
+            lindbladian(np.asarray(cavity(0.0, kerr)), [A]),
+            lindbladian(drive * (A + A.T), []),
+        )
+    )
+    options = {"method": "DOP853", "t_eval": times, "rtol": 1e-11, "atol": 1e-30}
+    scaled = solve_ivp(
+        lambda t, y: rest @ y + envelope(t) * (driven @ y),
+        (0, times[-1]),
+        np.eye(LEVELS**2, dtype=complex)[0],
+        first_step=1e-6,
+        **options,
+    ).y
+    populations = (scales * scaled.T)[1:, :: LEVELS + 1].real
+    return [populations @ np.asarray(x).diagonal().real for x in (n, pairs)]
+
+
+@pytest.mark.xla
+@pytest.mark.parametrize("pulsed", [False, True])
+def test_the_moments_of_a_weakly_driven_motion(pulsed):
+    times = np.array([0, 0.01, 4, 8, 12])
+
+    def envelope(t):
+        return np.exp(-((t - 4) ** 2) / 2) if pulsed else 1
+
+    for drive in (1e-3, 1e-6, 1e-10):
+        H = cavity(qd.signals.Gaussian(drive, center=4.0, sigma=1.0) if pulsed else drive, 0.7)
+        found = qd.mesolve(H, np.eye(LEVELS)[0], times, [a], observables={"n": n, "pairs": pairs})
+        moments = [found.expect[name][1:] for name in ("n", "pairs")]
+        assert_allclose(moments, rescaled_motion(drive, 0.7, envelope, times), rtol=1e-7)
+
+
+@pytest.mark.xla
+def test_a_weakly_driven_cavity_beside_a_bright_qubit():
+    dims, times = [2, 4], np.array([0, 0.01, 2, 9])
+    b, flip = qd.embed(qd.destroy(4), 1, dims), qd.embed(X, 0, dims)
+    H = 0.2 * flip + 3 * b.dag() @ b + 1e-6 * (b + b.dag())
+    seen = {"pairs": b.dag() @ b.dag() @ b @ b}
+    found = qd.mesolve(H, np.kron([0.6, 0.8], np.eye(4)[0]), times, [b], observables=seen)
+    pole = 0.5 + 3j
+    exact = abs(1e-6 * np.expm1(-pole * times) / pole) ** 4
+    assert_allclose(found.expect["pairs"], exact, rtol=1e-8)
+
+
+@pytest.mark.xla
+def test_the_gradient_of_a_faint_moment_just_after_the_start():
+    def moment(drive):
+        seen = {"pairs": pairs}
+        found = qd.mesolve(cavity(drive, 0.0), np.eye(LEVELS)[0], [0, 1e-4], [a], observables=seen)
+        return found.expect["pairs"][-1]
+
+    pole = 0.5 + 0.3j
+    exact = 4 * 1e-18 * abs(np.expm1(-pole * 1e-4) / pole) ** 4
+    assert_allclose(jax.jit(jax.grad(moment))(1e-6), exact, rtol=1e-8)
 
 
 @pytest.mark.parametrize("kerr", [0.0, 2.0])
