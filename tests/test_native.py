@@ -70,16 +70,24 @@ def test_a_plain_call_compiles_nothing(compilations):
 def test_a_correlation_is_native_and_keeps_its_selection_rule(drive):
     a, delays = qd.destroy(6), np.linspace(0, 3, 7)
 
-    def anomalous(drive):
-        H = 0.7 * a.dag() @ a + drive * (a + a.dag())
-        return qd.correlation(H, qd.basis(6, 1), delays, [a], a, a)
+    def kerr_cavity(drive):
+        return 0.7 * a.dag() @ a + 0.9 * a.dag() @ a.dag() @ a @ a + drive * (a + a.dag())
 
-    with qd.engine("native"):
-        found = jax.jit(anomalous)(drive)
-    assert found.ok and found.values.any() == (drive != 0)
-    with qd.engine("xla"):
-        other = jax.jit(anomalous)(drive)
-    assert_allclose(found.values, other.values, rtol=0, atol=found.noise + other.noise)
+    def anomalous(drive):
+        return qd.correlation(kerr_cavity(drive), qd.basis(6, 1), delays, [a], a, a)
+
+    A = lowering(6)
+    generator = lindbladian(np.asarray(kerr_cavity(drive)), [A])
+    kicked = (A @ np.diag(np.eye(6)[1])).T.ravel()
+    exact = np.array([A.ravel() @ expm(delay * generator) @ kicked for delay in delays])
+    # ⟨a(τ) a(0)⟩ is of second order in the drive. Without the Kerr term it would be zero.
+    assert abs(exact).max() >= 0.05 * drive**2
+
+    for engine in ("native", "xla"):
+        with qd.engine(engine):
+            found = jax.jit(anomalous)(drive)
+        assert found.ok and found.values.any() == (drive != 0)
+        assert_allclose(found.values, exact, rtol=0, atol=min(found.noise, 1e-8 * drive**2))
 
 
 def test_a_traced_solve_is_one_call_with_no_loop():

@@ -116,6 +116,27 @@ def test_chunks_follow_the_free_memory(monkeypatch, capsys):
     assert "500/500" in capsys.readouterr().err
 
 
+def test_a_small_native_sweep_runs_as_one_chunk(monkeypatch):
+    sizes, compiled = [], local.Program.compiled
+    monkeypatch.setattr(local, "usable_cores", lambda: 4)
+    monkeypatch.setattr(
+        local.Program,
+        "compiled",
+        lambda self, c, d: sizes.append(len(c["detuning"])) or compiled(self, c, d),
+    )
+
+    def chunk_size(fn):
+        sizes.clear()
+        swept = qd.sweep(fn, {"detuning": np.linspace(-1, 1, 64), "amplitude": [1.0]})
+        assert_allclose(swept.values[:, 0], formula(swept.coords["detuning"], 1.0), atol=1e-8)
+        return max(sizes)
+
+    with qd.engine("native"):
+        assert chunk_size(flipped) == 64
+    # What the engine does not spread over the cores itself is cut into a chunk for each.
+    assert chunk_size(formula) == 16
+
+
 @pytest.mark.parametrize(
     ("axes", "cause"),
     [

@@ -8,13 +8,14 @@ import functools
 import math
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
+from typing import overload
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from .._arrays import Numbers
+from .._arrays import Numbers, namespace
 from . import shards
 
 # The head has few bits, so that its multiples are exact.
@@ -145,9 +146,13 @@ def _cos_and_sin_jvp(
     return (cosine, sine), (-sine * tangents[0], cosine * tangents[0])
 
 
-def phase_factor(x: Array) -> Array:
-    """exp(ix)."""
-    return lax.complex(*cos_and_sin(x))
+@overload
+def phase_factor(x: Array) -> Array: ...
+@overload
+def phase_factor(x: Numbers) -> Numbers: ...
+def phase_factor(x: Numbers) -> Numbers:
+    """exp(ix). Numbers on the host stay there."""
+    return np.exp(1j * x) if namespace(x) is np else lax.complex(*cos_and_sin(x))
 
 
 @jax.custom_jvp

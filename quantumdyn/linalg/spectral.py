@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from .._arrays import namespace
 from .._precision import roundoff
 from .elementary import phase_factor
 
@@ -35,9 +36,7 @@ def is_resolved(values: Array) -> Array:
 def with_fixed_phases(vectors: Array) -> Array:
     """Complex columns, each turned so that its largest element is real and positive."""
     largest = vectors[abs(vectors).argmax(0), np.arange(vectors.shape[1])]
-    if isinstance(largest, np.ndarray):
-        return vectors * np.exp(-1j * np.angle(largest))
-    return vectors * phase_factor(-jnp.angle(largest))[None]
+    return vectors * phase_factor(-namespace(largest).angle(largest))[None]
 
 
 def _in_basis(vectors: Array, matrix: Array) -> Array:

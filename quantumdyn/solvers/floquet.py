@@ -107,7 +107,7 @@ def _solve(H: TimeOperator, period: Numbers, times: Numbers, options: Options) -
         energies, modes = energies[ranks], vectors[:, ranks]
         if result.states is not None:
             propagators = xp.asarray(result.states)[1:-1][xp.argsort(order)]
-            modes = propagators @ modes * _turn(within[:, None] * energies[None])[:, None]
+            modes = propagators @ modes * phase_factor(within[:, None] * energies[None])[:, None]
     if xp is jnp:
         (energies, modes), status = spoil(status[None], (energies, modes)), marked(status)
     found = Floquet(energies, modes, result.error, status, options.tol, _seen=result._seen)
@@ -115,10 +115,6 @@ def _solve(H: TimeOperator, period: Numbers, times: Numbers, options: Options) -
 
 
 _solve_compiled = compiled(_solve)
-
-
-def _turn(angle: Numbers) -> Numbers:
-    return np.exp(1j * angle) if namespace(angle) is np else phase_factor(angle)
 
 
 def _eigenvectors(unitary: Numbers) -> Numbers:
@@ -130,7 +126,7 @@ def _eigenvectors(unitary: Numbers) -> Numbers:
     angles = xp.sort(xp.concatenate([angles, -angles]))
     gaps = xp.diff(angles, append=angles[:1] + 2 * np.pi)
     widest = xp.argmax(gaps)
-    turned = unitary * _turn(-angles[widest] - gaps[widest] / 2)
+    turned = unitary * phase_factor(-angles[widest] - gaps[widest] / 2)
     cayley = 1j * xp.linalg.solve(eye - turned, eye + turned)
     hermitian = (cayley + cayley.conj().T) / 2
     return (np.linalg.eigh if xp is np else eigh)(hermitian)[1]

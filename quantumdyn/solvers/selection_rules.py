@@ -4,6 +4,8 @@ The native engine evolves the two Hermitian parts of a matrix apart. An element 
 rule keeps at zero is then the difference of two numbers, and holds their noise.
 """
 
+import functools
+
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -22,16 +24,19 @@ def never_reaches(model: Model, occupied: Array, targets: Array) -> Array:
         return (jnp.asarray(kernel.dense().abs()) != 0).astype(jnp.float32)
 
     parts = lax.stop_gradient(model.parts)
+    coupled = functools.reduce(jnp.add, (links(part.hamiltonian) for part in parts))
+    jumps = [
+        ((weight != 0) * links(left), links(right or left).T)
+        for part in parts
+        for weight, left, right in part.sandwiches
+    ]
 
     def spread(search: tuple[Array, Array]) -> tuple[Array, Array]:
         reached = search[0]
-        paths = before = reached.astype(jnp.float32)
-        for part in parts:
-            coupled = links(part.hamiltonian)
-            paths += matmul(coupled, before) + matmul(before, coupled.T)
-            for weight, left, right in part.sandwiches:
-                jumped = matmul(matmul(links(left), before), links(right or left).T)
-                paths += (weight != 0) * jumped
+        before = reached.astype(jnp.float32)
+        paths = before + matmul(coupled, before) + matmul(before, coupled.T)
+        for left, right in jumps:
+            paths += matmul(matmul(left, before), right)
         return paths > 0, ((paths > 0) != reached).any()
 
     def goes_on(search: tuple[Array, Array]) -> Array:
