@@ -1,4 +1,4 @@
-"""Motions, steady states, correlations and spectra are right relative to their own size, or flagged."""
+"""What a weak drive excites is right relative to its own size, or flagged."""
 
 import jax
 import numpy as np
@@ -85,6 +85,17 @@ def test_a_weakly_driven_cavity_beside_a_bright_qubit():
     pole = 0.5 + 3j
     exact = abs(1e-6 * np.expm1(-pole * times) / pole) ** 4
     assert_allclose(found.expect["pairs"], exact, rtol=1e-8)
+
+
+@pytest.mark.xla
+@pytest.mark.parametrize("method", [qd.methods.Lanczos(), qd.methods.Exponential()])
+def test_a_weakly_displaced_ket(method):
+    times = np.array([0, 0.01, 4, 12])
+    for drive in (1e-6, 1e-10):
+        options = {"observables": {"pairs": pairs}, "method": method}
+        found = qd.sesolve(cavity(drive, 0.0), np.eye(LEVELS)[0], times, **options)
+        exact = abs(drive * np.expm1(-0.3j * times) / 0.3) ** 4
+        assert_allclose(found.expect["pairs"], exact, rtol=1e-7)
 
 
 @pytest.mark.xla

@@ -1,11 +1,12 @@
 """The exponential in the Krylov space of the state."""
 
-from typing import Any, ClassVar
+from collections.abc import Callable
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from .._precision import roundoff
 from ..linalg import planes
@@ -19,20 +20,43 @@ from .series import steady_expansion
 _MOST_SAVES = 16
 
 
+class Plan(NamedTuple):
+    space: Space
+    faint: Array  # as in `Goal`
+
+
+def _by_diagonalising(matrix: Array, fractions: Array) -> Array:
+    """The first column of exp(-is `matrix`) for each s, if it is symmetric and tridiagonal."""
+    below = jnp.diag(jnp.diagonal(matrix, -1), -1)
+    values, vectors = jnp.linalg.eigh(jnp.diag(jnp.diagonal(matrix)) + below + below.T)
+    phases = phase_factor(-fractions[:, None] * values[None])
+    mixing = (vectors * vectors[:1]).T.astype(phases.dtype)
+    return matmul(phases, mixing)
+
+
+def _by_squaring(matrix: Array, fractions: Array) -> Array:
+    """The same for any matrix. It is slower, but rounds small elements by their own size."""
+    generator, norm = planes.from_complex(-1j * matrix)[..., None], jnp.linalg.norm(matrix)
+
+    def column(s: Array) -> Array:
+        return planes.to_complex(planes.expm(s * generator, (s * norm)[None])[..., 0])[:, 0]
+
+    return jax.vmap(column)(fractions)
+
+
 class Krylov(Method):
     order = None
     _hermitian: ClassVar[bool]
     _most_vectors: ClassVar[int]
-
-    def _weights(self, matrix: Array, fractions: Array) -> Array:
-        """The first column of exp(-is `matrix`) for each s."""
-        raise NotImplementedError
 
     def _dimension(self, generator: Generator) -> int:
         return min(self._most_vectors, max(affordable_states(generator), 12))
 
     def _check(self, generator: Generator) -> None:
         self._require(generator, kets=True, steady=True, hermitian=self._hermitian)
+
+    def _resolves_faint_parts(self, generator: Generator) -> bool:
+        return True
 
     def _longest_step(self, generator: Generator, t: Array, left: Array, goal: Goal) -> Array:
         return jnp.full_like(t, np.inf)
@@ -43,6 +67,10 @@ class Krylov(Method):
         _, rounding = generator.rate_and_rounding(interval, [])
         length, most = jnp.abs(interval.h), self._dimension(generator)
         tail = jnp.maximum(0.5 * goal.per_time * length, roundoff())
+        # Each action of a weak drive lowers the bound by the drive's strength, so the space would
+        # end before it held the levels that g² is read from.
+        faint = jnp.zeros(tail.shape, bool) if goal.faint is None else goal.faint
+        tail = jnp.where(faint, roundoff() ** 2 * tail, tail)
         expansion = steady_expansion(generator, interval)
         space = krylov_space(
             lambda v: planes.times_i(expansion.apply(lambda j: v)),
@@ -57,7 +85,7 @@ class Krylov(Method):
         stretch = jnp.where(jnp.isnan(excess), 0.01, stretch)
         rounding = 2 * rounding + 2 * count * roundoff()
         limit = jnp.where(length > 0, length * stretch, np.inf)
-        return Assessment(space, 0 * length, rounding, excess <= 0, limit, tail)
+        return Assessment(Plan(space, faint), 0 * length, rounding, excess <= 0, limit, tail)
 
     def _advance(self, plan: Any, state: Any, scratch: Any, accepted: Array) -> tuple[Any, Any]:
         whole = jnp.ones((1, len(accepted)), state.dtype)
@@ -67,12 +95,25 @@ class Krylov(Method):
         return min(_MOST_SAVES, affordable_states(generator) // 8)
 
     def _advance_past(
-        self, plan: Space, state: Array, scratch: Any, accepted: Array, fractions: Array
+        self, plan: Plan, state: Array, scratch: Any, accepted: Array, fractions: Array
     ) -> tuple[Array, Any]:
-        matrix = plan.matrix.map(lambda part: select(accepted, part, jnp.zeros_like(part)))
-        by_lane = jax.vmap(jax.vmap(self._weights, (2, None), 2), (3, 1), 3)
-        joined = matrix.re if matrix.im is None else jax.lax.complex(*matrix.parts)
-        inside = plan.combine(by_lane(jnp.swapaxes(jnp.asarray(joined), 0, 1), fractions))
+        matrix = plan.space.matrix.map(lambda part: select(accepted, part, jnp.zeros_like(part)))
+        joined = matrix.re if matrix.im is None else lax.complex(*matrix.parts)
+
+        def weights_by(way: Callable[[Array, Array], Array]) -> Array:
+            by_lane = jax.vmap(jax.vmap(way, (2, None), 2), (3, 1), 3)
+            return by_lane(jnp.swapaxes(jnp.asarray(joined), 0, 1), fractions)
+
+        weights = weights_by(_by_diagonalising if self._hermitian else _by_squaring)
+        if self._hermitian:
+            faint = plan.faint & accepted
+            weights = lax.cond(
+                faint.any(),
+                lambda x: select(faint, weights_by(_by_squaring), x),
+                lambda x: x,
+                weights,
+            )
+        inside = plan.space.combine(weights)
         return select(accepted, inside, jnp.broadcast_to(state, inside.shape)), scratch
 
     def _working_numbers(self, generator: Generator) -> int:
@@ -90,24 +131,9 @@ class Lanczos(Krylov):
     _hermitian = True
     _most_vectors = 40
 
-    def _weights(self, matrix: Array, fractions: Array) -> Array:
-        below = jnp.diag(jnp.diagonal(matrix, -1), -1)
-        values, vectors = jnp.linalg.eigh(jnp.diag(jnp.diagonal(matrix)) + below + below.T)
-        phases = phase_factor(-fractions[:, None] * values[None])
-        mixing = (vectors * vectors[:1]).T.astype(phases.dtype)
-        return matmul(phases, mixing)
-
 
 class Arnoldi(Krylov):
     """`Lanczos` for an H that need not be Hermitian, with 24 states that are kept orthogonal."""
 
     _hermitian = False
     _most_vectors = 24
-
-    def _weights(self, matrix: Array, fractions: Array) -> Array:
-        generator, norm = planes.from_complex(-1j * matrix)[..., None], jnp.linalg.norm(matrix)
-
-        def column(s: Array) -> Array:
-            return planes.to_complex(planes.expm(s * generator, (s * norm)[None])[..., 0])[:, 0]
-
-        return jax.vmap(column)(fractions)
