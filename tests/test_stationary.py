@@ -190,6 +190,20 @@ def test_the_quasienergies_of_a_circular_drive_and_their_slope():
     assert_allclose(jax.value_and_grad(ours)(0.3), [(1 - rate) / 2, -0.15 / rate], atol=1e-8)
 
 
+def test_degenerate_quasienergies_that_a_drive_splits():
+    def losses(x):
+        H = qd.sigmaz() / 2 + x[0] * np.eye(2) + s.Cosine(x[1], 1.0) * qd.sigmax()
+        found = qd.floquet(H + 0.1 * np.eye(2), 2 * np.pi)
+        return jnp.stack(
+            [found.quasienergies[0], abs(found.modes[0, 0]) ** 2, found.quasienergies.sum()]
+        )
+
+    point = np.zeros(2)
+    slopes = jax.jit(jax.jacrev(losses))(point)
+    assert np.isnan(slopes[:2, 1]).all()
+    assert_allclose(slopes[2], [2, 0], atol=1e-7)
+
+
 def test_a_decay_too_slow_to_see_is_not_taken_for_a_conservation_law():
     for rate, population in ((1e-10, 1e-6), (1e-14, 1e-2)):
         with pytest.warns(qd.AccuracyWarning, match="slowest decay"):

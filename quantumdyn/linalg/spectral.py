@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from .._arrays import namespace
+from .._arrays import namespace, scrambled
 from .._precision import roundoff
 from .elementary import phase_factor
 
@@ -37,6 +37,22 @@ def with_fixed_phases(vectors: Array) -> Array:
     """Complex columns, each turned so that its largest element is real and positive."""
     largest = vectors[abs(vectors).argmax(0), np.arange(vectors.shape[1])]
     return vectors * phase_factor(-namespace(largest).angle(largest))[None]
+
+
+def tilted(vectors: Array, same: Array) -> Array:
+    """The basis of each degenerate level, turned within it by a tiny, generic angle.
+
+    `same` marks the pairs of columns that share a level. An eigensolver favours symmetric bases,
+    where a loss that depends on the basis is often stationary. Its cotangent is then that of a loss
+    that does not, and reverse mode could not tell that it jumps as the level splits. Just beside
+    that point it can.
+    """
+    sizes, phases = scrambled(2 * same.size).reshape(2, *same.shape)
+    turn = (1 + sizes / 2).astype(vectors.dtype)
+    if jnp.iscomplexobj(vectors):
+        turn *= phase_factor(np.pi * phases)
+    turn = jnp.triu(jnp.where(same, turn, 0), 1)
+    return vectors + roundoff() ** 0.5 / 2 * matmul(vectors, turn - turn.conj().T)
 
 
 def _in_basis(vectors: Array, matrix: Array) -> Array:

@@ -79,6 +79,7 @@ def eigenstates(H: Any, k: int, *, tol: Any = None, max_steps: int = MAX_ACTIONS
 
     Energies and states have derivatives, except for the members of a degenerate level that the
     change splits. Theirs are NaN. Reverse mode still gives that of a sum over the whole level.
+    Under differentiation the basis of a degenerate level is turned by the root of a rounding.
 
     Args:
         H: An operator or a matrix.

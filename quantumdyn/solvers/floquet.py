@@ -5,25 +5,30 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from .._arrays import Numbers, as_numbers, is_traced, namespace, without_derivatives
 from .._staging import is_staging
 from ..devices.naming import default_device
 from ..errors import Status, failure, has_failed, worse
 from ..linalg.elementary import phase_factor
-from ..linalg.spectral import eigh, with_fixed_phases
+from ..linalg.spectral import with_fixed_phases
+from ..linalg.split import Split
 from ..methods import Method
+from ..operators.coefficients import as_written
 from ..operators.driven import TimeOperator, as_time_operator
+from ..operators.explicit import Dense
 from ..signals.checks import positive
 from .arguments import MAX_STEPS, Observables, Options, as_hermitian, as_options, worst_failed
 from .calling import compiled, run_compiled
 from .dispatch import as_arrays
+from .levels import levels_of_cayley
 from .marks import marked
 from .periods import all_repeat
 from .problem import replace
 from .result import Outcome
 from .schrodinger import kets_of
+from .splitting_levels import lowest_members
 from .verdicts import spoil
 
 
@@ -60,7 +65,8 @@ def floquet(
 ) -> Floquet:
     """The solutions exp(-iεt) · mode(t) of a Hermitian `H` whose part from 0 to `period` repeats.
 
-    At t = 0 each mode's largest element is real and positive.
+    At t = 0 each mode's largest element is real and positive. Derivatives at a degenerate
+    quasienergy are as in `eigenstates`: NaN for the members of a level that the change splits.
 
     Args:
         H: A Hermitian operator, constant or not.
@@ -101,8 +107,8 @@ def _solve(H: TimeOperator, period: Numbers, times: Numbers, options: Options) -
 
     with jax.default_matmul_precision("highest"):
         final = xp.asarray(result.final)
-        vectors = with_fixed_phases(_eigenvectors(final))
-        energies = -xp.angle((vectors.conj() * (final @ vectors)).sum(0)) / period
+        angles, vectors = _eigenpairs(final, without_derivatives(result.error))
+        energies, vectors = -angles / period, with_fixed_phases(vectors)
         ranks = xp.argsort(energies)
         energies, modes = energies[ranks], vectors[:, ranks]
         if result.states is not None:
@@ -117,8 +123,11 @@ def _solve(H: TimeOperator, period: Numbers, times: Numbers, options: Options) -
 _solve_compiled = compiled(_solve)
 
 
-def _eigenvectors(unitary: Numbers) -> Numbers:
-    """By a Cayley transform to a Hermitian matrix, so that they are orthonormal on any device."""
+def _eigenpairs(unitary: Numbers, error: Numbers) -> tuple[Numbers, Numbers]:
+    """The angles of the eigenvalues, and the eigenvectors, of a unitary with this `error`.
+
+    A Cayley transform to a Hermitian matrix makes the vectors orthonormal on any device.
+    """
     xp = namespace(unitary)
     frozen, eye = without_derivatives(unitary), xp.eye(len(unitary), dtype=unitary.dtype)
     angles = xp.arccos(xp.linalg.eigvalsh((frozen + frozen.conj().T) / 2).clip(-1, 1))
@@ -129,4 +138,15 @@ def _eigenvectors(unitary: Numbers) -> Numbers:
     turned = unitary * phase_factor(-angles[widest] - gaps[widest] / 2)
     cayley = 1j * xp.linalg.solve(eye - turned, eye + turned)
     hermitian = (cayley + cayley.conj().T) / 2
-    return (np.linalg.eigh if xp is np else eigh)(hermitian)[1]
+
+    def angles_of(vectors: Numbers) -> Numbers:
+        return xp.angle((vectors.conj() * (frozen @ vectors)).sum(0))
+
+    if xp is np:
+        on_host = np.linalg.eigh(hermitian)[1]
+        return angles_of(on_host), on_host
+    # Derivatives come from the Hermitian matrix, with the care of `eigenstates` where levels split.
+    kernel, found = Dense(len(eye), Split.of(hermitian)), levels_of_cayley(hermitian, error)
+    values, vectors = lowest_members(len(eye), False, kernel, as_written([kernel]), found)
+    moving = 2 * jnp.arctan(values)
+    return angles_of(lax.stop_gradient(vectors)) + (moving - lax.stop_gradient(moving)), vectors

@@ -12,8 +12,7 @@ from jax.scipy.sparse.linalg import cg
 from .._arrays import scrambled
 from .._precision import complex_dtype, real_dtype, roundoff
 from ..linalg import planes, ritz, subspace
-from ..linalg.elementary import phase_factor
-from ..linalg.spectral import matmul
+from ..linalg.spectral import matmul, tilted
 from ..operators import structure
 from ..operators.explicit import Dense
 from ..operators.fourier import is_on_grid
@@ -135,14 +134,13 @@ def _levels_jvp(
     kernel, last, found = primals[0], request.wanted - 1, _levels(request, *primals)
     values, vectors, dtype = found.values, found.vectors, found.vectors.dtype
     same = ritz.same_level(values, found.widths)
-    found = found._replace(vectors=(vectors := _tilted(vectors, same)))
+    found = found._replace(vectors=(vectors := tilted(vectors, same)))
     if not request.by_matrix:
         # A guard that is degenerate with a wanted level has converged with it, and belongs to it.
         vectors *= ((values <= values[last]) | same[last]).astype(dtype)[None]
     product = functools.partial(_product, request, columns=vectors)
     changed = jax.jvp(product, (kernel,), (tangents[0],))[1]
-    mixing, gaps = matmul(vectors.conj().T, changed), values[None] - values[:, None]
-    moved = matmul(vectors, mixing * jnp.where(same, 0, 1 / jnp.where(same, 1, gaps)).astype(dtype))
+    slopes, moved = _perturbed(values, vectors, same, changed)
 
     if not request.by_matrix:
         centred, shift = structure.centred(kernel)
@@ -158,22 +156,34 @@ def _levels_jvp(
             return outside(act(centred, out) - out * energies[None]) / scale + (x - out)
 
         moved += _solved(above, -outside(changed) / scale)
-    return found, Eigenpairs(mixing.diagonal().real, moved, *map(jnp.zeros_like, found[2:]))
+    return found, Eigenpairs(slopes, moved, *map(jnp.zeros_like, found[2:]))
 
 
-def _tilted(vectors: Array, same: Array) -> Array:
-    """The basis of each degenerate level, turned within it by a tiny, generic angle.
+def _perturbed(values: Array, vectors: Array, same: Array, changed: Array) -> tuple[Array, Array]:
+    """The change of the values, and that of the vectors within their span, given dH `vectors`."""
+    mixing, gaps = matmul(vectors.conj().T, changed), values[None] - values[:, None]
+    inverse = jnp.where(same, 0, 1 / jnp.where(same, 1, gaps)).astype(vectors.dtype)
+    return mixing.diagonal().real, matmul(vectors, mixing * inverse)
 
-    An eigensolver favours symmetric bases, where a loss that depends on the basis is often
-    stationary. Its cotangent is then that of a loss that does not, and reverse mode could not tell
-    that it jumps as the level splits. Just beside that point it can.
-    """
-    sizes, phases = scrambled(2 * same.size).reshape(2, *same.shape)
-    turn = (1 + sizes / 2).astype(vectors.dtype)
-    if jnp.iscomplexobj(vectors):
-        turn *= phase_factor(np.pi * phases)
-    turn = jnp.triu(jnp.where(same, turn, 0), 1)
-    return vectors + roundoff() ** 0.5 / 2 * matmul(vectors, turn - turn.conj().T)
+
+@jax.custom_jvp
+def levels_of_cayley(matrix: Array, error: Array) -> Eigenpairs:
+    """All the eigenpairs of i(1 + U)/(1 - U), for a unitary U whose columns have this `error`."""
+    values, vectors = jnp.linalg.eigh(matrix)
+    # An eigenvalue is -cot(θ/2), for the angle θ of one of U.
+    widths = (1 + values**2) * error + ritz.rough_width(values) * len(values) ** 0.5
+    return Eigenpairs(values, vectors, widths, jnp.zeros_like(values), error)
+
+
+@levels_of_cayley.defjvp
+def _levels_of_cayley_jvp(
+    primals: tuple[Array, Array], tangents: tuple[Array, Array]
+) -> tuple[Eigenpairs, Eigenpairs]:
+    found = levels_of_cayley(*primals)
+    same = ritz.same_level(found.values, found.widths)
+    found = found._replace(vectors=tilted(found.vectors, same))
+    changes = _perturbed(found.values, found.vectors, same, matmul(tangents[0], found.vectors))
+    return found, Eigenpairs(*changes, *map(jnp.zeros_like, found[2:]))
 
 
 def _solved(positive: subspace.Action, b: Array) -> Array:

@@ -7,8 +7,8 @@ Reverse mode knows the loss instead. One that treats the members alike has a der
 that of the level's mean energy and of its subspace. One that tells them apart has the same unless
 the level splits, so it gets NaN by each coefficient of H whose term would split it.
 
-A loss shows its kind only through its cotangent. That is enough because `levels.py` tilts the basis
-of the level away from any point at which a loss is stationary by symmetry.
+A loss shows its kind only through its cotangent. That is enough because the basis of the level is
+`tilted` away from any point at which a loss is stationary by symmetry.
 """
 
 import functools
