@@ -92,6 +92,7 @@ def excited(x, **changes):
     return qd.mcsolve(H, [0, 1], [0, 1, 2], [DOWN], rates=[x[1]], observables={"n": N}, **options)
 
 
+@pytest.mark.xla
 @pytest.mark.slow
 def test_the_gradient_of_a_mean_is_unbiased():
     def exact(x):

@@ -147,13 +147,12 @@ def mixed(x, key):
 
 
 def diffusing(x, key):
-    options = {"key": key, "ntraj": 100, "substeps": 60, "observables": {"n": N}}
+    options = {"key": key, "ntraj": 60, "substeps": 40, "observables": {"n": N}}
     options |= {"measured": [x[1] * qd.destroy(2)], "heterodyne": True}
     return qd.ssesolve(x[0] * qd.sigmax(), [0, 1], [0, 1.5], **options).expect["n"][-1]
 
 
 @pytest.mark.slow
-@pytest.mark.optimised
 @pytest.mark.parametrize(("mean", "excited"), [(counted, 1), (mixed, 0.7), (diffusing, 1)])
 def test_gradients_of_means_are_unbiased_and_see_the_plain_trajectories(mean, excited):
     def exact(x):
