@@ -190,6 +190,8 @@ def test_failures_have_their_statuses():
         mixed_jumps(rates=[s.Cosine(1, 5), 1.0])
     with pytest.raises(qd.BadValueError, match="signal"):
         filtered(record=[1, np.nan, 0])
+    with pytest.raises(qd.BadValueError, match="raise `substeps`"):
+        qd.ssesolve(0 * Z, [1, 1], [0, 100], measured=[30 * Z], key=KEY, ntraj=3)
     efficiencies = np.array([-0.1, 0.5, 1.1])
     assert jax.vmap(lambda x: clicks(efficiency=x).ok)(efficiencies).tolist() == [0, 1, 0]
     with qd.engine("native"), pytest.raises(ValueError, match="`devices`"):

@@ -15,6 +15,7 @@ from .._staging import is_staging
 from ..devices.meshes import map_over, plain_devices, traced_devices, unfixed
 from ..devices.naming import are_local
 from ..devices.resources import require_memory
+from ..errors import BadValueError, Status
 from ..linalg import planes
 from ..operators.driven import as_time_operator
 from .arguments import MAX_STEPS, Observables, Options, as_hermitian, as_observables, as_options
@@ -70,6 +71,12 @@ class DiffusiveTrajectories(Ensemble):
     @property
     def _cure(self) -> str:
         return "Raise `substeps`, since the error falls with the step, or use a larger `tol`"
+
+    def _failure(self, status: Status, where: str) -> Exception:
+        if status != Status.NOT_FINITE:
+            return super()._failure(status, where)
+        cure = "A step far longer than the time that a measurement takes does so: raise `substeps`."
+        return BadValueError(f"{super()._failure(status, where)} {cure}", status)
 
 
 def smesolve(
