@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from . import ALONE
+from .adjoints import adjoints
 from .cells import notebook_cells
 from .chains import chain_lengths, chain_predictions, layer_profile, long_quench
 from .circuit_scaling import circuit_balance, circuit_depth, circuit_memory
@@ -30,6 +31,7 @@ from .workloads import WORKLOADS
 BENCHMARKS = {name: partial(compare, name) for name in WORKLOADS} | {
     "cells": notebook_cells,
     "sweep-scaling": sweep_scaling,
+    "adjoints": adjoints,
     "gradient-scaling": gradient_scaling,
     "gradient-smooth": smooth_gradients,
     "jumps": jump_trajectories,

@@ -117,6 +117,19 @@ struct Fit {
     }
   }
 
+  // The `sizes` as if no drive were weak, not even one among the constant terms. A series that
+  // converges for these is right in each low order of such a drive, relative to that order's size.
+  Polynomial strengthened_sizes(const std::vector<Scale>& scales) const {
+    Polynomial result = sizes;
+    result[0] = max(result[0], filled(1));
+    for (std::size_t d = 0; d < scales.size(); ++d) {
+      const Lanes missing =
+          amplitudes[d] > 0 ? max(1 / amplitudes[d] - scales[d].bound, Lanes{}) : Lanes{};
+      for (int j = 1; j <= degrees[d]; ++j) result[j] += missing * abs(polynomials[d][j]);
+    }
+    return result;
+  }
+
   // factor · h·c_j(s) for each drive.
   std::vector<double> signals_at(double s, int lane, double factor) const {
     std::vector<double> values(polynomials.size());

@@ -94,7 +94,7 @@ class Loop {
     const std::span<double> y = space_.flat();
     lane.recorder.start(problem_, member, lane.cursor.column, readings, y, events_.start(i));
     space_.write(kState, i);
-    if (Recorder::watches(problem_)) lane.recorder.watch(y);
+    if (lane.recorder.watches()) lane.recorder.watch(y);
     if (has_gain()) {
       lane.gain.start(y, initial_error);
       space_.write(kShadow, i);
@@ -126,13 +126,15 @@ class Loop {
     const Lanes tails = gather([&](const Lane& x) { return tail(x.step.allowance_of_series); });
     const Lanes growths =
         gather([&](const Lane& x) { return affordable_growth(x.step.allowance_of_series); });
-    const Lanes uniform_tails = gather([&](const Lane& x) {
-      // Gain may raise any element to the size of the state.
-      if (!problem_.contracts) return kRounding;
-      return x.is_active && x.recorder.has_faint_parts() ? 1e-7 : 0.0;
-    });
+    const Mask is_faint = gather([](const Lane& x) {
+                            return x.is_active && x.recorder.has_faint_parts() ? 1.0 : 0.0;
+                          }) != 0;
+    // A qubit has only the first orders of a weak drive.
+    Lanes uniform_tails = is_faint ? filled(problem_.levels > 2 ? 1e-10 : 1e-8) : Lanes{};
+    // Gain may raise any element to the size of the state.
+    if (!problem_.contracts) uniform_tails = filled(kRounding);
     series_ = sum_taylor_series(space_, kState, planner_.fit(), active,
-                                {tails, kMostExcess * growths, uniform_tails});
+                                {tails, kMostExcess * growths, uniform_tails, is_faint});
     space_.finish_series(kState, series_.has_converged);
     if (!problem_.contracts) {
       sum_taylor_series(space_, kShadow, planner_.fit(), series_.has_converged,
@@ -160,7 +162,7 @@ class Loop {
       lane.input_rounding.count_jump(fit, space_.scales(), i, h,
                                      rounding * planner_.clock(lane, i));
     }
-    if (Recorder::watches(problem_) || problem_.has_single_inputs || has_gain()) look_at_state(i);
+    if (lane.recorder.watches() || problem_.has_single_inputs || has_gain()) look_at_state(i);
     const double error = share * lane.step.error + (1 - share) * rounding_of_a_step(0);
     lane.controller.spend(error * (problem_.contracts ? std::max(lane.norm, 1.0) : 1));
 
@@ -298,7 +300,7 @@ class Loop {
       if (!problem_.has_single_inputs) return lane.recorder.watch(space_.read_populations(i));
     }
     const std::span<double> y = space_.read(kState, i);
-    if (Recorder::watches(problem_)) lane.recorder.watch(y);
+    if (lane.recorder.watches()) lane.recorder.watch(y);
     if (problem_.has_single_inputs) {
       const double clock = std::abs(lane.cursor.first_time) + std::abs(lane.cursor.target);
       const double error =

@@ -29,7 +29,10 @@ class Recorder {
     readings_ = readings;
     phase_ = lost_phase_ = 0;
     largest_values_.assign(problem.observables.size(), 0);
-    has_faint_value_ = is_barely_excited_ = false;
+    has_faint_value_ = false;
+    // One column of a propagator may be dark, however strong the drive. A trajectory is only drawn.
+    is_barely_excited_ = problem.trajectories.kind == Trajectories::kNone &&
+                         (problem.is_matrix || problem.columns == 1);
     for (Index i = 0; i < problem.elements(); ++i) {
       const Complex value = problem.initial.at(member, i * problem.starts + drawn.value_or(column));
       if (problem.is_matrix) {
@@ -93,24 +96,20 @@ class Recorder {
   }
 
   // Whether elements far below the norm are likely to be what is asked for, as under a weak drive:
-  // a matrix lies almost wholly in one level, or one of its observables has stayed small.
-  bool has_faint_parts() const {
-    return problem_->is_matrix && problem_->levels > 2 && (has_faint_value_ || is_barely_excited_);
-  }
+  // a state lies almost wholly in one level, or an observable of a matrix has stayed small.
+  bool has_faint_parts() const { return is_barely_excited_ || (may_fade() && has_faint_value_); }
 
-  static bool watches(const Problem& problem) {
-    return problem.gauges > 0 || (problem.is_matrix && problem.levels > 2);
-  }
+  bool watches() const { return problem_->gauges > 0 || may_fade() || is_barely_excited_; }
 
   // Readings are shares of the initial size, or of the present one if gain has raised that.
   void watch(std::span<const double> y) {
     const Problem& p = *problem_;
-    if (p.is_matrix) {
+    if (may_fade() || is_barely_excited_) {
       double total = 0;
       double largest = 0;
       for (Index i = 0; i < p.levels; ++i) {
-        total += std::abs(y[i * (p.levels + 1)]);
-        largest = std::max(largest, std::abs(y[i * (p.levels + 1)]));
+        total += population(y, i);
+        largest = std::max(largest, population(y, i));
       }
       is_barely_excited_ = largest > (1 - kFaint) * total;
     }
@@ -121,10 +120,8 @@ class Recorder {
       double total = 0;
       double weighted = 0;
       for (Index i = 0; i < p.levels; ++i) {
-        const double population = p.is_matrix ? std::abs(y[i * (p.levels + 1)])
-                                              : y[2 * i] * y[2 * i] + y[2 * i + 1] * y[2 * i + 1];
-        total += population;
-        weighted += population * p.gauge_weights.at(member_, i * p.gauges + gauge);
+        total += population(y, i);
+        weighted += population(y, i) * p.gauge_weights.at(member_, i * p.gauges + gauge);
       }
       readings_[gauge] = std::max(readings_[gauge], unit * weighted / std::max(unit * total, 1.0));
     }
@@ -135,6 +132,14 @@ class Recorder {
 
  private:
   static constexpr double kFaint = 1e-3;
+
+  // Decay may bring a matrix back to faint parts, and a qubit's are too few to look for that.
+  bool may_fade() const { return problem_->is_matrix && problem_->levels > 2; }
+
+  double population(std::span<const double> y, Index level) const {
+    if (problem_->is_matrix) return std::abs(y[level * (problem_->levels + 1)]);
+    return y[2 * level] * y[2 * level] + y[2 * level + 1] * y[2 * level + 1];
+  }
 
   // A packed matrix holds the real part as its symmetric part, and the imaginary part as the rest.
   Complex unpacked(std::span<const double> y, Index row, Index column) const {

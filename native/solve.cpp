@@ -47,7 +47,8 @@ void run_all(const Problem& problem, Monitor* monitor, Reports& all,
     return std::make_unique<Loop<S, Events>>(problem, monitor, arguments...);
   };
   const Index groups = (std::ssize(all.reports) + S::kWidth - 1) / S::kWidth;
-  for_each_group(problem, groups, new_loop, [&](Loop<S, Events>& loop, Index group) { loop.run(group * S::kWidth, all); });
+  for_each_group(problem, groups, new_loop,
+                 [&](Loop<S, Events>& loop, Index group) { loop.run(group * S::kWidth, all); });
 }
 
 void fill_with_nan(const Buffer& buffer, Index member) { fill(buffer, member, std::nan("")); }

@@ -38,6 +38,7 @@ struct SeriesLimits {
   // Where this is above zero, the error must also be below it for every state, so that elements far
   // below the norm are right too.
   Lanes uniform_tail;
+  Mask is_faint{};  // where it must be so even if a weak drive were strong
 };
 
 // A lane that has ended goes on making terms, but leaves them out of its sum. So a term need not
@@ -68,6 +69,16 @@ template <int kDegree, Space S>
   const Lanes tail = limits.tail * norm;
   const Lanes most_growth = limits.most_growth * norm;
   const bool is_uniform = any(active & (limits.uniform_tail > 0));
+  Polynomial strong;
+  Polynomial strong_unmet;
+  if (is_uniform) {
+    strong = any(limits.is_faint) ? fit.strengthened_sizes(space.scales()) : fit.sizes;
+    so_far = Lanes{};
+    for (int j = kDegree; j >= 0; --j) {
+      strong[j] = limits.is_faint ? strong[j] : fit.sizes[j];
+      strong_unmet[j] = so_far += strong[j];
+    }
+  }
   Series series{.norm = norm, .growth = norm};
   Mask running = active;
   for (int m = 1; m <= kMostTerms && any(running); ++m) {
@@ -78,9 +89,11 @@ template <int kDegree, Space S>
     running &= series.growth <= most_growth;
     Mask ends = running & (defect <= tail);
     if (is_uniform) {
-      majorants[m] = convolved(fit.sizes, majorants + m - 1) * kReciprocals[m];
-      const Lanes of_any_state = convolved(unmet, majorants + m) * kReciprocals[m + 1];
-      ends &= (limits.uniform_tail == 0) | (of_any_state <= limits.uniform_tail);
+      majorants[m] = convolved(strong, majorants + m - 1) * kReciprocals[m];
+      const Lanes of_any_state = convolved(strong_unmet, majorants + m) * kReciprocals[m + 1];
+      // A shorter step would not make a weak drive's polynomial converge sooner.
+      const Mask is_excused = m == kMostTerms ? limits.is_faint : Mask{};
+      ends &= (limits.uniform_tail == 0) | (of_any_state <= limits.uniform_tail) | is_excused;
     }
     if (m < kFewestTerms) continue;
     series.truncation = ends ? defect : series.truncation;

@@ -60,7 +60,7 @@ def rescaled_motion(drive, kerr, envelope, times):
     return [populations @ np.asarray(x).diagonal().real for x in (n, pairs)]
 
 
-@pytest.mark.xla
+@pytest.mark.both_engines
 @pytest.mark.parametrize("pulsed", [False, True])
 def test_the_moments_of_a_weakly_driven_motion(pulsed):
     times = np.array([0, 0.01, 4, 8, 12])
@@ -75,7 +75,7 @@ def test_the_moments_of_a_weakly_driven_motion(pulsed):
         assert_allclose(moments, rescaled_motion(drive, 0.7, envelope, times), rtol=1e-7)
 
 
-@pytest.mark.xla
+@pytest.mark.both_engines
 def test_a_weakly_driven_cavity_beside_a_bright_qubit():
     dims, times = [2, 4], np.array([0, 0.01, 2, 9])
     b, flip = qd.embed(qd.destroy(4), 1, dims), qd.embed(X, 0, dims)
@@ -98,7 +98,17 @@ def test_a_weakly_displaced_ket(method):
         assert_allclose(found.expect["pairs"], exact, rtol=1e-7)
 
 
-@pytest.mark.xla
+@pytest.mark.both_engines
+@pytest.mark.parametrize("drive", [1e-6, 1e-10])
+def test_a_weakly_pulsed_qubit(drive):
+    H = qd.sigmaz() + qd.signals.Gaussian(drive, center=8.0, sigma=1.0) * X
+    ket = qd.sesolve(H, [1, 0], [0, 16]).final
+    rho = qd.mesolve(H, [1, 0], [0, 16], [0 * X]).final
+    exact = 2 * np.pi * drive**2 * np.exp(-4)
+    assert_allclose([abs(ket[1]) ** 2, rho[1, 1].real], exact, rtol=1e-6)
+
+
+@pytest.mark.both_engines
 def test_the_gradient_of_a_faint_moment_just_after_the_start():
     def moment(drive):
         seen = {"pairs": pairs}

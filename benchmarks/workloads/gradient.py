@@ -48,7 +48,7 @@ def _gradient(loss):
 
 
 class Gradient(Workload):
-    target = 25.0
+    target = 100.0
 
     def contenders(self):
         return {

@@ -92,7 +92,7 @@ class Spins(Constant):
 class KerrGradient(Workload):
     """`kerr` with the drive 2 + Gaussian: the final ⟨n⟩ by the Gaussian's three parameters."""
 
-    target = 3.0
+    target = 15.0
     point = np.array([1.0, 8.0, 1.5])
 
     def __init__(self):
@@ -124,6 +124,9 @@ class KerrGradient(Workload):
         return lambda: run()[1]
 
     def ours(self, tol):
+        return self._gradient(self.our_loss(tol))
+
+    def our_loss(self, tol):
         import quantumdyn as qd
 
         kerr = self.kerr
@@ -133,7 +136,7 @@ class KerrGradient(Workload):
             rho = qd.mesolve(H, kerr.initial, [0, 10], kerr.jumps, tol=tol, save_states=False).final
             return qd.expect(kerr.observable, rho)
 
-        return self._gradient(photons)
+        return photons
 
     def dynamiqs(self, name, tol):
         import dynamiqs as dq

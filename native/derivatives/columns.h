@@ -34,7 +34,8 @@ class Grouping {
   bool is_by_member() const { return is_by_member_; }
   Group operator[](Index number) const {
     const Index within = number % groups_ * width_;
-    return {number / groups_ * columns_ + within, static_cast<int>(std::min(width_, columns_ - within))};
+    return {number / groups_ * columns_ + within,
+            static_cast<int>(std::min(width_, columns_ - within))};
   }
 
  private:
@@ -67,7 +68,8 @@ class Columns {
   Position start(Group group, bool may_estimate) {
     first_ = group.first;
     count_ = group.count;
-    for (int i = 0; i < kLanes; ++i) members_[i] = (first_ + std::min(i, count_ - 1)) / problem_.columns;
+    for (int i = 0; i < kLanes; ++i)
+      members_[i] = (first_ + std::min(i, count_ - 1)) / problem_.columns;
     algebra_->assemble(members_);
     chebyshev_.start(may_estimate);
     const Mask has_a_column = lanes_of([](int i) { return 1.0 * i; }) < 1.0 * count_;

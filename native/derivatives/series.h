@@ -70,10 +70,10 @@ class PowerSeries {
       }
       if (direction != Direction::kForward) mirror(powers_[d], fit.degrees[d]);
     }
-    count_terms(stride);
     by_order_[0] = start;
     ends_early_ = algebra_.width() == 1 && problem_.contracts &&
                   (direction == Direction::kAdjoint || !is_barely_excited(start));
+    count_terms(stride);
     norms_.assign(1, ends_early_ ? algebra_.norm(start) : 0);
     for (last_ = 0; last_ < enough_ && !may_end(norms_, norms_[0]); ++last_) {
       const int m = last_;
@@ -137,11 +137,14 @@ class PowerSeries {
   // behind, and need only be small relative to the change.
   void count_terms(const Stride& stride) {
     const std::vector<Scale>& scales = algebra_.scales(Setting::kWhole);
+    // The moments of a matrix under a weak drive may be what is asked for. It is never undone.
+    const bool may_be_faint = problem_.is_matrix && problem_.columns <= 2 && !ends_early_;
     Polynomial sizes;
+    if (may_be_faint) sizes = pacer_.fit().strengthened_sizes(scales);
     Lanes so_far{};
     for (int j = degree(); j >= 0; --j) {
-      sizes[j] = Lanes{};
-      for (int d = 0; d < std::ssize(powers_); ++d) {
+      if (!may_be_faint) sizes[j] = Lanes{};
+      for (int d = 0; !may_be_faint && d < std::ssize(powers_); ++d) {
         if (j <= degree(d)) sizes[j] += scales[d].bound * abs(powers_[d][j]);
       }
       unmet_[j] = so_far += sizes[j];
@@ -168,7 +171,7 @@ class PowerSeries {
     }
     enough_ = m;
     enough_in_lane_ = enough;
-    pacer_.fail(is_running);
+    if (!may_be_faint) pacer_.fail(is_running);
   }
 
   // As in the solve, elements far below the norm are then likely to be what is asked for.

@@ -73,7 +73,8 @@ class SquaredStep {
   }
 
   // From the slope by the propagator.
-  void pull_back(const Matrix& by_propagator, SignalChanges& moments, const Gradient& gradient) const {
+  void pull_back(const Matrix& by_propagator, SignalChanges& moments,
+                 const Gradient& gradient) const {
     std::vector<Matrix> slopes{by_propagator};
     for (int k = 1; k <= halvings_; ++k) slopes = halved(slopes, k);
     for (std::size_t i = 0; i < starts_.size(); ++i) {
@@ -83,7 +84,6 @@ class SquaredStep {
       slope.add_product(0.5, turned, slopes[i], nullptr);
       pull_back_generator(slope.scaled(width_), starts_[i], moments, gradient);
     }
-    
   }
 
  private:
