@@ -7,8 +7,9 @@ from references import gaussian, integrate, largest_error, lowering, random_matr
 
 import quantumdyn as qd
 from quantumdyn import signals as s
+from quantumdyn.operators.couplings import Terms
 from quantumdyn.operators.dropped import records_in
-from quantumdyn.operators.resonances import has_a_resonance
+from quantumdyn.operators.resonances import approximation_fails
 from quantumdyn.signals.envelopes import extent_by_formula
 
 pytestmark = pytest.mark.both_engines
@@ -230,12 +231,17 @@ ORDINARY = {
 }
 
 
+def fails(H, end=600.0, occupied=None):
+    """The check of a solve, on the host."""
+    (record,) = records_in(H)
+    terms, ends = Terms(record), np.array([0.0, end])
+    extents = [extent_by_formula(f.signal, ends).later_by(sum(f.delays)) for f in terms.factors]
+    return approximation_fails(terms, extents, ends, occupied)
+
+
 @pytest.mark.parametrize("name", RESONANT)
 def test_dropped_terms_that_are_resonant_are_found(name):
-    (record,) = records_in(RESONANT[name]())
-    ends = np.array([0.0, 600.0])
-    extents = [extent_by_formula(f.signal, ends).later_by(sum(f.delays)) for f in record.factors]
-    assert has_a_resonance(record.couplings, record.tones(extents, ends), record.cutoff)
+    assert fails(RESONANT[name]())
 
 
 @pytest.mark.parametrize("name", ORDINARY)

@@ -3,7 +3,7 @@
 import functools
 import operator
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -19,10 +19,19 @@ from ..signals.tones import tones
 from . import structure
 from .constant import Operator, as_constant, common_dims, derived
 from .driven import Term, TimeOperator, as_time_operator, plus_hc, signal_product, summed
-from .dropped import Part, Tone, record_of, records_in, with_records
+from .dropped import Dropped, DroppedTerm, held_by, kept_terms, with_records
 from .fourier import is_on_grid
 from .kernel import Kernel
 from .pointwise import parts_of
+from .resonances import is_harmless
+
+
+class _Tone(NamedTuple):
+    """envelope(t) · exp(i · frequency · t), in the frame."""
+
+    envelope: Signal
+    frequency: Numbers
+    is_kept: Numbers
 
 
 class _Charges(Fingerprint):
@@ -78,8 +87,8 @@ class RotatingFrame(eqx.Module):
         It is exact unless a `cutoff` is given. Then parts that turn faster than that angular
         frequency are dropped, counting `Cosine`, `Phasor` and `Chirp` carriers: the rotating-wave
         approximation, whose error is not part of a result's `error`. If a dropped part may be
-        resonant, through a detuning, another part or its envelope, a solve has the status
-        `FAST_ENVELOPE`.
+        resonant, through a detuning, its envelope or other parts, those added later among them, a
+        solve has the status `FAST_ENVELOPE`.
         """
         F = sum(omega * g for omega, g in zip(self.omega, self._generators, strict=True))
         H = as_time_operator(H, "H")
@@ -98,7 +107,7 @@ class RotatingFrame(eqx.Module):
                 raise ValueError(f"`cutoff` must be at least 0, got {cutoff}")
         energies = _energies(A) if is_hamiltonian and cutoff is not None else None
         terms: list[Term] = []
-        parts: list[Part] = []
+        dropped: list[DroppedTerm] = []
         for signal, a in A._terms:
             # Half of a Hermitian term is transformed and mirrored, so that it stays Hermitian.
             mirrored = a.hermitian and not a._asserted and (signal is None or signal._is_real)
@@ -106,7 +115,6 @@ class RotatingFrame(eqx.Module):
                 omega = (step * self.omega).sum() if step.any() else None
                 if omega is None and (signal is None or cutoff is None):
                     terms.append(Term(signal, part))
-                    parts.append(Part(part, None, False))
                     continue
                 if cutoff is None:
                     turning = [Term(signal_product(signal, Phasor(1.0, omega)), part)]
@@ -114,15 +122,30 @@ class RotatingFrame(eqx.Module):
                     detuning = 0.0 if energies is None else _detuning(part, energies)
                     found = _tones(signal, omega, cutoff, detuning)
                     turning = _kept(found, part)
-                    parts.append(Part(part, found, mirrored and omega is not None))
+                    dropped += _dropped(found, part, cutoff, mirrored and omega is not None)
                 if mirrored:
                     halves = [t if omega is not None else Term(t[0], t[1] / 2) for t in turning]
                     turning = _with_conjugates(halves)
                 terms += turning
-        record = None if cutoff is None else record_of(parts, cutoff, is_hamiltonian=is_hamiltonian)
-        records = records_in(A) + ([] if record is None else [record])
         total = summed(terms or [Term(None, 0.0 * self._generators[0])])
-        return with_records(total, records, was_driven=any(s is not None for s, _ in A._terms))
+        records = [self._turned(record, total) for record in held_by(A)]
+        if not dropped:
+            return with_records(total, records, is_cleared=False)
+        record = Dropped(tuple(dropped), kept_terms(total) if is_hamiltonian else None)
+        # A solve has no check to compile, if the host can rule out a resonance.
+        is_known = is_hamiltonian and not records and not is_traced(record)
+        return with_records(total, [*records, record], is_cleared=is_known and is_harmless(record))
+
+    def _turned(self, record: Dropped, total: TimeOperator) -> Dropped:
+        """That of an earlier approximation, in this frame, in which the operator is `total`."""
+        if record.size != total.shape[0]:
+            return record
+        terms = [
+            DroppedTerm(envelope, frequency + (step * self.omega).sum(), part._kernel, cutoff)
+            for envelope, frequency, kernel, cutoff in record.terms
+            for step, part in self._ladder(Operator(kernel), None, False)
+        ]
+        return Dropped(tuple(terms), record.kept and kept_terms(total))
 
     def _ladder(
         self, a: Operator, dims: tuple[int, ...] | None, half: bool
@@ -224,7 +247,7 @@ def _detuning(part: Operator, energies: np.ndarray) -> float:
 
 def _tones(
     signal: Signal | None, omega: Numbers | None, cutoff: Numbers, detuning: float
-) -> list[Tone]:
+) -> list[_Tone]:
     """Those of signal · exp(i · omega · t). The ones that turn faster than `cutoff` are not kept.
 
     A tone that a known `detuning` of its levels brings near zero is resonant, and is kept.
@@ -233,11 +256,11 @@ def _tones(
     for envelope, carrier in tones(signal or Constant(1.0)):
         frequency = carrier + (0.0 if omega is None else omega)
         slow = (abs(frequency) <= cutoff) | (abs(frequency + detuning) <= cutoff / 2)
-        found.append(Tone(envelope, frequency, slow))
+        found.append(_Tone(envelope, frequency, slow))
     return found
 
 
-def _kept(found: list[Tone], part: Operator) -> list[Term]:
+def _kept(found: list[_Tone], part: Operator) -> list[Term]:
     kept: list[Signal] = []
     for envelope, frequency, slow in found:
         if is_traced(slow):
@@ -245,6 +268,21 @@ def _kept(found: list[Tone], part: Operator) -> list[Term]:
         elif slow:
             kept.append(envelope * Phasor(1.0, frequency) if frequency else envelope)
     return [Term(functools.reduce(operator.add, kept), part)] if kept else []
+
+
+def _dropped(
+    found: list[_Tone], part: Operator, cutoff: Numbers, mirrored: bool
+) -> list[DroppedTerm]:
+    terms = []
+    # A solver would take an infinity for a bad parameter.
+    cutoff = namespace(cutoff).minimum(cutoff, 1e30)
+    for envelope, frequency, slow in found:
+        if is_traced(slow):
+            envelope = envelope * jnp.where(slow, 0, 1.0)
+        elif slow:
+            continue
+        terms.append(DroppedTerm(envelope, as_numbers(frequency, "omega"), part._kernel, cutoff))
+    return terms + [term.dag() for term in terms if mirrored]
 
 
 def _with_conjugates(terms: list[Term]) -> list[Term]:

@@ -1,30 +1,35 @@
 """Whether the terms that a rotating-wave approximation dropped can move population.
 
-In the frame, H is a diagonal E plus *hops* V f(t) exp(iνt), each of which takes a level i to a
-level k, plus *modulations*, which are diagonal. A hop misses resonance by Δ = ν + E_k - E_i.
-Perturbation theory gives the strength M of each *process* that is made of them:
+This is perturbation theory to all orders, among the states of a level and a number of quanta of
+each tone (Shirley, Phys. Rev. 138, B979). A *path* of hops and modulations from a level i to a
+level k misses resonance by Δ = E_k - E_i + Σν. After n steps its strength is
 
-    one hop                        V
-    two hops                       V₁V₂ (1/Δ₁ - 1/Δ₂) / 2, summed over both orders
-    a hop thrice, or to and fro    V₁V₂V₃ / Δ₁Δ₃
-    a hop on sideband p            V J_p(β), for a modulation of index β
-    and on a second one's first    V J_p(β) J₁(β')
+    M = V₁ V₂ … Vₙ / (Δ₁ Δ₂ … Δₙ₋₁),
 
-In a time T a process moves an amplitude of about M min(T, 2/|Δ|). The approximation fails if one
-with a dropped term is near resonance, and moves a part of the state that matters. It is allowed
-to shift levels, as the Bloch-Siegert shift does, and to correct a kept process by a small share.
+summed over the orders of its steps, so that those on independent sites cancel. In a time T it moves
+an amplitude of about M min(T, 2/|Δ|). A beam search extends the strongest paths step by step, until
+they are resonant or too weak to matter. That finds transitions of any number of photons, exchanges
+through any number of couplings and sidebands of any order alike.
+
+The approximation fails if a path with a dropped term is near resonance, and moves a part of the
+state that matters. It is allowed to shift levels, as the Bloch-Siegert shift does, and to correct a
+kept process by a small share.
 
 The code runs on NumPy's arrays as well as JAX's. There, every look-up is a kernel to compile, so
 what is looked up together is packed into one table.
 """
 
-import functools
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeVar
 
-import equinox as eqx
+import jax
 import numpy as np
+from jax import lax
 
 from .._arrays import Numbers, namespace
+from ..signals.envelopes import Extent, extent_by_formula
+from .couplings import Couplings, Terms, Tones, gathered, rows
+from .dropped import FOR_EVER, Dropped
 
 # The amplitude that matters, a population of 1e-3.
 _MATTERS = 0.03
@@ -34,201 +39,146 @@ _NOT_SMALL = 0.25
 # The share by which dropped terms may correct a kept process. Counter-rotating terms change a
 # dispersive exchange by the ratio of the difference of two frequencies to their sum.
 _CORRECTION = 0.2
-# A level's width over the root sum square of the shifts that its hops cause. It covers a qubit's
-# Rabi splitting, and the band of a chain.
-_WIDTH = 1.5
-# Processes of several terms are followed from the fullest levels, along the strongest hops.
-_MOST_LEVELS, MOST_HOPS = 16, 96
-_MOST_MIXED_MODULATIONS = 12
+# The bounds on a level's width, over the root sum square of the shifts that its hops cause. The
+# lower covers a qubit's Rabi splitting, and the band of a chain. Between them it is their sum.
+_WIDTHS = (1.5, 3.0)
+# No sideband is stronger than this share of its hop: it is the top of the Bessel function J₁.
+_STRONGEST_SIDEBAND = 0.6
 # Between save times, the state may have gone this many kept hops further.
 _UNSEEN_HOPS = 3
-# Processes that miss resonance by this share of a dropped frequency need no look of their own:
-# widths that could make up for it nearly make the dropped hop itself resonant.
-_FAR = 0.75
+# The search starts from the fullest levels, and takes the strongest steps and paths.
+_MOST_STARTS, _MOST_HOPS, _MOST_MODULATIONS, _MOST_PATHS, _MOST_STEPS = 32, 48, 16, 32, 32
+# However long the time, it gives up a path whose admixture to the state is less than this.
+_LEAST_ADMIXTURE = 1e-6
+# XLA takes this many starts in a pass, so that a state on few levels costs little.
+_STARTS_IN_A_PASS = 2
+# The largest array with which the host tries to rule out a resonance.
+_MOST_ON_THE_HOST = 1 << 16
 _TINY = 1e-30
 
-
-class Couplings(eqx.Module):
-    """H in the frame, as tables."""
-
-    energies: Numbers  # (levels,)
-    targets: Numbers  # (levels, hops), where each hop takes each level
-    elements: Numbers  # (levels, hops, 2), real and imaginary parts
-    hop_tones: Numbers  # (hops,)
-    diagonals: Numbers  # (levels, modulations)
-    modulation_tones: Numbers  # (modulations,)
-    # False if the frequencies alone rule out a resonance of several terms.
-    may_combine: bool = eqx.field(static=True, default=True)
+_State = TypeVar("_State")
 
 
-class Tones(NamedTuple):
-    """The signals of H in the frame, as arrays. The last five are the envelope's `Extent`."""
+def approximation_fails(
+    terms: Terms, extents: Sequence[Extent], ends: Numbers, occupied: Numbers | None
+) -> Numbers:
+    """Between two times, for a state whose levels have these magnitudes, or else for any state."""
+    tones = terms.tones(extents, ends)
+    fails = _has_a_fast_envelope(terms, tones)
+    if (couplings := terms.couplings(tones)) is None:
+        return fails
+    return fails | _has_a_resonance(couplings, tones, terms.cutoffs.min(), occupied)
+
+
+def is_harmless(record: Dropped) -> bool:
+    """Whether the host can tell at once that it holds for any times and any state."""
+    terms = Terms(jax.tree.map(np.asarray, record))
+    ends, extents = np.array([-FOR_EVER, FOR_EVER]), []
+    for signal, delays in terms.factors:
+        if (extent := extent_by_formula(signal, ends)) is None:
+            return False
+        extents.append(extent.later_by(sum(delays)))
+    if record.size**2 > _MOST_ON_THE_HOST:
+        return False
+    with np.errstate(all="ignore"):
+        tones = terms.tones(extents, ends)
+        if _has_a_fast_envelope(terms, tones):
+            return False
+        if (couplings := terms.couplings(tones)) is None:
+            return True
+        steps = couplings.most_hops + couplings.diagonals.shape[1]
+        is_small = record.size * steps * _MOST_PATHS <= _MOST_ON_THE_HOST
+        return is_small and not _has_a_resonance(couplings, tones, terms.cutoffs.min(), None)
+
+
+def _has_a_fast_envelope(terms: Terms, tones: Tones) -> Numbers:
+    return ((tones.dropped > 0) & (tones.rate > terms.cutoffs / 2)).any()
+
+
+class _Quanta(NamedTuple):
+    """What a step or a path takes from the tones."""
 
     frequency: Numbers
-    dropped: Numbers  # 1 or 0
-    low: Numbers
-    high: Numbers
+    dropped: Numbers  # how many of its tones were
+    rate: Numbers  # the width of its envelopes' spectra
+    # The part of `rate` from modulations with no carrier, whose spectra can bridge a detuning.
+    bridged: Numbers
+    label: Numbers  # a sum of random integers, one for each tone, which ignores their order
     start: Numbers
     stop: Numbers
-    rate: Numbers
-
-    def at(self, index: Numbers) -> "Tones":
-        table = _rows(namespace(self).stack(self, -1), index)
-        return Tones(*(table[..., i] for i in range(len(self))))
-
-    @property
-    def peak(self) -> Numbers:
-        xp = namespace(self)
-        return xp.where(self.stop > self.start, xp.maximum(-self.low, self.high), 0)
-
-
-class _Hops(NamedTuple):
-    """Hops from some levels, at the peaks of their envelopes."""
-
-    re: Numbers
-    im: Numbers
-    size: Numbers
-    mixing: Numbers  # V/|Δ|, up to 1
-    inverse: Numbers  # 1/Δ, which goes to zero where the hop is resonant
-    width_before: Numbers  # that of the level that it starts from
-    width_after: Numbers
-    dropped: Numbers
-    start: Numbers
-    stop: Numbers
-    rate: Numbers
-    detunings: Numbers  # Δ, with a last axis for the moments of `_energies_over_time`
-
-    def packed(self) -> Numbers:
-        xp = namespace(self)
-        fields = xp.broadcast_arrays(*self[:-1])
-        return xp.concatenate([xp.stack(fields, -1), self.detunings], -1)
 
     @staticmethod
-    def unpacked(table: Numbers) -> "_Hops":
-        last = len(_Hops._fields) - 1
-        return _Hops._make([*(table[..., i] for i in range(last)), table[..., last:]])
+    def of(tones: Tones, numbers: Numbers, *, modulates: bool) -> "_Quanta":
+        # Single precision holds the sum of `_MOST_STEPS` labels exactly.
+        labels = np.random.default_rng(0).integers(1 << 19, size=len(tones.rate))
+        bridged = tones.rate * ((tones.frequency == 0) & modulates)
+        own = tones.frequency, tones.dropped, tones.rate, bridged, labels.astype(bridged.dtype)
+        return _Quanta(*_unpacked(rows(_packed([*own, tones.start, tones.stop]), numbers)))
 
-
-class _Process(NamedTuple):
-    """Arrays that broadcast against each other, with the levels that it starts from first."""
-
-    strength: Numbers
-    miss: Numbers  # the least |Δ| at any time
-    width: Numbers  # how much of that the widths of its levels and envelopes can make up
-    duration: Numbers
-    is_dropped: Numbers  # whether any of its terms is
-    # Whether it is of several terms whose hops are all dropped, as counter-rotating ones are.
-    may_correct: Numbers
-
-    @staticmethod
-    def of(strength: Numbers, *path: _Hops) -> "_Process":
-        """The one that takes these hops in turn."""
-        xp = namespace(path)
-        start = functools.reduce(xp.maximum, [hop.start for hop in path])
-        stop = functools.reduce(xp.minimum, [hop.stop for hop in path])
-        dropped = sum(hop.dropped for hop in path)
-        return _Process(
-            xp.where(stop > start, strength, 0),
-            _least(sum(hop.detunings for hop in path)),
-            path[0].width_before + path[-1].width_after + sum(hop.rate for hop in path),
-            xp.maximum(stop - start, 0),
-            dropped > 0,
-            dropped >= max(len(path), 2),
-        )
+    def then(self, other: "_Quanta") -> "_Quanta":
+        xp = namespace(self, other)
+        sums = (a + b for a, b in zip(self[:-2], other[:-2], strict=True))
+        window = xp.maximum(self.start, other.start), xp.minimum(self.stop, other.stop)
+        return _Quanta._make([*sums, *window])
 
     @property
-    def amplitude(self) -> Numbers:
-        """That which it moves. Past 1 it counts radians."""
-        xp = namespace(self)
-        longest = 2 / xp.maximum(self.miss - self.width, _TINY)
-        return self.strength * xp.minimum(self.duration, longest)
-
-    def is_resonant(self, cutoff: Numbers, occupied: Numbers) -> Numbers:
-        xp = namespace(self, cutoff)
-        near = xp.maximum(cutoff / 2, xp.maximum(self.width, self.strength / _NOT_SMALL))
-        matters = occupied * xp.minimum(self.amplitude, 1) > _MATTERS
-        return self.is_dropped & (self.miss <= near) & matters
+    def duration(self) -> Numbers:
+        return namespace(self).maximum(self.stop - self.start, 0)
 
 
-def has_a_resonance(
-    couplings: Couplings, tones: Tones, cutoff: Numbers, occupied: Numbers | None = None
+class _Levels(NamedTuple):
+    energies: Numbers  # (levels, moments), for the moments of `_energies_over_time`
+    widths: Numbers
+    # (levels, steps, fields): the real and imaginary parts of V at the peak of its envelope, the
+    # target, V/|Δ| up to 1, and the `_Quanta`. The hops come first, and then the modulations.
+    steps: Numbers
+    hop_count: int
+
+
+def _has_a_resonance(
+    couplings: Couplings, tones: Tones, cutoff: Numbers, occupied: Numbers | None
 ) -> Numbers:
-    """Whether the approximation fails, for a state with these magnitudes or else for any state."""
-    xp, targets, diagonals = namespace(couplings, tones), couplings.targets, couplings.diagonals
-    modulations = tones.at(couplings.modulation_tones)
-    table = _hops(couplings, tones.at(couplings.hop_tones[None]), modulations).packed()
-    hops = _Hops.unpacked(table)
-    single = _Process.of(hops.size, hops)
-    occupied = (
-        xp.ones_like(couplings.energies) if occupied is None else _spread(occupied, single, targets)
-    )
-    fails = single.is_resonant(cutoff, occupied[:, None]).any()
-    if not couplings.may_combine:
-        return fails
-    if len(targets) == 2 and not diagonals.size:
-        # Two hops only shift a qubit's levels, and three cannot correct a kept one by much.
-        paths = _Paths(np.arange(2, dtype=np.int32), table, targets)
-        return fails | paths.triples()[1].is_resonant(cutoff, occupied[:, None, None]).any()
-
-    if targets.shape[1] > MOST_HOPS:
-        strongest = xp.argsort(-(hops.size * hops.mixing).max(0))[:MOST_HOPS]
-        table, targets = table[:, strongest], targets[:, strongest]
-    levels = np.arange(len(targets), dtype=np.int32)
-    # On the host every level is tried, since no state is known yet.
-    if xp is not np and len(levels) > _MOST_LEVELS:
-        levels = xp.argsort(-occupied, stable=True)[:_MOST_LEVELS].astype(np.int32)
-        occupied = _rows(occupied, levels)
-    paths, occupied = _Paths(levels, table, targets), occupied[:, None, None]
-    processes = [paths.singles(), paths.pairs(), paths.triples()]
-    if diagonals.size:
-        differences = _rows(diagonals, paths.after_one[..., 0]) - _rows(diagonals, levels)[:, None]
-        modulations = Tones(*(x[None, None] for x in modulations))
-        processes.append((paths.after_one, _sidebands(paths.first, differences, modulations)))
-        if 2 < diagonals.shape[1] <= _MOST_MIXED_MODULATIONS:  # A cosine is two.
-            processes.append(
-                (paths.after_one, _mixed_sidebands(paths.first, differences, modulations))
-            )
-        # A deep modulation changes the strength of a hop, whatever its frequency.
-        is_deep = abs(differences) * modulations.peak > _NOT_SMALL * abs(modulations.frequency)
-        moves = occupied * processes[0][1].amplitude > _MATTERS
-        fails |= ((modulations.dropped > 0) & is_deep & moves).any()
-    return fails | _is_a_new_process(processes, levels, len(targets), cutoff, occupied)
-
-
-def may_combine(couplings: Couplings, frequency: np.ndarray, is_dropped: np.ndarray) -> bool:
-    """Whether two or three hops come much nearer to resonance than the slowest dropped tone.
-
-    It needs concrete energies and frequencies but no amplitudes, so it spares the search for a
-    pulse most of the check.
-    """
-    targets, energies = couplings.targets, couplings.energies
-    levels, hops = np.arange(len(targets))[:, None], np.arange(targets.shape[1])
-    near = _FAR * abs(frequency[is_dropped]).min()
-    detunings = frequency[couplings.hop_tones] + energies[targets] - energies[levels]
-    detunings = np.where(targets == levels, np.nan, detunings)  # There the hop has no element.
-    dropped = is_dropped[couplings.hop_tones]
-    after_two, of_two = targets[targets], detunings[:, :, None] + detunings[targets]
-    of_three, returns = of_two + detunings[after_two, hops[:, None]], after_two == levels[..., None]
-    pairs = (abs(of_two) < near) & ~returns
-    triples = (abs(of_three) < near) & (returns | (hops[:, None] == hops))
-    return bool(((pairs | triples) & (dropped[:, None] | dropped)).any())
-
-
-def _hops(couplings: Couplings, tones: Tones, modulations: Tones) -> _Hops:
-    """All of them, as arrays of shape `(levels, hops)`."""
     xp, targets = namespace(couplings, tones), couplings.targets
+    quanta = _Quanta.of(tones, couplings.hop_tones[None], modulates=False)
+    modulations = tones.at(couplings.modulation_tones)
     energies = _energies_over_time(couplings.energies, couplings.diagonals, modulations)
-    detunings = tones.frequency[..., None] + (_rows(energies, targets) - energies[:, None])
-    re, im = (couplings.elements[..., i] * tones.peak for i in range(2))
-    size = xp.sqrt(re * re + im * im)
-    mixing = size / xp.maximum(xp.maximum(_least(detunings), size), _TINY)
-    scale = xp.maximum(xp.maximum(abs(detunings[..., 0]), size), _TINY)
-    inverse = detunings[..., 0] / scale / scale
-    widths = _WIDTH * xp.sqrt(xp.square(size * mixing).sum(1))
-    timing = tones.dropped, tones.start, tones.stop, tones.rate
-    return _Hops(
-        re, im, size, mixing, inverse, widths[:, None], _rows(widths, targets), *timing, detunings
-    )
+    detunings = quanta.frequency[..., None] + (rows(energies, targets) - energies[:, None])
+    miss = _least(detunings.min(-1), detunings.max(-1))
+    elements = couplings.elements * rows(tones.peak, couplings.hop_tones)[None]
+    size = abs(elements)
+    mixing = size / xp.maximum(xp.maximum(miss, size), _TINY)
+    spread = xp.sqrt(xp.square(size * mixing).sum(1))
+    shift = abs((size * mixing * xp.sign(detunings[..., 0])).sum(1))
+    widths = xp.clip(1.1 * shift, *(factor * spread for factor in _WIDTHS))
+
+    # Single hops are judged from every level.
+    width = widths[:, None] + rows(widths, targets) + quanta.rate
+    moved = _amplitude(size, miss - width, quanta.duration)
+    if occupied is None:
+        occupied = xp.ones_like(widths)
+    else:
+        occupied = _spread(occupied, xp.where(quanta.dropped > 0, 0, xp.minimum(moved, 1)), targets)
+    matters = occupied[:, None] * xp.minimum(moved, 1) > _MATTERS
+    fails = ((quanta.dropped > 0) & _is_near(miss, width, size, cutoff) & matters).any()
+
+    # On the host every level is a start, since no state is known yet.
+    count = len(targets) if xp is np else min(len(targets), _MOST_STARTS)
+    starts = _largest(occupied, count)
+    steps = _packed([elements.real, elements.imag, targets, mixing, *quanta])
+    steps = _chosen(steps, _largest(size * mixing, min(couplings.most_hops, _MOST_HOPS)))
+    levels = _Levels(energies, widths, steps, steps.shape[1])
+    if couplings.diagonals.size:
+        # A deep modulation changes the strength of a hop, whatever its frequency.
+        diagonals = couplings.diagonals * modulations.peak[None]
+        depths = abs(rows(diagonals, rows(targets, starts)) - rows(diagonals, starts)[:, None])
+        is_deep = (modulations.dropped > 0) & (
+            depths.max((0, 1), where=rows(matters, starts)[..., None], initial=0)
+            > _NOT_SMALL * abs(modulations.frequency)
+        )
+        fails |= is_deep.any()
+        steps = xp.concatenate([steps, _modulation_steps(couplings, tones)], 1)
+        levels = levels._replace(steps=steps)
+    return _search(levels, starts, rows(occupied, starts), cutoff, fails)
 
 
 def _energies_over_time(constant: Numbers, diagonals: Numbers, modulations: Tones) -> Numbers:
@@ -236,7 +186,7 @@ def _energies_over_time(constant: Numbers, diagonals: Numbers, modulations: Tone
 
     A pulse is a modulation with no carrier. Those that are on when it starts are at their peaks.
     """
-    xp = namespace(constant, modulations)
+    xp = namespace(constant, diagonals, modulations)
     _, _, low, high, start, stop, _ = modulations
     if len(low) == 0:
         return constant[:, None]
@@ -245,143 +195,245 @@ def _energies_over_time(constant: Numbers, diagonals: Numbers, modulations: Tone
     is_on = (start[None] <= start[:, None]) & (start[:, None] < stop[None])
     others, own = xp.where(is_on, peak[None], idle[None]), np.eye(len(low), dtype=bool)
     moments = xp.concatenate([idle[None], *(xp.where(own, x[None], others) for x in (low, high))])
-    return constant[:, None] + diagonals @ moments.T
+    # An imaginary element belongs to a complex envelope, whose range is symmetric.
+    return constant[:, None] + (diagonals.real + diagonals.imag) @ moments.T
 
 
-def _spread(occupied: Numbers, hops: _Process, targets: Numbers) -> Numbers:
+def _modulation_steps(couplings: Couplings, tones: Tones) -> Numbers:
+    """As `_Levels.steps`. One with no carrier counts as a cosine that swings over its range."""
+    xp, own = namespace(couplings, tones), tones.at(couplings.modulation_tones)
+    swing = xp.where(own.frequency == 0, xp.minimum((own.high - own.low) / 4, own.peak), own.peak)
+    elements = couplings.diagonals * swing[None]
+    quanta = _Quanta.of(tones, couplings.modulation_tones[None], modulates=True)
+    targets = xp.arange(len(elements), dtype=np.int32)[:, None]
+    steps = _packed([elements.real, elements.imag, targets, xp.zeros_like(elements.real), *quanta])
+    depths = abs(elements - elements[:1]).max(0)
+    return xp.take(steps, _largest(depths, min(len(depths), _MOST_MODULATIONS)), 1, mode="clip")
+
+
+def _spread(occupied: Numbers, shares: Numbers, targets: Numbers) -> Numbers:
     """Relative to the largest, and with the magnitudes that kept hops can bring to each level."""
-    xp = namespace(occupied, hops)
-    shares = xp.where(hops.is_dropped, 0, xp.minimum(hops.amplitude, 1))
+    xp = namespace(occupied, shares)
     occupied = occupied / occupied.max()
     for _ in range(min(_UNSEEN_HOPS, len(targets) - 1)):
-        occupied = xp.maximum(occupied, (shares * _rows(occupied, targets)).max(1))
+        occupied = xp.maximum(occupied, (shares * rows(occupied, targets)).max(1))
     return occupied
 
 
-class _Paths:
-    """From some levels, a hop a and then a hop b, as arrays of shape `(levels, a, b)`.
-
-    Each method gives the levels that a kind of process ends in, and the process.
-    """
-
-    def __init__(self, levels: Numbers, table: Numbers, targets: Numbers) -> None:
-        self.levels, self.table, self.targets = levels[:, None, None], table, targets
-        if isinstance(levels, np.ndarray):  # then they are all
-            first, middle = table, targets
-        else:
-            first, middle = _rows(table, levels), _rows(targets, levels)
-        self.first, self.after_one = _Hops.unpacked(first[:, :, None]), middle[:, :, None]
-        self.second, self.after_two = _Hops.unpacked(_rows(table, middle)), _rows(targets, middle)
-        self.is_one_hop = np.eye(targets.shape[1], dtype=bool)[None]
-
-    def singles(self) -> tuple[Numbers, _Process]:
-        return self.after_one, _Process.of(self.first.size, self.first)
-
-    def pairs(self) -> tuple[Numbers, _Process]:
-        """To second order in a Schrieffer-Wolff transformation."""
-        xp, a, b = namespace(self.table), self.first, self.second
-        weight = (a.inverse - b.inverse) / 2
-        parts = weight * (a.re * b.re - a.im * b.im), weight * (a.re * b.im + a.im * b.re)
-        # The two orders cancel if the hops commute, as they do on different sites.
-        has_a_twin = (self.after_two == self.after_two.mT) & ~self.is_one_hop
-        re, im = (x + xp.where(has_a_twin, x.mT, 0) for x in parts)
-        strength = xp.where(
-            a.dropped + b.dropped > 0, xp.sqrt(re * re + im * im), a.mixing * b.size
-        )
-        return self.after_two, _Process.of(strength, a, b)
-
-    def triples(self) -> tuple[Numbers, _Process]:
-        """Hops a, b and a: up a ladder by one hop, or across one transition, back and across."""
-        xp, a, b, count = namespace(self.table), self.first, self.second, self.targets.shape[1]
-        place = self.after_two * count + np.arange(count, dtype=np.int32)[None, :, None]
-        c = _Hops.unpacked(_rows(self.table.reshape(-1, self.table.shape[-1]), place))
-        counts = self.is_one_hop | (self.after_two == self.levels)
-        strength = xp.where(counts, a.mixing * b.size * c.mixing, 0)
-        return _rows(self.targets.ravel(), place), _Process.of(strength, a, b, c)
+def _amplitude(strength: Numbers, miss: Numbers, duration: Numbers) -> Numbers:
+    """That which a process moves. Past 1 it counts radians."""
+    xp = namespace(strength, miss, duration)
+    return strength * xp.minimum(duration, 2 / xp.maximum(miss, _TINY))
 
 
-def _sidebands(hop: _Hops, differences: Numbers, modulation: Tones) -> _Process:
-    """A hop, with as many quanta of one modulation as bring it nearest to resonance.
-
-    `differences` are those of the modulation's operator, between the two levels of the hop.
-    """
-    xp, detuning = namespace(hop), hop.detunings[..., 0]
-    frequency, dropped, low, high, start, stop, rate = modulation
-    # A modulation with no carrier swings about the middle of its range, at up to its rate.
-    has_carrier = frequency != 0
-    depth = abs(differences) * xp.where(has_carrier, modulation.peak, (high - low) / 4)
-    shift = xp.where(has_carrier, 0, differences * (low + high) / 2)
-    gap = xp.maximum(abs(detuning), abs(detuning + shift))
-    quanta = gap / xp.maximum(xp.where(has_carrier, abs(frequency), rate), _TINY)
-    order = xp.clip(xp.where(has_carrier, xp.rint(quanta), xp.ceil(quanta)), 1, 1e4)
-    # J_p(β) ≤ (β/2)^p / p! by Stirling's formula, with β/2 = depth / quantum. Its top is 0.6.
-    bridged = xp.maximum(xp.where(has_carrier, order * abs(frequency), gap), _TINY)
-    exponent = order * xp.log(xp.maximum(np.e * depth / bridged, _TINY))
-    bessel = xp.exp(xp.minimum(exponent - xp.log(2 * np.pi * order) / 2, -0.5))
-    absorbed = -xp.sign(detuning) * order * abs(frequency)
-    step = hop._replace(
-        dropped=dropped, start=start, stop=stop, rate=order * rate, detunings=absorbed[..., None]
-    )
-    return _Process.of(hop.size * bessel, hop, step)._replace(may_correct=hop.dropped > 0)
+def _is_near(miss: Numbers, width: Numbers, strength: Numbers, cutoff: Numbers) -> Numbers:
+    return (miss <= cutoff / 2) | (miss <= width) | (_NOT_SMALL * miss <= strength)
 
 
-def _mixed_sidebands(hop: _Hops, differences: Numbers, modulation: Tones) -> _Process:
-    """As `_sidebands`, after one quantum of a modulation at another frequency."""
-    xp = namespace(hop)
-    other, modulation = (
-        Tones(*(x[..., None] for x in modulation)),
-        Tones(*(x[:, :, None] for x in modulation)),
-    )
-    hop, quantum = _Hops(*(x[:, :, None] for x in hop)), abs(other.frequency)
-    bessel = xp.minimum(abs(differences)[..., None] * other.peak / xp.maximum(quantum, _TINY), 0.6)
-    is_another = (quantum > 0) & (quantum != abs(modulation.frequency))
-    dressed = hop._replace(
-        size=xp.where(is_another, hop.size * bessel, 0),
-        dropped=xp.maximum(hop.dropped, other.dropped),
-        start=xp.maximum(hop.start, other.start),
-        stop=xp.minimum(hop.stop, other.stop),
-        rate=hop.rate + other.rate,
-        detunings=hop.detunings + other.frequency[..., None],
-    )
-    process = _sidebands(dressed, differences[:, :, None], modulation)
-    fields = xp.broadcast_arrays(*process._replace(may_correct=hop.dropped > 0))
-    return _Process(*(x.reshape(*x.shape[:2], -1) for x in fields))
-
-
-def _is_a_new_process(
-    processes: list[tuple[Numbers, _Process]],
-    levels: Numbers,
-    size: int,
-    cutoff: Numbers,
-    occupied: Numbers,
+def _search(
+    levels: _Levels, starts: Numbers, occupied: Numbers, cutoff: Numbers, fails: Numbers
 ) -> Numbers:
-    """Whether one is resonant, and neither a shift of a level nor a correction to a kept one."""
-    xp, tables, places = namespace(processes), [], []
-    rows = np.arange(len(levels), dtype=np.int32)[:, None, None]
-    for target, process in processes:
-        counts = process.is_resonant(cutoff, occupied) & (target != levels[:, None, None])
-        sizes = process.strength, process.amplitude
-        kept = [xp.where(process.is_dropped, 0, x) for x in sizes]
-        lost = [xp.where(counts, xp.where(process.may_correct, x, np.inf), 0) for x in sizes]
-        table = xp.stack([*kept, *lost], -1)
-        tables.append(table.reshape(-1, 4))
-        places.append(xp.broadcast_to(rows * size + target, table.shape[:-1]).ravel())
-    # From each level to each other, the largest strength and amplitude, kept and lost.
-    table, place = xp.concatenate(tables), xp.concatenate(places)
-    largest = xp.zeros((len(levels) * size, 4), table.dtype)
-    if xp is np:
-        np.maximum.at(largest, place, table)
-    else:
-        largest = largest.at[place].max(table)
-    return (largest[:, 2:] > _CORRECTION * largest[:, :2]).any()
+    """Whether a path from one of these levels, the fullest first, is a process that was lost.
+
+    Passes come in pairs. The first finds the resonant paths with a dropped term, and the second
+    looks for kept processes that those only correct. One loop serves both, to compile one.
+    """
+    xp, (size, moments) = namespace(levels, starts), levels.energies.shape
+    together = len(starts) if xp is np else min(len(starts), _STARTS_IN_A_PASS)
+    # Denominators are taken between the pulses, and once more where those move the levels most.
+    displaced = abs(levels.energies - levels.energies[:, :1]).sum(0).argmax()
+    passes = 2 * min(moments, 2)
+
+    def after_a_pass(state: tuple[Numbers, Numbers, Numbers]) -> tuple[Numbers, Numbers, Numbers]:
+        number, lost, fails = state
+        chosen = number // passes * together + np.arange(together, dtype=np.int32)
+        is_second, moment = number % 2 == 1, xp.where(number % passes < 2, 0, displaced)
+        walk = _Walk(levels, rows(starts, chosen), rows(occupied, chosen), moment, cutoff)
+        found = walk.processes(is_second, lost)
+        return number + 1, found, fails | xp.isinf(found).any() | is_second & _exceeds(lost, found)
+
+    def goes_on(state: tuple[Numbers, Numbers, Numbers]) -> Numbers:
+        first = state[0] // passes * together
+        return ~state[2] & (first < len(starts)) & (rows(occupied, first) > _MATTERS)
+
+    nothing = xp.zeros((together * size, 2), levels.steps.dtype)
+    return _while(goes_on, after_a_pass, (xp.asarray(0, np.int32), nothing, fails))[2]
 
 
-def _least(detunings: Numbers) -> Numbers:
-    """The least magnitude, of a number that takes all values between those on the last axis."""
-    xp = namespace(detunings)
-    return xp.maximum(xp.maximum(detunings.min(-1), -detunings.max(-1)), 0)
+def _exceeds(lost: Numbers, kept: Numbers) -> Numbers:
+    return (lost > _CORRECTION * kept).any()
 
 
-def _rows(table: Numbers, index: Numbers) -> Numbers:
-    """`table[index]`, without the code for negative indices."""
-    return namespace(table, index).take(table, index, axis=0, mode="clip")
+class _Paths(NamedTuple):
+    """Arrays of shape `(starts, paths)`."""
+
+    re: Numbers  # the two parts of M/Δ, its admixture to the state
+    im: Numbers
+    level: Numbers
+    denominator: Numbers  # |Δ|, or |M| if that is more
+    # The strength of the weakest resonant process on its way. It is infinite if there is none.
+    bottleneck: Numbers
+
+
+class _Walk:
+    """The beam search from some levels."""
+
+    def __init__(
+        self, levels: _Levels, starts: Numbers, occupied: Numbers, moment: Numbers, cutoff: Numbers
+    ) -> None:
+        self.xp = xp = namespace(levels, starts)
+        self.steps, self.starts, self.cutoff = levels.steps, starts[:, None, None], cutoff
+        self.occupied, (size, count, _) = occupied[:, None, None], levels.steps.shape
+        self.modulates = (np.arange(count) >= levels.hop_count)[None, None]
+        # A modulation counts relative to its value at the start, which is only a common phase.
+        self.common = rows(levels.steps, starts)[:, None, :, :2] * self.modulates[..., None]
+        self.strongest = abs(levels.steps[..., :2]).sum(-1).max()
+        # A row for each start and level: E_k - E_i at the moment, its range, and the two widths.
+        gaps = levels.energies[None] - rows(levels.energies, starts)[:, None]
+        widths = levels.widths[None] + rows(levels.widths, starts)[:, None]
+        now = xp.take(gaps, moment, -1, mode="clip")
+        self.gaps = _packed([now, gaps.min(-1), gaps.max(-1), widths]).reshape(-1, 4)
+        self.first_rows = size * np.arange(len(starts), dtype=np.int32)[:, None, None]
+        self.width = max(min(4 * size, _MOST_PATHS), min(count, 2 * _MOST_PATHS))
+
+    def processes(self, only_kept: Numbers, lost: Numbers) -> Numbers:
+        """For each start and level, the largest strength and amplitude of a process between them.
+
+        With `only_kept` they are the kept ones, as far as needed to outweigh those `lost`.
+        Otherwise they are the lost ones, with infinity for one that can be no correction.
+        """
+        xp, dtype = self.xp, self.steps.dtype
+        zero = xp.zeros((len(self.starts), self.width), dtype)
+        first = zero + (np.arange(self.width) == 0)[None]
+        paths = _Paths(first, zero, zero + self.starts[..., 0], zero, zero + np.inf)
+        quanta = _Quanta(zero, zero, zero, zero, zero, zero - FOR_EVER, zero + FOR_EVER)
+
+        def goes_on(state: tuple[Numbers, Numbers, Numbers]) -> Numbers:
+            count, beam, found = state
+            is_needed = xp.where(only_kept, _exceeds(lost, found), ~xp.isinf(found).any())
+            return is_needed & (count < _MOST_STEPS) & (beam[..., :2] != 0).any()
+
+        def step(state: tuple[Numbers, Numbers, Numbers]) -> tuple[Numbers, Numbers, Numbers]:
+            return state[0] + 1, *self._extended(*state, only_kept)
+
+        start = xp.asarray(0, np.int32), _packed([*paths, *quanta]), xp.zeros_like(lost)
+        return _while(goes_on, step, start)[2]
+
+    def _extended(
+        self, count: Numbers, beam: Numbers, found: Numbers, only_kept: Numbers
+    ) -> tuple[Numbers, Numbers]:
+        """The beam and the processes after one more step. Axes are starts, paths and steps."""
+        xp, fields = self.xp, _unpacked(beam[:, :, None])
+        path, so_far = _Paths(*fields[:5]), _Quanta(*fields[5:])
+        re, im, target, mixing, *own = _unpacked(rows(self.steps, beam[..., 2].astype(np.int32)))
+        step = _Quanta(*own)
+        quanta, level = so_far.then(step), target.astype(np.int32)
+        element = (re - self.common[..., 0]) + 1j * (im - self.common[..., 1])
+        limit = _STRONGEST_SIDEBAND * path.denominator / xp.maximum(abs(element), _TINY)
+        element *= xp.where(self.modulates, xp.minimum(limit, 1), 1)
+
+        # A lost process ends at a resonance, since the level there is a start of its own. Only a
+        # dropped modulation may follow a kept resonance, to drive between its dressed states.
+        is_dressed = xp.isfinite(path.bottleneck) & (so_far.dropped == 0)
+        is_allowed = xp.where(
+            only_kept, step.dropped == 0, ~is_dressed | self.modulates & (step.dropped > 0)
+        )
+        admixture = path.re + 1j * path.im
+        M = xp.where(is_allowed & (quanta.duration > 0), admixture * element, 0)
+        M, bottleneck = _merged(xp.where(only_kept, abs(M), M), path.bottleneck, quanta.label, level)
+
+        place = self.first_rows + level
+        gap, low, high, widths = _unpacked(rows(self.gaps, place))
+        detuning, width = gap + quanta.frequency, widths + quanta.rate
+        miss = _least(low + quanta.frequency, high + quanta.frequency)
+        # Off resonance, independent steps leave Δ times the product of their admixtures.
+        independent = xp.where(count > 0, abs(detuning) * abs(admixture) * mixing, 0)
+        strength = xp.where(
+            only_kept, xp.minimum(abs(M), bottleneck), xp.maximum(abs(M) - independent, 0)
+        )
+        moved = _amplitude(strength, miss - width, quanta.duration)
+        is_lost = (quanta.dropped > 0) & _is_near(miss, width, strength, self.cutoff)
+        is_lost &= self.occupied * xp.minimum(moved, 1) > _MATTERS
+        # A correction has dropped terms whose frequencies cancel, so it takes two of them.
+        sizes = xp.where(quanta.dropped[..., None] == 1, np.inf, _packed([strength, moved]))
+        sizes = xp.where(((only_kept | is_lost) & (level != self.starts))[..., None], sizes, 0)
+        sizes = xp.where(strength[..., None] > 0, sizes, 0)
+
+        inverse_time = 1 / xp.maximum(quanta.duration, _TINY)
+        is_resonant = abs(detuning) <= xp.maximum(width, inverse_time)
+        is_new = (quanta.dropped == 0) & (level != self.starts)
+        is_new &= ~only_kept | (moved > rows(found[:, 1], place))
+        denominator = xp.maximum(xp.maximum(abs(detuning) - quanta.bridged, abs(M)), inverse_time)
+        sign = xp.where((detuning > 0) & ~only_kept & ~is_resonant, -1, 1)
+        admixture = sign * M / denominator
+        weight = abs(admixture)
+        may_matter = self.occupied * weight * self.strongest * quanta.duration > _MATTERS / 2
+        is_alive = may_matter & (weight > _LEAST_ADMIXTURE) & (~is_resonant | is_new)
+        is_alive &= ~is_resonant | only_kept | self.modulates.any()
+        admixture = xp.where(is_alive, admixture, 0)
+
+        bottleneck = xp.where(is_resonant, xp.minimum(abs(M), bottleneck), bottleneck)
+        paths = _packed([admixture.real, admixture.imag, target, denominator, bottleneck, *quanta])
+        best = _largest(abs(admixture).reshape(len(beam), -1), self.width)
+        beam = _chosen(paths.reshape(len(beam), -1, paths.shape[-1]), best)
+        return beam, gathered(np.maximum, found, place.ravel(), sizes.reshape(-1, 2))
+
+
+def _merged(M: Numbers, bottleneck: Numbers, label: Numbers, level: Numbers) -> list[Numbers]:
+    """Paths of one start with equal labels and levels are summed in the first, by sorting."""
+    xp, shape = namespace(M, level), M.shape
+    # A multiplicative hash, in integers that wrap around.
+    keys = (label.astype(np.uint32) * np.uint32(2654435761) + level.astype(np.uint32)).reshape(
+        len(M), -1
+    )
+    numbers = np.arange(M.size, dtype=np.int32).reshape(keys.shape)
+    order = (xp.argsort(keys, 1).astype(np.int32) + numbers[:, :1]).ravel()
+    keys = rows(keys.ravel(), order).reshape(keys.shape)
+    heads = xp.where(keys != xp.roll(keys, 1, 1), numbers, numbers[:, :1])
+    first = rows(order, (np.maximum.accumulate if xp is np else lax.cummax)(heads, 1).ravel())
+    bottleneck = xp.where(M != 0, bottleneck, 0)
+    return [
+        gathered(by, xp.zeros_like(x), first, rows(x, order)).reshape(shape)
+        for by, x in ((np.add, M.ravel()), (np.maximum, bottleneck.ravel()))
+    ]
+
+
+def _least(low: Numbers, high: Numbers) -> Numbers:
+    """The least magnitude of a number that takes all values between these."""
+    xp = namespace(low, high)
+    return xp.maximum(xp.maximum(low, -high), 0)
+
+
+def _packed(fields: Sequence[Numbers]) -> Numbers:
+    """One table, with a last axis for the fields and the type of the first."""
+    xp = namespace(fields)
+    return xp.stack([x.astype(fields[0].dtype) for x in xp.broadcast_arrays(*fields)], -1)
+
+
+def _unpacked(table: Numbers) -> list[Numbers]:
+    return [table[..., i] for i in range(table.shape[-1])]
+
+
+def _largest(values: Numbers, count: int) -> Numbers:
+    """The places of the largest along the last axis, in falling order."""
+    if namespace(values) is np:
+        return np.argsort(-values, -1, kind="stable")[..., :count].astype(np.int32)
+    # In single precision, XLA finds them without a whole sort.
+    return lax.top_k(values.astype(np.float32), count)[1]
+
+
+def _chosen(table: Numbers, places: Numbers) -> Numbers:
+    """From each row of a table of shape `(rows, columns, fields)`, these columns."""
+    xp = namespace(table, places)
+    offsets = table.shape[1] * xp.arange(len(table), dtype=np.int32)[:, None]
+    return rows(table.reshape(-1, table.shape[-1]), offsets + places)
+
+
+def _while(
+    goes_on: Callable[[_State], Numbers], step: Callable[[_State], _State], state: _State
+) -> _State:
+    if namespace(state) is not np:
+        return lax.while_loop(goes_on, step, state)
+    while goes_on(state):
+        state = step(state)
+    return state

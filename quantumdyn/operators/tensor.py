@@ -15,6 +15,7 @@ from ..devices.resources import require_memory
 from . import structure
 from .constant import Operator, as_dims, derived, identity, with_aliased
 from .driven import TimeOperator, as_time_operator, bilinear, simplest
+from .dropped import with_records_of_factors
 from .rounding import as_coarse_as
 from .tags import Tags
 
@@ -76,7 +77,7 @@ def _kron(*operators: Operator) -> Operator:
         for i, a in enumerate(operators)
         if a._aliased is not None
     ]
-    return with_aliased(product, aliased)
+    return with_records_of_factors(with_aliased(product, aliased), operators)
 
 
 def embed(A: Any, site: int, dims: Sequence[int]) -> Any:

@@ -7,7 +7,7 @@ if it is long, however sharp its edges. A term with a slow envelope may still be
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 import jax
@@ -17,8 +17,9 @@ from jax import Array, lax
 
 from .._precision import complex_dtype, roundoff
 from ..errors import Status, worse
+from ..operators.couplings import Terms
 from ..operators.dropped import records_in
-from ..operators.resonances import has_a_resonance
+from ..operators.resonances import approximation_fails
 from ..signals import Signal
 from ..signals.envelopes import Extent, Factor, extent_by_formula
 from .arguments import MAX_STEPS
@@ -42,7 +43,7 @@ def with_checked_envelopes(
 
     Args:
         status: That of the solve so far.
-        model: Any pytree that holds the solve's operators, such as its H.
+        model: Any pytree that holds the solve's operators, with H as the first.
         times: Those of the solve.
         kets: States that it went through, as planes `(..., n, 2, k)`.
         densities: Or packed density matrices, as planes. With neither, every level counts as full.
@@ -52,12 +53,11 @@ def with_checked_envelopes(
     records, ends = lax.stop_gradient((records, jnp.stack([times[0], times[-1]])))
     occupied, fails = _magnitudes(*lax.stop_gradient((kets, densities))), jnp.bool_(False)
     for record in records:
-        tones = record.tones([_extent(factor, ends) for factor in record.factors], ends)
-        fails |= record.has_a_fast_envelope(tones)
-        if (couplings := record.couplings) is not None:
-            # An operator that was embedded in a larger space no longer has the state's levels.
-            fits = occupied is not None and occupied.shape == couplings.energies.shape
-            fails |= has_a_resonance(couplings, tones, record.cutoff, occupied if fits else None)
+        # An operator that was embedded in a far larger space does not have the state's levels.
+        fits = occupied is not None and record.kept is not None and len(occupied) == record.size
+        terms = Terms(record)
+        extents = _extents(terms.factors, ends)
+        fails |= approximation_fails(terms, extents, ends, occupied if fits else None)
     return marked(worse(status, fails.astype(np.int32) * np.int32(Status.FAST_ENVELOPE)))
 
 
@@ -75,11 +75,25 @@ def _magnitudes(kets: Sequence[Array | None], densities: Sequence[Array | None])
     return jnp.stack(found).max(0) if found else None
 
 
-def _extent(factor: Factor, ends: Array) -> Extent:
+def _extents(factors: Sequence[Factor], ends: Array) -> list[Extent]:
     """Between two times: by a formula, or else from samples."""
-    delay = sum(factor.delays)
-    extent = extent_by_formula(factor.signal, ends - delay)
-    return (extent or _sampled_extent(factor.signal, ends - delay)).later_by(delay)
+    # One signal comes in several terms. Those of one structure share a loop, to compile only one.
+    alike: dict[Hashable, list[int]] = {}
+    for i, factor in enumerate(factors):
+        leaves, structure = jax.tree.flatten(factor)
+        alike.setdefault((structure, *map(jax.typeof, leaves)), []).append(i)
+
+    def extent(factor: Factor) -> Extent:
+        signal, delay = factor.signal, sum(factor.delays)
+        found = extent_by_formula(signal, ends - delay) or _sampled_extent(signal, ends - delay)
+        return found.later_by(delay)
+
+    extents = {}
+    for places in alike.values():
+        stacked = jax.tree.map(lambda *x: jnp.stack(x), *(factors[i] for i in places))
+        _, found = lax.scan(lambda _, x: (None, extent(x)), None, stacked, len(places))
+        extents |= {i: Extent(*own) for i, *own in zip(places, *found, strict=True)}
+    return [extents[i] for i in range(len(factors))]
 
 
 class _Sums(NamedTuple):
