@@ -16,7 +16,7 @@ from jax import lax
 from .._arrays import Numbers, namespace
 from ..signals import Constant, Signal
 from ..signals.base import Mapped, Product, Shifted
-from ..signals.envelopes import Extent, Factor, factorised
+from ..signals.envelopes import Extent, Factor, extent_by_formula, factorised
 from ..signals.tones import tones
 from .dropped import Dropped
 from .fourier import is_on_grid
@@ -92,6 +92,15 @@ class Terms:
         self.factors = list(found.values())
         self._is_dropped = np.array([tone.term < len(record.terms) for tone in self._tones])
 
+    def extents_by_formula(self, ends: Numbers) -> list[Extent] | None:
+        """Those of `factors` between two times, if each has a formula."""
+        extents = []
+        for signal, delays in self.factors:
+            if (extent := extent_by_formula(signal, ends - sum(delays))) is None:
+                return None
+            extents.append(extent.later_by(sum(delays)))
+        return extents
+
     def tones(self, extents: Sequence[Extent], ends: Numbers) -> Tones:
         """Between two times, given the extent of each of `factors`."""
         frequencies = [tone.frequency for tone in self._tones]
@@ -146,11 +155,23 @@ class Terms:
         are_equal = self._are_equal(tones)
         targets, elements, hop_tones = self._columns(hops, are_equal)
         _, diagonals, modulation_tones = self._columns(modulations, are_equal)
-        most = int((targets != np.arange(size)[:, None]).sum(1).max())
+        most = self._most_hops(hops)
         if namespace(elements) is not np:
             # XLA works out large constants very slowly.
             targets = lax.optimization_barrier(targets)
         return Couplings(energies, targets, elements, hop_tones, diagonals, modulation_tones, most)
+
+    def _most_hops(self, bands: dict[int, tuple[np.ndarray, Numbers]]) -> int:
+        """From any one level, not counting those that `_columns` merges away."""
+        levels, count = np.arange(self._record.size)[:, None], len(self._record.terms)
+        signals = [None] * count + [signal for signal, _ in self._kept]
+        every = distinct = 0 * levels[:, 0]
+        for number, (targets, _) in bands.items():
+            own = (targets != levels).sum(1) * sum(tone.term == number for tone in self._tones)
+            # Of the hops of Re f and Im f that `plus_hc` makes, one in four is left.
+            is_a_part = isinstance(signal := signals[number], Mapped) and signal._is_real
+            every, distinct = every + own, distinct + own / (4 if is_a_part else 1)
+        return int(min(every.max(), np.ceil(distinct.max()) + 2))
 
     def _are_equal(self, tones: Tones) -> Numbers:
         """For each pair of tones. Under `jit`, only their numbers tell that two are one signal."""

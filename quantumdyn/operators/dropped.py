@@ -18,7 +18,7 @@ from ..signals import Signal
 from ..signals.envelopes import factorised
 from . import structure
 from .constant import Operator, as_constant, identity
-from .driven import Term, TimeOperator, as_moving, simplest, summed
+from .driven import Term, TimeOperator, as_moving
 from .kernel import Kernel
 
 # A time that stands in for infinity, and whose square single precision still holds.
@@ -170,23 +170,28 @@ def held_by(A: TimeOperator) -> list[Dropped]:
     return [record.under(signal) for signal, a in A._terms for record in _records_of(a)]
 
 
-def with_records(
-    A: TimeOperator, records: Sequence[Dropped], *, is_cleared: bool
-) -> Operator | TimeOperator:
+def with_records(A: TimeOperator, records: Sequence[Dropped]) -> TimeOperator:
     """`A`, which holds none yet, with these records on its constant part."""
     if not records:
-        return simplest(A)
-    if all(signal is not None for signal, _ in A._terms):
-        A = summed([*A._terms, Term(None, 0.0 * identity(A.shape[0], A._dims))])
-    count = len(A._terms) * is_cleared
+        return A
+    constant = next((a for signal, a in A._terms if signal is None), None)
+    if constant is None:
+        constant = 0.0 * identity(A.shape[0], A._dims)
+        A = TimeOperator((*A._terms, Term(None, constant)))
+    carrier = Term(None, _approximate(constant, without_derivatives(records)))
+    return TimeOperator(tuple(carrier if term.signal is None else term for term in A._terms))
+
+
+def cleared(H: TimeOperator) -> TimeOperator:
+    """`H`, with the mark that its records need no check as long as it stays as it is."""
     # Signals are copied, so that a later term with one of them is not merged and goes uncounted.
     terms = (
-        Term(None, _approximate(a, without_derivatives(records), count))
+        Term(None, _approximate(a, _records_of(a), len(H._terms)))
         if signal is None
         else Term(jax.tree.map(lambda x: x, signal), a)
-        for signal, a in A._terms
+        for signal, a in H._terms
     )
-    return simplest(TimeOperator(tuple(terms)))
+    return TimeOperator(tuple(terms))
 
 
 def records_in(model: object) -> list[Dropped]:

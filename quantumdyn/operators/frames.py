@@ -18,12 +18,12 @@ from ..signals import Constant, Phasor, Signal
 from ..signals.tones import tones
 from . import structure
 from .constant import Operator, as_constant, common_dims, derived
-from .driven import Term, TimeOperator, as_time_operator, plus_hc, signal_product, summed
+from .driven import Term, TimeOperator, as_time_operator, plus_hc, signal_product, simplest, summed
 from .dropped import Dropped, DroppedTerm, held_by, kept_terms, with_records
 from .fourier import is_on_grid
 from .kernel import Kernel
 from .pointwise import parts_of
-from .resonances import is_harmless
+from .resonances import screened
 
 
 class _Tone(NamedTuple):
@@ -129,12 +129,10 @@ class RotatingFrame(eqx.Module):
                 terms += turning
         total = summed(terms or [Term(None, 0.0 * self._generators[0])])
         records = [self._turned(record, total) for record in held_by(A)]
-        if not dropped:
-            return with_records(total, records, is_cleared=False)
-        record = Dropped(tuple(dropped), kept_terms(total) if is_hamiltonian else None)
-        # A solve has no check to compile, if the host can rule out a resonance.
-        is_known = is_hamiltonian and not records and not is_traced(record)
-        return with_records(total, [*records, record], is_cleared=is_known and is_harmless(record))
+        if dropped:
+            records.append(Dropped(tuple(dropped), kept_terms(total) if is_hamiltonian else None))
+        total = with_records(total, records)
+        return simplest(screened(total) if is_hamiltonian else total)
 
     def _turned(self, record: Dropped, total: TimeOperator) -> Dropped:
         """That of an earlier approximation, in this frame, in which the operator is `total`."""

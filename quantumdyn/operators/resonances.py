@@ -26,10 +26,11 @@ import jax
 import numpy as np
 from jax import lax
 
-from .._arrays import Numbers, namespace
-from ..signals.envelopes import Extent, extent_by_formula
+from .._arrays import Numbers, is_traced, namespace
+from ..signals.envelopes import Extent
 from .couplings import Couplings, Terms, Tones, gathered, rows
-from .dropped import FOR_EVER, Dropped
+from .driven import TimeOperator
+from .dropped import FOR_EVER, Dropped, cleared, records_in
 
 # The amplitude that matters, a population of 1e-3.
 _MATTERS = 0.03
@@ -47,7 +48,7 @@ _STRONGEST_SIDEBAND = 0.6
 # Between save times, the state may have gone this many kept hops further.
 _UNSEEN_HOPS = 3
 # The search starts from the fullest levels, and takes the strongest steps and paths.
-_MOST_STARTS, _MOST_HOPS, _MOST_MODULATIONS, _MOST_PATHS, _MOST_STEPS = 32, 48, 16, 32, 32
+_MOST_STARTS, _MOST_HOPS, _MOST_MODULATIONS, _MOST_PATHS, _MOST_STEPS = 32, 48, 16, 16, 32
 # However long the time, it gives up a path whose admixture to the state is less than this.
 _LEAST_ADMIXTURE = 1e-6
 # XLA takes this many starts in a pass, so that a state on few levels costs little.
@@ -67,18 +68,18 @@ def approximation_fails(
     fails = _has_a_fast_envelope(terms, tones)
     if (couplings := terms.couplings(tones)) is None:
         return fails
-    return fails | _has_a_resonance(couplings, tones, terms.cutoffs.min(), occupied)
+    # A Hamiltonian that was embedded in a far larger space does not have the state's levels.
+    if occupied is not None and len(occupied) != len(couplings.targets):
+        occupied = None
+    return fails | _has_a_resonance(couplings, tones, terms.cutoffs.min(), occupied, _MOST_STARTS)
 
 
-def is_harmless(record: Dropped) -> bool:
+def _is_harmless(record: Dropped) -> bool:
     """Whether the host can tell at once that it holds for any times and any state."""
     terms = Terms(jax.tree.map(np.asarray, record))
-    ends, extents = np.array([-FOR_EVER, FOR_EVER]), []
-    for signal, delays in terms.factors:
-        if (extent := extent_by_formula(signal, ends)) is None:
-            return False
-        extents.append(extent.later_by(sum(delays)))
-    if record.size**2 > _MOST_ON_THE_HOST:
+    ends = np.array([-FOR_EVER, FOR_EVER])
+    extents = terms.extents_by_formula(ends)
+    if extents is None or record.size**2 > _MOST_ON_THE_HOST:
         return False
     with np.errstate(all="ignore"):
         tones = terms.tones(extents, ends)
@@ -88,7 +89,14 @@ def is_harmless(record: Dropped) -> bool:
             return True
         steps = couplings.most_hops + couplings.diagonals.shape[1]
         is_small = record.size * steps * _MOST_PATHS <= _MOST_ON_THE_HOST
-        return is_small and not _has_a_resonance(couplings, tones, terms.cutoffs.min(), None)
+        cutoff = terms.cutoffs.min()
+        return is_small and not _has_a_resonance(couplings, tones, cutoff, None, record.size)
+
+
+def screened(H: TimeOperator) -> TimeOperator:
+    """`H`, marked if the host can rule out a resonance. A solve then has no check to compile."""
+    records = records_in(H)
+    return cleared(H) if records and not is_traced(records) and all(map(_is_harmless, records)) else H
 
 
 def _has_a_fast_envelope(terms: Terms, tones: Tones) -> Numbers:
@@ -133,10 +141,11 @@ class _Levels(NamedTuple):
     # target, V/|Δ| up to 1, and the `_Quanta`. The hops come first, and then the modulations.
     steps: Numbers
     hop_count: int
+    least_dropped: Numbers  # the least that a dropped step changes Δ by
 
 
 def _has_a_resonance(
-    couplings: Couplings, tones: Tones, cutoff: Numbers, occupied: Numbers | None
+    couplings: Couplings, tones: Tones, cutoff: Numbers, occupied: Numbers | None, most_starts: int
 ) -> Numbers:
     xp, targets = namespace(couplings, tones), couplings.targets
     quanta = _Quanta.of(tones, couplings.hop_tones[None], modulates=False)
@@ -145,7 +154,7 @@ def _has_a_resonance(
     detunings = quanta.frequency[..., None] + (rows(energies, targets) - energies[:, None])
     miss = _least(detunings.min(-1), detunings.max(-1))
     elements = couplings.elements * rows(tones.peak, couplings.hop_tones)[None]
-    size = abs(elements)
+    size = _modulus(elements.real, elements.imag)
     mixing = size / xp.maximum(xp.maximum(miss, size), _TINY)
     spread = xp.sqrt(xp.square(size * mixing).sum(1))
     shift = abs((size * mixing * xp.sign(detunings[..., 0])).sum(1))
@@ -161,12 +170,13 @@ def _has_a_resonance(
     matters = occupied[:, None] * xp.minimum(moved, 1) > _MATTERS
     fails = ((quanta.dropped > 0) & _is_near(miss, width, size, cutoff) & matters).any()
 
-    # On the host every level is a start, since no state is known yet.
-    count = len(targets) if xp is np else min(len(targets), _MOST_STARTS)
-    starts = _largest(occupied, count)
+    starts = _largest(occupied, min(len(targets), most_starts))
+    if xp is np:
+        starts = starts[: max((occupied > _MATTERS).sum(), 1)]
     steps = _packed([elements.real, elements.imag, targets, mixing, *quanta])
     steps = _chosen(steps, _largest(size * mixing, min(couplings.most_hops, _MOST_HOPS)))
-    levels = _Levels(energies, widths, steps, steps.shape[1])
+    least = xp.where((quanta.dropped > 0) & (size > 0), miss, np.inf).min()
+    levels = _Levels(energies, widths, steps, steps.shape[1], least)
     if couplings.diagonals.size:
         # A deep modulation changes the strength of a hop, whatever its frequency.
         diagonals = couplings.diagonals * modulations.peak[None]
@@ -177,7 +187,8 @@ def _has_a_resonance(
         )
         fails |= is_deep.any()
         steps = xp.concatenate([steps, _modulation_steps(couplings, tones)], 1)
-        levels = levels._replace(steps=steps)
+        slowest = xp.where(modulations.dropped > 0, abs(modulations.frequency), np.inf).min()
+        levels = levels._replace(steps=steps, least_dropped=xp.minimum(least, slowest))
     return _search(levels, starts, rows(occupied, starts), cutoff, fails)
 
 
@@ -287,14 +298,16 @@ class _Walk:
         self.modulates = (np.arange(count) >= levels.hop_count)[None, None]
         # A modulation counts relative to its value at the start, which is only a common phase.
         self.common = rows(levels.steps, starts)[:, None, :, :2] * self.modulates[..., None]
-        self.strongest = abs(levels.steps[..., :2]).sum(-1).max()
+        self.strongest = _modulus(levels.steps[..., 0], levels.steps[..., 1]).max()
+        # A dropped step changes Δ by so much that before or after it |Δ| is at least `far`.
+        self.far = levels.least_dropped / 2
         # A row for each start and level: E_k - E_i at the moment, its range, and the two widths.
         gaps = levels.energies[None] - rows(levels.energies, starts)[:, None]
         widths = levels.widths[None] + rows(levels.widths, starts)[:, None]
         now = xp.take(gaps, moment, -1, mode="clip")
         self.gaps = _packed([now, gaps.min(-1), gaps.max(-1), widths]).reshape(-1, 4)
         self.first_rows = size * np.arange(len(starts), dtype=np.int32)[:, None, None]
-        self.width = max(min(4 * size, _MOST_PATHS), min(count, 2 * _MOST_PATHS))
+        self.width = max(min(4 * size, _MOST_PATHS), count)
 
     def processes(self, only_kept: Numbers, lost: Numbers) -> Numbers:
         """For each start and level, the largest strength and amplitude of a process between them.
@@ -328,9 +341,9 @@ class _Walk:
         re, im, target, mixing, *own = _unpacked(rows(self.steps, beam[..., 2].astype(np.int32)))
         step = _Quanta(*own)
         quanta, level = so_far.then(step), target.astype(np.int32)
-        element = (re - self.common[..., 0]) + 1j * (im - self.common[..., 1])
-        limit = _STRONGEST_SIDEBAND * path.denominator / xp.maximum(abs(element), _TINY)
-        element *= xp.where(self.modulates, xp.minimum(limit, 1), 1)
+        re, im = re - self.common[..., 0], im - self.common[..., 1]
+        limit = _STRONGEST_SIDEBAND * path.denominator / xp.maximum(_modulus(re, im), _TINY)
+        share = xp.where(self.modulates, xp.minimum(limit, 1), 1)
 
         # A lost process ends at a resonance, since the level there is a start of its own. Only a
         # dropped modulation may follow a kept resonance, to drive between its dressed states.
@@ -338,18 +351,21 @@ class _Walk:
         is_allowed = xp.where(
             only_kept, step.dropped == 0, ~is_dressed | self.modulates & (step.dropped > 0)
         )
-        admixture = path.re + 1j * path.im
-        M = xp.where(is_allowed & (quanta.duration > 0), admixture * element, 0)
-        M, bottleneck = _merged(xp.where(only_kept, abs(M), M), path.bottleneck, quanta.label, level)
+        share = xp.where(is_allowed & (quanta.duration > 0), share, 0)
+        re, im = share * (path.re * re - path.im * im), share * (path.re * im + path.im * re)
+        # Kept paths add up in magnitude: a process may be corrected even where they cancel.
+        re, im = xp.where(only_kept, _modulus(re, im), re), xp.where(only_kept, 0, im)
+        re, im, bottleneck = _merged(re, im, path.bottleneck, quanta.label, level)
+        M = _modulus(re, im)
 
         place = self.first_rows + level
         gap, low, high, widths = _unpacked(rows(self.gaps, place))
         detuning, width = gap + quanta.frequency, widths + quanta.rate
         miss = _least(low + quanta.frequency, high + quanta.frequency)
         # Off resonance, independent steps leave Δ times the product of their admixtures.
-        independent = xp.where(count > 0, abs(detuning) * abs(admixture) * mixing, 0)
+        independent = xp.where(count > 0, abs(detuning) * _modulus(path.re, path.im) * mixing, 0)
         strength = xp.where(
-            only_kept, xp.minimum(abs(M), bottleneck), xp.maximum(abs(M) - independent, 0)
+            only_kept, xp.minimum(M, bottleneck), xp.maximum(M - independent, 0)
         )
         moved = _amplitude(strength, miss - width, quanta.duration)
         is_lost = (quanta.dropped > 0) & _is_near(miss, width, strength, self.cutoff)
@@ -363,39 +379,47 @@ class _Walk:
         is_resonant = abs(detuning) <= xp.maximum(width, inverse_time)
         is_new = (quanta.dropped == 0) & (level != self.starts)
         is_new &= ~only_kept | (moved > rows(found[:, 1], place))
-        denominator = xp.maximum(xp.maximum(abs(detuning) - quanta.bridged, abs(M)), inverse_time)
+        denominator = xp.maximum(xp.maximum(abs(detuning) - quanta.bridged, M), inverse_time)
+        weight = M / denominator
+        reach = self.strongest * quanta.duration
+        is_short_of_far = (quanta.dropped == 0) & ~only_kept & (abs(detuning) < self.far)
+        reach *= xp.where(is_short_of_far, xp.minimum(self.strongest / self.far, 1), 1)
+        is_alive = (self.occupied * weight * reach > _MATTERS / 2) & (weight > _LEAST_ADMIXTURE)
+        is_alive &= ~is_resonant | is_new & (only_kept | self.modulates.any())
         sign = xp.where((detuning > 0) & ~only_kept & ~is_resonant, -1, 1)
-        admixture = sign * M / denominator
-        weight = abs(admixture)
-        may_matter = self.occupied * weight * self.strongest * quanta.duration > _MATTERS / 2
-        is_alive = may_matter & (weight > _LEAST_ADMIXTURE) & (~is_resonant | is_new)
-        is_alive &= ~is_resonant | only_kept | self.modulates.any()
-        admixture = xp.where(is_alive, admixture, 0)
+        factor = xp.where(is_alive, sign / denominator, 0)
 
-        bottleneck = xp.where(is_resonant, xp.minimum(abs(M), bottleneck), bottleneck)
-        paths = _packed([admixture.real, admixture.imag, target, denominator, bottleneck, *quanta])
-        best = _largest(abs(admixture).reshape(len(beam), -1), self.width)
+        bottleneck = xp.where(is_resonant, xp.minimum(M, bottleneck), bottleneck)
+        paths = _packed([factor * re, factor * im, target, denominator, bottleneck, *quanta])
+        best = _largest(abs(paths[..., :2]).sum(-1).reshape(len(beam), -1), self.width)
         beam = _chosen(paths.reshape(len(beam), -1, paths.shape[-1]), best)
         return beam, gathered(np.maximum, found, place.ravel(), sizes.reshape(-1, 2))
 
 
-def _merged(M: Numbers, bottleneck: Numbers, label: Numbers, level: Numbers) -> list[Numbers]:
+def _merged(
+    re: Numbers, im: Numbers, bottleneck: Numbers, label: Numbers, level: Numbers
+) -> list[Numbers]:
     """Paths of one start with equal labels and levels are summed in the first, by sorting."""
-    xp, shape = namespace(M, level), M.shape
+    xp, shape = namespace(re, level), re.shape
     # A multiplicative hash, in integers that wrap around.
-    keys = (label.astype(np.uint32) * np.uint32(2654435761) + level.astype(np.uint32)).reshape(
-        len(M), -1
-    )
-    numbers = np.arange(M.size, dtype=np.int32).reshape(keys.shape)
+    keys = label.astype(np.uint32) * np.uint32(2654435761) + level.astype(np.uint32)
+    keys = keys.reshape(len(re), -1)
+    numbers = np.arange(re.size, dtype=np.int32).reshape(keys.shape)
     order = (xp.argsort(keys, 1).astype(np.int32) + numbers[:, :1]).ravel()
     keys = rows(keys.ravel(), order).reshape(keys.shape)
     heads = xp.where(keys != xp.roll(keys, 1, 1), numbers, numbers[:, :1])
     first = rows(order, (np.maximum.accumulate if xp is np else lax.cummax)(heads, 1).ravel())
-    bottleneck = xp.where(M != 0, bottleneck, 0)
-    return [
-        gathered(by, xp.zeros_like(x), first, rows(x, order)).reshape(shape)
-        for by, x in ((np.add, M.ravel()), (np.maximum, bottleneck.ravel()))
-    ]
+    # The bottleneck of the sum is the harmonic mean of theirs, weighted by their strengths.
+    size = abs(re) + abs(im)
+    table = _packed([re, im, size, size / xp.maximum(bottleneck, _TINY)]).reshape(-1, 4)
+    sums = gathered(np.add, xp.zeros_like(table), first, rows(table, order))
+    re, im, size, weighted = _unpacked(sums.reshape(*shape, 4))
+    return [re, im, xp.where(weighted > 0, size / xp.maximum(weighted, _TINY), np.inf)]
+
+
+def _modulus(re: Numbers, im: Numbers) -> Numbers:
+    """Several times quicker than `abs` of a complex number."""
+    return namespace(re, im).sqrt(re * re + im * im)
 
 
 def _least(low: Numbers, high: Numbers) -> Numbers:

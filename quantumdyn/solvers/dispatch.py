@@ -23,7 +23,7 @@ from ..operators.kernel import Kernel
 from ..operators.superoperator import pack_general
 from .arguments import Options
 from .calling import compiled
-from .envelopes import with_checked_envelopes
+from .envelopes import checked_on_host, with_checked_envelopes
 from .problem import Report
 from .result import Kind, Outcome, Result, new_result
 from .seen import TOP_SHARE
@@ -96,7 +96,10 @@ class Solver:
             working = _WORKING_STATES * space.dimension * space.columns
             both = self.finish, _outputs_of(self.on_xla), self.for_xla(*arguments)
             found = solve_traced(encoded, *both, options.tol, working)
-        if records_in(arguments[0]):
+        if is_plain and records_in(arguments[0]):
+            seen = arguments[0], options.times, (stated.problem.initial, found.final, found.states)
+            found = found._replace(status=checked_on_host(stated.kind, found.status, *seen))
+        elif records_in(arguments[0]):
             check = _CHECKS_OF_ENVELOPES[stated.kind]
             found = found._replace(
                 status=check(found, arguments[0], options.times, stated.problem.initial)

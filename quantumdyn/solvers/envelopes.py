@@ -15,6 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from .._arrays import Numbers
 from .._precision import complex_dtype, roundoff
 from ..errors import Status, worse
 from ..operators.couplings import Terms
@@ -23,6 +24,7 @@ from ..operators.resonances import approximation_fails
 from ..signals import Signal
 from ..signals.envelopes import Extent, Factor, extent_by_formula
 from .arguments import MAX_STEPS
+from .calling import compiled
 from .marks import marked
 from .sampling import sampled
 
@@ -52,13 +54,40 @@ def with_checked_envelopes(
         return status
     records, ends = lax.stop_gradient((records, jnp.stack([times[0], times[-1]])))
     occupied, fails = _magnitudes(*lax.stop_gradient((kets, densities))), jnp.bool_(False)
-    for record in records:
-        # An operator that was embedded in a far larger space does not have the state's levels.
-        fits = occupied is not None and record.kept is not None and len(occupied) == record.size
-        terms = Terms(record)
-        extents = _extents(terms.factors, ends)
-        fails |= approximation_fails(terms, extents, ends, occupied if fits else None)
+    for terms in map(Terms, records):
+        fails |= approximation_fails(terms, _extents(terms.factors, ends), ends, occupied)
     return marked(worse(status, fails.astype(np.int32) * np.int32(Status.FAST_ENVELOPE)))
+
+
+def checked_on_host(
+    kind: str, status: Numbers, model: object, times: Numbers, states: Sequence[Numbers | None]
+) -> Numbers:
+    """`with_checked_envelopes` for a plain solve on the host, which is not to wait for a compiler.
+
+    Args:
+        kind: That of the result: "kets", "density" or "channel".
+        status: That of the solve so far.
+        model: Any pytree that holds the solve's operators, with H as the first.
+        times: Those of the solve.
+        states: The initial state as the native engine takes it, the final one and the saved ones.
+    """
+    ends, occupied = np.asarray(times, float)[[0, -1]], None
+    initial, *later = (np.asarray(x) for x in states if x is not None)
+    if kind == "kets":
+        columns = [abs(x).reshape(-1, len(initial), initial[0].size) for x in (initial, *later)]
+        occupied = np.concatenate(columns).max((0, 2))
+    elif kind == "density":
+        diagonals = [initial.diagonal(0, 0, 1), *(x.diagonal(0, -2, -1) for x in later)]
+        populations = np.concatenate([abs(x).reshape(-1, len(initial)) for x in diagonals])
+        occupied = np.sqrt(populations.max(0))
+    for terms in map(Terms, records_in(model)):
+        extents = terms.extents_by_formula(ends)
+        if extents is None:
+            extents = jax.tree.map(np.asarray, _compiled_extents(terms.factors, ends))
+        with np.errstate(all="ignore"):
+            if approximation_fails(terms, extents, ends, occupied):
+                return worse(np.asarray(status), np.array(Status.FAST_ENVELOPE, np.int32))
+    return status
 
 
 def _magnitudes(kets: Sequence[Array | None], densities: Sequence[Array | None]) -> Array | None:
@@ -94,6 +123,9 @@ def _extents(factors: Sequence[Factor], ends: Array) -> list[Extent]:
         _, found = lax.scan(lambda _, x: (None, extent(x)), None, stacked, len(places))
         extents |= {i: Extent(*own) for i, *own in zip(places, *found, strict=True)}
     return [extents[i] for i in range(len(factors))]
+
+
+_compiled_extents = compiled(_extents)
 
 
 class _Sums(NamedTuple):

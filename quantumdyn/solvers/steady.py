@@ -14,6 +14,7 @@ from ..devices.resources import require_memory
 from ..errors import BadValueError, Status, StepLimitError, has_failed, worse
 from ..operators.driven import as_time_operator
 from ..operators.dropped import FOR_EVER
+from ..operators.resonances import screened
 from ..operators.superoperator import unpack
 from .arguments import as_hermitian, as_tol, worst_failed
 from .calling import compiled, run_compiled
@@ -105,7 +106,7 @@ def as_stationary(
         require_memory({f"the Lindbladian of {n} levels. Pass `direct=False`": 6 * n**4})
     else:
         require_memory({f"density matrices of {n} levels": (restart_length(n) + 30) * n**2})
-    model = Model(H, jumps)
+    model = Model(screened(H), jumps)
     if model.signals:
         raise ValueError(
             f"`H`, `jumps` and `rates` must be constant for `{solver}`, got a signal. Remove a "
