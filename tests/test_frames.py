@@ -1,3 +1,5 @@
+import itertools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,7 +12,6 @@ from quantumdyn import signals as s
 from quantumdyn.operators.couplings import Terms
 from quantumdyn.operators.dropped import records_in
 from quantumdyn.operators.resonances import approximation_fails
-from quantumdyn.signals.envelopes import extent_by_formula
 
 pytestmark = pytest.mark.both_engines
 
@@ -207,6 +208,13 @@ def through_a_bus(cutoff):
     return qd.RotatingFrame([na, nb, nc], [30, 30, 36]).hamiltonian(H, cutoff=cutoff)
 
 
+def through_a_chain(omegas, cutoff):
+    numbers, x = modes(*[2] * len(omegas))
+    H = sum(omega * n for omega, n in zip(omegas, numbers, strict=True))
+    H += 0.4 * sum(a @ b for a, b in itertools.pairwise(x))
+    return qd.RotatingFrame(numbers, omegas).hamiltonian(H, cutoff=cutoff)
+
+
 FLUX_PULSES = sum(s.FlatTop(-6, 1, 18, 1).shift(20 * k) for k in range(15))
 RESONANT = {
     "weak modulation": lambda: parametric_gate(s.Cosine(0.1, 6), 3),
@@ -220,6 +228,9 @@ RESONANT = {
     "Rabi splitting": lambda: driven(s.Cosine(4, 30), 3, longitudinal=s.Cosine(0.1, 4)),
     "deep modulation": lambda: driven(s.Cosine(0.1, 30), 3, longitudinal=s.Cosine(17, 7)),
     "bus": lambda: through_a_bus(3),
+    "four photons": lambda: driven(s.Cosine(0.7, 27), 1, levels=5),
+    "three couplings": lambda: through_a_chain([30, 36, 36, 30], 1),
+    "four couplings": lambda: through_a_chain([30, 34, 36, 34, 30], 1),
 }
 ORDINARY = {
     "modulation off resonance": lambda: parametric_gate(s.Cosine(0.3, 9), 2),
@@ -228,15 +239,15 @@ ORDINARY = {
     "strong drive": lambda: driven(s.Cosine(10, 30), 30),
     "DRAG": lambda: driven((s.DRAG(0.5, 10, 2, 0.5) * s.Phasor(1, 30)).real, 15, levels=4),
     "bus": lambda: through_a_bus(15),
+    "chain": lambda: through_a_chain([30, 36, 36, 30], 15),
 }
 
 
-def fails(H, end=600.0, occupied=None):
-    """The check of a solve, on the host."""
+def fails(H):
+    """The check of a solve of any state, on the host."""
     (record,) = records_in(H)
-    terms, ends = Terms(record), np.array([0.0, end])
-    extents = [extent_by_formula(f.signal, ends).later_by(sum(f.delays)) for f in terms.factors]
-    return approximation_fails(terms, extents, ends, occupied)
+    terms, ends = Terms(record), np.array([0.0, 600.0])
+    return approximation_fails(terms, terms.extents_by_formula(ends), ends, None)
 
 
 @pytest.mark.parametrize("name", RESONANT)
@@ -247,6 +258,56 @@ def test_dropped_terms_that_are_resonant_are_found(name):
 @pytest.mark.parametrize("name", ORDINARY)
 def test_an_ordinary_approximation_leaves_a_solve_nothing_to_check(name):
     assert not records_in(ORDINARY[name]())
+
+
+@pytest.mark.parametrize("name", ORDINARY)
+def test_an_ordinary_approximation_holds_with_a_small_detuning(name):
+    H = ORDINARY[name]()
+    assert not fails(H + 0.01 * np.diag(np.arange(H.shape[0]) % 2))
+
+
+def test_a_five_photon_resonance_is_flagged_where_it_flips_the_qubit():
+    # The frequency is that of the avoided crossing in the exact Floquet spectrum.
+    def solve(omega, cutoff):
+        return qd.sesolve(driven(s.Cosine(6, omega), cutoff), [1, 0], [0, 624], tol=1e-4)
+
+    with pytest.warns(qd.AccuracyWarning, match="may be resonant"):
+        assert solve(6.243126, 5).status == qd.Status.FAST_ENVELOPE
+    assert abs(solve(6.243126, None).final[1]) ** 2 > 0.9
+
+
+N, X = qd.number(2), qd.sigmax()
+FRAME, OFF_RESONANCE = qd.RotatingFrame(N, 30), s.Cosine(0.1, 24) * X
+ADDED_LATER = {
+    "detuning": lambda H: H - 6 * N,
+    "flux pulse": lambda H: H + s.FlatTop(-6, 0, 30, 1) * N,
+    "modulation": lambda H: s.Cosine(3, 6) * N + H,
+    "in other units": lambda H: 2 * H - 12 * N,
+    "on a control": lambda H: qd.embed(H, 1, (2, 2)) - 6 * qd.tensor(N, N),
+    "second frame": lambda H: qd.RotatingFrame(N, -6).hamiltonian(H - 6 * N),
+}
+
+
+@pytest.mark.parametrize("name", ADDED_LATER)
+def test_what_is_added_later_can_make_a_dropped_term_resonant(name):
+    H = FRAME.hamiltonian(30 * N + OFF_RESONANCE, cutoff=3)
+    assert not records_in(H) and fails(ADDED_LATER[name](H))
+
+
+def test_what_an_operator_dropped_counts_in_a_hamiltonian():
+    drive = FRAME.operator(OFF_RESONANCE, cutoff=3)
+    assert fails(drive - 6 * N) and not fails(drive + 6 * N)
+    assert fails(s.Cosine(0.1, 30) * FRAME.operator(X, cutoff=3))
+
+
+def test_independent_transitions_are_no_resonance_together():
+    (na, nb), (xa, xb) = modes(2, 2)
+    H = 30 * (na + nb) + s.Cosine(0.3, 24) * xa + s.Cosine(0.3, 36) * xb
+    frame = qd.RotatingFrame(na + nb, 30)
+    assert not records_in(frame.hamiltonian(H, cutoff=3))
+    # They do flip both qubits if those interact.
+    H = 30 * (na + nb) + 2 * na @ nb + s.Cosine(0.3, 24) * xa + s.Cosine(0.3, 38) * xb
+    assert fails(frame.hamiltonian(H, cutoff=3))
 
 
 def test_a_traced_constant_hamiltonian_stays_constant():

@@ -11,6 +11,9 @@ from numpy.testing import assert_allclose
 import quantumdyn as qd
 from quantumdyn import grid as g
 from quantumdyn.errors import Status
+from quantumdyn.scalar.bounds import BoundOptions
+from quantumdyn.signals.pieces import Look
+from quantumdyn.solvers.truncation import watch_for
 
 LINE, SHORT = g.Grid(x=(-60, 60, 512)), g.Grid(x=(-10, 10, 64))
 
@@ -138,6 +141,50 @@ def test_a_brief_barrier_is_watched_whenever_it_comes():
         assert result.ok == (phase < 0.01)
 
 
+@ignore_warnings
+def test_a_barrier_from_a_joint_comparison_of_position_and_time_is_watched():
+    clock, psi = qd.signals.Linear([0, 14], [0, 14]), g.gaussian(LINE, -15, 2, 2)
+
+    def disc(x, t, when, radius):
+        return jnp.where((x - 0.12) ** 2 + (t - when) ** 2 < radius**2, 200.0, 0)
+
+    for when, radius in [(7.43, 0.08), (7.1, 0.03), (0.5, 0.08)]:
+        H = g.hamiltonian(LINE, disc, args=[clock, when, radius])
+        result = qd.sesolve(H, psi, [0, 14], tol=1e-4)
+        density = scipy.stats.norm.pdf(0.12, -15 + 2 * when, np.sqrt(4 + (when / 4) ** 2))
+        phase = 200 * np.pi * radius**2 * density
+        assert_allclose(result.stats["unresolved"], phase, rtol=0.15, atol=1e-6)
+        assert result.ok == (phase < 0.01)
+
+
+def test_a_brief_kink_on_a_few_points_is_not_taken_for_one_that_travels():
+    def may_switch(V, start, end):
+        field = g.potential(LINE, V, args=[qd.signals.Linear([0, 14], [0, 14])])._terms[0].signal
+        look = Look(jnp.asarray(start), jnp.asarray(end), BoundOptions(jnp.asarray(False), False))
+        return jax.jit(lambda field: field._survey(look).may_switch)(field)
+
+    def tent(x, t):
+        return jnp.maximum(1 - x**2 - 1e4 * (t - 7) ** 2, 0)
+
+    assert may_switch(tent, 6.5, 7.5) and may_switch(tent, 6.5, 7.0)
+    assert not may_switch(lambda x, t: jnp.minimum((x - t) ** 2, 400), 6.5, 7.5)
+
+
+def test_a_dot_between_the_lines_of_points_is_seen():
+    plane = g.Grid(x=(-8, 8, 32), y=(-8, 8, 32))
+    V = g.potential(plane, lambda x, y: np.exp(-((x - 0.25) ** 2 + (y - 0.25) ** 2) / 0.08**2))
+    assert_allclose(V._aliased.bands[0].re.sum() * 0.5**2, np.pi * 0.08**2, rtol=0.01)
+
+
+def test_a_function_that_scales_a_barrier_counts_at_its_peak():
+    def missed(signal):
+        H = g.kinetic(LINE) + signal * g.potential(LINE, between_points)
+        return jax.jit(lambda H: watch_for(H, duration=14.0).resolution.aliased)(H)
+
+    pulse = qd.signals.Function(lambda t: jnp.exp(-(((3 * t - 22.3) / 0.01) ** 2)))
+    assert_allclose(missed(pulse), missed(qd.signals.Constant(1.0)), rtol=0.1)
+
+
 @pytest.mark.parametrize("xp", [np, jnp])
 def test_a_function_that_holds_a_table_is_checked_between_the_points(xp):
     table = np.random.default_rng(0).normal(size=512)
@@ -197,6 +244,27 @@ def test_what_an_absorber_reflects_is_estimated(width, strength, p, sigma):
     returning = (np.abs(np.fft.fft(result.final)[257:]) ** 2).sum() / 512
     assert_allclose(result.stats["reflected"], returning, rtol=0.25, atol=1e-6)
     assert result.ok == (returning < 1e-3)
+
+
+@ignore_warnings
+def test_a_loss_under_a_complex_signal_is_watched():
+    wall = g.potential(LINE, lambda x: 2 * np.maximum(abs(x) - 55, 0) ** 2)
+    H = g.kinetic(LINE) + qd.signals.Constant(-1j) * wall
+    result = qd.sesolve(H, g.gaussian(LINE, 0, 5, 0.7), [0, 120], tol=1e-4)
+    returning = (np.abs(np.fft.fft(result.final)[257:]) ** 2).sum() / 512
+    assert_allclose(result.stats["reflected"], returning, rtol=0.25)
+    assert result.status == Status.INACCURATE
+
+
+def test_a_loss_counts_at_its_peak_and_not_against_its_conjugate():
+    def layers(V):
+        watched = jax.jit(lambda H: watch_for(H, duration=10.0).resolution.absorbers[0].layers)
+        return watched(g.kinetic(SHORT) + V)
+
+    absorber, turning = g.absorber(SHORT, 3, 1), qd.signals.Phasor(1.0, 2.0, 1.0)
+    assert_allclose(layers(turning * absorber), layers(absorber), rtol=0.05)
+    wall = 1j * absorber
+    assert_allclose(layers(turning * wall + turning.conj() * wall), 0, atol=1e-14)
 
 
 def absorbed(loss, potential=0.0, center=0, sigma=5, p=0.7, end=120):

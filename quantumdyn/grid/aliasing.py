@@ -15,21 +15,25 @@ so the table counts as the model, and only what the function does with the coord
 
 import contextlib
 import functools
+import itertools
 import math
 import operator
 from collections.abc import Callable
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
 
 from .._arrays import Numbers, is_traced, namespace
-from .._precision import roundoff
+from .._precision import real_dtype, roundoff
 from .layout import Axis, Grid
 
 ORDER = 8
-# Each axis in turn is refined by a factor within these bounds, to about this many points in all.
+# Axes are refined by a factor within these bounds, to about this many points in all.
 _LEAST_REFINEMENT, _MOST_REFINEMENT, _FINE_POINTS = 2, 32, 1 << 18
+# Several are refined together only up to this many points.
+_MOST_JOINT_POINTS = 1 << 23
 _LARGEST_VALUE = 1e30
 # A difference of fewer roundings of the samples than this is noise.
 _ROUNDINGS = 32
@@ -42,26 +46,61 @@ Sample = Callable[[Grid, list[Numbers]], Numbers]
 
 def aliased_part(grid: Grid, sample: Sample) -> Numbers | None:
     """δV for each element of a ket. It is None if the function has no values between the points."""
-    factor = min(max(_FINE_POINTS // grid._layout.points, _LEAST_REFINEMENT), _MOST_REFINEMENT)
-    parts = [_along(grid, i, factor, sample) for i in range(len(grid._axes))]
+    parts = [_along(grid, axes, factor, sample) for axes, factor in _refinements(grid)]
     if not (known := [part for part in parts if part is not None]):
         return None
     total = functools.reduce(operator.add, known)
     return grid._flat(total if len(total) > 1 else total[0])
 
 
-def _along(grid: Grid, i: int, factor: int, sample: Sample) -> Numbers | None:
-    """The `(m, *points)` δV from axis `i`, in the first way that the function allows."""
-    axis = grid._axes[i]
-    fine = grid._refined(axis, factor)
+def between_points(grid: Grid, sample: Sample) -> Array:
+    """The sum of a traced potential over all the places that δV samples."""
+    total = jnp.zeros((), real_dtype())
+    for axes, factor in _refinements(grid):
+        shifts = np.zeros((factor ** len(axes), len(grid._axes)))
+        shifts[:, axes] = list(itertools.product(np.arange(factor) / factor, repeat=len(axes)))
+
+        def shifted(shift: Array) -> Array:
+            pairs = zip(grid._mesh(jnp, real_dtype()), grid._axes, shift, strict=True)
+            return sample(grid, [x + axis.spacing * own for x, axis, own in pairs])
+
+        # Shifted copies of the grid suit a function that holds a table too.
+        with contextlib.suppress(*_REFUSALS):
+            total += jax.vmap(shifted)(shifts.astype(real_dtype())).real.sum()
+    return total
+
+
+def _refinements(grid: Grid) -> list[tuple[tuple[int, ...], int]]:
+    """The sets of axes that are refined together, each with its factor.
+
+    δV is a sum over all the sets. Those of several axes see what lies between the lines of points.
+    """
+    points, count, found = grid._layout.points, len(grid._axes), []
+    for size in range(1, count + 1):
+        factor = int((_FINE_POINTS / size**2 / points) ** (1 / size) + 1e-9)
+        factor = min(max(factor, _LEAST_REFINEMENT), _MOST_REFINEMENT)
+        if size == 1 or points * factor**size <= _MOST_JOINT_POINTS:
+            found += [(axes, factor) for axes in itertools.combinations(range(count), size)]
+    return found
+
+
+def _along(grid: Grid, axes: tuple[int, ...], factor: int, sample: Sample) -> Numbers | None:
+    """The `(m, *points)` δV from these axes, in the first way that the function allows."""
+    fine = functools.reduce(lambda fine, i: fine._refined(grid._axes[i], factor), axes, grid)
     try:
         rows = _rows(sample(fine, fine._mesh()))
     except _REFUSALS:
-        pass
+        if len(axes) > 1:
+            return None
     else:
         xp = namespace(rows)
-        return xp.moveaxis(_difference(xp.moveaxis(rows, 1 + i, 0), axis, factor), 0, 1 + i)
+        for i in axes:
+            difference = _difference(xp.moveaxis(rows, 1 + i, 0), grid._axes[i], factor)
+            rows = xp.moveaxis(difference, 0, 1 + i)
+        return rows
 
+    (i,) = axes
+    axis = grid._axes[i]
     places = axis.coords + axis.spacing * _offsets(factor).reshape(-1, 1)
     if axis.periodic:
         places = axis.lo + (places - axis.lo) % (axis.hi - axis.lo)

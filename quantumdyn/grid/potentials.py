@@ -6,6 +6,7 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -18,13 +19,17 @@ from ..linalg.split import Split
 from ..operators.constant import Operator
 from ..operators.driven import Term, TimeOperator
 from ..operators.explicit import Banded
-from ..scalar.bounds import needs_survey
+from ..scalar.bounds import BoundOptions, Enclosed, Survey, needs_survey
 from ..signals import Signal
 from ..signals.checks import positive
 from ..signals.field import Field
 from ..signals.frozen import Frozen, freeze
-from .aliasing import ORDER, aliased_part
+from .aliasing import ORDER, aliased_part, between_points
 from .layout import Grid, as_grid
+
+# How far a step of a potential may travel between two looks of the watch. Two steps that travel
+# can enclose a barrier for a while, without either coming or going.
+_CELLS_IN_A_STEP = 0.25
 
 
 def potential(
@@ -212,13 +217,44 @@ def _moving(
         ones = np.multiply.outer(place, np.ones(grid._layout.shape))
         # The first term carries the δV of the whole matrix.
         own = missed if i == j == 0 else None
-        field = Field(signals, frozen, resolution, is_sampled=missed is not None, missed=own)
+        field = Field(signals, frozen, resolution, missed=own)
         return Term(field, pointwise(grid, ones))
 
     pairs = list(itertools.combinations_with_replacement(range(m), 2))
     terms = [term(i, j, jnp.real, 1) for i, j in pairs]
     terms += [term(i, j, jnp.imag, 1j) for i, j in pairs if i != j and not real]
     return TimeOperator(tuple(terms))
+
+
+class _Missed(Frozen):
+    """δV as a function of the signals' values. Its survey is that of V between the points.
+
+    The watch so finds a barrier that comes and goes there, which no point of the grid ever feels.
+    """
+
+    between: Frozen
+    passed_jumps: float = eqx.field(static=True)
+
+    @classmethod
+    def of(cls, missed: Frozen, between: Frozen, passed_jumps: float) -> "_Missed":
+        fields = {field.name: getattr(missed, field.name) for field in dataclasses.fields(Frozen)}
+        return cls(**fields, between=between, passed_jumps=passed_jumps)
+
+    def rebuilt(self) -> Frozen:
+        missed = super().rebuilt()
+        return (
+            self if missed is self else self.of(missed, self.between.rebuilt(), self.passed_jumps)
+        )
+
+    def survey(
+        self,
+        variables: Sequence[Enclosed],
+        points: Sequence[Sequence[Array]],
+        inputs: Sequence[Numbers],
+        options: BoundOptions,
+    ) -> Survey:
+        options = options._replace(passed_jumps=self.passed_jumps)
+        return self.between.survey(variables, points, inputs, options)
 
 
 def _missed(
@@ -240,9 +276,13 @@ def _missed(
         missed = aliased_part(grid, functools.partial(matrix, values=values))
         return jnp.zeros(grid.size) if missed is None else missed
 
+    def summed(*values: Array) -> Array:
+        return between_points(grid, functools.partial(matrix, values=values))
+
     # A polynomial of low degree in the coordinates, such as a moving trap, has no δV.
     program = freeze(name, of_coordinates, grid._mesh(), values, (grid._layout.points,)).program
     is_polynomial = not needs_survey(program) and max(program.degrees.values()) < ORDER
     if is_polynomial and not any(grid._layout.periodic):
         return None
-    return freeze(name, of_values, values, shape=(grid.size,))
+    missed, fine = freeze(name, of_values, values, shape=(grid.size,)), freeze(name, summed, values)
+    return _Missed.of(missed, fine, _CELLS_IN_A_STEP / max(grid._layout.shape))

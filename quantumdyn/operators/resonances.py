@@ -96,7 +96,9 @@ def _is_harmless(record: Dropped) -> bool:
 def screened(H: TimeOperator) -> TimeOperator:
     """`H`, marked if the host can rule out a resonance. A solve then has no check to compile."""
     records = records_in(H)
-    return cleared(H) if records and not is_traced(records) and all(map(_is_harmless, records)) else H
+    return (
+        cleared(H) if records and not is_traced(records) and all(map(_is_harmless, records)) else H
+    )
 
 
 def _has_a_fast_envelope(terms: Terms, tones: Tones) -> Numbers:
@@ -364,9 +366,7 @@ class _Walk:
         miss = _least(low + quanta.frequency, high + quanta.frequency)
         # Off resonance, independent steps leave Δ times the product of their admixtures.
         independent = xp.where(count > 0, abs(detuning) * _modulus(path.re, path.im) * mixing, 0)
-        strength = xp.where(
-            only_kept, xp.minimum(M, bottleneck), xp.maximum(M - independent, 0)
-        )
+        strength = xp.where(only_kept, xp.minimum(M, bottleneck), xp.maximum(M - independent, 0))
         moved = _amplitude(strength, miss - width, quanta.duration)
         is_lost = (quanta.dropped > 0) & _is_near(miss, width, strength, self.cutoff)
         is_lost &= self.occupied * xp.minimum(moved, 1) > _MATTERS

@@ -60,6 +60,8 @@ _SPECIAL = frozenset({"integer_pow", "pow", "abs", "complex", "select_n", WITH_R
 _RESOLVED = 4.0
 # Repeated squaring can make a peak, as narrow as one over the root of the degree.
 _HIGHEST_PLAIN_DEGREE = 32
+# The share by which a travelling switch may change the elements on one side of it, in a step.
+_PASSED_OF_A_SIDE = 0.25
 
 
 class Survey(NamedTuple):
@@ -86,7 +88,9 @@ class BoundOptions(NamedTuple):
 
     cusps: Array  # whether to approach a zero under a root in ever shorter steps
     derivatives: bool  # whether a factor of zero still leaves the other factor to be resolved
-    passed_kinks: float = 0.0  # the share of a switch's elements that may have a kink in a step
+    # The shares of a switch's elements that a kink or a jump may travel over in a step.
+    passed_kinks: float = 0.0
+    passed_jumps: float = 0.0
 
 
 def unbounded(program: Program) -> list[Instruction]:
@@ -233,7 +237,7 @@ def _switch(
     low, high, at_first, at_last = (
         state_of(instruction, x.astype(inner.dtype)) for x in (values.low, values.high, first, last)
     )
-    result, passed = None, 0.0
+    result, passed = None, options.passed_jumps
     if name in ("abs", "max", "min"):
         may, does, passed = values.straddles_zero, at_first * at_last < 0, options.passed_kinks
         if name == "abs":
@@ -255,9 +259,15 @@ def _switch(
         are_equal = Interval.spanning(first, last, inner).magnitude().high <= noise
         is_flat = argument.slopes_or_zero.straddles_zero & (argument.turn <= _RESOLVED)
         may &= ~(are_equal & is_flat)
-    allowed = int(passed * may.size)
+    if (most := int(passed * may.size)) == 0:
+        return result, Survey(jnp.zeros((), inner.dtype), may.any(), (may & does).any())
+    # Only a switch that travels may pass. One that comes and goes within the step, or that opens
+    # a new region or closes one, could hide a pulse.
+    sides = [(x != extreme(x)).sum() for x in (at_first, at_last) for extreme in (jnp.min, jnp.max)]
+    allowed = jnp.minimum(most, _PASSED_OF_A_SIDE * jnp.stack(sides).min())
+    does_switch = (may & does).sum() > allowed
     return result, Survey(
-        jnp.zeros((), inner.dtype), may.sum() > allowed, (may & does).sum() > allowed
+        jnp.zeros((), inner.dtype), does_switch | (may & ~does).any(), does_switch
     )
 
 

@@ -3,7 +3,6 @@
 import dataclasses
 from typing import Self
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -14,7 +13,6 @@ from ..scalar import bounds
 from ..scalar.running import Crossing
 from .base import Combination, Signal, shortest_scale
 from .frozen import Frozen
-from .hidden_pulses import with_pulses_shown
 from .pieces import Look, Piece
 
 # A kink that travels over a grid, as that of a capped wall does, meets point after point. Steps
@@ -31,8 +29,6 @@ class Field(Combination):
     f: Frozen
     resolution: Numbers | None = None
     piece: Piece | None = None
-    # Whether `f` holds samples of a function that may do more between them.
-    is_sampled: bool = eqx.field(static=True, default=False)
     missed: Frozen | None = None  # like `f`, for what the samples miss: see `grid/aliasing.py`
 
     @property
@@ -83,11 +79,7 @@ class Field(Combination):
         passed = 0.0 if look.options.derivatives else _PASSED_KINKS
         points = [[v[i] for v in values] for i in range(3)]
         options = look.options._replace(passed_kinks=passed)
-        f = self.f
-        if self.is_sampled:
-            traced = dataclasses.replace(f._traced, program=with_pulses_shown(f.program))
-            f = dataclasses.replace(f, _traced=traced)
-        return found.joined(f.survey(enclosures, points, (), options))
+        return found.joined(self.f.survey(enclosures, points, (), options))
 
     def _time_scale(self, t: Array, span: Array) -> Numbers:
         return jnp.minimum(super()._time_scale(t, span), shortest_scale(self.resolution))

@@ -2,31 +2,26 @@
 
 import dataclasses
 import functools
-import math
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
-from .._arrays import Numbers
-from .._precision import real_dtype
-from ..linalg import planes, shards
-from ..methods.generator import Generator
-from ..operators.driven import TimeOperator
-from ..operators.fourier import Fourier
-from ..operators.kernel import Kernel, with_lane
-from ..operators.pointwise import parts_of
-from ..operators.sharded import for_shards
+from ..linalg import planes
+from ..methods.generator import Generator, on_lanes
+from ..scalar.bounds import BoundOptions
+from ..signals import Signal
 from ..signals.field import missed_by
-from ..signals.peaks import peak
-from .grid_edges import Axis, Edges
-from .reflection import Absorbers, absorbers_along, reflection_rate
+from ..signals.pieces import Look
+from .grid_edges import Axis
+from .reflection import Absorbers, reflection_rate
 from .seen import Gauge
 
-# The limits, unless a grid's `edge_limit` allows more. docs/grids.md gives their errors.
-_UNRESOLVED_AMPLITUDE, _REFLECTED_PROBABILITY = 1e-2, 1e-3
 _LOOKS_IN_A_PASSAGE = 3
+# The time scales of a potential between the points that one look in mid-step may stand for.
+_TURN_BETWEEN_LOOKS = 4.0
+# Looks are never closer than this share of the whole time.
+_BRIEFEST = 1e-6
 
 
 class Resolution(eqx.Module):
@@ -51,7 +46,7 @@ class Resolution(eqx.Module):
                 assert diagonal is not None
                 factor = functools.reduce(jnp.add, [part[:1] for part in diagonal.parts])
                 total += factor * dataclasses.replace(drive, signal=missed).at(t, dt)
-        return dataclasses.replace(self, aliased=_capped(total, self.ceiling), moves=False)
+        return dataclasses.replace(self, aliased=capped(total, self.ceiling), moves=False)
 
     def rates(self, y: Array, populations: Array, density: bool) -> Array:
         """The `(gauges, k, lanes)` readings of planes."""
@@ -66,93 +61,45 @@ class Resolution(eqx.Module):
             )
         return jnp.stack(rates)
 
-    def shortened(self, unseen: Array) -> Array:
+    def shortened(self, unseen: Array, generator: Generator, t: Array, left: Array) -> Array:
         """The time between looks that see a packet's flank, cut to integrate ⟨δV⟩ if it matters."""
         if self.aliased is None:
             return unseen
         if self.moves:
-            return unseen / _LOOKS_IN_A_PASSAGE
+            # What lasts less long than this cannot shift a phase by the limit.
+            briefest = _BRIEFEST * generator.span
+            if self.ceiling is not None:
+                briefest = jnp.maximum(briefest, self.gauges[0].limit / self.ceiling)
+            unseen /= _LOOKS_IN_A_PASSAGE
+            for drive in lax.stop_gradient(generator.varying):
+                if (missed := missed_by(drive.signal)) is not None:
+                    spans = jnp.broadcast_arrays(t, unseen, left, briefest, generator.span)
+                    unseen = on_lanes(_longest_surveyed, missed, *spans)
+            return unseen
         matters = jnp.abs(self.aliased).max(0) * unseen > self.gauges[0].limit
         return jnp.where(matters, unseen / _LOOKS_IN_A_PASSAGE, unseen)
 
 
-def _capped(aliased: Array, ceiling: Array | None) -> Array:
+def _longest_surveyed(
+    missed: Signal, t: Array, longest: Array, left: Array, briefest: Array, span: Array
+) -> Array:
+    """By backtracking, a time from `t` in which nothing comes and goes between the points."""
+
+    def tried(state: tuple[Array, Array]) -> tuple[Array, Array]:
+        h, _ = state
+        survey = missed._survey(Look(t, t + h, BoundOptions(jnp.asarray(False), False)))
+        fits = ~(survey.may_switch | (survey.turn > _TURN_BETWEEN_LOOKS)) | ~(h > briefest)
+        share = jnp.clip(0.7 * _TURN_BETWEEN_LOOKS / survey.turn, 1 / 16, 0.7)
+        share = jnp.where(survey.may_switch, jnp.minimum(share, 0.25), share)
+        return jnp.where(fits, h, jnp.maximum(share * h, briefest)), fits
+
+    # A survey takes the range of the signals from a few samples, so it must resolve them.
+    resolved = _TURN_BETWEEN_LOOKS * missed._time_scale(t, span)
+    first = jnp.minimum(jnp.minimum(longest, left), resolved).astype(t.dtype)
+    h, _ = lax.while_loop(lambda state: ~state[1], tried, (first, jnp.bool_(False)))
+    return jnp.where(h < left, h, longest)
+
+
+def capped(aliased: Array, ceiling: Array | None) -> Array:
     """A wall can do no more than to turn back what reaches it, however high it is."""
     return aliased if ceiling is None else jnp.clip(aliased, -ceiling[None], ceiling[None])
-
-
-def kinetic_part(H: TimeOperator) -> Fourier | None:
-    parts = (parts_of(a._kernel) for signal, a in H._terms if signal is None)
-    return next((part.momentum for part in parts if part), None)
-
-
-def resolution_of(
-    H: TimeOperator, grid: Edges, start: Numbers, duration: Numbers
-) -> Resolution | None:
-    gauges, kinetic, ceiling = [], kinetic_part(H), None
-    aliased = _aliased(H, start, duration)
-    moves = any(missed_by(signal) is not None for signal, _ in H._terms)
-    if moves and aliased is None:
-        aliased = shards.split(jnp.zeros(H.shape[0], real_dtype()))
-    if aliased is not None:
-        ceiling = None if kinetic is None else kinetic.bound()
-        aliased = _capped(aliased, ceiling)
-        gauges.append(Gauge("unresolved", max(_UNRESOLVED_AMPLITUDE, math.sqrt(grid.limit))))
-    axes = tuple(axis for axis in grid.axes if not axis.periodic)
-    absorbers: tuple[Absorbers, ...] = ()
-    if axes and (diagonal := _lossy_diagonal(H, start, duration)) is not None:
-        gauges.append(Gauge("reflected", max(_REFLECTED_PROBABILITY, grid.limit)))
-        # Slopes take time to compile, so they are left out where there can be none.
-        sloped = any(a._tags.has_sloped_loss or not a._contracts for _, a in H._terms)
-        energies = _energies(kinetic, H)
-        absorbers = tuple(absorbers_along(x, *diagonal, energies, sloped=sloped) for x in axes)
-    if not gauges:
-        return None
-    return Resolution(aliased, ceiling, absorbers, moves, axes if absorbers else (), tuple(gauges))
-
-
-def _energies(kinetic: Fourier | None, H: TimeOperator) -> Array | None:
-    """The kinetic energy of each plane wave, with one wave for each level."""
-    energies = None if kinetic is None else kinetic.symbol.re
-    return None if energies is None or energies.size != H.shape[0] else jnp.asarray(energies)
-
-
-def _aliased(H: TimeOperator, start: Numbers, duration: Numbers) -> Array | None:
-    """The δV of the potentials that keep their shape."""
-    parts = []
-    for signal, a in H._terms:
-        if a._aliased is not None:
-            parts.append(_row_sums(a._aliased))
-            if signal is not None:
-                parts[-1] *= jnp.abs(peak(signal, (start, start + duration)))
-    return functools.reduce(jnp.add, parts) if parts else None
-
-
-def _row_sums(kernel: Kernel) -> Array:
-    """Their real parts, plus an uneven share of the imaginary ones, so that they do not cancel."""
-    ones = shards.split(jnp.ones((kernel.size, 2, 1, 1), real_dtype()).at[:, 0].set(0.618))
-    return planes.collapse(with_lane(for_shards(kernel)).act(ones))[:, 1, 0, 0]
-
-
-def _lossy_diagonal(
-    H: TimeOperator, start: Numbers, duration: Numbers
-) -> tuple[Array, Array] | None:
-    """W and V at each level, for H = T + V - iW. A loss under a real signal counts at its peak."""
-    nodes = jax.tree.leaves(H, is_leaf=lambda node: isinstance(node, Fourier))
-    if any(isinstance(x, Fourier) and x.symbol.re is None for x in nodes):
-        return None  # imaginary time
-    losses, potential = [], jnp.zeros(H.shape[0], real_dtype())
-    for signal, a in H._terms:
-        if a.hermitian or (signal is not None and (signal._is_field or not signal._is_real)):
-            continue
-        diagonal, _ = a._kernel.split_diagonal()
-        if diagonal is not None and diagonal.im is not None:
-            size = 1 if signal is None else peak(signal, (start, start + duration))
-            losses.append(-size * jnp.asarray(diagonal.im))
-    if not losses:
-        return None
-    for signal, a in H._terms:
-        diagonal = a._kernel.split_diagonal()[0] if signal is None else None
-        if diagonal is not None and diagonal.re is not None:
-            potential += diagonal.re
-    return functools.reduce(jnp.add, losses), potential

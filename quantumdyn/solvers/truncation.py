@@ -29,7 +29,7 @@ from ..operators.tags import FEWEST_LEVELS, Factor, factors_of
 from ..signals import Signal
 from .cuts import exit_weights, raising_terms, watched_factors
 from .grid_edges import edges_of
-from .resolution import kinetic_part, resolution_of
+from .grid_terms import kinetic_part, resolution_of
 from .seen import TOP_SHARE, Gauge, Seen
 from .watch import Watch
 

@@ -154,7 +154,9 @@ class Watch(Pytree):
         """How long the state may move before it is looked at again."""
         if self.grid is not None and self.paces_a_packet:
             unseen = self.grid.longest_unseen(generator, t, dt, left, y)
-            return unseen if self.resolution is None else self.resolution.shortened(unseen)
+            if self.resolution is None:
+                return unseen
+            return self.resolution.shortened(unseen, generator, t + dt, left)
         if self.elapsed is None:
             return jnp.full_like(t, np.inf)
         rate = generator.steady_rate(t)
