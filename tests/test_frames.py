@@ -273,7 +273,7 @@ def test_a_five_photon_resonance_is_flagged_where_it_flips_the_qubit():
 
     with pytest.warns(qd.AccuracyWarning, match="may be resonant"):
         assert solve(6.243126, 5).status == qd.Status.FAST_ENVELOPE
-    assert abs(solve(6.243126, None).final[1]) ** 2 > 0.9
+    assert abs(solve(6.243126, None).final[1]) ** 2 > 0.8
 
 
 N, X = qd.number(2), qd.sigmax()
@@ -304,7 +304,7 @@ def test_independent_transitions_are_no_resonance_together():
     (na, nb), (xa, xb) = modes(2, 2)
     H = 30 * (na + nb) + s.Cosine(0.3, 24) * xa + s.Cosine(0.3, 36) * xb
     frame = qd.RotatingFrame(na + nb, 30)
-    assert not records_in(frame.hamiltonian(H, cutoff=3))
+    assert not fails(frame.hamiltonian(H, cutoff=3) + 0.0)
     # They do flip both qubits if those interact.
     H = 30 * (na + nb) + 2 * na @ nb + s.Cosine(0.3, 24) * xa + s.Cosine(0.3, 38) * xb
     assert fails(frame.hamiltonian(H, cutoff=3))

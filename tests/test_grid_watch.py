@@ -159,7 +159,7 @@ def test_a_barrier_from_a_joint_comparison_of_position_and_time_is_watched():
 
 def test_a_brief_kink_on_a_few_points_is_not_taken_for_one_that_travels():
     def may_switch(V, start, end):
-        field = g.potential(LINE, V, args=[qd.signals.Linear([0, 14], [0, 14])])._terms[0].signal
+        field = g.potential(LINE, V, args=[qd.signals.Function(lambda t: t)])._terms[0].signal
         look = Look(jnp.asarray(start), jnp.asarray(end), BoundOptions(jnp.asarray(False), False))
         return jax.jit(lambda field: field._survey(look).may_switch)(field)
 

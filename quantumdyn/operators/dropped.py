@@ -91,6 +91,10 @@ class Approximate(Operator):
     # for. Algebra voids that, by resetting this number or by changing the number of terms.
     _cleared_terms: int = eqx.field(static=True, default=0)
 
+    def __call__(self, t: object) -> Self:
+        """Itself. A driven Hamiltonian may be taken at one time, even if no drive was kept."""
+        return self
+
     def __add__(self, other: object) -> Operator:
         total = super().__add__(other)
         return self if total is self else _approximate(total, [*self._dropped, *_records_of(other)])

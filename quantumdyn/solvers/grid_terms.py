@@ -1,4 +1,4 @@
-"""Build the `Resolution` of a Hamiltonian on a grid, from the potentials and losses in its terms."""
+"""Build the `Resolution` of a Hamiltonian on a grid, from its potentials and its losses."""
 
 import functools
 import math
