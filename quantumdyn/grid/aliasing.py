@@ -66,7 +66,7 @@ def between_points(grid: Grid, sample: Sample) -> Array:
 
         # Shifted copies of the grid suit a function that holds a table too.
         with contextlib.suppress(*_REFUSALS):
-            total += jax.vmap(shifted)(shifts.astype(real_dtype())).real.sum()
+            total += jax.vmap(shifted)(jnp.asarray(shifts, real_dtype())).real.sum()
     return total
 
 

@@ -137,8 +137,9 @@ class Terms:
             return None
         size, count = self._record.size, len(self._record.terms)
         energies, hops, modulations = np.zeros(size), {}, {}
-        for number, term in enumerate([*self._record.terms, *self._kept]):
-            if (entries := _entries(term.kernel)) is None:
+        kernels = [x.kernel for x in self._record.terms] + [x.kernel for x in self._kept]
+        for number, kernel in enumerate(kernels):
+            if (entries := _entries(kernel)) is None:
                 continue
             on_diagonal = entries.rows == entries.columns
             if on_diagonal.any():

@@ -175,8 +175,9 @@ def _has_a_resonance(
     starts = _largest(occupied, min(len(targets), most_starts))
     if xp is np:
         starts = starts[: max((occupied > _MATTERS).sum(), 1)]
-    steps = _packed([elements.real, elements.imag, targets, mixing, *quanta])
-    steps = _chosen(steps, _largest(size * mixing, min(couplings.most_hops, _MOST_HOPS)))
+    chosen = _largest(size * mixing, min(couplings.most_hops, _MOST_HOPS))
+    hops = _unpacked(_chosen(_packed([elements.real, elements.imag, targets, mixing]), chosen))
+    steps = _packed([*hops, *_Quanta.of(tones, rows(couplings.hop_tones, chosen), modulates=False)])
     least = xp.where((quanta.dropped > 0) & (size > 0), miss, np.inf).min()
     levels = _Levels(energies, widths, steps, steps.shape[1], least)
     if couplings.diagonals.size:

@@ -117,7 +117,7 @@ def _extents(factors: Sequence[Factor], ends: Array) -> list[Extent]:
         found = extent_by_formula(signal, ends - delay) or _sampled_extent(signal, ends - delay)
         return found.later_by(delay)
 
-    extents = {}
+    extents = dict[int, Extent]()
     for places in alike.values():
         stacked = jax.tree.map(lambda *x: jnp.stack(x), *(factors[i] for i in places))
         _, found = lax.scan(lambda _, x: (None, extent(x)), None, stacked, len(places))

@@ -142,7 +142,7 @@ def _peak_loss(terms: list[tuple[Signal, Split]], ends: Array) -> Array:
         pairs = list(zip(local.operands, diagonals, strict=True))
 
         def loss(dt: Array) -> Array:
-            return -sum(jnp.imag(s._at(t, dt) * diagonal.join()) for s, diagonal in pairs)
+            return -jnp.imag(sum(s._at(t, dt) * diagonal.join() for s, diagonal in pairs))
 
         losses = jax.vmap(loss)(length * jnp.asarray(_NODES, t.dtype))
         return jnp.maximum(most, losses.max(0).astype(most.dtype))
