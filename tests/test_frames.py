@@ -310,6 +310,11 @@ def test_independent_transitions_are_no_resonance_together():
     assert fails(frame.hamiltonian(H, cutoff=3))
 
 
+def test_an_approximated_operator_looks_like_any_other():
+    kept = FRAME.operator(N + X, cutoff=3)
+    assert repr(kept) == repr(N) and kept == FRAME.operator(N + X, cutoff=3)
+
+
 def test_a_traced_constant_hamiltonian_stays_constant():
     (na, nb), (xa, xb) = modes(2, 3)
 

@@ -107,6 +107,7 @@ class Approximate(Operator):
 
     __radd__ = __add__
     __rmul__ = __mul__
+    __repr__ = Operator.__repr__
 
     def __matmul__(self, other: object) -> Operator:
         return _product(super().__matmul__(other), self, other)
