@@ -38,7 +38,9 @@ def lowered_locally(f: Callable[..., Sequence[Numbers]]) -> Callable[..., Number
 
     def lower(context: Numbers, *operands: Numbers, **parameters: object) -> Numbers:
         own = context.replace(avals_in=local(context.avals_in), avals_out=local(context.avals_out))
-        with jax.enable_x64(any(aval.dtype == np.float64 for aval in own.avals_out)):
+        with jax.enable_x64(
+            any(aval.dtype in (np.float64, np.complex128) for aval in own.avals_out)
+        ):
             return mlir.lower_fun(functools.partial(f, **parameters))(own, *operands)
 
     return lower

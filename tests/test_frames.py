@@ -310,6 +310,15 @@ def test_independent_transitions_are_no_resonance_together():
     assert fails(frame.hamiltonian(H, cutoff=3))
 
 
+def test_a_gradient_by_a_complex_envelope_alone():
+    def flipped(area):
+        envelope = s.Piecewise([0, 20], [area / 20 * (0.6 + 0.8j)])
+        H = FRAME.hamiltonian(30 * N + (envelope * s.Phasor(1, 30)).real * X, cutoff=15)
+        return abs(qd.sesolve(H, [1, 0], [0, 20]).final[1]) ** 2
+
+    assert_allclose(jax.jit(jax.grad(flipped))(1.0), np.sin(1.0) / 2, atol=1e-8)
+
+
 def test_an_approximated_operator_looks_like_any_other():
     kept = FRAME.operator(N + X, cutoff=3)
     assert repr(kept) == repr(N) and kept == FRAME.operator(N + X, cutoff=3)
