@@ -7,7 +7,7 @@ if it is long, however sharp its edges. A term with a slow envelope may still be
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 import jax
@@ -15,13 +15,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from .._arrays import Numbers
 from .._precision import complex_dtype, roundoff
 from ..errors import Status, worse
+from ..operators.couplings import Terms
 from ..operators.dropped import records_in
-from ..operators.resonances import has_a_resonance
+from ..operators.resonances import approximation_fails
 from ..signals import Signal
 from ..signals.envelopes import Extent, Factor, extent_by_formula
 from .arguments import MAX_STEPS
+from .calling import compiled
 from .marks import marked
 from .sampling import sampled
 
@@ -42,7 +45,7 @@ def with_checked_envelopes(
 
     Args:
         status: That of the solve so far.
-        model: Any pytree that holds the solve's operators, such as its H.
+        model: Any pytree that holds the solve's operators, with H as the first.
         times: Those of the solve.
         kets: States that it went through, as planes `(..., n, 2, k)`.
         densities: Or packed density matrices, as planes. With neither, every level counts as full.
@@ -51,14 +54,40 @@ def with_checked_envelopes(
         return status
     records, ends = lax.stop_gradient((records, jnp.stack([times[0], times[-1]])))
     occupied, fails = _magnitudes(*lax.stop_gradient((kets, densities))), jnp.bool_(False)
-    for record in records:
-        tones = record.tones([_extent(factor, ends) for factor in record.factors], ends)
-        fails |= record.has_a_fast_envelope(tones)
-        if (couplings := record.couplings) is not None:
-            # An operator that was embedded in a larger space no longer has the state's levels.
-            fits = occupied is not None and occupied.shape == couplings.energies.shape
-            fails |= has_a_resonance(couplings, tones, record.cutoff, occupied if fits else None)
+    for terms in map(Terms, records):
+        fails |= approximation_fails(terms, _extents(terms.factors, ends), ends, occupied)
     return marked(worse(status, fails.astype(np.int32) * np.int32(Status.FAST_ENVELOPE)))
+
+
+def checked_on_host(
+    kind: str, status: Numbers, model: object, times: Numbers, states: Sequence[Numbers | None]
+) -> Numbers:
+    """`with_checked_envelopes` for a plain solve on the host, which is not to wait for a compiler.
+
+    Args:
+        kind: That of the result: "kets", "density" or "channel".
+        status: That of the solve so far.
+        model: Any pytree that holds the solve's operators, with H as the first.
+        times: Those of the solve.
+        states: The initial state as the native engine takes it, the final one and the saved ones.
+    """
+    ends, occupied = np.asarray(times, float)[[0, -1]], None
+    initial, *later = (np.asarray(x) for x in states if x is not None)
+    if kind == "kets":
+        columns = [abs(x).reshape(-1, len(initial), initial[0].size) for x in (initial, *later)]
+        occupied = np.concatenate(columns).max((0, 2))
+    elif kind == "density":
+        diagonals = [initial.diagonal(0, 0, 1), *(x.diagonal(0, -2, -1) for x in later)]
+        populations = np.concatenate([abs(x).reshape(-1, len(initial)) for x in diagonals])
+        occupied = np.sqrt(populations.max(0))
+    for terms in map(Terms, records_in(model)):
+        extents = terms.extents_by_formula(ends)
+        if extents is None:
+            extents = jax.tree.map(np.asarray, _compiled_extents(terms.factors, ends))
+        with np.errstate(all="ignore"):
+            if approximation_fails(terms, extents, ends, occupied):
+                return worse(np.asarray(status), np.array(Status.FAST_ENVELOPE, np.int32))
+    return status
 
 
 def _magnitudes(kets: Sequence[Array | None], densities: Sequence[Array | None]) -> Array | None:
@@ -75,11 +104,28 @@ def _magnitudes(kets: Sequence[Array | None], densities: Sequence[Array | None])
     return jnp.stack(found).max(0) if found else None
 
 
-def _extent(factor: Factor, ends: Array) -> Extent:
+def _extents(factors: Sequence[Factor], ends: Array) -> list[Extent]:
     """Between two times: by a formula, or else from samples."""
-    delay = sum(factor.delays)
-    extent = extent_by_formula(factor.signal, ends - delay)
-    return (extent or _sampled_extent(factor.signal, ends - delay)).later_by(delay)
+    # One signal comes in several terms. Those of one structure share a loop, to compile only one.
+    alike: dict[Hashable, list[int]] = {}
+    for i, factor in enumerate(factors):
+        leaves, structure = jax.tree.flatten(factor)
+        alike.setdefault((structure, *map(jax.typeof, leaves)), []).append(i)
+
+    def extent(factor: Factor) -> Extent:
+        signal, delay = factor.signal, sum(factor.delays)
+        found = extent_by_formula(signal, ends - delay) or _sampled_extent(signal, ends - delay)
+        return found.later_by(delay)
+
+    extents = dict[int, Extent]()
+    for places in alike.values():
+        stacked = jax.tree.map(lambda *x: jnp.stack(x), *(factors[i] for i in places))
+        _, found = lax.scan(lambda _, x: (None, extent(x)), None, stacked, len(places))
+        extents |= {i: Extent(*own) for i, *own in zip(places, *found, strict=True)}
+    return [extents[i] for i in range(len(factors))]
+
+
+_compiled_extents = compiled(_extents)
 
 
 class _Sums(NamedTuple):
