@@ -3,34 +3,9 @@
 import functools
 from typing import NamedTuple
 
-import jax.numpy as jnp
-from jax import Array
-
 from .._arrays import Numbers, namespace
-from .._precision import real_dtype
 from .base import Constant, Mapped, Product, Shifted, Signal
 from .shapes import DRAG, FlatTop, Gaussian, Sech, Sweep
-
-
-class Remark(Signal):
-    """Zero at all times. It rides on an operator, through all algebra, with data for a solver."""
-
-    def __repr__(self) -> str:
-        return "0"
-
-    def _at(self, t: Array, dt: Array) -> Array:
-        return jnp.zeros((), real_dtype())
-
-    def _restrict(self, pieces: object) -> Signal:
-        return Constant(0.0)  # The data stay out of the time loop.
-
-    @property
-    def _is_real(self) -> bool:
-        return True
-
-    @property
-    def _is_steady(self) -> bool:
-        return True
 
 
 class Factor(NamedTuple):

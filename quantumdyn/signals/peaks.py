@@ -7,15 +7,13 @@ from jax import Array
 
 from .._arrays import Numbers, is_traced, namespace
 from .base import Signal
-from .envelopes import Remark
 
 _MOST_PARAMETERS_TRIED, _EVEN_SAMPLES = 256, 64
 
 
 def _telling_times(signal: Signal) -> Numbers:
     """Its parameters, which hold its centres and edges, and the times halfway between them."""
-    nodes = jax.tree.leaves(signal, is_leaf=lambda node: isinstance(node, Remark))
-    leaves = [x for x in nodes if not isinstance(x, Remark)]
+    leaves = jax.tree.leaves(signal)
     leaves = [jax.lax.stop_gradient(x) if is_traced(x) else x for x in leaves]
     xp = jnp if is_traced(leaves) else np
     marks = xp.sort(xp.concatenate([np.zeros(1), *(xp.ravel(x).real for x in leaves)]))

@@ -9,7 +9,6 @@ import jax.numpy as jnp
 
 from .._arrays import Numbers, namespace
 from .base import Constant, Mapped, Product, Shifted, Signal, Sum
-from .envelopes import Remark
 from .shapes import Chirp, Cosine, Phasor, Sweep
 
 
@@ -22,8 +21,6 @@ class Carried(NamedTuple):
 
 def tones(signal: Signal) -> list[Carried]:
     """Parts that sum to `signal`. Only `Cosine`, `Phasor` and `Chirp` count as carriers."""
-    if isinstance(signal, Remark):
-        return []
     if isinstance(signal, Phasor):
         return [Carried(Constant(signal.amplitude) * _turn(signal.phase), signal.omega)]
     if isinstance(signal, Cosine):

@@ -15,7 +15,6 @@ from ..._arrays import Numbers, is_traced
 from ...errors import Status
 from ...linalg.split import Split
 from ...signals import base, sampled, shapes
-from ...signals.envelopes import Remark
 from ...signals.function import Function
 from ..problem import NotNative
 from .expressions import Node, Operation, Writer
@@ -88,8 +87,6 @@ class SignalWriter:
         match signal:
             case base.Constant():
                 return Written(self._writer.parameter(signal.value))
-            case Remark():
-                return Written(Split(self._writer.literal(0.0)))
             case base.Sum() | base.Product():
                 return self._combination(signal, time)
             case base.Mapped():
