@@ -41,19 +41,28 @@ def fingerprint(jaxpr: core.Jaxpr) -> Fingerprint:
     """Equal for jaxprs that compute the same function of their constants and inputs."""
     if jaxpr in _known:
         return _known[jaxpr]
+    found = layout_key(jaxpr, lambda literal: value_key(literal.val), equation_key)
+    if _order.get() == 0:
+        _known[jaxpr] = found
+    return found
+
+
+def layout_key(
+    jaxpr: core.Jaxpr,
+    literal: Callable[[core.Literal], Hashable],
+    equation: Callable[[core.JaxprEqn], Hashable],
+) -> Fingerprint:
+    """Its types and what feeds what. Literals and equations are asked for their keys in order."""
     inputs = [*jaxpr.constvars, *jaxpr.invars]
     defined = inputs + [var for eqn in jaxpr.eqns for var in eqn.outvars]
     number = {var: i for i, var in enumerate(defined)}
 
-    def name(atom: Any) -> Hashable:
-        return value_key(atom.val) if isinstance(atom, core.Literal) else number[atom]
+    def name(atom: core.Literal | core.Var) -> Hashable:
+        return literal(atom) if isinstance(atom, core.Literal) else number[atom]
 
-    equations = tuple((equation_key(eqn), tuple(map(name, eqn.invars))) for eqn in jaxpr.eqns)
-    types = tuple(var.aval for var in defined)
-    found = Fingerprint(types, equations, tuple(map(name, jaxpr.outvars)))
-    if _order.get() == 0:
-        _known[jaxpr] = found
-    return found
+    equations = tuple((equation(eqn), tuple(map(name, eqn.invars))) for eqn in jaxpr.eqns)
+    types, outputs = tuple(var.aval for var in defined), tuple(map(name, jaxpr.outvars))
+    return Fingerprint(len(jaxpr.constvars), types, equations, outputs)
 
 
 def bound_call(eqn: core.JaxprEqn) -> Callable[..., list[jax.Array]]:

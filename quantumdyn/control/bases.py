@@ -88,7 +88,8 @@ class Slices(Basis):
             raise ValueError(
                 f"`slices` must be a multiple of the {len(self._weights)} values, got {len(x)}"
             )
-        return jnp.repeat(jnp.asarray(self.coefficients), len(x) // len(self._weights), axis=0)
+        values, repeats = jnp.asarray(self.coefficients), len(x) // len(self._weights)
+        return values if repeats == 1 else jnp.repeat(values, repeats, axis=0)
 
 
 class Fourier(Basis):

@@ -11,16 +11,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.flatten_util import ravel_pytree
 
 from .._arrays import as_integer, as_numbers
 from .._precision import default_tol, real_dtype, roundoff
 from .._programs import bounded_jit
 from .._reprs import brief
 from ..errors import BadValueError, Status, failure, warn_inaccurate
-from ..parallel.program import Computation, Program
+from ..parallel.program import Program
+from .hoisting import hoisted
 from .lbfgs import Sample
-from .parameters import Parameters, real_parts
+from .parameters import Layout, Parameters, real_parts
 from .saddles import way_down
 from .shortfalls import shortfall
 
@@ -63,9 +63,11 @@ class Fitted:
 
 
 @functools.partial(bounded_jit, static=(0,))
-def _linearised(computation: Computation, constants: Any, x: Array) -> Any:
-    def model(x: Array) -> Any:
-        values, status = computation(constants, {"x": x})
+def _linearised(
+    program: Program, numbers: list[Array], x: Array
+) -> tuple[Array, tuple[Array, Array]]:
+    def model(x: Array) -> tuple[Array, tuple[Array, Array]]:
+        (values,), status = program.traced({"inputs": [x], "numbers": numbers})
         return values, (values, status)
 
     return jax.jacfwd(model, has_aux=True)(x)
@@ -91,32 +93,34 @@ def fit(
     measured = np.stack([data.real, data.imag], -1) if np.iscomplexobj(data) else data
     weights = _weights(data, sigma).reshape(data.shape + (1,) * (measured.ndim - data.ndim))
     measured, weights = measured.ravel(), np.broadcast_to(weights, measured.shape).ravel()
-    start, unravel = ravel_pytree(parameters.varied)
+    layout = Layout(parameters.varied)
+    start = layout.vector(parameters.varied)
     dof = measured.size - start.size
     if dof < (sigma is None):
         raise ValueError(f"`data` has {measured.size} values, too few for {start.size} parameters")
     # Parameters of order one, whatever their units.
-    units = np.where(start != 0, np.abs(np.asarray(start, float)), 1)
+    units = np.where(start != 0, np.abs(start), 1)
 
-    def flat_model(x: Array) -> Array:
-        values = jnp.asarray(model(parameters.build(unravel(x))))
+    def flat_model(x: Array) -> list[Array]:
+        values = jnp.asarray(model(parameters.build(layout.tree(x))))
         if values.shape != data.shape or jnp.iscomplexobj(values) != np.iscomplexobj(data):
             raise ValueError(
                 f"`model` must return the shape and kind of `data`, {data.dtype} {data.shape}, "
                 f"got {values.dtype} {values.shape}"
             )
-        return real_parts(values).ravel()
+        return [real_parts(values).ravel()]
 
-    program = Program(flat_model, {"x": jax.ShapeDtypeStruct(start.shape, start.dtype)})
+    skeleton, numbers = hoisted(flat_model, jax.ShapeDtypeStruct(start.shape, real_dtype()))
+    program, numbers = skeleton.program, jax.device_put(numbers)
 
     @functools.lru_cache(maxsize=2)
     def at(x: tuple[float, ...]) -> tuple[np.ndarray, np.ndarray, Status]:
         point = (np.array(x) * units).astype(real_dtype())
-        slopes, (values, status) = _linearised(program.computation, program.constants, point)
+        slopes, (values, status) = _linearised(program, numbers, point)
         misses = (np.asarray(values) - measured) * weights
         return misses, np.asarray(slopes) * weights[:, None] * units, Status(int(status))
 
-    first = np.asarray(start) / units
+    first = start / units
     _require_usable(*at(tuple(first)))
     floor = (default_tol() * np.linalg.norm(measured * weights)) ** 2
     # A chi2 that the noise explains is no maximum or saddle.
@@ -156,7 +160,7 @@ def fit(
         )
 
     def as_tree(x: np.ndarray) -> Any:
-        return parameters.build(unravel(jnp.asarray(x, start.dtype)))
+        return parameters.build(jax.device_put(layout.tree(x)))
 
     ok = status == Status.OK and not any(troubles.values())
     stderr = as_tree(np.sqrt(np.diag(covariance)))

@@ -1,25 +1,28 @@
-"""L-BFGS on the host.
+"""SciPy's L-BFGS-B, taken one step at a time.
 
-Compiled, its line search would hold a second copy of the loss and its gradient, which takes longer
-to compile than most optimisations take to run. Steps are generators, which yield the points that
-they want evaluated, so that one batched call serves all starts wherever each one is.
+SciPy calls the loss itself, but here one batched call serves all starts, wherever each one is. So
+each run of `minimize` waits in a thread of its own, and a step is a generator that yields the
+points which SciPy asks for. The loss is evaluated in the caller's thread.
 """
 
+import enum
+import queue
+import threading
 from collections.abc import Generator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-_PAIRS, _TRIALS = 40, 20
-# Wolfe's conditions: the loss falls by a share of what the slope promised, and the slope flattens.
-_DECREASE, _FLATTENING = 1e-4, 0.9
+from .._precision import roundoff
 
-
-class Memory(NamedTuple):
-    """The size of a fair move in each number, and pairs of a move and the gradient's change."""
-
-    units: np.ndarray
-    pairs: tuple[tuple[np.ndarray, np.ndarray], ...] = ()
+# SciPy ends a run only when it finds no lower point. With its default of 10 corrections, gates
+# take more evaluations than with 40.
+_OPTIONS = {"maxcor": 40, "ftol": 0, "gtol": 0, "maxiter": 2**31 - 1, "maxfun": 2**31 - 1}
+# SciPy cannot save its state, so a resumed run is first told all that it was told before. Past
+# either limit that would take too long or too much memory, and it begins afresh.
+_MOST_ANSWERS, _MOST_NUMBERS = 1000, 2**23
+# How many powers of ten a unit may be off by.
+_MOST_DECADES = 40
 
 
 class Sample(NamedTuple):
@@ -35,89 +38,183 @@ class Sample(NamedTuple):
         return bool(np.isfinite(self.value) and np.isfinite(self.gradient).all())
 
 
-Step = Generator[np.ndarray, Sample, tuple[Sample, Memory]]
+# Yields the points that it wants evaluated, and returns the sample that it chose.
+Probes = Generator[np.ndarray, Sample, Sample]
+# A value and a gradient, as SciPy sees them.
+Answer = tuple[float, np.ndarray]
 
 
-def lbfgs_step(here: Sample, memory: Memory) -> Step:
-    """The next point, which is `here` if none is lower."""
-    there = yield from _line_search(here, _direction(here.gradient, memory))
-    if memory.pairs and (there is here or not there.finite):
-        memory = Memory(memory.units)
-        there = yield from _line_search(here, _direction(here.gradient, memory))
-    if there.finite:
-        move, change = there.point - here.point, there.gradient - here.gradient
-        if move @ change > 0:
-            memory = memory._replace(pairs=(*memory.pairs[1 - _PAIRS :], (move, change)))
-    return there, memory
+class Memory(NamedTuple):
+    """What it takes to resume: a run began at `origin`, and these `answers` led it to `end`."""
+
+    units: np.ndarray  # the size of a fair move in each number
+    origin: Sample | None = None
+    answers: tuple[Answer, ...] = ()
+    end: Sample | None = None
 
 
-def step_by_parts(here: Sample, memory: Memory, parts: Sequence[slice], least_gain: float) -> Step:
-    """A search along each part's own gradient, which frees one whose unit was far off."""
-    units, start = memory.units.copy(), here
-    for part in parts:
-        gradient = np.zeros_like(units)
-        gradient[part] = here.gradient[part]
-        there = yield from _line_search(here, _direction(gradient, Memory(units)))
-        if there.finite and here.value - there.value > least_gain:
-            units[part] = np.abs([here.point[part], there.point[part]]).max()
-            here = there
-    return here, memory if here is start else Memory(units)
+class Lbfgs:
+    """The optimiser of one start. It must be closed."""
 
+    def __init__(self, memory: Memory) -> None:
+        self.memory = memory
+        self._run: _Run | None = None
 
-def _direction(gradient: np.ndarray, memory: Memory) -> np.ndarray:
-    units, pairs = memory
-    if not pairs:
-        return -units * (units * gradient) / max(1.0, float(np.linalg.norm(units * gradient)))
-    direction, shares = -gradient, []
-    for move, change in reversed(pairs):
-        shares.append(move @ direction / (move @ change))
-        direction = direction - shares[-1] * change
-    move, change = pairs[-1]
-    direction = units**2 * direction * (move @ change / (change @ (units**2 * change)))
-    for (move, change), share in zip(pairs, reversed(shares), strict=True):
-        direction = direction + (share - change @ direction / (move @ change)) * move
-    return direction
+    def close(self) -> None:
+        if self._run is not None:
+            self._run.stop()
+        self._run = None
 
+    def restart(self, units: np.ndarray) -> None:
+        """Forget the curvature that was learnt."""
+        self.close()
+        self.memory = Memory(units)
 
-class _Trial(NamedTuple):
-    length: float
-    slope: float
-    sample: Sample
+    def step(self, here: Sample) -> Probes:
+        """The next point. It is `here` if none is lower, and not finite if none nearby is."""
+        if self._run is None and not (self.memory.answers and _same(here, self.memory.end)):
+            self.memory = Memory(self.memory.units, here, (), here)
+        units, origin, answers, _ = self.memory
+        assert origin is not None
+        # SciPy sees moves from `origin` in `units`, and a loss whose slope is 1 there. Its limits
+        # on the length of a step then suit a problem in any units.
+        slope = float(np.linalg.norm(units * origin.gradient))
+        if not 0 < slope < np.inf:
+            return here
 
+        def scaled(value: float, gradient: np.ndarray) -> Answer:
+            return value / slope, gradient * (units / slope)
 
-def _line_search(here: Sample, direction: np.ndarray) -> Generator[np.ndarray, Sample, Sample]:
-    """A point that meets Wolfe's conditions, or else the lowest, or one that is not finite."""
-    slope = float(here.gradient @ direction)
-    if not slope < 0:
+        if self._run is None:
+            answers = answers or (scaled(here.value, here.gradient),)
+            self._run = _Run(answers)
+        lowest, last, told = here, here, []
+        while isinstance(request := self._run.request(), np.ndarray):
+            point = origin.point + units * request
+            if not np.isfinite(point).all():
+                break
+            last = yield point
+            if np.array_equal(last.point, here.point):
+                break
+            if last.finite:
+                lowest = last if last.value < lowest.value else lowest
+                told.append(scaled(last.value, last.gradient))
+            else:
+                # SciPy cannot back away from NaN. It gets a parabola with its minimum a quarter
+                # of the way there.
+                rise = abs(here.gradient @ (point - here.point))
+                told.append(scaled(here.value + rise, -3 * here.gradient))
+            self._run.answer(told[-1])
+
+        if request is _Event.STEPPED and last.finite and last.value <= here.value:
+            count = len(answers) + len(told)
+            is_kept = answers and count <= min(_MOST_ANSWERS, _MOST_NUMBERS / len(units))
+            self.memory = Memory(units, origin, (*answers, *told) if is_kept else (), last)
+            return last
+        self.restart(units)
+        if lowest is here and origin is not here and not told:
+            # SciPy gave up with no search. Steepest descent may still gain.
+            return (yield from self.step(here))
+        return last if lowest is here and not last.finite else lowest
+
+    def step_by_parts(self, here: Sample, parts: Sequence[slice], least_gain: float) -> Probes:
+        """A search along each part's own gradient, which frees one whose unit was far off."""
+        units, start = self.memory.units.copy(), here
+        for part in parts:
+            move = np.zeros_like(units)
+            move[part] = -units[part] * here.gradient[part]
+            if not 0 < (size := np.linalg.norm(move)) < np.inf:
+                continue
+            there = yield from _by_decades(here, units * move / size, least_gain)
+            if here.value - there.value > least_gain:
+                units[part] = np.abs([here.point[part], there.point[part]]).max()
+                here = there
+        if here is not start:
+            self.restart(units)
         return here
-    low, high, length = _Trial(0.0, slope, here), None, 1.0
-    for tried in range(_TRIALS):
-        there = yield here.point + length * direction
-        trial = _Trial(length, float(there.gradient @ direction) if there.finite else np.nan, there)
-        # Where rounding hides the gain in the loss, the slope still shows it.
-        level = there.value == low.sample.value and trial.slope < -_FLATTENING * slope
-        lower = there.value < min(low.sample.value, here.value + _DECREASE * length * slope)
-        if not (there.finite and (lower or level)):
-            high = trial
-        elif trial.slope >= _FLATTENING * slope:
-            return there
+
+
+def _by_decades(here: Sample, move: np.ndarray, least_gain: float) -> Probes:
+    """The lowest point found by lengthening or shortening a downhill move tenfold at a time.
+
+    A line search cannot find a length that is far off, or whose gain is hidden by rounding.
+    """
+    lowest, length, slope = here, 1.0, float(here.gradient @ move)
+    rounding = 4 * roundoff() * abs(here.value)
+    for _ in range(_MOST_DECADES):
+        there = yield here.point + length * move
+        is_no_higher = there.finite and there.value <= lowest.value + rounding
+        lowest = there if is_no_higher and there.value < lowest.value else lowest
+        has_gained = here.value - lowest.value > least_gain
+        if length >= 1 and is_no_higher and there.gradient @ move < 0.9 * slope:
+            length *= 10
+        elif length <= 1 and not has_gained and -slope * length / 10 > max(least_gain, rounding):
+            length /= 10
         else:
-            low = trial
-        # Ever faster until there is a bracket, since the first length may be far off.
-        if high is None:
-            length *= min(4 * 2**tried, 100)
-        elif np.array_equal(high.sample.point, low.sample.point):
             break
-        else:
-            length = min(_between(low, high), np.inf if low.length else length / 2**tried)
-    if low.sample.value < here.value:
-        return low.sample
-    return high.sample if high and not high.sample.finite else here
+    return lowest
 
 
-def _between(low: _Trial, high: _Trial) -> float:
-    """Near the minimum of the parabola that starts as `low` does and passes through `high`."""
-    width = high.length - low.length
-    excess = high.sample.value - low.sample.value - low.slope * width
-    share = -low.slope * width / (2 * excess) if high.sample.finite and excess > 0 else 0.3
-    return low.length + width * min(max(share, 0.1), 0.7)
+def _same(a: Sample, b: Sample | None) -> bool:
+    """Whether the point and the loss there are unchanged."""
+    return b is not None and all(map(np.array_equal, a, b))
+
+
+class _Event(enum.Enum):
+    STEPPED = enum.auto()  # to the point that was last evaluated
+    ENDED = enum.auto()
+
+
+class _Stopped(Exception):
+    """Unwinds `minimize` when no more steps are wanted."""
+
+
+class _Run:
+    """`minimize` from zero, as a coroutine. Its first evaluations get the `known` answers."""
+
+    def __init__(self, known: Sequence[Answer]) -> None:
+        from scipy.optimize import minimize
+
+        self._requests: queue.SimpleQueue[np.ndarray | _Event | Exception] = queue.SimpleQueue()
+        self._answers: queue.SimpleQueue[Answer | None] = queue.SimpleQueue()
+        remaining, is_live = iter(known), False
+
+        def loss(move: np.ndarray) -> Answer:
+            nonlocal is_live
+            if (answer := next(remaining, None)) is None:
+                is_live = True
+                self._requests.put(move.copy())
+                if (answer := self._answers.get()) is None:
+                    raise _Stopped
+            return answer[0], answer[1].copy()
+
+        def stepped(intermediate_result: object) -> None:
+            if is_live:
+                self._requests.put(_Event.STEPPED)
+
+        def run() -> None:
+            try:
+                zero = np.zeros_like(known[0][1])
+                minimize(
+                    loss, zero, method="L-BFGS-B", jac=True, callback=stepped, options=_OPTIONS
+                )
+                self._requests.put(_Event.ENDED)
+            except Exception as error:
+                self._requests.put(error)
+
+        self._thread = threading.Thread(target=run, name="quantumdyn L-BFGS-B", daemon=True)
+        self._thread.start()
+
+    def request(self) -> np.ndarray | _Event:
+        """A move that SciPy wants an `answer` for, or what it did."""
+        request = self._requests.get()
+        if isinstance(request, Exception):
+            raise request
+        return request
+
+    def answer(self, answer: Answer) -> None:
+        self._answers.put(answer)
+
+    def stop(self) -> None:
+        self._answers.put(None)
+        self._thread.join()

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -19,6 +20,7 @@ _BENT = 1 - _STRAIGHT
 _END_RAMP = 0.1
 
 
+@jax.jit
 def fold(x: Numbers, low: Numbers, high: Numbers) -> Array:
     """A smooth map into [low, high]: unchanged in the middle, and turning back at the limits.
 
@@ -81,10 +83,14 @@ class Limits(eqx.Module):
 
     def _fold(self, values: Array) -> Array:
         """Bend each value into the limits. That makes harmonics."""
+        bounds = np.array(self.bounds).T[:, None]
+        is_bounded = np.isfinite(bounds[0])
+        if is_bounded.any():
+            folded = fold(values, *np.where(is_bounded, bounds, [[[-1]], [[1]]]))
+            values = folded if is_bounded.all() else jnp.where(is_bounded, folded, values)
+        if not self.moduli:
+            return values
         columns = list(values.T)
-        for i, (low, high) in enumerate(self.bounds):
-            if np.isfinite(low):
-                columns[i] = fold(columns[i], low, high)
         for i, q, limit in self.moduli:
             size = jnp.maximum(_modulus(columns[i] / limit, columns[q] / limit), _STRAIGHT / 2)
             factor = jnp.abs(fold(size, -1, 1)) / size

@@ -1,5 +1,6 @@
 """Minimise a loss by its gradient."""
 
+import contextlib
 import dataclasses
 import time
 import warnings
@@ -12,20 +13,22 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from .._arrays import as_integer, fresh
+from .._arrays import as_integer
 from .._precision import default_tol, real_dtype
 from .._progress import progress_bar
 from .._pytree import Module
-from ..devices.meshes import lending, plain_devices, unfixed
+from ..devices.meshes import lending, plain_devices
 from ..errors import BadValueError, Status, warn_inaccurate
-from ..parallel.program import Program
 from ..signals.checks import positive, real_scalar
-from .descent import Landscape, Layout, Rules, Walk
+from .descent import Rules, Walk
+from .landscape import Landscape, Optax, first_state
 from .lbfgs import Memory, Sample
-from .parameters import Parameters
+from .parameters import Layout, Parameters
 from .shortfalls import shortfall
 
 _TIGHTER = 100.0
+# What `max_seconds` must leave time for, in evaluations: the next, and the more accurate last one.
+_RESERVED_EVALUATIONS = 3
 
 
 class _Search(NamedTuple):
@@ -112,7 +115,8 @@ def optimize(
         target: Stop when any start's loss is this low.
         patience: Stop a start after this many steps with no progress. The default is 10 with a
             line search, and 200 without.
-        max_seconds: Stop after about this long, not counting compilation.
+        max_seconds: Return after about this long, compiling included. The loss is compiled and
+            evaluated at `initial` even if that takes longer.
         starts: How many first points to optimise side by side.
         key: The random key that the starts' keys come from.
         progress: Whether to show a bar. By default one appears after two seconds.
@@ -128,6 +132,7 @@ def optimize(
     """
     max_steps = as_integer(max_steps, "max_steps", least=1)
     seconds = np.inf if max_seconds is None else float(positive(max_seconds, "max_seconds"))
+    deadline = time.perf_counter() + seconds
     if isinstance(initial, Optimized):
         if starts is not None:
             raise ValueError("`starts` must be left out when resuming, since every start goes on")
@@ -139,17 +144,15 @@ def optimize(
         patience = 10 if searches_lines else 200
     patience = as_integer(patience, "patience", least=1)
     target = float(real_scalar(-np.inf if target is None else target, "target"))
-    rules = Rules(search.optimizer, max_steps, target, patience, searches_lines)
 
-    layout = Layout(search.parameters.varied)
     with lending(plain_devices(devices)):
-        program = _traced(loss, search, layout)
-    if program.places_itself:
-        # An array that is fixed on one device could not join a program on several.
-        program.constants = unfixed(program.constants)
-    landscape = Landscape(program, layout, search.fixed)
+        landscape = _landscape(loss, search)
+    optax = None if search.optimizer is None else Optax(search.optimizer, landscape)
+    rules = Rules(optax, max_steps, target, patience, searches_lines)
     walks = _walks(search, landscape)
-    reason = _run(walks, landscape, rules, search.has_stepped, seconds, progress)
+    for walk in walks:
+        walk.begin(rules, search.has_stepped)
+    reason = _run(walks, landscape, rules, deadline, progress)
     return _conclude(search, walks, landscape, reason)
 
 
@@ -182,8 +185,7 @@ def _new_search(points: list[Parameters], optimizer: Any) -> _Search:
     if optimizer is None:
         memories = list(map(Memory, units))
     elif hasattr(optimizer, "init") and hasattr(optimizer, "update"):
-        # On the host, the first state is typed and placed as the later ones are.
-        memories = [jax.device_get(optimizer.init(point.varied)) for point in points]
+        memories = [first_state(optimizer, point.varied) for point in points]
     else:
         raise ValueError(f"`optimizer` must be like `optax.adam(0.01)`, got {optimizer!r}")
     vectors = [layout.vector(point.varied) for point in points]
@@ -215,16 +217,17 @@ def _searches_lines(search: _Search) -> bool:
     return optax.tree.get(search.memories[0], "value") is not None
 
 
-def _traced(loss: Callable[[Any], Any], search: _Search, layout: Layout) -> Program:
-    def scalar(varied: Any, fixed: Any) -> Array:
-        value = loss(search.parameters.build(varied, fixed))
+def _landscape(loss: Callable[[Any], Any], search: _Search) -> Landscape:
+    layout, structure = Layout(search.parameters.varied), jax.tree.structure(search.fixed[0])
+
+    def scalar(point: Array, *fixed: Array) -> list[Array]:
+        value = loss(search.parameters.build(layout.tree(point), structure.unflatten(fixed)))
         if not eqx.is_array_like(value) or jnp.shape(value) != () or jnp.iscomplexobj(value):
             kind = jax.typeof(value) if eqx.is_array_like(value) else type(value).__name__
             raise ValueError(f"`loss` must return one real number, got {kind}")
-        return jnp.asarray(value, real_dtype())
+        return [jnp.asarray(value, real_dtype())]
 
-    point = {"varied": layout.tree(search.points[0]), "fixed": fresh(search.fixed[0])}
-    return Program(scalar, point)
+    return Landscape(scalar, layout, list(map(jax.tree.leaves, search.fixed)))
 
 
 def _walks(search: _Search, landscape: Landscape) -> list[Walk]:
@@ -234,44 +237,47 @@ def _walks(search: _Search, landscape: Landscape) -> list[Walk]:
         return min(a, b, key=lambda x: x.value if np.isfinite(x.value) else np.inf)
 
     current = landscape.samples(search.points)
-    best = landscape.samples(search.best_points) if search.has_stepped else current
+    is_at_its_best = all(map(np.array_equal, search.points, search.best_points))
+    best = current if is_at_its_best else landscape.samples(search.best_points)
     return list(map(Walk, current, map(lower, current, best), search.memories, search.units))
 
 
 def _run(
-    walks: list[Walk],
-    landscape: Landscape,
-    rules: Rules,
-    resumed: bool,
-    seconds: float,
-    progress: bool | None,
+    walks: list[Walk], landscape: Landscape, rules: Rules, deadline: float, progress: bool | None
 ) -> str:
     """Moves the walks on, and returns the reason to stop of those that have none of their own."""
-    going = {i: walk.trials(landscape, i, rules, resumed) for i, walk in enumerate(walks)}
+    if any(walk.reason == "target" for walk in walks):
+        return "target"
+    if time.perf_counter() > deadline:
+        return "max_seconds"
+    going = {i: walk.trials(landscape, i, rules) for i, walk in enumerate(walks)}
     answers: list[Any] = [None] * len(walks)
-    deadline, shown = np.inf, 0
-    try:
-        with progress_bar(rules.max_steps, "step", progress) as bar:
-            while True:
-                points = [walk.best.point for walk in walks]
-                for i, trials in list(going.items()):
-                    try:
-                        points[i] = trials.send(answers[i])
-                    except StopIteration:
-                        del going[i]
+    shown, evaluation_seconds = 0, 0.0
+    with contextlib.suppress(KeyboardInterrupt), contextlib.ExitStack() as stack:
+        for trials in going.values():
+            stack.callback(trials.close)
+        bar = stack.enter_context(progress_bar(rules.max_steps, "step", progress))
+        while True:
+            points = [walk.best.point for walk in walks]
+            for i, trials in list(going.items()):
+                try:
+                    points[i] = trials.send(answers[i])
+                except StopIteration:
+                    del going[i]
+            if not bar.disable:
                 taken = max(len(walk.history) for walk in walks)
                 lowest = np.fmin.reduce([walk.best.value for walk in walks])
                 bar.set_postfix_str(f"loss {lowest:.3e}", refresh=False)
                 bar.update(taken - shown)
-                if not going or any(walk.reason == "target" for walk in walks):
-                    return "target"
-                if time.perf_counter() > deadline:
-                    return "max_seconds"
-                # The clock starts after the first update, which may have compiled.
-                deadline, shown = min(deadline, time.perf_counter() + seconds), taken
-                answers = landscape.samples(points)
-    except KeyboardInterrupt:
-        return "interrupted"
+                shown = taken
+            if not going or any(walk.reason == "target" for walk in walks):
+                return "target"
+            now = time.perf_counter()
+            if now + _RESERVED_EVALUATIONS * evaluation_seconds > deadline:
+                return "max_seconds"
+            answers = landscape.samples(points)
+            evaluation_seconds = time.perf_counter() - now
+    return "interrupted"
 
 
 def _conclude(search: _Search, walks: list[Walk], landscape: Landscape, reason: str) -> Optimized:
@@ -293,7 +299,7 @@ def _conclude(search: _Search, walks: list[Walk], landscape: Landscape, reason: 
     status = _judged(walks[winner].best, losses[winner] if checked[winner] else None, landscape)
 
     points = [
-        search.parameters.build(jax.tree.map(jnp.asarray, landscape.layout.tree(point)), fixed)
+        search.parameters.build(jax.device_put(landscape.layout.tree(point)), fixed)
         for point, fixed in zip(best_points, search.fixed, strict=True)
     ]
     histories = np.full((len(walks), max(len(walk.history) for walk in walks)), np.nan)

@@ -1,6 +1,8 @@
 """Which parts of a pytree are varied, and how they look to an optimiser."""
 
 import functools
+import itertools
+import math
 import operator
 from types import FunctionType
 from typing import Any
@@ -11,8 +13,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from .._arrays import as_numbers
+from .._arrays import Numbers, as_numbers, namespace
+from .._precision import real_dtype
 from .._pytree import Module
+
+# An array of so few numbers may well hold different kinds of them.
+_MOST_IN_A_MIXED_ARRAY = 8
 
 
 class Fixed(eqx.Module):
@@ -49,7 +55,9 @@ class Parameters:
         )
         self._is_plain = jax.tree.map(operator.not_, in_module)
         self._is_complex = jax.tree.map(jnp.iscomplexobj, varied)
-        self.varied = jax.tree.map(lambda x: real_parts(jnp.asarray(as_numbers(x, name))), varied)
+        self.varied = jax.tree.map(
+            lambda x: real_parts(as_numbers(x, name)).astype(real_dtype()), varied
+        )
 
     @property
     def units(self) -> Any:
@@ -74,6 +82,35 @@ class Parameters:
         return eqx.combine(varied, others, is_leaf=_is_fixed)
 
 
+class Layout:
+    """Lays the real arrays of a pytree out in one vector, in double precision on the host."""
+
+    def __init__(self, like: object) -> None:
+        leaves, self._structure = jax.tree.flatten(like)
+        self._shapes = [x.shape for x in leaves]
+        ends = itertools.accumulate(map(math.prod, self._shapes), initial=0)
+        self._spans = list(itertools.pairwise(ends))
+        self.size = self._spans[-1][1]
+
+    @property
+    def parts(self) -> list[slice]:
+        """Runs of numbers that are likely to share a unit."""
+        parts = []
+        for start, end in self._spans:
+            run = end - start if end - start > _MOST_IN_A_MIXED_ARRAY else 1
+            parts += [slice(i, i + run) for i in range(start, end, run)]
+        return parts
+
+    def vector(self, tree: object) -> np.ndarray:
+        return np.concatenate([np.asarray(x, float).ravel() for x in jax.tree.leaves(tree)])
+
+    def tree(self, vector: Numbers) -> Numbers:
+        """In the working precision, from a vector on the host or a traced one."""
+        vector, pieces = vector.astype(real_dtype()), zip(self._spans, self._shapes, strict=True)
+        leaves = [vector[start:end].reshape(shape) for (start, end), shape in pieces]
+        return jax.tree.unflatten(self._structure, leaves)
+
+
 def _alike(a: Any, b: Any) -> bool:
     """Equal, where functions that one piece of code made from equal values are so too."""
     (own, structure), (others, other_structure) = jax.tree.flatten(a), jax.tree.flatten(b)
@@ -92,5 +129,5 @@ def _alike(a: Any, b: Any) -> bool:
     return operator.eq(structure, other_structure) and all(map(same, own, others))
 
 
-def real_parts(x: Any) -> Any:
-    return jnp.stack([x.real, x.imag], axis=-1) if jnp.iscomplexobj(x) else x
+def real_parts(x: Numbers) -> Numbers:
+    return namespace(x).stack([x.real, x.imag], axis=-1) if jnp.iscomplexobj(x) else x

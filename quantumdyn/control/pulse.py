@@ -103,7 +103,7 @@ class Pulse(eqx.Module):
         self.slices = as_integer(slices, "slices", least=3 if zero_ends else 1)
         free = isinstance(duration, FreeDuration)
         self._duration = duration if free else Fixed(positive(duration, "duration"))
-        controls = jax.eval_shape(lambda: _samples(shape, self.slices, transform)).shape[1]
+        controls = _control_count(shape, self.slices, transform)
 
         highest_mode = None
         if band_limit is not None:
@@ -206,6 +206,12 @@ class Pulse(eqx.Module):
         # Differences of sums round, and must not pass a limit for that.
         means = np.clip(means, np.minimum(commands.min(0), 0), np.maximum(commands.max(0), 0))
         return np.arange(count) / rate, means
+
+
+def _control_count(shape: Any, slices: int, transform: Callable[[Array], Array] | None) -> int:
+    if isinstance(shape, Slices) and transform is None and slices == len(shape._weights):
+        return shape._weights.shape[1]  # with no tracing
+    return jax.eval_shape(lambda: _samples(shape, slices, transform)).shape[1]
 
 
 def _samples(shape: Any, slices: int, transform: Callable[[Array], Array] | None) -> Array:

@@ -11,14 +11,12 @@ from collections.abc import Generator
 import numpy as np
 
 from .._precision import default_tol, roundoff
-from .lbfgs import Sample
+from .lbfgs import Probes, Sample
 
 _MOST_DIRECTIONS = 30
 # In units of the parameters. Along the random direction it goes on, as far as a start from zero
 # in SI units needs, but only while the loss stays flat or falls.
 _LENGTHS, _FAR_LENGTHS = (0.01, 0.1, 0.3, 1.0), tuple(10.0 ** np.arange(1, 13))
-
-Probes = Generator[np.ndarray, Sample, Sample]
 
 
 def way_down(here: Sample, units: np.ndarray, least_gain: float) -> Probes:

@@ -8,6 +8,7 @@ from jax import Array, lax
 _STARTS, _SWEEPS, _NEWTON_STEPS = 8, 6, 10
 
 
+@jax.jit
 def best_phases(terms: Array) -> Array:
     """Phases, with one angle for each bit of the index, that make |Σ phases · terms| largest.
 

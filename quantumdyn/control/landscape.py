@@ -1,0 +1,145 @@
+"""What an optimisation compiles: one gradient for all starts, and an Optax optimiser's update."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from .._arrays import Numbers, fresh
+from .._precision import real_dtype
+from .._programs import bounded_jit
+from ..devices.meshes import unfixed
+from ..parallel.program import Program
+from .hoisting import Skeleton, hoisted
+from .lbfgs import Sample
+from .parameters import Layout
+
+if TYPE_CHECKING:
+    from optax import GradientTransformation, OptState
+
+
+def _loss(
+    program: Program, numbers: list[Array], point: Array, fixed: list[Array], tighter: Array | None
+) -> tuple[Array, Array]:
+    given = {"inputs": [point, *fixed], "numbers": numbers}
+    (value,), status = program.computation(program.constants, given, tighter)
+    return value, status
+
+
+@functools.partial(bounded_jit, static=(0, 1))
+def _evaluate(
+    program: Program,
+    shared: bool,
+    numbers: list[Array],
+    points: Array,
+    fixed: list[Array],
+    tighter: Array,
+) -> tuple[tuple[Array, Array], Array]:
+    """The values with their statuses, and the gradients, at `(starts, size)` points."""
+    loss = jax.value_and_grad(functools.partial(_loss, program, numbers), has_aux=True)
+    if len(points) > 1:
+        return jax.vmap(loss, (0, None if shared else 0, None))(points, fixed, tighter)
+    # Even a batch of one would run both sides of every branch.
+    return jax.tree.map(lambda x: x[None], loss(points[0], fixed, tighter))
+
+
+@functools.partial(bounded_jit, static=(0,))
+def _call(skeleton: Skeleton, numbers: list[Array], inputs: list[Array]) -> list[Array]:
+    return skeleton(numbers, inputs)
+
+
+class Landscape:
+    """The loss, for each start with the numbers of its own that are not varied.
+
+    Args:
+        loss: From a point as one vector, and a start's `fixed` arrays, to a list of one number.
+        layout: That of the vector.
+        fixed: Each start's arrays.
+    """
+
+    def __init__(
+        self, loss: Callable[..., list[Array]], layout: Layout, fixed: Sequence[list[Numbers]]
+    ) -> None:
+        self.layout, own = layout, fresh(jax.device_get(list(fixed)))
+        point = jax.ShapeDtypeStruct((layout.size,), real_dtype())
+        skeleton, numbers = hoisted(loss, point, *own[0])
+        self.program, self.own = skeleton.program, own
+        stacked = [np.stack(leaves) for leaves in zip(*own, strict=True)]
+        # What all starts share stays unbatched, which above all keeps their edges in step.
+        self._shared = len(own) == 1 or all((x == x[0]).all() for x in stacked)
+        arrays = numbers, own[0] if self._shared else stacked
+        self.numbers, self._fixed = self.placed(arrays)
+
+    def placed(self, tree: Numbers) -> Numbers:
+        """On a device, so that it is not copied there at every step."""
+        # An array that is fixed on one device could not join a program on several.
+        return jax.device_put(unfixed(tree) if self.program.places_itself else tree)
+
+    def samples(self, points: Sequence[np.ndarray], tighter: float = 1.0) -> list[Sample]:
+        """One for each start, with solves `tighter` times more accurate."""
+        rounded = np.array(points, real_dtype())
+        (values, statuses), gradients = _evaluate(
+            self.program, self._shared, self.numbers, rounded, self._fixed, np.array(tighter)
+        )
+        values, statuses = np.asarray(values).tolist(), np.asarray(statuses).tolist()
+        gradients = np.asarray(gradients).astype(float)
+        return list(map(Sample, rounded.astype(float), values, gradients, statuses))
+
+
+def first_state(optimizer: "GradientTransformation", varied: Numbers) -> "OptState":
+    """On the host, where it is typed and placed as the later ones are."""
+    return jax.device_get(optimizer.init(jax.device_put(varied)))
+
+
+class Optax:
+    """An Optax optimiser on a landscape. Its numbers, such as a learning rate, are hoisted too."""
+
+    def __init__(self, optimizer: "GradientTransformation", landscape: Landscape) -> None:
+        self._optimizer, self._landscape = optimizer, landscape
+        # By the types of the inputs, which an optimiser may change after its first step.
+        self._traces: dict[object, tuple[Skeleton, list[Array], jax.tree_util.PyTreeDef]] = {}
+
+    def first_state(self, point: np.ndarray) -> "OptState":
+        return first_state(self._optimizer, self._landscape.layout.tree(point))
+
+    def updated(self, start: int, here: Sample, state: "OptState") -> tuple[np.ndarray, "OptState"]:
+        """The point and the state after one update."""
+        landscape = self._landscape
+        seen = [np.array(x, real_dtype()) for x in (here.point, here.value, here.gradient)]
+        inputs, structure = jax.tree.flatten((landscape.numbers, landscape.own[start], seen, state))
+        types = structure, tuple(map(jax.typeof, inputs))
+        if types not in self._traces:
+            self._traces[types] = self._traced(inputs, structure)
+        skeleton, numbers, output_structure = self._traces[types]
+        point, state = jax.tree.unflatten(output_structure, _call(skeleton, numbers, inputs))
+        state = unfixed(state) if landscape.program.places_itself else state
+        return landscape.layout.vector(point), state
+
+    def _traced(
+        self, inputs: list[Numbers], structure: jax.tree_util.PyTreeDef
+    ) -> tuple[Skeleton, list[Array], jax.tree_util.PyTreeDef]:
+        import optax
+
+        layout, program, structures = self._landscape.layout, self._landscape.program, []
+
+        def update(*leaves: Array) -> list[Array]:
+            numbers, fixed, (vector, value, slopes), state = jax.tree.unflatten(structure, leaves)
+            point, gradient = layout.tree(vector), layout.tree(slopes)
+
+            def loss(point: Numbers) -> Array:
+                vector = jnp.concatenate([x.ravel() for x in jax.tree.leaves(point)])
+                return _loss(program, numbers, vector, fixed, None)[0]
+
+            updates, state = optax.with_extra_args_support(self._optimizer).update(
+                gradient, state, point, value=value, grad=gradient, value_fn=loss
+            )
+            outputs, own = jax.tree.flatten((optax.apply_updates(point, updates), state))
+            structures.append(own)
+            return outputs
+
+        skeleton, numbers = hoisted(update, *inputs)
+        return skeleton, self._landscape.placed(numbers), structures[0]
