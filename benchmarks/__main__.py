@@ -12,7 +12,7 @@ from .chains import chain_lengths, chain_predictions, layer_profile, long_quench
 from .circuit_scaling import circuit_balance, circuit_depth, circuit_memory
 from .circuits import brickwork, fourier_transform, variational
 from .compare import compare
-from .control import time_to_solution
+from .control import rydberg_channel, time_to_solution
 from .imports import import_time
 from .jobs import balance, job_scaling
 from .jumps import jump_trajectories
@@ -54,6 +54,7 @@ BENCHMARKS = {name: partial(compare, name) for name in WORKLOADS} | {
     "mps-profile": layer_profile,
     "mps-predictions": chain_predictions,
     "control": time_to_solution,
+    "control-channel": rydberg_channel,
     "roofline": roofline,
     "import": import_time,
 }

@@ -1,4 +1,6 @@
 import pickle
+import threading
+from types import SimpleNamespace
 
 import equinox as eqx
 import jax
@@ -8,6 +10,7 @@ import optax
 import pytest
 from numpy.testing import assert_allclose
 from references import X, Z
+from threadpoolctl import threadpool_info, threadpool_limits
 
 import quantumdyn as qd
 from quantumdyn import control
@@ -284,3 +287,51 @@ def test_a_run_that_diverges_says_so_and_a_pickled_one_needs_its_optimiser():
     assert outcome.reason == "diverged" and not outcome.ok and outcome.params == 1
     with pytest.raises(ValueError, match="pass `optimizer` again"):
         control.optimize(lambda x: x**2, pickle.loads(pickle.dumps(outcome)))
+
+
+@pytest.mark.parametrize(("tracing", "steps"), [(0, 8), (5, 3), (20, 1)])
+def test_max_seconds_counts_from_the_start_of_the_call(monkeypatch, tracing, steps):
+    # On this clock, tracing takes `tracing` seconds and each evaluation one.
+    clock, samples = SimpleNamespace(now=0), control.descent.Landscape.samples
+
+    def loss(x):
+        clock.now += tracing
+        return x**2
+
+    def slow(*args):
+        clock.now += 1
+        return samples(*args)
+
+    monkeypatch.setattr(control.descent.Landscape, "samples", slow)
+    monkeypatch.setattr(
+        control.optimization, "time", SimpleNamespace(perf_counter=lambda: clock.now)
+    )
+    outcome = control.optimize(loss, 1.0, optimizer=optax.sgd(0.1), max_seconds=10.5)
+    assert outcome.reason == "max_seconds" and len(outcome.history) == steps
+    assert clock.now <= max(10.5, tracing + 2)
+    assert outcome.loss == pytest.approx(0.64 ** (steps - 1))
+
+
+def test_no_thread_outlives_a_call_and_blas_keeps_its_own(monkeypatch):
+    def failing(*args):
+        if next(calls) == 5:
+            raise MemoryError
+        return samples(*args)
+
+    samples, calls = control.descent.Landscape.samples, iter(range(100))
+    with threadpool_limits(2, "blas"):
+        before = set(threading.enumerate()), threadpool_info()
+        control.optimize(
+            rosenbrock, [START, START | {"x": 1.1}], starts=2, target=1e-3, progress=False
+        )
+        monkeypatch.setattr(control.descent.Landscape, "samples", failing)
+        with pytest.raises(MemoryError):
+            control.optimize(rosenbrock, START, progress=False)
+        assert set(threading.enumerate()) <= before[0] and threadpool_info() == before[1]
+
+
+def test_a_run_too_long_to_replay_resumes_afresh(monkeypatch):
+    monkeypatch.setattr(control.lbfgs, "_MOST_ANSWERS", 5)
+    first = control.optimize(rosenbrock, START, max_steps=10)
+    assert_allclose(first.history, control.optimize(rosenbrock, START).history[:10])
+    assert control.optimize(rosenbrock, first).loss < 1e-12

@@ -1,23 +1,16 @@
-"""SciPy's L-BFGS-B, taken one step at a time.
+"""Steps of L-BFGS, by SciPy, in a problem's own units and around points that are not finite.
 
-SciPy calls the loss itself, but here one batched call serves all starts, wherever each one is. So
-each run of `minimize` waits in a thread of its own, and a step is a generator that yields the
-points which SciPy asks for. The loss is evaluated in the caller's thread.
+A step is a generator that yields the points which it wants evaluated.
 """
 
-import enum
-import queue
-import threading
 from collections.abc import Generator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from .._precision import roundoff
+from .minimizer import Answer, Minimizer
 
-# SciPy ends a run only when it finds no lower point. With its default of 10 corrections, gates
-# take more evaluations than with 40.
-_OPTIONS = {"maxcor": 40, "ftol": 0, "gtol": 0, "maxiter": 2**31 - 1, "maxfun": 2**31 - 1}
 # SciPy cannot save its state, so a resumed run is first told all that it was told before. Past
 # either limit that would take too long or too much memory, and it begins afresh.
 _MOST_ANSWERS, _MOST_NUMBERS = 1000, 2**23
@@ -40,8 +33,6 @@ class Sample(NamedTuple):
 
 # Yields the points that it wants evaluated, and returns the sample that it chose.
 Probes = Generator[np.ndarray, Sample, Sample]
-# A value and a gradient, as SciPy sees them.
-Answer = tuple[float, np.ndarray]
 
 
 class Memory(NamedTuple):
@@ -58,11 +49,11 @@ class Lbfgs:
 
     def __init__(self, memory: Memory) -> None:
         self.memory = memory
-        self._run: _Run | None = None
+        self._run: Minimizer | None = None
 
     def close(self) -> None:
         if self._run is not None:
-            self._run.stop()
+            self._run.close()
         self._run = None
 
     def restart(self, units: np.ndarray) -> None:
@@ -87,10 +78,10 @@ class Lbfgs:
 
         if self._run is None:
             answers = answers or (scaled(here.value, here.gradient),)
-            self._run = _Run(answers)
-        lowest, last, told = here, here, []
-        while isinstance(request := self._run.request(), np.ndarray):
-            point = origin.point + units * request
+            self._run = Minimizer(answers)
+        lowest, last, told, has_stepped = here, here, [], False
+        while not has_stepped and (move := self._run.request.point) is not None:
+            point = origin.point + units * move
             if not np.isfinite(point).all():
                 break
             last = yield point
@@ -105,8 +96,9 @@ class Lbfgs:
                 rise = abs(here.gradient @ (point - here.point))
                 told.append(scaled(here.value + rise, -3 * here.gradient))
             self._run.answer(told[-1])
+            has_stepped = self._run.request.has_stepped
 
-        if request is _Event.STEPPED and last.finite and last.value <= here.value:
+        if has_stepped and last.finite and last.value <= here.value:
             count = len(answers) + len(told)
             is_kept = answers and count <= min(_MOST_ANSWERS, _MOST_NUMBERS / len(units))
             self.memory = Memory(units, origin, (*answers, *told) if is_kept else (), last)
@@ -158,63 +150,3 @@ def _by_decades(here: Sample, move: np.ndarray, least_gain: float) -> Probes:
 def _same(a: Sample, b: Sample | None) -> bool:
     """Whether the point and the loss there are unchanged."""
     return b is not None and all(map(np.array_equal, a, b))
-
-
-class _Event(enum.Enum):
-    STEPPED = enum.auto()  # to the point that was last evaluated
-    ENDED = enum.auto()
-
-
-class _Stopped(Exception):
-    """Unwinds `minimize` when no more steps are wanted."""
-
-
-class _Run:
-    """`minimize` from zero, as a coroutine. Its first evaluations get the `known` answers."""
-
-    def __init__(self, known: Sequence[Answer]) -> None:
-        from scipy.optimize import minimize
-
-        self._requests: queue.SimpleQueue[np.ndarray | _Event | Exception] = queue.SimpleQueue()
-        self._answers: queue.SimpleQueue[Answer | None] = queue.SimpleQueue()
-        remaining, is_live = iter(known), False
-
-        def loss(move: np.ndarray) -> Answer:
-            nonlocal is_live
-            if (answer := next(remaining, None)) is None:
-                is_live = True
-                self._requests.put(move.copy())
-                if (answer := self._answers.get()) is None:
-                    raise _Stopped
-            return answer[0], answer[1].copy()
-
-        def stepped(intermediate_result: object) -> None:
-            if is_live:
-                self._requests.put(_Event.STEPPED)
-
-        def run() -> None:
-            try:
-                zero = np.zeros_like(known[0][1])
-                minimize(
-                    loss, zero, method="L-BFGS-B", jac=True, callback=stepped, options=_OPTIONS
-                )
-                self._requests.put(_Event.ENDED)
-            except Exception as error:
-                self._requests.put(error)
-
-        self._thread = threading.Thread(target=run, name="quantumdyn L-BFGS-B", daemon=True)
-        self._thread.start()
-
-    def request(self) -> np.ndarray | _Event:
-        """A move that SciPy wants an `answer` for, or what it did."""
-        request = self._requests.get()
-        if isinstance(request, Exception):
-            raise request
-        return request
-
-    def answer(self, answer: Answer) -> None:
-        self._answers.put(answer)
-
-    def stop(self) -> None:
-        self._answers.put(None)
-        self._thread.join()

@@ -1,0 +1,129 @@
+"""`optimize` and `fit` compile once for each structure, and always see a loss's present numbers."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from jax import lax
+from jax.sharding import PartitionSpec
+from numpy.testing import assert_allclose
+from scipy.linalg import expm
+
+import quantumdyn as qd
+from quantumdyn import control
+
+
+def bowl(center):
+    return lambda x: ((x - center) ** 2).sum()
+
+
+def in_a_while_loop(center):
+    def loss(x):
+        _, found = lax.while_loop(
+            lambda c: c[0] < 1, lambda c: (1, c[1] + center), (0, np.zeros(2))
+        )
+        return ((x - found) ** 2).sum()
+
+    return loss
+
+
+def on_two_devices(center):
+    mesh, each = jax.sharding.Mesh(np.array(jax.devices()[:2]), ("i",)), PartitionSpec("i")
+    parts = jax.shard_map(lambda x: (x - center) ** 2, mesh=mesh, in_specs=each, out_specs=each)
+    return lambda x: parts(x).sum()
+
+
+def by_a_custom_rule(center):
+    loss = jax.custom_jvp(bowl(center))
+    loss.defjvps(lambda tangent, _, x: 2 * (x - center) @ tangent)
+    return loss
+
+
+BOWLS = {
+    "number": bowl,
+    "array": lambda c: bowl(np.full(2, c)),
+    "jax array": lambda c: bowl(jax.device_put(np.full(2, c))),
+    "complex": lambda c: lambda x: ((x - complex(c, 7)) ** 2).real.sum(),
+    "integer": lambda c: lambda x: bowl(jnp.where(x > -99, int(c), 0))(x),
+    "jit": lambda c: jax.jit(bowl(np.full(2, c))),
+    "checkpoint": lambda c: jax.checkpoint(bowl(c)),
+    "scan": lambda c: lambda x: lax.map(bowl(c), x).sum(),
+    "cond": lambda c: lambda x: lax.cond(x[0] > 99, bowl(-c), bowl(c), x),
+    "while": in_a_while_loop,
+    "shard_map": on_two_devices,
+}
+
+
+@pytest.mark.parametrize("name", BOWLS)
+def test_a_new_number_is_seen_and_compiles_nothing(name, compilations):
+    for center in (3.0, 1.0, -2.0):
+        compilations.clear()
+        assert_allclose(control.optimize(BOWLS[name](center), np.zeros(2)).params, center, 1e-7)
+        assert center == 3 or not compilations
+
+
+def test_a_number_in_a_custom_rule_is_seen():
+    for center in (3.0, 1.0):
+        assert_allclose(control.optimize(by_a_custom_rule(center), np.zeros(2)).params, center)
+
+
+def test_one_function_whose_captured_values_change_in_place(compilations):
+    centers, weights = np.zeros(2), {"price": 0.0}
+
+    def loss(x):
+        return ((x - centers) ** 2).sum() + weights["price"] * (x**2).sum()
+
+    for price in (0.0, 1.0, 3.0):
+        centers += [1, 2]
+        weights["price"] = price
+        compilations.clear()
+        assert_allclose(control.optimize(loss, np.ones(2)).params, centers / (1 + price), 1e-7)
+    assert not compilations
+
+
+def test_branches_that_were_one_function_are_told_apart():
+    low, high = jax.jit(bowl(1.0)), jax.jit(bowl(5.0))
+    for first, second, middle in ((low, low, 1), (low, high, 3), (high, high, 5)):
+        outcome = control.optimize(lambda x, f=first, g=second: f(x) + g(x), np.zeros(2))
+        assert_allclose(outcome.params, middle, 1e-7)
+
+
+def test_a_new_learning_rate_compiles_nothing(compilations):
+    for rate in (0.1, 0.2):
+        compilations.clear()
+        outcome = control.optimize(bowl(rate), 1.0, optimizer=optax.sgd(rate), max_steps=2)
+        assert outcome.params == pytest.approx(1 - 2 * rate * (1 - rate))
+    assert not compilations
+
+
+def test_a_gate_with_a_new_detuning_target_and_bound(compilations):
+    for detuning, angle, bound in ((0.3, 1.0, 4.0), (0.5, 2.0, 5.0)):
+        target = np.array([np.cos(angle / 2), np.sin(angle / 2)])
+
+        def loss(pulse, detuning=detuning, target=target):
+            H = detuning * qd.sigmaz() + pulse.drive(qd.sigmay())
+            return control.state_infidelity(qd.sesolve(H, [1, 0], pulse.times), target)
+
+        compilations.clear()
+        pulse = control.Pulse(control.Slices([0.5, 0.4, 0.3, 0.2]), 2.0, bounds=(-bound, bound))
+        outcome = control.optimize(loss, pulse, target=1e-10)
+        count, ket = len(compilations), np.array([1, 0])
+        for u in np.asarray(outcome.params.values)[:, 0]:
+            ket = expm(-0.5j * np.array([[detuning, -1j * u], [1j * u, -detuning]])) @ ket
+        assert 1 - abs(target @ ket) ** 2 < 1e-9
+    assert count == 0
+
+
+def test_a_fit_with_new_times_and_a_new_offset(compilations):
+    for offset in (0.5, 2.0):
+        times = np.linspace(0, offset, 9)
+        compilations.clear()
+        fitted = control.fit(
+            lambda rate, t=times, b=offset: jnp.exp(-rate * t) + b,
+            1.0,
+            np.exp(-1.3 * times) + offset,
+            sigma=0.1,
+        )
+        assert fitted.params == pytest.approx(1.3)
+    assert not compilations
