@@ -82,12 +82,12 @@ class Landscape:
     def samples(self, points: Sequence[np.ndarray], tighter: float = 1.0) -> list[Sample]:
         """One for each start, with solves `tighter` times more accurate."""
         rounded = np.array(points, real_dtype())
-        (values, statuses), gradients = _evaluate(
+        outputs = _evaluate(
             self.program, self._shared, self.numbers, rounded, self._fixed, np.array(tighter)
         )
-        values, statuses = np.asarray(values).tolist(), np.asarray(statuses).tolist()
-        gradients = np.asarray(gradients).astype(float)
-        return list(map(Sample, rounded.astype(float), values, gradients, statuses))
+        values, statuses, gradients = map(np.asarray, jax.tree.leaves(outputs))
+        columns = rounded.astype(float), values.tolist(), gradients.astype(float), statuses.tolist()
+        return list(map(Sample, *columns))
 
 
 def first_state(optimizer: "GradientTransformation", varied: Numbers) -> "OptState":

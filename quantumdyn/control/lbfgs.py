@@ -149,4 +149,8 @@ def _by_decades(here: Sample, move: np.ndarray, least_gain: float) -> Probes:
 
 def _same(a: Sample, b: Sample | None) -> bool:
     """Whether the point and the loss there are unchanged."""
-    return b is not None and all(map(np.array_equal, a, b))
+    return (
+        b is not None
+        and a.value == b.value
+        and np.array_equal([a.point, a.gradient], [b.point, b.gradient])
+    )

@@ -4,15 +4,16 @@ SciPy calls the loss itself, but here one batched call serves all starts, wherev
 each run of `minimize` waits in a thread of its own, and hands out the points that it asks for.
 """
 
+import contextlib
 import functools
 import queue
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 from scipy.optimize import minimize
-from threadpoolctl import ThreadpoolController
+from threadpoolctl import LibController, ThreadpoolController
 
 # A run ends only when it finds no lower point. An ill-conditioned gate needs a long memory.
 _OPTIONS = {"maxcor": 40, "ftol": 0, "gtol": 0, "maxiter": 2**31 - 1, "maxfun": 2**31 - 1}
@@ -49,9 +50,7 @@ class Minimizer:
 
     def answer(self, answer: Answer) -> None:
         """Give the loss at the requested point, and wait for the next `request`."""
-        # OpenBLAS shares out even these small triangular solves. On a busy machine, waiting for
-        # its threads makes a step ten times slower.
-        with _blas_lock, _blas().limit(limits=1):
+        with _one_blas_thread():
             self._answers.put(answer)
             request = self._requests.get()
         if isinstance(request, Exception):
@@ -87,6 +86,23 @@ class Minimizer:
             self._requests.put(error)
 
 
+@contextlib.contextmanager
+def _one_blas_thread() -> Iterator[None]:
+    """OpenBLAS shares out even L-BFGS-B's small triangular solves.
+
+    On a busy machine, waiting for its threads makes a step ten times slower.
+    """
+    with _blas_lock:
+        counts = [(library, library.get_num_threads()) for library in _blas_libraries()]
+        try:
+            for library, _ in counts:
+                library.set_num_threads(1)
+            yield
+        finally:
+            for library, count in counts:
+                library.set_num_threads(count)
+
+
 @functools.cache
-def _blas() -> ThreadpoolController:
-    return ThreadpoolController().select(user_api="blas")
+def _blas_libraries() -> list[LibController]:
+    return ThreadpoolController().select(user_api="blas").lib_controllers

@@ -218,16 +218,29 @@ def _searches_lines(search: _Search) -> bool:
 
 
 def _landscape(loss: Callable[[Any], Any], search: _Search) -> Landscape:
-    layout, structure = Layout(search.parameters.varied), jax.tree.structure(search.fixed[0])
+    layout = Layout(search.parameters.varied)
+    leaves, structure = jax.tree.flatten(search.fixed[0])
+    starts = list(map(jax.tree.leaves, search.fixed))
 
-    def scalar(point: Array, *fixed: Array) -> list[Array]:
-        value = loss(search.parameters.build(layout.tree(point), structure.unflatten(fixed)))
+    def is_one_number(i: int) -> bool:
+        is_real = isinstance(leaves[i], np.ndarray | np.floating) and leaves[i].dtype.kind == "f"
+        return is_real and leaves[i].ndim == 0 and all(own[i] == leaves[i] for own in starts)
+
+    # A number that all starts share, such as a duration, is not traced. What follows from it is
+    # then worked out once on the host, and hoisted like any other constant.
+    traced = [i for i in range(len(leaves)) if not is_one_number(i)]
+
+    def scalar(point: Array, *own: Array) -> list[Array]:
+        given = dict(zip(traced, own, strict=True))
+        fixed = jax.tree.unflatten(structure, [given.get(i, x) for i, x in enumerate(leaves)])
+        params = search.parameters.build(layout.tree(point), fixed)
+        value = loss(params)
         if not eqx.is_array_like(value) or jnp.shape(value) != () or jnp.iscomplexobj(value):
             kind = jax.typeof(value) if eqx.is_array_like(value) else type(value).__name__
             raise ValueError(f"`loss` must return one real number, got {kind}")
         return [jnp.asarray(value, real_dtype())]
 
-    return Landscape(scalar, layout, list(map(jax.tree.leaves, search.fixed)))
+    return Landscape(scalar, layout, [[own[i] for i in traced] for own in starts])
 
 
 def _walks(search: _Search, landscape: Landscape) -> list[Walk]:

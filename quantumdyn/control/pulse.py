@@ -163,20 +163,24 @@ class Pulse(eqx.Module):
     @property
     def edges(self) -> Array:
         """The edges of `values`."""
-        count = self.slices if self.response is None else len(self.values)
-        return jnp.asarray(self.duration * (np.arange(count + 1) / self.slices))
+        return _as_jax(self._edges())
 
     @property
     def times(self) -> Array:
         """The first and the last edge: the `times` of a solve over the whole pulse."""
-        edges = self.edges
-        return edges[:: len(edges) - 1]
+        edges = self._edges()
+        return _as_jax(edges[:: len(edges) - 1])
 
     @property
     def signals(self) -> tuple[Piecewise, ...]:
         """A signal for each control."""
-        edges = self.edges
-        return tuple(Piecewise(edges, column) for column in self.values.T)
+        edges = self._edges()
+        return tuple(Piecewise(edges, column) for column in jnp.unstack(self.values, axis=1))
+
+    def _edges(self) -> Numbers:
+        """On the host if the duration is, so that they add nothing to a compiled program."""
+        count = self.slices if self.response is None else len(self.values)
+        return (self.duration * (np.arange(count + 1) / self.slices)).astype(real_dtype())
 
     def drive(self, *operators: Any) -> TimeOperator:
         """Σ control × operator, with one operator for each control."""
@@ -206,6 +210,14 @@ class Pulse(eqx.Module):
         # Differences of sums round, and must not pass a limit for that.
         means = np.clip(means, np.minimum(commands.min(0), 0), np.maximum(commands.max(0), 0))
         return np.arange(count) / rate, means
+
+
+def _as_jax(x: Numbers) -> Array:
+    """Concrete numbers stay concrete, even while JAX traces."""
+    if isinstance(x, Array):
+        return x
+    with jax.ensure_compile_time_eval():
+        return jax.device_put(x)
 
 
 def _control_count(shape: Any, slices: int, transform: Callable[[Array], Array] | None) -> int:
