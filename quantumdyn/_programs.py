@@ -22,6 +22,15 @@ _jitted: collections.OrderedDict[Hashable, Callable[..., object]] = collections.
 _lock = threading.Lock()
 
 
+def kept(key: Hashable, new_jit: Callable[[], Callable[..., Output]]) -> Callable[..., Output]:
+    """The jitted function under this key, or else a new one. The key must fix its input types."""
+    with _lock:
+        jitted = _jitted[key] = _jitted.pop(key) if key in _jitted else new_jit()
+        while len(_jitted) > MOST_PROGRAMS:
+            _jitted.popitem(last=False)
+    return jitted  # type: ignore[return-value]
+
+
 def bounded_jit(
     f: Callable[Arguments, Output], static: Sequence[int | str] = (), donated: Sequence[int] = ()
 ) -> Callable[..., Output]:
@@ -51,11 +60,6 @@ def bounded_jit(
         fixed = tuple(given.pop(place, None) for place in static)
         leaves, structure = jax.tree.flatten(list(given.values()))
         types = tuple((getattr(x, "shape", ()), getattr(x, "dtype", None)) for x in leaves)
-        key = (f, fixed, structure, types)
-        with _lock:
-            jitted = _jitted[key] = _jitted.pop(key) if key in _jitted else new_jit()
-            while len(_jitted) > MOST_PROGRAMS:
-                _jitted.popitem(last=False)
-        return jitted(*args, **kwargs)  # type: ignore[return-value]
+        return kept((f, fixed, structure, types), new_jit)(*args, **kwargs)  # type: ignore[return-value]
 
     return call

@@ -11,7 +11,7 @@ from jax import Array
 
 from .._arrays import Numbers, fresh
 from .._precision import real_dtype
-from .._programs import bounded_jit
+from .._programs import bounded_jit, kept
 from ..devices.meshes import unfixed
 from ..parallel.program import Program
 from .hoisting import Skeleton, hoisted
@@ -30,7 +30,6 @@ def _loss(
     return value, status
 
 
-@functools.partial(bounded_jit, static=(0, 1))
 def _evaluate(
     program: Program,
     shared: bool,
@@ -70,9 +69,12 @@ class Landscape:
         self.program, self.own = skeleton.program, own
         stacked = [np.stack(leaves) for leaves in zip(*own, strict=True)]
         # What all starts share stays unbatched, which above all keeps their edges in step.
-        self._shared = len(own) == 1 or all((x == x[0]).all() for x in stacked)
-        arrays = numbers, own[0] if self._shared else stacked
-        self.numbers, self._fixed = self.placed(arrays)
+        shared = len(own) == 1 or all((x == x[0]).all() for x in stacked)
+        arrays = numbers, own[0] if shared else stacked, np.ones(())
+        self.numbers, self._fixed, self._one = self.placed(arrays)
+        # Looked up once, since that takes a good part of a small evaluation's time.
+        evaluate = functools.partial(_evaluate, self.program, shared)
+        self._evaluate = kept((self.program, shared, len(own)), lambda: jax.jit(evaluate))
 
     def placed(self, tree: Numbers) -> Numbers:
         """On a device, so that it is not copied there at every step."""
@@ -82,9 +84,8 @@ class Landscape:
     def samples(self, points: Sequence[np.ndarray], tighter: float = 1.0) -> list[Sample]:
         """One for each start, with solves `tighter` times more accurate."""
         rounded = np.array(points, real_dtype())
-        outputs = _evaluate(
-            self.program, self._shared, self.numbers, rounded, self._fixed, np.array(tighter)
-        )
+        factor = self._one if tighter == 1 else self.placed(np.array(tighter))
+        outputs = self._evaluate(self.numbers, rounded, self._fixed, factor)
         values, statuses, gradients = map(np.asarray, jax.tree.leaves(outputs))
         columns = rounded.astype(float), values.tolist(), gradients.astype(float), statuses.tolist()
         return list(map(Sample, *columns))
