@@ -19,7 +19,7 @@
 namespace quantumdyn {
 
 template <class S>
-class Currents : public NoEvents {
+class Currents final : public NoEvents {
   static constexpr bool kIsLarge = S::kWidth == 1;
 
  public:
@@ -40,25 +40,25 @@ class Currents : public NoEvents {
     }
   }
 
-  void assemble(const Members& members, Tallies& /*tallies*/) {
+  void assemble(const Members& members, Tallies& /*tallies*/) override {
     signals_.assemble(members);
     for (FlatOperator<kIsLarge>& part : parts_) part.assemble(members);
   }
 
-  std::optional<Index> start(int i) {
+  std::optional<Index> start(int i) override {
     const Cursor& cursor = lanes_[i].cursor;
     walkers_[i] = {};
     walkers_[i].draws = Draws(own_.seed, cursor.member, cursor.column);
     return walkers_[i].draws.start(problem_, cursor.member);
   }
 
-  void after_start(int i) {
+  void after_start(int i) override {
     const std::span<double> y = space_.flat();
     if (has_twin(i)) walkers_[i].other.assign(y.begin(), y.end());
     if (!are_drawn_) widen_bound(i, 1, problem_.initial_error.at(lanes_[i].cursor.member));
   }
 
-  bool before_steps() {
+  bool before_steps() override {
     const auto is_new = [&](int i) { return lanes_[i].is_active && walkers_[i].is_in_a_new_bin; };
     bool has_changed = false;
     for (int i = 0; i < S::kWidth; ++i) has_changed |= is_new(i);
@@ -69,7 +69,7 @@ class Currents : public NoEvents {
     return has_changed;
   }
 
-  void after_advance(Mask lanes) {
+  void after_advance(Mask lanes) override {
     Flat& y = space_.open();
     const Lanes found = algebra_.weight(y);
     const Lanes weight = of_systems<kIsLarge>(
@@ -83,11 +83,11 @@ class Currents : public NoEvents {
     }
   }
 
-  void after_step(int i) {
+  void after_step(int i) override {
     if (!are_drawn_) widen_bound(i, walkers_[i].factor, lanes_[i].step.error);
   }
 
-  void after_segment(int i) {
+  void after_segment(int i) override {
     Lane& lane = lanes_[i];
     Walker& walker = walkers_[i];
     if (lane.cursor.target < lane.cursor.end_of_bin) return;
@@ -103,13 +103,13 @@ class Currents : public NoEvents {
     swap_with_other(i);
   }
 
-  void save(int i) {
+  void save(int i) override {
     const Cursor& cursor = lanes_[i].cursor;
     own_.at_saves.set(cursor.member, cursor.column * problem_.times.length + cursor.next_save,
                       has_twin(i) ? distance_to_twin(i) : walkers_[i].log_weight);
   }
 
-  void before_segment(int i) {
+  void before_segment(int i) override {
     Lane& lane = lanes_[i];
     Cursor& cursor = lane.cursor;
     Walker& walker = walkers_[i];
@@ -134,7 +134,7 @@ class Currents : public NoEvents {
     walker.is_in_a_new_bin = true;
   }
 
-  void finish(int i) {
+  void finish(int i) override {
     // The error of drawn trajectories is that of their bins, beside which the steps' is nothing.
     lanes_[i].report.error = walkers_[i].worst_bound;
   }

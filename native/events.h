@@ -35,30 +35,31 @@ class Tally {
 
 using Tallies = std::vector<Tally>;
 
-// The loop calls these, in this order. Events hide the ones that they need.
+// The loop calls these, in this order. It knows the type of its events, so the calls cost nothing.
 struct NoEvents {
   static constexpr bool kRescales = false;
 
   NoEvents() = default;
+  virtual ~NoEvents() = default;
   template <class S>
   NoEvents(const Problem& /*problem*/, S& /*space*/, std::vector<Lane>& /*lanes*/) {}
 
-  void assemble(const Members& /*members*/, Tallies& /*tallies*/) {}
+  virtual void assemble(const Members& /*members*/, Tallies& /*tallies*/) {}
   // Returns which initial state a lane takes, if that is not its column's own.
-  std::optional<Index> start(int /*lane*/) { return {}; }
-  void after_start(int /*lane*/) {}
+  virtual std::optional<Index> start(int /*lane*/) { return {}; }
+  virtual void after_start(int /*lane*/) {}
 
   // Returns whether the signals have changed.
-  bool before_steps() { return false; }
+  virtual bool before_steps() { return false; }
   // Once these lanes have advanced. It may cut their steps short, by their `share`.
-  void after_advance(Mask /*lanes*/) {}
+  virtual void after_advance(Mask /*lanes*/) {}
   // Once a lane has been watched, and its time has moved on.
-  void after_step(int /*lane*/) {}
+  virtual void after_step(int /*lane*/) {}
 
-  void after_segment(int /*lane*/) {}
-  void save(int /*lane*/) {}
-  void before_segment(int /*lane*/) {}
-  void finish(int /*lane*/) {}
+  virtual void after_segment(int /*lane*/) {}
+  virtual void save(int /*lane*/) {}
+  virtual void before_segment(int /*lane*/) {}
+  virtual void finish(int /*lane*/) {}
 };
 
 // The signals of the channels at one instant in each lane.

@@ -16,7 +16,7 @@
 namespace quantumdyn {
 
 template <class S>
-class Jumps : public NoEvents {
+class Jumps final : public NoEvents {
   static constexpr bool kIsLarge = S::kWidth == 1;
 
  public:
@@ -42,7 +42,7 @@ class Jumps : public NoEvents {
     for (Walker& walker : walkers_) reset(walker);
   }
 
-  void assemble(const Members& members, Tallies& tallies) {
+  void assemble(const Members& members, Tallies& tallies) override {
     tallies_ = &tallies;
     if (members_ == members) return;
     members_ = members;
@@ -53,7 +53,7 @@ class Jumps : public NoEvents {
     for (FlatOperator<kIsLarge>& observable : observables_) observable.assemble(members);
   }
 
-  std::optional<Index> start(int i) {
+  std::optional<Index> start(int i) override {
     const Cursor& cursor = lanes_[i].cursor;
     Walker& walker = walkers_[i];
     walker.draws = Draws(own_.seed, cursor.member, cursor.column);
@@ -65,9 +65,9 @@ class Jumps : public NoEvents {
     return drawn;
   }
 
-  void after_start(int i) { look(i); }
+  void after_start(int i) override { look(i); }
 
-  void after_advance(Mask lanes) {
+  void after_advance(Mask lanes) override {
     const Mask advanced = gather([&](int i) { return static_cast<double>(lanes[i]); }) != 0;
     if (!any(advanced)) return;
     space_.tape().interpolate(advanced ? filled(1) : Lanes{}, state_, acted_);
@@ -97,9 +97,9 @@ class Jumps : public NoEvents {
     }
   }
 
-  void after_step(int i) { look(i); }
+  void after_step(int i) override { look(i); }
 
-  void save(int i) {
+  void save(int i) override {
     const Cursor& cursor = lanes_[i].cursor;
     Index place = cursor.member * own_.tallies.size + 2 * cursor.next_save * std::ssize(weights_);
     for (const auto [due, made] : walkers_[i].tallies) {
@@ -108,7 +108,7 @@ class Jumps : public NoEvents {
     }
   }
 
-  void finish(int i) {
+  void finish(int i) override {
     const auto& [member, column] = std::pair(lanes_[i].cursor.member, lanes_[i].cursor.column);
     Walker& walker = walkers_[i];
     while (walker.looks < Trajectories::kLooks) note_gauges(i, &Gauge::latest);

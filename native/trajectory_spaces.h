@@ -275,6 +275,7 @@ class LargeTrajectory : public LargeSpace {
     write(kState, 0);
   }
 
+  // NOLINTBEGIN(bugprone-derived-method-shadowing-base-method): the loop knows its space's type.
   Lanes start_series(Vector which) {
     if (is_taped_) open();
     return LargeSpace::start_series(which);
@@ -290,6 +291,7 @@ class LargeTrajectory : public LargeSpace {
   void finish_series(Vector which, Mask accepted) {
     if (!is_taped_) LargeSpace::finish_series(which, accepted);
   }
+  // NOLINTEND(bugprone-derived-method-shadowing-base-method)
 
  private:
   static constexpr Index kInASlice = Index{kSlice} * kLanes;
