@@ -136,6 +136,7 @@ class Problem(NamedTuple):
     measurements: list[Measurement]
     gauges: Gauges | None
     save_states: bool
+    is_unitary: bool = False  # whether it is known to be, so that reverse mode can undo it
     trajectories: Trajectories | None = None
 
     @property
