@@ -213,3 +213,23 @@ def test_chains_export_in_full_precision(single):
         return mps.evolve(H, start, [0, 1], max_bond=4, observables=seen).expect["zz"].sum()
 
     assert_exports(value)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mode", [jax.jacfwd, jax.jacrev])
+def test_a_derivative_that_needs_a_larger_bond_than_the_state_is_nan(mode):
+    """Free spins fit a bond of 1, and so does their derivative by a field but not by a coupling."""
+    x, y = on_sites(X, 3), on_sites(Y, 3)
+
+    def slope(term, A):
+        def value(p):
+            H = 0.5 * sum(on_sites(Z, 3)) + p * term
+            result = mps.evolve(H, all_up(3), [0, 1], max_bond=1, observables={"A": A})
+            return result.expect["A"][-1].real, result.ok
+
+        found, ok = jax.jit(mode(value, has_aux=True))(0.0)
+        assert ok
+        return found
+
+    assert np.isnan(slope(x[0] @ x[1], x[0] @ y[1]))
+    assert slope(x[0], y[0]) == pytest.approx(-2 * np.sin(1), abs=1e-4)

@@ -4,9 +4,15 @@ A state of low rank gives its spare basis states no direction, and a derivative 
 zero coupling, all entanglement is in the derivative. So a run that is differentiated is *stirred*
 by a generic term, the square root of a rounding in all, which points them where any weak term
 would send the state.
+
+A cut discards a part of the derivative too, which can be large where that of the state is not. It
+is measured, and a derivative that loses too much is NaN. Reverse mode does not know the change, so
+it measures a generic one: see `probes.py`.
 """
 
+import functools
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -21,8 +27,10 @@ from ..linalg.tables import row, with_row
 from ..solvers.retreats import added
 from ..solvers.verdicts import spoil
 from .bonds import stretches
+from .contractions import squared_norm
 from .gauge import as_a_change_of, only_once, regauged
-from .layers import Chain, Cut, after_gates
+from .layers import Chain, Cut, after_gates, around_the_cut
+from .probes import generic_change
 from .stepping import Report, Strides, gates_in, march
 from .task import Task
 
@@ -31,6 +39,10 @@ CHECKPOINTS = 20
 _REACH = np.array(
     [[min(math.comb(s + t, s), 2**30) for t in range(16)] for s in range(CHECKPOINTS + 1)], np.int32
 )
+# The chain, and the saved states and values.
+_State = tuple[Chain, tuple[Array, list[Array]]]
+# A state, its change, the norm that the cuts took from that change, and the largest that it had.
+_Replay = tuple[_State, _State, Array, Array]
 
 
 class _Run(NamedTuple):
@@ -39,13 +51,17 @@ class _Run(NamedTuple):
     strides: Strides
     layers: Array
     states: Array
+    allowed: Array  # the share of a derivative that the cuts may discard
 
-    def layer(self, task: Task, number: Array, chain: Chain, **options: Any) -> tuple[Chain, Cut]:
+    def gates(self, task: Task, number: Array) -> tuple[Array, Array]:
+        """Those of a layer, and its first site."""
         parts = jnp.asarray(stretches(task.order, 2), real_dtype())
         stride, within = jnp.divmod(number, len(parts))
         taken = jax.tree.map(lambda table: row(table, stride), self.strides)
-        gates = gates_in(task, taken, True, row(parts, within), within % 2)
-        return after_gates(chain, gates, within % 2, **options)
+        return gates_in(task, taken, True, row(parts, within), within % 2), within % 2
+
+    def layer(self, task: Task, number: Array, chain: Chain, **options: Any) -> tuple[Chain, Cut]:
+        return after_gates(chain, *self.gates(task, number), **options)
 
     def save_after(self, task: Task, number: Array) -> tuple[Array, Array]:
         """The slot that comes next, and whether this layer ends there."""
@@ -59,17 +75,42 @@ class _Run(NamedTuple):
         return as_a_change_of(row(self.states, slot), tensors), values
 
 
-def _replayed(run: _Run, task: Task) -> Any:
-    def layer(number: Array, carry: tuple[Chain, Any]) -> tuple[Chain, Any]:
-        chain = run.layer(task, number, carry[0], tangents=True)[0]
-        slot, wanted = run.save_after(task, number)
-        return chain, task.saved(
-            carry[1], slot, wanted, lambda: run.snapshot(task, slot, chain.tensors)
-        )
+def _replayed(
+    run: _Run,
+    task_of: Callable[[list[Array]], Task],
+    moving: list[Array],
+    changes: list[Array],
+    *,
+    saving: bool,
+) -> tuple[Array, Array]:
+    """The flat change of the saves, and a factor that is NaN if the cuts discard too much of it."""
 
-    return lax.fori_loop(np.int32(0), run.layers, layer, (task.first_chain(), task.blank_saves()))[
-        1
-    ]
+    def layer(number: Array, own: list[Array], state: _State) -> tuple[_State, Array]:
+        task, (before, saves) = task_of(own), state
+        gates, first = run.gates(task, number)
+        chain = after_gates(before, gates, first, tangents=True)[0]
+        if saving:
+            slot, wanted = run.save_after(task, number)
+            saves = task.saved(saves, slot, wanted, lambda: run.snapshot(task, slot, chain.tensors))
+        return (chain, saves), around_the_cut(before, chain, gates, first)
+
+    def advance(number: Array, carry: _Replay) -> _Replay:
+        state, change, lost, largest = carry
+        (state, _), (change, (whole, kept)) = jax.jvp(
+            functools.partial(layer, number), (moving, state), (changes, change)
+        )
+        if task_of(moving).probe is not None:
+            lost += jnp.sqrt(squared_norm(whole - kept))
+            largest = jnp.maximum(largest, jnp.sqrt(squared_norm(whole)))
+        return state, change, lost, largest
+
+    def start(own: list[Array]) -> _State:
+        return task_of(own).first_chain(), task_of(own).blank_saves()
+
+    zero = jnp.zeros((), real_dtype())
+    first = (*jax.jvp(start, (moving,), (changes,)), zero, zero)
+    _, (_, saves), lost, largest = lax.fori_loop(np.int32(0), run.layers, advance, first)
+    return _flat(saves), jnp.where(lost > run.allowed * largest, np.nan, 1)
 
 
 def _ahead(remaining: Array, free: Array) -> Array:
@@ -166,13 +207,21 @@ def _evolved_jvp(primals: tuple[Task], tangents: tuple[Task]) -> Any:
         return task_of, [x for x, m in leaves if m]
 
     def pushed(known: tuple[_Run, Task], changes: list[Array]) -> Array:
-        task_of, moving = apart(known[1])
-        return _flat(jax.jvp(lambda own: _replayed(known[0], task_of(own)), [moving], [changes])[1])
+        change, factor = _replayed(known[0], *apart(known[1]), changes, saving=True)
+        return factor.astype(change.dtype) * change
 
     def pulled(known: tuple[_Run, Task], cotangent: Array) -> list[Array]:
-        return _pulled(known[0], *apart(known[1]), unflat(cotangent))
+        run, task = known
+        slopes = _pulled(run, *apart(task), unflat(cotangent))
+        if task.probe is None:
+            return slopes
+        factor = _replayed(run, *apart(task), apart(generic_change(task))[1], saving=False)[1]
+        return [factor.astype(x.dtype) * x for x in slopes]
 
-    known = _Run(strides, layers, saves[0]), task
+    # What is cut off rises steeply with a parameter, so a derivative always loses more than the
+    # state does. A state that misses `tol` has a status that says so.
+    is_ok = report.splitting + report.truncation + report.rounding <= task.tol
+    known = _Run(strides, layers, saves[0], jnp.where(is_ok, jnp.sqrt(task.tol), np.inf)), task
     # A failed run has no layers to pull back through, and its gradient would be zero.
     moving = spoil(report.status[None], [x[None] for x, m in zip(changes, moves, strict=True) if m])
     change = linear_map(pushed, pulled, known, [x[0] for x in moving])

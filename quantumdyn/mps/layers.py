@@ -107,14 +107,9 @@ def damped_inverse(columns: Array) -> Array:
     return _solved(triangle, dag(basis[:, :rows]))
 
 
-def after_gates(
-    chain: Chain, gates: Array, first: Array, *, cut: Cut | None = None, tangents: bool = False
-) -> tuple[Chain, Cut]:
-    """`gates` act on the pairs from site `first` on. One that ends beyond the chain is dropped.
-
-    Only with `tangents` is the result right to first order. A `cut` is that of an earlier call.
-    """
-    sites, bond, levels, _ = chain.tensors.shape
+def _gated(chain: Chain, gates: Array, first: Array) -> tuple[Array, Array, Array, Array]:
+    """Each pair's left site and old right tensor, and the pair without and with its centre."""
+    _, bond, levels, _ = chain.tensors.shape
     count, side = len(gates), bond * levels
     lefts = first + 2 * jnp.arange(count, dtype=np.int32)
     left, centre = chain.tensors[lefts], chain.centres[lefts]
@@ -122,6 +117,26 @@ def after_gates(
     bare = product(left.reshape(count, side, bond), right).reshape(count, bond, -1, bond)
     bare = einsum("nxy,nayb->naxb", gates, bare)
     pairs = product(centre, bare.reshape(count, bond, -1)).reshape(count, side, side)
+    return lefts, right, bare, pairs
+
+
+def around_the_cut(before: Chain, after: Chain, gates: Array, first: Array) -> Array:
+    """The pairs that `gates` made, stacked on what the cut left of them."""
+    idle = jnp.broadcast_to(jnp.eye(gates.shape[1], dtype=gates.dtype), gates.shape)
+    lefts, *_, whole = _gated(before, gates, first)
+    exists = (lefts + 1 < len(before.tensors))[None, :, None, None]
+    return jnp.where(exists, jnp.stack([whole, _gated(after, idle, first)[-1]]), 0)
+
+
+def after_gates(
+    chain: Chain, gates: Array, first: Array, *, cut: Cut | None = None, tangents: bool = False
+) -> tuple[Chain, Cut]:
+    """`gates` act on the pairs from site `first` on. One that ends beyond the chain is dropped.
+
+    Only with `tangents` is the result right to first order. A `cut` is that of an earlier call.
+    """
+    sites, count = len(chain.tensors), len(gates)
+    lefts, right, bare, pairs = _gated(chain, gates, first)
     if cut is None:
         cut = cut_by_qr(*lax.stop_gradient((pairs, right)))
         cut = cut._replace(discarded=jnp.where(lefts + 1 < sites, cut.discarded, 0))

@@ -28,6 +28,8 @@ class Task(eqx.Module):
     dt: Array | None
     input_status: Array
     watch: ChainWatch | None
+    # A generic change of the traced terms, like `bonds.matrices`. None if no bond is ever cut.
+    probe: Array | None
     order: int = eqx.field(static=True)
     max_bond: int = eqx.field(static=True)
     max_steps: int = eqx.field(static=True)
