@@ -50,3 +50,22 @@ def test_kicks_ramps_and_gated_tones_stay_valid():
 def test_in_single_precision(single):
     solve = jax.vmap(lambda period: qd.floquet(s.Cosine(0.1, 3.0) * X, period).ok)
     assert solve(np.array([2 * np.pi, 20 * np.pi, 6.2]) / 3).tolist() == [True, True, False]
+
+
+@pytest.mark.parametrize("traced", [False, True])
+def test_modes_near_a_crossing_are_right_or_flagged(traced):
+    def solve(gap):
+        # The drive only renormalises the gap, and at t = 0 the modes are those of σx.
+        return qd.floquet(gap / 2 * qd.sigmax() + s.Cosine(1.3, 1.0) * qd.sigmaz(), 2 * np.pi)
+
+    solve = jax.jit(solve) if traced else solve
+    found = solve(1e-7)
+    assert found.ok and solve(0.0).ok
+    assert_allclose(abs(found.modes) ** 2, 0.5, atol=1e-5)
+    with pytest.warns(qd.AccuracyWarning, match="modes may be mixed"):
+        assert not solve(1e-10).check().ok
+
+
+def test_distant_levels_that_cross_do_not_alarm(single):
+    a, n = qd.exact_cut(qd.destroy(30)), qd.number(30)
+    assert qd.floquet(1.1 * n - 0.013 * n @ n + s.Cosine(0.05, 1.0) * (a + a.dag()), 2 * np.pi).ok

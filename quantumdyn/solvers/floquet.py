@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array, lax
 
 from .._arrays import Numbers, as_numbers, is_traced, namespace, without_derivatives
+from .._precision import roundoff
 from .._staging import is_staging
 from ..devices.naming import default_device
 from ..errors import Status, failure, has_failed, worse
@@ -29,7 +30,12 @@ from .problem import replace
 from .result import Outcome
 from .schrodinger import kets_of
 from .splitting_levels import lowest_members
+from .truncation import judged
 from .verdicts import spoil
+
+# Two modes mix by the propagator's error over the gap between them. So that is solved to this
+# share of `tol`, but to no fewer than so many roundings.
+_FOR_SMALL_GAPS, _FEWEST_ROUNDINGS = 1e-5, 1000
 
 
 class Floquet(Outcome):
@@ -48,6 +54,17 @@ class Floquet(Outcome):
     error: Array
     status: Array
     tol: Array
+    _mixing: Array
+
+    def _shortfall(self, missed: np.ndarray) -> str:
+        if self._misses_tol(missed):
+            return super()._shortfall(missed)
+        single = "`qd.set_precision('double')`, " if self.error.dtype == np.float32 else ""
+        return (
+            "two quasienergies lie so close that their modes may be mixed by "
+            f"{np.asarray(self._mixing)[missed].max():.1e}, more than the root of `tol`. The "
+            f"quasienergies hold. Use {single}the default `method`, or move away from the crossing."
+        )
 
     @property
     def _contents(self) -> str:
@@ -98,7 +115,11 @@ def _solve(H: TimeOperator, period: Numbers, times: Numbers, options: Options) -
     within = xp.where(within < 0, 0, xp.where(within > period, period, within))
     order = xp.argsort(within)
     saves = xp.concatenate([xp.zeros(1, period.dtype), within[order], period[None]])
-    result = kets_of(H, None, Observables(), replace(options, times=saves))
+    tol = aim = options.tol
+    if options.method is None:
+        tight = xp.maximum(_FOR_SMALL_GAPS * tol, _FEWEST_ROUNDINGS * roundoff())
+        aim = xp.asarray(xp.minimum(tol, tight), tol.dtype)
+    result = kets_of(H, None, Observables(), replace(options, times=saves, tol=aim))
     repeats = all_repeat([signal for signal, _ in H._terms if signal is not None], period)
     of_period = worst_failed({Status.NOT_PERIODIC: xp.asarray(repeats)})
     status = worse(xp.asarray(result.status), of_period)
@@ -114,13 +135,29 @@ def _solve(H: TimeOperator, period: Numbers, times: Numbers, options: Options) -
         if result.states is not None:
             propagators = xp.asarray(result.states)[1:-1][xp.argsort(order)]
             modes = propagators @ modes * phase_factor(within[:, None] * energies[None])[:, None]
+    error = xp.asarray(without_derivatives(result.error))
+    mixing = _mixing(without_derivatives(angles), without_derivatives(vectors), error)
+    verdict = worst_failed({Status.INACCURATE: (error <= tol) & (mixing**2 <= tol)})
+    status = xp.where(status <= Status.INACCURATE, judged(verdict, result._seen), status)
     if xp is jnp:
         (energies, modes), status = spoil(status[None], (energies, modes)), marked(status)
-    found = Floquet(energies, modes, result.error, status, options.tol, _seen=result._seen)
+    found = Floquet(energies, modes, result.error, status, tol, mixing, _seen=result._seen)
     return as_arrays(found)
 
 
 _solve_compiled = compiled(_solve)
+
+
+def _mixing(angles: Numbers, vectors: Numbers, error: Numbers) -> Numbers:
+    """The most that a mode may hold of another level. Angles that agree within `error` are one."""
+    xp = namespace(angles)
+    gaps = xp.abs(angles[:, None] - angles[None])
+    gaps = xp.minimum(gaps, 2 * np.pi - gaps)
+    # About as wide as a level is for `levels_of_cayley`.
+    width = 4 * error + 32 * roundoff() * len(angles) ** 0.5
+    # Modes on different basis states have not mixed, however close their quasienergies are.
+    shared = xp.abs(vectors).T @ xp.abs(vectors)
+    return xp.minimum(error / xp.where(gaps > width, gaps, np.inf), shared).max()
 
 
 def _eigenpairs(unitary: Numbers, error: Numbers) -> tuple[Numbers, Numbers]:
