@@ -143,3 +143,12 @@ def test_the_line_of_a_conserved_population():
     alone = qd.spectrum(X / 2, omegas, [DOWN], DOWN)
     assert_allclose(found.values, alone.values, rtol=1e-8)
     assert_allclose(found.coherent, alone.coherent + 1, rtol=1e-8)
+
+
+def test_a_coupling_below_rounding_is_flagged_if_it_breaks_the_law():
+    @jax.jit
+    def limit(H):
+        return qd.steadystate(qd.asoperator(H, hermitian=True), [Z], rho0=np.diag([0.7, 0.3]))
+
+    assert not limit(1e-15 * X).ok and not limit(1e-25 * X).ok and not limit(Z + 1e-15 * X).ok
+    assert limit(1e-15 * Z).ok and limit(Z + np.cos(np.pi / 2) * X).ok

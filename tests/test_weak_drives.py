@@ -226,3 +226,13 @@ def test_a_cut_that_matters_is_flagged():
 def test_a_closed_qubit_has_no_unique_steady_state():
     with pytest.raises(qd.BadValueError, match=r"not unique.*`rho0`.*rotating frame"):
         qd.steadystate(X, [])
+
+
+def test_light_too_dim_for_the_precision_is_flagged(single):
+    a = qd.destroy(5)
+    steady = jax.jit(lambda drive: qd.steadystate(drive * (a + a.dag()), [a]))
+    assert steady(0.0).ok and steady(1e-6).ok
+    assert float(steady(1e-6).state[2, 2].real) == pytest.approx(8e-24, rel=1e-4, abs=0)
+    for drive in (1e-8, 1e-10, 1e-20):
+        with pytest.warns(qd.AccuracyWarning, match="too small to resolve.*double"):
+            assert not steady(drive).check().ok

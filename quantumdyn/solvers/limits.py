@@ -4,6 +4,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from .._arrays import scrambled
+from .._precision import complex_dtype, roundoff
 from ..linalg.spectral import matmul
 from ..operators.superoperator import unpack
 from .dissipation import Model
@@ -13,6 +14,8 @@ from .resolvent import Liouvillian, norm
 
 # A commutator counts as a decay when it is this many times what rounding explains.
 _CLEARLY = 10
+# An element within this many roundings of its matrix's largest may stand for zero.
+_ROUNDINGS = 4
 
 
 def judged_limit(
@@ -32,11 +35,29 @@ def judged_limit(
     left = jnp.where(changes[-1] > floor / 4, jnp.minimum(changes[-1] / (1 - ratio), 2), 0)
     # A step shrinks a part by rate × its lifetime. Changes below the floor are only drift.
     lifetime = 1 + jnp.maximum(changes[1] - floor / 4, 0) / rate
-    leaks = _leaks(liouvillian, found / size, lifetime, tol)
+    leaks = _leaks(liouvillian, _faint_parts(model, liouvillian), found / size, lifetime, tol)
     return x, jnp.where(leaks, 2, floor + left), lifetime
 
 
-def _leaks(liouvillian: Liouvillian, x: Array, lifetime: Array, tol: Array) -> Array:
+def _faint_parts(model: Model, liouvillian: Liouvillian) -> Array:
+    """The elements of H and of each jump that the steps lose beside the rest, scaled up to one.
+
+    Those that may be the rounding of their own matrix are left out. A matrix that has any was
+    worked out numerically, and may hold the sum of many roundings in other elements.
+    """
+    H = lax.stop_gradient(model).hamiltonian(0.0).to_dense()
+    H /= liouvillian.scale.astype(complex_dtype())
+    matrices = jnp.concatenate([H[None], liouvillian.jumps()])
+    sizes = jnp.abs(matrices)
+    rounding = _ROUNDINGS * roundoff() * sizes.max((1, 2), keepdims=True)
+    is_noisy = ((sizes > 0) & (sizes < rounding)).any((1, 2), keepdims=True)
+    is_meant = sizes > rounding * jnp.where(is_noisy, _CLEARLY * len(H), 1)
+    faint = jnp.where(is_meant & (sizes < roundoff() ** 0.7), matrices, 0)
+    largest = jnp.abs(faint).max((1, 2), keepdims=True)
+    return faint / jnp.where(largest > 0, largest, 1).astype(faint.dtype)
+
+
+def _leaks(liouvillian: Liouvillian, faint: Array, x: Array, lifetime: Array, tol: Array) -> Array:
     """Whether `x` decays after all, too slowly for the steps to show it.
 
     A weak H beside strong jumps does that, and so does a weak jump or a climb over a barrier.
@@ -56,4 +77,6 @@ def _leaks(liouvillian: Liouvillian, x: Array, lifetime: Array, tol: Array) -> A
     errors = _CLEARLY * noise_of_steps(liouvillian) * lifetime * jnp.abs(rho)
     errors += lifetime * liouvillian.depth(x, tol)
     doubt = (matmul(jnp.abs(broken), errors) * jnp.abs(broken)).sum()
-    return (norm(acted) > noise) | (decay > doubt + noise**2)
+    # A coupling that is lost in rounding ends a conservation law too, unless they commute.
+    overlooked = norm(matmul(commutators(faint, observable), rho)) > jnp.sqrt(tol)
+    return (norm(acted) > noise) | (decay > doubt + noise**2) | overlooked

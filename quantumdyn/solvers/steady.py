@@ -19,6 +19,7 @@ from .arguments import as_hermitian, as_tol, worst_failed
 from .calling import compiled, run_compiled
 from .densities import Start, as_start
 from .dissipation import Model, as_jumps
+from .faint_light import is_too_dim
 from .limit_derivatives import Parameters
 from .limits import judged_limit
 from .marks import marked
@@ -58,7 +59,8 @@ class LinearOutcome(Outcome):
         return (
             "Rounding at the largest frequency competes with the slowest decay: use "
             f"{single}a larger `tol`, or a rotating frame if `H` is not in one. A `rho0` costs "
-            "digits too. For the state before a very slow decay acts, evolve with `qd.mesolve`"
+            "digits too. For the state before a very slow decay acts, leave out its term or evolve "
+            "with `qd.mesolve`"
         )
 
 
@@ -78,6 +80,16 @@ class SteadyState(LinearOutcome):
     error: Array
     status: Array
     tol: Array
+    _is_too_dim: Array
+
+    def _shortfall(self, missed: np.ndarray) -> str:
+        if not np.asarray(self._is_too_dim)[missed].any():
+            return super()._shortfall(missed)
+        single = "`qd.set_precision('double')`, or " if self.error.dtype == np.float32 else ""
+        return (
+            "a jump fires so rarely that the populations behind its rate or its g² are too small "
+            f"to resolve. Use {single}a stronger drive or pump, or none at all."
+        )
 
     @property
     def _contents(self) -> str:
@@ -154,9 +166,10 @@ def steadystate(
 @compiled
 def solve_steady(problem: Stationary) -> SteadyState:
     liouvillian = Liouvillian(problem.model.superoperator(), problem.direct)
-    x, error, _, status, seen = settle(problem, liouvillian)
+    x, error, _, status, seen, is_dim = settle(problem, liouvillian)
     residual = lax.stop_gradient(liouvillian.scale * norm(liouvillian(x)))
-    return SteadyState(unpack(x), residual, error, marked(status), problem.tol, _seen=seen)
+    status = worse(status, worst_failed({Status.INACCURATE: ~is_dim}))
+    return SteadyState(unpack(x), residual, error, marked(status), problem.tol, is_dim, _seen=seen)
 
 
 class Settled(NamedTuple):
@@ -167,6 +180,7 @@ class Settled(NamedTuple):
     floor: Array  # the absolute error that refinement left in the elements
     status: Array
     seen: Seen | None
+    is_too_dim: Array
 
     def element_errors(self) -> Array:
         """Those that differ from element to element, and so stay where terms cancel.
@@ -174,7 +188,8 @@ class Settled(NamedTuple):
         The rest of `error` lies along slow modes, and changes a result in proportion.
         """
         sizes = jnp.abs(unpack(lax.stop_gradient(self.packed)))
-        return jnp.where(sizes == 0, 0, _ROUNDINGS_OF_AN_ELEMENT * roundoff() * sizes + self.floor)
+        is_exact = (sizes == 0) & ~self.is_too_dim
+        return jnp.where(is_exact, 0, _ROUNDINGS_OF_AN_ELEMENT * roundoff() * sizes + self.floor)
 
 
 def settle(problem: Stationary, liouvillian: Liouvillian) -> Settled:
@@ -192,7 +207,9 @@ def settle(problem: Stationary, liouvillian: Liouvillian) -> Settled:
 
     # What refinement leaves in an empty level would pass for a very dim light, so it goes.
     floor = gain * liouvillian.depth(x, tol) * jnp.abs(lax.stop_gradient(x)).max()
-    x -= lax.stop_gradient(jnp.where((jnp.abs(x) < floor) & (floor < roundoff() ** 2), x, 0))
+    cutoff = jnp.where(floor < roundoff() ** 2, floor, 0)
+    is_dim = is_too_dim(*lax.stop_gradient((liouvillian, x, cutoff)), tol, start is not None)
+    x -= lax.stop_gradient(jnp.where(jnp.abs(x) < cutoff, x, 0))
 
     found = {
         Status.INACCURATE: error <= tol,
@@ -207,7 +224,7 @@ def settle(problem: Stationary, liouvillian: Liouvillian) -> Settled:
     status = model.with_checked_envelopes(
         judged(status, seen), jnp.array([0, FOR_EVER], tol.dtype), [x[:, None, None]]
     )
-    return Settled(x, error[0], floor, status, seen)
+    return Settled(x, error[0], floor, status, seen, is_dim)
 
 
 def _unique(liouvillian: Liouvillian, tol: Array) -> tuple[Array, Array, Array, Array]:
