@@ -152,3 +152,12 @@ def test_a_coupling_below_rounding_is_flagged_if_it_breaks_the_law():
 
     assert not limit(1e-15 * X).ok and not limit(1e-25 * X).ok and not limit(Z + 1e-15 * X).ok
     assert limit(1e-15 * Z).ok and limit(Z + np.cos(np.pi / 2) * X).ok
+
+
+def test_what_has_decayed_is_not_taken_for_dim_light():
+    limit = jax.jit(
+        lambda rate: qd.steadystate(
+            qd.number(3), [qd.destroy(3)], rates=[rate], rho0=np.array([0.6, 0.8, 0])
+        )
+    )
+    assert all(limit(rate).ok for rate in (1.0, 1e-2, 1e-3))
