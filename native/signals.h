@@ -104,6 +104,7 @@ class Signals {
       case kExp: of_operands([](Lanes a, Lanes) { return exp(a); }); break;
       case kSin: of_operands([](Lanes a, Lanes) { return sine(a, 0); }); break;
       case kCos: of_operands([](Lanes a, Lanes) { return sine(a, 1); }); break;
+      case kLess: of_operands([](Lanes a, Lanes b) { return a < b ? filled(1) : Lanes{}; }); break;
       case kSelect:
         each_sample([&, condition = first, yes = second, no = third](int i) {
           return value(condition, i) != 0 ? value(yes, i) : value(no, i);

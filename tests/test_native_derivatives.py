@@ -252,3 +252,35 @@ def test_a_channel_whose_columns_share_their_squaring():
     exact = [(weights * expm_frechet(sum(changes), x)[1]).real.sum() for x in changes]
     for found in both_modes(f, np.ones(2)):
         assert_allclose(found, exact, rtol=1e-8)
+
+
+def area_under(signal, times):
+    return jnp.arcsin(-qd.sesolve(signal * X, [1, 0], times).final[1].imag)
+
+
+def test_switches_near_zero_are_found_from_a_distant_start():
+    def area(width):
+        return area_under(s.Function(lambda t: jnp.where(abs(t) < width, 1.0, 0)), [-1000, 1000])
+
+    for mode in (jax.grad, jax.jacfwd):
+        assert_allclose(jax.vmap(mode(area))(np.geomspace(1e-3, 0.5, 40)), 2, atol=1e-7)
+
+
+def test_a_flat_top_with_the_sharpest_of_ramps():
+    def area(x):
+        return area_under(s.FlatTop(0.5, *x), [0, 2])
+
+    ramps = np.array([0, 1e-14, 1e-12, 1e-6, 0.1])
+    points = np.stack([np.full(5, 0.3), np.full(5, 1.2), ramps], 1)
+    for mode in (jax.grad, jax.jacfwd):
+        slopes = jax.vmap(mode(area))(points)
+        assert_allclose(slopes, np.tile([-0.5, 0.5, -0.5], (5, 1)), atol=1e-7)
+
+
+def test_an_envelope_that_overflows_on_its_way():
+    def area(x):
+        fermi = s.Function(lambda t: 0.3 / (1 + jnp.exp((t - x[0]) / 1e-3)))
+        return area_under(fermi + s.Function(lambda t: 1 / jnp.cosh((t - 1) / x[1])), [0, 2])
+
+    for found in both_modes(area, np.array([0.7, 1e-3])):
+        assert_allclose(found, [0.3, np.pi], atol=1e-7)

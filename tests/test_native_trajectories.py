@@ -188,7 +188,7 @@ def test_failures_have_their_statuses():
         mixed_jumps(rates=[1.0, 1e4], max_steps=100)
     with pytest.raises(qd.BadValueError, match="negative"):
         mixed_jumps(rates=[s.Cosine(1, 5), 1.0])
-    with pytest.raises(qd.BadValueError, match="signal"):
+    with pytest.raises(qd.BadValueError, match="`record` must be finite"):
         filtered(record=[1, np.nan, 0])
     with pytest.raises(qd.BadValueError, match="raise `substeps`"):
         qd.ssesolve(0 * Z, [1, 1], [0, 100], measured=[30 * Z], key=KEY, ntraj=3)

@@ -168,3 +168,21 @@ def test_gradients_of_means_are_unbiased_and_see_the_plain_trajectories(mean, ex
     assert (abs(slopes.mean(0) - expected) <= 4 * errors).all() and errors.max() < 0.02
     if mean is counted:
         assert jnp.isnan(both(x * [1, 1, 1, 0], KEY)[1][3])
+
+
+@pytest.mark.parametrize("solver", [qd.ssesolve, qd.smesolve])
+def test_steps_that_are_far_too_long_are_not_ok(solver):
+    down, number, oscillator = qd.destroy(2), qd.number(2), qd.signals.Phasor(1.0, 1000.0)
+
+    def drawn(H, L, end):
+        options = {"key": jax.random.key(0), "ntraj": 200, "observables": {"n": number}}
+        return solver(H, [0, 1], np.linspace(0, end, 9), measured=[L], **options)
+
+    unresolved = (1000 * number, down), (1000 * qd.sigmax(), down), (0 * number, oscillator * down)
+    for H, L in (*unresolved, (qd.sigmax(), 10 * qd.sigmaz())):
+        with pytest.warns(qd.AccuracyWarning, match="substeps"):
+            assert not drawn(H, L, 20).ok
+    # A local oscillator mixes the signal down, and a term that commutes with it does no harm.
+    mixed_down = drawn(1000 * number, oscillator * down, 1)
+    assert mixed_down.ok and drawn(1000 * number, qd.sigmaz(), 1).ok
+    assert abs(mixed_down.expect["n"][-1] - np.exp(-1)) < 4 * mixed_down.stderr["n"][-1]

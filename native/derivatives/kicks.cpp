@@ -40,19 +40,19 @@ Kicks::Kicks(const Problem& problem, const Variation& variation, const Partials&
 
 Kick Kicks::of_a_save(Index member, Index save, double origin, double probe) {
   pass_edges(member, origin, true);
-  run(member, probe);
+  run(member, problem_.times.at(member, save), probe);
   return {signals(), {{&problem_.times, save, 1}}};
 }
 
 void Kicks::add_edges(Index member, double origin, double probe, std::vector<Kick>& kicks) {
   pass_edges(member, origin, false);
-  run(member, probe);
+  run(member, origin, probe);
   for (std::size_t set = 0; set < pieces_.size(); ++set) {
     const Array& edges = problem_.edge_sets[set];
     while (pieces_[set] < edges.length && edges.at(member, pieces_[set]) == origin) {
       std::vector<double> before = signals();
       const Index edge = pieces_[set]++;
-      run(member, probe);
+      run(member, origin, probe);
       if (variation_.moves(edges)) add_jump(std::move(before), {{&edges, edge, 1}}, kicks);
     }
   }
@@ -63,9 +63,9 @@ void Kicks::add_edges(Index member, double origin, double probe, std::vector<Kic
 void Kicks::add_switches(Index member, double origin, double probe, double next_probe,
                          std::vector<Kick>& kicks) {
   pass_edges(member, origin, true);
-  run(member, next_probe);
+  run(member, next_probe, next_probe);
   later_states_ = states_;
-  run(member, probe);
+  run(member, next_probe, probe);
   for (const auto& [number, shifts] : partials_.switches) {
     if (states_[number] == later_states_[number]) continue;
     std::vector<Kick::Share> shares;
@@ -77,7 +77,7 @@ void Kicks::add_switches(Index member, double origin, double probe, double next_
     }
     std::vector<double> before = signals();
     held_[number] = true;
-    run(member, probe);
+    run(member, next_probe, probe);
     add_jump(std::move(before), std::move(shares), kicks);
   }
   held_.assign(held_.size(), false);
@@ -94,7 +94,7 @@ void Kicks::pass_edges(Index member, double time, bool is_inclusive) {
   }
 }
 
-void Kicks::run(Index member, double time) {
+void Kicks::run(Index member, double time, double probe) {
   using enum Operation;
   const Array& times = problem_.times;
   for (std::size_t i = 0; i < values_.size(); ++i) {
@@ -108,8 +108,8 @@ void Kicks::run(Index member, double time) {
       case kPiece: value = static_cast<double>(pieces_[node.table]); break;
       case kSpan: value = times.at(member, times.length - 1) - times.at(member); break;
       case kOffset: value = 0; break;
-      case kStart:
-      case kClock: value = time; break;
+      case kStart: value = time; break;
+      case kClock: value = probe; break;
       default: value = evaluate(node, a, b, values_[node.operands[2]]);
     }
     const bool is_remainder = node.operation == kRemainder;

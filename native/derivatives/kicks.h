@@ -36,7 +36,8 @@ class Kicks {
   bool do_edges_move() const { return do_edges_move_; }
   bool do_switches_move() const { return !partials_.switches.empty(); }
 
-  // In each of these, `origin` starts a segment, and signals are read at the time `probe`.
+  // In each of these, `origin` starts a segment. A user's function is read at a *probe*, a time so
+  // little before or after that only its switches can tell. See `Pacer::move_probe`.
   Kick of_a_save(Index member, Index save, double origin, double probe);
   void add_edges(Index member, double origin, double probe, std::vector<Kick>& kicks);
   // Those of the switches that flip from one probe to the next, which is only a little later.
@@ -46,7 +47,7 @@ class Kicks {
  private:
   void pass_edges(Index member, double time, bool is_inclusive);
   // Runs the program at one time, with the `held_` switches in their later states.
-  void run(Index member, double time);
+  void run(Index member, double time, double probe);
   std::vector<double> signals() const;
   void add_jump(std::vector<double> before, std::vector<Kick::Share> shares,
                 std::vector<Kick>& kicks) const;

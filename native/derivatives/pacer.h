@@ -6,6 +6,7 @@
 #pragma once
 
 #include <array>
+#include <numbers>
 #include <vector>
 
 #include "../controller.h"
@@ -112,7 +113,7 @@ class Pacer {
     tol_ = of_members(problem_.tol);
     budget_ = tol_ * (problem_.contracts ? 0.5 : 0.01);
     // The error of interpolating exp(iωt) over a turn θ is 2 (θ/4)¹² / 12!. A derivative by a width
-    // or a frequency is rougher.
+    // or a frequency is up to a hundred times rougher.
     turn_ = lanes_of(
         [&](int i) { return std::clamp(4 * std::pow(2e6 * tol_[i], 1.0 / 12), 1.0, kMostTurn); });
     // An operator that is zero here has a change that is not, and that needs its signal.
@@ -129,7 +130,7 @@ class Pacer {
     position.taylor_size = filled(kInfinity);
     for (std::size_t set = 0; set < pieces_.size(); ++set) set_pieces(set, Lanes{});
     enter_segments(position.origin, true);
-    position.probe = position.origin + margin(position.origin);
+    position.probe = position.origin + margin(position.origin, Lanes{});
     return position;
   }
 
@@ -146,7 +147,7 @@ class Pacer {
     const Lanes end = choose(position, stride, target - origin);
     stride.is_active &= ~has_failed_;
     const Mask ends = stride.is_active & (end >= target - origin);
-    move_probe(position, stride, ends ? target : origin + end);
+    move_probe(position, stride, end);
     const Lanes angle = (stride.is_active ? fit_.phase : Lanes{}) - position.lost_phase;
     stride.phase = position.phase + angle;
     position.lost_phase = (stride.phase - position.phase) - angle;
@@ -389,6 +390,7 @@ class Pacer {
         near += sizes[j] * (1 / (j + 1.0));
         far = 2 * far + sizes[j] * (1 / (j + 1.0));
       }
+      // So at the largest size, 13, terms fall as 2⁻ᵐ from exp(44), and 120 of them are enough.
       size = max(size, max(near, 0.6 * far));
     }
     return size;
@@ -397,7 +399,8 @@ class Pacer {
   // The terms of a series grow as exp ‖hA‖ before they cancel. All of them are stored, too.
   double taylor_size(double allowance) const {
     const bool is_cautious = !problem_.contracts || problem_.dimension() >= (1 << 17);
-    return is_cautious ? 4 : 0.693 * rough_log2(Controller::affordable_growth(allowance));
+    return is_cautious ? 4
+                       : std::numbers::ln2 * rough_log2(Controller::affordable_growth(allowance));
   }
 
   // Whether the generator and its changes are the same all through the step.
@@ -411,14 +414,17 @@ class Pacer {
     return is_constant;
   }
 
-  // A survey places a switch to within a few roundings, and a probe keeps well clear of that.
-  Lanes margin(Lanes time) const { return 256 * kRounding * clock(time) + 1e-24 * span_; }
+  // A survey places a switch to within a few roundings of the time and of the offset.
+  Lanes margin(Lanes origin, Lanes offset) const {
+    return 256 * kRounding * (clock(origin) + offset) + 1e-24 * span_;
+  }
 
-  // A step that only crosses a switch is too short to hold a probe.
-  void move_probe(Position& position, Stride& stride, Lanes end_time) const {
-    const Lanes start_time = stride.origin + stride.offset;
-    const Lanes first = start_time + margin(start_time);
-    const Lanes last = end_time - margin(end_time);
+  // Each step is probed just inside both of its ends, well clear of any switch. No switch lies
+  // between those two, so each lies between the last probe of one step and the first of a later
+  // one, where it is found. A step that only crosses a switch is too short to hold a probe.
+  void move_probe(Position& position, Stride& stride, Lanes end) const {
+    const Lanes first = stride.origin + (stride.offset + margin(stride.origin, stride.offset));
+    const Lanes last = stride.origin + (end - margin(stride.origin, end));
     const Mask holds = stride.is_active & (first < last);
     stride.old_probe = position.probe;
     stride.first_probe = holds ? first : position.probe;

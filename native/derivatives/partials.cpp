@@ -10,7 +10,7 @@ namespace quantumdyn {
 namespace {
 
 constexpr int kNone = -1;
-constexpr std::array kLiterals{0.0, 1.0, 2.0, 2 * std::numbers::inv_sqrtpi};
+constexpr std::array kLiterals{0.0, 1.0, 2.0, 2 * std::numbers::inv_sqrtpi, kInfinity};
 
 bool is_stepwise(Operation operation) {
   using enum Operation;
@@ -37,6 +37,7 @@ class Differentiator {
     one_ = append({.table = table, .integer = 1});
     two_ = append({.table = table, .integer = 2});
     slope_of_erf_ = append({.table = table, .integer = 3});
+    infinity_ = append({.table = table, .integer = 4});
   }
 
   std::vector<Partial> partials(int target) { return sweep({{target, {one_, kNone}}}, moves_); }
@@ -115,7 +116,14 @@ class Differentiator {
   }
 
   Adjoint passed_on(const Node& node, int number, int operand, Adjoint adjoint) {
-    const auto [value, live] = adjoint;
+    const int value = adjoint.value;
+    int live = adjoint.live;
+    if (node.operation == kExp || node.operation == kExpm1 || node.operation == kCosh ||
+        node.operation == kSinh) {
+      // If a signal is finite though this overflowed, as in 1 / (1 + exp x), it has levelled off.
+      const int is_finite = make(kLess, make(kAbs, number), infinity_);
+      live = live == kNone ? is_finite : times(live, is_finite);
+    }
     if (node.operation == kSelect) {
       const auto if_chosen = [&](int x) {
         return make(kSelect, node.operands[0], operand == 0 ? x : zero_, operand == 0 ? zero_ : x);
@@ -204,6 +212,7 @@ class Differentiator {
   int one_;
   int two_;
   int slope_of_erf_;
+  int infinity_;
 };
 
 }  // namespace

@@ -34,6 +34,7 @@ from .ensembles import (
     standard_error,
     unchunked,
 )
+from .frozen_steps import error_of_frozen_steps, probes_of
 from .homodyne import COMPARED, Bins, Detection, Diffused
 from .marks import marked
 from .native_trajectories import finish_diffusion, state_diffusion
@@ -60,7 +61,8 @@ class DiffusiveTrajectories(Ensemble):
             without `save_states`.
         final: Each trajectory's state at the last time.
         error: The mean Frobenius distance to trajectories with the same noise and steps twice as
-            long, at the time where that is largest. The first 32 are compared.
+            long, at the time where that is largest. The first 32 are compared. If steps are so
+            long that both freeze alike, it is an estimate of the motion that they lose.
         status: The worst trajectory's `Status` code.
         tol: The error that was asked for.
     """
@@ -70,7 +72,11 @@ class DiffusiveTrajectories(Ensemble):
 
     @property
     def _cure(self) -> str:
-        return "Raise `substeps`, since the error falls with the step, or use a larger `tol`"
+        return (
+            "Raise `substeps`, since the error falls with the step, or use a larger `tol`. A step "
+            "must be short beside the time of a measurement and the period of its signal, so take "
+            "a carrier out with `qd.RotatingFrame`"
+        )
 
     def _failure(self, status: Status, where: str) -> Exception:
         if status != Status.NOT_FINITE:
@@ -296,7 +302,14 @@ def _summary(
     samples = {name: x.T for name, x in observables.combine(measured, times).items()}
     means = {name: x.mean(0) for name, x in samples.items()}
     errors = {name: standard_error(x) for name, x in samples.items()}
+    xp = namespace(final)
+    detected = [jump.operator for jump in detection.jumps[-detection.detector_count :]]
+    lengths = xp.diff(times).max(initial=0) / bins.substeps, times[-1] - times[0]
+    frozen = error_of_frozen_steps(
+        detection.hamiltonian, detected, probes_of(starts.states, final), *lengths
+    )
     error = distances.mean(0).max(initial=0)
+    error = xp.maximum(error, frozen.astype(error.dtype))
     status, seen = judged(status, error, options.tol), None
     if readings is not None and (watch := watch_during(times, *operators)):
         summed = readings.sum(1).mean(0)

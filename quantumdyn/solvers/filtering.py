@@ -11,8 +11,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .._arrays import Numbers, all_finite, as_numbers
-from ..errors import Status, has_failed
+from .._arrays import Numbers, all_finite, as_numbers, is_traced
+from ..errors import BadValueError, Status, has_failed
 from ..operators.driven import as_time_operator
 from .arguments import (
     MAX_STEPS,
@@ -94,6 +94,8 @@ def filter_record(
             f"`record` must have shape {shape}, a current for each bin between `times` and each "
             f"of `measured`, got {record.shape}"
         )
+    if not is_traced(record) and not all_finite(record):
+        raise BadValueError("`record` must be finite, got NaN or infinity", Status.BAD_SIGNAL)
     inputs = detection, matrix_start(rho0, H), named
     arguments = *inputs, detection.as_currents(record.reshape(shape)), options
     followed = _SOLVER.natively(*arguments)

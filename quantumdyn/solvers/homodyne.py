@@ -118,6 +118,11 @@ class Detection(eqx.Module):
         """The real currents, of which a heterodyne detector has two."""
         return len(self.quadratures.operators)
 
+    @property
+    def detector_count(self) -> int:
+        """Their channels are the last of the `jumps`."""
+        return self.current_count // (2 if self.heterodyne else 1)
+
     def as_records(self, currents: Numbers) -> Numbers:
         """From real currents, which are last. A heterodyne record has the mean √η⟨L⟩."""
         if not self.heterodyne:

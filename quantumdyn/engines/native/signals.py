@@ -191,9 +191,11 @@ class SignalWriter:
         piece = self._piece(signal, time)
         start, stop, ramp = map(self._real, (signal.start, signal.stop, signal.ramp))
         is_ramping = abs(piece - 2).apply(Operation.EQUAL, 1.0)
-        frequency = is_ramping.apply(Operation.SELECT, math.pi / ramp, 0.0)
+        frequency = (is_ramping * ramp).apply(Operation.SELECT, math.pi / ramp, 0.0)
         foot = piece.apply(Operation.LESS, 2.0).apply(Operation.SELECT, start, stop)
-        rise = 1 - (frequency * time.since(foot)).apply(Operation.COS)
+        # A ramp of no length has its mean height, which matters to the derivative by that length.
+        cosine = (frequency * time.since(foot)).apply(Operation.COS)
+        rise = ramp.apply(Operation.SELECT, 1 - cosine, is_ramping)
         shape = piece.apply(Operation.EQUAL, 2.0) + 0.5 * rise
         return Written(self._writer.parameter(signal.amplitude) * Split(shape), 1 / frequency)
 
