@@ -7,9 +7,13 @@ set(QUANTUMDYN_SANITIZE "" CACHE STRING "Sanitizers to build with, such as addre
 option(QUANTUMDYN_STRICT "Treat warnings as errors" OFF)
 set(all_levels baseline)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64" AND NOT CMAKE_OSX_ARCHITECTURES MATCHES "arm64")
-  list(APPEND all_levels avx2 avx512)
+  list(PREPEND all_levels avx512 avx2)
 endif()
 set(QUANTUMDYN_LEVELS "${all_levels}" CACHE STRING "The instruction sets to build for")
+# Few processors lack AVX2, so beside it the baseline is built quickly rather than well.
+if(avx2 IN_LIST QUANTUMDYN_LEVELS)
+  set(baseline_options -O1)
+endif()
 set(avx2_options -mavx2 -mfma)
 set(avx512_options -mavx512f -mavx512dq -mfma)
 

@@ -35,6 +35,7 @@ def sweep_scaling():
     return [in_new_process(_sweep, side) for side in (100, 316, 1000)]
 
 
+@qd.engine("xla")
 def _gradient(slices):
     pulse, loss, baseline = random_pulse(slices), our_loss(1e-7), peak_megabytes()
     backward = jax.jit(jax.value_and_grad(loss)).lower(pulse).compile()
@@ -48,6 +49,7 @@ def _gradient(slices):
         "gradient s": gradient_seconds,
         "gradient / solve": gradient_seconds / forward_seconds,
         "memory MB": memory,
+        "XLA buffers MB": backward.memory_analysis().temp_size_in_bytes / 1e6,
     }
 
 
@@ -55,6 +57,7 @@ def gradient_scaling():
     return [in_new_process(_gradient, slices) for slices in (100, 1000, 10_000)]
 
 
+@qd.engine("xla")
 def _smooth(levels):
     workload = Qubit() if levels == 2 else Ladder(levels)
     final = workload.point(1e-7)

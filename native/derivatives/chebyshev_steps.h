@@ -116,9 +116,8 @@ class ChebyshevSteps {
         for (int j = 0; j < kSamples; ++j) moments[number][j] += overlap / (j + 1.0);
       }
       double* next = b[(k - 1) % 2];
-      act(Setting::kOther, factor, b[k % 2], k < last() ? next : nullptr,
-          {filled(weights_[k - 1]), adjoint}, next);
-      if (k > 1) act(Setting::kWhole, -2 / x_, lower, phi[k % 2], {}, phi[k % 2]);
+      act(-factor, b[k % 2], k < last() ? next : nullptr, {filled(weights_[k - 1]), adjoint}, next);
+      if (k > 1) act(-2 / x_, lower, phi[k % 2], {}, phi[k % 2]);
     }
     const double before = squared_norm(adjoint);
     std::swap(adjoint, b[0]);
@@ -131,19 +130,18 @@ class ChebyshevSteps {
   double squared_norm(const double* y) { return algebra_.overlap(y, y)[0]; }
 
   // result = factor · A y + before + more.
-  void act(int generator, double factor, const double* y, const double* before,
-           const Weighted& more, double* result) {
+  void act(double factor, const double* y, const double* before, const Weighted& more,
+           double* result) {
     inputs_.clear();
     for (const Polynomial& signal : pacer_.fit().polynomials)
       inputs_.push_back({factor * signal[0], y});
-    algebra_.act(generator, inputs_, {filled(1), before}, more, result);
+    algebra_.act(Setting::kWhole, inputs_, {filled(1), before}, more, result);
   }
 
   // Finds φ_k of sign · A, in the place of φ_{k-2}.
   void raise(int k, double sign, States& phi) {
     double* next = phi[k % 2];
-    act(Setting::kWhole, sign * (k == 1 ? 1 : 2) / x_, phi[(k - 1) % 2], k == 1 ? nullptr : next,
-        {}, next);
+    act(sign * (k == 1 ? 1 : 2) / x_, phi[(k - 1) % 2], k == 1 ? nullptr : next, {}, next);
   }
 
   void add_term(int k, States& phi, double* sum) {

@@ -10,7 +10,8 @@ namespace quantumdyn {
 struct Setting {
   // Places in `generators`. Each drive with a moving signal follows, by itself.
   static constexpr int kWhole = 0;
-  // The adjoint in reverse mode, and in forward mode the tangents of the `moving_operators`.
+  // In forward mode the tangents of the `moving_operators`. In reverse mode the adjoint, unless the
+  // motion is unitary, so that A† = -A.
   static constexpr int kOther = 1;
   static constexpr int kFirstAlone = 2;
 
@@ -26,11 +27,9 @@ struct Setting {
       if (moves) moving_operators.push_back(d);
       if (!partials.of_drive[d].empty()) moving_signals.push_back(d);
       has_varying_change |= varies(d) && (moves || !partials.of_drive[d].empty());
-      if (variation.is_reverse) {
-        others.push_back(adjoint(drive));
-      } else if (moves) {
+      if (variation.is_reverse && !variation.is_unitary) others.push_back(adjoint(drive));
+      if (!variation.is_reverse && moves)
         others.push_back({.terms = variation.tangent(drive.terms)});
-      }
     }
     add_generator(problem.drives);
     add_generator(std::move(others));

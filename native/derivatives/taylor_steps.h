@@ -82,7 +82,11 @@ class TaylorSteps {
     if (!any(stride.is_taylor())) return;
     y_.expand(stride, Setting::kWhole, Direction::kForward, y);
     const bool has_a_series = y_.ends_early();
-    if (has_a_series) adjoint_.expand(stride, Setting::kOther, Direction::kAdjoint, adjoint);
+    const bool is_unitary = setting_.variation.is_unitary;
+    const int generator = is_unitary ? Setting::kWhole : Setting::kOther;
+    if (has_a_series)
+      adjoint_.expand(stride, generator, is_unitary ? Direction::kBackward : Direction::kAdjoint,
+                      adjoint);
     const int count = y_.last() + extra_terms_ + (has_a_series ? 1 : 0);
     const int reach = extra_terms_ > 0 ? extra_terms_ : y_.degree();
     const auto u = [&](int k) -> double*& { return ring_[(k + 1) % (reach + 2)]; };
@@ -109,8 +113,8 @@ class TaylorSteps {
       if (k <= y_.last()) add_slopes(y_.term(k), std::span(later).first(highest + 1), moments);
       if (has_a_series) continue;
       const Lanes weight = k == 0 ? filled(1) : y_.weight_of(k, extra_terms_);
-      for (Weighted& input : inputs_) input.weight *= weight;
-      algebra_.act(Setting::kOther, inputs_, {weight, adjoint}, {}, u(k - 1));
+      for (Weighted& input : inputs_) input.weight *= is_unitary ? -weight : weight;
+      algebra_.act(generator, inputs_, {weight, adjoint}, {}, u(k - 1));
     }
     if (has_a_series) {
       adjoint_.sum_into(adjoint);
