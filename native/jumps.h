@@ -68,9 +68,10 @@ class Jumps final : public NoEvents {
   void after_start(int i) override { look(i); }
 
   void after_advance(Mask lanes) override {
-    const Mask advanced = gather([&](int i) { return static_cast<double>(lanes[i]); }) != 0;
+    const Lanes ends = gather([&](int i) { return lanes[i] != 0 ? 1.0 : 0.0; });
+    const Mask advanced = ends != 0;
     if (!any(advanced)) return;
-    space_.tape().interpolate(advanced ? filled(1) : Lanes{}, state_, acted_);
+    space_.tape().interpolate(ends, state_, acted_);
     const Lanes weight = advanced ? algebra_.weight(state_) : filled(1);
     const Lanes fall =
         gather([&](int i) { return weight[i] > 0 ? -std::log(weight[i]) : kMostFall; });
