@@ -17,7 +17,7 @@ from ..operators.coefficients import as_written
 from ..operators.constant import Operator
 from ..operators.driven import TimeOperator
 from .task import Task
-from .terms import Terms, as_local_terms
+from .terms import Terms, local_part
 
 
 def _generic_like(x: Array) -> Array:
@@ -33,15 +33,14 @@ def traced_terms(H: TimeOperator, dims: tuple[int, ...]) -> tuple[Terms, ...]:
     """
 
     def replaced(x: Numbers) -> Numbers:
-        # It stays traced, so that its terms are accepted wherever those of H are.
+        # It stays traced, so that it is expanded as the terms of H are.
         is_number = is_traced(x) and jnp.issubdtype(x.dtype, jnp.inexact)
         return 0 * x + _generic_like(jnp.asarray(x)) if is_number else x
 
     written = jax.tree.map(replaced, as_written([A._kernel for _, A in H._terms]))
     nothing = Terms(None, None, None, np.False_)
     return tuple(
-        nothing if part is None else as_local_terms(Operator(part), dims, "H")[0]
-        for part in written.parts()
+        nothing if part is None else local_part(Operator(part), dims) for part in written.parts()
     )
 
 

@@ -265,14 +265,19 @@ def as_local_terms(A: Operator, dims: tuple[int, ...], name: str) -> tuple[Terms
     return dataclasses.replace(terms, strays=strayed), hidden
 
 
-def _terms(A: Operator, expansion: _Expansion) -> Terms:
+def local_part(A: Operator, dims: tuple[int, ...]) -> Terms:
+    """Without the terms beyond neighbours."""
+    return _terms(A, _Expansion(dims, "H", local=True), drops_distant=True)
+
+
+def _terms(A: Operator, expansion: _Expansion, drops_distant: bool = False) -> Terms:
     dims, name, levels = expansion.dims, expansion.name, max(expansion.dims)
     by_size, distant = defaultdict[int, list[Family]](list), list[Family]()
     for family in expansion.of(A._kernel):
         is_zero = namespace(family.scale) is np and family.scale == 0
         if family.is_local:
             by_size[max(len(family.factors), 1)].append(family)
-        elif not is_zero:
+        elif not (is_zero or drops_distant):
             distant.append(family)
     if expansion.local and distant:
         sites = sorted(max(distant[:64], key=lambda family: len(family.factors)).factors)

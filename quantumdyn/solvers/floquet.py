@@ -135,8 +135,8 @@ def _solve(H: TimeOperator, period: Numbers, times: Numbers, options: Options) -
         if result.states is not None:
             propagators = xp.asarray(result.states)[1:-1][xp.argsort(order)]
             modes = propagators @ modes * phase_factor(within[:, None] * energies[None])[:, None]
-    error = xp.asarray(without_derivatives(result.error))
-    mixing = _mixing(without_derivatives(angles), without_derivatives(vectors), error)
+        error = xp.asarray(without_derivatives(result.error))
+        mixing = _mixing(without_derivatives(angles), without_derivatives(vectors), error)
     verdict = worst_failed({Status.INACCURATE: (error <= tol) & (mixing**2 <= tol)})
     status = xp.where(status <= Status.INACCURATE, judged(verdict, result._seen), status)
     if xp is jnp:
