@@ -187,7 +187,7 @@ def jvp_on_xla(
 
 
 def is_inexact(x: Numbers) -> bool:
-    return bool(jnp.issubdtype(x.dtype, jnp.inexact))
+    return bool(jnp.issubdtype(jax.typeof(x).dtype, jnp.inexact))
 
 
 def no_change(x: Array) -> ad.Zero:
