@@ -159,7 +159,9 @@ def test_gradients_of_means_are_unbiased_and_see_the_plain_trajectories(mean, ex
         generator = lindbladian(x[0] * X, [x[1] * DOWN])
         return (expm(1.5 * generator) @ [1 - excited, 0, 0, excited])[3].real
 
-    x, keys = np.array([0.7, 0.9, 0.6, 0.3]), jax.random.split(KEY, 12)
+    # The slopes of diffusing trajectories scatter the most.
+    keys = jax.random.split(KEY, 48 if mean is diffusing else 12)
+    x = np.array([0.7, 0.9, 0.6, 0.3])
     both = jax.jit(jax.value_and_grad(mean))
     values, slopes = (np.array(y) for y in zip(*(both(x, key) for key in keys), strict=True))
     assert_allclose(values[0], mean(x, keys[0]), atol=1e-7)
