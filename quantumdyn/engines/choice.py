@@ -18,7 +18,7 @@ def engine(name: Engine) -> Iterator[None]:
 
     Without it they use the native engine where that can serve, and else XLA. With `"native"`, a
     solve that it cannot serve raises a `ValueError` that says why. First derivatives follow
-    their solve, and higher ones always run on XLA.
+    their solve. Higher ones, and those of trajectories, always run on XLA.
 
     Examples:
         >>> with qd.engine("xla"):

@@ -48,9 +48,19 @@ class Request(NamedTuple):
     outputs: tuple[int, ...]
     is_reverse: bool
 
+    @property
+    def given(self) -> tuple[int, ...]:
+        """Those whose tangents or cotangents the derivative takes."""
+        return self.outputs if self.is_reverse else self.moving
+
+    @property
+    def found(self) -> tuple[int, ...]:
+        """Those whose tangents or cotangents it returns."""
+        return self.moving if self.is_reverse else self.outputs
+
     def known_count(self, operands: Sequence[object]) -> int:
         """How many of the operands come before those in which the derivative is linear."""
-        return len(operands) - len(self.outputs if self.is_reverse else self.moving)
+        return len(operands) - len(self.given)
 
 
 def first_derivative(
@@ -209,12 +219,9 @@ def _transpose(
     opened = [i for i in range(known, len(operands)) if ad.is_undefined_primal(operands[i])]
     if not given or not opened:
         return result
-    sides = (
-        (request.outputs, request.moving)
-        if request.is_reverse
-        else (request.moving, request.outputs)
-    )
-    asked, filled = tuple(sides[0][i - known] for i in opened), tuple(sides[1][i] for i in given)
+    # The transpose returns what this took, and takes what this returned.
+    asked = tuple(request.given[i - known] for i in opened)
+    filled = tuple(request.found[i] for i in given)
     turned = Request(filled, asked, False) if request.is_reverse else Request(asked, filled, True)
     has_members = any(batched)
     found = derivative_p.bind(
