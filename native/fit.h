@@ -117,16 +117,18 @@ struct Fit {
     }
   }
 
-  // The `sizes` as if no drive were weak, not even one among the constant terms. A series that
-  // converges for these is right in each low order of such a drive, relative to that order's size.
-  Polynomial strengthened_sizes(const std::vector<Scale>& scales) const {
-    Polynomial result = sizes;
-    result[0] = max(result[0], filled(1));
+  // The `sizes` of these polynomials as if no drive were weak, not even one among the constant
+  // terms. A series that converges for them is right in each low order of such a drive, relative to
+  // that order's size.
+  Polynomial strengthened_sizes(const std::vector<Scale>& scales,
+                                const std::vector<Polynomial>& powers) const {
+    Polynomial result{};
     for (std::size_t d = 0; d < scales.size(); ++d) {
-      const Lanes missing =
-          amplitudes[d] > 0 ? max(1 / amplitudes[d] - scales[d].bound, Lanes{}) : Lanes{};
-      for (int j = 1; j <= degrees[d]; ++j) result[j] += missing * abs(polynomials[d][j]);
+      result[0] += scales[d].bound * abs(powers[d][0]);
+      const Lanes bound = max(amplitudes[d] > 0 ? 1 / amplitudes[d] : Lanes{}, scales[d].bound);
+      for (int j = 1; j <= degrees[d]; ++j) result[j] += bound * abs(powers[d][j]);
     }
+    result[0] = max(result[0], filled(1));
     return result;
   }
 

@@ -72,6 +72,8 @@ class LargeSystem {
   // That of the whole generator, by which all work on a state is shared out or not.
   void set_cost(const Action& action) { cost_ = layout_.planes * action.cost(); }
 
+  bool may_share_actions() const { return size_ >= kAlwaysShared || cost_ >= kLeastShared; }
+
   void clear_transposes() {
     for (Storage& storage : transposed_) storage.clear(size_);
   }

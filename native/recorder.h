@@ -11,6 +11,7 @@
 #include <utility>
 #include <vector>
 
+#include "faint.h"
 #include "kronecker.h"
 #include "problem.h"
 #include "threads.h"
@@ -105,13 +106,7 @@ class Recorder {
   void watch(std::span<const double> y) {
     const Problem& p = *problem_;
     if (may_fade() || is_barely_excited_) {
-      double total = 0;
-      double largest = 0;
-      for (Index i = 0; i < p.levels; ++i) {
-        total += population(y, i);
-        largest = std::max(largest, population(y, i));
-      }
-      is_barely_excited_ = largest > (1 - kFaint) * total;
+      is_barely_excited_ = is_barely_excited(p.levels, [&](Index i) { return population(y, i); });
     }
     const double weight = p.column_weights.at(member_, column_);
     if (weight == 0 || initial_norm_ == 0) return;
@@ -131,8 +126,6 @@ class Recorder {
   double take_reading(Index gauge) { return std::exchange(readings_[gauge], 0); }
 
  private:
-  static constexpr double kFaint = 1e-3;
-
   // Decay may bring a matrix back to faint parts, and a qubit's are too few to look for that.
   bool may_fade() const { return problem_->is_matrix && problem_->levels > 2; }
 

@@ -1,7 +1,9 @@
 // Run the signals' program for all lanes at once, each at its own time.
 #pragma once
 
+#include <algorithm>
 #include <array>
+#include <span>
 #include <vector>
 
 #include "problem.h"
@@ -19,11 +21,17 @@ class Signals {
   explicit Signals(const Problem& problem)
       : problem_(problem), currents_(problem.trajectories.currents()) {
     const std::vector<Node>& nodes = problem.program.nodes;
+    std::vector<bool> is_fixed;
     Index size = 0;
     for (int i = 0; i < std::ssize(nodes); ++i) {
       places_.push_back(size);
       size += varies(i) ? kSamples : 1;
-      by_pace_[static_cast<int>(nodes[i].pace)].push_back(i);
+      const Node& node = nodes[i];
+      const auto operands = std::span(node.operands).first(operand_count(node.operation));
+      is_fixed.push_back(node.pace == Pace::kEachSegment && node.operation != Operation::kPiece &&
+                         node.operation != Operation::kCurrent &&
+                         std::ranges::all_of(operands, [&](int x) -> bool { return is_fixed[x]; }));
+      (is_fixed[i] ? fixed_ : by_pace_[static_cast<int>(node.pace)]).push_back(i);
     }
     values_.resize(size);
   }
@@ -33,9 +41,12 @@ class Signals {
 
   // Work out what holds from one edge to the next. `pieces` has an entry for each set of edges.
   void enter_segment(const Members& members, const std::vector<Lanes>& pieces, Lanes span) {
-    members_ = members;
+    if (members != members_ || any(span != span_)) {
+      members_ = members;
+      span_ = span;
+      for (const int number : fixed_) run_node<1>(number);
+    }
     pieces_ = pieces.data();
-    span_ = span;
     run<1>(Pace::kEachSegment);
   }
 
@@ -134,10 +145,11 @@ class Signals {
   std::array<Lanes, kSamples> since_start_{};
   const Problem& problem_;
   std::vector<Lanes> currents_;
-  Members members_{};
+  Members members_{-1};
   const Lanes* pieces_ = nullptr;
   std::vector<Index> places_;
-  std::array<std::vector<int>, 3> by_pace_;
+  std::vector<int> fixed_;                   // the nodes that depend on the member alone
+  std::array<std::vector<int>, 3> by_pace_;  // and the others
   std::vector<Lanes> values_;
 };
 

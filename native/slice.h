@@ -36,7 +36,19 @@ struct Slice {
     d = lanes ? d + x.d : d;
   }
 
-  Lanes squares() const { return (a * a + b * b) + (c * c + d * d); }
+  static Slice at(const Lanes* rows) { return {rows[0], rows[1], rows[2], rows[3]}; }
+
+  void store_at(Lanes* rows) const {
+    rows[0] = a;
+    rows[1] = b;
+    rows[2] = c;
+    rows[3] = d;
+  }
+
+  Slice operator*(Lanes factor) const { return {factor * a, factor * b, factor * c, factor * d}; }
+
+  Lanes dot(const Slice& x) const { return (a * x.a + b * x.b) + (c * x.c + d * x.d); }
+  Lanes squares() const { return dot(*this); }
 };
 
 }  // namespace quantumdyn

@@ -14,8 +14,8 @@
 namespace quantumdyn {
 
 constexpr auto kReciprocals = [] {
-  std::array<double, kMostTerms + 2> reciprocals{};
-  for (int m = 1; m < kMostTerms + 2; ++m) reciprocals[m] = 1.0 / m;
+  std::array<double, 256> reciprocals{};
+  for (int m = 1; m < std::ssize(reciprocals); ++m) reciprocals[m] = 1.0 / m;
   return reciprocals;
 }();
 
@@ -72,7 +72,8 @@ template <int kDegree, Space S>
   Polynomial strong;
   Polynomial strong_unmet;
   if (is_uniform) {
-    strong = any(limits.is_faint) ? fit.strengthened_sizes(space.scales()) : fit.sizes;
+    strong =
+        any(limits.is_faint) ? fit.strengthened_sizes(space.scales(), fit.polynomials) : fit.sizes;
     so_far = Lanes{};
     for (int j = kDegree; j >= 0; --j) {
       strong[j] = limits.is_faint ? strong[j] : fit.sizes[j];

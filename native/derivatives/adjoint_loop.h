@@ -12,6 +12,8 @@
 #include <vector>
 
 #include "columns.h"
+#include "large_adjoint.h"
+#include "small_adjoint.h"
 
 namespace quantumdyn {
 
@@ -29,6 +31,7 @@ class AdjointLoop : Columns {
  public:
   AdjointLoop(const Setting& setting, std::unique_ptr<Algebra> algebra, SumsOfColumns& sums)
       : Columns(setting, std::move(algebra)),
+        taylor_(new_taylor_adjoint()),
         sums_(sums),
         most_checkpoints_(
             variation_.is_unitary
@@ -54,6 +57,12 @@ class AdjointLoop : Columns {
     Stride stride;  // the step from there
     double* state;  // null if the motion is undone
   };
+
+  std::unique_ptr<TaylorAdjoint> new_taylor_adjoint() {
+    if (auto* small = dynamic_cast<SmallAlgebra*>(algebra_.get()))
+      return std::make_unique<SmallAdjoint>(setting_, *small, pacer_);
+    return std::make_unique<LargeAdjoint>(setting_, dynamic_cast<LargeAlgebra&>(*algebra_), pacer_);
+  }
 
   // Returns the first position.
   Position pass(Group group, bool may_estimate) {
@@ -122,7 +131,7 @@ class AdjointLoop : Columns {
         algebra_->write(state_, i, flat_);
       }
     });
-    taylor_.move(stride, Direction::kForward, state_);
+    taylor_->advance(stride, state_);
   }
 
   // The state is at the end of the step if the motion is undone, and else at its start.
@@ -153,8 +162,7 @@ class AdjointLoop : Columns {
       if (undoes) chebyshev_.undo(state_);
       chebyshev_.pull_back(state_, other_, changes_);
     }
-    if (undoes) taylor_.move(stride, Direction::kBackward, state_);
-    taylor_.pull_back(stride, state_, other_, changes_);
+    taylor_->step_back(stride, undoes, state_, other_, changes_);
     pull_back_signal_changes(setting_, pacer_.signals(), stride, changes_, gradients_);
 
     for_each_kicked_lane(stride, [&](int i, const std::vector<Kick>& kicks) {
@@ -228,6 +236,7 @@ class AdjointLoop : Columns {
   }
 
   Lanes slope_by_phase_{};  // Re⟨λ|iy⟩, which changes only at a save
+  std::unique_ptr<TaylorAdjoint> taylor_;
   SumsOfColumns& sums_;
   Index most_checkpoints_;
   std::vector<Gradient> gradients_;

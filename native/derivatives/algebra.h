@@ -35,9 +35,8 @@ class Algebra {
 
   // The weighted sum of states, among which the `result` may be.
   virtual void combine(std::span<const Weighted> parts, double* result) = 0;
-  // Adds the real inner product of `x` with each of the `others` to its sum.
-  virtual void add_overlaps(const double* x, std::span<const double* const> others,
-                            Lanes* sums) = 0;
+  // The real inner product.
+  virtual Lanes overlap(const double* x, const double* y) = 0;
   // result = Σ_d A_d inputs_d + added + more. Only `added` may be the result, and it or `more` may
   // have no state. A large system returns the norm of the result.
   virtual double act(int generator, std::span<const Weighted> inputs, const Weighted& added,
@@ -60,12 +59,6 @@ class Algebra {
   void copy(const double* state, double* result) {
     const Weighted part{filled(1), state};
     combine({&part, 1}, result);
-  }
-
-  Lanes overlap(const double* x, const double* y) {
-    Lanes sum{};
-    add_overlaps(x, {&y, 1}, &sum);
-    return sum;
   }
 
   // Of the first lane.

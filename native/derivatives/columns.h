@@ -9,7 +9,6 @@
 #include "kicks.h"
 #include "saves.h"
 #include "squared_step.h"
-#include "taylor_steps.h"
 
 namespace quantumdyn {
 
@@ -55,7 +54,6 @@ class Columns {
         variation_(setting.variation),
         algebra_(std::move(algebra)),
         pacer_(setting, algebra_->width() == 1),
-        taylor_(setting, *algebra_, pacer_),
         chebyshev_(setting, *algebra_, pacer_),
         kicks_(problem_, variation_, setting.partials),
         changes_(setting.moving_signals.size()),
@@ -156,7 +154,6 @@ class Columns {
   const Variation& variation_;
   std::unique_ptr<Algebra> algebra_;
   Pacer pacer_;
-  TaylorSteps taylor_;
   ChebyshevSteps chebyshev_;
   Kicks kicks_;
   SignalChanges changes_;  // or in reverse mode, the moments

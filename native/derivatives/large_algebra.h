@@ -2,6 +2,7 @@
 #pragma once
 
 #include <deque>
+#include <memory>
 #include <vector>
 
 #include "../large_system.h"
@@ -15,31 +16,38 @@ class LargeAlgebra final : public Algebra, LargeSystem {
   LargeAlgebra(const Setting& setting, const Layout& layout)
       : LargeSystem(setting.problem, layout, nullptr), setting_(setting) {}
 
+  // One with the same operators and scratch memory of its own, for a second thread.
+  LargeAlgebra& twin() {
+    if (!twin_) twin_ = std::make_unique<LargeAlgebra>(setting_, layout_);
+    return *twin_;
+  }
+
+  using LargeSystem::may_share_actions;
+
   int width() const override { return 1; }
   Index bytes_in_a_state() const override { return size_ * Index{sizeof(double)}; }
 
   void assemble(const Members& members) override {
-    if (generators_.empty() || members[0] != member_) {
+    if (!generators_ || members[0] != member_) {
       member_ = members[0];
-      generators_.clear();
+      generators_.reset();
+      if (twin_) twin_->generators_.reset();
+      generators_ = std::make_shared<std::deque<Operators>>();
       for (const Problem& generator : setting_.generators) {
-        generators_.emplace_back(generator, layout_, member_);
+        generators_->emplace_back(generator, layout_, member_);
       }
-      set_cost(generators_[Setting::kWhole].action());
     }
+    start_with(generators_);
+    if (twin_) twin_->start_with(generators_);
     slopes_.clear();
     for (std::size_t i = 0; setting_.variation.is_reverse && i < setting_.moving_operators.size();
          ++i) {
       slopes_.push_back(new_slopes(problem_.drives[setting_.moving_operators[i]]));
     }
-    // A member that failed may have left NaN where zeros are expected.
-    for (Storage& state : states_) state.clear(size_);
-    transposed_x_.clear(size_);
-    clear_transposes();
   }
 
   const std::vector<Scale>& scales(int generator) const override {
-    return generators_[generator].scales();
+    return (*generators_)[generator].scales();
   }
 
   void read(const double* state, int /*lane*/, std::span<double> flat) override {
@@ -60,22 +68,46 @@ class LargeAlgebra final : public Algebra, LargeSystem {
     });
   }
 
-  void add_overlaps(const double* x, std::span<const double* const> others, Lanes* sums) override {
-    const Index count = std::ssize(others);
-    overlaps_.assign(task_count() * count, Lanes{});
-    for_each_run_of_a_state([&](Index task, Index first, Index end) {
+  // The values Σ_m terms[m] · xᵐ of a series at these points. They may take the place of its terms.
+  void evaluate(std::span<const double* const> terms, std::span<const double> points,
+                std::span<double* const> values) {
+    powers_.clear();
+    for (const double x : points) {
+      for (std::size_t m = 0; m < terms.size(); ++m)
+        powers_.push_back(m == 0 ? 1 : x * powers_.back());
+    }
+    // A block of the terms stays in the fastest cache while it serves all points.
+    for_each_run_of_a_state([&](Index, Index first, Index end) {
+      thread_local std::vector<double> blocks;
+      blocks.resize(points.size() * kBlock);
       for_each_block(first, end, [&]<int kCount>(Index i) {
-        Sums<kCount> own;
-        own.add(1, x + i);
-        for (Index j = 0; j < count; ++j) {
-          const double* y = others[j] + i;
-          Lanes sum = overlaps_[task * count + j];
-          own.each([&](Lanes value, Index k) { sum += value * load(y + k * kLanes); });
-          overlaps_[task * count + j] = sum;
+        for (std::size_t point = 0; point < points.size(); ++point) {
+          const double* powers = &powers_[point * terms.size()];
+          // The smallest terms come first, so that a small change is rounded only once.
+          Sums<kCount> sums;
+          for (Index m = std::ssize(terms) - 1; m >= 0; --m) sums.add(powers[m], terms[m] + i);
+          sums.store_at(&blocks[point * kBlock]);
         }
+        for (std::size_t point = 0; point < points.size(); ++point)
+          std::copy_n(&blocks[point * kBlock], kCount * kLanes, values[point] + i);
       });
     });
-    for (Index i = 0; i < std::ssize(overlaps_); ++i) sums[i % count] += sum_of_lanes(overlaps_[i]);
+  }
+
+  Lanes overlap(const double* x, const double* y) override {
+    overlaps_.assign(task_count(), Lanes{});
+    for_each_run_of_a_state([&](Index task, Index first, Index end) {
+      std::array<Lanes, 2> halves{};
+      for_each_block(first, end, [&]<int kCount>(Index i) {
+        Sums<kCount> products;
+        products.add(1, x + i, y + i);
+        products.each([&](Lanes product, Index k) { halves[k % 2] += product; });
+      });
+      overlaps_[task] += halves[0] + halves[1];
+    });
+    double sum = 0;
+    for (const Lanes& of_a_task : overlaps_) sum += sum_of_lanes(of_a_task);
+    return filled(sum);
   }
 
   double act(int generator, std::span<const Weighted> inputs, const Weighted& added,
@@ -88,7 +120,7 @@ class LargeAlgebra final : public Algebra, LargeSystem {
       return !problem_.is_matrix || std::ranges::count(inputs_, x.state, &Input::state) > 1;
     });
     return LargeSystem::act(
-        generators_[generator].action(), inputs_,
+        (*generators_)[generator].action(), inputs_,
         repeated == inputs_.end() ? nullptr : repeated->state,
         {result, added.state, added.weight[0], nullptr, more.state, more.weight[0], 0});
   }
@@ -145,6 +177,15 @@ class LargeAlgebra final : public Algebra, LargeSystem {
     std::vector<ProductSlopes> products;
     std::vector<std::pair<const Term*, std::size_t>> terms;  // with the number of their product
   };
+
+  void start_with(const std::shared_ptr<std::deque<Operators>>& generators) {
+    generators_ = generators;
+    set_cost((*generators_)[Setting::kWhole].action());
+    // A member that failed may have left NaN where zeros are expected.
+    for (Storage& state : states_) state.clear(size_);
+    transposed_x_.clear(size_);
+    clear_transposes();
+  }
 
   Slopes new_slopes(const Drive& drive) const {
     Slopes slopes;
@@ -222,12 +263,14 @@ class LargeAlgebra final : public Algebra, LargeSystem {
 
   const Setting& setting_;
   Index member_ = 0;
-  std::deque<Operators> generators_;
+  std::shared_ptr<std::deque<Operators>> generators_;
+  std::unique_ptr<LargeAlgebra> twin_;
   std::vector<Slopes> slopes_;
   std::vector<Storage> states_;
   Storage transposed_x_;
   std::vector<Input> inputs_;
   std::vector<Lanes> overlaps_;
+  std::vector<double> powers_;
 };
 
 }  // namespace quantumdyn

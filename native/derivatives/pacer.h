@@ -72,7 +72,9 @@ class Pacer {
         pieces_(problem_.edge_sets.size()),
         edges_around_(pieces_.size()),
         surveyors_(is_large ? 1 : kLanes, Surveyor(problem_, true)),
-        takes_chebyshev_(is_large && setting.variation.is_unitary) {
+        takes_chebyshev_(is_large && setting.variation.is_unitary),
+        has_backward_series_(setting.variation.is_reverse &&
+                             (is_large || setting.variation.is_unitary)) {
     for (int d = 0; d < std::ssize(problem_.drives); ++d) {
       if (!setting.varies(d)) continue;
       varies_ = true;
@@ -95,6 +97,7 @@ class Pacer {
 
   const Fit& fit() const { return fit_; }
   const Signals& signals() const { return signals_; }
+  const std::vector<Scale>& scales() const { return scales_; }
   Mask has_failed() const { return has_failed_; }
   void fail(Mask lanes) { has_failed_ |= lanes; }
 
@@ -165,6 +168,18 @@ class Pacer {
   void revisit(const Stride& stride) {
     start_step(stride);
     make_fit(stride);
+  }
+
+  // The Chebyshev coefficients of whatever multiplies a change of the generator in the first lane's
+  // step, each relative to its size, and at their largest.
+  std::array<double, kSamples> spectrum_of_changes() const {
+    std::array<double, kSamples> spectrum{1};
+    for (const int node : changes_) {
+      const double largest = largest_sample(node)[0];
+      for (int k = 1; largest > 0 && k < kSamples; ++k)
+        spectrum[k] = std::max(spectrum[k], std::abs(chebyshev_coefficient(node, k)[0]) / largest);
+    }
+    return spectrum;
   }
 
  private:
@@ -318,18 +333,25 @@ class Pacer {
     return max(kShareOfMisfit * allowance(h), kRounding * (2 + 3 * (fit_.size + fit_.shift_size)));
   }
 
+  Lanes largest_sample(int node) const {
+    Lanes largest{};
+    for (int i = 0; i < kSamples; ++i) largest = max(largest, abs(signals_.values(node)[i]));
+    return largest;
+  }
+
+  Lanes chebyshev_coefficient(int node, int k) const {
+    const auto& weights = chebyshev_tables().coefficients[k];
+    Lanes sum{};
+    for (int i = 0; i < kSamples; ++i) sum += weights[i] * signals_.values(node)[i];
+    return sum;
+  }
+
   Mask are_changes_rough() const {
-    const auto& coefficients = chebyshev_tables().coefficients;
     Mask is_rough{};
     for (const int node : changes_) {
-      const Lanes* values = signals_.values(node);
-      Lanes largest{};
-      std::array<Lanes, 2> last{};
-      for (int i = 0; i < kSamples; ++i) {
-        largest = max(largest, abs(values[i]));
-        for (int k = 0; k < 2; ++k) last[k] += coefficients[kSamples - 1 - k][i] * values[i];
-      }
-      is_rough |= abs(last[0]) + abs(last[1]) > (10 * tol_ + 64 * kRounding) * largest;
+      const Lanes last = abs(chebyshev_coefficient(node, kSamples - 1)) +
+                         abs(chebyshev_coefficient(node, kSamples - 2));
+      is_rough |= last > (10 * tol_ + 64 * kRounding) * largest_sample(node);
     }
     return is_rough;
   }
@@ -377,7 +399,7 @@ class Pacer {
   Lanes size_for_a_series() const {
     if (fit_.degree == 0) return fit_.size;
     Polynomial backward{};
-    for (std::size_t d = 0; setting_.variation.undoes() && d < scales_.size(); ++d) {
+    for (std::size_t d = 0; has_backward_series_ && d < scales_.size(); ++d) {
       Polynomial powers = fit_.polynomials[d];
       mirror(powers, fit_.degrees[d]);
       for (int j = 0; j <= fit_.degrees[d]; ++j) backward[j] += scales_[d].bound * abs(powers[j]);
@@ -450,6 +472,7 @@ class Pacer {
   double least_squared_ = kInfinity;
   double least_squared_with_drive_ = kInfinity;
   bool takes_chebyshev_;
+  bool has_backward_series_;
   bool varies_ = false;
 };
 

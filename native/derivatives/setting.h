@@ -3,6 +3,7 @@
 
 #include <vector>
 
+#include "../signals.h"
 #include "partials.h"
 
 namespace quantumdyn {
@@ -42,6 +43,11 @@ struct Setting {
   bool varies(Index drive) const {
     return problem.program.nodes[problem.drives[drive].node].pace == Pace::kEachSample;
   }
+
+  int adjoint_generator() const { return variation.is_unitary ? kWhole : kOther; }
+
+  // How many terms further than the state's series a change of the generator reaches.
+  int extra_terms() const { return has_varying_change ? kSamples - 1 : 0; }
 
   Problem problem;
   const Variation& variation;

@@ -5,11 +5,16 @@
 #include <deque>
 #include <vector>
 
-#include "../slice.h"
+#include "../slice_kernel.h"
 #include "../small_systems.h"
 #include "algebra.h"
 
 namespace quantumdyn {
+
+// A vector of doubles may be read as doubles.
+inline Lanes* as_rows(double* state) { return reinterpret_cast<Lanes*>(state); }
+inline const Lanes* as_rows(const double* state) { return reinterpret_cast<const Lanes*>(state); }
+inline const double* as_state(const Lanes* rows) { return reinterpret_cast<const double*>(rows); }
 
 class SmallAlgebra final : public Algebra {
  public:
@@ -32,6 +37,13 @@ class SmallAlgebra final : public Algebra {
       places.erase(std::unique(places.begin(), places.end()), places.end());
       slopes_.push_back({places, std::vector<Lanes>(places.size())});
     }
+  }
+
+  Index rows() const { return rows_; }
+
+  template <int kLongest>
+  SliceKernel<kLongest> kernel(int generator) const {
+    return {generators_[generator].pattern_, generators_[generator].values_.data()};
   }
 
   int width() const override { return kLanes; }
@@ -60,16 +72,14 @@ class SmallAlgebra final : public Algebra {
     for (Index row = 0; row < rows_; row += kSlice) {
       Slice sum;
       for (const auto& [weight, state] : parts) sum.add(weight, slice_at(state, row));
-      store_slice(result, row, sum);
+      sum.store_at(as_rows(result) + row);
     }
   }
 
-  void add_overlaps(const double* x, std::span<const double* const> others, Lanes* sums) override {
-    for (const double* y : others) {
-      Slice sum;
-      for (Index row = 0; row < rows_; row += kSlice) sum.add(slice_at(x, row), slice_at(y, row));
-      *sums++ += (sum.a + sum.b) + (sum.c + sum.d);
-    }
+  Lanes overlap(const double* x, const double* y) override {
+    Lanes sum{};
+    for (Index row = 0; row < rows_; row += kSlice) sum += slice_at(x, row).dot(slice_at(y, row));
+    return sum;
   }
 
   double act(int generator, std::span<const Weighted> inputs, const Weighted& added,
@@ -84,14 +94,9 @@ class SmallAlgebra final : public Algebra {
       if (more.state != nullptr) sum.add(more.weight, slice_at(more.state, row));
       for (const auto* end = section + count; section < end; ++section) {
         const auto& [weight, y] = inputs[section->drive];
-        Slice acted;
-        for (int left = section->length; left > 0; --left, value += kSlice, column += kSlice) {
-          acted.add({value[0], value[1], value[2], value[3]},
-                    {at(y, column[0]), at(y, column[1]), at(y, column[2]), at(y, column[3])});
-        }
-        sum.add(weight, acted);
+        sum.add(weight, act_with_section(value, column, section->length, as_rows(y)));
       }
-      store_slice(result, row, sum);
+      sum.store_at(as_rows(result) + row);
       row += kSlice;
     }
     return 0;
@@ -101,7 +106,7 @@ class SmallAlgebra final : public Algebra {
     Lanes* sum = slopes_[moving].sums.data();
     const auto [weight, state] = x;
     for (const auto& [row, column] : slopes_[moving].places) {
-      *sum++ += weight * at(state, row) * at(y, column);
+      *sum++ += weight * as_rows(state)[row] * as_rows(y)[column];
     }
   }
 
@@ -133,18 +138,8 @@ class SmallAlgebra final : public Algebra {
     std::vector<Lanes> sums;
   };
 
-  static Lanes at(const double* state, Index row) { return load(state + row * kLanes); }
-  static Slice slice_at(const double* state, Index row) {
-    return {at(state, row), at(state, row + 1), at(state, row + 2), at(state, row + 3)};
-  }
-  static void store_slice(double* state, Index row, const Slice& x) {
-    store(state + row * kLanes, x.a);
-    store(state + (row + 1) * kLanes, x.b);
-    store(state + (row + 2) * kLanes, x.c);
-    store(state + (row + 3) * kLanes, x.d);
-  }
+  static Slice slice_at(const double* state, Index row) { return Slice::at(as_rows(state) + row); }
 
-  // A vector of doubles may be read as doubles.
   double* new_state() override {
     return reinterpret_cast<double*>(states_.emplace_back(rows_).data());
   }

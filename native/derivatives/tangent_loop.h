@@ -2,13 +2,14 @@
 #pragma once
 
 #include "columns.h"
+#include "taylor_tangent.h"
 
 namespace quantumdyn {
 
 class TangentLoop : Columns {
  public:
   TangentLoop(const Setting& setting, std::unique_ptr<Algebra> algebra)
-      : Columns(setting, std::move(algebra)) {}
+      : Columns(setting, std::move(algebra)), taylor_(setting, *algebra_, pacer_) {}
 
   // Returns the lanes that failed.
   Mask run(Group group) {
@@ -67,7 +68,7 @@ class TangentLoop : Columns {
       chebyshev_.prepare(stride, flat_);
       chebyshev_.advance_with_tangent(changes_, state_, other_);
     }
-    taylor_.advance_with_tangent(stride, changes_, state_, other_);
+    taylor_.advance(stride, changes_, state_, other_);
   }
 
   // That of the integral of the shifts.
@@ -105,6 +106,7 @@ class TangentLoop : Columns {
   }
 
   Lanes change_of_phase_{};
+  TaylorTangent taylor_;
 };
 
 }  // namespace quantumdyn

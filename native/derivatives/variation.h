@@ -29,8 +29,6 @@ struct Variation {
   Array final;
   Array error;
 
-  bool undoes() const { return is_reverse && is_unitary; }
-
   int slot_of(const Array& array) const { return array.buffer < 0 ? -1 : slots[array.buffer]; }
   bool moves(const Array& array) const { return slot_of(array) >= 0; }
   bool moves(const ComplexArray& z) const { return moves(z.re) || moves(z.im); }
