@@ -33,6 +33,31 @@ struct Layout {
 
   Index plane_size() const { return rows * stride; }
 
+  // Side 0 is the row index, and side 1 the column index. These are a term's factors on each.
+  std::array<std::span<const Factor>, 2> sides_of(const Term& term) const {
+    const std::span<const Factor> factors = term.factors;
+    const auto in_front =
+        std::ranges::count_if(factors, [&](const Factor& x) { return x.before < rows; });
+    return {factors.first(in_front), factors.subspan(in_front)};
+  }
+
+  // The levels in front of a side, and those up to its end.
+  std::array<Index, 2> span_of_side(int side) const {
+    return side == 0 ? std::array{Index{1}, rows} : std::array{rows, rows * columns};
+  }
+
+  // The elements of `coefficient` times the product of these factors, as a matrix on one side.
+  std::vector<Triplet> triplets(std::span<const Factor> factors, int side, Index member,
+                                Complex coefficient) const {
+    std::vector<Triplet> found;
+    const auto [covered, end] = span_of_side(side);
+    for_each_run(factors, covered, end, member, coefficient,
+                 [&](Index row, Index column, Complex value, Index count) {
+                   for (Index i = 0; i < count; ++i) found.push_back({row + i, column + i, value});
+                 });
+    return found;
+  }
+
  private:
   // Between two tensor factors, with rows that are long enough to fill several blocks.
   static Index best_cut(const Problem& problem) {
@@ -88,22 +113,21 @@ class Operators {
     std::array diagonal{zero, zero};
     for (const Term& term : problem_.drives[drive].terms) {
       const std::span<const Factor> factors = term.factors;
-      const auto in_front =
-          std::ranges::count_if(factors, [&](const Factor& x) { return x.before < layout_.rows; });
+      const auto [front, back] = layout_.sides_of(term);
       const Complex coefficient = coefficient_of(term, member_);
-      if (in_front == 0 || in_front == std::ssize(factors)) {
-        const int side = in_front == 0 ? 1 : 0;
-        for_each_triplet(factors, side, coefficient, [&](const Triplet& x) {
+      if (front.empty() || back.empty()) {
+        const int side = front.empty() ? 1 : 0;
+        for (const Triplet& x : layout_.triplets(factors, side, member_, coefficient)) {
           if (x.row == x.column) {
             energies[side][x.row] += x.value;
           } else {
             one_sided[side].push_back(x);
           }
-        });
+        }
         continue;
       }
-      const Sparse a = matrix(factors.first(in_front), 0, coefficient);
-      const Sparse b = matrix(factors.subspan(in_front), 1, {1, 0});
+      const Sparse a(layout_.rows, layout_.triplets(front, 0, member_, coefficient));
+      const Sparse b(layout_.columns, layout_.triplets(back, 1, member_, {1, 0}));
       const auto is_diagonal = [](const Factor& x) {
         return std::ranges::equal(x.rows, x.columns);
       };
@@ -126,24 +150,6 @@ class Operators {
   }
 
   bool is_transposed(int part) const { return problem_.is_matrix && part == 1; }
-
-  // Side 0 is the row index, and side 1 the column index.
-  template <class Visit>
-  void for_each_triplet(std::span<const Factor> factors, int side, Complex coefficient,
-                        const Visit& visit) const {
-    const Index covered = side == 0 ? 1 : layout_.rows;
-    const Index end = side == 0 ? layout_.rows : problem_.elements();
-    for_each_run(factors, covered, end, member_, coefficient,
-                 [&](Index row, Index column, Complex value, Index length) {
-                   for (Index i = 0; i < length; ++i) visit(Triplet{row + i, column + i, value});
-                 });
-  }
-
-  Sparse matrix(std::span<const Factor> factors, int side, Complex coefficient) const {
-    std::vector<Triplet> triplets;
-    for_each_triplet(factors, side, coefficient, [&](const Triplet& x) { triplets.push_back(x); });
-    return {side == 0 ? layout_.rows : layout_.columns, triplets};
-  }
 
   static std::vector<Complex> diagonal_of(const Sparse& matrix) {
     std::vector<Complex> diagonal(matrix.size());

@@ -43,19 +43,25 @@ inline double largest_eigenvalue(std::span<const double> betas, double high) {
   return high;
 }
 
-// About the spectral radius of the step's generator, from below, by the Lanczos recurrence for a
-// skew matrix: β_{k+1} v_{k+1} = A v_k + β_k v_{k-1}.
-inline double spectral_radius(LargeSpace& space, const Fit& fit) {
-  constexpr int kSteps = 12;
-  const std::span<double> flat = space.flat();
+// About the spectral radius of a skew matrix, from below, by the Lanczos recurrence
+// β_{k+1} v_{k+1} = A v_k + β_k v_{k-1}. Vectors are stored as they come, u_k = β_k v_k, and scaled
+// in the next step. `start()` takes the numbers in `flat` as u_0. `next(k, factor, keep)` finds
+// u_{k+1} = factor · A u_k + keep · u_{k-1}. Both return the norm.
+template <class Start, class Next>
+double spectral_radius(std::span<double> flat, double bound, const Start& start, const Next& next) {
+  constexpr int kSteps = 14;
   for (Index i = 0; i < std::ssize(flat); ++i) flat[i] = noise(i);
-  // Vectors are stored as they come, β_k v_k, and scaled in the next step.
-  std::array<double, kSteps + 1> betas{space.start_series_from_flat()};
-  for (int k = 0; k < kSteps && betas[k] > 0; ++k) {
-    const double keep = k == 0 ? 0 : betas[k] / betas[k - 1];
-    betas[k + 1] = space.recur(fit, k, {1 / betas[k], keep, 0, 0});
-  }
-  return largest_eigenvalue(betas, fit.size[0]);
+  std::array<double, kSteps + 1> betas{start()};
+  for (int k = 0; k < kSteps && betas[k] > 0; ++k)
+    betas[k + 1] = next(k, 1 / betas[k], k == 0 ? 0 : betas[k] / betas[k - 1]);
+  return largest_eigenvalue(betas, bound);
+}
+
+// That of the step's generator.
+inline double spectral_radius(LargeSpace& space, const Fit& fit) {
+  return spectral_radius(
+      space.flat(), fit.size[0], [&] { return space.start_series_from_flat(); },
+      [&](int k, double factor, double keep) { return space.recur(fit, k, {factor, keep, 0, 0}); });
 }
 
 // As `sum_taylor_series`, for the one lane. `report(fraction)` hears how far it has got.

@@ -61,12 +61,14 @@ Surveyor::Passage Surveyor::longest_step(double origin, double near, double far,
   double good = near;
   double bad = far;
   bool brackets_a_switch = false;
+  bool may_switch = false;
   for (double trial = far;;) {
     const Survey found =
         survey(origin + near, origin + trial, trial - near > kClosestToACusp * span);
     if (found.may_switch || found.turn > most_turn) {
       bad = trial;
       brackets_a_switch = found.does_switch;
+      may_switch = found.may_switch;
     } else {
       good = trial;
     }
@@ -78,7 +80,8 @@ Surveyor::Passage Surveyor::longest_step(double origin, double near, double far,
       return origin + good < origin + x && origin + x < origin + bad;
     };
     const double middle = good + (bad - good) / 2;
-    if (!is_between(middle) || bad - good <= kRounding * kRounding * span) return {good, bad};
+    if (!is_between(middle) || bad - good <= kRounding * kRounding * span)
+      return {good, bad, !may_switch};
     // Until some step fits, shrink in proportion to the turn.
     const double share = std::clamp(0.8 * most_turn / found.turn, 1.0 / 16, 0.75);
     const double shorter = near + (found.may_switch ? std::min(share, 0.25) : share) * (bad - near);

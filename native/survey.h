@@ -28,6 +28,7 @@ class Surveyor {
   struct Passage {
     double good;
     double past;
+    bool is_too_narrow = false;  // whether it is such a feature
   };
 
   // How far a step from `near` may go toward `far`. Both are measured from `origin`.

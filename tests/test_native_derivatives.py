@@ -171,6 +171,40 @@ def test_more_steps_than_checkpoints(loss):
     assert_allclose(jax.grad(f)(values), exact[::-1], atol=1e-9)
 
 
+@pytest.mark.parametrize("n", [4, 20])
+def test_a_faint_moment_by_a_weak_pulse(n):
+    a = qd.destroy(n)
+
+    def pairs(x):
+        H = x[1] * a.dag() @ a + s.Gaussian(x[0], 8.0, 1.0) * (a + a.dag())
+        rho = qd.mesolve(H, np.eye(n)[0], [0, 16], [0.5 * a]).final
+        return jnp.log(2 * rho[2, 2].real)
+
+    # The state is coherent, with |α|² proportional to drive² exp(-detuning²).
+    for found in both_modes(pairs, np.array([1e-7, 0.6])):
+        assert_allclose(found, [4e7, -4 * 0.6], rtol=1e-6)
+
+
+@pytest.mark.parametrize("tol", [1e-4, 1e-8, 1e-12])
+def test_the_quadrature_of_a_large_system_meets_tol_for_fast_states(tol):
+    # Every frequency of the spectrum is in both the state and the adjoint state.
+    n, rng = 120, np.random.default_rng(0)
+    energies, ket, bra = np.linspace(-30, 30, n), random_ket(rng, n), random_ket(rng, n)
+    V = qd.asoperator(np.eye(n)[::-1], hermitian=True)
+
+    def overlap(x, loss):
+        H = qd.asoperator(np.diag(energies - 1j * loss)) + s.Cosine(x[0], 50.0) * V
+        return (bra @ qd.sesolve(H, ket, [0, 2], tol=tol).final).real
+
+    # By first-order perturbation theory, at zero drive.
+    gaps = 2 * energies + np.array([[50], [-50]])
+    integrals = (np.expm1(2j * gaps) / (2j * gaps)).sum(0)
+    for loss in (0, 0.2):
+        exact = (-1j * bra * np.exp(-2j * energies - 2 * loss) * integrals @ ket[::-1]).real
+        for found in both_modes(functools.partial(overlap, loss=loss), np.zeros(1)):
+            assert_allclose(found, exact, atol=0.1 * tol, rtol=0)
+
+
 def test_an_operator_of_zero_under_a_signal():
     def f(x):
         H = s.Gaussian(1.0, 50.0, 0.1) * s.Cosine(1.0, 20.0) * (x * qd.sigmax())
@@ -275,6 +309,25 @@ def test_a_flat_top_with_the_sharpest_of_ramps():
     for mode in (jax.grad, jax.jacfwd):
         slopes = jax.vmap(mode(area))(points)
         assert_allclose(slopes, np.tile([-0.5, 0.5, -0.5], (5, 1)), atol=1e-7)
+
+
+@pytest.mark.parametrize(
+    "sigmoid", [lambda x: (1 + jnp.tanh(x)) / 2, lambda x: 1 / (1 + jnp.exp(-x))]
+)
+def test_an_edge_too_sharp_for_floating_point_times_is_right_or_refused(sigmoid):
+    def area(place, height, width):
+        # No floating-point time lies exactly at the edge.
+        edge = s.Function(lambda t: height * sigmoid((t - place - 3e-17) / width))
+        return area_under(edge, [0, 2])
+
+    widths = np.array([1e-4, 1e-9, 1e-12, 1e-14, 1e-16, 1e-18, 1e-30])
+    for mode in (jax.grad, jax.jacfwd):
+        by_place, by_height = (
+            jax.vmap(mode(area, i), (None, None, 0))(0.7, 0.4, widths) for i in (0, 1)
+        )
+        assert_allclose(by_place[:2], -0.4, atol=1e-8)
+        assert np.isnan(by_place[2:]).all()
+        assert_allclose(by_height, 1.3, atol=1e-8)
 
 
 def test_an_envelope_that_overflows_on_its_way():

@@ -32,7 +32,7 @@ class ChebyshevSteps {
   void prepare(const Stride& stride, std::span<double> flat) {
     const double size = pacer_.fit().size[0];
     is_estimate_ = may_estimate_ && size > 60;
-    x_ = is_estimate_ ? std::min(1.04 * spectral_radius(flat), size) : size;
+    x_ = is_estimate_ ? std::min(1.04 * estimated_radius(flat), size) : size;
     x_ = std::max(x_, 1.0);
     weights_ = bessel_functions(x_);
     // A change of A changes φ_k by up to k²/x times as much.
@@ -116,8 +116,9 @@ class ChebyshevSteps {
         for (int j = 0; j < kSamples; ++j) moments[number][j] += overlap / (j + 1.0);
       }
       double* next = b[(k - 1) % 2];
-      act(-factor, b[k % 2], k < last() ? next : nullptr, {filled(weights_[k - 1]), adjoint}, next);
-      if (k > 1) act(-2 / x_, lower, phi[k % 2], {}, phi[k % 2]);
+      act(-factor, b[k % 2], {filled(1), k < last() ? next : nullptr},
+          {filled(weights_[k - 1]), adjoint}, next);
+      if (k > 1) act(-2 / x_, lower, {filled(1), phi[k % 2]}, {}, phi[k % 2]);
     }
     const double before = squared_norm(adjoint);
     std::swap(adjoint, b[0]);
@@ -129,19 +130,20 @@ class ChebyshevSteps {
   int last() const { return static_cast<int>(weights_.size()) - 1; }
   double squared_norm(const double* y) { return algebra_.overlap(y, y)[0]; }
 
-  // result = factor · A y + before + more.
-  void act(double factor, const double* y, const double* before, const Weighted& more,
-           double* result) {
+  // result = factor · A y + before + more, and its norm.
+  double act(double factor, const double* y, const Weighted& before, const Weighted& more,
+             double* result) {
     inputs_.clear();
     for (const Polynomial& signal : pacer_.fit().polynomials)
       inputs_.push_back({factor * signal[0], y});
-    algebra_.act(Setting::kWhole, inputs_, {filled(1), before}, more, result);
+    return algebra_.act(Setting::kWhole, inputs_, before, more, result);
   }
 
   // Finds φ_k of sign · A, in the place of φ_{k-2}.
   void raise(int k, double sign, States& phi) {
     double* next = phi[k % 2];
-    act(sign * (k == 1 ? 1 : 2) / x_, phi[(k - 1) % 2], k == 1 ? nullptr : next, {}, next);
+    act(sign * (k == 1 ? 1 : 2) / x_, phi[(k - 1) % 2], {filled(1), k == 1 ? nullptr : next}, {},
+        next);
   }
 
   void add_term(int k, States& phi, double* sum) {
@@ -154,23 +156,17 @@ class ChebyshevSteps {
     has_misjudged_ |= is_estimate_ && squared_norm(phi[last() % 2]) > 4 * before;
   }
 
-  // From below, by the Lanczos recurrence for a skew matrix: β_{k+1} v_{k+1} = A v_k + β_k v_{k-1}.
-  double spectral_radius(std::span<double> flat) {
-    constexpr int kSteps = 14;
-    States v(algebra_);
-    for (Index i = 0; i < std::ssize(flat); ++i) flat[i] = noise(i);
-    algebra_.write(v[0], 0, flat);
-    // Vectors are stored as they come, β_k v_k, and scaled in the next step.
-    std::array<double, kSteps + 1> betas{algebra_.norm(v[0])};
-    for (int k = 0; k < kSteps && betas[k] > 0; ++k) {
-      double* next = v[(k + 1) % 2];
-      inputs_.clear();
-      for (const Polynomial& signal : pacer_.fit().polynomials)
-        inputs_.push_back({signal[0] / betas[k], v[k % 2]});
-      const Weighted before = k == 0 ? Weighted{} : Weighted{filled(betas[k] / betas[k - 1]), next};
-      betas[k + 1] = algebra_.act(Setting::kWhole, inputs_, before, {}, next);
-    }
-    return largest_eigenvalue(betas, pacer_.fit().size[0]);
+  double estimated_radius(std::span<double> flat) {
+    States u(algebra_);
+    const auto start = [&] {
+      algebra_.write(u[0], 0, flat);
+      return algebra_.norm(u[0]);
+    };
+    const auto next = [&](int k, double factor, double keep) {
+      double* result = u[(k + 1) % 2];
+      return act(factor, u[k % 2], {filled(keep), k == 0 ? nullptr : result}, {}, result);
+    };
+    return spectral_radius(flat, pacer_.fit().size[0], start, next);
   }
 
   const Setting& setting_;

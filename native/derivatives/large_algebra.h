@@ -157,10 +157,10 @@ class LargeAlgebra final : public Algebra, LargeSystem {
             }
             return sum;
           };
-          const auto [covered, end] = span_of_side(side);
+          const auto [covered, end] = layout_.span_of_side(side);
           return gradient.add_runs(factors, covered, end, member, value, slope_of_run);
         };
-        const auto [front, back] = sides_of(*term);
+        const auto [front, back] = layout_.sides_of(*term);
         const Complex coefficient = coefficient_of(*term, member);
         const bool is_behind = front.empty();
         gradient.add_coefficients(
@@ -192,7 +192,7 @@ class LargeAlgebra final : public Algebra, LargeSystem {
     std::array<std::vector<const Term*>, 2> one_sided;
     for (const Term& term : drive.terms) {
       if (!setting_.variation.moves(term)) continue;
-      const auto [front, back] = sides_of(term);
+      const auto [front, back] = layout_.sides_of(term);
       if (front.empty() || back.empty()) {
         one_sided[front.empty() ? 1 : 0].push_back(&term);
         continue;
@@ -220,33 +220,13 @@ class LargeAlgebra final : public Algebra, LargeSystem {
     return slopes;
   }
 
-  // The factors on the row index, and those on the column index.
-  std::array<std::span<const Factor>, 2> sides_of(const Term& term) const {
-    const std::span<const Factor> factors = term.factors;
-    const auto in_front =
-        std::ranges::count_if(factors, [&](const Factor& x) { return x.before < layout_.rows; });
-    return {factors.first(in_front), factors.subspan(in_front)};
-  }
-
-  std::array<Index, 2> span_of_side(int side) const {
-    return side == 0 ? std::array{Index{1}, layout_.rows}
-                     : std::array{layout_.rows, problem_.elements()};
-  }
-
   bool moves(std::span<const Factor> factors) const {
     return std::ranges::any_of(factors,
                                [&](const Factor& x) { return setting_.variation.moves(x.values); });
   }
 
   std::vector<Triplet> triplets(std::span<const Factor> factors, int side, Complex value) const {
-    std::vector<Triplet> found;
-    const auto [covered, end] = span_of_side(side);
-    for_each_run(factors, covered, end, member_, value,
-                 [&](Index row, Index column, Complex element, Index length) {
-                   for (Index i = 0; i < length; ++i)
-                     found.push_back({row + i, column + i, element});
-                 });
-    return found;
+    return layout_.triplets(factors, side, member_, value);
   }
 
   // Calls `f(task, first, end)` on stretches that together cover the numbers of a state.

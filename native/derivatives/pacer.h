@@ -12,6 +12,7 @@
 #include "../controller.h"
 #include "../squaring.h"
 #include "../survey.h"
+#include "blur.h"
 #include "setting.h"
 
 namespace quantumdyn {
@@ -123,6 +124,7 @@ class Pacer {
     scales_ = scales;
     for (const int d : setting_.moving_operators) scales_[d].bound += 1e-100;
 
+    blur_.start(changes_.size());
     Position position;
     position.origin = of_members(problem_.times);
     span_ = of_members(problem_.times, problem_.times.length - 1) - position.origin;
@@ -161,6 +163,11 @@ class Pacer {
     stride.end_save = position.next_save = saves_up_to(position.next_save, target, ends);
     position.is_active =
         stride.is_active & (position.next_save < static_cast<double>(problem_.times.length));
+    if (problem_.rounds_time) {
+      blur_.add_step(signals_, changes_, stride.h, kRounding * clock(origin + end),
+                     stride.is_active);
+      fail(blur_.are_too_blurred(stride.is_active & ~position.is_active, tol_));
+    }
     return stride;
   }
 
@@ -266,8 +273,9 @@ class Pacer {
     Lanes end = length;
     Lanes halvings{};
     Mask is_forced{};
+    Mask is_too_narrow{};
     for (Mask is_open = stride.is_active; any(is_open);) {
-      set_ends(stride, length, wanted, is_open, end, is_forced);
+      set_ends(stride, length, wanted, is_open, end, is_forced, is_too_narrow);
       stride.h = end - stride.offset;
       make_fit(stride);
       fail(is_open & ~(fit_.size + abs(fit_.phase) < kInfinity));
@@ -276,6 +284,7 @@ class Pacer {
       is_open &= (wanted < stride.h) & ~is_forced & ~has_failed_;
       wanted = min(wanted, 0.9 * stride.h);
     }
+    if (any(is_too_narrow)) fail(is_too_narrow & does_an_edge_pass());
     // Where only series can serve, the constant terms alone may plainly need too many of them.
     const bool has_long_steps = takes_chebyshev_ || least_squared_ < kInfinity;
     const Lanes ahead = fit_.steady_size * (length - end) / stride.h / position.taylor_size;
@@ -285,7 +294,7 @@ class Pacer {
 
   // Equal steps to the end of the segment, each of which ends where a survey asks for it.
   void set_ends(const Stride& stride, Lanes length, Lanes wanted, Mask lanes, Lanes& end,
-                Mask& is_forced) {
+                Mask& is_forced, Mask& is_too_narrow) {
     const bool is_surveyed = surveyors_[0].is_needed();
     if (!is_surveyed) lanes &= wanted < length - stride.offset;
     for (int i = 0; any(lanes) && i < std::ssize(surveyors_); ++i) {
@@ -298,15 +307,27 @@ class Pacer {
       double own = count > 1 ? offset + left / count : length[i];
       bool crosses_a_switch = false;
       if (is_surveyed) {
-        const auto [good, past] =
+        const Surveyor::Passage passage =
             surveyors_[i].longest_step(stride.origin[i], offset, own, span_[i], turn_[i]);
-        crosses_a_switch = good == offset;
-        own = crosses_a_switch ? past : good;
+        crosses_a_switch = passage.good == offset;
+        own = crosses_a_switch ? passage.past : passage.good;
+        is_too_narrow[i] = crosses_a_switch && passage.is_too_narrow ? -1 : 0;
       }
       end[i] = own;
       is_forced[i] =
           crosses_a_switch || !(wanted[i] > shortest) || own - offset <= shortest ? -1 : 0;
     }
+  }
+
+  // An edge may lie wholly between two floating-point times, so that no sample shows its slope.
+  Mask does_an_edge_pass() const {
+    Mask passes{};
+    for (const int node : setting_.partials.edges) {
+      const Lanes first = signals_.value(node, 0);
+      const Lanes last = signals_.value(node, kSamples - 1);
+      passes |= (first * last <= 0) & (abs(last - first) > 1);
+    }
+    return passes;
   }
 
   // Infinite where the fit is good enough.
@@ -455,6 +476,7 @@ class Pacer {
 
   Signals signals_;
   Fit fit_;
+  Blur blur_;
   Lanes tol_{};
   Lanes budget_{};
   Lanes span_{};

@@ -18,6 +18,13 @@ bool is_stepwise(Operation operation) {
          operation == kRound || operation == kLess || operation == kLessOrEqual;
 }
 
+// An exponential is the heart of a Fermi function.
+bool is_sigmoid(Operation operation) {
+  using enum Operation;
+  return operation == kTanh || operation == kLogistic || operation == kErf || operation == kErfc ||
+         operation == kAtan || operation == kExp;
+}
+
 class Differentiator {
   using enum Operation;
 
@@ -65,6 +72,16 @@ class Differentiator {
       for (Partial& shift : found.back().shifts) shift.node = over(shift.node, speed);
     }
     return does_any_move ? found : std::vector<Switch>();
+  }
+
+  std::vector<int> edges() const {
+    std::vector<int> found;
+    for (std::size_t number = 0; number < moves_.size(); ++number) {
+      const int argument = nodes_[number].operands[0];
+      if (is_sigmoid(nodes_[number].operation) && moves_[argument] && is_timed_[argument])
+        found.push_back(argument);
+    }
+    return found;
   }
 
  private:
@@ -219,7 +236,7 @@ class Differentiator {
 
 Partials append_partials(Problem& problem, const Variation& variation) {
   Differentiator differentiator(problem, variation);
-  Partials partials{{}, differentiator.switches()};
+  Partials partials{{}, differentiator.switches(), differentiator.edges()};
   for (const Drive& drive : problem.drives) {
     partials.of_drive.push_back(differentiator.partials(drive.node));
   }

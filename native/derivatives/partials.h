@@ -22,6 +22,7 @@ struct Switch {
 struct Partials {
   std::vector<std::vector<Partial>> of_drive;
   std::vector<Switch> switches;  // in the order of the program, and none if none of them moves
+  std::vector<int> edges;        // the arguments of sigmoids that change with time and that move
 };
 
 Partials append_partials(Problem& problem, const Variation& variation);
