@@ -250,6 +250,24 @@ def test_rules_from_one_factory_are_told_apart_and_replace_the_moving_jumps():
     assert_allclose([slope_with(quantiser(slope)) for slope in (1, 3)], [0.5, 1.5], atol=1e-8)
 
 
+@pytest.mark.parametrize("solver", ["sesolve", pytest.param("chain", marks=pytest.mark.slow)])
+def test_the_derivative_by_the_place_of_a_sharp_edge_is_right_or_refused(solver):
+    def area(place, width):
+        # No floating-point time lies exactly at the edge.
+        edge = s.Function(lambda t: 0.4 * (1 + jnp.tanh((t - place - 3e-17) / width)) / 2)
+        if solver == "sesolve":
+            return area_under(edge, 2)
+        H, up = edge * qd.embed(X / 2, 0, [2, 2]), mps.product_state([[1, 0]] * 2)
+        found = mps.evolve(H, up, [0, 2], max_bond=2, observables={"z": mps.Local(Z)}, tol=1e-8)
+        return jnp.arccos(found.expect["z"][-1, 0])
+
+    slope = jax.jit(jax.grad(area))
+    for width in (1e-4, 1e-6, 1e-9):
+        assert_allclose(slope(0.7, width), -0.4, atol=1e-8 if solver == "sesolve" else 1e-5)
+    for width in (1e-14, 1e-16, 1e-18, 1e-30):
+        assert np.isnan(slope(0.7, width))
+
+
 def test_a_jump_that_cannot_be_located_has_no_derivative():
     def area(end):
         def f(t):

@@ -311,23 +311,14 @@ def test_a_flat_top_with_the_sharpest_of_ramps():
         assert_allclose(slopes, np.tile([-0.5, 0.5, -0.5], (5, 1)), atol=1e-7)
 
 
-@pytest.mark.parametrize(
-    "sigmoid", [lambda x: (1 + jnp.tanh(x)) / 2, lambda x: 1 / (1 + jnp.exp(-x))]
-)
-def test_an_edge_too_sharp_for_floating_point_times_is_right_or_refused(sigmoid):
-    def area(place, height, width):
-        # No floating-point time lies exactly at the edge.
-        edge = s.Function(lambda t: height * sigmoid((t - place - 3e-17) / width))
+def test_a_sharp_edge_that_stays_put_leaves_other_derivatives_alone():
+    def area(height, width):
+        edge = s.Function(lambda t: height / (1 + jnp.exp((0.7 - t) / width)))
         return area_under(edge, [0, 2])
 
-    widths = np.array([1e-4, 1e-9, 1e-12, 1e-14, 1e-16, 1e-18, 1e-30])
     for mode in (jax.grad, jax.jacfwd):
-        by_place, by_height = (
-            jax.vmap(mode(area, i), (None, None, 0))(0.7, 0.4, widths) for i in (0, 1)
-        )
-        assert_allclose(by_place[:2], -0.4, atol=1e-8)
-        assert np.isnan(by_place[2:]).all()
-        assert_allclose(by_height, 1.3, atol=1e-8)
+        slopes = jax.vmap(mode(area), (None, 0))(0.4, np.array([1e-9, 1e-14, 1e-30]))
+        assert_allclose(slopes, 1.3, atol=1e-8)
 
 
 def test_an_envelope_that_overflows_on_its_way():

@@ -270,7 +270,8 @@ def _probe_strain(generator: Generator, interval: Interval, goal: Goal) -> Array
         probes = at_nodes(_real_probes, drive.signal, interval, nodes)
         for values, size in zip(probes, sizes, strict=True):
             scale = jnp.maximum(size, jnp.abs(values).max(0))
-            strain = chebyshev.fit(values / scale[None]).misfit * length / allowed
+            fit = chebyshev.fit(values / scale[None])
+            strain = generator.beyond_noise(interval, fit.misfit, fit.swing) / allowed
             strains.append(jnp.where(jnp.isfinite(strain), strain, 0))
     return functools.reduce(jnp.maximum, strains)
 

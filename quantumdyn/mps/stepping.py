@@ -220,7 +220,7 @@ def march(task: Task, *, for_derivatives: bool = False) -> tuple[Any, Report, St
         status = worst_failed(
             {
                 Status.STEP_LIMIT: (ahead <= spare) & moves,
-                Status.NOT_FINITE: jnp.isfinite(apart + error + outline.rate),
+                Status.NOT_FINITE: jnp.isfinite(apart + error + outline.rate + slip),
                 Status.NOT_HERMITIAN: outline.is_hermitian,
             }
         )

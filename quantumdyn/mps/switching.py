@@ -18,6 +18,7 @@ from ..signals.passage import (
     ALL_CROSSED,
     Limits,
     Passage,
+    blurs_derivatives,
     moves_switches,
     piece_of_step,
     reach,
@@ -48,7 +49,7 @@ class Allowed(NamedTuple):
 
     share: Array
     time_scale: Array
-    slip: Array  # the error from not knowing the time of a switch there more closely
+    slip: Array  # the error from not knowing the time of a switch there more closely, or NaN
     survey: Surveyed
 
     def up_to(self, task: Task, index: Array, share: Array) -> tuple[Array, Surveyed, Array]:
@@ -57,7 +58,7 @@ class Allowed(NamedTuple):
         end = _limits(task, False).surveyed_to(_time(task.at(index)[1], share))
         earlier = furthest._replace(before=end, after=end, crossed=jnp.asarray(ALL_CROSSED))
         survey = self.survey._replace(new=select(ends_earlier, earlier, furthest))
-        return jnp.minimum(share, self.share), survey, jnp.where(ends_earlier, 0, self.slip)
+        return jnp.minimum(share, self.share), survey, jnp.where(ends_earlier, 0, 1) * self.slip
 
 
 def _limits(task: Task, for_derivatives: bool) -> Limits:
@@ -90,6 +91,10 @@ def allowed_stride(
     share = jnp.where(found.is_whole, shares[1], jnp.where(passage.is_crossing, shares[0], end))
     slip = (after - before + 2 * roundoff() * length) * bonds.change(before, after)
     slip = jnp.where(found.is_stopped & ~passage.is_crossing & jnp.isfinite(slip), slip, 0)
+    if for_derivatives:
+        change = bonds.change(near, found.smooth_until)
+        is_blurred = blurs_derivatives(near, found.smooth_until, change, task.span, task.tol)
+        slip = jnp.where(is_blurred, np.nan, slip)
     time_scale = jnp.where(found.turn > 0, (after - near) / found.turn, np.inf)
     return Allowed(share, time_scale, slip, Surveyed(near, passage, found.passage))
 

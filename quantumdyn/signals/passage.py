@@ -92,6 +92,7 @@ class Reach(NamedTuple):
     passage: Passage
     turn: Array
     is_whole: Array  # whether it got to `far`
+    smooth_until: Array  # the last time with no switch before it
 
     @property
     def is_stopped(self) -> Array:
@@ -105,6 +106,7 @@ class _Search(NamedTuple):
     trial: Array
     turn: Array  # up to `good`
     brackets_a_switch: Array
+    may_switch: Array  # before `bad`
     is_collapsed: Array
     goes_on: Array
 
@@ -119,6 +121,7 @@ def _surveyed(signal: Signal, near: Array, far: Array, limits: Limits) -> _Searc
         fits = ~survey.may_switch & ~(survey.turn > limits.most_turn) | (trial == near)
         good, bad = jnp.where(fits, trial, search.good), jnp.where(fits, search.bad, trial)
         brackets = jnp.where(fits, search.brackets_a_switch, survey.does_switch)
+        may_switch = jnp.where(fits, search.may_switch, survey.may_switch)
         # Short of a switch, a step need not be the very longest that fits.
         is_enough = (good == far) | (~brackets & (jnp.abs(good - near) > 0.6 * jnp.abs(bad - near)))
 
@@ -134,10 +137,10 @@ def _surveyed(signal: Signal, near: Array, far: Array, limits: Limits) -> _Searc
         goes_on = ~is_enough & ~is_collapsed & jnp.isfinite(middle)
         turn = jnp.where(fits, survey.turn, search.turn)
         trial = jnp.where(shrinks, shorter, middle)
-        return _Search(good, bad, trial, turn, brackets, is_collapsed, goes_on)
+        return _Search(good, bad, trial, turn, brackets, may_switch, is_collapsed, goes_on)
 
     no = near != near
-    start = _Search(near, far, far, jnp.zeros_like(near), no, no, ~no)
+    start = _Search(near, far, far, jnp.zeros_like(near), no, no, no, ~no)
     return lax.while_loop(lambda search: search.goes_on, tried, start)
 
 
@@ -166,7 +169,20 @@ def reach(signal: Signal, passage: Passage, near: Array, far: Array, limits: Lim
     before = jnp.where(is_crossing, passage.before, search.good)
     after = jnp.where(is_crossing, passage.after, after)
     found = Passage(before, after, crossed, jnp.ones_like(is_crossing))
-    return Reach(found, search.turn, (search.good == far) & ~is_crossing)
+    smooth_until = jnp.where(search.may_switch, search.good, after)
+    smooth_until = jnp.where(is_crossing, near, smooth_until)
+    return Reach(found, search.turn, (search.good == far) & ~is_crossing, smooth_until)
+
+
+def blurs_derivatives(near: Array, far: Array, change: Array, span: Array, tol: Array) -> Array:
+    """Whether H changes smoothly by `change` in too few floating-point times for a derivative.
+
+    That by the place of an edge of width w is a peak of height 1/w, whose area comes out wrong by
+    the rounding of t over w. The roundings of the samples are independent, so the error is some
+    hundredths of that.
+    """
+    rounding, most = roundoff() * jnp.abs(far), jnp.maximum(100 * tol, 1e-7)
+    return rounding * jnp.minimum(change * span, 1) > most * jnp.abs(far - near)
 
 
 def _crossing_piece(passage: Passage) -> Piece:

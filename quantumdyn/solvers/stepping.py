@@ -150,7 +150,7 @@ def plan_step(
         allowed_turn = most_turn if method._fixed_step is None else np.inf
         known_end = None if taken is None else taken.passage
         cut = cut_short(
-            generator, cursor.passage, course, allowed_turn, mode.derivatives, known_end
+            generator, cursor.passage, course, allowed_turn, mode.derivatives, frozen.tol, known_end
         )
         first, generator = ~cursor.passage.has_set_out, cut.generator
         if taken is None:
@@ -172,6 +172,12 @@ def plan_step(
         rounding = jnp.where(generator.is_repeat, timing + 0 * rounding, rounding)
         residual = jnp.where(generator.is_repeat & (residual <= roundoff()), 0, residual)
 
+    if cut is not None and mode.derivatives:
+        # Far out in the tail of a narrow edge, a function's slopes are mere rounding, which no step
+        # resolves. So one that is well within the survey's and the signals' own limits stands.
+        is_short = (size < 1e-3 * frozen.generator.span) & (size < resolved / 4)
+        strain = jnp.where(is_short & (cut.turn < most_turn / 4), 0, strain)
+
     proposal, passed = cursor.proposal, trusted
     if method.order is not None and method._fixed_step is None:
         allowed = jnp.maximum(per_time * size, _SHARE_OF_ANY_STEP * budget) - rounding - residual
@@ -189,6 +195,8 @@ def plan_step(
         proposal = jnp.where(active, limit, proposal)
 
     finite = jnp.isfinite(rounding)
+    if cut is not None:
+        finite &= jnp.logical_not(cut.is_blurred)
     accepted = active & finite & (passed | forced) if taken is None else taken.accepted
     accepted = decided_once(accepted, t)
     known = trusted & (size <= 1.001 * run * resolved)

@@ -14,6 +14,7 @@ from ..signals.passage import (
     Limits,
     Passage,
     Reach,
+    blurs_derivatives,
     moves_switches,
     piece_of_step,
     reach,
@@ -40,6 +41,7 @@ class Cut(NamedTuple):
     is_at_a_switch: Array
     turn: Array  # the time scales that the step covers
     slip: Array  # the error from not knowing the time of a switch more closely
+    is_blurred: Array | bool  # see `blurs_derivatives`
     shifts: tuple[Array, Array] | None  # see `shifts_of_step`
 
 
@@ -49,6 +51,7 @@ def cut_short(
     course: Course,
     most_turn: Array | float,
     order: int,
+    tol: Array,
     known_end: Passage | None = None,
 ) -> Cut:
     """With a `known_end`, the step is one that an earlier pass chose, and is not surveyed again."""
@@ -69,7 +72,7 @@ def cut_short(
         far = limits.surveyed_to(jnp.where(last, target, origin + sign * (offset + size)))
         found = on_lanes(reach_of_a_lane, frozen.surveyed, passage, near, far, limits[:3])
     else:
-        found = Reach(known_end, zero, zero == 0)
+        found = Reach(known_end, zero, zero == 0, near)
     new = found.passage
 
     # The step ends at the first time that has the switch's later state.
@@ -77,11 +80,15 @@ def cut_short(
     allowed = jnp.clip(sign * ((end - t) - dt), 0, size)
     allowed = jnp.where(passage.is_crossing, 0, (offset + allowed) - offset)
     slip = zero
+    is_blurred: Array | bool = False
     if not order:
         # A switch at an edge or a save time has been counted with that.
         is_inner = found.is_stopped & (new.before != target) & (new.after != target)
         width = jnp.abs(new.after - new.before) + roundoff() * offset * (origin != 0)
-        slip = jnp.where(is_inner, width * _jump(frozen, new), 0)
+        slip = jnp.where(is_inner, width * _change(frozen, new.before, new.after), 0)
+    elif known_end is None:
+        change = _change(frozen, near, found.smooth_until)
+        is_blurred = blurs_derivatives(near, found.smooth_until, change, frozen.span, tol)
     shifts = None
     if moves_switches(signal, order):
         shifts = on_lanes(functools.partial(shifts_of_step, order=order), signal, passage, new)
@@ -93,15 +100,16 @@ def cut_short(
         is_at_a_switch=found.is_stopped,
         turn=found.turn,
         slip=jnp.where(jnp.isfinite(slip), slip, 0),
+        is_blurred=is_blurred,
         shifts=shifts,
     )
 
 
-def _jump(generator: Generator, passage: Passage) -> Array:
-    """About the norm of the change of H across a switch."""
-    total = zero = jnp.zeros_like(passage.after)
+def _change(generator: Generator, before: Array, after: Array) -> Array:
+    """About the norm of the change of H between two times."""
+    total = zero = jnp.zeros_like(after)
     for drive in generator.varying:
         if drive.signal and drive.signal._needs_survey:
-            change = jnp.abs(drive.at(passage.after, zero) - drive.at(passage.before, zero))
+            change = jnp.abs(drive.at(after, zero) - drive.at(before, zero))
             total += drive.bound * (change.mean(0) if drive.is_field else change)
     return total
