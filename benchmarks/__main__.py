@@ -2,9 +2,12 @@
 
 import argparse
 import json
+import os
 import sys
 from functools import partial
 from pathlib import Path
+
+import jax
 
 from . import ALONE
 from .adjoints import adjoints
@@ -85,6 +88,9 @@ def main():
     names = known if "all" in arguments.names else arguments.names
     if not set(names) <= set(known):
         parser.error(f"only these run --alone: {', '.join(ALONE)}")
+    # First calls are timed with no program kept on disk, here and in child processes.
+    os.environ["JAX_ENABLE_COMPILATION_CACHE"] = "false"
+    jax.config.update("jax_enable_compilation_cache", False)
     arguments.out.mkdir(parents=True, exist_ok=True)
     missed = False
     for name in names:

@@ -3,7 +3,7 @@
 import importlib as _importlib
 import typing as _typing
 
-from . import methods, results, signals
+from . import _kept_programs, methods, results, signals
 from ._precision import get_precision, precision, set_precision
 from ._version import __version__ as __version__
 from .engines.choice import engine
@@ -54,6 +54,8 @@ from .solvers.schrodinger import sesolve
 from .solvers.spectra import spectrum
 from .solvers.steady import steadystate
 from .states import Overlap, basis, coherent, ket2dm, thermal_dm
+
+_kept_programs.keep_programs()
 
 # These load on first use, which keeps importing quick.
 _WORKFLOWS = ("circuits", "control", "grid", "mps", "performance", "plot", "verify")

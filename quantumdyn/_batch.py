@@ -3,7 +3,6 @@
 import argparse
 import contextlib
 import errno
-import os
 import signal
 import sys
 import threading
@@ -108,9 +107,8 @@ def load_job(file: Path) -> Job | None:
 
 
 def _keep_compiled_programs(folder: Path | None) -> None:
-    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    folder = folder or Path(os.environ.get("JAX_COMPILATION_CACHE_DIR") or home / "quantumdyn")
-    jax.config.update("jax_compilation_cache_dir", str(folder))
+    if folder is not None:
+        jax.config.update("jax_compilation_cache_dir", str(folder))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
 
 

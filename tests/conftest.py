@@ -15,6 +15,14 @@ if jax.__version_info__ < (0, 11):
 jax.config.update("jax_num_cpu_devices", 8)
 # Each device compiles for itself, so only the tests of several devices use more than one.
 jax.config.update("jax_default_device", jax.devices()[0])
+# Tests count what they compile.
+jax.config.update("jax_compilation_cache_dir", None)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _keep_programs_of_child_processes_apart(tmp_path_factory):
+    with mock.patch.dict(os.environ, XDG_CACHE_HOME=str(tmp_path_factory.mktemp("cache"))):
+        yield
 
 
 @pytest.fixture

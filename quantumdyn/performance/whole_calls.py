@@ -6,6 +6,7 @@ import jax
 import numpy as np
 from jax import Array
 
+from .._kept_programs import compiling_afresh
 from .._precision import precision
 from .._tracing import all_equations
 from ..circuits import Circuit, gates, simulate
@@ -44,7 +45,7 @@ def _swept(duration: float, chunks: int, device: Any) -> Timing:
 def measured(device: Any) -> tuple[Overheads, tuple[Work, float]]:
     """The overheads, and the seconds that some work of step control takes."""
     threads = usable_cores() if device.platform == "cpu" else 1
-    with precision("double"), engine("xla"):
+    with precision("double"), engine("xla"), compiling_afresh():
         circuit = Circuit(11, gates.h(range(11)))
         call = timed(lambda: simulate(circuit), budget=0.1)
         dispatch = timed(jax.jit(lambda x: x + 1), np.ones(1 << 12), budget=0.02)
