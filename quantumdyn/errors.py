@@ -113,8 +113,9 @@ _MESSAGES = {
     Status.FAST_ENVELOPE: (
         "a term that a `RotatingFrame` dropped may be resonant: a detuning or another term makes "
         "up for its frequency, it is not small against that frequency, or its envelope changes "
-        "nearly as fast as the `cutoff`. Leave `cutoff` out, or raise it above the frequency of "
-        "that term. If an envelope holds a carrier, write that as a factor `Cosine` or `Phasor`"
+        "nearly as fast as the `cutoff`. Or dissipation moves population through it, as in Purcell "
+        "decay. Leave `cutoff` out, or raise it above the frequency of that term. If an envelope "
+        "holds a carrier, write that as a factor `Cosine` or `Phasor`"
     ),
     Status.NOT_PERIODIC: (
         "a tone in `H` does not repeat after `period`, which must be a multiple of 2π/omega. To "

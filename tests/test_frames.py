@@ -9,9 +9,9 @@ from references import gaussian, integrate, largest_error, lowering, random_matr
 
 import quantumdyn as qd
 from quantumdyn import signals as s
-from quantumdyn.operators.couplings import Terms
+from quantumdyn.operators.carriers import Terms
 from quantumdyn.operators.dropped import records_in
-from quantumdyn.operators.resonances import approximation_fails
+from quantumdyn.operators.validity import approximation_fails
 
 pytestmark = pytest.mark.both_engines
 
@@ -247,7 +247,7 @@ def fails(H):
     """The check of a solve of any state, on the host."""
     (record,) = records_in(H)
     terms, ends = Terms(record), np.array([0.0, 600.0])
-    return approximation_fails(terms, terms.extents_by_formula(ends), ends, None)
+    return approximation_fails(terms, (), ends, None)
 
 
 @pytest.mark.parametrize("name", RESONANT)

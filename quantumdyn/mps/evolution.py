@@ -12,7 +12,7 @@ from .._arrays import Numbers, all_finite
 from ..devices.resources import require_memory
 from ..errors import Status
 from ..operators.driven import as_time_operator
-from ..operators.dropped import Dropped, records_in
+from ..operators.dropped import Approximation, records_in
 from ..signals.checks import positive
 from ..solvers.arguments import as_names, as_options, worst_failed
 from ..solvers.calling import compiled, run_compiled
@@ -87,7 +87,7 @@ class _Options(eqx.Module):
     times: Numbers
     tol: Numbers
     dt: Numbers | None
-    dropped: list[Dropped]  # by a rotating-wave approximation behind H
+    dropped: list[Approximation]  # by a rotating-wave approximation behind H
     probe: tuple[Terms, ...] | None  # see `probes.py`
     names: tuple[Any, ...] = eqx.field(static=True)
     order: int = eqx.field(static=True)

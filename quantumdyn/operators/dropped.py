@@ -6,7 +6,6 @@ on the constant part of the operator, and follow its algebra.
 """
 
 import dataclasses
-import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Self
 
@@ -14,18 +13,16 @@ import equinox as eqx
 import jax
 
 from .._arrays import Numbers, as_numbers, without_derivatives
-from ..signals import Signal
+from ..signals import Constant, Signal
 from ..signals.envelopes import factorised
 from . import structure
 from .constant import Operator, as_constant, identity
 from .driven import Term, TimeOperator, as_moving
+from .jumps import Jump
 from .kernel import Kernel
 
 # A time that stands in for infinity, and whose square single precision still holds.
 FOR_EVER = 1e15
-# A Hamiltonian that is embedded in a space of more levels is checked in its own space. The check's
-# tables have a row for each level, which a long chain could not hold.
-_MOST_LEVELS_EMBEDDED = 4096
 
 
 class DroppedTerm(NamedTuple):
@@ -45,42 +42,54 @@ class KeptTerm(NamedTuple):
     kernel: Kernel
 
 
-class Dropped(eqx.Module):
-    """The record of an approximation: the terms that it dropped, and those of H that it kept."""
+class JumpTerm(NamedTuple):
+    """A term of a jump operator. Its rate includes the squared magnitude of its signal."""
+
+    rate: Signal
+    kernel: Kernel
+
+
+class Approximation(eqx.Module):
+    """What a solve has to check: dropped terms, and the model that they are missing from."""
 
     terms: tuple[DroppedTerm, ...]
-    kept: tuple[KeptTerm, ...] | None  # None unless the operator is a Hamiltonian
+    kept: tuple[KeptTerm, ...] = ()  # none if only the envelopes of `terms` can matter
+    jumps: tuple[JumpTerm, ...] = ()
+    dropped_jumps: tuple[JumpTerm, ...] = ()
+    may_be_resonant: bool = eqx.field(static=True, default=True)
 
-    @property
-    def size(self) -> int:
-        return self.terms[0].kernel.size
+
+class Dropped(eqx.Module):
+    """The record of the terms that one approximation dropped."""
+
+    terms: tuple[DroppedTerm, ...]
+    is_hamiltonian: bool = eqx.field(static=True)
 
     def mapped(self, f: Callable[[Kernel], Kernel]) -> "Dropped":
         """After a linear map of the operator."""
         terms = tuple(term._replace(kernel=f(term.kernel)) for term in self.terms)
-        kept = self.kept and tuple(KeptTerm(signal, f(kernel)) for signal, kernel in self.kept)
-        return Dropped(terms, kept)
+        return Dropped(terms, self.is_hamiltonian)
 
     def scaled(self, factor: Numbers) -> "Dropped":
         record = self.mapped(lambda kernel: (Operator(kernel) * factor)._kernel)
-        if self.kept is None or factor.dtype.kind == "c":
+        if not self.is_hamiltonian or factor.dtype.kind == "c":
             return record
         # A real multiple of a whole Hamiltonian, such as 2πH, is a change of the unit of time.
         terms = (
             term._replace(frequency=factor * term.frequency, cutoff=abs(factor) * term.cutoff)
             for term in record.terms
         )
-        return Dropped(tuple(terms), record.kept)
+        return Dropped(tuple(terms), self.is_hamiltonian)
 
     def under(self, signal: Signal | None) -> "Dropped":
         """With a signal that multiplies the operator."""
         if signal is None:
             return self
         terms = tuple(term._replace(envelope=signal * term.envelope) for term in self.terms)
-        return Dropped(terms, self.kept)
+        return Dropped(terms, self.is_hamiltonian)
 
     def dag(self) -> "Dropped":
-        return Dropped(tuple(term.dag() for term in self.terms), self.kept)
+        return Dropped(tuple(term.dag() for term in self.terms), self.is_hamiltonian)
 
 
 class Approximate(Operator):
@@ -139,12 +148,8 @@ def _product(product: Operator, left: Operator, right: object) -> Operator:
     if not isinstance(product, Operator):
         return product
     a, b = without_derivatives((left._kernel, as_constant(right, "the other operand")._kernel))
-
-    def mapped(factor: object, f: Callable[[Kernel], Kernel]) -> list[Dropped]:
-        return [r.mapped(f) if r.size == a.size else r for r in _records_of(factor)]
-
-    from_left = mapped(left, lambda kernel: structure.matmul(kernel, b))
-    from_right = mapped(right, lambda kernel: structure.matmul(a, kernel))
+    from_left = [r.mapped(lambda kernel: structure.matmul(kernel, b)) for r in _records_of(left)]
+    from_right = [r.mapped(lambda kernel: structure.matmul(a, kernel)) for r in _records_of(right)]
     return _approximate(product, from_left + from_right)
 
 
@@ -155,19 +160,12 @@ def with_records_of_factors(product: Operator, factors: Sequence[Operator]) -> O
         if not isinstance(a, Approximate):
             continue
         kernels = without_derivatives([factor._kernel for factor in factors])
-        if math.prod(kernel.size for kernel in kernels) > _MOST_LEVELS_EMBEDDED:
-            records += () if a._cleared_terms else a._dropped
-            continue
 
         def placed(kernel: Kernel, i: int = i, kernels: list[Kernel] = kernels) -> Kernel:
             return structure.kron([*kernels[:i], kernel, *kernels[i + 1 :]])
 
         records += [record.mapped(placed) for record in a._dropped]
     return _approximate(product, records)
-
-
-def kept_terms(H: TimeOperator) -> tuple[KeptTerm, ...]:
-    return tuple(KeptTerm(signal, a._kernel) for signal, a in H._terms)
 
 
 def held_by(A: TimeOperator) -> list[Dropped]:
@@ -199,25 +197,35 @@ def cleared(H: TimeOperator) -> TimeOperator:
     return TimeOperator(tuple(terms))
 
 
-def records_in(model: object) -> list[Dropped]:
+def records_in(model: object) -> list[Approximation]:
     """What a solve has to check, of a pytree whose first operator is the Hamiltonian.
 
-    All that was dropped from the Hamiltonian comes as one record, with its terms as they are now.
+    All that was dropped from it and its jumps comes as one record, with their terms as they are
+    now.
     """
-    kinds = (Dropped, Operator, TimeOperator)
+    kinds = (Approximation, Jump, Operator, TimeOperator)
     nodes = jax.tree.leaves(model, is_leaf=lambda node: isinstance(node, kinds))
-    records = [node for node in nodes if isinstance(node, Dropped)]
-    operators = [as_moving(x, "H") for x in nodes if isinstance(x, Operator | TimeOperator)]
-    for A in operators[1:]:
-        # In a jump operator, only a fast envelope can make a dropped term matter.
-        terms = [term for record in held_by(A) for term in record.terms]
-        if shaped := tuple(term for term in terms if factorised(term.envelope)[1]):
-            records.append(Dropped(shaped, None))
-    if operators and not _is_cleared(H := operators[0]) and (held := held_by(H)):
-        records += [record for record in held if record.size != H.shape[0]]
-        if terms := [term for r in held if r.size == H.shape[0] for term in r.terms]:
-            records.append(Dropped(tuple(terms), kept_terms(H)))
+    records = [node for node in nodes if isinstance(node, Approximation)]
+    H = next((as_moving(x, "H") for x in nodes if isinstance(x, Operator | TimeOperator)), None)
+    if H is None:
+        return records
+    jumps = [node for node in nodes if isinstance(node, Jump)]
+    of_jumps = [(rate, term) for L, rate in jumps for r in held_by(L) for term in r.terms]
+    if shaped := tuple(term for _, term in of_jumps if factorised(term.envelope)[1]):
+        records.append(Approximation(shaped))
+    terms = tuple(term for record in held_by(H) for term in record.terms)
+    may_be_resonant = bool(terms) and not _is_cleared(H)
+    if may_be_resonant or (terms and jumps) or of_jumps:
+        kept = tuple(KeptTerm(signal, a._kernel) for signal, a in H._terms)
+        acting = tuple(_jump_term(rate, s, a._kernel) for L, rate in jumps for s, a in L._terms)
+        lost = tuple(_jump_term(rate, term.envelope, term.kernel) for rate, term in of_jumps)
+        records.append(Approximation(terms, kept, acting, lost, may_be_resonant))
     return records
+
+
+def _jump_term(rate: Numbers | Signal, signal: Signal | None, kernel: Kernel) -> JumpTerm:
+    rate = rate if isinstance(rate, Signal) else Constant(rate)
+    return JumpTerm(rate if signal is None else rate * signal * signal.conj(), kernel)
 
 
 def _is_cleared(H: TimeOperator) -> bool:

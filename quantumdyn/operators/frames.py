@@ -19,11 +19,11 @@ from ..signals.tones import tones
 from . import structure
 from .constant import Operator, as_constant, common_dims, derived
 from .driven import Term, TimeOperator, as_time_operator, plus_hc, signal_product, simplest, summed
-from .dropped import Dropped, DroppedTerm, held_by, kept_terms, with_records
+from .dropped import Dropped, DroppedTerm, held_by, with_records
 from .fourier import is_on_grid
 from .kernel import Kernel
 from .pointwise import parts_of
-from .resonances import screened
+from .validity import screened
 
 
 class _Tone(NamedTuple):
@@ -87,8 +87,8 @@ class RotatingFrame(eqx.Module):
         It is exact unless a `cutoff` is given. Then parts that turn faster than that angular
         frequency are dropped, counting `Cosine`, `Phasor` and `Chirp` carriers: the rotating-wave
         approximation, whose error is not part of a result's `error`. If a dropped part may be
-        resonant, through a detuning, its envelope or other parts, those added later among them, a
-        solve has the status `FAST_ENVELOPE`.
+        resonant, through a detuning, its envelope or other parts, those added later among them, or
+        if dissipation can act through it, a solve has the status `FAST_ENVELOPE`.
         """
         F = sum(omega * g for omega, g in zip(self.omega, self._generators, strict=True))
         H = as_time_operator(H, "H")
@@ -128,22 +128,20 @@ class RotatingFrame(eqx.Module):
                     turning = _with_conjugates(halves)
                 terms += turning
         total = summed(terms or [Term(None, 0.0 * self._generators[0])])
-        records = [self._turned(record, total) for record in held_by(A)]
+        records = [self._turned(record) for record in held_by(A)]
         if dropped:
-            records.append(Dropped(tuple(dropped), kept_terms(total) if is_hamiltonian else None))
+            records.append(Dropped(tuple(dropped), is_hamiltonian))
         total = with_records(total, records)
         return simplest(screened(total) if is_hamiltonian else total)
 
-    def _turned(self, record: Dropped, total: TimeOperator) -> Dropped:
-        """That of an earlier approximation, in this frame, in which the operator is `total`."""
-        if record.size != total.shape[0]:
-            return record
+    def _turned(self, record: Dropped) -> Dropped:
+        """That of an earlier approximation, in this frame."""
         terms = [
             DroppedTerm(envelope, frequency + (step * self.omega).sum(), part._kernel, cutoff)
             for envelope, frequency, kernel, cutoff in record.terms
             for step, part in self._ladder(Operator(kernel), None, False)
         ]
-        return Dropped(tuple(terms), record.kept and kept_terms(total))
+        return Dropped(tuple(terms), record.is_hamiltonian)
 
     def _ladder(
         self, a: Operator, dims: tuple[int, ...] | None, half: bool

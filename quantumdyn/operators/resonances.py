@@ -19,90 +19,49 @@ The code runs on NumPy's arrays as well as JAX's. There, every look-up is a kern
 what is looked up together is packed into one table.
 """
 
-from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
-import jax
 import numpy as np
 from jax import lax
 
-from .._arrays import Numbers, is_traced, namespace
-from ..signals.envelopes import Extent
-from .couplings import Couplings, Terms, Tones, gathered, rows
-from .driven import TimeOperator
-from .dropped import FOR_EVER, Dropped, cleared, records_in
+from .._arrays import Numbers, namespace
+from .carriers import Tones
+from .couplings import Couplings
+from .dropped import FOR_EVER
+from .lookups import (
+    from_each_row,
+    gathered,
+    largest,
+    least_between,
+    modulus,
+    packed,
+    rows,
+    unpacked,
+    while_loop,
+)
 
 # The amplitude that matters, a population of 1e-3.
-_MATTERS = 0.03
+MATTERS = 0.03
 # A term is not small against its frequency from this ratio on. Two levels that it couples then
 # exchange 20% of their population, and as a modulation it weakens a coupling by 6%.
 _NOT_SMALL = 0.25
 # The share by which dropped terms may correct a kept process. Counter-rotating terms change a
 # dispersive exchange by the ratio of the difference of two frequencies to their sum.
-_CORRECTION = 0.2
+CORRECTION = 0.2
 # The bounds on a level's width, over the root sum square of the shifts that its hops cause. The
 # lower covers a qubit's Rabi splitting, and the band of a chain. Between them it is their sum.
 _WIDTHS = (1.5, 3.0)
 # No sideband is stronger than this share of its hop: it is the top of the Bessel function J₁.
 _STRONGEST_SIDEBAND = 0.6
 # Between save times, the state may have gone this many kept hops further.
-_UNSEEN_HOPS = 3
+UNSEEN_HOPS = 3
 # The search starts from the fullest levels, and takes the strongest steps and paths.
-_MOST_STARTS, _MOST_HOPS, _MOST_MODULATIONS, _MOST_PATHS, _MOST_STEPS = 32, 48, 16, 16, 32
+_MOST_STARTS, _MOST_HOPS, _MOST_MODULATIONS, MOST_PATHS, _MOST_STEPS = 32, 48, 16, 16, 32
 # However long the time, it gives up a path whose admixture to the state is less than this.
 _LEAST_ADMIXTURE = 1e-6
 # XLA takes this many starts in a pass, so that a state on few levels costs little.
 _STARTS_IN_A_PASS = 2
-# The largest array with which the host tries to rule out a resonance.
-_MOST_ON_THE_HOST = 1 << 16
 _TINY = 1e-30
-
-_State = TypeVar("_State")
-
-
-def approximation_fails(
-    terms: Terms, extents: Sequence[Extent], ends: Numbers, occupied: Numbers | None
-) -> Numbers:
-    """Between two times, for a state whose levels have these magnitudes, or else for any state."""
-    tones = terms.tones(extents, ends)
-    fails = _has_a_fast_envelope(terms, tones)
-    if (couplings := terms.couplings(tones)) is None:
-        return fails
-    # A Hamiltonian that was embedded in a far larger space does not have the state's levels.
-    if occupied is not None and len(occupied) != len(couplings.targets):
-        occupied = None
-    return fails | _has_a_resonance(couplings, tones, terms.cutoffs.min(), occupied, _MOST_STARTS)
-
-
-def _is_harmless(record: Dropped) -> bool:
-    """Whether the host can tell at once that it holds for any times and any state."""
-    terms = Terms(jax.tree.map(np.asarray, record))
-    ends = np.array([-FOR_EVER, FOR_EVER])
-    extents = terms.extents_by_formula(ends)
-    if extents is None or record.size**2 > _MOST_ON_THE_HOST:
-        return False
-    with np.errstate(all="ignore"):
-        tones = terms.tones(extents, ends)
-        if _has_a_fast_envelope(terms, tones):
-            return False
-        if (couplings := terms.couplings(tones)) is None:
-            return True
-        steps = couplings.most_hops + couplings.diagonals.shape[1]
-        is_small = record.size * steps * _MOST_PATHS <= _MOST_ON_THE_HOST
-        cutoff = terms.cutoffs.min()
-        return is_small and not _has_a_resonance(couplings, tones, cutoff, None, record.size)
-
-
-def screened(H: TimeOperator) -> TimeOperator:
-    """`H`, marked if the host can rule out a resonance. A solve then has no check to compile."""
-    records = records_in(H)
-    return (
-        cleared(H) if records and not is_traced(records) and all(map(_is_harmless, records)) else H
-    )
-
-
-def _has_a_fast_envelope(terms: Terms, tones: Tones) -> Numbers:
-    return ((tones.dropped > 0) & (tones.rate > terms.cutoffs / 2)).any()
 
 
 class _Quanta(NamedTuple):
@@ -123,7 +82,7 @@ class _Quanta(NamedTuple):
         labels = np.random.default_rng(0).integers(1 << 19, size=len(tones.rate))
         bridged = tones.rate * ((tones.frequency == 0) & modulates)
         own = tones.frequency, tones.dropped, tones.rate, bridged, labels.astype(bridged.dtype)
-        return _Quanta(*_unpacked(rows(_packed([*own, tones.start, tones.stop]), numbers)))
+        return _Quanta(*unpacked(rows(packed([*own, tones.start, tones.stop]), numbers)))
 
     def then(self, other: "_Quanta") -> "_Quanta":
         xp = namespace(self, other)
@@ -137,7 +96,7 @@ class _Quanta(NamedTuple):
 
 
 class _Levels(NamedTuple):
-    energies: Numbers  # (levels, moments), for the moments of `_energies_over_time`
+    energies: Numbers  # (levels, moments)
     widths: Numbers
     # (levels, steps, fields): the real and imaginary parts of V at the peak of its envelope, the
     # target, V/|Δ| up to 1, and the `_Quanta`. The hops come first, and then the modulations.
@@ -146,21 +105,29 @@ class _Levels(NamedTuple):
     least_dropped: Numbers  # the least that a dropped step changes Δ by
 
 
-def _has_a_resonance(
-    couplings: Couplings, tones: Tones, cutoff: Numbers, occupied: Numbers | None, most_starts: int
+def has_a_resonance(
+    couplings: Couplings,
+    tones: Tones,
+    cutoff: Numbers,
+    occupied: Numbers | None,
+    *,
+    slack: Numbers = 0.0,
+    most_starts: int = _MOST_STARTS,
 ) -> Numbers:
-    xp, targets = namespace(couplings, tones), couplings.targets
+    """For a state whose levels have these magnitudes, or else for any state.
+
+    Terms that are not among the `couplings` may shift each level by up to `slack`.
+    """
+    xp, targets, energies = namespace(couplings, tones), couplings.targets, couplings.energies
     quanta = _Quanta.of(tones, couplings.hop_tones[None], modulates=False)
-    modulations = tones.at(couplings.modulation_tones)
-    energies = _energies_over_time(couplings.energies, couplings.diagonals, modulations)
-    detunings = quanta.frequency[..., None] + (rows(energies, targets) - energies[:, None])
-    miss = _least(detunings.min(-1), detunings.max(-1))
-    elements = couplings.elements * rows(tones.peak, couplings.hop_tones)[None]
-    size = _modulus(elements.real, elements.imag)
+    modulations, detunings = tones.at(couplings.modulation_tones), couplings.detunings(tones)
+    miss = least_between(detunings.min(-1), detunings.max(-1))
+    elements = couplings.at_peaks(tones)
+    size = modulus(elements.real, elements.imag)
     mixing = size / xp.maximum(xp.maximum(miss, size), _TINY)
     spread = xp.sqrt(xp.square(size * mixing).sum(1))
     shift = abs((size * mixing * xp.sign(detunings[..., 0])).sum(1))
-    widths = xp.clip(1.1 * shift, *(factor * spread for factor in _WIDTHS))
+    widths = xp.clip(1.1 * shift, *(factor * spread for factor in _WIDTHS)) + slack
 
     # Single hops are judged from every level.
     width = widths[:, None] + rows(widths, targets) + quanta.rate
@@ -169,15 +136,15 @@ def _has_a_resonance(
         occupied = xp.ones_like(widths)
     else:
         occupied = _spread(occupied, xp.where(quanta.dropped > 0, 0, xp.minimum(moved, 1)), targets)
-    matters = occupied[:, None] * xp.minimum(moved, 1) > _MATTERS
+    matters = occupied[:, None] * xp.minimum(moved, 1) > MATTERS
     fails = ((quanta.dropped > 0) & _is_near(miss, width, size, cutoff) & matters).any()
 
-    starts = _largest(occupied, min(len(targets), most_starts))
+    starts = largest(occupied, min(len(targets), most_starts))
     if xp is np:
-        starts = starts[: max((occupied > _MATTERS).sum(), 1)]
-    chosen = _largest(size * mixing, min(couplings.most_hops, _MOST_HOPS))
-    hops = _unpacked(_chosen(_packed([elements.real, elements.imag, targets, mixing]), chosen))
-    steps = _packed([*hops, *_Quanta.of(tones, rows(couplings.hop_tones, chosen), modulates=False)])
+        starts = starts[: max((occupied > MATTERS).sum(), 1)]
+    chosen = largest(size * mixing, min(couplings.most_hops, _MOST_HOPS))
+    hops = unpacked(from_each_row(packed([elements.real, elements.imag, targets, mixing]), chosen))
+    steps = packed([*hops, *_Quanta.of(tones, rows(couplings.hop_tones, chosen), modulates=False)])
     least = xp.where((quanta.dropped > 0) & (size > 0), miss, np.inf).min()
     levels = _Levels(energies, widths, steps, steps.shape[1], least)
     if couplings.diagonals.size:
@@ -195,24 +162,6 @@ def _has_a_resonance(
     return _search(levels, starts, rows(occupied, starts), cutoff, fails)
 
 
-def _energies_over_time(constant: Numbers, diagonals: Numbers, modulations: Tones) -> Numbers:
-    """`(levels, moments)`: between pulses, and then at each end of the range of each pulse.
-
-    A pulse is a modulation with no carrier. Those that are on when it starts are at their peaks.
-    """
-    xp = namespace(constant, diagonals, modulations)
-    _, _, low, high, start, stop, _ = modulations
-    if len(low) == 0:
-        return constant[:, None]
-    low, high = (xp.where((modulations.frequency == 0) & (stop > start), x, 0) for x in (low, high))
-    idle, peak = xp.clip(xp.zeros_like(low), low, high), xp.where(-low > high, low, high)
-    is_on = (start[None] <= start[:, None]) & (start[:, None] < stop[None])
-    others, own = xp.where(is_on, peak[None], idle[None]), np.eye(len(low), dtype=bool)
-    moments = xp.concatenate([idle[None], *(xp.where(own, x[None], others) for x in (low, high))])
-    # An imaginary element belongs to a complex envelope, whose range is symmetric.
-    return constant[:, None] + (diagonals.real + diagonals.imag) @ moments.T
-
-
 def _modulation_steps(couplings: Couplings, tones: Tones) -> Numbers:
     """As `_Levels.steps`. One with no carrier counts as a cosine that swings over its range."""
     xp, own = namespace(couplings, tones), tones.at(couplings.modulation_tones)
@@ -220,16 +169,16 @@ def _modulation_steps(couplings: Couplings, tones: Tones) -> Numbers:
     elements = couplings.diagonals * swing[None]
     quanta = _Quanta.of(tones, couplings.modulation_tones[None], modulates=True)
     targets = xp.arange(len(elements), dtype=np.int32)[:, None]
-    steps = _packed([elements.real, elements.imag, targets, xp.zeros_like(elements.real), *quanta])
+    steps = packed([elements.real, elements.imag, targets, xp.zeros_like(elements.real), *quanta])
     depths = abs(elements - elements[:1]).max(0)
-    return xp.take(steps, _largest(depths, min(len(depths), _MOST_MODULATIONS)), 1, mode="clip")
+    return xp.take(steps, largest(depths, min(len(depths), _MOST_MODULATIONS)), 1, mode="clip")
 
 
 def _spread(occupied: Numbers, shares: Numbers, targets: Numbers) -> Numbers:
     """Relative to the largest, and with the magnitudes that kept hops can bring to each level."""
     xp = namespace(occupied, shares)
     occupied = occupied / occupied.max()
-    for _ in range(min(_UNSEEN_HOPS, len(targets) - 1)):
+    for _ in range(min(UNSEEN_HOPS, len(targets) - 1)):
         occupied = xp.maximum(occupied, (shares * rows(occupied, targets)).max(1))
     return occupied
 
@@ -268,14 +217,14 @@ def _search(
 
     def goes_on(state: tuple[Numbers, Numbers, Numbers]) -> Numbers:
         first = state[0] // passes * together
-        return ~state[2] & (first < len(starts)) & (rows(occupied, first) > _MATTERS)
+        return ~state[2] & (first < len(starts)) & (rows(occupied, first) > MATTERS)
 
     nothing = xp.zeros((together * size, 2), levels.steps.dtype)
-    return _while(goes_on, after_a_pass, (xp.asarray(0, np.int32), nothing, fails))[2]
+    return while_loop(goes_on, after_a_pass, (xp.asarray(0, np.int32), nothing, fails))[2]
 
 
 def _exceeds(lost: Numbers, kept: Numbers) -> Numbers:
-    return (lost > _CORRECTION * kept).any()
+    return (lost > CORRECTION * kept).any()
 
 
 class _Paths(NamedTuple):
@@ -301,16 +250,16 @@ class _Walk:
         self.modulates = (np.arange(count) >= levels.hop_count)[None, None]
         # A modulation counts relative to its value at the start, which is only a common phase.
         self.common = rows(levels.steps, starts)[:, None, :, :2] * self.modulates[..., None]
-        self.strongest = _modulus(levels.steps[..., 0], levels.steps[..., 1]).max()
+        self.strongest = modulus(levels.steps[..., 0], levels.steps[..., 1]).max()
         # A dropped step changes Δ by so much that before or after it |Δ| is at least `far`.
         self.far = levels.least_dropped / 2
         # A row for each start and level: E_k - E_i at the moment, its range, and the two widths.
         gaps = levels.energies[None] - rows(levels.energies, starts)[:, None]
         widths = levels.widths[None] + rows(levels.widths, starts)[:, None]
         now = xp.take(gaps, moment, -1, mode="clip")
-        self.gaps = _packed([now, gaps.min(-1), gaps.max(-1), widths]).reshape(-1, 4)
+        self.gaps = packed([now, gaps.min(-1), gaps.max(-1), widths]).reshape(-1, 4)
         self.first_rows = size * np.arange(len(starts), dtype=np.int32)[:, None, None]
-        self.width = max(min(4 * size, _MOST_PATHS), count)
+        self.width = max(min(4 * size, MOST_PATHS), count)
 
     def processes(self, only_kept: Numbers, lost: Numbers) -> Numbers:
         """For each start and level, the largest strength and amplitude of a process between them.
@@ -332,20 +281,20 @@ class _Walk:
         def step(state: tuple[Numbers, Numbers, Numbers]) -> tuple[Numbers, Numbers, Numbers]:
             return state[0] + 1, *self._extended(*state, only_kept)
 
-        start = xp.asarray(0, np.int32), _packed([*paths, *quanta]), xp.zeros_like(lost)
-        return _while(goes_on, step, start)[2]
+        start = xp.asarray(0, np.int32), packed([*paths, *quanta]), xp.zeros_like(lost)
+        return while_loop(goes_on, step, start)[2]
 
     def _extended(
         self, count: Numbers, beam: Numbers, found: Numbers, only_kept: Numbers
     ) -> tuple[Numbers, Numbers]:
         """The beam and the processes after one more step. Axes are starts, paths and steps."""
-        xp, fields = self.xp, _unpacked(beam[:, :, None])
+        xp, fields = self.xp, unpacked(beam[:, :, None])
         path, so_far = _Paths(*fields[:5]), _Quanta(*fields[5:])
-        re, im, target, mixing, *own = _unpacked(rows(self.steps, beam[..., 2].astype(np.int32)))
+        re, im, target, mixing, *own = unpacked(rows(self.steps, beam[..., 2].astype(np.int32)))
         step = _Quanta(*own)
         quanta, level = so_far.then(step), target.astype(np.int32)
         re, im = re - self.common[..., 0], im - self.common[..., 1]
-        limit = _STRONGEST_SIDEBAND * path.denominator / xp.maximum(_modulus(re, im), _TINY)
+        limit = _STRONGEST_SIDEBAND * path.denominator / xp.maximum(modulus(re, im), _TINY)
         share = xp.where(self.modulates, xp.minimum(limit, 1), 1)
 
         # A lost process ends at a resonance, since the level there is a start of its own. Only a
@@ -357,22 +306,22 @@ class _Walk:
         share = xp.where(is_allowed & (quanta.duration > 0), share, 0)
         re, im = share * (path.re * re - path.im * im), share * (path.re * im + path.im * re)
         # Kept paths add up in magnitude: a process may be corrected even where they cancel.
-        re, im = xp.where(only_kept, _modulus(re, im), re), xp.where(only_kept, 0, im)
+        re, im = xp.where(only_kept, modulus(re, im), re), xp.where(only_kept, 0, im)
         re, im, bottleneck = _merged(re, im, path.bottleneck, quanta.label, level)
-        M = _modulus(re, im)
+        M = modulus(re, im)
 
         place = self.first_rows + level
-        gap, low, high, widths = _unpacked(rows(self.gaps, place))
+        gap, low, high, widths = unpacked(rows(self.gaps, place))
         detuning, width = gap + quanta.frequency, widths + quanta.rate
-        miss = _least(low + quanta.frequency, high + quanta.frequency)
+        miss = least_between(low + quanta.frequency, high + quanta.frequency)
         # Off resonance, independent steps leave Δ times the product of their admixtures.
-        independent = xp.where(count > 0, abs(detuning) * _modulus(path.re, path.im) * mixing, 0)
+        independent = xp.where(count > 0, abs(detuning) * modulus(path.re, path.im) * mixing, 0)
         strength = xp.where(only_kept, xp.minimum(M, bottleneck), xp.maximum(M - independent, 0))
         moved = _amplitude(strength, miss - width, quanta.duration)
         is_lost = (quanta.dropped > 0) & _is_near(miss, width, strength, self.cutoff)
-        is_lost &= self.occupied * xp.minimum(moved, 1) > _MATTERS
+        is_lost &= self.occupied * xp.minimum(moved, 1) > MATTERS
         # A correction has dropped terms whose frequencies cancel, so it takes two of them.
-        sizes = xp.where(quanta.dropped[..., None] == 1, np.inf, _packed([strength, moved]))
+        sizes = xp.where(quanta.dropped[..., None] == 1, np.inf, packed([strength, moved]))
         sizes = xp.where(((only_kept | is_lost) & (level != self.starts))[..., None], sizes, 0)
         sizes = xp.where(strength[..., None] > 0, sizes, 0)
 
@@ -385,15 +334,15 @@ class _Walk:
         reach = self.strongest * quanta.duration
         is_short_of_far = (quanta.dropped == 0) & ~only_kept & (abs(detuning) < self.far)
         reach *= xp.where(is_short_of_far, xp.minimum(self.strongest / self.far, 1), 1)
-        is_alive = (self.occupied * weight * reach > _MATTERS / 2) & (weight > _LEAST_ADMIXTURE)
+        is_alive = (self.occupied * weight * reach > MATTERS / 2) & (weight > _LEAST_ADMIXTURE)
         is_alive &= ~is_resonant | is_new & (only_kept | self.modulates.any())
         sign = xp.where((detuning > 0) & ~only_kept & ~is_resonant, -1, 1)
         factor = xp.where(is_alive, sign / denominator, 0)
 
         bottleneck = xp.where(is_resonant, xp.minimum(M, bottleneck), bottleneck)
-        paths = _packed([factor * re, factor * im, target, denominator, bottleneck, *quanta])
-        best = _largest(abs(paths[..., :2]).sum(-1).reshape(len(beam), -1), self.width)
-        beam = _chosen(paths.reshape(len(beam), -1, paths.shape[-1]), best)
+        paths = packed([factor * re, factor * im, target, denominator, bottleneck, *quanta])
+        best = largest(abs(paths[..., :2]).sum(-1).reshape(len(beam), -1), self.width)
+        beam = from_each_row(paths.reshape(len(beam), -1, paths.shape[-1]), best)
         return beam, gathered(np.maximum, found, place.ravel(), sizes.reshape(-1, 2))
 
 
@@ -412,53 +361,7 @@ def _merged(
     first = rows(order, (np.maximum.accumulate if xp is np else lax.cummax)(heads, 1).ravel())
     # The bottleneck of the sum is the harmonic mean of theirs, weighted by their strengths.
     size = abs(re) + abs(im)
-    table = _packed([re, im, size, size / xp.maximum(bottleneck, _TINY)]).reshape(-1, 4)
+    table = packed([re, im, size, size / xp.maximum(bottleneck, _TINY)]).reshape(-1, 4)
     sums = gathered(np.add, xp.zeros_like(table), first, rows(table, order))
-    re, im, size, weighted = _unpacked(sums.reshape(*shape, 4))
+    re, im, size, weighted = unpacked(sums.reshape(*shape, 4))
     return [re, im, xp.where(weighted > 0, size / xp.maximum(weighted, _TINY), np.inf)]
-
-
-def _modulus(re: Numbers, im: Numbers) -> Numbers:
-    """Several times quicker than `abs` of a complex number."""
-    return namespace(re, im).sqrt(re * re + im * im)
-
-
-def _least(low: Numbers, high: Numbers) -> Numbers:
-    """The least magnitude of a number that takes all values between these."""
-    xp = namespace(low, high)
-    return xp.maximum(xp.maximum(low, -high), 0)
-
-
-def _packed(fields: Sequence[Numbers]) -> Numbers:
-    """One table, with a last axis for the fields and the type of the first."""
-    xp = namespace(fields)
-    return xp.stack([x.astype(fields[0].dtype) for x in xp.broadcast_arrays(*fields)], -1)
-
-
-def _unpacked(table: Numbers) -> list[Numbers]:
-    return [table[..., i] for i in range(table.shape[-1])]
-
-
-def _largest(values: Numbers, count: int) -> Numbers:
-    """The places of the largest along the last axis, in falling order."""
-    if namespace(values) is np:
-        return np.argsort(-values, -1, kind="stable")[..., :count].astype(np.int32)
-    # In single precision, XLA finds them without a whole sort.
-    return lax.top_k(values.astype(np.float32), count)[1]
-
-
-def _chosen(table: Numbers, places: Numbers) -> Numbers:
-    """From each row of a table of shape `(rows, columns, fields)`, these columns."""
-    xp = namespace(table, places)
-    offsets = table.shape[1] * xp.arange(len(table), dtype=np.int32)[:, None]
-    return rows(table.reshape(-1, table.shape[-1]), offsets + places)
-
-
-def _while(
-    goes_on: Callable[[_State], Numbers], step: Callable[[_State], _State], state: _State
-) -> _State:
-    if namespace(state) is not np:
-        return lax.while_loop(goes_on, step, state)
-    while goes_on(state):
-        state = step(state)
-    return state

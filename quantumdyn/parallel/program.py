@@ -17,6 +17,7 @@ from .._tracing import all_equations, digest, fingerprint, inner_arrays
 from ..devices.meshes import lending
 from ..engines.choice import may_be_native
 from ..engines.primitive import either_p
+from ..solvers.frame_check import MOST_OF_A_SWEEP, calling_back
 from ..solvers.inspection import working_numbers
 from ..solvers.primitive import solve_p
 from .axes import Axes
@@ -89,7 +90,8 @@ class Program:
     def compiled(self, chunk: dict[str, Numbers], device: Any) -> tuple[Callable[..., Any], bool]:
         """`flat_and_batched` for chunks like this one, and whether it factorises on the CPU."""
         constants = self.placed(self.constants, device)
-        lowered = self.flat_and_batched().lower(constants, chunk)
+        with calling_back(most_members=MOST_OF_A_SWEEP):
+            lowered = self.flat_and_batched().lower(constants, chunk)
         if device.platform == "cpu" and self.computation not in _factorises:
             _factorises[self.computation] = "@lapack_" in lowered.as_text()
         factorises = device.platform == "cpu" and _factorises[self.computation]
@@ -104,7 +106,10 @@ class Program:
 
         # Without the unused arguments, the text would not tell which ones are read.
         run = jax.jit(leaves, keep_unused=True)
-        return run.trace(self.constants, self._point).lower(lowering_platforms=("cpu",)).as_text()
+        # A callback of ours would pass for a user's, whose values a resumed job must compute again.
+        with calling_back(most_members=0):
+            lowered = run.trace(self.constants, self._point).lower(lowering_platforms=("cpu",))
+        return lowered.as_text()
 
     def digest(self) -> str:
         """It changes with what is computed, and not with how the source is written."""

@@ -24,6 +24,7 @@ from ..linalg.split import Split
 from ..operators import structure
 from ..operators.constant import is_number
 from ..operators.driven import Term, TimeOperator, signal_product
+from ..operators.jumps import Jump
 from ..operators.kernel import Kernel
 from ..operators.superoperator import Sandwich, Superoperator, for_matrices
 from ..signals import Signal
@@ -32,11 +33,6 @@ from .envelopes import with_checked_envelopes
 from .prepare import Equation, Force
 
 _I = Split(None, np.ones(()))
-
-
-class Jump(NamedTuple):
-    operator: TimeOperator
-    rate: Any  # a number or a real signal
 
 
 def as_jumps(jumps: Any, rates: Any, H: TimeOperator, name: str = "jumps") -> tuple[Jump, ...]:

@@ -2,8 +2,8 @@
 
 A dropped term f(t) exp(iνt) adds up to at most the total variation of f over ν, by integration by
 parts. So what counts is the rate at which f varies, relative to its size. A square pulse is slow
-if it is long, however sharp its edges. A term with a slow envelope may still be resonant, which
-`operators/resonances.py` judges.
+if it is long, however sharp its edges. A term with a slow envelope may still be resonant, or lend a
+decay, which `operators/validity.py` judges.
 """
 
 import math
@@ -15,16 +15,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from .._arrays import Numbers
+from .._arrays import Numbers, namespace
 from .._precision import complex_dtype, roundoff
 from ..errors import Status, worse
-from ..operators.couplings import Terms
+from ..operators.carriers import Terms
 from ..operators.dropped import records_in
-from ..operators.resonances import approximation_fails
+from ..operators.validity import approximation_fails
 from ..signals import Signal
-from ..signals.envelopes import Extent, Factor, extent_by_formula
+from ..signals.envelopes import Extent, Factor
 from .arguments import MAX_STEPS
 from .calling import compiled
+from .frame_check import fails_when_run
 from .marks import marked
 from .sampling import sampled
 
@@ -54,8 +55,9 @@ def with_checked_envelopes(
         return status
     records, ends = lax.stop_gradient((records, jnp.stack([times[0], times[-1]])))
     occupied, fails = _magnitudes(*lax.stop_gradient((kets, densities))), jnp.bool_(False)
-    for terms in map(Terms, records):
-        fails |= approximation_fails(terms, _extents(terms.factors, ends), ends, occupied)
+    for record in records:
+        unnamed = _without_formulas(Terms(jax.tree.map(lambda x: x, record), is_a_copy=True))
+        fails |= fails_when_run(record, _extents(unnamed, ends), ends, occupied)
     return marked(worse(status, fails.astype(np.int32) * np.int32(Status.FAST_ENVELOPE)))
 
 
@@ -77,13 +79,13 @@ def checked_on_host(
         columns = [abs(x).reshape(-1, len(initial), initial[0].size) for x in (initial, *later)]
         occupied = np.concatenate(columns).max((0, 2))
     elif kind == "density":
-        diagonals = [initial.diagonal(0, 0, 1), *(x.diagonal(0, -2, -1) for x in later)]
-        populations = np.concatenate([abs(x).reshape(-1, len(initial)) for x in diagonals])
-        occupied = np.sqrt(populations.max(0))
+        matrices = [abs(initial).max(-1), *map(abs, later)]
+        stack = np.concatenate([x.reshape(-1, len(initial), len(initial)) for x in matrices])
+        occupied = _amplitudes_in(stack.max(0))
     for terms in map(Terms, records_in(model)):
-        extents = terms.extents_by_formula(ends)
-        if extents is None:
-            extents = jax.tree.map(np.asarray, _compiled_extents(terms.factors, ends))
+        extents = []
+        if unnamed := _without_formulas(terms):
+            extents = jax.tree.map(np.asarray, _compiled_extents(unnamed, ends))
         with np.errstate(all="ignore"):
             if approximation_fails(terms, extents, ends, occupied):
                 return worse(np.asarray(status), np.array(Status.FAST_ENVELOPE, np.int32))
@@ -99,13 +101,25 @@ def _magnitudes(kets: Sequence[Array | None], densities: Sequence[Array | None])
     for y in densities:
         if y is not None:
             n = math.isqrt(y.shape[-3] * y.shape[-2])
-            populations = jnp.abs(y.reshape(-1, n * n, y.shape[-1])[:, :: n + 1])
-            found.append(jnp.sqrt(populations.max((0, 2), initial=0)))
+            sizes = jnp.abs(y.reshape(-1, n * n, y.shape[-1])).max((0, 2), initial=0)
+            found.append(_amplitudes_in(sizes.reshape(n, n)))
     return jnp.stack(found).max(0) if found else None
 
 
+def _amplitudes_in(sizes: Numbers) -> Numbers:
+    """From the magnitudes of a matrix's elements. That of a correlation may have no diagonal."""
+    xp = namespace(sizes)
+    coherences = xp.maximum(sizes, sizes.T).max(0) / xp.sqrt(xp.maximum(sizes.max(), 1e-30))
+    return xp.maximum(xp.sqrt(sizes.diagonal()), coherences)
+
+
+def _without_formulas(terms: Terms) -> list[Factor]:
+    extents = terms.extents_by_formula(np.zeros(2))
+    return [factor for factor, found in zip(terms.factors, extents, strict=True) if found is None]
+
+
 def _extents(factors: Sequence[Factor], ends: Array) -> list[Extent]:
-    """Between two times: by a formula, or else from samples."""
+    """Between two times, from samples."""
     # One signal comes in several terms. Those of one structure share a loop, to compile only one.
     alike: dict[Hashable, list[int]] = {}
     for i, factor in enumerate(factors):
@@ -113,9 +127,8 @@ def _extents(factors: Sequence[Factor], ends: Array) -> list[Extent]:
         alike.setdefault((structure, *map(jax.typeof, leaves)), []).append(i)
 
     def extent(factor: Factor) -> Extent:
-        signal, delay = factor.signal, sum(factor.delays)
-        found = extent_by_formula(signal, ends - delay) or _sampled_extent(signal, ends - delay)
-        return found.later_by(delay)
+        delay = sum(factor.delays)
+        return _sampled_extent(factor.signal, ends - delay).later_by(delay)
 
     extents = dict[int, Extent]()
     for places in alike.values():

@@ -15,6 +15,7 @@ from ..linalg.refinement import deepest
 from ..linalg.spectral import matmul
 from ..operators.constant import Operator, as_constant, common_dims
 from ..operators.driven import Term
+from ..operators.dropped import FOR_EVER
 from ..operators.superoperator import pack_general, unpack
 from .arguments import terms_status, worst_failed
 from .calling import compiled, run_compiled
@@ -141,6 +142,9 @@ def _emit(problem: Stationary, A: Operator, omegas: Array) -> Spectrum:
     largest = jnp.abs(lax.stop_gradient(source)).max()
     unit = jnp.where(largest > 0, largest, 1)
     source /= unit.astype(source.dtype)
+    # Emission starts from levels that the steady state may leave empty.
+    times, kicked = jnp.array([0, FOR_EVER], tol.dtype), jnp.abs(source)[:, None, None]
+    checked = problem.model.with_checked_envelopes(steady.status, times, [kicked])
     depth: Array | float = deepest()
     if not problem.direct:
         share = jnp.nan_to_num(AIM * variance / (sizes.max() * unit)).clip(roundoff(), 1)
@@ -171,7 +175,7 @@ def _emit(problem: Stationary, A: Operator, omegas: Array) -> Spectrum:
     given = worse(
         terms_status([Term(None, A)]), worst_failed({Status.BAD_OPTION: all_finite(omegas)})
     )
-    status = worse(steady.status, given)
+    status = worse(checked, given)
     status = jnp.where(has_failed(status), status, worse(status, found))
     results = (spoil(status[None], values), coherent, oscillating, noise, error)
     return Spectrum(omegas, *results, marked(status), problem.tol, _seen=steady.seen)

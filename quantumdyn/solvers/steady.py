@@ -14,8 +14,8 @@ from ..devices.resources import require_memory
 from ..errors import BadValueError, Status, StepLimitError, has_failed, worse
 from ..operators.driven import as_time_operator
 from ..operators.dropped import FOR_EVER
-from ..operators.resonances import screened
 from ..operators.superoperator import unpack
+from ..operators.validity import screened
 from .arguments import as_hermitian, as_tol, worst_failed
 from .calling import compiled, run_compiled
 from .densities import Start, as_start
