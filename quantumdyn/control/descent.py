@@ -1,7 +1,7 @@
 """The walk of one start: its steps, its way off a saddle, and its reason to stop."""
 
-import contextlib
 import dataclasses
+import math
 from collections.abc import Generator
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -10,6 +10,7 @@ import numpy as np
 from .._precision import default_tol
 from .landscape import Landscape, Optax
 from .lbfgs import Lbfgs, Memory, Probes, Sample
+from .minimizer import Request, Told
 from .saddles import way_down
 
 if TYPE_CHECKING:
@@ -45,34 +46,33 @@ class Walk:
 
     def trials(
         self, landscape: Landscape, start: int, rules: Rules
-    ) -> Generator[np.ndarray, Sample, None]:
-        """Yields each point to be evaluated, until it has a `reason` to stop. It must be closed."""
+    ) -> Generator[np.ndarray | Told, Sample | Request, None]:
+        """Yields what each `Step` does, until it has a `reason` to stop."""
         stepper: _Stepper
         if rules.optax is None:
             stepper = Lbfgs(self.memory)
         else:
             stepper = _OptaxSteps(rules.optax, start, self.memory, self.units, rules.searches_lines)
         idle, first = 0, self.here.value
-        with contextlib.closing(stepper):
-            while not self.reason:
-                least = _LEAST_GAIN * min(abs(self.best.value), first - self.best.value)
-                there = yield from stepper.step(self.here)
-                is_last = there is self.here or idle + 1 >= rules.patience
-                if isinstance(stepper, Lbfgs) and is_last and self._is_idle(there, least):
-                    idle = rules.patience
-                    there = yield from stepper.step_by_parts(there, landscape.layout.parts, least)
-                if self._is_idle(there, least):
-                    # Optax would wait out its patience on a stationary start.
-                    slope = np.linalg.norm(self.units * self.here.gradient)
-                    is_flat = len(self.history) <= 1 and slope <= default_tol() * abs(first)
-                    if is_flat or (idle + 1 >= rules.patience and not _rose(there.value, first)):
-                        there = yield from self._off_a_saddle(stepper, there, first)
-                gain = self.best.value - there.value if np.isfinite(there.value) else 0.0
-                idle = 0 if gain > least else idle + 1
-                self.here, self.memory = there, stepper.memory
-                self.best = there if gain > 0 else self.best
-                self.history.append(there.value)
-                self.reason = self._reason(rules, idle, first)
+        while not self.reason:
+            least = _LEAST_GAIN * min(abs(self.best.value), first - self.best.value)
+            there = yield from stepper.step(self.here)
+            is_last = there is self.here or idle + 1 >= rules.patience
+            if isinstance(stepper, Lbfgs) and is_last and self._is_idle(there, least):
+                idle = rules.patience
+                there = yield from stepper.step_by_parts(there, landscape.layout.parts, least)
+            if self._is_idle(there, least):
+                # Optax would wait out its patience on a stationary start.
+                slope = np.linalg.norm(self.units * self.here.gradient)
+                is_flat = len(self.history) <= 1 and slope <= default_tol() * abs(first)
+                if is_flat or (idle + 1 >= rules.patience and not _rose(there.value, first)):
+                    there = yield from self._off_a_saddle(stepper, there, first)
+            gain = self.best.value - there.value if math.isfinite(there.value) else 0.0
+            idle = 0 if gain > least else idle + 1
+            self.here, self.memory = there, stepper.memory
+            self.best = there if gain > 0 else self.best
+            self.history.append(there.value)
+            self.reason = self._reason(rules, idle, first)
 
     def _is_idle(self, there: Sample, least_gain: float) -> bool:
         return self.best.value - there.value <= least_gain and there.finite
@@ -91,7 +91,7 @@ class Walk:
         return there
 
     def _reason(self, rules: Rules, idle: int, first: float) -> str:
-        if np.isfinite(self.best.value) and self.best.value <= rules.target:
+        if math.isfinite(self.best.value) and self.best.value <= rules.target:
             return "target"
         if not self.here.finite:
             return "not finite"
@@ -122,9 +122,6 @@ class _OptaxSteps:
 
     def restart(self, point: np.ndarray) -> None:
         self.memory = self.optax.first_state(point)
-
-    def close(self) -> None:
-        pass
 
 
 _Stepper = Lbfgs | _OptaxSteps

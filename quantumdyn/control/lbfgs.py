@@ -1,15 +1,16 @@
 """Steps of L-BFGS, by SciPy, in a problem's own units and around points that are not finite.
 
-A step is a generator that yields the points which it wants evaluated.
+A step is a generator. It yields the points which it wants evaluated, and what SciPy is to be told.
 """
 
+import math
 from collections.abc import Generator, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
 from .._precision import roundoff
-from .minimizer import Answer, Minimizer
+from .minimizer import Answer, Request, Told
 
 # SciPy cannot save its state, so a resumed run is first told all that it was told before. Past
 # either limit that would take too long or too much memory, and it begins afresh.
@@ -28,11 +29,13 @@ class Sample(NamedTuple):
 
     @property
     def finite(self) -> bool:
-        return bool(np.isfinite(self.value) and np.isfinite(self.gradient).all())
+        return math.isfinite(self.value) and _all_finite(self.gradient)
 
 
 # Yields the points that it wants evaluated, and returns the sample that it chose.
 Probes = Generator[np.ndarray, Sample, Sample]
+# The same, but it may also yield what SciPy is told, and is then sent SciPy's request.
+Step = Generator[np.ndarray | Told, Sample | Request, Sample]
 
 
 class Memory(NamedTuple):
@@ -45,60 +48,51 @@ class Memory(NamedTuple):
 
 
 class Lbfgs:
-    """The optimiser of one start. It must be closed."""
+    """The optimiser of one start."""
 
     def __init__(self, memory: Memory) -> None:
         self.memory = memory
-        self._run: Minimizer | None = None
-
-    def close(self) -> None:
-        if self._run is not None:
-            self._run.close()
-        self._run = None
+        self._request: Request | None = None  # the last of the run, if one is under way
 
     def restart(self, units: np.ndarray) -> None:
         """Forget the curvature that was learnt."""
-        self.close()
-        self.memory = Memory(units)
+        self.memory, self._request = Memory(units), None
 
-    def step(self, here: Sample) -> Probes:
+    def step(self, here: Sample) -> Step:
         """The next point. It is `here` if none is lower, and not finite if none nearby is."""
-        if self._run is None and not (self.memory.answers and _same(here, self.memory.end)):
+        if self._request is None and not (self.memory.answers and _same(here, self.memory.end)):
             self.memory = Memory(self.memory.units, here, (), here)
         units, origin, answers, _ = self.memory
         assert origin is not None
-        # SciPy sees moves from `origin` in `units`, and a loss whose slope is 1 there. Its limits
-        # on the length of a step then suit a problem in any units.
-        slope = float(np.linalg.norm(units * origin.gradient))
-        if not 0 < slope < np.inf:
-            return here
-
-        def scaled(value: float, gradient: np.ndarray) -> Answer:
-            return value / slope, gradient * (units / slope)
-
-        if self._run is None:
-            answers = answers or (scaled(here.value, here.gradient),)
-            self._run = Minimizer(answers)
-        lowest, last, told, has_stepped = here, here, [], False
-        while not has_stepped and (move := self._run.request.point) is not None:
+        if self._request is None:
+            # SciPy sees moves from `origin` in `units`, and a loss whose slope is 1 there. Its
+            # limits on the length of a step then suit a problem in any units.
+            self._slope = float(np.linalg.norm(units * origin.gradient))
+            if not 0 < self._slope < np.inf:
+                return here
+            answers = answers or (self._scaled(here.value, here.gradient),)
+            self._request = cast(Request, (yield Told(answers, begins_a_run=True)))
+        lowest, last, told, has_stepped, is_finite = here, here, [], False, True
+        while not has_stepped and (move := self._request.point) is not None:
             point = origin.point + units * move
-            if not np.isfinite(point).all():
+            if not _all_finite(point):
                 break
-            last = yield point
-            if np.array_equal(last.point, here.point):
+            last = cast(Sample, (yield point))
+            is_finite = last.finite
+            if not np.count_nonzero(last.point != here.point):
                 break
-            if last.finite:
+            if is_finite:
                 lowest = last if last.value < lowest.value else lowest
-                told.append(scaled(last.value, last.gradient))
+                told.append(self._scaled(last.value, last.gradient))
             else:
                 # SciPy cannot back away from NaN. It gets a parabola with its minimum a quarter
                 # of the way there.
                 rise = abs(here.gradient @ (point - here.point))
-                told.append(scaled(here.value + rise, -3 * here.gradient))
-            self._run.answer(told[-1])
-            has_stepped = self._run.request.has_stepped
+                told.append(self._scaled(here.value + rise, -3 * here.gradient))
+            self._request = cast(Request, (yield Told(told[-1:])))
+            has_stepped = self._request.has_stepped
 
-        if has_stepped and last.finite and last.value <= here.value:
+        if has_stepped and is_finite and last.value <= here.value:
             count = len(answers) + len(told)
             is_kept = answers and count <= min(_MOST_ANSWERS, _MOST_NUMBERS / len(units))
             self.memory = Memory(units, origin, (*answers, *told) if is_kept else (), last)
@@ -107,7 +101,10 @@ class Lbfgs:
         if lowest is here and origin is not here and not told:
             # SciPy gave up with no search. Steepest descent may still gain.
             return (yield from self.step(here))
-        return last if lowest is here and not last.finite else lowest
+        return last if lowest is here and not is_finite else lowest
+
+    def _scaled(self, value: float, gradient: np.ndarray) -> Answer:
+        return value / self._slope, gradient * (self.memory.units / self._slope)
 
     def step_by_parts(self, here: Sample, parts: Sequence[slice], least_gain: float) -> Probes:
         """A search along each part's own gradient, which frees one whose unit was far off."""
@@ -145,6 +142,11 @@ def _by_decades(here: Sample, move: np.ndarray, least_gain: float) -> Probes:
         else:
             break
     return lowest
+
+
+def _all_finite(vector: np.ndarray) -> bool:
+    # On short vectors, counting takes a third of the time of `all`.
+    return np.count_nonzero(np.isfinite(vector)) == len(vector)
 
 
 def _same(a: Sample, b: Sample | None) -> bool:

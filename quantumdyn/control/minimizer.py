@@ -1,14 +1,17 @@
 """SciPy's L-BFGS-B as a coroutine.
 
-SciPy calls the loss itself, but here one batched call serves all starts, wherever each one is. So
-each run of `minimize` waits in a thread of its own, and hands out the points that it asks for.
+SciPy calls the loss itself, but here a generator does the searching, so that one batched call can
+serve all starts. The generator yields what SciPy is `Told`, and is sent SciPy's next `Request`.
+
+With one start, `minimize` runs in the calling thread, and its loss resumes the generator. With
+several, each run of `minimize` waits in a thread of its own.
 """
 
 import contextlib
 import functools
 import queue
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -25,82 +28,156 @@ Answer = tuple[float, np.ndarray]
 _blas_lock = threading.Lock()
 
 
+class Told(NamedTuple):
+    """The answer to a request, or the answers to the first evaluations of a new run from zero."""
+
+    answers: Sequence[Answer]
+    begins_a_run: bool = False
+
+
 class Request(NamedTuple):
     point: np.ndarray | None  # the next to evaluate, or None if the run has ended
     has_stepped: bool  # whether the line search accepted the point that was just answered
 
 
+# Yields the number of a start with what its run is told, and returns why it stopped.
+Client = Generator[tuple[int, Told], Request, str]
+
+
 class _Stopped(Exception):
-    """Unwinds `minimize` when no more steps are wanted."""
+    """Unwinds `minimize` when no more of its steps are wanted."""
 
 
-class Minimizer:
-    """One run from zero, whose first evaluations get the `known` answers. It must be closed."""
+def serve(search: Client, starts: int) -> str:
+    """Answer `search` until it returns."""
+    limit = _BlasLimit()
+    try:
+        return (_serve_one if starts == 1 else _serve_several)(search, limit)
+    except StopIteration as end:
+        return end.value
+    finally:
+        limit.lift()
+
+
+def _serve_one(search: Client, limit: "_BlasLimit") -> str:
+    _, told = next(search)
+    reason = None
+
+    def ask(request: Request) -> Answer:
+        nonlocal told, reason
+        limit.lift()
+        try:
+            _, told = search.send(request)
+        except StopIteration as end:  # which SciPy might take for a signal to itself
+            reason = end.value
+        if reason is not None or told.begins_a_run:
+            raise _Stopped
+        limit.impose()
+        return told.answers[0]
+
+    while reason is None:
+        limit.impose()
+        _minimize(told.answers, ask)
+    return reason
+
+
+def _serve_several(search: Client, limit: "_BlasLimit") -> str:
+    runs: dict[int, _ThreadedRun] = {}
+    try:
+        start, told = next(search)
+        while True:
+            limit.impose()
+            if told.begins_a_run:
+                if start in runs:
+                    runs[start].close()
+                runs[start] = _ThreadedRun(told.answers)
+            else:
+                runs[start].answers.put(told.answers[0])
+            request = runs[start].requests.get()
+            limit.lift()
+            if isinstance(request, Exception):
+                raise request
+            start, told = search.send(request)
+    finally:
+        for run in runs.values():
+            run.close()
+
+
+def _minimize(known: Sequence[Answer], ask: Callable[[Request], Answer]) -> None:
+    """One run from zero. Its first evaluations get the `known` answers, and the others `ask`."""
+    replayed, answer, has_stepped = iter(known), known[0], False
+
+    def value(point: np.ndarray) -> float:
+        nonlocal answer, has_stepped
+        answer = next(replayed, None) or ask(Request(point.copy(), has_stepped))
+        has_stepped = False
+        return answer[0]
+
+    def gradient(point: np.ndarray) -> np.ndarray:
+        # L-BFGS-B wants both at each point, the value first.
+        return answer[1].copy()
+
+    def stepped(intermediate_result: object) -> None:
+        nonlocal has_stepped
+        has_stepped = True
+
+    with contextlib.suppress(_Stopped):
+        zero = np.zeros_like(answer[1])
+        minimize(value, zero, method="L-BFGS-B", jac=gradient, callback=stepped, options=_OPTIONS)
+        ask(Request(None, has_stepped))
+
+
+class _ThreadedRun:
+    """`_minimize` in a thread of its own. It must be closed."""
 
     def __init__(self, known: Sequence[Answer]) -> None:
-        self._requests: queue.SimpleQueue[Request | Exception] = queue.SimpleQueue()
-        self._answers: queue.SimpleQueue[Answer | None] = queue.SimpleQueue()
+        self.requests: queue.SimpleQueue[Request | Exception] = queue.SimpleQueue()
+        self.answers: queue.SimpleQueue[Answer | None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._run, args=(known,), daemon=True)
         self._thread.start()
-        try:
-            self.answer(known[0])
-        except BaseException:
-            self.close()
-            raise
-
-    def answer(self, answer: Answer) -> None:
-        """Give the loss at the requested point, and wait for the next `request`."""
-        with _one_blas_thread():
-            self._answers.put(answer)
-            request = self._requests.get()
-        if isinstance(request, Exception):
-            raise request
-        self.request = request
 
     def close(self) -> None:
-        self._answers.put(None)
+        self.answers.put(None)
         self._thread.join()
 
     def _run(self, known: Sequence[Answer]) -> None:
-        count, has_stepped = 0, False
-
-        def loss(point: np.ndarray) -> Answer:
-            nonlocal count, has_stepped
-            if count >= len(known):
-                self._requests.put(Request(point.copy(), has_stepped))
-            answer = known[count] if 0 < count < len(known) else self._answers.get()
-            if answer is None:
-                raise _Stopped
-            count, has_stepped = count + 1, False
-            return answer[0], answer[1].copy()
-
-        def stepped(intermediate_result: object) -> None:
-            nonlocal has_stepped
-            has_stepped = True
-
         try:
-            zero = np.zeros_like(known[0][1])
-            minimize(loss, zero, method="L-BFGS-B", jac=True, callback=stepped, options=_OPTIONS)
-            self._requests.put(Request(None, has_stepped))
+            _minimize(known, self._ask)
         except Exception as error:
-            self._requests.put(error)
+            self.requests.put(error)
+
+    def _ask(self, request: Request) -> Answer:
+        self.requests.put(request)
+        if (answer := self.answers.get()) is None:
+            raise _Stopped
+        return answer
 
 
-@contextlib.contextmanager
-def _one_blas_thread() -> Iterator[None]:
-    """OpenBLAS shares out even L-BFGS-B's small triangular solves.
+class _BlasLimit:
+    """One BLAS thread while SciPy works, but not while the loss does. It must be lifted.
 
-    On a busy machine, waiting for its threads makes a step ten times slower.
+    OpenBLAS shares out even L-BFGS-B's small triangular solves. On a busy machine, waiting for its
+    threads makes a step ten times slower.
     """
-    with _blas_lock:
-        counts = [(library, library.get_num_threads()) for library in _blas_libraries()]
-        try:
-            for library, _ in counts:
+
+    def __init__(self) -> None:
+        self._counts: list[tuple[LibController, int]] | None = None
+
+    def impose(self) -> None:
+        libraries = _blas_libraries()
+        _blas_lock.acquire()
+        self._counts = []
+        for library in libraries:
+            if (count := library.get_num_threads()) != 1:
+                self._counts.append((library, count))
                 library.set_num_threads(1)
-            yield
-        finally:
-            for library, count in counts:
+
+    def lift(self) -> None:
+        if self._counts is not None:
+            for library, count in self._counts:
                 library.set_num_threads(count)
+            self._counts = None
+            _blas_lock.release()
 
 
 @functools.cache

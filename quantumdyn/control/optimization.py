@@ -5,7 +5,7 @@ import dataclasses
 import time
 import warnings
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import equinox as eqx
 import jax
@@ -23,8 +23,12 @@ from ..signals.checks import positive, real_scalar
 from .descent import Rules, Walk
 from .landscape import Landscape, Optax, first_state
 from .lbfgs import Memory, Sample
+from .minimizer import Client, Told, serve
 from .parameters import Layout, Parameters
 from .shortfalls import shortfall
+
+if TYPE_CHECKING:
+    from tqdm import tqdm
 
 _TIGHTER = 100.0
 # What `max_seconds` must leave time for, in evaluations: the next, and the more accurate last one.
@@ -263,34 +267,42 @@ def _run(
         return "target"
     if time.perf_counter() > deadline:
         return "max_seconds"
+    with contextlib.suppress(KeyboardInterrupt), contextlib.ExitStack() as stack:
+        bar = None
+        if progress is not False:
+            bar = stack.enter_context(progress_bar(rules.max_steps, "step", progress))
+        return serve(_rounds(walks, landscape, rules, deadline, bar), len(walks))
+    return "interrupted"
+
+
+def _rounds(
+    walks: list[Walk], landscape: Landscape, rules: Rules, deadline: float, bar: "tqdm | None"
+) -> Client:
+    """In each round every walk goes on until it wants a point, and one call evaluates them all."""
     going = {i: walk.trials(landscape, i, rules) for i, walk in enumerate(walks)}
     answers: list[Any] = [None] * len(walks)
-    shown, evaluation_seconds = 0, 0.0
-    with contextlib.suppress(KeyboardInterrupt), contextlib.ExitStack() as stack:
-        for trials in going.values():
-            stack.callback(trials.close)
-        bar = stack.enter_context(progress_bar(rules.max_steps, "step", progress))
-        while True:
-            points = [walk.best.point for walk in walks]
-            for i, trials in list(going.items()):
-                try:
-                    points[i] = trials.send(answers[i])
-                except StopIteration:
-                    del going[i]
-            if not bar.disable:
-                taken = max(len(walk.history) for walk in walks)
-                lowest = np.fmin.reduce([walk.best.value for walk in walks])
-                bar.set_postfix_str(f"loss {lowest:.3e}", refresh=False)
-                bar.update(taken - shown)
-                shown = taken
-            if not going or any(walk.reason == "target" for walk in walks):
-                return "target"
-            now = time.perf_counter()
-            if now + _RESERVED_EVALUATIONS * evaluation_seconds > deadline:
-                return "max_seconds"
-            answers = landscape.samples(points)
-            evaluation_seconds = time.perf_counter() - now
-    return "interrupted"
+    evaluation_seconds = 0.0
+    while True:
+        points = [walk.best.point for walk in walks]
+        for i, trials in list(going.items()):
+            try:
+                wanted = trials.send(answers[i])
+                while isinstance(wanted, Told):
+                    wanted = trials.send((yield i, wanted))
+                points[i] = wanted
+            except StopIteration:
+                del going[i]
+        if bar is not None and not bar.disable:
+            lowest = np.fmin.reduce([walk.best.value for walk in walks])
+            bar.set_postfix_str(f"loss {lowest:.3e}", refresh=False)
+            bar.update(max(len(walk.history) for walk in walks) - bar.n)
+        if not going or any(walk.reason == "target" for walk in walks):
+            return "target"
+        now = time.perf_counter()
+        if now + _RESERVED_EVALUATIONS * evaluation_seconds > deadline:
+            return "max_seconds"
+        answers = landscape.samples(points)
+        evaluation_seconds = time.perf_counter() - now
 
 
 def _conclude(search: _Search, walks: list[Walk], landscape: Landscape, reason: str) -> Optimized:
