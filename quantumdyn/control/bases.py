@@ -27,6 +27,7 @@ class Basis(eqx.Module):
     _scale: Fixed
 
     _fewest: ClassVar[int] = 1
+    __getattribute__ = object.__getattribute__  # as in `Signal`
 
     def __init__(self, coefficients: Any, *, scale: Any = None) -> None:
         values = as_numbers(coefficients, "coefficients", real=True)

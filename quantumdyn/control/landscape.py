@@ -23,15 +23,16 @@ if TYPE_CHECKING:
 
 
 def _loss(
-    program: Program, numbers: list[Array], point: Array, fixed: list[Array], tighter: Array | None
+    program: Program, numbers: list[Array], inputs: list[Array], tighter: Array | None
 ) -> tuple[Array, Array]:
-    given = {"inputs": [point, *fixed], "numbers": numbers}
+    given = {"inputs": inputs, "numbers": numbers}
     (value,), status = program.computation(program.constants, given, tighter)
-    return value, status
+    return jnp.asarray(value, real_dtype()), status
 
 
 def _evaluate(
     program: Program,
+    layout: Layout,
     shared: bool,
     numbers: list[Array],
     points: Array,
@@ -39,11 +40,15 @@ def _evaluate(
     tighter: Array,
 ) -> tuple[tuple[Array, Array], Array]:
     """The values with their statuses, and the gradients, at `(starts, size)` points."""
-    loss = jax.value_and_grad(functools.partial(_loss, program, numbers), has_aux=True)
+
+    @functools.partial(jax.value_and_grad, has_aux=True)
+    def loss(point: Array, fixed: list[Array]) -> tuple[Array, Array]:
+        return _loss(program, numbers, [*layout.arrays(point), *fixed], tighter)
+
     if len(points) > 1:
-        return jax.vmap(loss, (0, None if shared else 0, None))(points, fixed, tighter)
+        return jax.vmap(loss, (0, None if shared else 0))(points, fixed)
     # Even a batch of one would run both sides of every branch.
-    return jax.tree.map(lambda x: x[None], loss(points[0], fixed, tighter))
+    return jax.tree.map(lambda x: x[None], loss(points[0], fixed))
 
 
 @functools.partial(bounded_jit, static=(0,))
@@ -55,26 +60,30 @@ class Landscape:
     """The loss, for each start with the numbers of its own that are not varied.
 
     Args:
-        loss: From a point as one vector, and a start's `fixed` arrays, to a list of one number.
-        layout: That of the vector.
+        loss: From the varied arrays and a start's `fixed` ones to a number.
+        layout: That of the varied arrays in a point's vector.
         fixed: Each start's arrays.
     """
 
     def __init__(
-        self, loss: Callable[..., list[Array]], layout: Layout, fixed: Sequence[list[Numbers]]
+        self,
+        loss: Callable[[Sequence[Array], Sequence[Array]], Array],
+        layout: Layout,
+        fixed: Sequence[list[Numbers]],
     ) -> None:
-        self.layout, own = layout, fresh(jax.device_get(list(fixed)))
-        point = jax.ShapeDtypeStruct((layout.size,), real_dtype())
-        skeleton, numbers = hoisted(loss, point, *own[0])
+        self.layout, self._dtype = layout, real_dtype()
+        own = fresh(jax.device_get(list(fixed))) if fixed[0] else list(fixed)
+        varied = [jax.ShapeDtypeStruct(shape, self._dtype) for shape in layout.shapes]
+        count = len(varied)
+        skeleton, numbers = hoisted(lambda *x: [loss(x[:count], x[count:])], *varied, *own[0])
         self.program, self.own = skeleton.program, own
         stacked = [np.stack(leaves) for leaves in zip(*own, strict=True)]
         # What all starts share stays unbatched, which above all keeps their edges in step.
         shared = len(own) == 1 or all((x == x[0]).all() for x in stacked)
-        arrays = numbers, own[0] if shared else stacked, np.ones(())
-        self.numbers, self._fixed, self._one = self.placed(arrays)
+        self.numbers, self._fixed = self.placed((numbers, own[0] if shared else stacked))
         # Looked up once, since that takes a good part of a small evaluation's time.
-        evaluate = functools.partial(_evaluate, self.program, shared)
-        self._evaluate = kept((self.program, shared, len(own)), lambda: jax.jit(evaluate))
+        evaluate = functools.partial(_evaluate, self.program, layout, shared)
+        self._evaluate = kept((self.program, count, shared, len(own)), lambda: jax.jit(evaluate))
 
     def placed(self, tree: Numbers) -> Numbers:
         """On a device, so that it is not copied there at every step."""
@@ -83,12 +92,11 @@ class Landscape:
 
     def samples(self, points: Sequence[np.ndarray], tighter: float = 1.0) -> list[Sample]:
         """One for each start, with solves `tighter` times more accurate."""
-        rounded = np.array(points, real_dtype())
-        factor = self._one if tighter == 1 else self.placed(np.array(tighter))
-        outputs = self._evaluate(self.numbers, rounded, self._fixed, factor)
-        values, statuses, gradients = map(np.asarray, jax.tree.leaves(outputs))
-        columns = rounded.astype(float), values.tolist(), gradients.astype(float), statuses.tolist()
-        return list(map(Sample, *columns))
+        rounded, factor = np.array(points, self._dtype), np.array(tighter, self._dtype)
+        (values, statuses), gradients = self._evaluate(self.numbers, rounded, self._fixed, factor)
+        values, statuses = np.asarray(values).tolist(), np.asarray(statuses).tolist()
+        points, gradients = np.asarray(rounded, float), np.asarray(gradients).astype(float)
+        return [Sample(points[i], x, gradients[i], statuses[i]) for i, x in enumerate(values)]
 
 
 def first_state(optimizer: "GradientTransformation", varied: Numbers) -> "OptState":
@@ -132,8 +140,7 @@ class Optax:
             point, gradient = layout.tree(vector), layout.tree(slopes)
 
             def loss(point: Numbers) -> Array:
-                vector = jnp.concatenate([x.ravel() for x in jax.tree.leaves(point)])
-                return _loss(program, numbers, vector, fixed, None)[0]
+                return _loss(program, numbers, [*jax.tree.leaves(point), *fixed], None)[0]
 
             updates, state = optax.with_extra_args_support(self._optimizer).update(
                 gradient, state, point, value=value, grad=gradient, value_fn=loss

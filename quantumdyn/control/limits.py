@@ -1,7 +1,8 @@
 """Hard limits on a pulse's values, `(slices, controls)`. They all hold at once."""
 
+import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
@@ -51,60 +52,92 @@ class Limits(eqx.Module):
     # The highest k of the sin(kπx) or cos(kπx) that the pulse may contain.
     highest_mode: int | None = eqx.field(static=True)
 
+    __getattribute__ = object.__getattribute__  # as in `Signal`
+
     def __check_init__(self) -> None:
-        low, high = np.array(self.bounds).T
-        if self.highest_mode is not None and not ((low < 0) & (high > 0)).all():
+        if self.highest_mode is not None and not all(low < 0 < high for low, high in self.bounds):
             raise ValueError(f"with `band_limit`, `bounds` must surround zero, got {self.bounds}")
         paired = [control for *pair, _ in self.moduli for control in pair]
-        shrunk = slice(None) if self.zero_ends else paired
-        if not ((low <= 0) & (high >= 0))[shrunk].all():
+        shrunk = self.bounds if self.zero_ends else [self.bounds[i] for i in paired]
+        if not all(low <= 0 <= high for low, high in shrunk):
             raise ValueError(
                 f"with `zero_ends` or `modulus`, `bounds` must include zero, got {self.bounds}"
             )
 
-    def __call__(self, values: Array, smooth: bool) -> Array:
-        """`smooth` values are kept so, by ramps where they must end at zero."""
-        x = np.linspace(0, 1, len(values))
-        if self.zero_ends and smooth:
-            ramp = np.cos(np.pi / 2 * np.minimum(x / _END_RAMP, 1))[:, None] ** 2
-            values = values - values[:1] * ramp - values[-1:] * ramp[::-1]
-        if self.highest_mode is None:
-            values = self._fold(values)
-        if self.zero_ends:
-            values = values * ((x > 0) & (x < 1)).astype(float)[:, None]
-        if self.highest_mode is None:
-            return values
-        if self.highest_mode < len(x) - 1:
-            kind = "sine" if self.zero_ends else "cosine"
-            allowed = modes(x, self.highest_mode + (not self.zero_ends), kind)
-            weights = matmul(np.linalg.pinv(allowed), values)
-            values = matmul(allowed, weights)
-        return self._shrink(values)
+    def parts(self) -> tuple["Kinds", np.ndarray]:
+        """Which limits there are, and their numbers, as `within` takes them."""
+        is_bounded = tuple(math.isfinite(low) for low, _ in self.bounds)
+        pairs = tuple((i, q) for i, q, _ in self.moduli)
+        moduli = {i: limit for i, _, limit in self.moduli}
+        numbers = [(*pair, moduli.get(i, math.inf)) for i, pair in enumerate(self.bounds)]
+        return Kinds(is_bounded, pairs, self.zero_ends, self.highest_mode), np.array(numbers)
 
-    def _fold(self, values: Array) -> Array:
-        """Bend each value into the limits. That makes harmonics."""
-        bounds = np.array(self.bounds).T[:, None]
-        is_bounded = np.isfinite(bounds[0])
-        if is_bounded.any():
-            folded = fold(values, *np.where(is_bounded, bounds, [[[-1]], [[1]]]))
-            values = folded if is_bounded.all() else jnp.where(is_bounded, folded, values)
-        if not self.moduli:
-            return values
-        columns = list(values.T)
-        for i, q, limit in self.moduli:
-            size = jnp.maximum(_modulus(columns[i] / limit, columns[q] / limit), _STRAIGHT / 2)
-            factor = jnp.abs(fold(size, -1, 1)) / size
-            columns[i], columns[q] = (_inside(factor * columns[k]) for k in (i, q))
-        return jnp.stack(columns, axis=1)
 
-    def _shrink(self, values: Array) -> Array:
-        """Scale whole controls into the limits, which keeps their spectra."""
-        low, high = np.array(self.bounds).T[:, None]
-        excess = list(jnp.maximum(values / high, values / low).max(0))
-        for i, q, limit in self.moduli:
-            largest = _modulus(values[:, i] / limit, values[:, q] / limit).max()
-            excess[i] = excess[q] = jnp.maximum(largest, jnp.maximum(excess[i], excess[q]))
-        return _inside(values / jnp.maximum(jnp.stack(excess), 1)[None])
+class Kinds(NamedTuple):
+    """`Limits` without their numbers, which may then change with no compiling."""
+
+    is_bounded: tuple[bool, ...]
+    pairs: tuple[tuple[int, int], ...]
+    zero_ends: bool
+    highest_mode: int | None
+
+
+def within(values: Array, kinds: Kinds, numbers: Array, smooth: bool) -> Array:
+    """The `values` brought within the limits.
+
+    Args:
+        values: `(slices, controls)` samples.
+        kinds: Which limits there are.
+        numbers: For each control, its low and high bound, and the modulus of the pair it leads.
+        smooth: Whether to keep the values so, by ramps where they must end at zero.
+    """
+    x = np.linspace(0, 1, len(values))
+    if kinds.zero_ends and smooth:
+        ramp = np.cos(np.pi / 2 * np.minimum(x / _END_RAMP, 1))[:, None] ** 2
+        values = values - values[:1] * ramp - values[-1:] * ramp[::-1]
+    if kinds.highest_mode is None:
+        values = _folded(values, kinds, numbers)
+    if kinds.zero_ends:
+        values = values * ((x > 0) & (x < 1)).astype(float)[:, None]
+    if kinds.highest_mode is None:
+        return values
+    if kinds.highest_mode < len(x) - 1:
+        kind = "sine" if kinds.zero_ends else "cosine"
+        allowed = modes(x, kinds.highest_mode + (not kinds.zero_ends), kind)
+        weights = matmul(np.linalg.pinv(allowed), values)
+        values = matmul(allowed, weights)
+    return _shrunk(values, kinds, numbers)
+
+
+def _folded(values: Array, kinds: Kinds, numbers: Array) -> Array:
+    """Bend each value into the limits. That makes harmonics."""
+    if any(kinds.is_bounded):
+        low, high, is_bounded = numbers[None, :, 0], numbers[None, :, 1], np.array([kinds.is_bounded])
+        if is_bounded.all():
+            values = fold(values, low, high)
+        else:
+            folded = fold(values, jnp.where(is_bounded, low, -1), jnp.where(is_bounded, high, 1))
+            values = jnp.where(is_bounded, folded, values)
+    if not kinds.pairs:
+        return values
+    columns = list(values.T)
+    for i, q in kinds.pairs:
+        limit = numbers[i, 2]
+        size = jnp.maximum(_modulus(columns[i] / limit, columns[q] / limit), _STRAIGHT / 2)
+        factor = jnp.abs(fold(size, -1, 1)) / size
+        columns[i], columns[q] = (_inside(factor * columns[k]) for k in (i, q))
+    return jnp.stack(columns, axis=1)
+
+
+def _shrunk(values: Array, kinds: Kinds, numbers: Array) -> Array:
+    """Scale whole controls into the limits, which keeps their spectra."""
+    low, high = numbers[None, :, 0], numbers[None, :, 1]
+    excess = list(jnp.maximum(values / high, values / low).max(0))
+    for i, q in kinds.pairs:
+        limit = numbers[i, 2]
+        largest = _modulus(values[:, i] / limit, values[:, q] / limit).max()
+        excess[i] = excess[q] = jnp.maximum(largest, jnp.maximum(excess[i], excess[q]))
+    return _inside(values / jnp.maximum(jnp.stack(excess), 1)[None])
 
 
 def _modulus(i: Array, q: Array) -> Array:
@@ -125,8 +158,8 @@ def as_bounds(bounds: Any, controls: int) -> tuple[tuple[float, float], ...]:
             f"`bounds` must be (low, high), or one such pair for each of the {controls} "
             f"controls, got shape {given.shape}"
         )
-    pairs = np.broadcast_to(given, (controls, 2))
-    if not all(low < high and np.isfinite(low) == np.isfinite(high) for low, high in pairs):
+    pairs = [given.tolist()] * controls if given.ndim == 1 else given.tolist()
+    if not all(low < high and math.isfinite(low) == math.isfinite(high) for low, high in pairs):
         raise ValueError(f"`bounds` must have low < high, both finite or neither, got {bounds}")
     return tuple((float(low), float(high)) for low, high in pairs)
 

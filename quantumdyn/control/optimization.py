@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import equinox as eqx
@@ -13,8 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from .._arrays import as_integer
-from .._precision import default_tol, real_dtype
+from .._arrays import Numbers, as_integer
+from .._precision import default_tol
 from .._progress import progress_bar
 from .._pytree import Module
 from ..devices.meshes import lending, plain_devices
@@ -40,7 +40,8 @@ class _Search(NamedTuple):
 
     parameters: Parameters
     optimizer: Any
-    fixed: list[Any]
+    layout: Layout
+    fixed: list[list[Numbers]]
     points: list[np.ndarray]
     best_points: list[np.ndarray]
     memories: list[Any]
@@ -178,12 +179,8 @@ def _first_points(initial: Any, starts: int | None, key: Array | None) -> list[P
 
 
 def _new_search(points: list[Parameters], optimizer: Any) -> _Search:
-    try:
-        jax.tree.map(lambda *leaves: np.stack(leaves), *((p.varied, p.fixed) for p in points))
-        if not all(map(points[0].is_like, points[1:])):
-            raise ValueError("a function, a flag or a module's plain number differs")
-    except (TypeError, ValueError) as error:
-        raise ValueError(f"the starts must differ in their arrays alone: {error}") from None
+    if len(points) > 1:
+        _require_alike(points)
     layout = Layout(points[0].varied)
     units = [layout.vector(point.units) for point in points]
     if optimizer is None:
@@ -194,7 +191,16 @@ def _new_search(points: list[Parameters], optimizer: Any) -> _Search:
         raise ValueError(f"`optimizer` must be like `optax.adam(0.01)`, got {optimizer!r}")
     vectors = [layout.vector(point.varied) for point in points]
     fixed, histories = [point.fixed for point in points], np.empty((len(points), 0))
-    return _Search(points[0], optimizer, fixed, vectors, vectors, memories, units, histories)
+    return _Search(points[0], optimizer, layout, fixed, vectors, vectors, memories, units, histories)
+
+
+def _require_alike(points: list[Parameters]) -> None:
+    try:
+        jax.tree.map(lambda *leaves: np.stack(leaves), *((p.varied, p.fixed) for p in points))
+        if not all(map(points[0].is_like, points[1:])):
+            raise ValueError("a function, a flag or a module's plain number differs")
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"the starts must differ in their arrays alone: {error}") from None
 
 
 def _resumed(earlier: Optimized, optimizer: Any) -> _Search:
@@ -222,9 +228,7 @@ def _searches_lines(search: _Search) -> bool:
 
 
 def _landscape(loss: Callable[[Any], Any], search: _Search) -> Landscape:
-    layout = Layout(search.parameters.varied)
-    leaves, structure = jax.tree.flatten(search.fixed[0])
-    starts = list(map(jax.tree.leaves, search.fixed))
+    starts, leaves = search.fixed, search.fixed[0]
 
     def is_one_number(i: int) -> bool:
         is_real = isinstance(leaves[i], np.ndarray | np.floating) and leaves[i].dtype.kind == "f"
@@ -234,17 +238,17 @@ def _landscape(loss: Callable[[Any], Any], search: _Search) -> Landscape:
     # then worked out once on the host, and hoisted like any other constant.
     traced = [i for i in range(len(leaves)) if not is_one_number(i)]
 
-    def scalar(point: Array, *own: Array) -> list[Array]:
+    def scalar(varied: Sequence[Array], own: Sequence[Array]) -> Array:
         given = dict(zip(traced, own, strict=True))
-        fixed = jax.tree.unflatten(structure, [given.get(i, x) for i, x in enumerate(leaves)])
-        params = search.parameters.build(layout.tree(point), fixed)
-        value = loss(params)
+        value = loss(
+            search.parameters.build(varied, [given.get(i, x) for i, x in enumerate(leaves)])
+        )
         if not eqx.is_array_like(value) or jnp.shape(value) != () or jnp.iscomplexobj(value):
             kind = jax.typeof(value) if eqx.is_array_like(value) else type(value).__name__
             raise ValueError(f"`loss` must return one real number, got {kind}")
-        return [jnp.asarray(value, real_dtype())]
+        return value
 
-    return Landscape(scalar, layout, [[own[i] for i in traced] for own in starts])
+    return Landscape(scalar, search.layout, [[own[i] for i in traced] for own in starts])
 
 
 def _walks(search: _Search, landscape: Landscape) -> list[Walk]:
@@ -254,7 +258,7 @@ def _walks(search: _Search, landscape: Landscape) -> list[Walk]:
         return min(a, b, key=lambda x: x.value if np.isfinite(x.value) else np.inf)
 
     current = landscape.samples(search.points)
-    is_at_its_best = all(map(np.array_equal, search.points, search.best_points))
+    is_at_its_best = search.points is search.best_points or all(map(np.array_equal, search.points, search.best_points))
     best = current if is_at_its_best else landscape.samples(search.best_points)
     return list(map(Walk, current, map(lower, current, best), search.memories, search.units))
 
@@ -324,7 +328,7 @@ def _conclude(search: _Search, walks: list[Walk], landscape: Landscape, reason: 
     status = _judged(walks[winner].best, losses[winner] if checked[winner] else None, landscape)
 
     points = [
-        search.parameters.build(jax.device_put(landscape.layout.tree(point)), fixed)
+        search.parameters.build(jax.device_put(landscape.layout.arrays(point)), fixed)
         for point, fixed in zip(best_points, search.fixed, strict=True)
     ]
     histories = np.full((len(walks), max(len(walk.history) for walk in walks)), np.nan)

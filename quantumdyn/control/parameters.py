@@ -4,6 +4,7 @@ import functools
 import itertools
 import math
 import operator
+from collections.abc import Sequence
 from types import FunctionType
 from typing import Any
 
@@ -31,55 +32,82 @@ def _is_fixed(node: Any) -> bool:
     return isinstance(node, Fixed)
 
 
+def _is_module(node: object) -> bool:
+    return isinstance(node, Module)
+
+
 class Parameters:
     """A pytree as varied real arrays, fixed arrays and the rest.
 
     Floating-point arrays are varied, and so are plain numbers outside Equinox modules. A complex
     array gets a last axis for its two parts, so no optimiser needs to know about conjugates.
+
+    Attributes:
+        varied: The tree, with None for all that is not varied.
+        fixed: A list of its other arrays.
     """
 
     def __init__(self, tree: Any, name: str) -> None:
-        def as_array(node: Any) -> Any:
-            plain = eqx.is_array_like(node) and not isinstance(node, bool)
-            return as_numbers(node, name) if plain else node
+        parts, self._structure = jax.tree.flatten(tree, is_leaf=_is_fixed)
+        is_plain = [
+            not _is_module(node)
+            for node in jax.tree.leaves(tree, is_leaf=_is_module)
+            for _ in jax.tree.leaves(node, is_leaf=_is_fixed)
+        ]
 
-        tree = jax.tree.map(as_array, tree, is_leaf=lambda node: isinstance(node, Module))
-        varied, others = eqx.partition(tree, eqx.is_inexact_array, is_leaf=_is_fixed)
-        if not jax.tree.leaves(varied):
+        def is_varied(i: int) -> bool:
+            if is_plain[i]:
+                return eqx.is_array_like(parts[i]) and not isinstance(parts[i], bool)
+            return eqx.is_inexact_array(parts[i])
+
+        self._varied_places = list(filter(is_varied, range(len(parts))))
+        if not self._varied_places:
             raise ValueError(f"`{name}` must hold numbers to vary, got {type(tree).__name__}")
-        self.fixed, self._rest = eqx.partition(others, eqx.is_array)
-        in_module = jax.tree.map(
-            lambda node: jax.tree.map(lambda _: isinstance(node, Module), node),
-            varied,
-            is_leaf=lambda node: isinstance(node, Module),
-        )
-        self._is_plain = jax.tree.map(operator.not_, in_module)
-        self._is_complex = jax.tree.map(jnp.iscomplexobj, varied)
-        self.varied = jax.tree.map(
-            lambda x: real_parts(as_numbers(x, name)).astype(real_dtype()), varied
-        )
+        arrays = [as_numbers(parts[i], name) for i in self._varied_places]
+        self._is_plain = [is_plain[i] for i in self._varied_places]
+        self._is_complex = [x.dtype.kind == "c" for x in arrays]
+        self._arrays = [real_parts(x).astype(real_dtype()) for x in arrays]
+        varied = _replaced([None] * len(parts), self._varied_places, self._arrays)
+        self.varied = jax.tree.unflatten(self._structure, varied)
+
+        others = _replaced(parts, self._varied_places, [None] * len(arrays))
+        leaves, self._structure_of_others = jax.tree.flatten(others)
+        self._fixed_places = [i for i, x in enumerate(leaves) if eqx.is_array(x)]
+        self.fixed = [leaves[i] for i in self._fixed_places]
+        self._rest = _replaced(leaves, self._fixed_places, [None] * len(self.fixed))
 
     @property
-    def units(self) -> Any:
+    def units(self) -> list[np.ndarray]:
         """For each varied number, the size of its array if that is plain, and else 1."""
 
-        def unit(x: Any, is_plain: bool) -> np.ndarray:
-            size = float(np.abs(x).max(initial=0))
-            return np.full(x.shape, size if is_plain and 0 < size < np.inf else 1.0)
+        def unit(x: Numbers, is_plain: bool) -> np.ndarray:
+            size = float(np.abs(x).max(initial=0)) if is_plain else 1.0
+            return np.full(x.shape, size if 0 < size < np.inf else 1.0)
 
-        return jax.tree.map(unit, self.varied, self._is_plain)
+        return list(map(unit, self._arrays, self._is_plain))
 
     def is_like(self, other: "Parameters") -> bool:
         """Whether they differ in their arrays alone."""
-        return _alike((self._rest, self._is_complex), (other._rest, other._is_complex))
+        own, others = ((p._rest, p._structure_of_others, p._is_complex) for p in (self, other))
+        return _alike(own, others)
 
-    def build(self, varied: Any, fixed: Any = None) -> Any:
-        def whole(x: Any, is_complex: bool) -> Any:
+    def build(self, varied: Any, fixed: Sequence[Numbers] | None = None) -> Any:
+        """The whole tree, from one like `varied` or a list of its arrays."""
+
+        def whole(x: Numbers, is_complex: bool) -> Numbers:
             return lax.complex(x[..., 0], x[..., 1]) if is_complex else x
 
-        varied = jax.tree.map(whole, varied, self._is_complex)
-        others = eqx.combine(self.fixed if fixed is None else fixed, self._rest)
-        return eqx.combine(varied, others, is_leaf=_is_fixed)
+        leaves = _replaced(self._rest, self._fixed_places, self.fixed if fixed is None else fixed)
+        others = jax.tree.unflatten(self._structure_of_others, leaves)
+        arrays = list(map(whole, jax.tree.leaves(varied), self._is_complex))
+        return jax.tree.unflatten(self._structure, _replaced(others, self._varied_places, arrays))
+
+
+def _replaced(
+    items: Sequence[object], places: Sequence[int], new: Sequence[object]
+) -> list[object]:
+    by_place = dict(zip(places, new, strict=True))
+    return [by_place.get(i, item) for i, item in enumerate(items)]
 
 
 class Layout:
@@ -87,8 +115,8 @@ class Layout:
 
     def __init__(self, like: object) -> None:
         leaves, self._structure = jax.tree.flatten(like)
-        self._shapes = [x.shape for x in leaves]
-        ends = itertools.accumulate(map(math.prod, self._shapes), initial=0)
+        self.shapes = tuple(x.shape for x in leaves)
+        ends = itertools.accumulate(map(math.prod, self.shapes), initial=0)
         self._spans = list(itertools.pairwise(ends))
         self.size = self._spans[-1][1]
 
@@ -104,11 +132,13 @@ class Layout:
     def vector(self, tree: object) -> np.ndarray:
         return np.concatenate([np.asarray(x, float).ravel() for x in jax.tree.leaves(tree)])
 
-    def tree(self, vector: Numbers) -> Numbers:
+    def arrays(self, vector: Numbers) -> list[Numbers]:
         """In the working precision, from a vector on the host or a traced one."""
-        vector, pieces = vector.astype(real_dtype()), zip(self._spans, self._shapes, strict=True)
-        leaves = [vector[start:end].reshape(shape) for (start, end), shape in pieces]
-        return jax.tree.unflatten(self._structure, leaves)
+        vector, pieces = vector.astype(real_dtype()), zip(self._spans, self.shapes, strict=True)
+        return [vector[start:end].reshape(shape) for (start, end), shape in pieces]
+
+    def tree(self, vector: Numbers) -> Numbers:
+        return jax.tree.unflatten(self._structure, self.arrays(vector))
 
 
 def _alike(a: Any, b: Any) -> bool:

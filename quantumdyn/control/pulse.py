@@ -1,5 +1,6 @@
 """A pulse: a shape, its duration, its limits and the line that it passes through."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -10,14 +11,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from .._arrays import Numbers, as_integer, is_traced
+from .._arrays import Numbers, as_integer, fresh, is_traced
 from .._precision import real_dtype
 from .._reprs import call
 from ..operators.driven import TimeOperator
 from ..signals import Piecewise
 from ..signals.checks import positive
-from .bases import Basis, Slices
-from .limits import Limits, as_bounds, as_moduli, fold, unfold
+from .bases import Basis, Fourier, Slices, Spline
+from .limits import Kinds, Limits, as_bounds, as_moduli, fold, unfold, within
 from .parameters import Fixed
 from .response import Response
 
@@ -78,6 +79,8 @@ class Pulse(eqx.Module):
     _limits: Limits
     transform: Callable[[Array], Array] | None
     _response: Fixed
+
+    __getattribute__ = object.__getattribute__  # as in `Signal`
 
     def __init__(
         self,
@@ -150,8 +153,16 @@ class Pulse(eqx.Module):
     @property
     def commands(self) -> Array:
         """`(slices, controls)` values within the limits, before the response."""
-        samples = _samples(self.shape, self.slices, self.transform)
-        return self._limits(samples, smooth=not isinstance(self.shape, Slices))
+        return self._commands(as_columns=False)
+
+    def _commands(self, as_columns: bool) -> Numbers:
+        # A user's code may read numbers that change, so it is traced anew each time.
+        if self.transform is None and type(self.shape) in (Slices, Fourier, Spline):
+            source = fresh(self.shape)
+        else:
+            source = _samples(self.shape, self.slices, self.transform)
+        smooth = not isinstance(self.shape, Slices)
+        return _limited(source, *self._limits.parts(), self.slices, smooth, as_columns)
 
     @property
     def values(self) -> Array:
@@ -175,7 +186,11 @@ class Pulse(eqx.Module):
     def signals(self) -> tuple[Piecewise, ...]:
         """A signal for each control."""
         edges = self._edges()
-        return tuple(Piecewise(edges, column) for column in jnp.unstack(self.values, axis=1))
+        if self.response is None:
+            columns = self._commands(as_columns=True)
+        else:
+            columns = jnp.unstack(self.values, axis=1)
+        return tuple(Piecewise(edges, column) for column in columns)
 
     def _edges(self) -> Numbers:
         """On the host if the duration is, so that they add nothing to a compiled program."""
@@ -212,6 +227,16 @@ class Pulse(eqx.Module):
         return np.arange(count) / rate, means
 
 
+@functools.partial(jax.jit, static_argnums=(1, 3, 4, 5))
+def _limited(
+    source: Basis | Array, kinds: Kinds, limits: Array, slices: int, smooth: bool, as_columns: bool
+) -> Array | tuple[Array, ...]:
+    """The commands of a basis or of samples. As one program, they are traced only once."""
+    samples = _samples(source, slices, None) if isinstance(source, Basis) else source
+    commands = within(samples, kinds, limits, smooth)
+    return jnp.unstack(commands, axis=1) if as_columns else commands
+
+
 def _as_jax(x: Numbers) -> Array:
     """Concrete numbers stay concrete, even while JAX traces."""
     if isinstance(x, Array):
@@ -221,7 +246,10 @@ def _as_jax(x: Numbers) -> Array:
 
 
 def _control_count(shape: Any, slices: int, transform: Callable[[Array], Array] | None) -> int:
-    if isinstance(shape, Slices) and transform is None and slices == len(shape._weights):
+    fits = type(shape) in (Fourier, Spline) or (
+        isinstance(shape, Slices) and slices % len(shape._weights) == 0
+    )
+    if fits and transform is None:
         return shape._weights.shape[1]  # with no tracing
     return jax.eval_shape(lambda: _samples(shape, slices, transform)).shape[1]
 

@@ -84,10 +84,14 @@ def _nonzero(entries: Entries) -> Entries:
 
 def _band(offset: int, diagonal: Split) -> Factor:
     """A traced diagonal is taken whole. It is zero where it runs out of the matrix."""
-    size = diagonal.shape[0]
-    rows = np.arange(size)
-    columns = np.minimum(np.maximum(rows + offset, 0), size - 1)
-    return Factor(1, size, _nonzero(Entries(rows, columns, diagonal)))
+    size, parts = diagonal.shape[0], diagonal.parts
+    if _is_concrete(diagonal):
+        (rows,) = (parts[0] if len(parts) == 1 else diagonal.abs()).nonzero()
+        diagonal = diagonal if len(rows) == size else diagonal.map(lambda part: part[rows])
+    else:
+        rows = np.arange(size)
+    columns = np.minimum(np.maximum(rows + offset, 0), size - 1) if offset else rows
+    return Factor(1, size, Entries(rows, columns, diagonal))
 
 
 def scaled(coefficient: Numbers, action: Action) -> Action:

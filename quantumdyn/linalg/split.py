@@ -52,9 +52,9 @@ class Split:
         """Without a part that is zero throughout. For host arrays."""
         if self.re is None or self.im is None:
             return self
-        if not np.any(self.im):
+        if not np.count_nonzero(self.im):
             return type(self)(self.re)
-        return self if np.any(self.re) else type(self)(None, self.im)
+        return self if np.count_nonzero(self.re) else type(self)(None, self.im)
 
     def tidied(self) -> Self:
         """`pruned`, if it is on the host."""

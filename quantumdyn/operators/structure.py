@@ -35,8 +35,23 @@ def from_matrix(matrix: Numbers) -> Kernel:
         return Dense(size, Split.of(matrix))
     if np.count_nonzero(matrix) > size * max(_MOST_BANDS, size * _SPARSE_BELOW_FILL):
         return Dense(size, Split.of(matrix))
-    rows, columns = np.nonzero(matrix)
+    rows, columns = matrix.nonzero()
+    offsets = sorted(set((columns - rows).tolist()))
+    if offsets and _suits_bands(size, len(rows), len(offsets)):
+        return Banded(size, tuple(offsets), tuple(_diagonal(matrix, o) for o in offsets))
     return from_entries(size, Entries(rows, columns, Split.of(matrix[rows, columns])))
+
+
+def _diagonal(matrix: np.ndarray, offset: int) -> Split:
+    """By rows, and zero where it runs out of the matrix."""
+    band = np.zeros(len(matrix), np.result_type(matrix, float))
+    band[max(-offset, 0) : len(matrix) - max(offset, 0)] += matrix.diagonal(offset)
+    return Split.of(band)
+
+
+def _suits_bands(size: int, elements: int, bands: int) -> bool:
+    few = bands <= min(_MOST_BANDS, 0.75 * size)
+    return bands <= 3 or (few and (bands - 4) * size <= 8 * elements)
 
 
 def from_entries(size: int, entries: Entries) -> Kernel:
@@ -46,8 +61,7 @@ def from_entries(size: int, entries: Entries) -> Kernel:
     entries = merged(size, entries)
     offset_of, count = entries.columns - entries.rows, len(entries.rows)
     offsets = np.unique(offset_of)
-    few = len(offsets) <= min(_MOST_BANDS, 0.75 * size)
-    if len(offsets) <= 3 or (few and (len(offsets) - 4) * size <= 8 * count):
+    if _suits_bands(size, count, len(offsets)):
         bands = {int(offset): entries.select(offset_of == offset) for offset in offsets}
         return Banded.of({o: scatter((size,), b.rows, b.values).tidied() for o, b in bands.items()})
     if size <= _ALWAYS_DENSE or count >= _SPARSE_BELOW_FILL * size**2:

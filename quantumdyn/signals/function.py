@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from .._arrays import Numbers, as_numbers, is_traced, kept_integers, scrambled
+from .._arrays import Numbers, as_numbers, is_traced, kept_integers, scrambled, without_derivatives
 from .._precision import roundoff
 from .._reprs import call
 from ..scalar import bounds
@@ -131,7 +131,7 @@ class Function(Signal):
         return True
 
     def _is_valid(self) -> Numbers:
-        return np.True_ if self.resolution is None else self.resolution > 0
+        return np.True_ if self.resolution is None else without_derivatives(self.resolution) > 0
 
     def _edge_sets(self) -> list[Edges]:
         return [] if self.edges is None else [Edges(self.edges)]

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from .._arrays import Numbers, as_numbers, namespace
+from .._arrays import Numbers, as_numbers, namespace, without_derivatives
 from ..linalg.elementary import horner
 from .base import Edges, Signal, Table
 from .checks import sorted_times
@@ -38,7 +38,8 @@ class Piecewise(Signal):
         return True
 
     def _is_valid(self) -> Numbers:
-        return (self.edges[1:] >= self.edges[:-1]).all()
+        edges = without_derivatives(self.edges)
+        return (edges[1:] >= edges[:-1]).all()
 
     def _edge_sets(self) -> list[Edges]:
         return [Edges(self.edges)]
@@ -78,7 +79,8 @@ class Samples(Signal):
         raise NotImplementedError
 
     def _is_valid(self) -> Numbers:
-        return (self.times[1:] > self.times[:-1]).all()
+        times = without_derivatives(self.times)
+        return (times[1:] > times[:-1]).all()
 
     def _edge_sets(self) -> list[Edges]:
         return [Edges(self.times, closed=True)]

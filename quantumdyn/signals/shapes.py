@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from .._arrays import Numbers, as_numbers, is_traced, namespace
+from .._arrays import Numbers, as_numbers, is_traced, namespace, without_derivatives
 from .._precision import is_double, roundoff
 from ..linalg.elementary import cos_and_sin, decay, phase_factor, within_a_turn
 from .base import Edges, Signal, Table, product
@@ -46,7 +46,7 @@ class Gaussian(Signal):
         return _pulse_scale(t - self.center, 0.45 * self.sigma, 8 * self.sigma)
 
     def _is_valid(self) -> Numbers:
-        return self.sigma > 0
+        return without_derivatives(self.sigma) > 0
 
 
 class DRAG(Gaussian):
@@ -91,7 +91,7 @@ class Sech(Signal):
         return _pulse_scale(distance, widths * self.width, 36 * self.width)
 
     def _is_valid(self) -> Numbers:
-        return self.width > 0
+        return without_derivatives(self.width) > 0
 
 
 class Tone(Signal):
@@ -207,8 +207,9 @@ class FlatTop(Signal):
             require_resolved(np.array([self.start, self.stop]), "start` and `stop")
 
     def _is_valid(self) -> Numbers:
-        slack = 4 * roundoff() * (abs(self.start) + abs(self.stop))
-        return (self.ramp >= 0) & (2 * self.ramp <= self.stop - self.start + slack)
+        start, stop, ramp = without_derivatives((self.start, self.stop, self.ramp))
+        slack = 4 * roundoff() * (abs(start) + abs(stop))
+        return (ramp >= 0) & (2 * ramp <= stop - start + slack)
 
     def _edge_sets(self) -> list[Edges]:
         times = [self.start, self.start + self.ramp, self.stop - self.ramp, self.stop]

@@ -165,10 +165,10 @@ def terms_status(
 
     The native engine looks at the numbers that it is given, and `finite=False` leaves that to it.
     """
-    signals = without_derivatives([s for s, _ in (*terms, *observed) if s is not None])
+    signals = [s for s, _ in (*terms, *observed) if s is not None]
     operators = [a for _, a in (*terms, *observed)]
     asserted = [a._kernel for a in operators if a._asserted]
-    unchecked = signals if finite else [s for s, _ in observed]
+    unchecked = without_derivatives(signals) if finite else [s for s, _ in observed]
     return worst_failed(
         {
             Status.NOT_HERMITIAN: all_true(map(acts_hermitian, asserted)),
