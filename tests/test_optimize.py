@@ -330,6 +330,20 @@ def test_no_thread_outlives_a_call_and_blas_keeps_its_own(monkeypatch):
         assert set(threading.enumerate()) <= before[0] and threadpool_info() == before[1]
 
 
+@pytest.mark.parametrize("starts", [1, 2])
+def test_the_loss_has_all_blas_threads_and_one_start_needs_no_thread(monkeypatch, starts):
+    def watched(*args):
+        seen.append((threadpool_info(), len(set(threading.enumerate()) - threads)))
+        return samples(*args)
+
+    samples, seen, threads = control.descent.Landscape.samples, [], set(threading.enumerate())
+    monkeypatch.setattr(control.descent.Landscape, "samples", watched)
+    with threadpool_limits(2, "blas"):
+        control.optimize(rosenbrock, [START] * starts, starts=starts, max_steps=3, progress=False)
+        assert all(pools == threadpool_info() for pools, _ in seen)
+    assert max(count for _, count in seen) == (0 if starts == 1 else starts)
+
+
 def test_a_run_too_long_to_replay_resumes_afresh(monkeypatch):
     monkeypatch.setattr(control.lbfgs, "_MOST_ANSWERS", 5)
     first = control.optimize(rosenbrock, START, max_steps=10)

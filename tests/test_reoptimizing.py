@@ -82,6 +82,49 @@ def test_one_function_whose_captured_values_change_in_place(compilations):
     assert not compilations
 
 
+@pytest.mark.parametrize("size", [3, 5000], ids=["packed", "apart"])
+def test_captured_arrays_of_many_types_each_keep_their_place(size, compilations):
+    def bottom(rng, put):
+        table, phases = rng.normal(size=(2, size)), np.exp(1j * rng.normal(size=2))
+        picks, is_on = rng.integers(size, size=2), rng.permutation([True, False])
+        expected = np.where(is_on, table[[0, 1], picks], phases.imag) + table[:, 0]
+        table, phases, picks, is_on = map(put, (table, phases, picks, is_on))
+
+        def loss(x):
+            picked = jnp.asarray(table)[np.arange(2), picks] + jnp.zeros(0).sum()
+            return bowl(jnp.where(is_on, picked, jnp.imag(phases)) + jnp.asarray(table)[:, 0])(x)
+
+        assert_allclose(control.optimize(loss, np.ones(2)).params, expected, atol=1e-7)
+
+    rng = np.random.default_rng(0)
+    bottom(rng, np.array)
+    compilations.clear()
+    bottom(rng, np.array)
+    assert not compilations
+    bottom(rng, jax.device_put)
+    bottom(rng, lambda x: jax.device_put(x, jax.devices()[0]))
+
+
+def test_a_pulse_sees_a_new_modulus_and_what_its_transform_reads(compilations):
+    line = {}
+
+    def loss(pulse):
+        return ((pulse.values - np.array([[3.0, 4.0]])) ** 2).sum()
+
+    def amplified(samples):
+        return line["gain"] * samples
+
+    for line["gain"], modulus in ((2.0, 10.0), (4.0, 20.0), (4.0, 2.5)):
+        compilations.clear()
+        shape = control.Slices(np.full((1, 2), 0.1))
+        pulse = control.Pulse(shape, 1.0, modulus=modulus, transform=amplified)
+        found = control.optimize(loss, pulse).params
+        assert modulus == 10 or not compilations
+        assert_allclose(found.values, np.array([[3, 4]]) * min(1, modulus / 5), rtol=1e-5)
+        if modulus > 5:
+            assert_allclose(found.shape.coefficients * line["gain"], [[3, 4]], rtol=1e-6)
+
+
 def test_branches_that_were_one_function_are_told_apart():
     low, high = jax.jit(bowl(1.0)), jax.jit(bowl(5.0))
     for first, second, middle in ((low, low, 1), (low, high, 3), (high, high, 5)):

@@ -18,6 +18,7 @@ from .._programs import MOST_PROGRAMS
 from .._tracing import Fingerprint, bound_call, equation_key, layout_key, value_key
 from ..parallel.nested import RULES, Jaxpr, Outputs, per_device
 from ..parallel.program import Program
+from .packing import packed
 
 # Numbers are hoisted out of these too. Those of any other construct, such as a custom derivative,
 # stay in the key by their values.
@@ -42,9 +43,10 @@ def hoisted(
 class Skeleton:
     """A trace without its numbers. It equals any other that computes the same from the same."""
 
-    def __init__(self, closed: core.ClosedJaxpr, numbers: list[Numbers]) -> None:
-        """The numbers are appended to `numbers`."""
+    def __init__(self, closed: core.ClosedJaxpr, taken: list[Numbers]) -> None:
+        """The numbers are appended to `taken`, packed as a call wants them."""
         self._jaxpr = closed.jaxpr
+        numbers: list[Numbers] = []
         # The whole program and those inside it, and where the numbers of each begin.
         programs: list[Jaxpr] = [closed]
         self._offsets: dict[int, int] = {}
@@ -75,8 +77,10 @@ class Skeleton:
                 _as_array(x, v.aval) for x, v in zip(constants, jaxpr.constvars, strict=True)
             ]
             keys.append(layout_key(jaxpr, literal, equation))
-        self._key = Fingerprint(*keys)
-        self._number_types = [jax.typeof(x) for x in numbers]
+        self._packing, arrays = packed(numbers)
+        self._key = Fingerprint(self._packing, *keys)
+        self._number_types = [jax.typeof(x) for x in arrays]
+        taken += arrays
 
     def __hash__(self) -> int:
         return hash(self._key)
@@ -85,7 +89,7 @@ class Skeleton:
         return isinstance(other, Skeleton) and self._key == other._key
 
     def __call__(self, numbers: Sequence[Array], inputs: Sequence[Array]) -> list[Array]:
-        return self._evaluate(self._jaxpr, 0, inputs, numbers)
+        return self._evaluate(self._jaxpr, 0, inputs, self._packing.unpacked(numbers))
 
     @property
     def program(self) -> Program:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from .._arrays import Numbers, fresh
 from .._precision import real_dtype
@@ -20,6 +20,9 @@ from .parameters import Layout
 
 if TYPE_CHECKING:
     from optax import GradientTransformation, OptState
+
+# Up to this size, copying an array at each of tens of steps is quicker than placing it once.
+_MOST_BYTES_COPIED = 1 << 14
 
 
 def _loss(
@@ -38,17 +41,21 @@ def _evaluate(
     points: Array,
     fixed: list[Array],
     tighter: Array,
-) -> tuple[tuple[Array, Array], Array]:
-    """The values with their statuses, and the gradients, at `(starts, size)` points."""
+) -> Array:
+    """For each of the `(starts, size)` points, a row of its gradient, its value and its status."""
 
     @functools.partial(jax.value_and_grad, has_aux=True)
     def loss(point: Array, fixed: list[Array]) -> tuple[Array, Array]:
         return _loss(program, numbers, [*layout.arrays(point), *fixed], tighter)
 
+    def row(point: Array, fixed: list[Array]) -> Array:
+        (value, status), gradient = loss(point, fixed)
+        return lax.concatenate([gradient, value[None], status.astype(value.dtype)[None]], 0)
+
     if len(points) > 1:
-        return jax.vmap(loss, (0, None if shared else 0))(points, fixed)
+        return jax.vmap(row, (0, None if shared else 0))(points, fixed)
     # Even a batch of one would run both sides of every branch.
-    return jax.tree.map(lambda x: x[None], loss(points[0], fixed))
+    return row(points[0], fixed)[None]
 
 
 @functools.partial(bounded_jit, static=(0,))
@@ -86,17 +93,22 @@ class Landscape:
         self._evaluate = kept((self.program, count, shared, len(own)), lambda: jax.jit(evaluate))
 
     def placed(self, tree: Numbers) -> Numbers:
-        """On a device, so that it is not copied there at every step."""
-        # An array that is fixed on one device could not join a program on several.
-        return jax.device_put(unfixed(tree) if self.program.places_itself else tree)
+        """With its large arrays on a device, so that they are not copied there at every step."""
+
+        def put(x: Numbers) -> Numbers:
+            if isinstance(x, np.ndarray) and x.nbytes <= _MOST_BYTES_COPIED:
+                return x
+            # An array that is fixed on one device could not join a program on several.
+            return jax.device_put(unfixed(x) if self.program.places_itself else x)
+
+        return jax.tree.map(put, tree)
 
     def samples(self, points: Sequence[np.ndarray], tighter: float = 1.0) -> list[Sample]:
         """One for each start, with solves `tighter` times more accurate."""
         rounded, factor = np.array(points, self._dtype), np.array(tighter, self._dtype)
-        (values, statuses), gradients = self._evaluate(self.numbers, rounded, self._fixed, factor)
-        values, statuses = np.asarray(values).tolist(), np.asarray(statuses).tolist()
-        points, gradients = np.asarray(rounded, float), np.asarray(gradients).astype(float)
-        return [Sample(points[i], x, gradients[i], statuses[i]) for i, x in enumerate(values)]
+        rows = np.asarray(self._evaluate(self.numbers, rounded, self._fixed, factor)).astype(float)
+        seen, ends = np.asarray(rounded, float), rows[:, -2:].tolist()
+        return [Sample(seen[i], x, rows[i, :-2], int(code)) for i, (x, code) in enumerate(ends)]
 
 
 def first_state(optimizer: "GradientTransformation", varied: Numbers) -> "OptState":

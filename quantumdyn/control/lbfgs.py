@@ -53,6 +53,7 @@ class Lbfgs:
     def __init__(self, memory: Memory) -> None:
         self.memory = memory
         self._request: Request | None = None  # the last of the run, if one is under way
+        self._slope = 1.0  # at the origin of that run
 
     def restart(self, units: np.ndarray) -> None:
         """Forget the curvature that was learnt."""

@@ -112,7 +112,11 @@ def within(values: Array, kinds: Kinds, numbers: Array, smooth: bool) -> Array:
 def _folded(values: Array, kinds: Kinds, numbers: Array) -> Array:
     """Bend each value into the limits. That makes harmonics."""
     if any(kinds.is_bounded):
-        low, high, is_bounded = numbers[None, :, 0], numbers[None, :, 1], np.array([kinds.is_bounded])
+        low, high, is_bounded = (
+            numbers[None, :, 0],
+            numbers[None, :, 1],
+            np.array([kinds.is_bounded]),
+        )
         if is_bounded.all():
             values = fold(values, low, high)
         else:

@@ -191,7 +191,9 @@ def _new_search(points: list[Parameters], optimizer: Any) -> _Search:
         raise ValueError(f"`optimizer` must be like `optax.adam(0.01)`, got {optimizer!r}")
     vectors = [layout.vector(point.varied) for point in points]
     fixed, histories = [point.fixed for point in points], np.empty((len(points), 0))
-    return _Search(points[0], optimizer, layout, fixed, vectors, vectors, memories, units, histories)
+    return _Search(
+        points[0], optimizer, layout, fixed, vectors, vectors, memories, units, histories
+    )
 
 
 def _require_alike(points: list[Parameters]) -> None:
@@ -258,7 +260,9 @@ def _walks(search: _Search, landscape: Landscape) -> list[Walk]:
         return min(a, b, key=lambda x: x.value if np.isfinite(x.value) else np.inf)
 
     current = landscape.samples(search.points)
-    is_at_its_best = search.points is search.best_points or all(map(np.array_equal, search.points, search.best_points))
+    is_at_its_best = search.points is search.best_points or all(
+        map(np.array_equal, search.points, search.best_points)
+    )
     best = current if is_at_its_best else landscape.samples(search.best_points)
     return list(map(Walk, current, map(lower, current, best), search.memories, search.units))
 
