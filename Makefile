@@ -6,13 +6,13 @@ PIP_OPTIONS ?=
 
 NATIVE := $(wildcard native/*.h native/*.cpp native/*/*.h native/*/*.cpp)
 
-.PHONY: demo test test-slow notebooks docs lint sanitize bench accelerator
+.PHONY: demo test test-slow notebooks docs lint sanitize h100 bench accelerator
 
 demo: $(VENV)/.has-plot
 	$(BIN)/quantumdyn demo
 
 test: $(VENV)/.has-test
-	$(BIN)/python -m pytest -n 2 --dist worksteal -m "not slow and not notebook" $(ARGS)
+	$(BIN)/python -m pytest -n 2 --dist worksteal -m "not slow and not notebook and not h100" $(ARGS)
 
 test-slow: $(VENV)/.has-test
 	$(BIN)/python -m pytest -n 2 --dist worksteal -m slow $(ARGS)
@@ -33,6 +33,11 @@ lint: $(VENV)/.has-lint $(VENV)/.has-test
 
 sanitize: $(VENV)/.has-test
 	.ci/sanitize $(BIN)/python
+
+# It needs Python 3.12 or later, and an environment of its own for its version of JAX.
+h100: $(BIN)/python
+	SKBUILD_WHEEL_CMAKE=false $(BIN)/python -m pip install --quiet --editable . --requirement tests/h100/requirements.txt
+	JAX_SKIP_CUDA_CONSTRAINTS_CHECK=1 JAX_PLATFORMS=cpu $(BIN)/python -m pytest -n 2 --dist worksteal tests/h100 $(ARGS)
 
 NAME ?= sweep
 PEERS ?= bench

@@ -1,11 +1,11 @@
-"""Map a function in batches that run strictly one after another."""
+"""Batches that run strictly one after another."""
 
 from collections.abc import Callable
 from typing import TypeVar
 
 import jax
 import numpy as np
-from jax import lax
+from jax import Array, lax
 
 Inputs = TypeVar("Inputs")
 Outputs = TypeVar("Outputs")
@@ -25,3 +25,15 @@ def map_in_batches(f: Callable[[Inputs], Outputs], xs: Inputs, largest: int) -> 
     places = np.minimum(np.arange(batches * size), count - 1)
     outputs = lax.map(f, jax.tree.map(lambda x: x[places], xs), batch_size=size)
     return jax.tree.map(lambda x: x[:count], outputs)
+
+
+def in_turn_on_a_cpu(f: Callable[..., Outputs]) -> Callable[..., Outputs]:
+    """A factorisation `f` of matrices, whose batch goes one at a time where LAPACK takes it."""
+
+    def call(*matrices: Array) -> Outputs:
+        one_by_one = jax.custom_batching.sequential_vmap(lambda *own: f(*own))
+        for _ in matrices[0].shape[:-2]:
+            one_by_one = jax.vmap(one_by_one)
+        return lax.platform_dependent(*matrices, cpu=one_by_one, default=f)
+
+    return call

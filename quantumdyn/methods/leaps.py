@@ -15,7 +15,8 @@ from jax import Array, lax
 from numpy.polynomial.legendre import legvander
 
 from .._precision import is_double
-from ..linalg import planes, shards
+from ..linalg import planes, platform, shards
+from ..linalg.batches import map_in_batches
 from ..linalg.spectral import matmul
 from .generator import Generator
 from .quadrature import nodes
@@ -24,6 +25,8 @@ from .series import Expansion
 _LARGEST = 256
 # Rounds come in groups, so that reverse mode stores few of them.
 _GROUPS = 9
+# The numbers in the propagators of the lanes that leap side by side on an accelerator.
+_NUMBERS_AT_ONCE = 1 << 24
 _RADII = np.array([3.0, 5, 8, 12, 20, 40])
 
 
@@ -59,7 +62,6 @@ def at_nodes(expansion: Expansion) -> Expansion:
 def leap(samples: Expansion, size: Array, y: Array) -> Array:
     """`y` after the step, in the lanes where `size`, a bound on ‖h H‖, is not zero."""
 
-    # One lane at a time, so that a wide batch that never leaps reserves no memory for it.
     @jax.checkpoint
     def one_lane(lane: Array) -> Array:
         def cut(x: Array) -> Array:
@@ -68,7 +70,13 @@ def leap(samples: Expansion, size: Array, y: Array) -> Array:
         own = jax.tree.map(cut, (samples, size, y))
         return lax.cond(own[1][0] > 0, _leap_one, lambda *same: same[2], *own)[..., 0]
 
-    return jnp.moveaxis(lax.map(one_lane, jnp.arange(y.shape[-1], dtype=np.int32)), 0, -1)
+    # Only so many lanes at a time that a wide batch that never leaps reserves little memory for it.
+    # A CPU takes them singly, and so skips those that stay.
+    lanes = jnp.arange(y.shape[-1], dtype=np.int32)
+    if not platform.is_accelerator():
+        return jnp.moveaxis(lax.map(one_lane, lanes), 0, -1)
+    together = _NUMBERS_AT_ONCE // (len(nodes()) * (y.shape[0] * y.shape[1]) ** 2)
+    return jnp.moveaxis(map_in_batches(one_lane, lanes, together), 0, -1)
 
 
 def _leap_one(samples: Expansion, size: Array, y: Array) -> Array:

@@ -15,7 +15,7 @@ import numpy as np
 from jax import Array, lax
 
 from .._precision import is_double
-from ..linalg import planes
+from ..linalg import planes, platform
 from ..linalg.elementary import computed_once
 from ..linalg.split import Split, plus, total
 from ..linalg.tables import row, with_row
@@ -27,6 +27,9 @@ _LONG_ROW, _FEW_TERMS = 512, 16
 _BLOCK = 8
 # In a driven state this small, asking whether to go on costs as much as a term.
 _TINY_STATE, _TERMS_AT_ONCE = 16, 6
+# A GPU reports to the host at each turn of a loop whose length is unknown. Below this many numbers
+# that takes longer than a term, so it runs a known number of terms between two checks.
+_QUICKER_THAN_A_REPORT, _TERMS_BETWEEN_REPORTS = 1 << 18, 8
 # g³ is of this order in a weak drive.
 _FAINTEST_ORDER = 6
 
@@ -102,7 +105,9 @@ class Summed(NamedTuple):
 
 def new_history(y: Array, degree: int, terms: int) -> Array:
     """Room for this many terms. With none, it is a ring of those that the next one needs."""
-    return jnp.zeros((degree + 1 + terms, *y.shape), y.dtype)
+    # The terms past the last one, which are zero, all go in a spare row.
+    spare = terms > 0 and platform.is_accelerator()
+    return jnp.zeros((degree + 1 + terms + spare, *y.shape), y.dtype)
 
 
 def _record(
@@ -133,7 +138,7 @@ def sum_series(series: Series, y: Array, history: Any, *, complete: bool = False
     norm = planes.relative_norm(lax.stop_gradient(y))
 
     tiny = expansion.degree > 0 and y[..., 0].size <= _TINY_STATE
-    group = _TERMS_AT_ONCE if tiny and not complete else 1
+    group = _TERMS_AT_ONCE if tiny and not complete and not platform.is_accelerator() else 1
 
     def without_first(rows: Array, count: int) -> Array:
         return jnp.pad(rows[count:], ((0, min(count, len(rows))), (0, 0)))
@@ -160,10 +165,14 @@ def sum_series(series: Series, y: Array, history: Any, *, complete: bool = False
         done = sum(owed) <= (m + 1).astype(y.dtype) * tail
         return m, jnp.where(done, jnp.minimum(terms, m), terms), owed, history, term, change
 
+    def several_terms(carry: tuple[Any, ...]) -> tuple[Any, ...]:
+        return lax.fori_loop(0, _TERMS_BETWEEN_REPORTS, lambda _, own: next_term(own), carry)
+
+    reports_seldom = platform.is_accelerator() and y.size < _QUICKER_THAN_A_REPORT
     # One more turn records the last term. Doing that after the loop would copy the history.
     turns, terms, _, history, term, change = lax.while_loop(
         lambda carry: carry[0] < carry[1].max() + int(complete),
-        next_term,
+        several_terms if reports_seldom else next_term,
         (np.int32(0), terms, sizes, history, y, jnp.zeros_like(y)),
     )
     if sizes is None:

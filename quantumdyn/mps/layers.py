@@ -6,15 +6,14 @@ on the tangent space of the new state, which no degeneracy disturbs.
 """
 
 import functools
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from .._precision import roundoff
+from ..linalg.batches import in_turn_on_a_cpu
 from .contractions import chain_end, dag, einsum, squared_norm
 
 # Of random vectors in the last basis, so that no symmetry can hide a new direction from it.
@@ -42,20 +41,8 @@ def product(a: Array, b: Array) -> Array:
     return einsum("nab,nbc->nac", a, b)
 
 
-def _in_turn(f: Callable[..., Any]) -> Callable[..., Any]:
-    """A batch on a CPU goes one at a time, since two batched LAPACK calls at once can deadlock."""
-
-    def call(*matrices: Array) -> Any:
-        one_by_one = jax.custom_batching.sequential_vmap(lambda *own: f(*own))
-        for _ in matrices[0].shape[:-2]:
-            one_by_one = jax.vmap(one_by_one)
-        return lax.platform_dependent(*matrices, cpu=one_by_one, default=f)
-
-    return call
-
-
-qr = _in_turn(jnp.linalg.qr)
-_solved = _in_turn(functools.partial(lax.linalg.triangular_solve, left_side=True))
+qr = in_turn_on_a_cpu(jnp.linalg.qr)
+_solved = in_turn_on_a_cpu(functools.partial(lax.linalg.triangular_solve, left_side=True))
 
 
 def with_centres(tensors: Array) -> Chain:
@@ -107,13 +94,36 @@ def damped_inverse(columns: Array) -> Array:
     return _solved(triangle, dag(basis[:, :rows]))
 
 
+def _by_pairs(x: Array, first: Array, count: int) -> tuple[Array, Array]:
+    """What belongs to the left and to the right sites of `count` pairs from site `first` on.
+
+    `first` is 0 or 1, and the last site stands in for one beyond the chain. Indexing would do, but
+    a GPU runs its transpose, a scatter of complex doubles, as a serial loop.
+    """
+    x = jnp.concatenate([x, x[-1:]])
+    x = jnp.where(first == 1, x[1 : 2 * count + 1], x[: 2 * count])
+    pairs = x.reshape(count, 2, *x.shape[1:])
+    return pairs[:, 0], pairs[:, 1]
+
+
+def _with_pairs(x: Array, first: Array, left: Array, right: Array) -> Array:
+    """`x` with those of each pair that lies inside the chain."""
+    sites, count = len(x), len(left)
+    new = jnp.stack([side.reshape(count, *x.shape[1:]) for side in (left, right)], 1)
+    new = jnp.concatenate([x[:1], new.reshape(2 * count, *x.shape[1:]), x[:2]])
+    new = jnp.where(first == 1, new[:sites], new[1 : sites + 1])
+    place = jnp.arange(sites, dtype=np.int32) - first
+    is_paired = (place >= 0) & (place < (sites - first) // 2 * 2)
+    return jnp.where(is_paired.reshape(-1, *[1] * (x.ndim - 1)), new, x)
+
+
 def _gated(chain: Chain, gates: Array, first: Array) -> tuple[Array, Array, Array, Array]:
     """Each pair's left site and old right tensor, and the pair without and with its centre."""
     _, bond, levels, _ = chain.tensors.shape
     count, side = len(gates), bond * levels
     lefts = first + 2 * jnp.arange(count, dtype=np.int32)
-    left, centre = chain.tensors[lefts], chain.centres[lefts]
-    right = jnp.take(chain.tensors, lefts + 1, 0, mode="clip").reshape(count, bond, side)
+    left, right = _by_pairs(chain.tensors, first, count)
+    centre, right = _by_pairs(chain.centres, first, count)[0], right.reshape(count, bond, side)
     bare = product(left.reshape(count, side, bond), right).reshape(count, bond, -1, bond)
     bare = einsum("nxy,nayb->naxb", gates, bare)
     pairs = product(centre, bare.reshape(count, bond, -1)).reshape(count, side, side)
@@ -147,10 +157,5 @@ def after_gates(
         outside = pairs - known - product(inside, cut.right)
         centre += product(dag(cut.left), inside)
         right += product(damped_inverse(product(known, dag(cut.right))), outside)
-    places = jnp.where(lefts + 1 < sites, lefts, sites)
-
-    def put(whole: Array, at: Array, rows: Array) -> Array:
-        return whole.at[at].set(rows.reshape(count, *whole.shape[1:]), mode="drop")
-
-    tensors = put(put(chain.tensors, places, left), places + 1, right)
-    return Chain(tensors, put(chain.centres, places + 1, centre)), cut
+    centres = _with_pairs(chain.centres, first, _by_pairs(chain.centres, first, count)[0], centre)
+    return Chain(_with_pairs(chain.tensors, first, left, right), centres), cut

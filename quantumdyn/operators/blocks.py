@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.custom_batching import sequential_vmap
 
 from .._arrays import Numbers
 from ..linalg import planes
+from ..linalg.batches import in_turn_on_a_cpu
 from ..linalg.spectral import matmul
 from ..linalg.split import Split
 from .composite import Local, Sum
@@ -22,11 +22,7 @@ from .kernel import LARGE_STATE, Kernel
 _WIDEST = 64
 _CHUNK_LEVELS, _CHUNK_SPAN = 1 << 15, 1 << 10
 
-
-@sequential_vmap
-def _eigenvalues(matrix: Array) -> Array:
-    """Never as a batch: on a CPU, batches that run side by side can deadlock."""
-    return jnp.linalg.eigvalsh(matrix, symmetrize_input=True)
+_eigenvalues = in_turn_on_a_cpu(functools.partial(jnp.linalg.eigvalsh, symmetrize_input=True))
 
 
 class Block(Dense):
@@ -77,6 +73,18 @@ class Blocks(Sum):
     def added_to(self, target: Array, y: Array, finish: Callable[[Split], Array]) -> Array:
         if y.size < LARGE_STATE:
             return super().added_to(target, y, finish)
+        # Chunks suit a CPU's cache. On a GPU each would be a launch of its own.
+        whole = functools.partial(self._added_in_turn, finish=finish)
+        in_chunks = functools.partial(self._added_by_groups, finish=finish)
+        return lax.platform_dependent(target, y, cpu=in_chunks, default=whole)
+
+    def _added_in_turn(self, target: Array, y: Array, finish: Callable[[Split], Array]) -> Array:
+        for term in self.terms:
+            # Otherwise XLA would hold the products of all the terms at once.
+            target, y = lax.optimization_barrier((term.added_to(target, y, finish), y))
+        return target
+
+    def _added_by_groups(self, target: Array, y: Array, finish: Callable[[Split], Array]) -> Array:
         groups: list[list[Local]] = []
         for term in self.terms:
             assert isinstance(term, Local)

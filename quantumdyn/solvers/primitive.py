@@ -22,7 +22,7 @@ from jax.interpreters import ad, batching, mlir
 
 from .._primitives import lowered_locally, results_like, varying_alike
 from .._programs import bounded_jit
-from ..linalg import shards
+from ..linalg import platform, shards
 from ..methods.base import select
 from ..operators.kernel import with_lane
 from .adjoint import pull_back
@@ -123,17 +123,17 @@ def _run_tile(operands: Operands, wanted: tuple[int, ...] | None, fresh: Array) 
 
 
 def _run(
-    *leaves: Array, structure: Any, wanted: tuple[int, ...] | None, tiled: bool
+    *leaves: Array, structure: Any, wanted: tuple[int, ...] | None, on_a_cpu: bool
 ) -> list[Array]:
     operands, lanes = jax.tree.unflatten(structure, leaves), lane_count(leaves)
     types = _output_types(operands, wanted)
     if lanes == 0:
         return [jnp.zeros(t.shape, t.dtype) for t in types]
     plain = wanted is None and not operands.directions
-    width = tile_width(operands.problem, lanes, plain) if tiled else lanes
+    width = tile_width(operands.problem, lanes, plain) if on_a_cpu else lanes
 
     def run_tile(leaves: list[Array], fresh: Array) -> list[Array]:
-        with shards.scope(operands.problem.sharding):
+        with shards.scope(operands.problem.sharding), platform.scope(accelerator=not on_a_cpu):
             return _run_tile(jax.tree.unflatten(structure, leaves), wanted, fresh)
 
     if width == lanes:
@@ -141,9 +141,9 @@ def _run(
     return map_tiles(run_tile, leaves, types, by_effort(operands.problem, lanes), width)
 
 
-mlir.register_lowering(solve_p, lowered_locally(functools.partial(_run, tiled=False)))
+mlir.register_lowering(solve_p, lowered_locally(functools.partial(_run, on_a_cpu=False)))
 mlir.register_lowering(
-    solve_p, lowered_locally(functools.partial(_run, tiled=True)), platform="cpu"
+    solve_p, lowered_locally(functools.partial(_run, on_a_cpu=True)), platform="cpu"
 )
 
 

@@ -1,0 +1,53 @@
+"""What each hot path would launch on an H100, by compiling for one. Nothing here is run.
+
+The bounds are about a quarter above the counts, so that a loop over a state or a batch shows.
+"""
+
+from typing import NamedTuple
+
+import jax
+import paths
+import programs
+import pytest
+
+pytest.importorskip("jax_plugins.xla_cuda13", reason="`make h100` installs the compiler")
+pytestmark = [pytest.mark.h100, pytest.mark.optimised]
+
+
+class Bounds(NamedTuple):
+    innermost: int  # the kernels in one turn of any innermost loop, which hold the actions
+    in_all: int  # and in the whole program, with one turn of each loop whose length is unknown
+    megabytes: int
+    turns: int = 128  # of any loop whose length is known
+
+
+# For the value, and for the value with its gradient.
+BOUNDS = {
+    paths.sweep: (Bounds(10, 230, 7), Bounds(10, 470, 17)),
+    paths.master_equation: (Bounds(20, 700, 25), Bounds(22, 3000, 67)),
+    paths.stiff_sweep: (Bounds(18, 3500, 205), Bounds(22, 21_000, 335)),
+    # The gradient has a turn for each of the 256 jumps that a record can hold, and each save time.
+    paths.trajectories: (Bounds(14, 100, 60), Bounds(18, 700_000, 2950, turns=259)),
+    paths.chain: (Bounds(40, 255, 1850), Bounds(42, 535, 40_500)),
+    paths.sweep_of_chains: (Bounds(19, 195, 260), Bounds(42, 535, 5000)),
+    paths.packet: (Bounds(9, 470, 21), Bounds(15, 625, 335)),
+    paths.circuit: (Bounds(7, 105, 680), Bounds(12, 345, 1710)),
+    paths.matrix_product_state: (Bounds(14, 15_000, 48), Bounds(22, 28_000, 110)),
+}
+
+
+@pytest.mark.parametrize("with_gradient", [False, True])
+@pytest.mark.parametrize("path", BOUNDS, ids=lambda path: path.__name__)
+def test_kernels_memory_and_serial_loops(path, with_gradient):
+    f, point = path()
+    program, size = programs.compiled(jax.value_and_grad(f) if with_gradient else f, point)
+    loops = program.loops()
+    found = Bounds(
+        innermost=max(loop.own_kernels for loop in loops if not loop.inner),
+        in_all=program.kernels(),
+        megabytes=round(size / 1e6),
+        turns=max(loop.turns or 0 for loop in loops),
+    )
+    print(found)
+    bounds = BOUNDS[path][with_gradient]
+    assert all(x <= most for x, most in zip(found, bounds, strict=True)), f"{found}\n{program}"
