@@ -227,6 +227,24 @@ def test_a_frame_keeps_the_grid():
     assert "position_edge" in turned.stats and "position_edge" in slow.stats
 
 
+def test_a_moving_potential_that_makes_a_dropped_coupling_resonant_is_flagged():
+    grid = g.Grid(x=(-6, 6, 24), surfaces=2)
+    upper, flip = (g.potential(grid, V) for V in ([[0, 0], [0, 1]], [[0, 1], [1, 0]]))
+    H, psi = g.hamiltonian(grid, harmonic) + 20 * upper + 0.3 * flip, g.gaussian(grid, sigma=0.7)
+    slow = qd.RotatingFrame(upper, 20.0).hamiltonian(H, cutoff=10)
+
+    def solve(H, shift, force):
+        args = [s.Gaussian(shift, 1.0, 1e4), s.Gaussian(force, 1.0, 1.0)]
+        V = g.potential(grid, lambda x, d, f: [[f * x, 0], [0, f * x + d]], args=args)
+        return qd.sesolve(H + V, psi, [0, 2], observables={"up": upper}, tol=1e-5)
+
+    with pytest.warns(qd.AccuracyWarning, match="`cutoff`"):
+        assert solve(slow, -20.0, 0.0).status == qd.Status.FAST_ENVELOPE
+    # Neither a small shift nor a force on both surfaces brings the coupling into resonance.
+    assert solve(slow, -2.0, 0.0).ok and solve(slow, 0.0, 0.3).ok
+    assert_allclose(solve(H, -20.0, 0.0).expect["up"][-1], np.sin(0.6) ** 2, atol=1e-4)
+
+
 def test_strang_steps_are_not_fooled_by_a_revival():
     ring = g.Grid(x=(0, 2 * np.pi, 8), periodic="x")
     H, psi = g.hamiltonian(ring, lambda x: 0.002 * np.cos(x)), np.ones(8) / 8**0.5

@@ -22,6 +22,7 @@ from .calling import compiled, noted, run_compiled
 from .choice import method_for_kets
 from .dispatch import Solver
 from .envelopes import with_checked_envelopes
+from .grid_detunings import with_bounding_terms
 from .initial import initial_rounding, refuse_density_matrix
 from .native_kets import finish_kets, state_kets
 from .placing import as_sharding, as_state, split_rows, with_split_diagonals
@@ -176,7 +177,8 @@ def _evolved(
         problem = problem.with_input_error(common.rounding)
     values, report = solve(problem.with_input_error(options.initial_rounding))
     kets = (initial, values.final, values.states)
-    report = report._replace(status=with_checked_envelopes(report.status, H, times, kets=kets))
+    status = with_checked_envelopes(report.status, with_bounding_terms(H), times, kets=kets)
+    report = report._replace(status=status)
 
     phases = phase_factor(equation.shift * (times[0] - times))
     if common is not None:
