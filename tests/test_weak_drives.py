@@ -1,6 +1,7 @@
 """What a weak drive excites is right relative to its own size, or flagged."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
@@ -88,14 +89,14 @@ def test_a_weakly_driven_cavity_beside_a_bright_qubit():
 
 
 @pytest.mark.xla
-@pytest.mark.parametrize("method", [qd.methods.Lanczos(), qd.methods.Exponential()])
-def test_a_weakly_displaced_ket(method):
-    times = np.array([0, 0.01, 4, 12])
+@pytest.mark.parametrize("name", ["Lanczos", "Exponential", "Chebyshev", "MixedPrecision"])
+def test_a_weakly_displaced_ket(name):
+    times, method = np.array([0, 1e-6, 0.01, 4, 12]), getattr(qd.methods, name)()
     for drive in (1e-6, 1e-10):
         options = {"observables": {"pairs": pairs}, "method": method}
         found = qd.sesolve(cavity(drive, 0.0), np.eye(LEVELS)[0], times, **options)
         exact = abs(drive * np.expm1(-0.3j * times) / 0.3) ** 4
-        assert_allclose(found.expect["pairs"], exact, rtol=1e-7)
+        assert_allclose(found.expect["pairs"], exact, rtol=1e-8)
 
 
 @pytest.mark.both_engines
@@ -106,9 +107,30 @@ def test_a_weakly_pulsed_qubit(drive):
     rho = qd.mesolve(H, [1, 0], [0, 16], [0 * X]).final
     exact = 2 * np.pi * drive**2 * np.exp(-4)
     assert_allclose(rho[1, 1].real, exact, rtol=1e-6)
-    # XLA's Magnus steps on a qubit's ket are judged by their absolute error alone.
-    rtol = 1e-3 if found.stats["method"] == "Magnus6" else 1e-6
-    assert_allclose(abs(found.final[1]) ** 2, exact, rtol=rtol)
+    assert_allclose(abs(found.final[1]) ** 2, exact, rtol=1e-6)
+
+
+@pytest.mark.xla
+def test_a_qubit_under_a_weak_function_and_under_one_that_rounds():
+    def pulse(t, drive, noise):
+        return drive * jnp.exp(-((t - 8) ** 2) / 2) + noise * (jnp.tanh(t - 30) + 1)
+
+    def solve(drive, noise):
+        return qd.sesolve(
+            qd.sigmaz() + qd.signals.Function(pulse, drive, noise) * X, [1, 0], [0, 16]
+        )
+
+    assert_allclose(abs(solve(1e-10, 0.0).final[1]) ** 2, 2e-20 * np.pi * np.exp(-4), rtol=1e-6)
+    assert solve(0.0, 1.0).stats["steps"] < 100
+
+
+@pytest.mark.xla
+@pytest.mark.parametrize("method", [qd.methods.Magnus4(), qd.methods.CommutatorFree6()])
+def test_a_weakly_pulsed_oscillator(method):
+    H = 2 * n + qd.signals.Gaussian(1e-10, center=8.0, sigma=1.0) * (a + a.dag())
+    found = qd.sesolve(H, np.eye(LEVELS)[0], [0, 16], method=method)
+    photons = 2e-20 * np.pi * np.exp(-4)
+    assert_allclose(abs(found.final[1:3]) ** 2, [photons, photons**2 / 2], rtol=1e-5)
 
 
 @pytest.mark.both_engines

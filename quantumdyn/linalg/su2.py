@@ -75,6 +75,11 @@ def length(difference: Components) -> Array:
     return norm if difference[4] is None else norm + jnp.abs(difference[4])
 
 
+def flip(rotation: Components) -> Array:
+    """The size of its off-diagonal elements, within a factor of √2."""
+    return sum((jnp.abs(c) for c in rotation[1:3] if c is not None), jnp.zeros_like(rotation[0]))
+
+
 def apply(rotation: Components, state: Array) -> Array:
     """The rotation applied to planes."""
     w, x, y, z = (lax.expand_dims(jnp.asarray(c), (0,)) for c in rotation[:4])

@@ -12,6 +12,7 @@ from ..linalg import planes, su2
 from ..linalg.elementary import computed_once
 from ..linalg.split import plus
 from ..linalg.su2 import Components
+from .faint import faint_norms
 from .generator import Drive, Generator
 
 
@@ -53,6 +54,10 @@ class Qubit:
     def read(self, state: Any, initial: Array) -> Array:
         return su2.apply(state, initial)
 
+    def faint_error(self, difference: Any, step: Any, state: Any) -> tuple[Array, Array]:
+        """What a `difference` of two steps does to the faint part of the state, and that's size."""
+        return su2.flip(difference), su2.flip(state) + su2.flip(step)
+
 
 class Matrices:
     """One component, which is a matrix as planes."""
@@ -84,6 +89,9 @@ class Matrices:
 
     def read(self, state: Any, initial: Array) -> Array:
         return state
+
+    def faint_error(self, difference: Any, step: Any, state: Any) -> tuple[Array, Array]:
+        return faint_norms(self.advance(difference, state), state, self.advance(step, state))
 
 
 Algebra = Qubit | Matrices

@@ -24,6 +24,7 @@ class Goal(NamedTuple):
     pulled: bool = False  # whether one of them is in reverse mode
     steps: Array | int = 1  # how many equal steps the interval stands for, up to `_stride`
     faint: Array | None = None  # the lanes in which elements far below the norm must be right too
+    surveyed_turn: Array | float = 0.0  # how many time scales of users' functions the step covers
 
 
 class Assessment(NamedTuple):
@@ -85,7 +86,7 @@ class Method(eqx.Module):
             raise ValueError(f"`method` {type(self).__name__} needs {need}. Leave `method` out")
 
     def _resolves_faint_parts(self, generator: Generator) -> bool:
-        """Whether it heeds `Goal.faint`. Its state must then be planes."""
+        """Whether it heeds `Goal.faint`. Its state must then be planes, or a qubit's rotation."""
         return False
 
     def _stand_in(

@@ -19,7 +19,7 @@ from ..operators.kernel import LARGE_STATE
 from .base import Assessment, Goal, Method, affordable_states
 from .generator import Generator, Interval
 from .rows import Energies, to_planes, to_rows
-from .series import Expansion, steady_expansion
+from .series import FAINTEST_ORDER, Expansion, steady_expansion
 
 _MOST_SAVES = 32
 
@@ -32,8 +32,15 @@ class Polynomial(NamedTuple):
     terms: Array
 
     @classmethod
-    def within(cls, tail: Array, expansion: Expansion, size: Array) -> "Polynomial":
-        return cls(expansion, size, orders_needed(size, tail))
+    def within(
+        cls, tail: Array, expansion: Expansion, size: Array, faint: Array | None = None
+    ) -> "Polynomial":
+        """In the `faint` lanes it goes on for the elements that a weak drive feeds."""
+        if faint is None:
+            return cls(expansion, size, orders_needed(size, tail))
+        # They are derivatives of the polynomial, which converge slowly at the spectrum's ends.
+        terms = orders_needed(size, jnp.where(faint, roundoff(), tail))
+        return cls(expansion, size, jnp.where(faint, terms + FAINTEST_ORDER, terms))
 
     def where(self, accepted: Array) -> "Polynomial":
         """The identity in the other lanes."""
@@ -125,6 +132,9 @@ class Chebyshev(Method):
     def _check(self, generator: Generator) -> None:
         self._require(generator, kets=True, steady=True, hermitian=True)
 
+    def _resolves_faint_parts(self, generator: Generator) -> bool:
+        return True
+
     def _longest_step(self, generator: Generator, t: Array, left: Array, goal: Goal) -> Array:
         return LARGEST_ARGUMENT / generator.steady_rate(t)
 
@@ -132,7 +142,7 @@ class Chebyshev(Method):
         rate, rounding = generator.rate_and_rounding(interval, [])
         tail = jnp.maximum(0.5 * goal.per_time * jnp.abs(interval.h), roundoff())
         size, zero = jnp.abs(interval.h) * rate, jnp.zeros_like(rate)
-        plan = Polynomial.within(tail, steady_expansion(generator, interval), size)
+        plan = Polynomial.within(tail, steady_expansion(generator, interval), size, goal.faint)
         trusted = size <= 1.01 * LARGEST_ARGUMENT
         return Assessment(plan, zero, rounding + 8 * roundoff(), trusted, zero + np.inf, tail)
 

@@ -43,6 +43,9 @@ class CommutatorFree(Composition):
                 "Leave `method` out"
             )
 
+    def _resolves_faint_parts(self, generator: Generator) -> bool:
+        return self.dt is None
+
     def _longest_step(self, generator: Generator, t: Array, left: Array, goal: Goal) -> Array:
         return LARGEST_ARGUMENT / 4 / generator.steady_rate(t)
 
@@ -68,7 +71,8 @@ class CommutatorFree(Composition):
             size = sum((jnp.abs(c) * drive.bound for c, drive in terms), jnp.zeros_like(h))
             expansion = Expansion(tuple((c, drive.kernel) for c, drive in terms))
             fits = size <= LARGEST_ARGUMENT
-            after = Polynomial.within(tail, expansion, size).where(fits & (step < count)).apply(y)
+            series = Polynomial.within(tail, expansion, size, goal.faint)
+            after = series.where(fits & (step < count)).apply(y)
             # A step too long for the series must not pass for a good one.
             return planes.scale(jnp.where(fits | (step >= count), 1, np.nan).astype(h.dtype), after)
 

@@ -8,12 +8,15 @@ from jax import Array
 
 from ..linalg import chebyshev, planes
 from .base import Assessment, FixedStepOption, Goal, select
+from .faint import faint_norms, faint_strain
 from .generator import Generator, Interval
 
 _FIT_DEGREE = 10
 _SAFETY = 2.0
 # The ‖h H‖ up to which an error is known to fall as the method's order says.
 _ASYMPTOTIC = 3.0
+# No faint part asks for a step that turns by less.
+_RESOLVING_TURN = 0.1
 
 
 class Composition(FixedStepOption):
@@ -67,7 +70,12 @@ class Composition(FixedStepOption):
         share = jnp.minimum(doubt / jnp.abs(ratio**self._sure_order - 1), 1 / jnp.minimum(ratio, 1))
         error = _SAFETY * share * jnp.maximum(apart - rounding, 0) + unseen
         trusted = apart < 1
-        return Assessment(after, error, rounding, trusted, 0 * length + np.inf, residual)
+        strain = jnp.zeros_like(length)
+        if goal.faint is not None:
+            missed, size = faint_norms(*(y[:, :, own] for y in (after - other, state, after)))
+            turn = count * _RESOLVING_TURN
+            strain = faint_strain(generator, interval, goal, share * missed, size, turn)
+        return Assessment(after, error, rounding, trusted, 0 * length + np.inf, residual, strain)
 
     def _advance(self, plan: Any, state: Any, scratch: Any, accepted: Array) -> tuple[Any, Any]:
         return select(accepted, plan, state), scratch

@@ -13,6 +13,7 @@ from ..linalg.planes import small_product
 from ..linalg.su2 import Components
 from .algebras import Algebra, Matrices, Qubit, algebra_of, combine, steady_part
 from .base import Assessment, FixedStepOption, Goal, select
+from .faint import faint_strain
 from .generator import Drive, Generator, Interval
 
 _LARGEST = 1024
@@ -20,7 +21,8 @@ _LARGEST = 1024
 _REACH = 2.0
 # A square-root cusp, placed worst, leaves 17 times the error that its roughness suggests.
 _CUSP = 20.0
-# The relative error of a derivative, for a step that turns by one radian. It grows as turn⁸.
+# The relative error of a derivative, or of what a weak drive excites, for a step that turns by one
+# radian. It grows as turn⁸.
 _SLOPE_ERROR = 3e-8
 
 
@@ -79,6 +81,9 @@ class Magnus(FixedStepOption):
         nodes, which = np.unique(np.concatenate([x, x / 2, (x + 1) / 2]), return_inverse=True)
         return nodes, which.reshape(3, -1)
 
+    def _resolves_faint_parts(self, generator: Generator) -> bool:
+        return self.dt is None and bool(generator.varying)
+
     def _time_scales_in_a_step(self, generator: Generator, goal: Goal) -> float:
         return 0.5 / float(np.diff(self._all_nodes[0]).max())
 
@@ -97,7 +102,9 @@ class Magnus(FixedStepOption):
         nodes, used = self._all_nodes
         return np.einsum("mi,pin->mpn", weights, np.eye(len(nodes))[used])
 
-    def _assess(self, generator: Generator, interval: Interval, goal: Goal) -> Assessment:
+    def _attempt(
+        self, generator: Generator, interval: Interval, goal: Goal, state: Any
+    ) -> Assessment:
         t, _, h = interval
         algebra, to_moments = algebra_of(generator), self._to_moments()
         count, nodes = len(to_moments), self._all_nodes[0]
@@ -137,16 +144,19 @@ class Magnus(FixedStepOption):
             plan, factor = whole, 2.0
         limit = jnp.full_like(rate, np.inf) if _is_exact(generator) else _REACH / rate
         error = factor * algebra.length(lax.stop_gradient(difference))
+        turn, strain = rough_power(goal.tol / _SLOPE_ERROR, 1 / 8), jnp.zeros_like(t)
         if goal.derivatives:
             # The difference shows nothing of how well a drive of zero amplitude is integrated.
-            turn = rate + 1 / generator.time_scale(t)
-            limit = jnp.minimum(limit, rough_power(goal.tol / _SLOPE_ERROR, 1 / 8) / turn)
+            limit = jnp.minimum(limit, turn / (rate + 1 / generator.time_scale(t)))
+        elif goal.faint is not None:
+            missed, size = algebra.faint_error(lax.stop_gradient(difference), halves, state)
+            strain = faint_strain(generator, interval, goal, factor * missed, size, turn)
         for drive, values, (_, swing) in zip(generator.varying, samples, outlines, strict=True):
             # At a kink the halves are hardly better than the whole, and may agree with it by luck.
             if drive.signal and drive.signal._is_opaque:
                 roughness = chebyshev.roughness(values, nodes)
                 error += _CUSP * drive.bound * generator.beyond_noise(interval, roughness, swing)
-        return Assessment(plan, error, rounding, jnp.abs(h) <= limit, 0.9 * limit)
+        return Assessment(plan, error, rounding, jnp.abs(h) <= limit, 0.9 * limit, strain=strain)
 
     def _working_numbers(self, generator: Generator) -> int:
         return (

@@ -217,6 +217,9 @@ class MixedPrecision(Chebyshev):
 
         noise = _NOISE * _SHORTEST * size * jnp.square(blur / (3 * _SINGLE_ROUNDOFF))
         hopeful = (noise < allowed) & (size > 0) & (size <= 1.01 * _LONGEST)
+        if goal.faint is not None:
+            # A correction is right relative to the norm, and not to each element.
+            hopeful &= ~goal.faint
         widest = 2 * (_COEFFICIENTS - _MARGIN)
         tried, idle = hopeful & (width <= 1.05 * widest), jnp.zeros(size.shape, np.int32)
         refined = lax.cond(

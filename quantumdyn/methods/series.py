@@ -28,7 +28,7 @@ _BLOCK = 8
 # In a driven state this small, asking whether to go on costs as much as a term.
 _TINY_STATE, _TERMS_AT_ONCE = 16, 6
 # g³ is of this order in a weak drive.
-_FAINTEST_ORDER = 6
+FAINTEST_ORDER = 6
 
 
 class Expansion(NamedTuple):
@@ -89,7 +89,7 @@ class Series(NamedTuple):
         One that takes d actions of the drive starts at term d, and from there converges like the
         series of any state. The higher powers of a signal's polynomial come in later still.
         """
-        more = _FAINTEST_ORDER + 2 * self.expansion.degree
+        more = FAINTEST_ORDER + 2 * self.expansion.degree
         tail = None if self.tail is None else jnp.where(lanes, 0, self.tail)
         return self._replace(terms=jnp.where(lanes, self.terms + more, self.terms), tail=tail)
 

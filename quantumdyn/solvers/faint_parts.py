@@ -10,15 +10,17 @@ import operator
 import jax.numpy as jnp
 from jax import Array, lax
 
-from ..linalg import planes
+from ..linalg import planes, su2
 from .problem import Problem
 
 # A share of the population, or a ratio of two elements of a density matrix.
 _FAINT = 1e-3
 
 
-def has_faint_parts(problem: Problem, state: Array) -> Array:
+def has_faint_parts(problem: Problem, state: Array | su2.Components) -> Array:
     """For each lane, whether it is barely excited, or an observable reads only small elements."""
+    if isinstance(state, tuple):  # a qubit's rotation so far
+        return jnp.square(su2.flip(lax.stop_gradient(state))) < _FAINT
     generator = problem.generator
     y = lax.stop_gradient(state)[:, :, : generator.columns]
     squares = jnp.square(y) if generator.real else jnp.square(y).sum(1, keepdims=True)

@@ -153,6 +153,7 @@ def plan_step(
             generator, cursor.passage, course, allowed_turn, mode.derivatives, known_end
         )
         first, generator = ~cursor.passage.has_set_out, cut.generator
+        goal = goal._replace(surveyed_turn=cut.turn)
         if taken is None:
             size, last = computed_once(jnp.where(active, cut.size, size)), last & ~cut.is_shorter
 
