@@ -233,3 +233,47 @@ def test_a_derivative_that_needs_a_larger_bond_than_the_state_is_nan(mode):
 
     assert np.isnan(slope(x[0] @ x[1], x[0] @ y[1]))
     assert slope(x[0], y[0]) == pytest.approx(-2 * np.sin(1), abs=1e-4)
+
+
+def free_spins_gradients(weak):
+    """By a strong field, a drive and a `weak` term at zero: at a bond of 1, and from the whole ket."""
+    x, y, z = (on_sites(A, 3) for A in (X, Y, Z))
+    seen = {"A": x[1] @ y[2] + y[0] + y[2]}
+
+    def problem(p):
+        return p[0] * sum(z) + s.Cosine(p[1], 1.0) * x[0] + weak(p[2], x, y, z)
+
+    def by_mps(p):
+        result = mps.evolve(problem(p), all_up(3), [0, 1], max_bond=1, observables=seen)
+        return result.expect["A"][-1].real, result.ok
+
+    def by_kets(p):
+        return qd.sesolve(problem(p), np.eye(8)[0], [0, 1], observables=seen).expect["A"][-1].real
+
+    point = np.array([5, 0.5, 0])
+    found, ok = jax.jit(jax.grad(by_mps, has_aux=True))(point)
+    assert ok
+    return found, jax.grad(by_kets)(point)
+
+
+@pytest.mark.parametrize(
+    "weak",
+    [
+        lambda p, x, y, z: p * (1e-4 * x[1] @ x[2]) + (1 + p) * (z[1] @ z[2]),
+        pytest.param(
+            lambda p, x, y, z: s.Cosine(p, 1.0) * (1e-4 * x[1] @ x[2]), marks=pytest.mark.slow
+        ),
+    ],
+)
+def test_strong_parameters_do_not_hide_a_weak_one_that_needs_a_larger_bond(weak):
+    found, exact = free_spins_gradients(weak)
+    assert abs(exact[2]) > 1e-6 and np.isnan(found[2])
+
+
+@pytest.mark.slow
+def test_a_weak_field_and_a_coupling_with_no_effect_keep_their_gradients():
+    def weak(p, x, y, z):
+        hopping = x[1] @ x[2] + y[1] @ y[2]
+        return (2 * p) * hopping + qd.plus_hc(s.Phasor(p, 1.0) * (1e-4 * (x[0] + 1j * y[0])))
+
+    assert_allclose(*free_spins_gradients(weak), rtol=1e-3)

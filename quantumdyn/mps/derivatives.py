@@ -7,9 +7,10 @@ would send the state.
 
 A cut discards a part of the derivative too, which can be large where that of the state is not. It
 is measured, and a derivative that loses too much is NaN. Reverse mode does not know the change, so
-it measures a generic one: see `probes.py`.
+it looks for the one that loses most: see `probes.py`.
 """
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable
@@ -21,7 +22,7 @@ import numpy as np
 from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero, zero_from_primal
 
-from .._precision import real_dtype
+from .._precision import real_dtype, roundoff
 from ..linalg.linear import linear_map
 from ..linalg.tables import row, with_row
 from ..solvers.retreats import added
@@ -30,7 +31,7 @@ from .bonds import stretches
 from .contractions import squared_norm
 from .gauge import as_a_change_of, only_once, regauged
 from .layers import Chain, Cut, after_gates, around_the_cut
-from .probes import generic_change
+from .probes import SAMPLES, generic_start, leaning_to_the_worst, random_cotangents
 from .stepping import Report, Strides, gates_in, march
 from .task import Task
 
@@ -41,6 +42,9 @@ _REACH = np.array(
 )
 # The chain, and the saved states and values.
 _State = tuple[Chain, tuple[Array, list[Array]]]
+# Stirring gives any change of the gates an effect of about this share of itself, in roots of a
+# rounding. The cuts may take all of that from a parameter that has no effect of its own.
+_STIRRED = 3.0
 # A state, its change, the norm that the cuts took from that change, and the largest that it had.
 _Replay = tuple[_State, _State, Array, Array]
 
@@ -60,8 +64,11 @@ class _Run(NamedTuple):
         taken = jax.tree.map(lambda table: row(table, stride), self.strides)
         return gates_in(task, taken, True, row(parts, within), within % 2), within % 2
 
-    def layer(self, task: Task, number: Array, chain: Chain, **options: Any) -> tuple[Chain, Cut]:
-        return after_gates(chain, *self.gates(task, number), **options)
+    def first_site(self, task: Task, number: Array) -> Array:
+        return number % len(stretches(task.order, 2)) % 2
+
+    def layer(self, task: Task, number: Array, chain: Chain) -> tuple[Chain, Cut]:
+        return after_gates(chain, *self.gates(task, number))
 
     def save_after(self, task: Task, number: Array) -> tuple[Array, Array]:
         """The slot that comes next, and whether this layer ends there."""
@@ -85,22 +92,24 @@ def _replayed(
 ) -> tuple[Array, Array]:
     """The flat change of the saves, and a factor that is NaN if the cuts discard too much of it."""
 
-    def layer(number: Array, own: list[Array], state: _State) -> tuple[_State, Array]:
+    def layer(number: Array, own: list[Array], state: _State) -> tuple[_State, tuple[Array, Array]]:
         task, (before, saves) = task_of(own), state
         gates, first = run.gates(task, number)
         chain = after_gates(before, gates, first, tangents=True)[0]
         if saving:
             slot, wanted = run.save_after(task, number)
             saves = task.saved(saves, slot, wanted, lambda: run.snapshot(task, slot, chain.tensors))
-        return (chain, saves), around_the_cut(before, chain, gates, first)
+        return (chain, saves), (around_the_cut(before, chain, gates, first), gates)
 
     def advance(number: Array, carry: _Replay) -> _Replay:
         state, change, lost, largest = carry
-        (state, _), (change, (whole, kept)) = jax.jvp(
+        (state, _), (change, ((whole, kept), of_gates)) = jax.jvp(
             functools.partial(layer, number), (moving, state), (changes, change)
         )
-        if task_of(moving).probe is not None:
+        if task_of(moving).directions is not None:
             lost += jnp.sqrt(squared_norm(whole - kept))
+            if not saving:
+                lost -= _STIRRED * jnp.sqrt(roundoff() * squared_norm(of_gates))
             largest = jnp.maximum(largest, jnp.sqrt(squared_norm(whole)))
         return state, change, lost, largest
 
@@ -121,8 +130,13 @@ def _ahead(remaining: Array, free: Array) -> Array:
     return jnp.where(free == 0, remaining, ahead).astype(np.int32)
 
 
-def _pulled(run: _Run, task_of: Any, moving: list[Array], of_saves: Any) -> list[Array]:
-    """Every layer is run by one piece of code, so that its cuts come out the same each time."""
+def _pulled(
+    run: _Run, task_of: Any, moving: list[Array], of_saves: Any
+) -> tuple[list[Array], list[Array] | None]:
+    """The gradient, and if bonds are cut those of the random cotangents of `probes.py`.
+
+    Every layer is run by one piece of code, so that its cuts come out the same each time.
+    """
     task = task_of(moving)
     first, to_first = jax.vjp(lambda own: task_of(own).first_chain(), moving)
     blank = jax.eval_shape(lambda chain: run.layer(task, run.layers, chain)[1], first)
@@ -136,18 +150,38 @@ def _pulled(run: _Run, task_of: Any, moving: list[Array], of_saves: Any) -> list
         pull = jax.vjp(lambda own, x: run.snapshot(task_of(own), slot, x.tensors), moving, chain)[1]
         return pull((jnp.where(is_kept, of_state, 0), of_values))
 
-    def through_a_layer(number: Array, passed: tuple[Chain, Chain, Cut], slopes: Any) -> Any:
-        before, after, cut = passed
+    def with_random_cotangents(
+        number: Array, before: Chain, after: Chain, gates: Array
+    ) -> tuple[Chain, Chain, Array]:
+        """Those of the chain before and after a layer, and of its gates."""
+        site = run.first_site(task, number)
+        _, pull = jax.vjp(functools.partial(around_the_cut, first=site), before, after, gates)
+        is_lost = np.arange(SAMPLES).reshape(-1, 1, 1, 1) == 0
+        on_pairs, on_gates = (draw(number) for draw in draws)
+        pulled = jax.vmap(pull)(jnp.stack([on_pairs, jnp.where(is_lost, -on_pairs, 0)], 1))
+        # No size counts as less than that whose loss stirring would explain.
+        floor = _STIRRED * roundoff() ** 0.5 * run.layers.astype(real_dtype()) / run.allowed
+        return *pulled[:2], pulled[2] + jnp.where(is_lost, 0, floor.astype(gates.dtype) * on_gates)
+
+    def through_a_layer(number: Array, passed: tuple[Chain, Chain, Cut], both: Any) -> Any:
+        (before, after, cut), (slopes, samples) = passed, both
         slot, wanted = run.save_after(task, number)
         slopes = lax.cond(
             wanted, lambda: added(slopes, through_a_save(slot, after)), lambda: slopes
         )
 
-        def layer(own: list[Array], chain: Chain) -> Chain:
-            return run.layer(task_of(own), number, chain, cut=cut, tangents=True)[0]
+        def layer(own: list[Array], chain: Chain) -> tuple[Chain, Array]:
+            gates, site = run.gates(task_of(own), number)
+            return after_gates(chain, gates, site, cut=cut, tangents=True)[0], gates
 
-        of_moving, of_chain = jax.vjp(layer, moving, before)[1](slopes[1])
-        return added(slopes[0], of_moving), of_chain
+        (_, gates), pull = jax.vjp(layer, moving, before)
+        of_moving, of_chain = pull((slopes[1], jnp.zeros_like(gates)))
+        slopes = added(slopes[0], of_moving), of_chain
+        if samples is None:
+            return slopes, None
+        of_before, of_after, of_gates = with_random_cotangents(number, before, after, gates)
+        of_moving, of_chain = jax.vmap(pull)((added(samples[1], of_after), of_gates))
+        return slopes, (added(samples[0], of_moving), added(of_chain, of_before))
 
     def visit(carry: Any) -> Any:
         end, depth, starts, stored, slopes = carry
@@ -169,9 +203,42 @@ def _pulled(run: _Run, task_of: Any, moving: list[Array], of_saves: Any) -> list
 
     stored = jax.tree.map(lambda x: jnp.broadcast_to(x, (CHECKPOINTS + 1, *x.shape)), first)
     starts = jnp.zeros(CHECKPOINTS + 1, np.int32)
-    carry = run.layers, np.int32(0), starts, stored, zeros((moving, first))
-    slopes, of_first = lax.while_loop(lambda own: own[0] > 0, visit, carry)[-1]
-    return added(slopes, to_first(of_first)[0])
+    slopes, samples = zeros((moving, first)), None
+    if task.directions is not None:
+        samples = jax.tree.map(lambda x: jnp.broadcast_to(x, (SAMPLES, *x.shape)), slopes)
+        gates, site = jax.eval_shape(run.gates, task, run.layers)
+        pairs = jax.eval_shape(around_the_cut, first, first, gates, site)
+        draws = random_cotangents(pairs.shape[1:]), random_cotangents(gates.shape)
+    carry = run.layers, np.int32(0), starts, stored, (slopes, samples)
+    slopes, samples = lax.while_loop(lambda own: own[0] > 0, visit, carry)[-1]
+
+    def by_the_leaves(slopes: tuple[list[Array], Chain]) -> list[Array]:
+        return added(slopes[0], to_first(slopes[1])[0])
+
+    return by_the_leaves(slopes), samples and jax.vmap(by_the_leaves)(samples)
+
+
+def _probe(
+    task: Task,
+    apart: Callable[[Task], tuple[Callable[[list[Array]], Task], list[Array]]],
+    samples: list[Array],
+) -> list[Array]:
+    """A change of the leaves that move, from the gradients of the random cotangents by them."""
+    directions, dims = task.directions, task.bonds.dims
+    assert directions is not None
+    task_of, moving = apart(task)
+
+    def change(of_terms: Array, of_sites: Array, others: list[Array]) -> list[Array]:
+        # Each number of a signal, and each end of a segment, is a direction of its own.
+        whole = task_of(others)
+        matrices, means = directions.change(of_terms, dims)
+        bonds = dataclasses.replace(whole.bonds, matrices=matrices, means=means)
+        initial = generic_start(task.initial, of_sites, dims)
+        return apart(dataclasses.replace(whole, bonds=bonds, initial=initial))[1]
+
+    zero = [jnp.zeros(n, real_dtype()) for n in (directions.count, len(dims))]
+    pull = jax.vjp(change, *zero, moving)[1]
+    return change(*jax.tree.map(leaning_to_the_worst, jax.vmap(pull)(samples)))
 
 
 def _flat(saves: Any) -> Array:
@@ -212,10 +279,10 @@ def _evolved_jvp(primals: tuple[Task], tangents: tuple[Task]) -> Any:
 
     def pulled(known: tuple[_Run, Task], cotangent: Array) -> list[Array]:
         run, task = known
-        slopes = _pulled(run, *apart(task), unflat(cotangent))
-        if task.probe is None:
+        slopes, samples = _pulled(run, *apart(task), unflat(cotangent))
+        if samples is None:
             return slopes
-        factor = _replayed(run, *apart(task), apart(generic_change(task))[1], saving=False)[1]
+        factor = _replayed(run, *apart(task), _probe(task, apart, samples), saving=False)[1]
         return [factor.astype(x.dtype) * x for x in slopes]
 
     # What is cut off rises steeply with a parameter, so a derivative always loses more than the

@@ -37,11 +37,10 @@ from .outcomes import (
     input_status,
     judged,
 )
-from .probes import traced_terms
+from .probes import Directions
 from .state import MPS, as_state, full_bond
 from .stepping import expected_strides
 from .task import Task
-from .terms import Terms
 
 # While a stride is taken, in the tensors of one state.
 WORKING_STATES = 14
@@ -88,7 +87,7 @@ class _Options(eqx.Module):
     tol: Numbers
     dt: Numbers | None
     dropped: list[Dropped]  # by a rotating-wave approximation behind H
-    probe: tuple[Terms, ...] | None  # see `probes.py`
+    directions: Directions | None
     names: tuple[Any, ...] = eqx.field(static=True)
     order: int = eqx.field(static=True)
     max_bond: int = eqx.field(static=True)
@@ -150,9 +149,9 @@ def evolve(
     H = as_time_operator(H, "H")
     terms = as_hamiltonian(H, dims)
     fixed = names, int(order), bond, as_limit(max_steps), shared.save_states
-    probe = traced_terms(H, dims) if bond < full_bond(dims) else None
+    directions = Directions.of(H, dims) if bond < full_bond(dims) else None
     options = _Options(
-        shared.times, shared.tol, dt, records_in(H), probe, *fixed, watched_sites(H, dims)
+        shared.times, shared.tol, dt, records_in(H), directions, *fixed, watched_sites(H, dims)
     )
     return run_compiled(_evolved, terms, state, tuple(measured), options)
 
@@ -172,10 +171,6 @@ def _task(
     )
     bonds = Bonds.of(list(zip(signals, terms, strict=True)), state.dims)
     tensors = state.tensors if state.bond == 1 else at_constant_rank(state.tensors, state.dims)
-    probe = None
-    if options.probe is not None:
-        changed = list(zip(signals, lax.stop_gradient(options.probe), strict=True))
-        probe = Bonds.of(changed, state.dims).matrices
     return Task(
         bonds=bonds,
         segments=segments,
@@ -185,7 +180,7 @@ def _task(
         dt=dt[0] if dt else None,
         input_status=jnp.stack(statuses).max(),
         watch=ChainWatch.of(bonds, options.watched, times[-1] - times[0]),
-        probe=probe,
+        directions=lax.stop_gradient(options.directions),
         order=options.order,
         max_bond=options.max_bond,
         max_steps=options.max_steps,

@@ -17,6 +17,7 @@ from .contractions import Surroundings, inner, squared_norm
 from .cuts import ChainWatch
 from .layers import Chain, resized, with_centres
 from .observables import Observable
+from .probes import Directions
 
 
 class Task(eqx.Module):
@@ -28,8 +29,7 @@ class Task(eqx.Module):
     dt: Array | None
     input_status: Array
     watch: ChainWatch | None
-    # A generic change of the traced terms, like `bonds.matrices`. None if no bond is ever cut.
-    probe: Array | None
+    directions: Directions | None  # None if no bond is ever cut
     order: int = eqx.field(static=True)
     max_bond: int = eqx.field(static=True)
     max_steps: int = eqx.field(static=True)
