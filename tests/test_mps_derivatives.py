@@ -236,7 +236,7 @@ def test_a_derivative_that_needs_a_larger_bond_than_the_state_is_nan(mode):
 
 
 def free_spins_gradients(weak):
-    """By a strong field, a drive and a `weak` term at zero: at a bond of 1, and from the whole ket."""
+    """By a strong field, a drive and a `weak` term at zero: at a bond of 1, and exactly."""
     x, y, z = (on_sites(A, 3) for A in (X, Y, Z))
     seen = {"A": x[1] @ y[2] + y[0] + y[2]}
 

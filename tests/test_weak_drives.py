@@ -89,6 +89,15 @@ def test_a_weakly_driven_cavity_beside_a_bright_qubit():
 
 
 @pytest.mark.xla
+def test_a_weakly_pulsed_cavity_beside_a_bright_qubit_as_a_ket():
+    b, flip = qd.embed(qd.destroy(4), 1, [2, 4]), qd.embed(X, 0, [2, 4])
+    H = 0.2 * flip + 3 * b.dag() @ b + qd.signals.Gaussian(1e-6, 8.0, 1.0) * (b + b.dag())
+    seen = {"pairs": b.dag() @ b.dag() @ b @ b}
+    found = qd.sesolve(H, np.kron([0.6, 0.8], np.eye(4)[0]), [0, 16], observables=seen)
+    assert_allclose(found.expect["pairs"][-1], (2e-12 * np.pi * np.exp(-9)) ** 2, rtol=1e-7)
+
+
+@pytest.mark.xla
 @pytest.mark.parametrize("name", ["Lanczos", "Exponential", "Chebyshev", "MixedPrecision"])
 def test_a_weakly_displaced_ket(name):
     times, method = np.array([0, 1e-6, 0.01, 4, 12]), getattr(qd.methods, name)()

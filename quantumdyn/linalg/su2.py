@@ -77,7 +77,8 @@ def length(difference: Components) -> Array:
 
 def flip(rotation: Components) -> Array:
     """The size of its off-diagonal elements, within a factor of √2."""
-    return sum((jnp.abs(c) for c in rotation[1:3] if c is not None), jnp.zeros_like(rotation[0]))
+    zero = jnp.zeros_like(jnp.asarray(rotation[0]))
+    return sum((jnp.abs(c) for c in rotation[1:3] if c is not None), zero)
 
 
 def apply(rotation: Components, state: Array) -> Array:

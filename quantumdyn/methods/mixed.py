@@ -26,6 +26,7 @@ from ..linalg.split import Split
 from ..linalg.tables import row, with_row
 from .base import Assessment, Goal, select
 from .chebyshev import Chebyshev, Polynomial
+from .faint import faint_norms
 from .generator import Generator, Interval
 from .series import Expansion
 
@@ -44,6 +45,8 @@ _STATES_HELD = 160
 _KEPT, _SIGNIFICANT = 3e-7, 1e-5
 # A state's energies are taken to lie within this many standard deviations of their mean.
 _DEVIATIONS = 7
+# A state that strays no further from one level takes its step in double precision.
+_FAINT = 0.03
 
 
 class Refined(NamedTuple):
@@ -217,9 +220,6 @@ class MixedPrecision(Chebyshev):
 
         noise = _NOISE * _SHORTEST * size * jnp.square(blur / (3 * _SINGLE_ROUNDOFF))
         hopeful = (noise < allowed) & (size > 0) & (size <= 1.01 * _LONGEST)
-        if goal.faint is not None:
-            # A correction is right relative to the norm, and not to each element.
-            hopeful &= ~goal.faint
         widest = 2 * (_COEFFICIENTS - _MARGIN)
         tried, idle = hopeful & (width <= 1.05 * widest), jnp.zeros(size.shape, np.int32)
         refined = lax.cond(
@@ -228,6 +228,10 @@ class MixedPrecision(Chebyshev):
             lambda: Refined(y, 0 * size, jnp.stack([idle, idle]), idle),
         )
         passed = tried & (refined.error <= allowed)
+        if goal.faint is not None:
+            # A correction is right relative to the norm, which is too little for a faint part.
+            stays_faint = goal.faint & passed & (faint_norms(y, y, refined.state)[1] < _FAINT)
+            passed, hopeful = passed & ~stays_faint, hopeful & ~stays_faint
         fallen = ~passed & (~hopeful | (size <= 1.05 * _SHORTEST))
         in_double = exact.plan.where(fallen)
         after = lax.cond(fallen.any(), in_double.apply, lambda same: same, state)

@@ -35,7 +35,7 @@ SAMPLES = 3
 
 
 class Directions(eqx.Module):
-    """The terms of H that hold traced numbers, with a direction for each product of coefficients."""
+    """The terms of H that hold traced numbers, with one for each product of coefficients."""
 
     terms: tuple[Terms, ...]  # for each signal
     # For each signal, the direction of each row of its singles and of its pairs.

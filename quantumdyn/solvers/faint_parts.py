@@ -11,10 +11,22 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from ..linalg import planes, su2
-from .problem import Problem
+from ..operators.kernel import Kernel
+from .problem import Amplitude, Problem
 
 # A share of the population, or a ratio of two elements of a density matrix.
 _FAINT = 1e-3
+# The levels up to which an operator is stored whole.
+_SMALL = 1024
+
+
+def _reads_little(kernel: Kernel, y: Array, largest: Array) -> Array:
+    """Whether it acts only on elements of the kets whose squares are far below the `largest`."""
+
+    def largest_square(x: Array) -> Array:
+        return planes.column_maxima(jnp.square(planes.collapse(kernel.act(x))))
+
+    return (largest_square(y) < _FAINT**2 * largest * largest_square(jnp.ones_like(y))).all(0)
 
 
 def has_faint_parts(problem: Problem, state: Array | su2.Components) -> Array:
@@ -28,7 +40,14 @@ def has_faint_parts(problem: Problem, state: Array | su2.Components) -> Array:
     in_one_level = largest > (1 - _FAINT) * planes.column_products(y, y)
     if not generator.real:
         # One column of a propagator may be dark, however strong the drive.
-        return in_one_level.all(0)
+        # Only where an observable is one band of a small matrix is it cheap to act with it.
+        cheap = [
+            x.kernel
+            for x in problem.observables
+            if not isinstance(x, Amplitude) and x.kernel.size <= _SMALL and x.kernel.width == 1
+        ]
+        faint = [_reads_little(kernel, y, largest) for kernel in cheap]
+        return functools.reduce(operator.or_, faint, in_one_level.all(0))
     # Of a channel's columns only the lowest stays in one level, since the others decay.
     read = (observable.largest_read(y) for observable in problem.observables)
     threshold = _FAINT * jnp.sqrt(largest.max(0))
