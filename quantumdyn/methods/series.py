@@ -31,7 +31,7 @@ _TINY_STATE, _TERMS_AT_ONCE = 16, 6
 # that takes longer than a term, so it runs a known number of terms between two checks.
 _QUICKER_THAN_A_REPORT, _TERMS_BETWEEN_REPORTS = 1 << 18, 8
 # g³ is of this order in a weak drive.
-_FAINTEST_ORDER = 6
+FAINTEST_ORDER = 6
 
 
 class Expansion(NamedTuple):
@@ -92,7 +92,7 @@ class Series(NamedTuple):
         One that takes d actions of the drive starts at term d, and from there converges like the
         series of any state. The higher powers of a signal's polynomial come in later still.
         """
-        more = _FAINTEST_ORDER + 2 * self.expansion.degree
+        more = FAINTEST_ORDER + 2 * self.expansion.degree
         tail = None if self.tail is None else jnp.where(lanes, 0, self.tail)
         return self._replace(terms=jnp.where(lanes, self.terms + more, self.terms), tail=tail)
 
