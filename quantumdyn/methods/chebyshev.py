@@ -47,19 +47,19 @@ class Polynomial(NamedTuple):
         size, terms = jnp.where(accepted, self.size, 0), jnp.where(accepted, self.terms, 1)
         return Polynomial(self.expansion, size, terms)
 
-    def _weights(self, fractions: Array) -> Array:
+    def weights(self, fractions: Array) -> Array:
         """`(orders, fractions, lanes)`."""
         k = np.arange(ORDERS, dtype=np.int32)[:, None, None]
         weights = bessel(fractions * self.size[None]) * np.where(k, 2, 1).astype(fractions.dtype)
         return jnp.where(k < self.terms[None, None], weights, 0)
 
     @property
-    def _inverse(self) -> Array:
+    def inverse(self) -> Array:
         return jnp.where(self.size > 0, 1 / self.size, 0)
 
     def recurrence(self) -> Callable[[Array, Array, Any], Array]:
         """`earlier` - i `factor` (H/x) `latest`."""
-        inverse = self._inverse
+        inverse = self.inverse
 
         def after(earlier: Array, latest: Array, factor: Any) -> Array:
             steady = tuple((factor * inverse * c, kernel) for c, kernel in self.expansion.steady)
@@ -69,8 +69,8 @@ class Polynomial(NamedTuple):
 
     def apply(self, y: Array) -> Array:
         """By Clenshaw's recurrence, which holds `y` and two states that are updated in place."""
-        weights = self._weights(jnp.ones_like(self.size)[None]).reshape(-1, 2, len(self.size))
-        after, pairs, inverse = self.recurrence(), (self.terms.max() + 1) // 2, self._inverse
+        weights = self.weights(jnp.ones_like(self.size)[None]).reshape(-1, 2, len(self.size))
+        after, pairs, inverse = self.recurrence(), (self.terms.max() + 1) // 2, self.inverse
         if energies := Energies.of(self.expansion.steady):
             y = to_rows(y)
 
@@ -93,7 +93,7 @@ class Polynomial(NamedTuple):
 
     def apply_at(self, fractions: Array, y: Array) -> Array:
         """exp(-isH) y for `(count, lanes)` values of s. They share every action of H."""
-        return self.mixed(self._weights(fractions), y, 1 << len(fractions).bit_length())
+        return self.mixed(self.weights(fractions), y, 1 << len(fractions).bit_length())
 
     def mixed(self, weights: Array, y: Array, block: int) -> Array:
         """Σ_k `weights[k, b]` φ_k for each b. One matrix product mixes a `block` of terms."""

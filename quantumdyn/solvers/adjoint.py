@@ -12,8 +12,10 @@ from jax import Array, lax
 from ..linalg import planes
 from ..linalg.tables import at_slots, with_row
 from ..methods.base import select
+from ..methods.chebyshev_adjoint import ChebyshevAdjoint
+from ..methods.taylor import LARGEST_SQUARED
 from .loop import for_derivatives, initial_planes
-from .problem import Problem, Values
+from .problem import Problem, Values, replace
 from .retreats import Replay, Retreat, Stretch, Undo, Unturn, added, can_unturn, with_live_pauli
 from .stepping import Mode
 from .verdicts import spoil
@@ -33,6 +35,9 @@ def pull_back(
     way: Undo | Replay
     if can_unturn(problem, final):
         way, adapt = Unturn(problem, lanes, mode), with_live_pauli
+    elif _suits_chebyshev(problem, mode):
+        adapt = functools.partial(replace, method=ChebyshevAdjoint())
+        way = Undo(adapt(problem), lanes, mode)
     else:
         series = for_derivatives(problem, lanes)
         way = (Undo if problem.generator.hermitian else Replay)(series, lanes, mode)
@@ -90,6 +95,13 @@ def pull_back(
     marks = spoil(way.status(retreat.place), 0 * planes.sum_over_state(y))
     pairs = zip(tabulated, retreat.gradient, *to_leaves(retreat.cotangent), strict=True)
     return [_marked(g if t else g + by_initial, marks) for t, g, by_initial in pairs]
+
+
+def _suits_chebyshev(problem: Problem, mode: Mode) -> bool:
+    """A smaller system takes long steps by squaring, and higher derivatives need more terms."""
+    generator = problem.generator
+    is_steady = generator.hermitian and not generator.varying
+    return is_steady and generator.size > LARGEST_SQUARED and mode.derivatives == 1
 
 
 def _marked(gradient: Array, marks: Array) -> Array:

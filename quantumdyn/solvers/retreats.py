@@ -17,6 +17,7 @@ from ..linalg import planes, su2
 from ..linalg.tables import row, with_row
 from ..methods import Magnus6, Taylor
 from ..methods.base import select
+from ..methods.chebyshev_adjoint import ChebyshevAdjoint
 from ..methods.generator import Drive
 from .checkpoints import Checkpoints
 from .loop import Progress, evolve, initial_planes, take_step, unfinished
@@ -44,7 +45,7 @@ class Stretch(NamedTuple):
 
     def pull_step(
         self, cursor: Cursor, mode: Mode, y: Array, taken: Taken | None = None
-    ) -> tuple[Step, Taylor, Callable[[Any, list[Array]], list[Array]]]:
+    ) -> tuple[Step, Taylor | ChebyshevAdjoint, Callable[[Any, list[Array]], list[Array]]]:
         """The next step, and a way to add a cotangent of its expansion to a gradient."""
 
         def expansion(leaves: list[Array]) -> tuple[Any, Step]:
@@ -53,7 +54,7 @@ class Stretch(NamedTuple):
 
         _, pull, step = jax.vjp(expansion, self.leaves, has_aux=True)
         method = self.rebuild(self.leaves).method
-        assert isinstance(method, Taylor)
+        assert isinstance(method, Taylor | ChebyshevAdjoint)
         return step, method, lambda cotangent, gradient: added(gradient, *pull(cotangent))
 
 
@@ -228,6 +229,7 @@ class Replay:
             astray |= (found != index) | (after.steps - cursor.steps != accepted.astype(np.int32))
             taken = Taken(accepted, accepted & ended, after.offset, after.passage)
             step, method, collect = segment.pull_step(cursor, self.mode, y, taken)
+            assert isinstance(method, Taylor)
             cotangent, pulled, scratch = method._replay(
                 step.plan, y, cotangent, (scratch, spare), accepted
             )

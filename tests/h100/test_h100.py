@@ -28,7 +28,7 @@ BOUNDS = {
     paths.stiff_sweep: (Bounds(18, 3500, 205), Bounds(22, 21_000, 335)),
     # The gradient has a turn for each of the 256 jumps that a record can hold, and each save time.
     paths.trajectories: (Bounds(14, 100, 60), Bounds(18, 700_000, 2950, turns=259)),
-    paths.chain: (Bounds(40, 255, 1850), Bounds(42, 535, 40_500)),
+    paths.chain: (Bounds(40, 255, 1850), Bounds(42, 535, 5000)),
     paths.sweep_of_chains: (Bounds(19, 195, 260), Bounds(42, 535, 5000)),
     paths.packet: (Bounds(9, 470, 21), Bounds(15, 625, 335)),
     paths.circuit: (Bounds(7, 105, 680), Bounds(12, 345, 1710)),
