@@ -41,10 +41,12 @@ def test_at_rest_at_zero_drive_and_over_many_steps():
 
 
 def test_it_keeps_few_states():
-    def overlap(x, ket):
-        return qd.sesolve(x * sum(X) + sum(Z), ket, [0, 9], save_states=False).final[0].real
+    x, z = (sum(qd.embed(A, i, [2] * 16) for i in range(16)) for A in (qd.sigmax(), qd.sigmaz()))
 
-    ket = np.ones(2**SITES, complex)
+    def overlap(field, ket):
+        return qd.sesolve(field * x + z, ket, [0, 9], save_states=False).final[0].real
+
+    ket = np.ones(2**16, complex)
     memory = jax.jit(jax.grad(overlap)).lower(0.5, ket).compile().memory_analysis()
-    # So small a state is outweighed by the tables of Bessel functions. A taped series takes 120.
-    assert memory.temp_size_in_bytes < 40 * ket.nbytes
+    # A taped series takes about 115.
+    assert memory.temp_size_in_bytes < 24 * ket.nbytes

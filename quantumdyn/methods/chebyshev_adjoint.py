@@ -100,7 +100,7 @@ def _pulled_back(backward: Polynomial, y: Array, cotangent: Array) -> tuple[Arra
         return _Descent(even, odd, b_even, b_odd, slopes)
 
     zero = jnp.zeros_like(y)
-    top = lax.fori_loop(np.int32(0), pairs, raise_pair, (y, zero))
-    start = _Descent(*top, zero, zero, jax.tree.map(jnp.zeros_like, backward.expansion))
+    even, odd = lax.fori_loop(np.int32(0), pairs, raise_pair, (y, zero))
+    start = _Descent(even, odd, zero, zero, jax.tree.map(jnp.zeros_like, backward.expansion))
     end = lax.fori_loop(np.int32(0), pairs, lower_pair, start)
     return end.b_even, end.slopes
