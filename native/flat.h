@@ -46,7 +46,7 @@ class FlatAlgebra {
   static Lanes dot(const Flat& a, const Flat& b) {
     Slice sums;
     for (std::size_t i = 0; i < a.size(); i += kSlice) sums.add(slice_at(&a[i]), slice_at(&b[i]));
-    const Lanes sum = (sums.a + sums.b) + (sums.c + sums.d);
+    const Lanes sum = sums.total();
     return kIsLarge ? filled(sum_of_lanes(sum)) : sum;
   }
 

@@ -36,6 +36,7 @@ struct Slice {
     d = lanes ? d + x.d : d;
   }
 
+  Lanes total() const { return (a + b) + (c + d); }
   Lanes squares() const { return (a * a + b * b) + (c * c + d * d); }
 };
 

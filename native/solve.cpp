@@ -57,8 +57,8 @@ template <template <class> class Events>
 void run_with_events(const Problem& problem, Monitor* monitor, Reports& all) {
   // Given currents make one trajectory for each member, as in a sweep.
   const bool is_single = problem.trajectories.kind == Trajectories::kGivenCurrents;
-  if (is_single ? is_small(problem) : TrajectoryLanes::suits(problem)) {
-    run_all<TrajectoryLanes, Events<TrajectoryLanes>>(problem, monitor, all, Pattern(problem));
+  if (TrajectoryLanes::suits(problem) && (!is_single || is_small(problem))) {
+    run_all<TrajectoryLanes, Events<TrajectoryLanes>>(problem, monitor, all, Strips(problem));
   } else {
     run_all<LargeTrajectory, Events<LargeTrajectory>>(problem, monitor, all, Layout(problem),
                                                       monitor);

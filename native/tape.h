@@ -36,6 +36,7 @@ class Tape {
   LaneFactor exponent;  // μ
 
   Flat new_flat() const { return Flat(length_); }
+  int last() const { return last_; }
   const Flat& term(int m) const { return terms_[m % kept_]; }
 
   // Room for the term y_m, which is the last so far. It must be zero in a lane that has ended.

@@ -6,12 +6,11 @@
 
 #include <algorithm>
 #include <array>
-#include <cstdint>
 #include <span>
 #include <vector>
 
 #include "large_space.h"
-#include "small_systems.h"
+#include "strip_operators.h"
 #include "tape.h"
 
 namespace quantumdyn {
@@ -22,15 +21,18 @@ namespace quantumdyn {
 // A trajectory is a narrow packet, whose energy and rate of loss are known much better than those
 // of an ensemble. So each series is that of A - μ, with μ near the state's Rayleigh quotient,
 // which saves a quarter of the terms.
-class TrajectoryLanes : public SmallSystems {
+class TrajectoryLanes {
  public:
+  static constexpr int kWidth = kLanes;
+
   // Lanes pay while a few states of each fit a core's own cache.
   static bool suits(const Problem& problem) {
-    return problem.dimension() <= kMostRows && products_in_an_action(problem) <= 65536;
+    return Strips::can_index(problem) && products_in_an_action(problem) <= 65536;
   }
 
-  TrajectoryLanes(const Problem& problem, const Pattern& pattern)
-      : SmallSystems(problem, pattern),
+  TrajectoryLanes(const Problem& problem, const Strips& strips)
+      : rows_((problem.dimension() + kSlice - 1) / kSlice * kSlice),
+        operators_(problem, strips),
         tape_(rows_, kept_terms(problem)),
         algebra_(problem),
         levels_(problem.levels),
@@ -38,41 +40,58 @@ class TrajectoryLanes : public SmallSystems {
         is_taped_(problem.trajectories.kind == Trajectories::kJumps),
         // With gain a series must converge for every state, which no such shift helps.
         is_shifted_(problem.contracts),
-        middles_(problem.drives.size()),
         inputs_(problem.drives.size()),
-        sum_(is_taped_ ? 0 : rows_) {
+        vectors_{Flat(rows_), Flat(problem.contracts ? 0 : rows_)},
+        sum_(is_taped_ ? 0 : rows_),
+        flat_(problem.dimension()) {
     for (const Drive& drive : problem.drives) {
       mixed_.emplace_back(varies(problem, drive) ? rows_ : 0);
     }
-    for (const int column : pattern.columns)
-      offsets_.push_back(static_cast<std::uint16_t>(column * kLanes));
   }
 
+  const std::vector<Scale>& scales() const { return operators_.scales(); }
   const Tape& tape() const { return tape_; }
   Flat& open() { return vectors_[kState]; }
   void store(const Flat& y) { vectors_[kState] = y; }
 
+  std::span<double> flat() { return flat_; }
+
+  std::span<double> read(Vector which, int lane) {
+    const Flat& y = vectors_[which];
+    for (std::size_t i = 0; i < flat_.size(); ++i) flat_[i] = y[i][lane];
+    return flat_;
+  }
+
   // `read`, but only the elements that the watch needs.
   std::span<double> read_populations(int lane) {
     if (!is_matrix_) return read(kState, lane);
-    for (Index i = 0; i < rows_ && i < levels_ * levels_; i += levels_ + 1) {
-      flat()[i] = vectors_[kState][i][lane];
-    }
-    return flat();
+    for (Index i = 0; i < levels_ * levels_; i += levels_ + 1) flat_[i] = vectors_[kState][i][lane];
+    return flat_;
+  }
+
+  void write(Vector which, int lane) {
+    Flat& y = vectors_[which];
+    for (std::size_t i = 0; i < flat_.size(); ++i) y[i][lane] = flat_[i];
   }
 
   void assemble(const Members& members) {
-    build(members);
-    for (std::size_t d = 0; d < middles_.size(); ++d) middles_[d] = middle_of(d);
-    shared_values_.clear();
-    if (members.front() != members.back() && !pattern_.own_terms.empty()) return;
-    for (const Lanes value : values_) shared_values_.push_back(value[0]);
+    operators_.assemble(members);
+    for (Flat& y : vectors_) std::ranges::fill(y, Lanes{});
+    // A member that failed may have left NaN.
+    std::ranges::fill(sum_, Lanes{});
   }
 
   Lanes start_series(Vector which) {
-    const Flat& y = tape_.record(0) = vectors_[which];
+    const Flat& y = vectors_[which];
+    Flat& first = tape_.record(0);
+    Slice squares;
+    for (Index i = 0; i < rows_; i += kSlice) {
+      const Slice part = slice_at(&y[i]);
+      put(part, &first[i]);
+      squares.add(part, part);
+    }
     tape_.exponent = {};
-    squares_ = algebra_.dot(y, y);
+    squares_ = squares.total();
     return sqrt(squares_);
   }
 
@@ -84,9 +103,14 @@ class TrajectoryLanes : public SmallSystems {
   void finish_series(Vector which, Mask accepted) {
     if (is_taped_) return;
     const LaneFactor factor = tape_.exponent.exponential();
+    // Terms join the sum in pairs, so the last may be left over.
+    const Lanes left_over = filled(tape_.last() % 2);
+    const Lanes* last = tape_.term(tape_.last()).data();
     Lanes* y = vectors_[which].data();
     for (Index i = 0; i < rows_; i += kSlice) {
       Slice end = slice_at(&sum_[i]);
+      put({}, &sum_[i]);
+      end.add(left_over, slice_at(last + i));
       end.add(filled(1), slice_at(y + i));
       const auto [a, b, c, d] = factor.times(end);
       put({accepted ? a : y[i], accepted ? b : y[i + 1], accepted ? c : y[i + 2],
@@ -96,21 +120,10 @@ class TrajectoryLanes : public SmallSystems {
   }
 
  private:
-  static constexpr Index kMostRows = 4096;
-  static_assert(kMostRows * kLanes <= 65536, "offsets have 16 bits");
   // The largest real part of μ, which keeps its exponential far from overflow.
   static constexpr double kMostGrowth = 20;
 
-  struct Input {
-    const double* state;
-    Lanes factor;
-  };
-
   static Lanes clamped(Lanes x, Lanes most) { return min(max(x, -most), most); }
-
-  static bool varies(const Problem& problem, const Drive& drive) {
-    return problem.program.nodes[drive.node].pace == Pace::kEachSample;
-  }
 
   static int kept_terms(const Problem& problem) {
     if (problem.trajectories.kind == Trajectories::kJumps) return kMostTerms + 1;
@@ -127,15 +140,14 @@ class TrajectoryLanes : public SmallSystems {
       convolve(polynomial, std::min(fit.degrees[d], m), m, mixed_[d]);
       inputs_[d] = {numbers(mixed_[d]), filled(weight)};
     }
-    const auto act_with = [&](const auto& values) {
-      const LaneFactor shift = tape_.exponent.scaled(filled(-weight));
-      Lanes* sum = m == 0 || is_taped_ ? nullptr : sum_.data();
-      return act(values.data(), shift, tape_.term(m).data(), term.data(), sum, summed);
-    };
-    Lanes squares = shared_values_.empty() ? act_with(values_) : act_with(shared_values_);
+    // It must be zero past the state's end, where an earlier series may have left NaN.
+    std::fill(term.begin() + std::ssize(flat_), term.end(), Lanes{});
+    const LaneFactor shift = tape_.exponent.scaled(filled(-weight));
+    double* sum = m % 2 == 0 || is_taped_ ? nullptr : numbers(sum_);
+    Lanes squares = operators_.act(
+        {inputs_.data(), shift.re, shift.im, summed, numbers(tape_.term(m)), numbers(term), sum});
     if (m == 0) {
       if (is_shifted_) squares = choose_shift(fit, term);
-      if (!is_taped_) sum_ = term;
       // The loop bounds the next term by ‖A‖ times this one's norm, where ‖A‖ + |μ| is due.
       const Lanes size = abs(tape_.exponent.re) + abs(tape_.exponent.im);
       margin_ = fit.sizes[0] > 0 ? 1 + size / fit.sizes[0] : filled(1);
@@ -154,18 +166,6 @@ class TrajectoryLanes : public SmallSystems {
     }
   }
 
-  // The middle of the real diagonal of a drive's operator. That of the imaginary one is zero.
-  Lanes middle_of(std::size_t drive) const {
-    Lanes lowest{};
-    Lanes highest{};
-    for (const int slot : pattern_.slots_of_drive[drive]) {
-      if (pattern_.row_of_slot[slot] != pattern_.columns[slot]) continue;
-      lowest = min(lowest, values_[slot]);
-      highest = max(highest, values_[slot]);
-    }
-    return lowest / 2 + highest / 2;
-  }
-
   // Takes μ times the state from the `first` term, and returns the squares of the rest.
   Lanes choose_shift(const Fit& fit, Flat& first) {
     const Flat& y = tape_.term(0);
@@ -178,8 +178,8 @@ class TrajectoryLanes : public SmallSystems {
       const Lanes variance = algebra_.dot(first, first) * inverse - re * re - im * im;
       const Lanes reach = 4 * sqrt(max(variance, Lanes{}));
       Lanes middle{};
-      for (std::size_t d = 0; d < middles_.size(); ++d) {
-        middle += fit.polynomials[d][0] * middles_[d];
+      for (std::size_t d = 0; d < inputs_.size(); ++d) {
+        middle += fit.polynomials[d][0] * operators_.middle_of_diagonal(d);
       }
       re += clamped((middle - re) / 2, reach);
       im += clamped(-im / 2, reach);
@@ -193,51 +193,11 @@ class TrajectoryLanes : public SmallSystems {
       put(rest, &first[i]);
       squares.add(rest, rest);
     }
-    return (squares.a + squares.b) + (squares.c + squares.d);
+    return squares.total();
   }
 
-  // term = shift · latest + Σ_d factor_d · A_d input_d in the `running` lanes, and else zero.
-  // It is added to the `sum` if there is one, and its squares are returned. Nearly all the time of
-  // trajectories is spent here.
-  template <class Value>
-  [[gnu::noinline]] Lanes act(const Value* value, LaneFactor shift, const Lanes* latest,
-                              Lanes* term, Lanes* sum, Mask running) const {
-    const bool turns = !is_matrix_;
-    const std::uint16_t* offset = offsets_.data();
-    const Pattern::Section* section = pattern_.sections.data();
-    const Input* inputs = inputs_.data();
-    Slice squares;
-    for (Index i = 0; const int count : pattern_.sections_in_slice) {
-      Slice next;
-      if (turns) {
-        shift.add_product(slice_at(latest + i), next);
-      } else {
-        next.add(shift.re, slice_at(latest + i));
-      }
-      for (const auto* end = section + count; section < end; ++section) {
-        const double* y = inputs[section->drive].state;
-        Slice acted;
-        for (int left = section->length; left > 0; --left, value += kSlice, offset += kSlice) {
-          acted.a += value[0] * load(y + offset[0]);
-          acted.b += value[1] * load(y + offset[1]);
-          acted.c += value[2] * load(y + offset[2]);
-          acted.d += value[3] * load(y + offset[3]);
-        }
-        next.add(inputs[section->drive].factor, acted);
-      }
-      const auto kept = [&](Lanes x) { return running ? x : Lanes{}; };
-      next.set({kept(next.a), kept(next.b), kept(next.c), kept(next.d)});
-      put(next, term + i);
-      squares.add(next, next);
-      if (sum != nullptr) {
-        next.add(filled(1), slice_at(sum + i));
-        put(next, sum + i);
-      }
-      i += kSlice;
-    }
-    return (squares.a + squares.b) + (squares.c + squares.d);
-  }
-
+  Index rows_;  // of a state, filled up with zeros to whole slices
+  StripOperators operators_;
   Tape tape_;
   Lanes squares_{};  // those of the state
   Lanes margin_{};
@@ -246,12 +206,11 @@ class TrajectoryLanes : public SmallSystems {
   bool is_matrix_;
   bool is_taped_;
   bool is_shifted_;
-  std::vector<Lanes> middles_;
-  std::vector<Input> inputs_;
-  std::vector<Flat> mixed_;             // for each drive that varies, what it acts on
-  Flat sum_;                            // that of the terms after the state itself
-  std::vector<std::uint16_t> offsets_;  // the pattern's columns, counted in numbers
-  std::vector<double> shared_values_;   // empty if the lanes differ
+  std::vector<TermRequest::Input> inputs_;
+  std::array<Flat, 2> vectors_;
+  std::vector<Flat> mixed_;  // for each drive that varies, what it acts on
+  Flat sum_;                 // that of the terms after the state itself, and zero between series
+  std::vector<double> flat_;
 };
 
 class LargeTrajectory : public LargeSpace {
