@@ -1,20 +1,20 @@
 // Currents that steer the motion and are constant in each *bin* of time, as events of the loop.
 //
 // Given currents are read from an array. The result is the logarithm of the weight that they gain.
-// Drawn ones are their means at the start of the bin, plus white noise. A *twin* with the same
-// noise and bins twice as long then crosses each interval first, and its distance measures the
-// error.
+// Drawn ones are their means plus white noise, and twin.h measures the error of their bins.
 #pragma once
 
 #include <algorithm>
 #include <cmath>
-#include <span>
+#include <utility>
 #include <vector>
 
 #include "events.h"
+#include "filter_bound.h"
 #include "flat.h"
 #include "random.h"
 #include "space.h"
+#include "twin.h"
 
 namespace quantumdyn {
 
@@ -53,8 +53,7 @@ class Currents final : public NoEvents {
   }
 
   void after_start(int i) override {
-    const std::span<double> y = space_.flat();
-    if (has_twin(i)) walkers_[i].other.assign(y.begin(), y.end());
+    if (has_twin(i)) walkers_[i].twin.start(space_.flat());
     if (!are_drawn_) widen_bound(i, 1, problem_.initial_error.at(lanes_[i].cursor.member));
   }
 
@@ -91,43 +90,41 @@ class Currents final : public NoEvents {
     Lane& lane = lanes_[i];
     Walker& walker = walkers_[i];
     if (lane.cursor.target < lane.cursor.end_of_bin) return;
-    for (Index gauge = 0; !walker.is_twin && gauge < problem_.gauges; ++gauge) {
-      own_.bin_readings.set(lane.cursor.member, place_of_bin(i) * problem_.gauges + gauge,
-                            lane.recorder.take_reading(gauge));
+    if (!walker.twin.has_the_lane()) {
+      for (Index gauge = 0; gauge < problem_.gauges; ++gauge) {
+        own_.bin_readings.set(lane.cursor.member, place_of_bin(i) * problem_.gauges + gauge,
+                              lane.recorder.take_reading(gauge));
+      }
+    } else if (lane.cursor.is_at_a_save(problem_)) {
+      walker.twin.give_lane_back(problem_, space_, lane, i);
+      walker.end = 0;
     }
-    if (!walker.is_twin || !lane.cursor.is_at_a_save(problem_)) return;
-    // The twin has crossed the interval. Back to its start, for the trajectory itself.
-    lane.cursor = walker.cursor;
-    lane.recorder = walker.recorder;
-    for (Index gauge = 0; gauge < problem_.gauges; ++gauge) lane.recorder.take_reading(gauge);
-    swap_with_other(i);
   }
 
   void save(int i) override {
     const Cursor& cursor = lanes_[i].cursor;
+    const Walker& walker = walkers_[i];
+    const double value = has_twin(i)
+                             ? walker.twin.distance_to(space_.read(kState, i), problem_.is_matrix)
+                             : walker.log_weight;
     own_.at_saves.set(cursor.member, cursor.column * problem_.times.length + cursor.next_save,
-                      has_twin(i) ? distance_to_twin(i) : walkers_[i].log_weight);
+                      value);
   }
 
   void before_segment(int i) override {
-    Lane& lane = lanes_[i];
-    Cursor& cursor = lane.cursor;
+    Cursor& cursor = lanes_[i].cursor;
     Walker& walker = walkers_[i];
     if (walker.interval != cursor.next_save - 1) {
       walker.interval = cursor.next_save - 1;
       walker.end = 0;
-      if (has_twin(i)) {
-        walker.cursor = cursor;
-        walker.recorder = lane.recorder;
-        swap_with_other(i);
-      }
-    } else if (walker.end > 0 && cursor.target < cursor.end_of_bin) {
-      return;
+      if (has_twin(i)) walker.twin.take_lane(space_, lanes_[i], i);
     }
+    // The edge of a signal may cut a bin into several segments.
+    if (walker.end > 0 && cursor.target < cursor.end_of_bin) return;
     // Rounding may leave a bin with no length.
     do {
       walker.bin = walker.end;
-      walker.end += walker.is_twin ? 2 : 1;
+      walker.end += walker.twin.has_the_lane() ? 2 : 1;
       cursor.end_of_bin = edge(cursor, walker.end);
     } while (cursor.end_of_bin <= cursor.target);
     cursor.last_edge = cursor.target;
@@ -136,31 +133,34 @@ class Currents final : public NoEvents {
 
   void finish(int i) override {
     // The error of drawn trajectories is that of their bins, beside which the steps' is nothing.
-    lanes_[i].report.error = walkers_[i].worst_bound;
+    lanes_[i].report.error = walkers_[i].bound.worst();
   }
 
  private:
+  struct PastBin {
+    double length = 0;
+    std::vector<double> means;  // of the currents, at its start
+  };
+  // What each lane's trajectory needs beside its state.
   struct Walker {
-    Draws draws;
-    Index interval = -1;
-    Index bin = 0;  // the numbers in the interval of the present bin's two edges
+    Index interval = -1;  // between two save times
+    Index bin = 0;        // the numbers in the interval of the present bin's two edges
     Index end = 0;
     bool is_in_a_new_bin = false;
 
-    bool is_twin = false;       // whether the lane holds the twin
-    std::vector<double> other;  // the state that it does not hold
-    Cursor cursor;              // at the start of the interval
-    Recorder recorder;
+    // For drawn currents.
+    Draws draws;
+    Twin twin;
+    PastBin last_bin;
+    PastBin last_bin_of_twin;
 
+    // For given ones.
     double log_weight = 0;
     double factor = 1;  // by which the last step's result was normalised
-    double bound = 0;   // the norm of the bound on the error
-    double worst_bound = 0;
+    FilterBound bound;
   };
 
   bool has_twin(int i) const { return are_drawn_ && lanes_[i].cursor.column < own_.twins; }
-
-  Index diagonal(Index level) const { return level * (problem_.levels + 1); }
 
   double edge(const Cursor& cursor, Index number) const {
     const double first = problem_.times.at(cursor.member, cursor.next_save - 1);
@@ -192,80 +192,47 @@ class Currents final : public NoEvents {
 
   void enter_bin(int i) {
     Lane& lane = lanes_[i];
+    const Index member = lane.cursor.member;
+    walkers_[i].is_in_a_new_bin = false;
+    // Each bin may take `max_steps`.
+    lane.max_steps += problem_.max_steps.at(member) - lane.spare_steps() + 1;
+    if (are_drawn_) return draw_currents(i);
+    for (Index k = 0; k < own_.currents(); ++k) {
+      lane.currents[k] = own_.given_currents.at(member, number_of_bin(i) * own_.currents() + k);
+    }
+  }
+
+  // The same as `Detection.means_in_bin` and its noise in quantumdyn/solvers/homodyne.py, which
+  // explains the extrapolation of the means.
+  void draw_currents(int i) {
+    Lane& lane = lanes_[i];
     const Cursor& cursor = lane.cursor;
     Walker& walker = walkers_[i];
-    walker.is_in_a_new_bin = false;
-    const Index count = own_.currents();
-    const Index first = number_of_bin(i) * count;
-    // Each bin may take `max_steps`.
-    lane.max_steps += problem_.max_steps.at(cursor.member) - lane.spare_steps() + 1;
-    if (!are_drawn_) {
-      for (Index k = 0; k < count; ++k) {
-        lane.currents[k] = own_.given_currents.at(cursor.member, first + k);
-      }
-      return;
-    }
-    // And each may spend `tol`.
+    const bool is_twin = walker.twin.has_the_lane();
+    // Each bin may spend `tol`.
     const double length = cursor.end_of_bin - cursor.origin;
-    const double tol = walker.is_twin ? own_.tol_of_twin.at(cursor.member) : lane.tol;
+    const double tol = is_twin ? own_.tol_of_twin.at(cursor.member) : lane.tol;
     lane.controller.allow(tol * std::min(cursor.left_in_all() / length, 1e6));
 
+    const Index count = own_.currents();
+    PastBin& last = is_twin ? walker.last_bin_of_twin : walker.last_bin;
+    last.means.resize(count);
+    const double ratio = std::exchange(last.length, length) / length;
     for (Index k = 0; k < count; ++k) {
-      double noise = walker.draws.normal(first + k);
-      if (walker.is_twin) noise = (noise + walker.draws.normal(first + count + k)) / std::sqrt(2.0);
-      const double current = lane.currents[k] = means_[k][i] + noise / std::sqrt(length);
-      if (!walker.is_twin)
-        own_.drawn_currents.set(cursor.member, place_of_bin(i) * count + k, current);
+      double mean = means_[k][i];
+      const double change = mean - std::exchange(last.means[k], mean);
+      if (own_.channels[k].is_continuous) mean += ratio / (1 + ratio * ratio) * change;
+      const Index number = number_of_bin(i) * count + k;
+      double noise = walker.draws.normal(number);
+      if (is_twin) noise = (noise + walker.draws.normal(number + count)) / std::sqrt(2.0);
+      lane.currents[k] = mean + noise / std::sqrt(length);
+      if (is_twin) continue;
+      own_.drawn_currents.set(cursor.member, place_of_bin(i) * count + k, lane.currents[k]);
     }
   }
 
-  // At the start of an interval.
-  void swap_with_other(int i) {
-    Walker& walker = walkers_[i];
-    std::ranges::swap_ranges(space_.read(kState, i), walker.other);
-    space_.write(kState, i);
-    walker.is_twin = !walker.is_twin;
-    walker.end = 0;
-  }
-
-  // In the Frobenius norm. For vectors it is that of their projectors, which know no phase.
-  double distance_to_twin(int i) {
-    const std::span<const double> y = space_.read(kState, i);
-    const std::vector<double>& twin = walkers_[i].other;
-    double squares = 0;
-    if (problem_.is_matrix) {
-      for (std::size_t j = 0; j < y.size(); ++j) squares += (y[j] - twin[j]) * (y[j] - twin[j]);
-      return std::sqrt(squares);
-    }
-    Complex overlap;
-    for (std::size_t j = 0; j < y.size(); j += 2) {
-      overlap += Complex{y[j], -y[j + 1]} * Complex{twin[j], twin[j + 1]};
-    }
-    for (std::size_t j = 0; j < y.size(); j += 2) {
-      const Complex along = overlap * Complex{y[j], y[j + 1]};
-      const Complex across{twin[j] - along.re, twin[j + 1] - along.im};
-      squares += across.re * across.re + across.im * across.im;
-    }
-    return std::sqrt(2 * squares);
-  }
-
-  // Currents that the state made unlikely magnify earlier errors. A positive matrix that lies above
-  // those stays above them, so it takes each step as the shadow, and gains the step's own `error`.
   void widen_bound(int i, double factor, double error) {
-    Walker& walker = walkers_[i];
-    const std::span<double> bound = space_.read(kShadow, i);
-    for (double& x : bound) x *= factor;
-    const double growth = walker.bound > 0 ? norm_of(bound) / walker.bound : 0;
-    const double added = error * std::max({1.0, factor, growth});
-    const double each = added / std::sqrt(static_cast<double>(problem_.levels));
-    for (Index j = 0; j < problem_.levels; ++j) bound[diagonal(j)] += each;
-    walker.bound = norm_of(bound);
-    // Beyond this it says nothing more, and would only overflow.
-    if (walker.bound > 1e10) {
-      for (double& x : bound) x /= walker.bound;
-    }
-    walker.worst_bound =
-        std::isnan(walker.bound) ? kInfinity : std::max(walker.worst_bound, walker.bound);
+    walkers_[i].bound.widen(space_.read(kShadow, i), problem_.levels, factor, error);
     space_.write(kShadow, i);
   }
 

@@ -196,8 +196,9 @@ class Reader {
     const Problem& p = problem_;
     Trajectories& own = problem_.trajectories;
     const Index size = own.kind == Trajectories::kJumps ? p.elements() : p.levels;
-    own.channels = list(
-        [&] { return Channel{node(), list([&] { return Drive{node(), false, terms(size)}; })}; });
+    own.channels = list([&] {
+      return Channel{node(), flag(), list([&] { return Drive{node(), false, terms(size)}; })};
+    });
     own.seed = array_or_zeros(4);
     own.start_shares = array_or_zeros(p.starts);
     own.max_jumps = integer(0, kLargest, "number of jumps");

@@ -138,7 +138,8 @@ struct Observable {
 
 // A way to jump, y → Σ_j c_j(t) A_j y. Or a current, whose mean is Σ_j c_j(t) Re⟨A_j⟩.
 struct Channel {
-  int rate = 0;  // the node that multiplies the chance of a jump
+  int rate = 0;                // the node that multiplies the chance of a jump
+  bool is_continuous = false;  // whether the mean of a current is known not to jump
   std::vector<Drive> parts;
 };
 

@@ -67,6 +67,7 @@ class Channel(NamedTuple):
 
     parts: list[Drive]
     rate: Signal | Numbers | None = None  # what multiplies the chance of a jump
+    is_continuous: bool = False  # whether the mean of a current is known not to jump
 
 
 class Events(enum.IntEnum):

@@ -35,7 +35,7 @@ from .ensembles import (
     unchunked,
 )
 from .frozen_steps import error_of_frozen_steps, probes_of
-from .homodyne import COMPARED, Bins, Detection, Diffused
+from .homodyne import COMPARED, Bins, Detection, Diffused, PastBin
 from .marks import marked
 from .native_trajectories import finish_diffusion, state_diffusion
 from .problem import Report, replace
@@ -44,6 +44,9 @@ from .verdicts import judged
 
 _DEFAULT_TOL = 0.05
 _NUMBERS_IN_A_CHUNK = 1 << 18
+
+# What a trajectory carries from bin to bin on XLA: its planes, and its last bin.
+_Walker = tuple[Array, PastBin]
 
 
 class DiffusiveTrajectories(Ensemble):
@@ -239,42 +242,50 @@ def _on_xla(
     edges = _edges(times, count)
     stepping = replace(options, tol=jnp.asarray(default_tol(), times.dtype))
 
-    def advance(y: Array, begin: Array, end: Array, noise: Array) -> tuple[Array, Array, Report]:
+    def advance(
+        walker: _Walker, begin: Array, end: Array, noise: Array
+    ) -> tuple[_Walker, Array, Report]:
         """`noise` is the increment of W, over the root of the step."""
-        root = jnp.sqrt(jnp.where(end > begin, end - begin, 1))
-        drawn = jnp.where(end > begin, detection.mean_currents(y, begin) + noise / root, 0)
+        y, last = walker
+        length = jnp.where(end > begin, end - begin, 1)
+        means, present = detection.means_in_bin(y, begin, length, last)
+        drawn = jnp.where(end > begin, means + noise / jnp.sqrt(length), 0)
         substep = replace(stepping, times=jnp.stack([begin, end]))
         y, _, report = detection.step(y, drawn, substep, watch)
-        return y, drawn, report
+        last = jax.tree.map(functools.partial(jnp.where, end > begin), present, last)
+        return (y, last), drawn, report
 
-    def step(both: Array, plan: tuple[Array, ...]) -> tuple[Array, Numbers]:
+    # `both` are the trajectory and its twin, which has the same noise and steps twice as long.
+    def step(both: _Walker, plan: tuple[Array, ...]) -> tuple[_Walker, Numbers]:
         both, drawn, reports = jax.vmap(advance)(both, *plan)
         readings = None if reports.readings is None else reports.readings[0]
         return both, ((drawn[0], readings), reports.status.max())
 
     @jax.checkpoint
-    def interval(key: Array, both: Array, piece: tuple[Array, ...]) -> tuple[Array, Numbers]:
+    def interval(key: Array, both: _Walker, piece: tuple[Array, ...]) -> tuple[_Walker, Numbers]:
         begins, ends, number = piece
         numbers = number * (count * currents) + np.arange(count * currents, dtype=np.int32)
         noise = normal(key, numbers).reshape(count, currents)
-        # The second state takes a double step, and then an empty one.
+        # The twin takes a double step, and then an empty one.
         coarse = (begins[::2], ends[1::2]), (ends[1::2],) * 2
         coarse_times = (jnp.stack(pair, 1).ravel() for pair in zip(*coarse, strict=True))
         coarse_noise = jnp.repeat((noise[::2] + noise[1::2]) * 0.5**0.5, 2, axis=0)
         pairs = zip((begins, ends, noise), (*coarse_times, coarse_noise), strict=True)
         both, (noted, statuses) = lax.scan(step, both, tuple(jnp.stack(p, 1) for p in pairs))
-        distance = _distance(detection.form, *lax.stop_gradient(both))
-        saved = detection.observe(both[0], observables, options)
+        states, _ = both
+        distance = _distance(detection.form, *lax.stop_gradient(states))
+        saved = detection.observe(states[0], observables, options)
         return both, (saved, noted, statuses.max(), distance)
 
     def trajectory(key: Array) -> Numbers:
         numbers = np.arange(len(times) - 1, dtype=np.int32)
         pieces = (edges[:-1].reshape(-1, count), edges[1:].reshape(-1, count), numbers)
-        both, (saved, (drawn, readings), statuses, distances) = lax.scan(
-            functools.partial(interval, key), jnp.stack([initial] * 2), pieces
+        no_bins = PastBin(jnp.zeros(2, times.dtype), jnp.zeros((2, currents), times.dtype))
+        (finals, _), (saved, (drawn, readings), statuses, distances) = lax.scan(
+            functools.partial(interval, key), (jnp.stack([initial] * 2), no_bins), pieces
         )
         worst = jnp.maximum(status, statuses.max(initial=0))
-        values = detection.observed(initial, saved, both[0], observables, options, worst)
+        values = detection.observed(initial, saved, finals[0], observables, options, worst)
         readings = readings.reshape(len(edges) - 1, -1) if watch and len(numbers) else None
         return Diffused(*values, worst, drawn.reshape(-1, currents), distances, readings)
 

@@ -76,6 +76,22 @@ class Followed(NamedTuple):
     readings: Numbers | None
 
 
+class PastBin(NamedTuple):
+    """The last bin of a trajectory that had a length."""
+
+    length: Array  # zero before the first
+    means: Array  # of the currents, at its start
+
+
+def is_continuous(operator: TimeOperator) -> bool:
+    """Whether it is known not to jump."""
+    return not any(
+        signal._edge_sets() or signal._is_opaque or signal._switch_count
+        for signal, _ in operator._terms
+        if signal is not None
+    )
+
+
 class Detection(eqx.Module):
     """A master equation, some of whose channels are measured."""
 
@@ -198,11 +214,22 @@ class Detection(eqx.Module):
         )
         return [planes.to_complex(x) if x.ndim == 2 else x for x in measured]
 
-    def mean_currents(self, y: Array, t: Array) -> Array:
+    def means_in_bin(
+        self, y: Array, t: Array, length: Array, last: PastBin
+    ) -> tuple[Array, PastBin]:
+        """The means of the currents over a bin that starts at `t`, and what the next one needs.
+
+        Their values at the start lag by half a bin. So half of their change in the last bin is
+        added, as in the two-step Adams-Bashforth rule. Summed over the bins that is the trapezoidal
+        rule, though the means are as rough as the noise. Bins of unlike lengths get less of it,
+        and a measured operator that may jump gets none, since its mean would overshoot.
+        """
         by_term = [x[None] for x in self._measure(self.quadratures, y)]
-        return jnp.stack(
-            [x[0, 0].real for x in self.quadratures.combine(by_term, t[None]).values()]
-        )
+        values = self.quadratures.combine(by_term, t[None]).values()
+        means, ratio = jnp.stack([x[0, 0].real for x in values]), last.length / length
+        extrapolated = means + ratio / (1 + ratio**2) * (means - last.means)
+        are_continuous = np.array([is_continuous(x) for x in self.quadratures.operators])
+        return jnp.where(are_continuous, extrapolated, means), PastBin(length, means)
 
     def observe(self, y: Array, observables: Observables, options: Options) -> Numbers:
         """What is kept of planes at a save time."""

@@ -28,7 +28,7 @@ from .arguments import Observables, Options
 from .conditioned import Starts
 from .counting import Counting, Counts, Jumped, Record
 from .dispatch import SHARE_OF_TOL, SHARE_WITH_GAIN, action, gauges_of
-from .homodyne import COMPARED, Bins, Detection, Diffused, Followed
+from .homodyne import COMPARED, Bins, Detection, Diffused, Followed, is_continuous
 from .native_densities import drives_of
 from .rare_jumps import Channels
 from .truncation import watch_during
@@ -175,7 +175,10 @@ def state_diffusion(
     share = _SHARE_OF_THE_TWIN / max(bins.substeps // 2 * (len(options.times) - 1), 1)
     trajectories = Trajectories(
         Events.DRAWN_CURRENTS,
-        [Channel(_parts(quadrature)) for quadrature in detection.quadratures.operators],
+        [
+            Channel(_parts(x), is_continuous=is_continuous(x))
+            for x in detection.quadratures.operators
+        ],
         seed,
         bins_in_interval=bins.substeps,
         twins=COMPARED,

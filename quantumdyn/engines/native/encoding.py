@@ -142,7 +142,7 @@ def _write_trajectories(
 
     words.append(len(own.channels))
     for channel, (rate, *others) in zip(own.channels, nodes, strict=True):
-        words.extend([rate.index, len(others)])
+        words.extend([rate.index, channel.is_continuous, len(others)])
         for part, node in zip(channel.parts, others, strict=True):
             words.append(node.index)
             _write_action(words, arrays, part.action)
