@@ -38,6 +38,8 @@ using Tallies = std::vector<Tally>;
 // The loop calls these, in this order. It knows the type of its events, so the calls cost nothing.
 struct NoEvents {
   static constexpr bool kRescales = false;
+  // If so, they take a step by squaring themselves, in `square`.
+  static constexpr bool kCutsSteps = false;
 
   NoEvents() = default;
   virtual ~NoEvents() = default;
@@ -58,6 +60,8 @@ struct NoEvents {
 
   virtual void after_segment(int /*lane*/) {}
   virtual void save(int /*lane*/) {}
+  // Those of the observables, if it is quicker to find them here.
+  virtual std::span<const Complex> known_values(int /*lane*/) { return {}; }
   virtual void before_segment(int /*lane*/) {}
   virtual void finish(int /*lane*/) {}
 };

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <span>
 #include <vector>
 
 #include "kronecker.h"
@@ -32,6 +33,12 @@ inline void put(const Slice& x, Lanes* target) {
 template <bool kIsLarge, class Get>
 Lanes of_systems(Get get) {
   return kIsLarge ? filled(get(0)) : lanes_of(get);
+}
+
+template <bool kIsLarge>
+void set_system(Flat& y, int lane, std::span<const double> state) {
+  for (std::size_t i = 0; i < state.size(); ++i)
+    numbers(y)[kIsLarge ? i : i * kLanes + lane] = state[i];
 }
 
 template <bool kIsLarge>

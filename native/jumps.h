@@ -7,10 +7,12 @@
 
 #include <algorithm>
 #include <cmath>
+#include <span>
 #include <vector>
 
 #include "events.h"
 #include "random.h"
+#include "stiff_wait.h"
 #include "tape.h"
 
 namespace quantumdyn {
@@ -20,6 +22,8 @@ class Jumps final : public NoEvents {
   static constexpr bool kIsLarge = S::kWidth == 1;
 
  public:
+  static constexpr bool kCutsSteps = true;
+
   Jumps(const Problem& problem, S& space, std::vector<Lane>& lanes)
       : problem_(problem),
         own_(problem.trajectories),
@@ -29,6 +33,8 @@ class Jumps final : public NoEvents {
         walkers_(S::kWidth),
         signals_(problem),
         weights_(own_.channels.size()),
+        values_(problem.observables.size()),
+        values_of_a_lane_(problem.observables.size()),
         state_(space.tape().new_flat()),
         inside_(state_),
         acted_(state_) {
@@ -65,10 +71,37 @@ class Jumps final : public NoEvents {
     return drawn;
   }
 
-  void after_start(int i) override { look(i); }
+  void after_start(int i) override {
+    are_values_known_ = false;
+    look(i);
+  }
+
+  // Takes a lane's state `y` through a step that is too stiff for a series, or to just before the
+  // next jump.
+  void square(int i, std::span<double> y, StiffWait wait, double spacing) {
+    Lane& lane = lanes_[i];
+    const Walker& walker = walkers_[i];
+    std::vector<double> sample(y.begin(), y.end());
+    const auto [time, fall, is_cut_short] = wait.advance(lane, y, walker.hazard, spacing);
+    if (!problem_.observables.empty()) {
+      // As in any step with no jump, the rates are sampled at a random point.
+      wait.pass(sample, walker.choice * time);
+      set_system<kIsLarge>(inside_, i, sample);
+      const Lanes lengths = gather([&, own = time](int j) { return j == i ? own : 0; });
+      signals_.move(lanes_, walker.choice * lengths);
+      weigh_channels(lengths);
+    }
+    settle(i, false, is_cut_short ? time / lane.step.h : 1, fall);
+    if (is_cut_short) lane.horizon = StiffWait::kBracket / lane.rate;
+  }
 
   void after_advance(Mask lanes) override {
-    const Lanes ends = gather([&](int i) { return lanes[i] != 0 ? 1.0 : 0.0; });
+    are_values_known_ = false;
+    const auto took = [&](Method method) {
+      return gather(
+          [&](int i) { return lanes[i] != 0 && lanes_[i].step.method == method ? 1. : 0; });
+    };
+    const Lanes ends = took(Method::kTaylor);
     const Mask advanced = ends != 0;
     if (!any(advanced)) return;
     space_.tape().interpolate(ends, state_, acted_);
@@ -80,6 +113,9 @@ class Jumps final : public NoEvents {
     const Lanes last_pace = -algebra_.slope_of_weight(state_, acted_) / weight;
     const Lanes factor = algebra_.normaliser(weight);
     for (Lanes& x : state_) x *= factor;
+    if (const Mask squared = took(Method::kSquaring) != 0; any(squared)) {
+      replace(squared, filled(1), space_.open());
+    }
 
     Lanes shares = filled(1);
     if (any(is_due) || !problem_.observables.empty()) {
@@ -107,6 +143,15 @@ class Jumps final : public NoEvents {
       (*tallies_)[place++].add(due);
       (*tallies_)[place++].add(made);
     }
+  }
+
+  std::span<const Complex> known_values(int i) override {
+    if (kIsLarge) return {};
+    if (!are_values_known_) measure(space_.open());
+    for (std::size_t j = 0; j < values_.size(); ++j) {
+      values_of_a_lane_[j] = {values_[j][0][i], values_[j][1][i]};
+    }
+    return values_of_a_lane_;
   }
 
   void finish(int i) override {
@@ -265,11 +310,13 @@ class Jumps final : public NoEvents {
   }
 
   void record(int i, Index channel, double further) {
-    const Cursor& cursor = lanes_[i].cursor;
+    Cursor& cursor = lanes_[i].cursor;
     Walker& walker = walkers_[i];
+    // A jump starts a transient, as the edge of a signal does.
+    cursor.last_edge = cursor.origin + (cursor.offset + further);
     if (walker.count < own_.max_jumps) {
       const Index place = cursor.column * own_.max_jumps + walker.count;
-      own_.jump_times.set(cursor.member, place, cursor.origin + (cursor.offset + further));
+      own_.jump_times.set(cursor.member, place, cursor.last_edge);
       own_.jump_channels.set(cursor.member, place, static_cast<double>(channel));
     }
     ++walker.count;
@@ -277,10 +324,17 @@ class Jumps final : public NoEvents {
     walker.has_jumped = true;
   }
 
+  // One copy of it, so that a value is rounded alike whoever asks for it first.
+  [[gnu::noinline]] void measure(const Flat& y) {
+    for (std::size_t j = 0; j < values_.size(); ++j) values_[j] = observables_[j].expectation(y);
+    are_values_known_ = true;
+  }
+
   void measure_kicks(Mask has_jumped) {
+    measure(state_);
     for (std::size_t j = 0; j < observables_.size(); ++j) {
       const auto before = observables_[j].expectation(inside_);
-      const auto after = observables_[j].expectation(state_);
+      const auto& after = values_[j];
       const Lanes kick =
           has_jumped ? abs(after[0] - before[0]) + abs(after[1] - before[1]) : Lanes{};
       for (int i = 0; i < S::kWidth; ++i)
@@ -339,9 +393,12 @@ class Jumps final : public NoEvents {
   ChannelSignals signals_;
   std::vector<std::vector<FlatOperator<kIsLarge>>> actions_;
   std::vector<FlatOperator<kIsLarge>> observables_;
-  std::vector<Lanes> weights_;  // the rate of each channel
-  Flat state_;                  // at the end of the step, or after its jump
-  Flat inside_;                 // the state just before the jump
+  std::vector<Lanes> weights_;                // the rate of each channel
+  std::vector<std::array<Lanes, 2>> values_;  // the parts of each observable, after the last step
+  std::vector<Complex> values_of_a_lane_;
+  bool are_values_known_ = false;
+  Flat state_;   // at the end of the step, or after its jump
+  Flat inside_;  // the state just before the jump
   Flat acted_;
 };
 

@@ -268,6 +268,11 @@ class Loop {
     // product with the matrix, so a large one gets fewer.
     const auto dimension = static_cast<double>(problem_.dimension());
     const double spacing = std::max(0.1 / std::sqrt(problem_.levels), 1e-7 * dimension * dimension);
+    if constexpr (Events::kCutsSteps) {
+      Propagators& propagators = known_.find(problem_, signals, shift, bound, 0);
+      events_.square(i, y, {problem_, propagators, monitor_}, spacing);
+      return space_.write(kState, i);
+    }
     const auto advance = [&](std::span<double> x, double nudge, bool is_watched) {
       Propagators& propagators = known_.find(problem_, signals, shift, bound, nudge);
       for (double left = lane.step.h; left > 0;) {
@@ -322,7 +327,7 @@ class Loop {
     for (; cursor.is_at_a_save(problem_); ++cursor.next_save) {
       events_.save(i);
       if (lane.recorder.has_work_at(cursor.next_save)) {
-        lane.recorder.save(cursor.next_save, space_.read(kState, i));
+        lane.recorder.save(cursor.next_save, space_.read(kState, i), events_.known_values(i));
       }
     }
     if (cursor.next_save < problem_.times.length) {

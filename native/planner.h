@@ -32,7 +32,7 @@ class Planner {
     Index pieces = 1;
     for (const Array& edges : problem.edge_sets) pieces += edges.length;
     if (pieces <= KnownPropagators::capacity(problem))
-      sharing_columns_ = static_cast<double>(problem.columns);
+      sharing_columns_ = columns_that_share(problem);
   }
 
   const Fit& fit() const { return fit_; }
@@ -106,6 +106,14 @@ class Planner {
   // A step may overshoot the size that it aimed for by this much.
   static constexpr double kLenience = 1.25;
 
+  // A trajectory's steps must not depend on how many others there are, so it assumes a number. Each
+  // has currents of its own, if any.
+  static double columns_that_share(const Problem& problem) {
+    if (problem.trajectories.kind == Trajectories::kNone)
+      return static_cast<double>(problem.columns);
+    return problem.trajectories.kind == Trajectories::kJumps ? 32 : 1;
+  }
+
   struct Choice {
     Method method;
     double longest;
@@ -122,8 +130,11 @@ class Planner {
     const double size = h * lane.rate;
     const Choice taylor{Method::kTaylor, taylor_size(lane) / lane.rate};
     if (!(size > kLeastLongSize && size < kMostLongSize)) return taylor;
-    // Only a power series tells where in a step a jump falls.
-    if (problem_.trajectories.kind == Trajectories::kJumps) return taylor;
+    if (problem_.trajectories.kind == Trajectories::kJumps) {
+      // A search for the jump takes many products, and serves one lane where a series serves all.
+      const bool pays = lane.was_constant && squaring_pays(lane, size, 1.0 / 16);
+      return pays ? Choice{Method::kSquaring, kInfinity} : taylor;
+    }
     if (!lane.was_constant) {
       const bool is_stiff = problem_.is_matrix && problem_.contracts &&
                             problem_.dimension() <= kLargestSquaredWithDrive &&
@@ -133,7 +144,8 @@ class Planner {
     }
     const bool is_nearly_unitary =
         is_large_ && problem_.contracts && lane.decay_rate < 0.1 * lane.rate;
-    if (squaring_pays(lane, size, is_nearly_unitary)) return {Method::kSquaring, kInfinity};
+    if (squaring_pays(lane, size, is_nearly_unitary ? 0.4 : 1))
+      return {Method::kSquaring, kInfinity};
     if (!is_nearly_unitary || lane.controller.chebyshev_size < kLeastLongSize) return taylor;
     return {Method::kChebyshev, chebyshev_size(lane) / lane.rate};
   }
@@ -149,7 +161,8 @@ class Planner {
     return std::min(lane.controller.chebyshev_size, problem_.gauges > 0 ? 20 : kInfinity);
   }
 
-  bool squaring_pays(const Lane& lane, double size, bool is_nearly_unitary) const {
+  // Whether it costs less than this `share` of a Taylor series.
+  bool squaring_pays(const Lane& lane, double size, double share) const {
     if (problem_.dimension() > kLargestSquared) return false;
     // Unless signals vary, its matrices serve every save time up to the next edge.
     const bool varies = std::ranges::any_of(
@@ -159,7 +172,7 @@ class Planner {
     const double doublings = rough_log2(size) + 4;
     const double building = (10 + doublings) * product_cost_ / (varies ? 1 : sharing_columns_);
     const double cost = building * size / served + (10 + doublings / 2) * application_cost_;
-    return cost < series_cost_ * size * (is_nearly_unitary ? 0.4 : 1);
+    return cost < series_cost_ * size * share;
   }
 
   // Sets a step of at most about `wanted`, which ends where a survey asks for it.
@@ -248,7 +261,11 @@ class Planner {
     const double resolved = kMostTurn * (*signals_.values(problem_.program.time_scale))[i];
     const Method method = choose(lane, std::min(left, resolved)).method;
     if (method == Method::kChebyshev) return steady_size > 2 * spare * chebyshev_size(lane);
-    return method == Method::kTaylor && steady_size > 2 * spare * taylor_size(lane);
+    // Squaring passes no jump, so it is no cure where those come too thick.
+    const double steps = lane.report.steps;
+    const bool crawls = problem_.trajectories.kind == Trajectories::kJumps && steps > 1000 &&
+                        steps * lane.cursor.left_in_all() > 2 * spare * lane.cursor.elapsed();
+    return (method == Method::kTaylor || crawls) && steady_size > 2 * spare * taylor_size(lane);
   }
 
   Signals signals_;

@@ -70,7 +70,8 @@ class Recorder {
     return p.states.size > 0 || !p.observables.empty() || save == p.times.length - 1;
   }
 
-  void save(Index save, std::span<const double> y) {
+  // The observables are measured, unless their values are `known`.
+  void save(Index save, std::span<const double> y, std::span<const Complex> known = {}) {
     const Problem& p = *problem_;
     const Complex factor =
         phase_ == 0 ? Complex{scale_, 0} : Complex{std::cos(phase_), std::sin(phase_)} * scale_;
@@ -78,7 +79,7 @@ class Recorder {
     if (save == p.times.length - 1) write_state(p.final, 0, y, factor);
     const auto measure_one = [&](int /*thread*/, Index number) {
       const Observable& observable = p.observables[number];
-      const Complex value = measure(observable, y, factor);
+      const Complex value = known.empty() ? measure(observable, y, factor) : known[number];
       largest_values_[number] = std::max(largest_values_[number], value.magnitude());
       const Index place = save * p.columns + column_;
       observable.values.set(member_, observable.is_real ? place : 2 * place, value.re);
