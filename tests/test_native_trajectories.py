@@ -1,12 +1,13 @@
 """Trajectories on the native engine: that they are XLA's, and depend on the key and i alone."""
 
+import functools
 from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
-from references import X, Z, lindbladian, lowering, random_hermitian, random_ket, random_matrix
+from references import N, X, Z, lindbladian, lowering, random_hermitian, random_ket, random_matrix
 from scipy.linalg import expm
 
 import quantumdyn as qd
@@ -143,6 +144,79 @@ def test_seeded_models_of_every_size_jump_as_their_records_say():
         result = qd.mcsolve(qd.exact_cut(H), ket, [0, 0.5, 2], jumps, key=KEY, ntraj=3, tol=tol)
         for i in range(3):
             assert np.linalg.norm(result.final[i] - replayed(H, jumps, ket, result, i)) < tol
+
+
+@pytest.mark.parametrize("is_watched", [False, True])
+def test_a_stiff_decay_takes_few_steps_between_its_jumps(is_watched):
+    # A cavity leaks through a qubit that decays a million times faster.
+    a, b = qd.tensor(qd.destroy(6), qd.eye(2)), qd.tensor(qd.eye(6), qd.sigmam())
+    H, jumps = 500 * (a.dag() @ b + b.dag() @ a) + a.dag() @ a, [1e3 * b, 0.5 * a]
+    ket = np.kron([0.5, 0.5, 0.5, 0.5j, 0, 0], [0.6, 0.8])
+    dense, matrices = np.asarray(H.to_dense()), [np.asarray(L.to_dense()) for L in jumps]
+    options = {"key": KEY, "ntraj": 300, "max_steps": 300, "tol": 1e-7}
+    options["observables"] = {"n": a.dag() @ a}
+    H = H if is_watched else qd.exact_cut(H)
+    result = qd.mcsolve(H, ket, TIMES, jumps, **options)
+    for i in range(12):
+        assert np.linalg.norm(result.final[i] - replayed(dense, matrices, ket, result, i)) < 1e-7
+    rho = expm(lindbladian(dense, matrices)) @ np.kron(ket.conj(), ket)
+    exact = np.repeat(np.arange(6), 2) @ rho[::13].real
+    assert abs(result.expect["n"][-1] - exact) < 4 * result.stderr["n"][-1] < 0.2
+
+    few = qd.mcsolve(H, ket, TIMES, jumps, **options | {"ntraj": 3})
+    assert_array_equal(few.final, result.final[:3])
+    matrices = qd.jsmesolve(H, ket, TIMES, measured=jumps, **options | {"ntraj": 3})
+    assert_allclose(matrices.jump_times, few.jump_times, atol=1e-6)
+
+
+def test_a_stiff_decay_waits_as_long_as_its_norm_says():
+    H, L = 50 * X, 100 * DOWN
+    options = {"key": KEY, "ntraj": 4, "observables": {"n": N}, "tol": 1e-8, "max_steps": 500}
+    result = qd.mcsolve(H, [1, 0], [0, 30], [L], **options)
+    # A slow decay at the same rate draws the same hazards, and so shows them.
+    slow = qd.mcsolve(0 * Z, [1, 0], [0, 30], [np.eye(2)], key=KEY, ntraj=4, tol=1e-9)
+    waits, hazards = (np.diff(x.jump_times[:, :10], prepend=0).ravel() for x in (result, slow))
+    kets = np.array([expm((-1j * H - L.T @ L / 2) * t)[:, 0] for t in waits])
+    assert_allclose(-2 * np.log(np.linalg.norm(kets, axis=1)), hazards, atol=1e-7)
+
+
+def test_drawn_currents_follow_their_means_without_lag():
+    # A coherent state stays one, so its mean current is known whatever the noise.
+    times, options = np.array([0, 1, 2.5, 2.5, 3]), {"key": KEY, "ntraj": 1, "substeps": 40}
+
+    def miss(signal, shape):
+        a, start = qd.destroy(16), qd.coherent(16, 1.0)
+        result = qd.ssesolve(2 * qd.number(16), start, times, measured=[signal * a], **options)
+        noise = qd.ssesolve(0 * Z, [1, 0], times, measured=[0 * Z], **options).records
+        edges = np.asarray(result.record_times)
+        means = (result.records - noise)[0, :, 0] - 2 * shape((edges[1:] + edges[:-1]) / 2).real
+        return abs(means[np.diff(edges) > 0])
+
+    # The values at the bins' starts are off by up to 0.05.
+    assert miss(1.0, lambda t: np.exp(-(0.5 + 2j) * t))[1:].max() < 0.02
+    assert np.median(miss(s.Phasor(1.0, 0.0), lambda t: np.exp(-(0.5 + 2j) * t))) < 0.003
+    # A detector that is switched on must not overshoot.
+    switched = miss(s.Piecewise([1, 4], [1.0]), lambda t: (t > 1) * np.exp((1 - t) / 2 - 2j * t))
+    assert switched.max() < 0.09
+
+
+@pytest.mark.parametrize("levels", [(13, 1), (7, 2), (2, 9)])
+def test_banded_and_scattered_operators_give_the_exponentials_of_their_records(levels):
+    n, rng = np.prod(levels), np.random.default_rng(0)
+    a, b = np.kron(lowering(levels[0]), np.eye(levels[1])), np.kron(*map(lowering, levels))
+    sparse = random_matrix(rng, n) * (rng.random((n, n)) < 0.1)
+    H, L, loss = a.T @ a + 1j * (a - a.T) + b + b.T, (0.3 + 0.1j) * a, 0.3 * sparse
+    ket, one, options = random_ket(rng, n), np.eye(n), {"key": KEY, "ntraj": 1, "substeps": 2}
+    options |= {"measured": [L], "tol": 1.0}
+    for jumps in ([], [loss]):
+        solve = functools.partial(qd.smesolve, jumps=jumps) if jumps else qd.ssesolve
+        result, rho = solve(qd.exact_cut(H), ket, [0, 0.1], **options), np.kron(ket.conj(), ket)
+        for current in np.asarray(result.records)[0, :, 0]:
+            K = current * L - (L.conj().T @ L + L @ L) / 2
+            kick = np.kron(one, K) + np.kron(K.conj(), one)
+            rho = expm(0.05 * (lindbladian(H, [0 * L, *jumps]) + kick)) @ rho
+        rho, final = rho.reshape(n, n).T, result.final[0]
+        assert_allclose(final if jumps else qd.ket2dm(final), rho / rho.trace(), atol=2e-8)
 
 
 @pytest.mark.parametrize("solver", ["mcsolve", "ssesolve", "jsmesolve", "smesolve"])

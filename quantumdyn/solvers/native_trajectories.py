@@ -37,6 +37,9 @@ from .truncation import watch_during
 _TOL_IN_A_BIN = 1e-8
 # The share of `tol` that those of all the double bins may make, which serve only the estimate.
 _SHARE_OF_THE_TWIN = 0.01
+# A series spends a fifth of a step's allowance, and the fits of signals most of the rest. With
+# nothing to fit, an allowance this many times larger keeps the same bound on the error.
+_ROOM_WITHOUT_FITS = 4
 
 
 def _parts(operator: TimeOperator, factor: complex = 1) -> list[Drive]:
@@ -172,20 +175,19 @@ def state_diffusion(
     options: Options,
 ) -> Problem:
     _require_no_grid(detection, observables)
-    share = _SHARE_OF_THE_TWIN / max(bins.substeps // 2 * (len(options.times) - 1), 1)
+    channels = [
+        Channel(_parts(x), is_continuous=is_continuous(x)) for x in detection.quadratures.operators
+    ]
     trajectories = Trajectories(
-        Events.DRAWN_CURRENTS,
-        [
-            Channel(_parts(x), is_continuous=is_continuous(x))
-            for x in detection.quadratures.operators
-        ],
-        seed,
-        bins_in_interval=bins.substeps,
-        twins=COMPARED,
-        tol_of_twin=namespace(options.tol).maximum(share * options.tol, _TOL_IN_A_BIN),
+        Events.DRAWN_CURRENTS, channels, seed, bins_in_interval=bins.substeps, twins=COMPARED
     )
     problem = _problem(detection, starts, observables, bins.ntraj, options, trajectories)
-    return _with_currents(problem._replace(tol=np.array(_TOL_IN_A_BIN)), detection)
+    problem = _with_currents(problem, detection)
+    room = 1 if problem.varies else _ROOM_WITHOUT_FITS
+    share = _SHARE_OF_THE_TWIN / max(bins.substeps // 2 * (len(options.times) - 1), 1)
+    of_twin = room * namespace(options.tol).maximum(share * options.tol, _TOL_IN_A_BIN)
+    trajectories = trajectories._replace(start_shares=starts.shares, tol_of_twin=of_twin)
+    return problem._replace(tol=np.array(room * _TOL_IN_A_BIN), trajectories=trajectories)
 
 
 def finish_diffusion(solution: Solution, *_: object) -> Diffused:
