@@ -202,8 +202,8 @@ class Currents final : public NoEvents {
     }
   }
 
-  // The same as `Detection.means_in_bin` and its noise in quantumdyn/solvers/homodyne.py, which
-  // explains the extrapolation of the means.
+  // `Detection.means_in_bin` in quantumdyn/solvers/homodyne.py explains how the means are
+  // extrapolated, by the two-step Adams-Bashforth rule.
   void draw_currents(int i) {
     Lane& lane = lanes_[i];
     const Cursor& cursor = lane.cursor;

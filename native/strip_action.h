@@ -71,6 +71,10 @@ class StripAction {
     return x;
   }
 
+  // Hides a counter's value from the compiler. It would otherwise work out every address that
+  // follows from it in advance, and run out of registers.
+  static void hide(Index& counter) { asm volatile("" : "+r"(counter)); }
+
   // From the parts of a complex number to those of its i-th neighbour.
   Index to_re(Index i) const { return i * (kIsMatrix ? row_length_ : Index{2} * kLanes); }
   static Index to_im(Index i) { return i * (kIsMatrix ? 1 : 2) * kLanes; }
@@ -109,7 +113,7 @@ class StripAction {
     constexpr Index kStep = kShape == Shape::kUniform ? 0 : kParts;
     constexpr bool kIsScattered = kShape == Shape::kScattered;
     const auto get = [](const double* x) { return kParts == 2 ? load_once(x) : load(x); };
-    const auto* end = strip_ + section_->strips;
+    Index left = section_->strips;
     do {
       const auto [state, factor_of_re] = request_.inputs[strip_->drive_of_re];
       const Lanes factor_of_im =
@@ -132,7 +136,9 @@ class StripAction {
       });
       value_ += (kWidth - 1) * kStep + kParts;
       if constexpr (kIsScattered) source_ += kWidth;
-    } while (++strip_ < end);
+      ++strip_;
+      hide(left);
+    } while (--left > 0);
   }
 
   template <bool kIsSummed, int kWidth>
@@ -143,7 +149,8 @@ class StripAction {
     Index at_re = place.re;
     Index at_im = place.im;
     for_each_number<kWidth>([&](Index i) {
-      asm volatile("" : "+r"(at_re), "+r"(at_im));
+      hide(at_re);
+      hide(at_im);
       const Lanes latest_re = load_once(latest + at_re);
       const Lanes latest_im = load_once(latest + at_im);
       Lanes re = sums.re[i] + request_.shift_re * latest_re;

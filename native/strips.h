@@ -5,8 +5,7 @@
 //
 // A *block* is a few neighbouring numbers of the result, which stay in registers. A *strip* adds
 // one product to each of them. Along a diagonal of an operator its sources are neighbours too, so
-// it needs only one index (the DIA format). The other elements fill strips that list theirs
-// (ELLPACK).
+// it needs only one index (as in the DIA format). Other strips list their sources (as in ELLPACK).
 #pragma once
 
 #include <algorithm>
