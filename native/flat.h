@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <span>
 #include <vector>
 
 #include "kronecker.h"
@@ -35,6 +36,12 @@ Lanes of_systems(Get get) {
 }
 
 template <bool kIsLarge>
+void set_system(Flat& y, int lane, std::span<const double> state) {
+  for (std::size_t i = 0; i < state.size(); ++i)
+    numbers(y)[kIsLarge ? i : i * kLanes + lane] = state[i];
+}
+
+template <bool kIsLarge>
 class FlatAlgebra {
  public:
   explicit FlatAlgebra(const Problem& problem)
@@ -46,7 +53,7 @@ class FlatAlgebra {
   static Lanes dot(const Flat& a, const Flat& b) {
     Slice sums;
     for (std::size_t i = 0; i < a.size(); i += kSlice) sums.add(slice_at(&a[i]), slice_at(&b[i]));
-    const Lanes sum = (sums.a + sums.b) + (sums.c + sums.d);
+    const Lanes sum = sums.total();
     return kIsLarge ? filled(sum_of_lanes(sum)) : sum;
   }
 

@@ -49,6 +49,7 @@ struct Slice {
 
   Lanes dot(const Slice& x) const { return (a * x.a + b * x.b) + (c * x.c + d * x.d); }
   Lanes squares() const { return dot(*this); }
+  Lanes total() const { return (a + b) + (c + d); }
 };
 
 }  // namespace quantumdyn
