@@ -31,9 +31,14 @@ class Recorder {
     phase_ = lost_phase_ = 0;
     largest_values_.assign(problem.observables.size(), 0);
     has_faint_value_ = false;
+    dim_observables_.clear();
     // One column of a propagator may be dark, however strong the drive. A trajectory is only drawn.
     is_barely_excited_ = problem.trajectories.kind == Trajectories::kNone &&
                          (problem.is_matrix || problem.columns == 1);
+    if (is_barely_excited_ && !problem.is_matrix && problem.levels > 2) {
+      for (const Observable& observable : problem.observables)
+        dim_observables_.push_back(&observable);
+    }
     for (Index i = 0; i < problem.elements(); ++i) {
       const Complex value = problem.initial.at(member, i * problem.starts + drawn.value_or(column));
       if (problem.is_matrix) {
@@ -98,16 +103,22 @@ class Recorder {
   }
 
   // Whether elements far below the norm are likely to be what is asked for, as under a weak drive:
-  // a state lies almost wholly in one level, or an observable of a matrix has stayed small.
-  bool has_faint_parts() const { return is_barely_excited_ || (may_fade() && has_faint_value_); }
+  // a state lies almost wholly in one level, or an observable has stayed small.
+  bool has_faint_parts() const {
+    return is_barely_excited_ || (may_fade() && has_faint_value_) || !dim_observables_.empty();
+  }
 
-  bool watches() const { return problem_->gauges > 0 || may_fade() || is_barely_excited_; }
+  bool watches() const { return problem_->gauges > 0 || may_fade() || has_faint_parts(); }
 
   // Readings are shares of the initial size, or of the present one if gain has raised that.
   void watch(std::span<const double> y) {
     const Problem& p = *problem_;
     if (may_fade() || is_barely_excited_) {
       is_barely_excited_ = is_barely_excited(p.levels, [&](Index i) { return population(y, i); });
+    }
+    if (!is_barely_excited_) {
+      std::erase_if(dim_observables_,
+                    [&](const Observable* x) { return reads_bright_level(*x, y); });
     }
     const double weight = p.column_weights.at(member_, column_);
     if (weight == 0 || initial_norm_ == 0) return;
@@ -133,6 +144,24 @@ class Recorder {
   double population(std::span<const double> y, Index level) const {
     if (problem_->is_matrix) return std::abs(y[level * (problem_->levels + 1)]);
     return y[2 * level] * y[2 * level] + y[2 * level + 1] * y[2 * level + 1];
+  }
+
+  // Whether an observable acts on an amplitude of a ket that is not faint.
+  bool reads_bright_level(const Observable& observable, std::span<const double> y) const {
+    const double faint = kFaint * initial_norm_;
+    bool is_found = false;
+    const auto search_run = [&](Index /*row*/, Index column, Complex value, Index length) {
+      if (is_found || (value.re == 0 && value.im == 0)) return;
+      for (Index j = column; j < column + length && !is_found; ++j) {
+        is_found = population(y, j) > faint * faint;
+      }
+    };
+    for (const Term& term : observable.terms) {
+      if (is_found) break;
+      for_each_run(term.factors, 1, problem_->levels, member_, coefficient_of(term, member_),
+                   search_run);
+    }
+    return is_found;
   }
 
   // A packed matrix holds the real part as its symmetric part, and the imaginary part as the rest.
@@ -188,6 +217,9 @@ class Recorder {
   double lost_phase_ = 0;
   std::vector<double> largest_values_;  // of each observable, so far
   bool has_faint_value_ = false;
+  // Those of a ket that have read only faint amplitudes so far, as of a dim mode beside a bright
+  // one.
+  std::vector<const Observable*> dim_observables_;
   bool is_barely_excited_ = false;
 };
 

@@ -245,6 +245,33 @@ def test_a_moving_potential_that_makes_a_dropped_coupling_resonant_is_flagged():
     assert_allclose(solve(H, -20.0, 0.0).expect["up"][-1], np.sin(0.6) ** 2, atol=1e-4)
 
 
+@pytest.mark.parametrize("solve", [qd.sesolve, qd.mesolve])
+def test_a_dropped_force_in_tune_with_the_trap_is_flagged(solve):
+    grid = g.Grid(x=(-4, 4, 32))
+    x, psi = g.potential(grid, lambda x: x), g.gaussian(grid, sigma=6**-0.5)
+    trap, frame = g.hamiltonian(grid, lambda x: 4.5 * x**2), qd.RotatingFrame(qd.eye(32), 0.0)
+
+    def driven_at(frequency):
+        return solve(frame.hamiltonian(trap + s.Cosine(0.1, frequency) * x, cutoff=2), psi, [0, 9])
+
+    with pytest.warns(qd.AccuracyWarning, match="`cutoff`"):
+        assert driven_at(3.0).status == qd.Status.FAST_ENVELOPE
+    assert driven_at(30.0).ok
+
+
+def test_a_dropped_resonance_that_the_packet_crosses_between_saves_is_flagged():
+    grid = g.Grid(x=(-10, 10, 128), surfaces=2)
+    upper, flip = (g.potential(grid, V) for V in ([[0, 0], [0, 1]], [[0, 1], [1, 0]]))
+    # The surfaces touch at x = 0, and are 60 apart at the turning points.
+    dip = g.potential(grid, lambda x: [[0, 0], [0, 60 * (1 - np.exp(-(x**2) / 2))]])
+    H = g.hamiltonian(grid, harmonic) + dip + 0.3 * flip
+    slow = qd.RotatingFrame(upper, 60.0).hamiltonian(H, cutoff=10)
+    psi = g.gaussian(grid, 5.5, sigma=0.5**0.5)
+    with pytest.warns(qd.AccuracyWarning, match="`cutoff`"):
+        assert qd.sesolve(slow, psi, [0, np.pi], tol=1e-5).status == qd.Status.FAST_ENVELOPE
+    assert qd.expect(upper, qd.sesolve(H, psi, [0, np.pi], tol=1e-5).final) > 2e-3
+
+
 def test_strang_steps_are_not_fooled_by_a_revival():
     ring = g.Grid(x=(0, 2 * np.pi, 8), periodic="x")
     H, psi = g.hamiltonian(ring, lambda x: 0.002 * np.cos(x)), np.ones(8) / 8**0.5

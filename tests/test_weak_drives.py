@@ -88,7 +88,7 @@ def test_a_weakly_driven_cavity_beside_a_bright_qubit():
     assert_allclose(found.expect["pairs"], exact, rtol=1e-8)
 
 
-@pytest.mark.xla
+@pytest.mark.both_engines
 def test_a_weakly_pulsed_cavity_beside_a_bright_qubit_as_a_ket():
     b, flip = qd.embed(qd.destroy(4), 1, [2, 4]), qd.embed(X, 0, [2, 4])
     H = 0.2 * flip + 3 * b.dag() @ b + qd.signals.Gaussian(1e-6, 8.0, 1.0) * (b + b.dag())

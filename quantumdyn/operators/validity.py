@@ -18,6 +18,7 @@ from .clusters import Cluster, clusters_of
 from .couplings import couplings_of
 from .driven import TimeOperator
 from .dropped import FOR_EVER, Approximation, cleared, records_in
+from .fourier import is_on_grid
 from .lent_decay import lends_a_decay
 from .resonances import MOST_PATHS, has_a_resonance
 
@@ -75,7 +76,8 @@ def screened(H: TimeOperator) -> TimeOperator:
 def _is_harmless(record: Approximation) -> bool:
     """Whether the host can tell at once that it holds for any times and any state."""
     size, ends = record.terms[0].kernel.size, np.array([-FOR_EVER, FOR_EVER])
-    if size**2 > _MOST_ON_THE_HOST:
+    # On a grid the answer depends on the packet's motion.
+    if size**2 > _MOST_ON_THE_HOST or is_on_grid(record):
         return False
     terms = Terms(jax.tree.map(np.asarray, record))
     if None in terms.extents_by_formula(ends):

@@ -18,8 +18,10 @@ from jax import Array, lax
 from .._arrays import Numbers, namespace
 from .._precision import complex_dtype, roundoff
 from ..errors import Status, worse
+from ..linalg import planes
 from ..operators.carriers import Terms
 from ..operators.dropped import records_in
+from ..operators.fourier import is_on_grid
 from ..operators.validity import approximation_fails
 from ..signals import Signal
 from ..signals.envelopes import Extent, Factor
@@ -27,6 +29,7 @@ from .arguments import MAX_STEPS
 from .calling import compiled
 from .frame_check import fails_when_run
 from .marks import marked
+from .packet_motion import drives_the_motion, within_reach
 from .sampling import sampled
 
 # From this many rises and falls, a variation about the mean is taken for a carrier.
@@ -54,10 +57,16 @@ def with_checked_envelopes(
     if not (records := records_in(model)):
         return status
     records, ends = lax.stop_gradient((records, jnp.stack([times[0], times[-1]])))
-    occupied, fails = _magnitudes(*lax.stop_gradient((kets, densities))), jnp.bool_(False)
+    kets, densities = lax.stop_gradient((kets, densities))
+    occupied, fails = _magnitudes(kets, densities), jnp.bool_(False)
     for record in records:
-        unnamed = _without_formulas(Terms(jax.tree.map(lambda x: x, record), is_a_copy=True))
-        fails |= fails_when_run(record, _extents(unnamed, ends), ends, occupied)
+        terms = Terms(jax.tree.map(lambda x: x, record), is_a_copy=True)
+        extents, reached = _extents(_without_formulas(terms), ends), occupied
+        if occupied is not None and is_on_grid(record):
+            table, states = terms.table(extents, ends), _single_states(kets, densities)
+            reached = within_reach(table, states, occupied)
+            fails |= drives_the_motion(table, states)
+        fails |= fails_when_run(record, extents, ends, reached)
     return marked(worse(status, fails.astype(np.int32) * np.int32(Status.FAST_ENVELOPE)))
 
 
@@ -104,6 +113,18 @@ def _magnitudes(kets: Sequence[Array | None], densities: Sequence[Array | None])
             sizes = jnp.abs(y.reshape(-1, n * n, y.shape[-1])).max((0, 2), initial=0)
             found.append(_amplitudes_in(sizes.reshape(n, n)))
     return jnp.stack(found).max(0) if found else None
+
+
+def _single_states(kets: Sequence[Array | None], densities: Sequence[Array | None]) -> list[Array]:
+    """The last state of each of these stacks, as a complex array `(levels, columns)`."""
+    stacks = [y.reshape(-1, *y.shape[-3:]) for y in kets if y is not None]
+    states = [planes.to_complex(stack[-1]) for stack in stacks if len(stack)]
+    for y in densities:
+        if y is not None and y.size:
+            n = math.isqrt(y.shape[-3] * y.shape[-2])
+            packed = y.reshape(-1, n, n, y.shape[-1])[-1, ..., 0]
+            states.append((packed + packed.T) / 2 + 1j * (packed - packed.T) / 2)
+    return states
 
 
 def _amplitudes_in(sizes: Numbers) -> Numbers:
