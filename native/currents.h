@@ -202,7 +202,7 @@ class Currents final : public NoEvents {
     }
   }
 
-  // `Detection.means_in_bin` in quantumdyn/solvers/homodyne.py explains how the means are
+  // `Detection.means_in_bin` in quantumdyn/trajectories/homodyne.py explains how the means are
   // extrapolated, by the two-step Adams-Bashforth rule.
   void draw_currents(int i) {
     Lane& lane = lanes_[i];

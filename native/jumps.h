@@ -2,7 +2,7 @@
 //
 // The motion lowers a trajectory's weight. Where its logarithm has fallen by a random *hazard*, the
 // step is cut short and a channel acts, chosen in proportion to its rate and the weight it leaves.
-// quantumdyn/solvers/jump_loop.py is the same on XLA, with the same random numbers.
+// quantumdyn/trajectories/jump_loop.py is the same on XLA, with the same random numbers.
 #pragma once
 
 #include <algorithm>

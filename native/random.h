@@ -1,4 +1,4 @@
-// The random numbers of one trajectory. quantumdyn/solvers/draws.py draws the same ones.
+// The random numbers of one trajectory. quantumdyn/trajectories/draws.py draws the same ones.
 //
 // Each is a hash of the seed, the trajectory's number and its own, by Threefry-2x32 (Salmon,
 // Moraes, Dror and Shaw, "Parallel random numbers: as easy as 1, 2, 3", SC 2011).

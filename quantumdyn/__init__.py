@@ -7,6 +7,9 @@ from . import _kept_programs, methods, results, signals
 from ._precision import get_precision, precision, set_precision
 from ._version import __version__ as __version__
 from .engines.choice import engine
+from .equations.lindblad import mesolve
+from .equations.propagators import propagator
+from .equations.schrodinger import sesolve
 from .errors import (
     AccuracyWarning,
     BadValueError,
@@ -41,19 +44,16 @@ from .parallel.job import Job
 from .parallel.sweep import sweep
 from .parallel.swept import Swept
 from .phase_space import wigner
-from .solvers.correlations import correlation
-from .solvers.diffusive import smesolve, ssesolve
-from .solvers.eigen import eigenstates
-from .solvers.filtering import filter_record
-from .solvers.floquet import floquet
-from .solvers.lindblad import mesolve
-from .solvers.montecarlo import jsmesolve, mcsolve
-from .solvers.propagators import propagator
 from .solvers.result import Result
-from .solvers.schrodinger import sesolve
-from .solvers.spectra import spectrum
-from .solvers.steady import steadystate
 from .states import Overlap, basis, coherent, ket2dm, thermal_dm
+from .stationary.correlations import correlation
+from .stationary.eigen import eigenstates
+from .stationary.floquet import floquet
+from .stationary.spectra import spectrum
+from .stationary.steady import steadystate
+from .trajectories.diffusive import smesolve, ssesolve
+from .trajectories.filtering import filter_record
+from .trajectories.montecarlo import jsmesolve, mcsolve
 
 _kept_programs.keep_programs()
 

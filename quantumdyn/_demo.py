@@ -8,13 +8,13 @@ import jax
 import numpy as np
 
 from ._precision import get_precision
+from .equations.schrodinger import sesolve
 from .operators.driven import plus_hc
 from .operators.library import sigmap, sigmaz
 from .parallel.sweep import sweep
 from .parallel.swept import Swept
 from .signals import Phasor
 from .solvers.result import Result
-from .solvers.schrodinger import sesolve
 from .states import basis
 
 _QUBIT, _RABI = 5.0, 1.0

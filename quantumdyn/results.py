@@ -4,15 +4,15 @@ They are for annotations and `isinstance`. Only the solvers build them.
 """
 
 from .parallel.summary import JobSummary
-from .solvers.correlations import Correlation
-from .solvers.diffusive import DiffusiveTrajectories
-from .solvers.eigen import Eigenstates
-from .solvers.filtering import Filtered
-from .solvers.floquet import Floquet
-from .solvers.montecarlo import JumpTrajectories
 from .solvers.result import Outcome
-from .solvers.spectra import Spectrum
-from .solvers.steady import SteadyState
+from .stationary.correlations import Correlation
+from .stationary.eigen import Eigenstates
+from .stationary.floquet import Floquet
+from .stationary.spectra import Spectrum
+from .stationary.steady import SteadyState
+from .trajectories.diffusive import DiffusiveTrajectories
+from .trajectories.filtering import Filtered
+from .trajectories.montecarlo import JumpTrajectories
 
 __all__ = [
     "Correlation",

@@ -9,11 +9,11 @@ import pytest
 
 import quantumdyn as qd
 from quantumdyn.cli import main
+from quantumdyn.engines.xla import primitive
 from quantumdyn.linalg import planes
 from quantumdyn.methods.magnus import Magnus
 from quantumdyn.operators import fusion
 from quantumdyn.operators.explicit import Banded
-from quantumdyn.solvers import primitive
 from quantumdyn.verify import Fault, device_check
 
 
@@ -85,11 +85,11 @@ def test_products_in_tf32(plant):
 
 
 def test_an_unstable_method(plant):
-    def amplifying(self, plan, state, scratch, accepted, advance=Magnus._advance):
+    def amplifying(self, plan, state, scratch, accepted, advance=Magnus.advance):
         state, scratch = advance(self, plan, state, scratch, accepted)
         return jax.tree.map(lambda x: (1 + 1e-6) * x, state), scratch
 
-    plant(Magnus, "_advance", amplifying)
+    plant(Magnus, "advance", amplifying)
     (check,) = failures(device_check()).values()
     assert check.fault == Fault.UNSTABLE_METHOD and check.stage == "short runs"
 

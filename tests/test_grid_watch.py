@@ -161,7 +161,7 @@ def test_a_brief_kink_on_a_few_points_is_not_taken_for_one_that_travels():
     def may_switch(V, start, end):
         field = g.potential(LINE, V, args=[qd.signals.Function(lambda t: t)])._terms[0].signal
         look = Look(jnp.asarray(start), jnp.asarray(end), BoundOptions(jnp.asarray(False), False))
-        return jax.jit(lambda field: field._survey(look).may_switch)(field)
+        return jax.jit(lambda field: field.survey(look).may_switch)(field)
 
     def tent(x, t):
         return jnp.maximum(1 - x**2 - 1e4 * (t - 7) ** 2, 0)

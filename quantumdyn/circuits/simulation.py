@@ -21,11 +21,11 @@ from ..errors import Status, TooLargeError, has_failed
 from ..linalg.shards import Sharding
 from ..solvers.arguments import as_tol, worst_failed
 from ..solvers.calling import compiled, run_compiled
-from ..solvers.ensembles import as_key
 from ..solvers.initial import initial_rounding
 from ..solvers.marks import marked
 from ..solvers.placing import split_rows
 from ..states import state_array
+from ..trajectories.ensembles import as_key
 from .circuit import Circuit, as_circuit
 from .elements import Values
 from .evolution import evolved, forward

@@ -3,9 +3,9 @@
 import jax
 
 from .._tracing import all_equations
+from ..engines.xla.primitive import solve_p
 from ..errors import Status
 from ..parallel.program import Program
-from ..solvers.primitive import solve_p
 
 _CAUSES = {
     Status.INACCURATE: (

@@ -143,7 +143,7 @@ class Problem(NamedTuple):
     @property
     def varies(self) -> bool:
         """Whether a signal changes between its edges."""
-        return any(d.signal is not None and not d.signal._is_steady for d in self.drives)
+        return any(d.signal is not None and not d.signal.is_piecewise_constant for d in self.drives)
 
 
 class Solution(NamedTuple):
@@ -162,6 +162,6 @@ class Solution(NamedTuple):
 
 def real_signals(signal: Signal | None) -> list[tuple[Signal | None, np.complex128]]:
     """Real signals with factors, whose sum is `signal`."""
-    if signal is None or signal._is_real:
+    if signal is None or signal.is_real:
         return [(signal, np.complex128(1))]
     return [(signal.real, np.complex128(1)), (signal.imag, np.complex128(1j))]

@@ -4,8 +4,8 @@ from typing import Any
 
 from jax import Array
 
-from ..solvers.eigen import Levels, lowest_from
-from ..solvers.levels import MAX_ACTIONS
+from ..stationary.eigen import Levels, lowest_from
+from ..stationary.levels import MAX_ACTIONS
 
 
 class Relaxed(Levels):

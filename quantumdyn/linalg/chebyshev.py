@@ -33,7 +33,7 @@ def _to_monomials(degree: int) -> np.ndarray:
 
 class Fit(NamedTuple):
     monomials: Array  # `(degree + 1, lanes)` coefficients, lowest power first
-    misfit: Array  # how far off the polynomial is
+    fit_error: Array  # how far off the polynomial is
     mean: Array
     swing: Array  # about how far the function strays from `mean`
 
@@ -53,8 +53,8 @@ def fit(samples: Array) -> Fit:
     series = small_product(_to_chebyshev(degree), samples - middle)
     monomials = small_product(_to_monomials(degree), series)
     monomials += middle * (np.arange(degree + 1) == 0).astype(samples.dtype)[:, None]
-    misfit = jnp.abs(series[-1]) + jnp.abs(series[-2])
-    return Fit(monomials, misfit, middle[0] + series[0], jnp.abs(series[1]) + jnp.abs(series[2]))
+    fit_error = jnp.abs(series[-1]) + jnp.abs(series[-2])
+    return Fit(monomials, fit_error, middle[0] + series[0], jnp.abs(series[1]) + jnp.abs(series[2]))
 
 
 def roughness(samples: Array, at: np.ndarray) -> Array:

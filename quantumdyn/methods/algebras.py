@@ -101,7 +101,7 @@ def algebra_of(generator: Generator) -> Algebra:
     return Qubit() if generator.is_qubit else Matrices(generator.parts)
 
 
-def steady_part(algebra: Algebra, generator: Generator, t: Array, h: Array) -> Components:
-    """-i h H for the steady drives."""
+def constant_part(algebra: Algebra, generator: Generator, t: Array, h: Array) -> Components:
+    """-i h H for the constant drives."""
     zero = tuple(None for _ in algebra.element(generator.drives[0]))
-    return combine((1, zero), *((h * d.level(t), algebra.element(d)) for d in generator.steady))
+    return combine((1, zero), *((h * d.level(t), algebra.element(d)) for d in generator.constant))

@@ -27,10 +27,10 @@ class Goal(NamedTuple):
     surveyed_turn: Array | float = 0.0  # how many time scales of users' functions the step covers
 
 
-class Assessment(NamedTuple):
+class Attempt(NamedTuple):
     """A proposed step. Errors are relative. Those from `_assess` hold for every state."""
 
-    plan: Any  # what `_advance` needs
+    plan: Any  # what `advance` needs
     error: Array  # the part that a shorter step would cure
     rounding: Array
     trusted: Array  # whether the step is short enough for `error` to mean anything
@@ -56,12 +56,12 @@ class Method(eqx.Module):
         return call(type(self).__name__, **public_fields(self))
 
     @property
-    def _centres(self) -> bool:
+    def centres_energies(self) -> bool:
         """Whether it gains from having the middle of the spectrum moved to zero."""
         return True
 
     @property
-    def _fixed_step(self) -> Array | None:
+    def fixed_step(self) -> Array | None:
         return None
 
     def _check(self, generator: Generator) -> None:
@@ -72,20 +72,20 @@ class Method(eqx.Module):
         generator: Generator,
         *,
         kets: bool = False,
-        steady: bool = False,
+        constant: bool = False,
         hermitian: bool = False,
     ) -> None:
         lacks = {
             "kets, not a master equation": kets and generator.real,
             "a constant or piecewise-constant `H`, got a smoothly varying signal": (
-                steady and generator.varying
+                constant and generator.varying
             ),
             "an `H` that is known to be Hermitian": hermitian and not generator.hermitian,
         }
         if need := next((need for need, lacking in lacks.items() if lacking), None):
             raise ValueError(f"`method` {type(self).__name__} needs {need}. Leave `method` out")
 
-    def _resolves_faint_parts(self, generator: Generator) -> bool:
+    def resolves_faint_parts(self, generator: Generator) -> bool:
         """Whether it heeds `Goal.faint`. Its state must then be planes, or a qubit's rotation."""
         return False
 
@@ -95,35 +95,33 @@ class Method(eqx.Module):
         """An exact method, and whether it covers what is `left` more cheaply than such steps."""
         return None
 
-    def _time_scales_in_a_step(self, generator: Generator, goal: Goal) -> Array | float:
+    def time_scales_in_a_step(self, generator: Generator, goal: Goal) -> Array | float:
         """How many of the signals' time scales a step may cover."""
         return 1.0
 
-    def _longest_step(self, generator: Generator, t: Array, left: Array, goal: Goal) -> Array:
-        """A cap that the steady drives set for the `left` that remains of the segment."""
+    def longest_step(self, generator: Generator, t: Array, left: Array, goal: Goal) -> Array:
+        """A cap that the constant drives set for the `left` that remains of the segment."""
         raise NotImplementedError
 
-    def _assess(self, generator: Generator, interval: Interval, goal: Goal) -> Assessment:
+    def _assess(self, generator: Generator, interval: Interval, goal: Goal) -> Attempt:
         raise NotImplementedError
 
-    def _attempt(
-        self, generator: Generator, interval: Interval, goal: Goal, state: Any
-    ) -> Assessment:
+    def attempt(self, generator: Generator, interval: Interval, goal: Goal, state: Any) -> Attempt:
         """`_assess`, for a method that judges a step by the state at hand."""
         return self._assess(generator, interval, goal)
 
-    def _advance(self, plan: Any, state: Any, scratch: Any, accepted: Array) -> tuple[Any, Any]:
+    def advance(self, plan: Any, state: Any, scratch: Any, accepted: Array) -> tuple[Any, Any]:
         """The state after the step in the `accepted` lanes, and the scratch space."""
         raise NotImplementedError
 
-    def _saves_in_a_step(self, generator: Generator) -> int:
-        """How many save times `_advance_past` may be asked for."""
+    def saves_in_a_step(self, generator: Generator) -> int:
+        """How many save times `advance_past` may be asked for."""
         return 0
 
-    def _advance_past(
+    def advance_past(
         self, plan: Any, state: Array, scratch: Any, accepted: Array, fractions: Array
     ) -> tuple[Array, Any]:
-        """`_advance`, with a state for each of the `(count, lanes)` fractions of the step."""
+        """`advance`, with a state for each of the `(count, lanes)` fractions of the step."""
         raise NotImplementedError
 
     def _start(self, generator: Generator, initial: Array) -> Any:
@@ -138,7 +136,7 @@ class Method(eqx.Module):
         """Space to reuse from step to step. If `taped`, it keeps what a pull-back needs."""
         return None
 
-    def _working_numbers(self, generator: Generator) -> int:
+    def working_numbers(self, generator: Generator) -> int:
         """About how many real numbers one lane holds during a step."""
         raise NotImplementedError
 
@@ -152,7 +150,7 @@ class FixedStepOption(Method):
         self.dt = None if dt is None else positive(dt, "dt")
 
     @property
-    def _fixed_step(self) -> Numbers | None:
+    def fixed_step(self) -> Numbers | None:
         return self.dt
 
 

@@ -16,16 +16,16 @@ from ..linalg import planes
 from ..linalg.bessel import LARGEST_ARGUMENT, ORDERS, bessel, orders_needed
 from ..linalg.tables import row, with_row
 from ..operators.kernel import LARGE_STATE
-from .base import Assessment, Goal, Method, affordable_states
+from .base import Attempt, Goal, Method, affordable_states
 from .generator import Generator, Interval
 from .rows import Energies, to_planes, to_rows
-from .series import FAINTEST_ORDER, Expansion, steady_expansion
+from .series import FAINTEST_ORDER, Expansion, constant_expansion
 
 _MOST_SAVES = 32
 
 
 class Polynomial(NamedTuple):
-    """exp(-iH) for a steady `expansion` with ‖H‖ <= `size`."""
+    """exp(-iH) for a constant `expansion` with ‖H‖ <= `size`."""
 
     expansion: Expansion
     size: Array
@@ -62,8 +62,10 @@ class Polynomial(NamedTuple):
         inverse = self.inverse
 
         def after(earlier: Array, latest: Array, factor: Any) -> Array:
-            steady = tuple((factor * inverse * c, kernel) for c, kernel in self.expansion.steady)
-            return Expansion(steady).added_to(earlier, latest)
+            constant = tuple(
+                (factor * inverse * c, kernel) for c, kernel in self.expansion.constant
+            )
+            return Expansion(constant).added_to(earlier, latest)
 
         return after
 
@@ -71,7 +73,7 @@ class Polynomial(NamedTuple):
         """By Clenshaw's recurrence, which holds `y` and two states that are updated in place."""
         weights = self.weights(jnp.ones_like(self.size)[None]).reshape(-1, 2, len(self.size))
         after, pairs, inverse = self.recurrence(), (self.terms.max() + 1) // 2, self.inverse
-        if energies := Energies.of(self.expansion.steady):
+        if energies := Energies.of(self.expansion.constant):
             y = to_rows(y)
 
         def lower(earlier: Array, weight: Array, factor: Any, latest: Array) -> Array:
@@ -130,32 +132,32 @@ class Chebyshev(Method):
     order = None
 
     def _check(self, generator: Generator) -> None:
-        self._require(generator, kets=True, steady=True, hermitian=True)
+        self._require(generator, kets=True, constant=True, hermitian=True)
 
-    def _resolves_faint_parts(self, generator: Generator) -> bool:
+    def resolves_faint_parts(self, generator: Generator) -> bool:
         return True
 
-    def _longest_step(self, generator: Generator, t: Array, left: Array, goal: Goal) -> Array:
-        return LARGEST_ARGUMENT / generator.steady_rate(t)
+    def longest_step(self, generator: Generator, t: Array, left: Array, goal: Goal) -> Array:
+        return LARGEST_ARGUMENT / generator.constant_norm(t)
 
-    def _assess(self, generator: Generator, interval: Interval, goal: Goal) -> Assessment:
+    def _assess(self, generator: Generator, interval: Interval, goal: Goal) -> Attempt:
         rate, rounding = generator.rate_and_rounding(interval, [])
         tail = jnp.maximum(0.5 * goal.per_time * jnp.abs(interval.h), roundoff())
         size, zero = jnp.abs(interval.h) * rate, jnp.zeros_like(rate)
-        plan = Polynomial.within(tail, steady_expansion(generator, interval), size, goal.faint)
+        plan = Polynomial.within(tail, constant_expansion(generator, interval), size, goal.faint)
         trusted = size <= 1.01 * LARGEST_ARGUMENT
-        return Assessment(plan, zero, rounding + 8 * roundoff(), trusted, zero + np.inf, tail)
+        return Attempt(plan, zero, rounding + 8 * roundoff(), trusted, zero + np.inf, tail)
 
-    def _advance(self, plan: Any, state: Any, scratch: Any, accepted: Array) -> tuple[Any, Any]:
+    def advance(self, plan: Any, state: Any, scratch: Any, accepted: Array) -> tuple[Any, Any]:
         return plan.where(accepted).apply(state), scratch
 
-    def _saves_in_a_step(self, generator: Generator) -> int:
+    def saves_in_a_step(self, generator: Generator) -> int:
         return min(_MOST_SAVES, affordable_states(generator) // 6)
 
-    def _advance_past(
+    def advance_past(
         self, plan: Any, state: Array, scratch: Any, accepted: Array, fractions: Array
     ) -> tuple[Array, Any]:
         return plan.where(accepted).apply_at(fractions, state), scratch
 
-    def _working_numbers(self, generator: Generator) -> int:
-        return (8 + 6 * self._saves_in_a_step(generator)) * generator.numbers
+    def working_numbers(self, generator: Generator) -> int:
+        return (8 + 6 * self.saves_in_a_step(generator)) * generator.numbers

@@ -17,7 +17,7 @@ from .._precision import roundoff
 from ..linalg import planes
 from ..linalg.bessel import orders_needed
 from ..linalg.tables import row
-from .base import Assessment, Goal
+from .base import Attempt, Goal
 from .chebyshev import Chebyshev, Polynomial
 from .generator import Generator, Interval
 from .series import Expansion
@@ -45,7 +45,7 @@ class _Descent(NamedTuple):
 class ChebyshevAdjoint(Chebyshev):
     """`Chebyshev` for a gradient: its series are right for a first derivative too."""
 
-    def _assess(self, generator: Generator, interval: Interval, goal: Goal) -> Assessment:
+    def _assess(self, generator: Generator, interval: Interval, goal: Goal) -> Attempt:
         assessment = super()._assess(generator, interval, goal)
         # A Hamiltonian of zero has a change that is not, so the polynomial must have some width.
         size = jnp.maximum(lax.stop_gradient(assessment.plan.size), 1)
@@ -54,10 +54,10 @@ class ChebyshevAdjoint(Chebyshev):
         terms = orders_needed(size, jnp.maximum(lax.stop_gradient(tail), roundoff()))
         return assessment._replace(plan=Plan(assessment.plan._replace(size=size, terms=terms)))
 
-    def _advance(
+    def advance(
         self, plan: Plan, state: Array, scratch: None, accepted: Array
     ) -> tuple[Array, None]:
-        return super()._advance(plan.polynomial, state, scratch, accepted)
+        return super().advance(plan.polynomial, state, scratch, accepted)
 
     def _undo(
         self, plan: Plan, y: Array, cotangent: Array, scratch: None, accepted: Array

@@ -43,11 +43,11 @@ class CommutatorFree(Composition):
                 "Leave `method` out"
             )
 
-    def _resolves_faint_parts(self, generator: Generator) -> bool:
+    def resolves_faint_parts(self, generator: Generator) -> bool:
         return self.dt is None
 
-    def _longest_step(self, generator: Generator, t: Array, left: Array, goal: Goal) -> Array:
-        return LARGEST_ARGUMENT / 4 / generator.steady_rate(t)
+    def longest_step(self, generator: Generator, t: Array, left: Array, goal: Goal) -> Array:
+        return LARGEST_ARGUMENT / 4 / generator.constant_norm(t)
 
     def _tail(self, interval: Interval, goal: Goal) -> Array:
         """What each exponential of a step may leave."""
@@ -65,7 +65,7 @@ class CommutatorFree(Composition):
         def stage(i: Array, y: Array) -> Array:
             step, mix = i // stages, row(jnp.asarray(weights, h.dtype), i % stages)
             within = Interval(t, dt + h * step.astype(h.dtype), h)
-            levels = [mix.sum() * drive.level(t) for drive in generator.steady]
+            levels = [mix.sum() * drive.level(t) for drive in generator.constant]
             levels += [(mix[:, None] * d.sample(within, nodes)).sum(0) for d in generator.varying]
             terms = [(h * c, drive) for c, drive in zip(levels, generator.drives, strict=True)]
             size = sum((jnp.abs(c) * drive.bound for c, drive in terms), jnp.zeros_like(h))

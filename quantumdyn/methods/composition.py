@@ -7,7 +7,7 @@ import numpy as np
 from jax import Array
 
 from ..linalg import chebyshev, planes
-from .base import Assessment, FixedStepOption, Goal, select
+from .base import Attempt, FixedStepOption, Goal, select
 from .faint import faint_norms, faint_strain
 from .generator import Generator, Interval
 
@@ -42,12 +42,10 @@ class Composition(FixedStepOption):
         """The rounding of a run, and any other error that comparing runs does not show."""
         raise NotImplementedError
 
-    def _time_scales_in_a_step(self, generator: Generator, goal: Goal) -> float:
+    def time_scales_in_a_step(self, generator: Generator, goal: Goal) -> float:
         return 0.5 / float(np.diff(chebyshev.nodes(_FIT_DEGREE)).max())
 
-    def _attempt(
-        self, generator: Generator, interval: Interval, goal: Goal, state: Any
-    ) -> Assessment:
+    def attempt(self, generator: Generator, interval: Interval, goal: Goal, state: Any) -> Attempt:
         length, count = jnp.abs(interval.h), jnp.zeros(interval.h.shape, np.int32) + goal.steps
         others = jnp.where(count > 1, -(-count // self._coarsening), 2)
         after, other = (self._run(generator, interval, n, goal, state) for n in (count, others))
@@ -56,8 +54,8 @@ class Composition(FixedStepOption):
         outlines = [drive.outline(interval, nodes) for drive in generator.varying]
         for drive, fit in zip(generator.varying, outlines, strict=True):
             # A jump between the steps' own samples could leave both runs alike, and wrong.
-            if drive.signal and drive.signal._is_opaque:
-                unseen += drive.bound * generator.beyond_noise(interval, fit.misfit, fit.swing)
+            if drive.signal and drive.signal.is_opaque:
+                unseen += drive.bound * generator.beyond_noise(interval, fit.fit_error, fit.swing)
         rate, rounding = generator.rate_and_rounding(interval, [fit[2:] for fit in outlines])
         rounding, residual = self._overheads(generator, interval, goal, state, rounding)
 
@@ -75,10 +73,10 @@ class Composition(FixedStepOption):
             missed, size = faint_norms(*(y[:, :, own] for y in (after - other, state, after)))
             turn = count * _RESOLVING_TURN
             strain = faint_strain(generator, interval, goal, share * missed, size, turn)
-        return Assessment(after, error, rounding, trusted, 0 * length + np.inf, residual, strain)
+        return Attempt(after, error, rounding, trusted, 0 * length + np.inf, residual, strain)
 
-    def _advance(self, plan: Any, state: Any, scratch: Any, accepted: Array) -> tuple[Any, Any]:
+    def advance(self, plan: Any, state: Any, scratch: Any, accepted: Array) -> tuple[Any, Any]:
         return select(accepted, plan, state), scratch
 
-    def _working_numbers(self, generator: Generator) -> int:
+    def working_numbers(self, generator: Generator) -> int:
         return 12 * generator.numbers

@@ -11,7 +11,7 @@ from .._arrays import scrambled
 from .._precision import roundoff
 from ..linalg import planes, shards
 from . import algebras
-from .base import Assessment, Goal, select
+from .base import Attempt, Goal, select
 from .generator import Generator, Interval
 from .series import Expansion, pull_series
 from .taylor import LARGEST_SQUARED, LEAST_SQUARED_SIZE, Plan, Taylor
@@ -21,7 +21,7 @@ def squaring_threshold(generator: Generator) -> float:
     """The ‖h H‖ above which squaring the matrix is cheaper than acting on the columns."""
     if not _can_square(generator.shape):
         return np.inf
-    action = generator.columns * (4 + sum(d.kernel.width for d in generator.steady))
+    action = generator.columns * (4 + sum(d.kernel.width for d in generator.constant))
     return max(1.25 * LEAST_SQUARED_SIZE, 4 * generator.size**2 / action)
 
 
@@ -30,7 +30,7 @@ def _can_square(shape: tuple[int, ...]) -> bool:
 
 
 def _matrix(expansion: Expansion, squared: Array, shape: tuple[int, ...]) -> Array:
-    size = expansion.steady[0][1].size
+    size = expansion.constant[0][1].size
     identity = planes.identity(size, shape[0] * shape[1] // size, lanes=len(squared))
     matrix = expansion.apply(lambda j: identity)
     return select(squared, matrix, jnp.zeros_like(matrix))
@@ -61,29 +61,29 @@ class Exponential(Taylor):
     order = None  # type: ignore[assignment]
 
     def _check(self, generator: Generator) -> None:
-        self._require(generator, steady=True)
+        self._require(generator, constant=True)
 
-    def _resolves_faint_parts(self, generator: Generator) -> bool:
+    def resolves_faint_parts(self, generator: Generator) -> bool:
         return not generator.is_qubit
 
-    def _longest_step(self, generator: Generator, t: Array, left: Array, goal: Goal) -> Array:
+    def longest_step(self, generator: Generator, t: Array, left: Array, goal: Goal) -> Array:
         if generator.is_qubit:
             return jnp.full_like(t, np.inf)
-        leap = generator.steady_rate(t) * left > squaring_threshold(generator)
-        return jnp.where(leap, np.inf, super()._longest_step(generator, t, left, goal))
+        leap = generator.constant_norm(t) * left > squaring_threshold(generator)
+        return jnp.where(leap, np.inf, super().longest_step(generator, t, left, goal))
 
     def _tail(self, generator: Generator, length: Array, goal: Goal) -> Array:
         if goal.derivatives or self._watches_state(generator):
             return super()._tail(generator, length, goal)
         return jnp.full_like(length, roundoff() / 2)
 
-    def _assess(self, generator: Generator, interval: Interval, goal: Goal) -> Assessment:
+    def _assess(self, generator: Generator, interval: Interval, goal: Goal) -> Attempt:
         _, rounding = generator.rate_and_rounding(interval, [])
         zero = jnp.zeros_like(rounding)
         if generator.is_qubit:
             algebra = algebras.Qubit()
-            plan = algebra.exp(algebras.steady_part(algebra, generator, interval.t, interval.h))
-            return Assessment(plan, zero, rounding, zero == 0, zero + np.inf)
+            plan = algebra.exp(algebras.constant_part(algebra, generator, interval.t, interval.h))
+            return Attempt(plan, zero, rounding, zero == 0, zero + np.inf)
         series = super()._assess(generator, interval, goal)
         squared = series.plan.size > LEAST_SQUARED_SIZE
         if not generator.contracting and not goal.derivatives and _can_square(generator.shape):
@@ -97,9 +97,9 @@ class Exponential(Taylor):
             limit=zero + np.inf,
         )
 
-    def _working_numbers(self, generator: Generator) -> int:
+    def working_numbers(self, generator: Generator) -> int:
         matrices = 8 * generator.size**2 if _can_square(generator.shape) else 0
-        return super()._working_numbers(generator) + matrices
+        return super().working_numbers(generator) + matrices
 
     def _start(self, generator: Generator, initial: Array) -> Any:
         return algebras.Qubit().start(generator, initial) if generator.is_qubit else initial
@@ -107,10 +107,10 @@ class Exponential(Taylor):
     def _read(self, generator: Generator, state: Any, initial: Array) -> Array:
         return algebras.Qubit().read(state, initial) if generator.is_qubit else state
 
-    def _advance(self, plan: Any, state: Any, scratch: Any, accepted: Array) -> tuple[Any, Any]:
+    def advance(self, plan: Any, state: Any, scratch: Any, accepted: Array) -> tuple[Any, Any]:
         if not isinstance(plan, Plan):
             return select(accepted, algebras.Qubit().advance(plan, state), state), scratch
-        state, scratch = super()._advance(plan, state, scratch, accepted)
+        state, scratch = super().advance(plan, state, scratch, accepted)
         squared = accepted & (plan.size > LEAST_SQUARED_SIZE)
 
         def leap(y: Array) -> Array:
@@ -125,7 +125,7 @@ class Exponential(Taylor):
     def _undo(
         self, plan: Plan, y: Array, cotangent: Array, scratch: Array, accepted: Array
     ) -> tuple[Array, Array, Expansion, Array]:
-        both, scratch = self._advance(plan, jnp.concatenate([y, cotangent], 2), scratch, accepted)
+        both, scratch = self.advance(plan, jnp.concatenate([y, cotangent], 2), scratch, accepted)
         earlier, cotangent = jnp.split(both, 2, axis=2)
         # If S undoes the step, then dy = -S⁻¹ dS y, and S⁻¹ transposes to S.
         _, pulled = self._pull_back(plan, y, -cotangent, scratch, accepted)
@@ -134,7 +134,7 @@ class Exponential(Taylor):
     def _replay(
         self, plan: Plan, before: Array, cotangent: Array, histories: Any, accepted: Array
     ) -> tuple[Array, Expansion, Any]:
-        _, history = super()._advance(plan, before, histories[0], accepted)
+        _, history = super().advance(plan, before, histories[0], accepted)
         return *self._pull_back(plan, before, cotangent, history, accepted), (history, histories[1])
 
     def _pull_back(

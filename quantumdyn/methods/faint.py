@@ -36,7 +36,7 @@ def faint_strain(
     drive sets in as a power of t, or is lost in its own rounding, no shorter one would do better.
     """
     assert goal.faint is not None
-    rate = generator.steady_rate(interval.t) + 1 / generator.time_scale(interval.t)
+    rate = generator.constant_norm(interval.t) + 1 / generator.time_scale(interval.t)
     excess = (jnp.abs(interval.h) * rate + goal.surveyed_turn) / turn
     allowed = (_ALLOWED * goal.tol + 64 * roundoff()) * size + roundoff() ** 1.5
     return lax.stop_gradient(jnp.where(goal.faint, jnp.minimum(error / allowed, excess**8), 0))

@@ -45,15 +45,15 @@ class Drive(eqx.Module):
     @property
     def is_field(self) -> bool:
         """Whether its values have an axis of levels before that of the lanes."""
-        return self.signal is not None and self.signal._is_field
+        return self.signal is not None and self.signal.is_field
 
     def at(self, t: Array, dt: Array) -> Array:
         if self.signal is None:
             return jnp.ones_like(t)
-        return on_lanes(lambda signal, t, dt: signal._at(t, dt), self.signal, t, dt)
+        return on_lanes(lambda signal, t, dt: signal.value_at(t, dt), self.signal, t, dt)
 
     def level(self, t: Array) -> Array:
-        """The value of a steady signal."""
+        """The value of a constant signal."""
         return self.at(t, jnp.zeros_like(t))
 
     def outline(self, interval: Interval, nodes: np.ndarray) -> chebyshev.Fit:
@@ -61,14 +61,14 @@ class Drive(eqx.Module):
 
     def sample(self, interval: Interval, nodes: np.ndarray) -> Array:
         """`(nodes, lanes)` values at these fractions of the step."""
-        return at_nodes(lambda signal, t, dt: signal._at(t, dt), self.signal, interval, nodes)
+        return at_nodes(lambda signal, t, dt: signal.value_at(t, dt), self.signal, interval, nodes)
 
     def sample_for_pulling(self, interval: Interval, nodes: np.ndarray) -> Array:
         """`sample`, in a form whose transpose is fast."""
 
         def at_node(copies: tuple[Signal, Interval], x: Array) -> Array:
             signal, (t, dt, h) = copies
-            return on_lanes(lambda signal, t, dt: signal._at(t, dt), signal, t, dt + h * x)
+            return on_lanes(lambda signal, t, dt: signal.value_at(t, dt), signal, t, dt + h * x)
 
         copies = jax.tree.map(lambda x: repeated(x, len(nodes)), (self.signal, interval))
         return jax.vmap(at_node)(copies, jnp.asarray(nodes, interval.t.dtype))
@@ -96,7 +96,7 @@ def at_nodes(
 class Generator(eqx.Module):
     """H(t) - shift, as drives that are constant on a segment and drives that are not."""
 
-    steady: tuple[Drive, ...]
+    constant: tuple[Drive, ...]
     varying: tuple[Drive, ...]
     shift: Array  # the mean energy, whose phase is put back after the solve
     span: Array
@@ -112,7 +112,7 @@ class Generator(eqx.Module):
 
     @property
     def drives(self) -> tuple[Drive, ...]:
-        return (*self.steady, *self.varying)
+        return (*self.constant, *self.varying)
 
     @property
     def size(self) -> int:
@@ -148,17 +148,17 @@ class Generator(eqx.Module):
     @property
     def rounds_time(self) -> bool:
         """Whether the rounding of t reaches a signal, directly or through its parameters."""
-        return any(not is_double() or d.signal._rounds_time for d in self.varying if d.signal)
+        return any(not is_double() or d.signal.rounds_time for d in self.varying if d.signal)
 
-    def steady_rate(self, t: Array) -> Array:
-        """A bound on the norm of the steady drives."""
+    def constant_norm(self, t: Array) -> Array:
+        """A bound on the norm of the constant drives."""
         return lax.stop_gradient(
-            sum((jnp.abs(d.level(t)) * d.bound for d in self.steady), jnp.zeros_like(t))
+            sum((jnp.abs(d.level(t)) * d.bound for d in self.constant), jnp.zeros_like(t))
         )
 
     def time_scale(self, t: Array) -> Array:
         def scale(signal: Signal, t: Array, span: Array) -> Array:
-            return jnp.asarray(signal._time_scale(t, span), t.dtype)
+            return jnp.asarray(signal.time_scale(t, span), t.dtype)
 
         span = jnp.broadcast_to(self.span, t.shape)
         scales = [on_lanes(scale, d.signal, t, span) for d in self.varying]
@@ -180,13 +180,13 @@ class Generator(eqx.Module):
         """The size of the times that the signals round."""
         return jnp.abs(interval.t) + jnp.abs(interval.h) + self.clock_offset
 
-    def beyond_noise(self, interval: Interval, misfit: Array, swing: Array) -> Array:
-        """A signal's misfit times the step, less the noise of a user's function at a rounded time.
+    def beyond_noise(self, interval: Interval, fit_error: Array, swing: Array) -> Array:
+        """The error of a signal's fit times the step, less a user's function's rounding noise.
 
         No shorter step would cure that part, and `rate_and_rounding` counts it.
         """
-        missed = jnp.abs(interval.h) * misfit
-        if not any(drive.signal and drive.signal._is_opaque for drive in self.varying):
+        missed = jnp.abs(interval.h) * fit_error
+        if not any(drive.signal and drive.signal.is_opaque for drive in self.varying):
             return missed
         return jnp.maximum(missed - 3 * roundoff() * self._clock(interval) * swing, 0)
 
@@ -198,7 +198,7 @@ class Generator(eqx.Module):
         `outlines` has each varying signal's mean over the step, and how far it strays from that.
         """
         t, _, h = interval = lax.stop_gradient(interval)
-        rate = self.steady_rate(t)
+        rate = self.constant_norm(t)
         for drive, (mean, swing) in zip(self.varying, lax.stop_gradient(outlines), strict=True):
             rate += drive.bound * (jnp.abs(mean) + swing)
         arithmetic = roundoff() * (2 + 3 * jnp.abs(h) * (rate + jnp.abs(self.shift)))

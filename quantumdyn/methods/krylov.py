@@ -13,9 +13,9 @@ from ..linalg import planes
 from ..linalg.elementary import phase_factor
 from ..linalg.krylov import Space, krylov_space
 from ..linalg.spectral import matmul
-from .base import Assessment, Goal, Method, affordable_states, select
+from .base import Attempt, Goal, Method, affordable_states, select
 from .generator import Generator, Interval
-from .series import steady_expansion
+from .series import constant_expansion
 
 _MOST_SAVES = 16
 
@@ -53,17 +53,15 @@ class Krylov(Method):
         return min(self._most_vectors, max(affordable_states(generator), 12))
 
     def _check(self, generator: Generator) -> None:
-        self._require(generator, kets=True, steady=True, hermitian=self._hermitian)
+        self._require(generator, kets=True, constant=True, hermitian=self._hermitian)
 
-    def _resolves_faint_parts(self, generator: Generator) -> bool:
+    def resolves_faint_parts(self, generator: Generator) -> bool:
         return True
 
-    def _longest_step(self, generator: Generator, t: Array, left: Array, goal: Goal) -> Array:
+    def longest_step(self, generator: Generator, t: Array, left: Array, goal: Goal) -> Array:
         return jnp.full_like(t, np.inf)
 
-    def _attempt(
-        self, generator: Generator, interval: Interval, goal: Goal, state: Any
-    ) -> Assessment:
+    def attempt(self, generator: Generator, interval: Interval, goal: Goal, state: Any) -> Attempt:
         _, rounding = generator.rate_and_rounding(interval, [])
         length, most = jnp.abs(interval.h), self._dimension(generator)
         tail = jnp.maximum(0.5 * goal.per_time * length, roundoff())
@@ -71,7 +69,7 @@ class Krylov(Method):
         # end before it held the levels that g² is read from.
         faint = jnp.zeros(tail.shape, bool) if goal.faint is None else goal.faint
         tail = jnp.where(faint, roundoff() ** 2 * tail, tail)
-        expansion = steady_expansion(generator, interval)
+        expansion = constant_expansion(generator, interval)
         space = krylov_space(
             lambda v: planes.times_i(expansion.apply(lambda j: v)),
             state,
@@ -85,16 +83,16 @@ class Krylov(Method):
         stretch = jnp.where(jnp.isnan(excess), 0.01, stretch)
         rounding = 2 * rounding + 2 * count * roundoff()
         limit = jnp.where(length > 0, length * stretch, np.inf)
-        return Assessment(Plan(space, faint), 0 * length, rounding, excess <= 0, limit, tail)
+        return Attempt(Plan(space, faint), 0 * length, rounding, excess <= 0, limit, tail)
 
-    def _advance(self, plan: Any, state: Any, scratch: Any, accepted: Array) -> tuple[Any, Any]:
+    def advance(self, plan: Any, state: Any, scratch: Any, accepted: Array) -> tuple[Any, Any]:
         whole = jnp.ones((1, len(accepted)), state.dtype)
-        return self._advance_past(plan, state, scratch, accepted, whole)[0][0], scratch
+        return self.advance_past(plan, state, scratch, accepted, whole)[0][0], scratch
 
-    def _saves_in_a_step(self, generator: Generator) -> int:
+    def saves_in_a_step(self, generator: Generator) -> int:
         return min(_MOST_SAVES, affordable_states(generator) // 8)
 
-    def _advance_past(
+    def advance_past(
         self, plan: Plan, state: Array, scratch: Any, accepted: Array, fractions: Array
     ) -> tuple[Array, Any]:
         matrix = plan.space.matrix.map(lambda part: select(accepted, part, jnp.zeros_like(part)))
@@ -116,8 +114,8 @@ class Krylov(Method):
         inside = plan.space.combine(weights)
         return select(accepted, inside, jnp.broadcast_to(state, inside.shape)), scratch
 
-    def _working_numbers(self, generator: Generator) -> int:
-        states = 8 + self._dimension(generator) + 4 * self._saves_in_a_step(generator)
+    def working_numbers(self, generator: Generator) -> int:
+        states = 8 + self._dimension(generator) + 4 * self.saves_in_a_step(generator)
         return states * generator.numbers
 
 

@@ -11,8 +11,8 @@ from ..linalg import chebyshev, shards
 from ..linalg.elementary import computed_once, rough_power
 from ..linalg.planes import small_product
 from ..linalg.su2 import Components
-from .algebras import Algebra, Matrices, Qubit, algebra_of, combine, steady_part
-from .base import Assessment, FixedStepOption, Goal, select
+from .algebras import Algebra, Matrices, Qubit, algebra_of, combine, constant_part
+from .base import Attempt, FixedStepOption, Goal, select
 from .faint import faint_strain
 from .generator import Drive, Generator, Interval
 
@@ -37,7 +37,7 @@ def _left_by_extrapolation(generator: Generator, interval: Interval, rate: Array
     Extrapolation gains two orders in the angle that the state or a signal turns in a step.
     """
     turn = jnp.square(interval.h * rate) + jnp.square(interval.h / generator.time_scale(interval.t))
-    opaque = any(drive.signal._is_opaque for drive in generator.varying if drive.signal)
+    opaque = any(drive.signal.is_opaque for drive in generator.varying if drive.signal)
     return jnp.clip(turn, 4.0 if opaque else 0.25, 8.0)
 
 
@@ -81,16 +81,16 @@ class Magnus(FixedStepOption):
         nodes, which = np.unique(np.concatenate([x, x / 2, (x + 1) / 2]), return_inverse=True)
         return nodes, which.reshape(3, -1)
 
-    def _resolves_faint_parts(self, generator: Generator) -> bool:
+    def resolves_faint_parts(self, generator: Generator) -> bool:
         return self.dt is None and bool(generator.varying)
 
-    def _time_scales_in_a_step(self, generator: Generator, goal: Goal) -> float:
+    def time_scales_in_a_step(self, generator: Generator, goal: Goal) -> float:
         return 0.5 / float(np.diff(self._all_nodes[0]).max())
 
-    def _longest_step(self, generator: Generator, t: Array, left: Array, goal: Goal) -> Array:
+    def longest_step(self, generator: Generator, t: Array, left: Array, goal: Goal) -> Array:
         if _is_exact(generator):
             return jnp.full_like(t, np.inf)
-        return 0.95 * _REACH / generator.steady_rate(t)
+        return 0.95 * _REACH / generator.constant_norm(t)
 
     def _to_moments(self) -> np.ndarray:
         """The map from samples to moments: `(moment, whole step or half, node)`."""
@@ -102,9 +102,7 @@ class Magnus(FixedStepOption):
         nodes, used = self._all_nodes
         return np.einsum("mi,pin->mpn", weights, np.eye(len(nodes))[used])
 
-    def _attempt(
-        self, generator: Generator, interval: Interval, goal: Goal, state: Any
-    ) -> Assessment:
+    def attempt(self, generator: Generator, interval: Interval, goal: Goal, state: Any) -> Attempt:
         t, _, h = interval
         algebra, to_moments = algebra_of(generator), self._to_moments()
         count, nodes = len(to_moments), self._all_nodes[0]
@@ -120,11 +118,11 @@ class Magnus(FixedStepOption):
 
         def propagator(part: int, fraction: float) -> Components:
             step = h * fraction
-            steady = steady_part(algebra, generator, t, step)
+            constant = constant_part(algebra, generator, t, step)
             drives = list(zip(moments, map(algebra.element, generator.varying), strict=True))
             elements = [
                 combine(
-                    (1, (None,) * len(steady) if i else steady),
+                    (1, (None,) * len(constant) if i else constant),
                     *((step * m[i, part], a) for m, a in drives),
                 )
                 for i in range(count)
@@ -153,12 +151,12 @@ class Magnus(FixedStepOption):
             strain = faint_strain(generator, interval, goal, factor * missed, size, turn)
         for drive, values, (_, swing) in zip(generator.varying, samples, outlines, strict=True):
             # At a kink the halves are hardly better than the whole, and may agree with it by luck.
-            if drive.signal and drive.signal._is_opaque:
+            if drive.signal and drive.signal.is_opaque:
                 roughness = chebyshev.roughness(values, nodes)
                 error += _CUSP * drive.bound * generator.beyond_noise(interval, roughness, swing)
-        return Assessment(plan, error, rounding, jnp.abs(h) <= limit, 0.9 * limit, strain=strain)
+        return Attempt(plan, error, rounding, jnp.abs(h) <= limit, 0.9 * limit, strain=strain)
 
-    def _working_numbers(self, generator: Generator) -> int:
+    def working_numbers(self, generator: Generator) -> int:
         return (
             64
             if generator.is_qubit
@@ -171,7 +169,7 @@ class Magnus(FixedStepOption):
     def _read(self, generator: Generator, state: Any, initial: Array) -> Array:
         return algebra_of(generator).read(state, initial)
 
-    def _advance(self, plan: Any, state: Any, scratch: Any, accepted: Array) -> tuple[Any, Any]:
+    def advance(self, plan: Any, state: Any, scratch: Any, accepted: Array) -> tuple[Any, Any]:
         algebra = Qubit() if isinstance(state, tuple) else Matrices(plan[0].shape[1])
         return select(accepted, algebra.advance(plan, state), state), scratch
 

@@ -24,7 +24,7 @@ from ..linalg.bessel import LARGEST_ARGUMENT, bessel
 from ..linalg.elementary import computed_once, cos_and_sin
 from ..linalg.split import Split
 from ..linalg.tables import row, with_row
-from .base import Assessment, Goal, select
+from .base import Attempt, Goal, select
 from .chebyshev import Chebyshev, Polynomial
 from .faint import faint_norms
 from .generator import Generator, Interval
@@ -201,16 +201,14 @@ class MixedPrecision(Chebyshev):
             )
         what = f"the {_STATES_HELD} states that MixedPrecision holds. Leave `method` out"
         sharers = shards.device_count() if shards.current() else 1
-        require_memory({what: self._working_numbers(generator) // sharers})
+        require_memory({what: self.working_numbers(generator) // sharers})
 
-    def _longest_step(self, generator: Generator, t: Array, left: Array, goal: Goal) -> Array:
-        rate = generator.steady_rate(t)
+    def longest_step(self, generator: Generator, t: Array, left: Array, goal: Goal) -> Array:
+        rate = generator.constant_norm(t)
         size = goal.per_time / (_NOISE * rate)
         return jnp.where(size > _SHORTEST, jnp.minimum(size, _LONGEST), LARGEST_ARGUMENT) / rate
 
-    def _attempt(
-        self, generator: Generator, interval: Interval, goal: Goal, state: Any
-    ) -> Assessment:
+    def attempt(self, generator: Generator, interval: Interval, goal: Goal, state: Any) -> Attempt:
         exact = self._assess(generator, interval, goal)
         size, length = exact.plan.size, jnp.abs(interval.h)
         allowed = goal.per_time * length - exact.rounding
@@ -250,15 +248,15 @@ class MixedPrecision(Chebyshev):
             residual=jnp.where(passed, refined.error, exact.residual),
         )
 
-    def _advance(self, plan: Any, state: Any, scratch: Any, accepted: Array) -> tuple[Any, Any]:
+    def advance(self, plan: Any, state: Any, scratch: Any, accepted: Array) -> tuple[Any, Any]:
         after, actions = plan
         return select(accepted, (after, scratch + actions), (state, scratch))
 
-    def _saves_in_a_step(self, generator: Generator) -> int:
+    def saves_in_a_step(self, generator: Generator) -> int:
         return 0
 
     def _scratch(self, generator: Generator, state: Any, *, taped: bool = False) -> Any:
         return jnp.zeros((len(self._counted), state.shape[-1]), np.int32)
 
-    def _working_numbers(self, generator: Generator) -> int:
+    def working_numbers(self, generator: Generator) -> int:
         return _STATES_HELD * generator.numbers + 4096 * _NODES

@@ -15,7 +15,7 @@ from .._precision import is_double
 from ..linalg import planes
 from ..linalg.split import Split
 from .generator import Generator, Interval
-from .series import Expansion, Series, evaluate, steady_expansion, sum_series
+from .series import Expansion, Series, constant_expansion, evaluate, sum_series
 
 
 @functools.cache
@@ -33,7 +33,7 @@ def sampled(generator: Generator, interval: Interval) -> Expansion:
     """h·H, with `(nodes, lanes)` values in place of the polynomials."""
     values = ((d.sample(interval, nodes()), d.kernel) for d in generator.varying)
     varying = tuple((planes.scale(interval.h, c), kernel) for c, kernel in values)
-    return steady_expansion(generator, interval)._replace(varying=varying)
+    return constant_expansion(generator, interval)._replace(varying=varying)
 
 
 def along_step(series: Series, y: Array, history: Array) -> tuple[Array, Array, Array]:
@@ -52,7 +52,7 @@ def by_samples(samples: Expansion, states: Array, cotangents: Array, accepted: A
             overlaps = planes.sum_over_state(cotangents * planes.collapse_times_minus_i(acted))
             return (weights * factor * overlaps).sum()
 
-        terms = [term(c[None], kernel.act(states, 1)) for c, kernel in samples.steady]
+        terms = [term(c[None], kernel.act(states, 1)) for c, kernel in samples.constant]
         for c, kernel in samples.varying:
             if c.ndim == 2:
                 terms.append(term(c, kernel.act(states, 1)))

@@ -40,7 +40,7 @@ class Expansion(NamedTuple):
     A field has `(degree + 1, n, lanes)` polynomials.
     """
 
-    steady: tuple[tuple[Array, Kernel], ...]
+    constant: tuple[tuple[Array, Kernel], ...]
     varying: tuple[tuple[Array, Kernel], ...] = ()
 
     @property
@@ -53,7 +53,7 @@ class Expansion(NamedTuple):
 
     def apply(self, back: Callable[[int], Array]) -> Array:
         """-i Σ_d K_d Σ_j c_dj back(j)."""
-        parts = [Split(c).bilinear(k.act(back(0)), planes.scale) for c, k in self.steady]
+        parts = [Split(c).bilinear(k.act(back(0)), planes.scale) for c, k in self.constant]
         for polynomial, kernel in self.varying:
             mixed = plus(*(planes.weighted(c, back(j)) for j, c in enumerate(polynomial)))
             mixed = computed_once(jnp.asarray(mixed))
@@ -62,8 +62,8 @@ class Expansion(NamedTuple):
         return planes.collapse_times_minus_i(total(parts))
 
     def added_to(self, target: Array, y: Array) -> Array:
-        """`target + apply(y)` for a steady expansion, in place where the kernels can."""
-        for c, kernel in self.steady:
+        """`target + apply(y)` for a constant expansion, in place where the kernels can."""
+        for c, kernel in self.constant:
             target = kernel.added_to(target, y, functools.partial(_finished, c))
         return target
 
@@ -72,8 +72,10 @@ def _finished(factor: Array, acted: Split) -> Array:
     return planes.collapse_times_minus_i(Split(factor).bilinear(acted, planes.scale))
 
 
-def steady_expansion(generator: Generator, interval: Interval) -> Expansion:
-    return Expansion(tuple((interval.h * d.level(interval.t), d.kernel) for d in generator.steady))
+def constant_expansion(generator: Generator, interval: Interval) -> Expansion:
+    return Expansion(
+        tuple((interval.h * d.level(interval.t), d.kernel) for d in generator.constant)
+    )
 
 
 class Series(NamedTuple):
@@ -222,12 +224,12 @@ def value_and_slope(summed: Summed, degree: int, s: Array) -> tuple[Array, Array
 def pull_series(
     expansion: Expansion, terms: Array, history: Array, cotangent: Array
 ) -> tuple[Array, Expansion]:
-    """The cotangents of `sum_series`' state and steady expansion, from the history that it left.
+    """The cotangents of `sum_series`' state and constant expansion, from the history that it left.
 
     `cotangent` may cover only the first columns.
     """
     top, adjoint, columns = terms.max(), expansion.transposed(), cotangent.shape[2]
-    levels, kernels = zip(*expansion.steady, strict=True)
+    levels, kernels = zip(*expansion.constant, strict=True)
 
     def previous_term(i: Array, carry: tuple[Any, ...]) -> tuple[Any, ...]:
         pulled, products, by_kernels = carry
@@ -241,7 +243,7 @@ def pull_series(
         # Products are summed over the state once, after the loop: reductions are slow.
         products = [
             so_far - planes.collapse_times_minus_i(kernel.act(ahead)) * term
-            for so_far, (_, kernel) in zip(products, adjoint.steady, strict=True)
+            for so_far, (_, kernel) in zip(products, adjoint.constant, strict=True)
         ]
         by_kernels = jax.tree.map(jnp.add, by_kernels, *jax.vjp(through, kernels)[1](ahead))
         return cotangent + adjoint.apply(lambda j: ahead), products, by_kernels

@@ -19,7 +19,7 @@ from ..linalg.tables import row
 from ..operators.explicit import Banded
 from ..operators.kernel import Kernel
 from ..operators.pointwise import parts_of
-from .base import Assessment, Goal, Method, select
+from .base import Attempt, Goal, Method, select
 from .chebyshev import Chebyshev
 from .composition import Composition
 from .generator import Generator, Interval
@@ -79,7 +79,7 @@ class _Motion:
 
     def __init__(self, generator: Generator, t: Array) -> None:
         self.t = t
-        steady = [(drive.level(t), parts_on_lanes(drive.kernel)) for drive in generator.steady]
+        steady = [(drive.level(t), parts_on_lanes(drive.kernel)) for drive in generator.constant]
         waves = [(level, part.momentum) for level, part in steady if part.momentum]
         self.layout, self.degree = waves[0][1].layout, max(wave.degree for _, wave in waves)
         self.kinetic = total([weighted(level, wave.symbol) for level, wave in waves])
@@ -136,7 +136,7 @@ class Splitting(Composition):
     _nystrom: ClassVar[Scheme]
 
     @property
-    def _centres(self) -> bool:
+    def centres_energies(self) -> bool:
         # Energies near zero, as a packet's are, would be rounded like the largest on the grid.
         return is_double()
 
@@ -147,7 +147,7 @@ class Splitting(Composition):
 
     def _check(self, generator: Generator) -> None:
         self._require(generator, kets=True)
-        terms = [(drive.kernel, False) for drive in generator.steady]
+        terms = [(drive.kernel, False) for drive in generator.constant]
         terms += [(drive.kernel, True) for drive in generator.varying]
         if not can_split(terms, coupled=True):
             raise ValueError(
@@ -155,7 +155,7 @@ class Splitting(Composition):
                 "momenta with no smooth signal, plus potentials. Leave `method` out"
             )
 
-    def _longest_step(self, generator: Generator, t: Array, left: Array, goal: Goal) -> Array:
+    def longest_step(self, generator: Generator, t: Array, left: Array, goal: Goal) -> Array:
         return jnp.full_like(t, np.inf)
 
     def _scheme(self, motion: _Motion) -> Scheme:
@@ -193,7 +193,7 @@ class Splitting(Composition):
     ) -> tuple[Array, Array]:
         t, dt, h = interval
         motion = _Motion(generator, t)
-        if not self._centres:
+        if not self.centres_energies:
             # The phases are rounded by the energies that the state has.
             rows, norm = to_rows(y), planes.relative_norm(y)
             waves = motion.layout.transform(rows) / np.sqrt(motion.layout.points, dtype=h.dtype)
@@ -218,16 +218,14 @@ class Split2(Splitting):
     _stride, _coarsening = 512, 16
     _general = _nystrom = Scheme((), ())
 
-    def _longest_step(self, generator: Generator, t: Array, left: Array, goal: Goal) -> Array:
+    def longest_step(self, generator: Generator, t: Array, left: Array, goal: Goal) -> Array:
         """A drift of whole turns is none, so two runs of such steps agree, and are wrong."""
         energies = _Motion(generator, t).kinetic.parts[0]
         return _LONGEST_DRIFT / (energies.max(0) - energies.min(0))
 
-    def _attempt(
-        self, generator: Generator, interval: Interval, goal: Goal, state: Any
-    ) -> Assessment:
-        found, length = super()._attempt(generator, interval, goal, state), jnp.abs(interval.h)
-        longest = self._longest_step(generator, interval.t, length, goal)
+    def attempt(self, generator: Generator, interval: Interval, goal: Goal, state: Any) -> Attempt:
+        found, length = super().attempt(generator, interval, goal, state), jnp.abs(interval.h)
+        longest = self.longest_step(generator, interval.t, length, goal)
         short = length <= 1.01 * longest * jnp.asarray(goal.steps, length.dtype)
         return found._replace(trusted=found.trusted & short)
 
@@ -292,9 +290,9 @@ class SplitOrChebyshev(Split6):
 
     def _check(self, generator: Generator) -> None:
         super()._check(generator)
-        self._require(generator, steady=True, hermitian=True)
+        self._require(generator, constant=True, hermitian=True)
 
     def _stand_in(self, generator: Generator, left: Array, proposal: Array) -> tuple[Method, Array]:
         steps = jnp.maximum(1.5 * jnp.ceil(left / proposal), 3)
-        actions = 1.1 * generator.steady_rate(left) * left + 12
+        actions = 1.1 * generator.constant_norm(left) * left + 12
         return Chebyshev(), actions < self._nystrom.stages * steps

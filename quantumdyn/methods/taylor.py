@@ -12,10 +12,10 @@ from jax import Array, lax
 from .._precision import is_double, roundoff
 from ..linalg import chebyshev, planes
 from ..linalg.elementary import computed_once, rough_power
-from . import leaps, quadrature
-from .base import Assessment, Goal, Method, affordable_states
+from . import driven_squaring, quadrature
+from .base import Attempt, Goal, Method, affordable_states
 from .generator import Generator, Interval, at_nodes
-from .series import Expansion, Series, new_history, steady_expansion, sum_series, terms_needed
+from .series import Expansion, Series, constant_expansion, new_history, sum_series, terms_needed
 
 # A step may overshoot the reach that it aimed for by this much.
 _LENIENCE = 1.3
@@ -74,29 +74,31 @@ class Taylor(Method):
 
     order = 11
 
-    def _resolves_faint_parts(self, generator: Generator) -> bool:
+    def resolves_faint_parts(self, generator: Generator) -> bool:
         return True
 
-    def _time_scales_in_a_step(self, generator: Generator, goal: Goal) -> Array | float:
+    def time_scales_in_a_step(self, generator: Generator, goal: Goal) -> Array | float:
         widest = 0.5 / float(np.diff(chebyshev.nodes(fit_degree(generator))).max())
         is_relative = True if goal.derivatives else goal.faint
         if is_relative is None:
             return widest
-        # A weak signal shows no misfit, but its derivative and its faint effects need the same fit
-        # as a strong one.
+        # A weak signal shows no error of its fit, but its derivative and its faint effects need the
+        # same fit as a strong one.
         power = fit_degree(generator) + 1
         fitted = 4 * rough_power(goal.tol * math.factorial(power) / 4, 1 / power)
         return jnp.where(is_relative, jnp.minimum(widest, fitted), widest)
 
-    def _longest_step(self, generator: Generator, t: Array, left: Array, goal: Goal) -> Array:
-        rate = generator.steady_rate(t)
+    def longest_step(self, generator: Generator, t: Array, left: Array, goal: Goal) -> Array:
+        rate = generator.constant_norm(t)
         longest = reach(rate, goal) / rate
-        if not leaps.possible(generator):
+        if not driven_squaring.possible(generator):
             return longest
-        stiff = rate * jnp.minimum(left, generator.time_scale(t)) > leaps.threshold(generator)
+        stiff = rate * jnp.minimum(left, generator.time_scale(t)) > driven_squaring.threshold(
+            generator
+        )
         return jnp.where(stiff, np.inf, longest)
 
-    def _assess(self, generator: Generator, interval: Interval, goal: Goal) -> Assessment:
+    def _assess(self, generator: Generator, interval: Interval, goal: Goal) -> Attempt:
         t, _, h = interval
         nodes, length = chebyshev.nodes(fit_degree(generator)), lax.stop_gradient(jnp.abs(h))
         samples = [computed_once(d.sample(interval, nodes)) for d in generator.varying]
@@ -108,11 +110,11 @@ class Taylor(Method):
         def expand(samples: list[Array]) -> tuple[Series, Array, list[Any]]:
             fits = list(zip(map(chebyshev.fit, samples), generator.varying, strict=True))
             varying = tuple((planes.scale(h, fit.monomials), d.kernel) for fit, d in fits)
-            expansion = steady_expansion(generator, interval)._replace(varying=varying)
+            expansion = constant_expansion(generator, interval)._replace(varying=varying)
             fits = [(fit.largest(), d) for fit, d in lax.stop_gradient(fits)]
             first = np.eye(expansion.degree + 1, 1, dtype=h.dtype)
             parts = (jnp.abs(fit.monomials) * d.bound[None] for fit, d in fits)
-            sizes = length[None] * sum(parts, first * generator.steady_rate(t)[None])
+            sizes = length[None] * sum(parts, first * generator.constant_norm(t)[None])
             series = Series(expansion, terms_needed(sizes, tail, goal.tol, derivatives))
             if self._watches_state(generator) and not derivatives:
                 series = series._replace(sizes=sizes, tail=tail)
@@ -137,8 +139,8 @@ class Taylor(Method):
         aim = reach(rate, goal)
         # `size` grows locally as the power slope/size of the step.
         limit = jnp.where(size > 0, length * rough_power(aim / size, size / slope), np.inf)
-        missed = (d.bound * generator.beyond_noise(interval, f.misfit, f.swing) for f, d in fits)
-        assessment = Assessment(
+        missed = (d.bound * generator.beyond_noise(interval, f.fit_error, f.swing) for f, d in fits)
+        assessment = Attempt(
             plan=Plan(capped(series), size, pulled, transposed),
             error=sum(missed, jnp.zeros_like(t)),
             rounding=rounding + 0.4 * roundoff() * jnp.exp(jnp.minimum(size, 2 * aim)),
@@ -148,7 +150,7 @@ class Taylor(Method):
             strain=_probe_strain(generator, interval, goal) if goal.derivatives else 0.0,
             timing=generator.rounding_of_times(interval, outlines),
         )
-        if leaps.possible(generator):
+        if driven_squaring.possible(generator):
             return _or_leap(assessment, generator, interval, sizes, rounding)
         return assessment
 
@@ -161,22 +163,22 @@ class Taylor(Method):
         """The error that cutting the series off may leave."""
         return jnp.maximum(0.1 * goal.per_time * length, roundoff() / 4)
 
-    def _advance(self, plan: Any, state: Any, scratch: Any, accepted: Array) -> tuple[Any, Any]:
+    def advance(self, plan: Any, state: Any, scratch: Any, accepted: Array) -> tuple[Any, Any]:
         state, scratch, _ = sum_series(plan.series.where(accepted), state, scratch)
         if plan.leap is None:
             return state, scratch
         size = jnp.where(accepted, plan.leap, 0)
 
         def leap(y: Array) -> Array:
-            return leaps.leap(leaps.at_nodes(plan.series.expansion), size, y)
+            return driven_squaring.leap(driven_squaring.at_nodes(plan.series.expansion), size, y)
 
         return lax.cond((size > 0).any(), leap, lambda y: y, state), scratch
 
-    def _saves_in_a_step(self, generator: Generator) -> int:
+    def saves_in_a_step(self, generator: Generator) -> int:
         large = not generator.real and generator.size > LARGEST_SQUARED
         return _MOST_SAVES if large and affordable_states(generator) > 96 else 0
 
-    def _advance_past(
+    def advance_past(
         self, plan: Plan, state: Array, scratch: Any, accepted: Array, fractions: Array
     ) -> tuple[Array, Any]:
         _, history, terms = sum_series(plan.series.where(accepted), state, scratch, complete=True)
@@ -215,7 +217,9 @@ class Taylor(Method):
             size = jnp.where(accepted, plan.leap, 0)
 
             def leap(pulled: Expansion, cotangent: Array) -> tuple[Expansion, Array]:
-                pull = jax.vjp(lambda samples, y: leaps.leap(samples, size, y), plan.pulled, before)
+                pull = jax.vjp(
+                    lambda samples, y: driven_squaring.leap(samples, size, y), plan.pulled, before
+                )
                 more, cotangent = pull[1](cotangent)
                 return jax.tree.map(jnp.add, pulled, more), cotangent
 
@@ -228,7 +232,7 @@ class Taylor(Method):
         whole = taped or generator.numbers < _LARGE_STATE
         return new_history(state, fit_degree(generator), most_terms(generator) if whole else 0)
 
-    def _working_numbers(self, generator: Generator) -> int:
+    def working_numbers(self, generator: Generator) -> int:
         kept = fit_degree(generator) + (
             0 if generator.numbers >= _LARGE_STATE else most_terms(generator)
         )
@@ -236,21 +240,21 @@ class Taylor(Method):
 
 
 def _or_leap(
-    series: Assessment, generator: Generator, interval: Interval, sizes: Array, rounding: Array
-) -> Assessment:
+    series: Attempt, generator: Generator, interval: Interval, sizes: Array, rounding: Array
+) -> Attempt:
     """The assessment of a step that is taken as a leap where it is too long for the series."""
     plan, (t, _, h) = series.plan, lax.stop_gradient(interval)
     leaps_here = plan.size > LEAST_SQUARED_SIZE
     # A leap is limited by the change of H over it, which grows at least as the step squared.
     stretch = jnp.minimum(generator.time_scale(t) / jnp.abs(h), lax.rsqrt(sum(sizes[1:]) / 2))
-    stiff = sizes[0] * stretch > leaps.threshold(generator)
+    stiff = sizes[0] * stretch > driven_squaring.threshold(generator)
     return series._replace(
         plan=plan._replace(
             series=plan.series.where(~leaps_here),
             transposed=plan.transposed and plan.transposed.where(~leaps_here),
             leap=jnp.where(leaps_here, plan.size, 0),
         ),
-        error=series.error + jnp.where(leaps_here & stiff, leaps.misfit(sizes), 0),
+        error=series.error + jnp.where(leaps_here & stiff, driven_squaring.fit_error(sizes), 0),
         rounding=jnp.where(leaps_here, 2 * rounding, series.rounding),
         trusted=jnp.where(leaps_here, stiff, series.trusted),
         limit=jnp.where(stiff & (leaps_here | series.trusted), np.inf, series.limit),
@@ -271,18 +275,18 @@ def _probe_strain(generator: Generator, interval: Interval, goal: Goal) -> Array
         for values, size in zip(probes, sizes, strict=True):
             scale = jnp.maximum(size, jnp.abs(values).max(0))
             fit = chebyshev.fit(values / scale[None])
-            strain = generator.beyond_noise(interval, fit.misfit, fit.swing) / allowed
+            strain = generator.beyond_noise(interval, fit.fit_error, fit.swing) / allowed
             strains.append(jnp.where(jnp.isfinite(strain), strain, 0))
     return functools.reduce(jnp.maximum, strains)
 
 
 def _real_probes(signal: Any, t: Array, dt: Array) -> list[Array]:
-    return [p.real + 0.618 * p.imag if jnp.iscomplexobj(p) else p for p in signal._probes(t, dt)]
+    return [p.real + 0.618 * p.imag if jnp.iscomplexobj(p) else p for p in signal.probes(t, dt)]
 
 
 def probe_sizes(generator: Generator, start: Array) -> tuple[list[Array], ...]:
     """The largest value of each probe, from a thousand scattered times of the span."""
-    if not any(drive.signal._is_opaque for drive in generator.varying if drive.signal):
+    if not any(drive.signal.is_opaque for drive in generator.varying if drive.signal):
         return tuple([] for _ in generator.varying)
     generator, start = lax.stop_gradient((generator, start))
     whole = Interval(start, jnp.zeros_like(start), jnp.broadcast_to(generator.span, start.shape))

@@ -73,7 +73,7 @@ class Bonds(eqx.Module):
             own = _on_bonds(terms, len(dims), max(dims))
             signals.append(None if signal is None else signal.real)
             stack.append(own)
-            if signal is not None and not signal._is_real:
+            if signal is not None and not signal.is_real:
                 signals.append(signal.imag)
                 stack.append(1j * own)
         exists = existing_pairs(dims)
@@ -86,19 +86,19 @@ class Bonds(eqx.Module):
 
     @property
     def _varying(self) -> list[Signal]:
-        return [s for s in self.signals if s is not None and not s._is_steady]
+        return [s for s in self.signals if s is not None and not s.is_piecewise_constant]
 
     def _values(self, t: Array, offsets: Array) -> Array:
         """`(offsets, signals)`."""
 
         def at(dt: Array) -> Array:
-            own = (1 if s is None else s._at(t, dt) for s in self.signals)
+            own = (1 if s is None else s.value_at(t, dt) for s in self.signals)
             return jnp.stack([jnp.asarray(x, real_dtype()) for x in own])
 
         return jax.vmap(at)(offsets)
 
     def time_scale(self, t: Array, span: Array) -> Array:
-        scales = [jnp.asarray(s._time_scale(t, span), t.dtype) for s in self._varying]
+        scales = [jnp.asarray(s.time_scale(t, span), t.dtype) for s in self._varying]
         return functools.reduce(jnp.minimum, scales, jnp.asarray(jnp.finfo(t.dtype).max / 1024))
 
     def change(self, before: Array, after: Array) -> Array:
@@ -116,8 +116,8 @@ class Bonds(eqx.Module):
             einsum("jk,kb->jb", abs(values), abs(self.means)),
         )
         sizes, unseen = jnp.abs(self.matrices).sum(-1).max((1, 2)), jnp.zeros_like(t)
-        if any(signal._is_opaque for signal in self._varying):
-            misfits = chebyshev.fit(values).misfit - 64 * roundoff() * abs(values).max(0)
+        if any(signal.is_opaque for signal in self._varying):
+            misfits = chebyshev.fit(values).fit_error - 64 * roundoff() * abs(values).max(0)
             unseen = (jnp.maximum(misfits, 0) * sizes).sum()
         allowed = 256 * roundoff() * ((abs(values).max(0) * sizes).sum() + shifts.max())
         constant = sum(x for x, s in zip(sizes, self.signals, strict=True) if s is None)

@@ -23,10 +23,10 @@ from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero, zero_from_primal
 
 from .._precision import real_dtype, roundoff
+from ..engines.status import nan_where_failed
+from ..engines.xla.backward import added
 from ..linalg.linear import linear_map
 from ..linalg.tables import row, with_row
-from ..solvers.retreats import added
-from ..solvers.verdicts import spoil
 from .bonds import stretches
 from .contractions import squared_norm
 from .gauge import as_a_change_of, only_once, regauged
@@ -290,7 +290,9 @@ def _evolved_jvp(primals: tuple[Task], tangents: tuple[Task]) -> Any:
     is_ok = report.splitting + report.truncation + report.rounding <= task.tol
     known = _Run(strides, layers, saves[0], jnp.where(is_ok, jnp.sqrt(task.tol), np.inf)), task
     # A failed run has no layers to pull back through, and its gradient would be zero.
-    moving = spoil(report.status[None], [x[None] for x, m in zip(changes, moves, strict=True) if m])
+    moving = nan_where_failed(
+        report.status[None], [x[None] for x, m in zip(changes, moves, strict=True) if m]
+    )
     change = linear_map(pushed, pulled, known, [x[0] for x in moving])
     return (saves, report), (unflat(change), zero_from_primal(report, symbolic_zeros=True))
 

@@ -10,16 +10,16 @@ from jax import lax
 
 from .._arrays import Numbers, all_finite
 from ..devices.resources import require_memory
+from ..engines.xla.segments import cut_time
 from ..errors import Status
 from ..operators.driven import as_time_operator
 from ..operators.dropped import Approximation, records_in
 from ..signals.checks import positive
 from ..solvers.arguments import as_names, as_options, worst_failed
 from ..solvers.calling import compiled, run_compiled
-from ..solvers.envelopes import with_checked_envelopes
+from ..solvers.cutoff.envelopes import with_checked_envelopes
 from ..solvers.marks import ChainSizes, chain_effort, chain_limits
 from ..solvers.result import Result
-from ..solvers.segments import cut_time
 from ..solvers.truncation import Sites, watched_sites
 from .bonds import ORDERS, Bonds
 from .cuts import ChainWatch

@@ -37,10 +37,10 @@ class Observable(eqx.Module):
 
     def _combined(self, measured: Array, times: Array) -> Array:
         """The values at `times`, from what was measured then."""
-        return measured.real if self._is_real else measured
+        return measured.real if self.is_real else measured
 
     @property
-    def _is_real(self) -> bool:
+    def is_real(self) -> bool:
         return False
 
     def _status(self) -> Array:
@@ -84,7 +84,7 @@ class Local(Observable):
         return einsum("st,nst->n", self._A, elements)
 
     @property
-    def _is_real(self) -> bool:
+    def is_real(self) -> bool:
         return self._hermitian
 
 
@@ -111,7 +111,7 @@ class Correlations(Observable):
         return above + below.T + jnp.diag(einsum("su,ut,nst->n", A, B, around.of_sites()))
 
     @property
-    def _is_real(self) -> bool:
+    def is_real(self) -> bool:
         return self._hermitian
 
 
@@ -140,7 +140,7 @@ class Entropy(Observable):
         return lax.map(one, around.lefts[1:])
 
     @property
-    def _is_real(self) -> bool:
+    def is_real(self) -> bool:
         return True
 
 
@@ -167,7 +167,7 @@ class _Whole(Observable):
         return super()._combined(jnp.stack(values).sum(0), times)
 
     @property
-    def _is_real(self) -> bool:
+    def is_real(self) -> bool:
         return self.hermitian
 
     def _status(self) -> Array:
@@ -175,7 +175,7 @@ class _Whole(Observable):
 
 
 def status_of(signals: tuple[Signal | None, ...], terms: tuple[Terms | Operator, ...]) -> Array:
-    valid = all_true(signal._is_valid() for signal in signals if signal is not None)
+    valid = all_true(signal.is_valid() for signal in signals if signal is not None)
     return worst_failed(
         {
             Status.BAD_SIGNAL: all_finite(signals) & valid,

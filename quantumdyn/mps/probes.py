@@ -60,7 +60,7 @@ class Directions(eqx.Module):
             terms.append(Terms(singles, pairs, None, np.False_))
             owners.append((of_singles, of_pairs))
             count += len(parts)
-        are_complex = tuple(s is not None and not s._is_real for s, _ in H._terms)
+        are_complex = tuple(s is not None and not s.is_real for s, _ in H._terms)
         return cls(tuple(terms), tuple(owners), count, are_complex)
 
     def change(self, weights: Array, dims: tuple[int, ...]) -> tuple[Array, Array]:

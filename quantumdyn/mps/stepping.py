@@ -9,12 +9,12 @@ import numpy as np
 from jax import Array
 
 from .._precision import is_double, real_dtype, roundoff
+from ..engines.xla.controller import Stepper, equal_steps, limited_growth
 from ..errors import Status
 from ..linalg.tables import with_row
 from ..methods.base import select
 from ..signals.passage import Passage, surveyed_time_scale
 from ..solvers.arguments import worst_failed
-from ..solvers.walking import Stepper, equal_steps, limited_growth
 from .bonds import Outline
 from .contractions import distance
 from .layers import Chain, with_centres

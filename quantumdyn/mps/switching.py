@@ -12,6 +12,7 @@ import numpy as np
 from jax import Array, lax
 
 from .._precision import roundoff
+from ..engines.xla.problem import Segment
 from ..methods.base import select
 from ..signals.base import Combination, on_piece
 from ..signals.passage import (
@@ -24,7 +25,6 @@ from ..signals.passage import (
     reach,
     shifts_of_step,
 )
-from ..solvers.problem import Segment
 from .bonds import Bonds
 from .task import Task
 

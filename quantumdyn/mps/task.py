@@ -9,9 +9,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from .._precision import real_dtype, roundoff
+from ..engines.xla.problem import Segment, at_segment
 from ..linalg.tables import with_row
 from ..signals.base import Table
-from ..solvers.problem import Segment, at_segment
 from .bonds import Bonds
 from .contractions import Surroundings, inner, squared_norm
 from .cuts import ChainWatch

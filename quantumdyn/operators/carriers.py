@@ -121,10 +121,10 @@ class Terms:
         terms = [(Role.DROPPED, x.envelope, x.frequency, x.kernel) for x in record.terms]
         for signal, kernel in record.kept:
             # A moving potential on a grid has no tones.
-            if not (signal and signal._is_field):
+            if not (signal and signal.is_field):
                 terms.append((_role_of(signal), signal or Constant(1.0), 0.0, kernel))
         for role, jumps in (Role.JUMP, record.jumps), (Role.DROPPED_JUMP, record.dropped_jumps):
-            terms += [(role, rate, 0.0, kernel) for rate, kernel in jumps if not rate._is_field]
+            terms += [(role, rate, 0.0, kernel) for rate, kernel in jumps if not rate.is_field]
         self._roles, signals, frequencies, self._kernels = zip(*terms, strict=True)
         found: dict[tuple[int, ...], tuple[int, Factor]] = {}
         for number, (signal, frequency) in enumerate(zip(signals, frequencies, strict=True)):
@@ -179,7 +179,7 @@ class Terms:
 def _role_of(signal: Signal | None) -> Role:
     if signal is None:
         return Role.CONSTANT
-    return Role.QUADRATURE if isinstance(signal, Mapped) and signal._is_real else Role.DRIVEN
+    return Role.QUADRATURE if isinstance(signal, Mapped) and signal.is_real else Role.DRIVEN
 
 
 def _stacked(numbers: list[Numbers]) -> Numbers:
@@ -196,4 +196,4 @@ def _constant_of(envelope: Signal, is_conjugated: bool = False) -> tuple[Numbers
             return functools.reduce(lambda a, b: (a[0] * b[0], a[1] + b[1]), parts)
         case Mapped() | Shifted():
             return _constant_of(envelope.operands[0], is_conjugated != isinstance(envelope, Mapped))
-    return 1.0, () if envelope._is_real else (is_conjugated,)
+    return 1.0, () if envelope.is_real else (is_conjugated,)

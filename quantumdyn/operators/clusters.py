@@ -107,10 +107,10 @@ class _Sites:
         return frozenset(
             site
             for left, a in monomial.factors
-            for site in range(self._at(left), bisect.bisect_left(self.lefts, left * a.size))
+            for site in range(self._site_at(left), bisect.bisect_left(self.lefts, left * a.size))
         )
 
-    def _at(self, left: int) -> int:
+    def _site_at(self, left: int) -> int:
         return bisect.bisect_right(self.lefts, left) - 1
 
     def levels(self, members: frozenset[int]) -> int:
@@ -120,7 +120,7 @@ class _Sites:
         """As a matrix on these sites alone."""
         size, factors = self.levels(members), list[Kernel]()
         for left, a in monomial.factors:
-            site = self._at(left)
+            site = self._site_at(left)
             before = math.prod(self.dims[other] for other in members if other < site)
             factors.append(Local(size, (before * left // self.lefts[site],), (a,)))
         product = functools.reduce(lambda a, b: Product(size, a, b), factors)

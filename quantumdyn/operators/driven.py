@@ -27,7 +27,7 @@ class Term(NamedTuple):
 
     def at(self, t: Numbers) -> Operator:
         signal, a = self
-        if signal is None or not signal._is_field:
+        if signal is None or not signal.is_field:
             return a if signal is None else signal(t) * a
         values = Banded.of({0: Split.of(signal(t))})
         kernel = structure.matmul(a._kernel, values)
@@ -37,7 +37,7 @@ class Term(NamedTuple):
             diagonal, _ = a._kernel.split_diagonal()
             assert diagonal is not None
             aliased = Banded.of({0: Split.of(sum(x[0] for x in diagonal.parts) * missed(t))})
-        hermitian = a.hermitian and signal._is_real
+        hermitian = a.hermitian and signal.is_real
         return Operator(kernel, a._dims, hermitian, _tags=a._tags, _aliased=aliased)
 
 
@@ -75,14 +75,14 @@ class TimeOperator(Pytree):
     @property
     def hermitian(self) -> bool:
         """Whether it is known to be Hermitian at all times."""
-        return all(a.hermitian and (s is None or s._is_real) for s, a in self._terms)
+        return all(a.hermitian and (s is None or s.is_real) for s, a in self._terms)
 
     @property
     def _contracts(self) -> bool:
         """Whether it is known to have no gain."""
         terms = self._terms
         return self.hermitian or all(
-            a._contracts if s is None else a.hermitian and s._is_real for s, a in terms
+            a._contracts if s is None else a.hermitian and s.is_real for s, a in terms
         )
 
     def __call__(self, t: Any) -> Operator:
@@ -181,7 +181,7 @@ def as_moving(x: Any, name: str) -> TimeOperator:
 
 def as_time_operator(x: Any, name: str) -> TimeOperator:
     x = as_moving(x, name)
-    if any(signal is not None and signal._is_field for signal, _ in x._terms):
+    if any(signal is not None and signal.is_field for signal, _ in x._terms):
         raise ValueError(
             f"`{name}` holds a potential with signals among its `args`, which can only be added, "
             "scaled and passed as the `H` of `sesolve`. Take it at one time, as `V(t)`, or write "
@@ -212,7 +212,7 @@ def plus_hc(A: Any) -> Any:
     terms = []
     for signal, a in as_time_operator(A, "A")._terms:
         terms.append(Term(None if signal is None else signal.real, doubled(a)))
-        if signal is not None and not signal._is_real:
+        if signal is not None and not signal.is_real:
             terms.append(Term(signal.imag, doubled(1j * a)))
     return simplest(summed(terms))
 

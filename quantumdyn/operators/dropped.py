@@ -1,7 +1,7 @@
 """The terms that a rotating-wave approximation dropped, and how they travel to a solver.
 
 Whether a dropped term matters depends on the times, on the state and on all that is added to the
-Hamiltonian later, so only a solver can tell. See `solvers/envelopes.py`. Until then the terms ride
+Hamiltonian later, so only a solver can tell. See `solvers/cutoff`. Until then the terms ride
 on the constant part of the operator, and follow its algebra.
 """
 

@@ -110,7 +110,7 @@ class RotatingFrame(eqx.Module):
         dropped: list[DroppedTerm] = []
         for signal, a in A._terms:
             # Half of a Hermitian term is transformed and mirrored, so that it stays Hermitian.
-            mirrored = a.hermitian and not a._asserted and (signal is None or signal._is_real)
+            mirrored = a.hermitian and not a._asserted and (signal is None or signal.is_real)
             for step, part in self._ladder(a, dims, mirrored):
                 omega = (step * self.omega).sum() if step.any() else None
                 if omega is None and (signal is None or cutoff is None):

@@ -17,9 +17,9 @@ from .._tracing import all_equations, digest, fingerprint, inner_arrays
 from ..devices.meshes import lending
 from ..engines.choice import may_be_native
 from ..engines.primitive import either_p
-from ..solvers.frame_check import MOST_OF_A_SWEEP, calling_back
+from ..engines.xla.primitive import solve_p
+from ..solvers.cutoff.primitive import MOST_OF_A_SWEEP, calling_back
 from ..solvers.inspection import working_numbers
-from ..solvers.primitive import solve_p
 from .axes import Axes
 from .integers import arithmetic_on_integers, becomes_a_float
 from .statuses import hides_a_solve, point_status, replay, without_overflows

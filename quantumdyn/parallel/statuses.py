@@ -18,10 +18,10 @@ from jax.extend import core
 
 from .._arrays import all_finite
 from .._tracing import all_equations, bound_call
+from ..engines.xla.primitive import solve_p
 from ..errors import Status, has_failed, worse, worst_of
 from ..solvers.inspection import SOLVES, status_of, tightened
 from ..solvers.marks import COVERED, chain_effort_p
-from ..solvers.primitive import solve_p
 from ..solvers.result import Outcome
 from .integers import Watched
 from .nested import RULES, Jaxpr, Outputs, per_device, worst_in

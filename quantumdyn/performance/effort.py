@@ -12,6 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from ..engines.xla.loop import FEWEST_SAVES_PASSED, initial_planes
+from ..engines.xla.problem import Problem
 from ..linalg import planes
 from ..linalg.bessel import LARGEST_ARGUMENT, orders_needed
 from ..methods import Chebyshev, Exponential, SplitOrChebyshev, Taylor
@@ -27,8 +29,6 @@ from ..methods.taylor import fit_degree, most_terms, reach
 from ..operators.fourier import Fourier
 from ..operators.kernel import Kernel
 from ..signals.passage import surveyed_time_scale
-from ..solvers.loop import FEWEST_SAVES_PASSED, initial_planes
-from ..solvers.problem import Problem
 
 _SLICES = 64
 # Step control aims this far below its limits.
@@ -38,7 +38,7 @@ _CAUTION = 1.15
 _MAGNUS, _COMMUTATOR_FREE, _SPLITTING = 0.09, 0.075, 0.19
 # How far the energies of later states reach, in spreads of the first one's.
 _REACHED = 2.5
-_MISFIT, _FEWEST_TERMS = 20.0, 7
+_FIT_ERROR, _FEWEST_TERMS = 20.0, 7
 # For each step whose length is set by the fit of a drive.
 _REJECTED = 0.5
 
@@ -108,12 +108,12 @@ def scales_of(problem: Problem, lanes: int) -> Scales:
         start, end = (jnp.broadcast_to(t, (lanes,)) for t in local.segment[:2])
         length, generator, zero = (end - start) / slices, local.generator, 0 * start
         interval, nodes = Interval(start + number * length, zero, length), np.arange(1, 8, 2) / 8
-        values = [d.level(start)[None] for d in generator.steady]
+        values = [d.level(start)[None] for d in generator.constant]
         values += [d.sample(interval, nodes).reshape(-1, lanes) for d in generator.varying]
 
         def summed(sizes: list[Array]) -> tuple[Array, Array]:
             terms = [jnp.abs(x).max(0) * size for x, size in zip(values, sizes, strict=True)]
-            return sum(terms[: len(whole.steady)], zero), sum(terms[len(whole.steady) :], zero)
+            return sum(terms[: len(whole.constant)], zero), sum(terms[len(whole.constant) :], zero)
 
         signed = sum((x[len(x) // 3] * own for x, own in zip(values, elements, strict=True)), zero)
         scale = generator.time_scale(interval.t + length / 2)
@@ -131,7 +131,7 @@ def scales_of(problem: Problem, lanes: int) -> Scales:
 def _frequency_on_a_grid(problem: Problem, scales: Scales, lanes: int) -> Array:
     """Splitting errs by the potential's curvature, which a packet's kinetic energy shows."""
     spread, y = scales.steady_spread + scales.driven_spread, initial_planes(problem, lanes)
-    nodes = jax.tree.leaves(problem.generator.steady, is_leaf=lambda x: isinstance(x, Fourier))
+    nodes = jax.tree.leaves(problem.generator.constant, is_leaf=lambda x: isinstance(x, Fourier))
     waves = [x for x in nodes if isinstance(x, Fourier) and x.size == len(y)]
     kinetic = _spread(waves[0], y, real=False) if waves else spread
     return 8**0.5 * kinetic**0.8 * spread**0.2
@@ -145,7 +145,7 @@ def _flat(f: Any, *arrays: Array) -> Array:
 
 def _by_polynomials(problem: Problem, scales: Scales, goal: Goal, method: Any) -> Effort:
     sizes, lengths = (scales.steady * scales.length).sum(1), scales.length.sum(1)
-    shared = min(method._saves_in_a_step(problem.generator), problem.time_count)
+    shared = min(method.saves_in_a_step(problem.generator), problem.time_count)
     stretches = problem.segment_count
     if shared >= FEWEST_SAVES_PASSED and problem.segment_count == problem.time_count:
         stretches = -(-problem.time_count // shared)
@@ -157,7 +157,7 @@ def _by_polynomials(problem: Problem, scales: Scales, goal: Goal, method: Any) -
 
 
 def _resolving(generator: Generator, scales: Scales, goal: Goal, method: Any) -> Array:
-    return 1 / (scales.time_scale * method._time_scales_in_a_step(generator, goal))
+    return 1 / (scales.time_scale * method.time_scales_in_a_step(generator, goal))
 
 
 def _by_series(problem: Problem, scales: Scales, goal: Goal, method: Taylor) -> Effort:
@@ -165,8 +165,8 @@ def _by_series(problem: Problem, scales: Scales, goal: Goal, method: Taylor) -> 
     density, rejected = rate / reach(rate, goal), 0 * rate
     if generator.varying:
         power = fit_degree(generator) + 1
-        misfit = _MISFIT * scales.driven / goal.per_time / math.factorial(power)
-        fitting = misfit ** (1 / power) / (4 * scales.time_scale)
+        fit_error = _FIT_ERROR * scales.driven / goal.per_time / math.factorial(power)
+        fitting = fit_error ** (1 / power) / (4 * scales.time_scale)
         rejected = _REJECTED * jnp.where(_CAUTION * fitting > density, fitting, 0) * scales.length
         density = jnp.maximum(density, _CAUTION * fitting)
         density = jnp.maximum(density, _resolving(generator, scales, goal, method))
@@ -206,8 +206,8 @@ def _adaptive(
 ) -> Array:
     """Steps for an error of `weight`·(`constant`·`frequency`·h)^order in unit time."""
     method = problem.method
-    if method._fixed_step is not None:
-        return scales.steps(1 / method._fixed_step)
+    if method.fixed_step is not None:
+        return scales.steps(1 / method.fixed_step)
     assert method.order is not None
     density = constant * frequency * (weight / goal.per_time) ** (1 / method.order)
     least = jnp.maximum(least, _resolving(problem.generator, scales, goal, method))

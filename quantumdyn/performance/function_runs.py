@@ -12,12 +12,12 @@ import numpy as np
 from .._precision import Precision, get_precision, precision
 from ..devices.plans import Configuration
 from ..engines.choice import engine
+from ..engines.xla.primitive import lane_count
 from ..errors import TooLargeError
 from ..parallel.axes import Axes
 from ..parallel.local import sized_shares
 from ..parallel.program import Program, one_point_of, require_representable
 from ..solvers.marks import chain_effort_p
-from ..solvers.primitive import lane_count
 from . import passes
 from .chains import ChainSolve
 from .counting import counted

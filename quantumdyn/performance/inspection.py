@@ -11,11 +11,11 @@ from jax.extend import core
 
 from .._arrays import fresh
 from .._tracing import all_equations
+from ..engines.xla.primitive import lane_count, solve_p
 from ..parallel.axes import Axes
 from ..parallel.program import Computation, Program
 from ..parallel.statuses import replay
 from ..solvers.marks import chain_effort_p
-from ..solvers.primitive import lane_count, solve_p
 from .effort import Effort, effort_of, scales_of
 
 _RANDOM_POINTS, _MOST_CORNERS = 32, 16

@@ -8,10 +8,10 @@ import numpy as np
 from .._arrays import as_integer
 from ..circuits import Circuit, gates
 from ..circuits.simulation import require_countable
+from ..equations.lindblad import mesolve
+from ..equations.schrodinger import sesolve
 from ..operators.library import destroy, number
 from ..signals import Cosine
-from ..solvers.lindblad import mesolve
-from ..solvers.schrodinger import sesolve
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -5,15 +5,15 @@ from typing import Any, NamedTuple
 
 import jax
 
+from ..engines.xla.loop import FEWEST_SAVES_PASSED
+from ..engines.xla.problem import Problem
+from ..engines.xla.stepping import Mode, new_cursor, plan_step
+from ..engines.xla.tiles import tile_width
 from ..methods import Chebyshev, Taylor
 from ..methods.magnus import Magnus
 from ..methods.splitting import Splitting
 from ..methods.taylor import fit_degree
 from ..operators.pointwise import layouts
-from ..solvers.loop import FEWEST_SAVES_PASSED
-from ..solvers.problem import Problem
-from ..solvers.stepping import Mode, new_cursor, plan_step
-from ..solvers.tiles import tile_width
 from . import passes
 from .actions import Action, split_work
 from .counting import counted
@@ -93,7 +93,7 @@ def _terms(problem: Problem, y: Any, effort: Effort) -> list[Work]:
         with_lanes(problem.generator, y.shape[-1]),
         y.shape[-1],
     )
-    works, steady = [], [drive.kernel for drive in generator.steady]
+    works, steady = [], [drive.kernel for drive in generator.constant]
     if effort.polynomial_terms:
         kernels = [drive.kernel for drive in generator.drives]
         works.append(Action("polynomial").work(y, kernels, []).times(effort.polynomial_terms))
@@ -129,7 +129,7 @@ def described(problem: Problem, lanes: int, effort: Effort, points: int) -> Solv
         matrix = generator.parts * generator.size**2 * width * real
         flops = 2 * generator.parts**2 * generator.size**3 * width
         works.append(Work("squaring", 6 * matrix, 3 * matrix, flops, 0, 4, effort.squarings))
-    shared = min(method._saves_in_a_step(generator), problem.time_count)
+    shared = min(method.saves_in_a_step(generator), problem.time_count)
     shared *= shared >= FEWEST_SAVES_PASSED
     if shared:
         mixing = Work("product 4", 4 * size, 2 * shared * size, 2 * shared * y.size)
@@ -146,4 +146,4 @@ def _states(problem: Problem, shared: int) -> float:
         return 8.5 + 4.8 * shared
     if isinstance(method, Splitting):
         return 15.5
-    return method._working_numbers(generator) / generator.numbers
+    return method.working_numbers(generator) / generator.numbers

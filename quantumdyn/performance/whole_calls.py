@@ -12,11 +12,11 @@ from .._tracing import all_equations
 from ..circuits import Circuit, gates, simulate
 from ..devices.resources import usable_cores
 from ..engines.choice import engine
+from ..engines.xla.primitive import solve_p
+from ..equations.schrodinger import sesolve
 from ..operators.library import sigmax, sigmaz
 from ..parallel.sweep import sweep
 from ..signals import Cosine
-from ..solvers.primitive import solve_p
-from ..solvers.schrodinger import sesolve
 from .machine import Overheads
 from .roofline import Work
 from .solves import problem_of, step_work

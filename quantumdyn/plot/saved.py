@@ -6,8 +6,8 @@ import equinox as eqx
 import numpy as np
 
 from .._arrays import as_integer
-from ..solvers.ensembles import Ensemble
 from ..solvers.result import Result
+from ..trajectories.ensembles import Ensemble
 from .canvas import require
 
 

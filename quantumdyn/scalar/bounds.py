@@ -304,7 +304,7 @@ def _rearranged(
         given = list(operands)
         for i, (real, imag) in parts.items():
             is_complex = isinstance(operands[i], ComplexEnclosure)
-            # Not as a sum, in which i·∞ would spoil the real part.
+            # Not as a sum, in which i·∞ would nan_where_failed the real part.
             value = _complex(end(real), end(imag)) if is_complex else end(real)
             given[i] = _as_type(value, types[i])
         return instruction.apply(*given)

@@ -1,11 +1,11 @@
 """What a signal is, and the sums, products and shifts of signals.
 
 A solver cuts time into *segments* at every signal's edges. It asks a signal for its
-`_edge_sets`, tells it which piece each segment lies in through `_restrict`, and then evaluates
+`edge_sets`, tells it which piece each segment lies in through `restricted`, and then evaluates
 the restricted signal, which is smooth on each segment up to and including its ends.
 
 A user's function may switch at times that no one has listed. For that, the solver asks for a
-`_survey` of each step, ends the step at a switch, and evaluates the signal `_pinned` to the piece
+`survey` of each step, ends the step at a switch, and evaluates the signal `pinned` to the piece
 of time that the step lies in.
 """
 
@@ -76,12 +76,12 @@ class Signal(eqx.Module):
 
     def conj(self) -> "Signal":
         """The complex conjugate."""
-        return self if self._is_real else Mapped((self,), jnp.conj)
+        return self if self.is_real else Mapped((self,), jnp.conj)
 
     @property
     def real(self) -> "Signal":
         """The real part."""
-        return self if self._is_real else Mapped((self,), jnp.real)
+        return self if self.is_real else Mapped((self,), jnp.real)
 
     @property
     def imag(self) -> "Signal":
@@ -116,11 +116,11 @@ class Signal(eqx.Module):
     def __truediv__(self, other: Any) -> "Signal":
         return self * (1 / as_numbers(other, "divisor", ndim=0))
 
-    def _at(self, t: Array, dt: Array) -> Array:
+    def value_at(self, t: Array, dt: Array) -> Array:
         """The value at `t + dt`. The parts come apart so that a late, short pulse stays sharp."""
         raise NotImplementedError
 
-    def _time_scale(self, t: Array, span: Array) -> Numbers:
+    def time_scale(self, t: Array, span: Array) -> Numbers:
         """The time over which the shape changes by a radian, within four such times of `t`.
 
         It never depends on an amplitude. `span` is the length of the whole solve.
@@ -128,72 +128,72 @@ class Signal(eqx.Module):
         return np.inf
 
     @property
-    def _is_real(self) -> bool:
+    def is_real(self) -> bool:
         return not any(jnp.iscomplexobj(leaf) for leaf in jax.tree.leaves(self))
 
     @property
-    def _is_steady(self) -> bool:
+    def is_piecewise_constant(self) -> bool:
         """Whether it is constant between its edges."""
         return False
 
     @property
-    def _rounds_time(self) -> bool:
-        """Whether `_at` loses the digits of `dt` that `t` has no room for."""
+    def rounds_time(self) -> bool:
+        """Whether `value_at` loses the digits of `dt` that `t` has no room for."""
         return False
 
-    def _clock_offset(self, span: Array) -> Numbers:
+    def clock_offset(self, span: Array) -> Numbers:
         """How much larger than t the times are that it rounds, as with a delay or a phase."""
         return 0.0
 
     @property
-    def _is_opaque(self) -> bool:
-        """Whether it may be rougher than `_time_scale` says."""
+    def is_opaque(self) -> bool:
+        """Whether it may be rougher than `time_scale` says."""
         return False
 
     @property
-    def _is_field(self) -> bool:
-        """Whether `_at` gives a value for each level."""
+    def is_field(self) -> bool:
+        """Whether `value_at` gives a value for each level."""
         return False
 
-    def _edge_sets(self) -> list[Edges]:
+    def edge_sets(self) -> list[Edges]:
         return []
 
-    def _restrict(self, pieces: Iterator[Array]) -> "Signal":
-        """Take one array of piece numbers for each of `_edge_sets`, and tabulate those pieces."""
+    def restricted(self, pieces: Iterator[Array]) -> "Signal":
+        """Take one array of piece numbers for each of `edge_sets`, and tabulate those pieces."""
         return self
 
-    def _is_valid(self) -> Numbers:
+    def is_valid(self) -> Numbers:
         """Whether the parameters make sense, given that they are finite."""
         return np.True_
 
-    def _probes(self, t: Array, dt: Array) -> list[Array]:
-        """Values that a derivative needs resolved and that `_time_scale` cannot vouch for."""
+    def probes(self, t: Array, dt: Array) -> list[Array]:
+        """Values that a derivative needs resolved and that `time_scale` cannot vouch for."""
         return []
 
     @property
-    def _needs_survey(self) -> bool:
-        """Whether only a `_survey` can tell how long a step may be."""
+    def needs_survey(self) -> bool:
+        """Whether only a `survey` can tell how long a step may be."""
         return False
 
-    def _survey(self, look: Look) -> Survey:
-        """What a step holds, beyond what `_time_scale` and `_edge_sets` say."""
+    def survey(self, look: Look) -> Survey:
+        """What a step holds, beyond what `time_scale` and `edge_sets` say."""
         return Survey.of_nothing()
 
     @property
-    def _switch_count(self) -> int:
-        """The number of its switches. They are ranked in the order of `_crossings`."""
+    def switch_count(self) -> int:
+        """The number of its switches. They are ranked in the order of `crossings`."""
         return 0
 
     @property
-    def _has_jumps(self) -> bool:
+    def has_jumps(self) -> bool:
         """Whether a first derivative can move one of its switches."""
         return False
 
-    def _pinned(self, piece: Piece) -> "Signal":
+    def pinned(self, piece: Piece) -> "Signal":
         """The same signal on this piece of time, and smooth a little beyond it."""
         return self
 
-    def _crossings(self, t: Array, dt: Array) -> list[Crossing]:
+    def crossings(self, t: Array, dt: Array) -> list[Crossing]:
         """Of a signal pinned to a piece in which switches are being crossed."""
         return []
 
@@ -210,8 +210,8 @@ def _evaluate(signal: Signal, times: Array) -> Array:
         return passed - (t == edges.times[-1]).astype(np.int32) if edges.closed else passed
 
     def value(t: Array) -> Array:
-        pieces = (piece(edges, t) for edges in signal._edge_sets())
-        return signal._restrict(pieces)._at(t, jnp.zeros((), real_dtype()))
+        pieces = (piece(edges, t) for edges in signal.edge_sets())
+        return signal.restricted(pieces).value_at(t, jnp.zeros((), real_dtype()))
 
     return jax.vmap(value)(times)
 
@@ -251,11 +251,11 @@ class Constant(Signal):
     def __repr__(self) -> str:
         return call("Constant", self.value)
 
-    def _at(self, t: Array, dt: Array) -> Array:
+    def value_at(self, t: Array, dt: Array) -> Array:
         return self.value
 
     @property
-    def _is_steady(self) -> bool:
+    def is_piecewise_constant(self) -> bool:
         return True
 
 
@@ -267,92 +267,92 @@ class Combination(Signal):
     @staticmethod
     def of_surveyed(signals: Iterable[Signal | None]) -> "Combination | None":
         """Those of the signals that only a survey can vouch for, as one."""
-        surveyed = tuple(s for s in signals if s is not None and s._needs_survey)
+        surveyed = tuple(s for s in signals if s is not None and s.needs_survey)
         return Combination(surveyed) if surveyed else None
 
-    def _time_scale(self, t: Array, span: Array) -> Numbers:
-        return functools.reduce(jnp.minimum, (s._time_scale(t, span) for s in self.operands))
+    def time_scale(self, t: Array, span: Array) -> Numbers:
+        return functools.reduce(jnp.minimum, (s.time_scale(t, span) for s in self.operands))
 
     @property
-    def _is_real(self) -> bool:
-        return all(s._is_real for s in self.operands)
+    def is_real(self) -> bool:
+        return all(s.is_real for s in self.operands)
 
     @property
-    def _is_steady(self) -> bool:
-        return all(s._is_steady for s in self.operands)
+    def is_piecewise_constant(self) -> bool:
+        return all(s.is_piecewise_constant for s in self.operands)
 
     @property
-    def _rounds_time(self) -> bool:
-        return any(s._rounds_time for s in self.operands)
+    def rounds_time(self) -> bool:
+        return any(s.rounds_time for s in self.operands)
 
-    def _clock_offset(self, span: Array) -> Numbers:
-        return functools.reduce(jnp.maximum, (s._clock_offset(span) for s in self.operands))
-
-    @property
-    def _is_opaque(self) -> bool:
-        return any(s._is_opaque for s in self.operands)
+    def clock_offset(self, span: Array) -> Numbers:
+        return functools.reduce(jnp.maximum, (s.clock_offset(span) for s in self.operands))
 
     @property
-    def _is_field(self) -> bool:
-        return any(s._is_field for s in self.operands)
+    def is_opaque(self) -> bool:
+        return any(s.is_opaque for s in self.operands)
 
-    def _edge_sets(self) -> list[Edges]:
-        return [edges for s in self.operands for edges in s._edge_sets()]
+    @property
+    def is_field(self) -> bool:
+        return any(s.is_field for s in self.operands)
 
-    def _restrict(self, pieces: Iterator[Array]) -> Signal:
-        restricted = tuple(s._restrict(pieces) for s in self.operands)
+    def edge_sets(self) -> list[Edges]:
+        return [edges for s in self.operands for edges in s.edge_sets()]
+
+    def restricted(self, pieces: Iterator[Array]) -> Signal:
+        restricted = tuple(s.restricted(pieces) for s in self.operands)
         return eqx.tree_at(lambda s: s.operands, self, restricted)
 
-    def _is_valid(self) -> Numbers:
-        return all_true(s._is_valid() for s in self.operands)
+    def is_valid(self) -> Numbers:
+        return all_true(s.is_valid() for s in self.operands)
 
-    def _probes(self, t: Array, dt: Array) -> list[Array]:
-        return [probe for s in self.operands for probe in s._probes(t, dt)]
-
-    @property
-    def _needs_survey(self) -> bool:
-        return any(s._needs_survey for s in self.operands)
-
-    def _survey(self, look: Look) -> Survey:
-        return functools.reduce(Survey.joined, (s._survey(look) for s in self.operands))
+    def probes(self, t: Array, dt: Array) -> list[Array]:
+        return [probe for s in self.operands for probe in s.probes(t, dt)]
 
     @property
-    def _switch_count(self) -> int:
-        return sum(s._switch_count for s in self.operands)
+    def needs_survey(self) -> bool:
+        return any(s.needs_survey for s in self.operands)
+
+    def survey(self, look: Look) -> Survey:
+        return functools.reduce(Survey.joined, (s.survey(look) for s in self.operands))
 
     @property
-    def _has_jumps(self) -> bool:
-        return any(s._has_jumps for s in self.operands)
+    def switch_count(self) -> int:
+        return sum(s.switch_count for s in self.operands)
 
-    def _pinned(self, piece: Piece) -> Self:
+    @property
+    def has_jumps(self) -> bool:
+        return any(s.has_jumps for s in self.operands)
+
+    def pinned(self, piece: Piece) -> Self:
         pinned, earlier = [], 0
         for signal in self.operands:
-            pinned.append(signal._pinned(piece.past(earlier)) if signal._switch_count else signal)
-            earlier += signal._switch_count
+            pinned.append(signal.pinned(piece.past(earlier)) if signal.switch_count else signal)
+            earlier += signal.switch_count
         return dataclasses.replace(self, operands=tuple(pinned))
 
-    def _crossings(self, t: Array, dt: Array) -> list[Crossing]:
-        return [own for s in self.operands if s._switch_count for own in s._crossings(t, dt)]
+    def crossings(self, t: Array, dt: Array) -> list[Crossing]:
+        return [own for s in self.operands if s.switch_count for own in s.crossings(t, dt)]
 
 
 class Sum(Combination):
     def __repr__(self) -> str:
         return f"({' + '.join(map(repr, self.operands))})"
 
-    def _at(self, t: Array, dt: Array) -> Array:
-        return functools.reduce(operator.add, _promoted([s._at(t, dt) for s in self.operands]))
+    def value_at(self, t: Array, dt: Array) -> Array:
+        return functools.reduce(operator.add, _promoted([s.value_at(t, dt) for s in self.operands]))
 
 
 class Product(Combination):
     def __repr__(self) -> str:
         return f"({' * '.join(map(repr, self.operands))})"
 
-    def _at(self, t: Array, dt: Array) -> Array:
-        return product(*(s._at(t, dt) for s in self.operands))
+    def value_at(self, t: Array, dt: Array) -> Array:
+        return product(*(s.value_at(t, dt) for s in self.operands))
 
-    def _time_scale(self, t: Array, span: Array) -> Numbers:
+    def time_scale(self, t: Array, span: Array) -> Numbers:
         # Bandwidths add.
-        scales = [s._time_scale(t, span) for s in self.operands if not s._is_steady]
+        scales = [s.time_scale(t, span) for s in self.operands if not s.is_piecewise_constant]
         if len(scales) < 2:
             return scales[0] if scales else np.inf
         return 1 / sum(1 / jnp.asarray(scale, t.dtype) for scale in scales)
@@ -366,11 +366,11 @@ class Mapped(Combination):
     def __repr__(self) -> str:
         return f"{self.operands[0]}.{'conj()' if self.part is jnp.conj else self.part.__name__}"
 
-    def _at(self, t: Array, dt: Array) -> Array:
-        return self.part(self.operands[0]._at(t, dt))
+    def value_at(self, t: Array, dt: Array) -> Array:
+        return self.part(self.operands[0].value_at(t, dt))
 
     @property
-    def _is_real(self) -> bool:
+    def is_real(self) -> bool:
         return self.part is not jnp.conj
 
 
@@ -384,30 +384,30 @@ class Shifted(Combination):
         local, lost = two_sum(t, -self.delay)
         return local, dt + lost
 
-    def _at(self, t: Array, dt: Array) -> Array:
-        return self.operands[0]._at(*self._local(t, dt))
+    def value_at(self, t: Array, dt: Array) -> Array:
+        return self.operands[0].value_at(*self._local(t, dt))
 
-    def _time_scale(self, t: Array, span: Array) -> Numbers:
-        return self.operands[0]._time_scale(t - self.delay, span)
+    def time_scale(self, t: Array, span: Array) -> Numbers:
+        return self.operands[0].time_scale(t - self.delay, span)
 
-    def _edge_sets(self) -> list[Edges]:
-        return [Edges(e.times + self.delay, e.closed, True) for e in super()._edge_sets()]
+    def edge_sets(self) -> list[Edges]:
+        return [Edges(e.times + self.delay, e.closed, True) for e in super().edge_sets()]
 
-    def _clock_offset(self, span: Array) -> Numbers:
-        return super()._clock_offset(span) + jnp.abs(self.delay)
+    def clock_offset(self, span: Array) -> Numbers:
+        return super().clock_offset(span) + jnp.abs(self.delay)
 
-    def _probes(self, t: Array, dt: Array) -> list[Array]:
-        return super()._probes(*self._local(t, dt))
+    def probes(self, t: Array, dt: Array) -> list[Array]:
+        return super().probes(*self._local(t, dt))
 
-    def _survey(self, look: Look) -> Survey:
+    def survey(self, look: Look) -> Survey:
         start, end = look.start - self.delay, look.end - self.delay
-        return super()._survey(look._replace(start=start, end=end))
+        return super().survey(look._replace(start=start, end=end))
 
-    def _pinned(self, piece: Piece) -> Self:
-        return super()._pinned(piece.earlier_by(self.delay))
+    def pinned(self, piece: Piece) -> Self:
+        return super().pinned(piece.earlier_by(self.delay))
 
-    def _crossings(self, t: Array, dt: Array) -> list[Crossing]:
-        return super()._crossings(*self._local(t, dt))
+    def crossings(self, t: Array, dt: Array) -> list[Crossing]:
+        return super().crossings(*self._local(t, dt))
 
 
 class OnPiece(Combination):
@@ -415,18 +415,18 @@ class OnPiece(Combination):
 
     piece: Piece
 
-    def _at(self, t: Array, dt: Array) -> Array:
-        return self.operands[0]._pinned(self.piece)._at(t, dt)
+    def value_at(self, t: Array, dt: Array) -> Array:
+        return self.operands[0].pinned(self.piece).value_at(t, dt)
 
-    def _probes(self, t: Array, dt: Array) -> list[Array]:
-        return self.operands[0]._pinned(self.piece)._probes(t, dt)
+    def probes(self, t: Array, dt: Array) -> list[Array]:
+        return self.operands[0].pinned(self.piece).probes(t, dt)
 
 
 def on_piece(signals: Iterable[Signal | None], piece: Piece) -> tuple[Signal | None, ...]:
     """Each of the signals on a piece of time, with their switches ranked in this order."""
     placed, earlier = [], 0
     for signal in signals:
-        count = 0 if signal is None else signal._switch_count
+        count = 0 if signal is None else signal.switch_count
         placed.append(OnPiece((signal,), piece.past(earlier)) if signal and count else signal)
         earlier += count
     return tuple(placed)

@@ -79,7 +79,7 @@ def extent_by_formula(signal: Signal, ends: Numbers) -> Extent | None:
             return Extent(-1.0, 1.0, ends[0], ends[1], xp.abs(signal.rate * ends).max())
         case _:
             return None
-    if signal._is_real:
+    if signal.is_real:
         low, high = xp.minimum(signal.amplitude, 0), xp.maximum(signal.amplitude, 0)
         return Extent(low, high, start, stop, rate)
     peak = xp.abs(signal.amplitude)

@@ -36,35 +36,35 @@ class Field(Combination):
         return Combination(self.operands)
 
     def _values(self, piece: Piece | None, t: Array, dt: Array) -> list[Array]:
-        sources = self._sources if piece is None else self._sources._pinned(piece)
-        return [jnp.asarray(s._at(t, dt)) for s in sources.operands]
+        sources = self._sources if piece is None else self._sources.pinned(piece)
+        return [jnp.asarray(s.value_at(t, dt)) for s in sources.operands]
 
     def _held(self, piece: Piece, t: Array, dt: Array) -> tuple[Array, list[Crossing]]:
         anywhere = piece._replace(earliest=piece.earliest - np.inf, latest=piece.latest + np.inf)
         return self.f.on_piece(
-            piece.past(self._sources._switch_count),
+            piece.past(self._sources.switch_count),
             self._values(piece, t, dt),
             lambda t: self._values(anywhere, t, jnp.zeros_like(t)),
             (),
         )
 
-    def _at(self, t: Array, dt: Array) -> Array:
+    def value_at(self, t: Array, dt: Array) -> Array:
         if self.piece is None:
             return self.f(self._values(None, t, dt), ())
         if self.f.program.switches:
             dt += lax.stop_gradient(self.piece.inside(t + dt) - (t + dt))
         return self._held(self.piece, t, dt)[0]
 
-    def _pinned(self, piece: Piece) -> Self:
+    def pinned(self, piece: Piece) -> Self:
         return dataclasses.replace(self, piece=piece)
 
-    def _crossings(self, t: Array, dt: Array) -> list[Crossing]:
+    def crossings(self, t: Array, dt: Array) -> list[Crossing]:
         assert self.piece is not None
-        earlier = self._sources._pinned(self.piece)._crossings(t, dt)
+        earlier = self._sources.pinned(self.piece).crossings(t, dt)
         return earlier + self._held(self.piece, t, dt)[1]
 
-    def _survey(self, look: Look) -> bounds.Survey:
-        found = self._sources._survey(look)
+    def survey(self, look: Look) -> bounds.Survey:
+        found = self._sources.survey(look)
         if not bounds.needs_survey(self.f.program):
             return found
         piece = Piece.between(look.start, look.end)
@@ -81,31 +81,31 @@ class Field(Combination):
         options = look.options._replace(passed_kinks=passed)
         return found.joined(self.f.survey(enclosures, points, (), options))
 
-    def _time_scale(self, t: Array, span: Array) -> Numbers:
-        return jnp.minimum(super()._time_scale(t, span), shortest_scale(self.resolution))
+    def time_scale(self, t: Array, span: Array) -> Numbers:
+        return jnp.minimum(super().time_scale(t, span), shortest_scale(self.resolution))
 
     @property
-    def _needs_survey(self) -> bool:
-        return super()._needs_survey or bounds.needs_survey(self.f.program)
+    def needs_survey(self) -> bool:
+        return super().needs_survey or bounds.needs_survey(self.f.program)
 
     @property
-    def _switch_count(self) -> int:
-        return super()._switch_count + self.f.program.switch_count
+    def switch_count(self) -> int:
+        return super().switch_count + self.f.program.switch_count
 
     @property
-    def _has_jumps(self) -> bool:
-        return super()._has_jumps or self.f.program.has_jumps
+    def has_jumps(self) -> bool:
+        return super().has_jumps or self.f.program.has_jumps
 
     @property
-    def _is_real(self) -> bool:
+    def is_real(self) -> bool:
         return True
 
     @property
-    def _is_steady(self) -> bool:
+    def is_piecewise_constant(self) -> bool:
         return False
 
     @property
-    def _is_field(self) -> bool:
+    def is_field(self) -> bool:
         return True
 
 

@@ -76,7 +76,7 @@ class Function(Signal):
     def __repr__(self) -> str:
         return call("Function", self._f, *self.args, resolution=self.resolution, edges=self.edges)
 
-    def _at(self, t: Array, dt: Array) -> Array:
+    def value_at(self, t: Array, dt: Array) -> Array:
         t, f, inputs = t + dt, self._f, jax.tree.leaves(self.args)
         if self._window is not None:
             # Off the edges, where `f` may take the value of the other side.
@@ -90,53 +90,53 @@ class Function(Signal):
             return f([t], inputs)
         return f.on_piece(self._piece, [self._piece.inside(t)], lambda t: [t], inputs)[0]
 
-    def _time_scale(self, t: Array, span: Array) -> Numbers:
+    def time_scale(self, t: Array, span: Array) -> Numbers:
         return shortest_scale(self.resolution)
 
     @property
-    def _needs_survey(self) -> bool:
+    def needs_survey(self) -> bool:
         return bounds.needs_survey(self._f.program)
 
-    def _survey(self, look: Look) -> bounds.Survey:
+    def survey(self, look: Look) -> bounds.Survey:
         length = look.end - look.start
         time = Enclosure(Interval.spanning(look.start, look.end), Interval(length, length))
         points = [[t] for t in look.times]
         return self._f.survey([time], points, jax.tree.leaves(self.args), look.options)
 
     @property
-    def _switch_count(self) -> int:
+    def switch_count(self) -> int:
         return self._f.program.switch_count
 
     @property
-    def _has_jumps(self) -> bool:
+    def has_jumps(self) -> bool:
         return self._f.program.has_jumps
 
-    def _pinned(self, piece: Piece) -> Signal:
+    def pinned(self, piece: Piece) -> Signal:
         return eqx.tree_at(lambda s: s._piece, self, piece, is_leaf=lambda x: x is None)
 
-    def _crossings(self, t: Array, dt: Array) -> list[Crossing]:
+    def crossings(self, t: Array, dt: Array) -> list[Crossing]:
         assert self._piece is not None
         return self._f.on_piece(self._piece, [t + dt], lambda t: [t], jax.tree.leaves(self.args))[1]
 
     @property
-    def _is_real(self) -> bool:
+    def is_real(self) -> bool:
         return self._f.is_real
 
     @property
-    def _rounds_time(self) -> bool:
+    def rounds_time(self) -> bool:
         return True
 
     @property
-    def _is_opaque(self) -> bool:
+    def is_opaque(self) -> bool:
         return True
 
-    def _is_valid(self) -> Numbers:
+    def is_valid(self) -> Numbers:
         return np.True_ if self.resolution is None else without_derivatives(self.resolution) > 0
 
-    def _edge_sets(self) -> list[Edges]:
+    def edge_sets(self) -> list[Edges]:
         return [] if self.edges is None else [Edges(self.edges)]
 
-    def _restrict(self, pieces: Iterator[Array]) -> Signal:
+    def restricted(self, pieces: Iterator[Array]) -> Signal:
         if self.edges is None:
             return self
         piece, edges = next(pieces), lax.stop_gradient(self.edges)
@@ -149,7 +149,7 @@ class Function(Signal):
         window = Table((earliest, latest))
         return eqx.tree_at(lambda s: s._window, self, window, is_leaf=lambda x: x is None)
 
-    def _probes(self, t: Array, dt: Array) -> list[Array]:
+    def probes(self, t: Array, dt: Array) -> list[Array]:
         """Its value, and its slope by each of its arguments."""
         inputs, structure = jax.tree.flatten((self.args, self._f.tracers))
 
@@ -163,7 +163,7 @@ class Function(Signal):
             return jax.jvp(functools.partial(value, i), (x,), (direction,))[1]
 
         slopes = [slope(i, x) for i, x in enumerate(inputs) if eqx.is_inexact_array(x)]
-        return [self._at(t, dt), *slopes]
+        return [self.value_at(t, dt), *slopes]
 
 
 def _as_argument(x: Any) -> Numbers:

@@ -117,7 +117,7 @@ def _surveyed(signal: Signal, near: Array, far: Array, limits: Limits) -> _Searc
     def tried(search: _Search) -> _Search:
         trial = search.trial
         cusps = jnp.abs(trial - near) > _CLOSEST_TO_A_CUSP * limits.span
-        survey = signal._survey(Look(near, trial, BoundOptions(cusps, limits.order > 0)))
+        survey = signal.survey(Look(near, trial, BoundOptions(cusps, limits.order > 0)))
         fits = ~survey.may_switch & ~(survey.turn > limits.most_turn) | (trial == near)
         good, bad = jnp.where(fits, trial, search.good), jnp.where(fits, search.bad, trial)
         brackets = jnp.where(fits, search.brackets_a_switch, survey.does_switch)
@@ -146,13 +146,13 @@ def _surveyed(signal: Signal, near: Array, far: Array, limits: Limits) -> _Searc
 
 def surveyed_time_scale(signal: Signal, t: Array, length: Array) -> Array:
     """That over a short `length` from `t`, for an estimate of how many steps a solve will take."""
-    turn = signal._survey(Look(t, t + length, BoundOptions(jnp.asarray(False), False))).turn
+    turn = signal.survey(Look(t, t + length, BoundOptions(jnp.asarray(False), False))).turn
     return jnp.where(jnp.isfinite(turn) & (turn > 0), length / turn, np.inf)
 
 
 def moves_switches(signal: Signal, order: int) -> bool:
     """Whether derivatives of this order need the steps that move switches."""
-    return signal._switch_count > 0 if order > 1 else order == 1 and signal._has_jumps
+    return signal.switch_count > 0 if order > 1 else order == 1 and signal.has_jumps
 
 
 def reach(signal: Signal, passage: Passage, near: Array, far: Array, limits: Limits) -> Reach:
@@ -204,7 +204,7 @@ def _arguments(signal: Signal, piece: Piece, dt: Array, order: int) -> tuple[Arr
 
     Moving a kink changes the motion only at second order.
     """
-    crossings = signal._pinned(piece)._crossings(piece.after, dt)
+    crossings = signal.pinned(piece).crossings(piece.after, dt)
     counted = [
         own.is_crossed & (own.switch.is_differentiated and (order > 1 or not own.switch.is_kink))
         for own in crossings

@@ -34,28 +34,28 @@ class Piecewise(Signal):
             )
 
     @property
-    def _is_steady(self) -> bool:
+    def is_piecewise_constant(self) -> bool:
         return True
 
-    def _is_valid(self) -> Numbers:
+    def is_valid(self) -> Numbers:
         edges = without_derivatives(self.edges)
         return (edges[1:] >= edges[:-1]).all()
 
-    def _edge_sets(self) -> list[Edges]:
+    def edge_sets(self) -> list[Edges]:
         return [Edges(self.edges)]
 
-    def _restrict(self, pieces: Iterator[Array]) -> Signal:
+    def restricted(self, pieces: Iterator[Array]) -> Signal:
         return _Levels(Table(_rows(self.values, next(pieces))))
 
 
 class _Levels(Signal):
     table: Table
 
-    def _at(self, t: Array, dt: Array) -> Array:
+    def value_at(self, t: Array, dt: Array) -> Array:
         return self.table.rows
 
     @property
-    def _is_steady(self) -> bool:
+    def is_piecewise_constant(self) -> bool:
         return True
 
 
@@ -78,14 +78,14 @@ class Samples(Signal):
         """Of each piece's polynomial, in a variable that runs from 0 to 1 over the piece."""
         raise NotImplementedError
 
-    def _is_valid(self) -> Numbers:
+    def is_valid(self) -> Numbers:
         times = without_derivatives(self.times)
         return (times[1:] > times[:-1]).all()
 
-    def _edge_sets(self) -> list[Edges]:
+    def edge_sets(self) -> list[Edges]:
         return [Edges(self.times, closed=True)]
 
-    def _restrict(self, pieces: Iterator[Array]) -> Signal:
+    def restricted(self, pieces: Iterator[Array]) -> Signal:
         piece = next(pieces)
         origin, inverse_width = (
             _rows(self.times[:-1], piece),
@@ -98,12 +98,12 @@ class Samples(Signal):
 class _Polynomials(Signal):
     table: Table
 
-    def _at(self, t: Array, dt: Array) -> Array:
+    def value_at(self, t: Array, dt: Array) -> Array:
         origin, inverse_width, coefficients = self.table.rows
         x = ((t - origin) + dt) * inverse_width
         return horner(coefficients, x.astype(coefficients[0].dtype))
 
-    def _time_scale(self, t: Array, span: Array) -> Numbers:
+    def time_scale(self, t: Array, span: Array) -> Numbers:
         _, inverse_width, coefficients = self.table.rows
         return 1 / ((len(coefficients) - 1) * inverse_width)
 

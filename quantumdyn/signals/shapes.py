@@ -38,14 +38,14 @@ class Gaussian(Signal):
     def _sigmas(self, t: Array, dt: Array) -> Array:
         return ((t - self.center) + dt) * (1 / self.sigma)
 
-    def _at(self, t: Array, dt: Array) -> Array:
+    def value_at(self, t: Array, dt: Array) -> Array:
         x = self._sigmas(t, dt)
         return product(self.amplitude, decay(0.5 * x * x))
 
-    def _time_scale(self, t: Array, span: Array) -> Numbers:
+    def time_scale(self, t: Array, span: Array) -> Numbers:
         return _pulse_scale(t - self.center, 0.45 * self.sigma, 8 * self.sigma)
 
-    def _is_valid(self) -> Numbers:
+    def is_valid(self) -> Numbers:
         return without_derivatives(self.sigma) > 0
 
 
@@ -58,12 +58,12 @@ class DRAG(Gaussian):
         super().__init__(amplitude, center, sigma)
         self.beta = real_scalar(beta, "beta")
 
-    def _at(self, t: Array, dt: Array) -> Array:
+    def value_at(self, t: Array, dt: Array) -> Array:
         slope = -self._sigmas(t, dt) * (self.beta / self.sigma)
-        return product(super()._at(t, dt), lax.complex(jnp.ones_like(slope), slope))
+        return product(super().value_at(t, dt), lax.complex(jnp.ones_like(slope), slope))
 
     @property
-    def _is_real(self) -> bool:
+    def is_real(self) -> bool:
         return False
 
 
@@ -79,18 +79,18 @@ class Sech(Signal):
         self.center = real_scalar(center, "center")
         self.width = positive(width, "width")
 
-    def _at(self, t: Array, dt: Array) -> Array:
+    def value_at(self, t: Array, dt: Array) -> Array:
         x = ((t - self.center) + dt) * (1 / self.width)
         tail = decay(jnp.where(x < 0, -x, x))
         return product(self.amplitude, 2 * tail / (1 + tail * tail))
 
-    def _time_scale(self, t: Array, span: Array) -> Numbers:
+    def time_scale(self, t: Array, span: Array) -> Numbers:
         distance = t - self.center
         # The nearest pole sets the scale, until the tail is a plain exponential.
         widths = jnp.clip(jnp.abs(distance) / (7 * self.width), 0.3, 1.0)
         return _pulse_scale(distance, widths * self.width, 36 * self.width)
 
-    def _is_valid(self) -> Numbers:
+    def is_valid(self) -> Numbers:
         return without_derivatives(self.width) > 0
 
 
@@ -112,32 +112,32 @@ class Tone(Signal):
         # Added to a large angle, `dt` would round, and no polynomial fits that noise.
         return within_a_turn(self.omega * t + self.phase) + self.omega * dt
 
-    def _time_scale(self, t: Array, span: Array) -> Numbers:
+    def time_scale(self, t: Array, span: Array) -> Numbers:
         return 1 / jnp.abs(self.omega)
 
-    def _clock_offset(self, span: Array) -> Numbers:
+    def clock_offset(self, span: Array) -> Numbers:
         return jnp.abs(self.phase) * jnp.minimum(1 / jnp.abs(self.omega), span)
 
     @property
-    def _rounds_time(self) -> bool:
+    def rounds_time(self) -> bool:
         return True
 
 
 class Cosine(Tone):
     """amplitude · cos(omega · t + phase)."""
 
-    def _at(self, t: Array, dt: Array) -> Array:
+    def value_at(self, t: Array, dt: Array) -> Array:
         return product(self.amplitude, cos_and_sin(self._angle(t, dt))[0])
 
 
 class Phasor(Tone):
     """amplitude · exp(i(omega · t + phase))."""
 
-    def _at(self, t: Array, dt: Array) -> Array:
+    def value_at(self, t: Array, dt: Array) -> Array:
         return product(self.amplitude, phase_factor(self._angle(t, dt)))
 
     @property
-    def _is_real(self) -> bool:
+    def is_real(self) -> bool:
         return False
 
 
@@ -150,11 +150,11 @@ class Chirp(Tone):
         super().__init__(amplitude, omega, phase)
         self.rate = real_scalar(rate, "rate")
 
-    def _at(self, t: Array, dt: Array) -> Array:
+    def value_at(self, t: Array, dt: Array) -> Array:
         angle = self._angle(t, dt) + _swept_angle(self.rate, t, dt)
         return product(self.amplitude, cos_and_sin(angle)[0])
 
-    def _time_scale(self, t: Array, span: Array) -> Numbers:
+    def time_scale(self, t: Array, span: Array) -> Numbers:
         return 1 / (jnp.abs(self.omega + self.rate * t) + 2.5 * jnp.sqrt(jnp.abs(self.rate)))
 
 
@@ -163,18 +163,18 @@ class Sweep(Signal):
 
     rate: Numbers
 
-    def _at(self, t: Array, dt: Array) -> Array:
+    def value_at(self, t: Array, dt: Array) -> Array:
         return phase_factor(_swept_angle(self.rate, t, dt))
 
-    def _time_scale(self, t: Array, span: Array) -> Numbers:
+    def time_scale(self, t: Array, span: Array) -> Numbers:
         return 1 / (jnp.abs(self.rate * t) + 2.5 * jnp.sqrt(jnp.abs(self.rate)))
 
     @property
-    def _is_real(self) -> bool:
+    def is_real(self) -> bool:
         return False
 
     @property
-    def _rounds_time(self) -> bool:
+    def rounds_time(self) -> bool:
         return True
 
 
@@ -199,23 +199,23 @@ class FlatTop(Signal):
         self.stop = real_scalar(stop, "stop")
         self.ramp = real_scalar(ramp, "ramp")
         if not is_traced((self.start, self.stop, self.ramp)):
-            if not self._is_valid():
+            if not self.is_valid():
                 raise ValueError(
                     "`ramp` must be from 0 to half of `stop - start`, "
                     f"got ramp={ramp}, start={start} and stop={stop}"
                 )
             require_resolved(np.array([self.start, self.stop]), "start` and `stop")
 
-    def _is_valid(self) -> Numbers:
+    def is_valid(self) -> Numbers:
         start, stop, ramp = without_derivatives((self.start, self.stop, self.ramp))
         slack = 4 * roundoff() * (abs(start) + abs(stop))
         return (ramp >= 0) & (2 * ramp <= stop - start + slack)
 
-    def _edge_sets(self) -> list[Edges]:
+    def edge_sets(self) -> list[Edges]:
         times = [self.start, self.start + self.ramp, self.stop - self.ramp, self.stop]
         return [Edges(namespace(times).stack(times))]
 
-    def _restrict(self, pieces: Iterator[Array]) -> Signal:
+    def restricted(self, pieces: Iterator[Array]) -> Signal:
         piece = next(pieces)
         sharp = self.ramp == 0
         frequency = jnp.where(sharp, 0, np.pi / jnp.where(sharp, 1, self.ramp))
@@ -229,10 +229,10 @@ class _Ramps(Signal):
     amplitude: Numbers
     table: Table
 
-    def _at(self, t: Array, dt: Array) -> Array:
+    def value_at(self, t: Array, dt: Array) -> Array:
         height, foot, frequency = self.table.rows
         cosine = cos_and_sin(frequency * ((t - foot) + dt))[0]
         return product(self.amplitude, jnp.where(frequency > 0, height * (1 - cosine), height))
 
-    def _time_scale(self, t: Array, span: Array) -> Numbers:
+    def time_scale(self, t: Array, span: Array) -> Numbers:
         return 1 / self.table.rows[2]

@@ -1,1 +1,1 @@
-"""One time loop, its derivative rules, and a thin file for each equation."""
+"""What every solver shares: its arguments, the way to an engine, and its result."""

@@ -21,6 +21,7 @@ from .._arrays import (
 )
 from .._precision import complex_dtype, default_tol, real_dtype
 from .._pytree import Pytree
+from ..engines.xla.problem import replace
 from ..errors import Status
 from ..linalg import planes
 from ..linalg.shards import Sharding
@@ -31,7 +32,6 @@ from ..operators.symmetry import acts_hermitian, seen_hermitian
 from ..signals.base import product
 from ..signals.checks import positive, require_resolved
 from ..states import Overlap
-from .problem import replace
 
 MAX_STEPS = 1_000_000
 
@@ -142,7 +142,7 @@ def as_hermitian(H: TimeOperator, solver: str) -> TimeOperator:
     """`H`, with traced terms asserted to be Hermitian, which the status then checks."""
     for signal, operator in H._terms:
         possibly = operator.hermitian or is_traced(operator) or seen_hermitian(operator._kernel)
-        if not possibly or not (signal is None or signal._is_real):
+        if not possibly or not (signal is None or signal.is_real):
             raise ValueError(
                 f"`H` must be Hermitian for `{solver}`, term by term. Write A + A† as "
                 "`qd.plus_hc(A)`, and a loss as one of `jumps`"
@@ -172,7 +172,7 @@ def terms_status(
     return worst_failed(
         {
             Status.NOT_HERMITIAN: all_true(map(acts_hermitian, asserted)),
-            Status.BAD_SIGNAL: all_finite(unchecked) & all_true(s._is_valid() for s in signals),
+            Status.BAD_SIGNAL: all_finite(unchecked) & all_true(s.is_valid() for s in signals),
             Status.BAD_OPERATOR: all_finite(operators if finite else ()),
         }
     )

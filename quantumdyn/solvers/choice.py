@@ -31,18 +31,18 @@ _LONG_LADDER, _MOST_BANDS_OF_A_LADDER = 64, 9
 _COSTLY_ACTION = 256
 
 
-def _are_steady(signals: Iterable[Signal | None]) -> bool:
-    return all(signal is None or signal._is_steady for signal in signals)
+def _are_piecewise_constant(signals: Iterable[Signal | None]) -> bool:
+    return all(signal is None or signal.is_piecewise_constant for signal in signals)
 
 
 def general_method(signals: Iterable[Signal | None]) -> Method:
-    return Exponential() if _are_steady(signals) else Taylor()
+    return Exponential() if _are_piecewise_constant(signals) else Taylor()
 
 
 def method_for_kets(H: TimeOperator, columns: int, *, split: bool = False) -> Method:
     n, signals = H.shape[0], [signal for signal, _ in H._terms]
-    few, steady, numbers = 4 * columns <= n, _are_steady(signals), 2 * n * columns
-    kernels = [(a._kernel, not _are_steady([signal])) for signal, a in H._terms]
+    few, steady, numbers = 4 * columns <= n, _are_piecewise_constant(signals), 2 * n * columns
+    kernels = [(a._kernel, not _are_piecewise_constant([signal])) for signal, a in H._terms]
     on_grid = is_on_grid(H)
     if on_grid and few and can_split(kernels, coupled=False):
         # In single precision a series would round by the whole range of H.

@@ -17,17 +17,17 @@ from ..engines.choice import refuse_if_forced, require_native_device
 from ..engines.native.encoding import encode
 from ..engines.primitive import solve_plainly, solve_traced
 from ..engines.problem import Gauges, NotNative, Problem, Solution
+from ..engines.xla.problem import Report
 from ..linalg import planes
 from ..operators.dropped import records_in
 from ..operators.kernel import Kernel
 from ..operators.superoperator import pack_general
+from ..watch.readings import Watch
+from ..watch.seen import TOP_SHARE
 from .arguments import Options
 from .calling import compiled
-from .envelopes import checked_on_host, with_checked_envelopes
-from .problem import Report
+from .cutoff.envelopes import checked_on_host, with_checked_envelopes
 from .result import Kind, Outcome, Result, new_result
-from .seen import TOP_SHARE
-from .watch import Watch
 
 # The share of `tol` that steps aim to spend. Gain may amplify what they leave.
 SHARE_OF_TOL, SHARE_WITH_GAIN = 0.9, 0.01

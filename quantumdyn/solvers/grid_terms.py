@@ -9,6 +9,7 @@ from jax import Array
 
 from .._arrays import Numbers
 from .._precision import real_dtype
+from ..engines.xla.sampling import sampled
 from ..linalg import planes, shards
 from ..linalg.split import Split
 from ..operators.driven import TimeOperator
@@ -20,12 +21,11 @@ from ..signals import Signal
 from ..signals.base import Sum
 from ..signals.field import missed_by
 from ..signals.peaks import peak
+from ..watch.grid_edges import Edges
+from ..watch.reflection import Absorbers, absorbers_along
+from ..watch.resolution import Resolution, capped
+from ..watch.seen import Gauge
 from .arguments import MAX_STEPS
-from .grid_edges import Edges
-from .reflection import Absorbers, absorbers_along
-from .resolution import Resolution, capped
-from .sampling import sampled
-from .seen import Gauge
 
 # The limits, unless a grid's `edge_limit` allows more. docs/grids.md gives their errors.
 _UNRESOLVED_AMPLITUDE, _REFLECTED_PROBABILITY = 1e-2, 1e-3
@@ -56,7 +56,7 @@ def resolution_of(
         gauges.append(Gauge("reflected", max(_REFLECTED_PROBABILITY, grid.limit)))
         # Slopes take time to compile, so they are left out where there can be none.
         sloped = any(
-            a._tags.has_sloped_loss or not a._contracts or (a.hermitian and s and not s._is_real)
+            a._tags.has_sloped_loss or not a._contracts or (a.hermitian and s and not s.is_real)
             for s, a in H._terms
         )
         energies = _energies(kinetic, H)
@@ -84,12 +84,12 @@ def _aliased(H: TimeOperator, start: Numbers, duration: Numbers) -> Array | None
 
 
 def _peak_magnitude(signal: Signal, start: Numbers, end: Numbers) -> Array:
-    if not signal._needs_survey:
+    if not signal.needs_survey:
         return jnp.abs(peak(signal, (start, end)))
 
     # The parameters of a user's function need not tell where its pulses are.
     def after_a_step(most: Array, local: Signal, t: Array, length: Array) -> Array:
-        values = jax.vmap(lambda dt: local._at(t, dt))(length * jnp.asarray(_NODES, t.dtype))
+        values = jax.vmap(lambda dt: local.value_at(t, dt))(length * jnp.asarray(_NODES, t.dtype))
         return jnp.maximum(most, jnp.abs(values).max().astype(most.dtype))
 
     ends = jnp.asarray([start, end], real_dtype())
@@ -111,7 +111,7 @@ def _lossy_diagonal(
         return None  # imaginary time
     constant, driven = list[Split](), list[tuple[Signal, Split]]()
     for signal, a in H._terms:
-        is_real = signal is None or signal._is_real
+        is_real = signal is None or signal.is_real
         if signal is not None and is_real and a.hermitian:
             continue
         if (diagonal := a._kernel.split_diagonal()[0]) is None:
@@ -142,7 +142,7 @@ def _peak_loss(terms: list[tuple[Signal, Split]], ends: Array) -> Array:
         pairs = list(zip(local.operands, diagonals, strict=True))
 
         def loss(dt: Array) -> Array:
-            return -jnp.imag(sum(s._at(t, dt) * diagonal.join() for s, diagonal in pairs))
+            return -jnp.imag(sum(s.value_at(t, dt) * diagonal.join() for s, diagonal in pairs))
 
         losses = jax.vmap(loss)(length * jnp.asarray(_NODES, t.dtype))
         return jnp.maximum(most, losses.max(0).astype(most.dtype))

@@ -10,8 +10,8 @@ from jax import Array
 
 from ..engines.primitive import either_p
 from ..engines.route import members_of
+from ..engines.xla.primitive import Operands, lane_count, solve_p
 from .marks import chain_limits_p, status_p
-from .primitive import Operands, lane_count, solve_p
 
 # The primitives that give a status.
 SOLVES = (solve_p, either_p, status_p)
@@ -44,7 +44,7 @@ def working_numbers(eqn: Any) -> int:
     if eqn.primitive is not solve_p:
         return 0
     problem = _operands(eqn, avals).problem
-    return lane_count(avals) * problem.method._working_numbers(problem.generator)
+    return lane_count(avals) * problem.method.working_numbers(problem.generator)
 
 
 def tightened(eqn: Any, leaves: list[Array], factor: Array) -> list[Array]:
@@ -58,6 +58,6 @@ def tightened(eqn: Any, leaves: list[Array], factor: Array) -> list[Array]:
         return leaves
     places = _operands(eqn, range(len(leaves))).problem
     divisors: dict[Any, Array] = {places.tol: factor}
-    if places.method._fixed_step is not None and places.method.order:
-        divisors[places.method._fixed_step] = jnp.power(factor, 1 / places.method.order)
+    if places.method.fixed_step is not None and places.method.order:
+        divisors[places.method.fixed_step] = jnp.power(factor, 1 / places.method.order)
     return [x / divisors[i] if i in divisors else x for i, x in enumerate(leaves)]

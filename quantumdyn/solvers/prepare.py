@@ -11,6 +11,8 @@ from jax import Array, lax
 
 from .._arrays import all_finite, all_true
 from .._precision import is_double, real_dtype, roundoff
+from ..engines.xla.problem import Observable, Problem, Segment
+from ..engines.xla.segments import cut_time
 from ..errors import Status
 from ..linalg import shards
 from ..linalg.split import Split, minus
@@ -22,13 +24,11 @@ from ..operators.kernel import Kernel
 from ..operators.superoperator import fastest_form
 from ..signals import Signal
 from ..signals.base import Table
+from ..watch.readings import Watch
 from .arguments import Options, worst_failed
-from .problem import Observable, Problem, Segment
-from .segments import cut_time
-from .watch import Watch
 
 
-class Force(NamedTuple):
+class ComplexDrive(NamedTuple):
     """A term of H: Re(signal) · `kernel` + Im(signal) · `turned`."""
 
     signal: Signal | None
@@ -40,7 +40,7 @@ class Force(NamedTuple):
 class Equation(NamedTuple):
     """y' = -i(Σ forces)y. The flags are those of `Generator`."""
 
-    forces: list[Force]
+    forces: list[ComplexDrive]
     status: Array  # what is wrong with the inputs, if anything
     shift: Array
     hermitian: bool
@@ -56,9 +56,9 @@ def schrodinger_equation(H: TimeOperator, status: Array, *, centred: bool = True
             kernel, shift = structure.centred(kernel)
         elif signal is not None:
             kernel = structure.with_one_diagonal(kernel)
-            if not signal._is_real:
+            if not signal.is_real:
                 turned = structure.scale(Split(None, np.ones(())), kernel)
-        forces.append(Force(signal, kernel, turned))
+        forces.append(ComplexDrive(signal, kernel, turned))
     return Equation(forces, status, shift, H.hermitian, H._contracts)
 
 
@@ -80,11 +80,11 @@ def prepare(
         drives.append(_drive(signal and signal.real, kernel, qubit, is_rate))
         if signal is not None and turned is not None:
             drives.append(_drive(signal.imag, turned, False, False))
-    steady = [d.signal is None or d.signal._is_steady for d in drives]
+    steady = [d.signal is None or d.signal.is_piecewise_constant for d in drives]
     span = lax.stop_gradient(times[-1] - times[0])
-    offsets = (s._clock_offset(span) for s in lax.stop_gradient(signals))
+    offsets = (s.clock_offset(span) for s in lax.stop_gradient(signals))
     generator = Generator(
-        steady=tuple(d for d, flag in zip(drives, steady, strict=True) if flag),
+        constant=tuple(d for d, flag in zip(drives, steady, strict=True) if flag),
         varying=tuple(d for d, flag in zip(drives, steady, strict=True) if not flag),
         shift=equation.shift,
         span=span,
@@ -96,7 +96,7 @@ def prepare(
         real=equation.real,
     )
     options.method._check(generator)
-    rounded_edges = any(e.rounded for s in driven for e in s._edge_sets())
+    rounded_edges = any(e.rounded for s in driven for e in s.edge_sets())
     return Problem(
         generator=generator,
         method=options.method,
@@ -164,7 +164,7 @@ def _input_error(generator: Generator, segments: Segment, rounded_edges: bool) -
             signal,
             is_leaf=lambda node: isinstance(node, Table),
         )
-        return jax.vmap(lambda s, t: s._at(t, jnp.zeros_like(t)), (axes, 0))(signal, t)
+        return jax.vmap(lambda s, t: s.value_at(t, jnp.zeros_like(t)), (axes, 0))(signal, t)
 
     jumps, rates = jnp.zeros_like(segments.end[1:]), jnp.abs(generator.shift)
     for drive in generator.drives:

@@ -8,11 +8,11 @@ from jax import Array
 
 from .._arrays import is_traced
 from ..engines.choice import Engine
+from ..engines.xla.problem import Report
 from ..errors import Status, failure, warn_inaccurate, worst_of
+from ..watch.readings import Watch
+from ..watch.seen import Seen
 from .arguments import Options
-from .problem import Report
-from .seen import Seen
-from .watch import Watch
 
 Kind = Literal["kets", "density", "channel"]
 
@@ -179,7 +179,7 @@ def new_result(
     if counted is not None:
         counts |= dict(zip(options.method._counted, counted, strict=True))
     name = native or type(options.method).__name__
-    fixed = not native and options.method._fixed_step is not None
+    fixed = not native and options.method.fixed_step is not None
     values = (options.times, states, final, expect, error, status, options.tol)
     engine: Engine = "native" if native else "xla"
     return Result(*values, counts, name, fixed, kind, dims, engine, _seen=seen)

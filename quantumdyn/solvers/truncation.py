@@ -27,11 +27,11 @@ from ..operators.constant import Operator
 from ..operators.driven import TimeOperator, as_moving
 from ..operators.tags import FEWEST_LEVELS, Factor, factors_of
 from ..signals import Signal
+from ..watch.grid_edges import edges_of
+from ..watch.readings import Watch
+from ..watch.seen import TOP_SHARE, Gauge, Seen
 from .cuts import exit_weights, raising_terms, watched_factors
-from .grid_edges import edges_of
 from .grid_terms import kinetic_part, resolution_of
-from .seen import TOP_SHARE, Gauge, Seen
-from .watch import Watch
 
 __all__ = [
     "Seen",

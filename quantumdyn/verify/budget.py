@@ -11,11 +11,11 @@ from .._arrays import fresh
 from .._precision import precision
 from .._programs import bounded_jit
 from .._reports import Report, Table, positive_number, require_values
+from ..engines.xla.sampling import sampled
 from ..operators import structure
 from ..operators.constant import Operator
 from ..operators.driven import as_moving
 from ..signals import Signal
-from ..solvers.sampling import sampled
 
 _ROUNDOFFS = {"single": 2.0**-24, "double": 2.0**-53}
 # The error of a difference of levels, in roundings of their range. A typical value, not a bound.
@@ -119,7 +119,7 @@ def _spread(signal: Signal | None, a: Operator, time: float) -> float:
     """The range of a term's levels, on average over the time."""
     if signal is None:
         return _range(a)
-    if not signal._is_field:
+    if not signal.is_field:
         return _range(a) * _mean(signal, jnp.abs, time)
     return _mean(signal, jnp.ptp, time) + _range(a) * _mean(signal, lambda x: abs(x).max(), time)
 
@@ -142,8 +142,8 @@ def _centred_bound(a: Operator) -> jax.Array:
 
 def _mean(signal: Signal, size: Any, time: float) -> float:
     """From one scattered sample in each cell of a grid that is fine wherever a pulse may be."""
-    edges = [np.clip(np.asarray(edges.times, float), 0, time) for edges in signal._edge_sets()]
-    if signal._needs_survey:
+    edges = [np.clip(np.asarray(edges.times, float), 0, time) for edges in signal.edge_sets()]
+    if signal.needs_survey:
         edges.append(_steps_through(signal, time))
     # A pulse sits at one of its parameters, or after a delay at the sum of two.
     numbers = [float(x) for x in jax.tree.leaves(signal) if np.ndim(x) == 0 and np.isrealobj(x)]

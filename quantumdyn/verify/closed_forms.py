@@ -9,12 +9,12 @@ import numpy as np
 from scipy.special import gammaln
 
 from .. import grid
+from ..equations.lindblad import mesolve
+from ..equations.schrodinger import sesolve
 from ..operators.library import destroy, jmat, number
 from ..operators.tensor import embed
 from ..signals import Cosine
-from ..solvers.lindblad import mesolve
 from ..solvers.result import Result
-from ..solvers.schrodinger import sesolve
 
 SAVES = 17
 # Values that no precision holds exactly, so that none is lucky.

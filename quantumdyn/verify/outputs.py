@@ -9,9 +9,9 @@ import numpy as np
 
 from ..errors import Status, worst_of
 from ..parallel.swept import Swept
-from ..solvers.eigen import Eigenstates
-from ..solvers.floquet import Floquet
 from ..solvers.result import Outcome, Result
+from ..stationary.eigen import Eigenstates
+from ..stationary.floquet import Floquet
 
 # These say how a solve went, and are not its answer.
 _DIAGNOSTICS = {"error", "status", "tol", "residual", "times", "delays", "omegas"}

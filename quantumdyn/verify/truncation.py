@@ -11,10 +11,10 @@ from .._arrays import as_integer
 from .._reports import Table, Verdict, positive_number, require_values
 from ..operators.constant import as_dims
 from ..parallel.swept import Swept
-from ..solvers.ensembles import Ensemble
 from ..solvers.result import Outcome, Result
-from ..solvers.steady import SteadyState
 from ..states import state_array
+from ..stationary.steady import SteadyState
+from ..trajectories.ensembles import Ensemble
 from .outputs import ratio, save_times, saved_states
 
 # Below this share of the limit, a level counts as empty.

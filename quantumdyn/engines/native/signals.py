@@ -36,7 +36,7 @@ class Time(NamedTuple):
 class Written(NamedTuple):
     value: Split  # of nodes
     time_scale: Node | None = None  # None if it is steady or needs a survey
-    clock_offset: Node | None = None  # see `Signal._clock_offset`
+    clock_offset: Node | None = None  # see `Signal.clock_offset`
 
 
 def least(scales: list[Node | None]) -> Node | None:
@@ -79,12 +79,15 @@ class SignalWriter:
         time = time or self._now
         key = id(signal), time.start.index
         if key not in self._known:
-            self.rounds_time |= signal._rounds_time
+            self.rounds_time |= signal.rounds_time
             self._known[key] = signal, self._write(signal, time)
         return self._known[key][1]
 
     def _write(self, signal: base.Signal, time: Time) -> Written:
         match signal:
+            case _ if not type(signal).__module__.startswith("quantumdyn."):
+                # A user's subclass of a named signal need not have its formula.
+                pass
             case base.Constant():
                 return Written(self._writer.parameter(signal.value))
             case base.Sum() | base.Product():
@@ -117,7 +120,7 @@ class SignalWriter:
         return self._writer.element(self._writer.arrays.add_real(number, Status.BAD_SIGNAL))
 
     def _piece(self, signal: base.Signal, time: Time) -> Node:
-        (edges,) = signal._edge_sets()
+        (edges,) = signal.edge_sets()
         self.rounds_edges |= bool(time.delays)
         self.has_traced_timing |= is_traced(edges.times)
         return self._writer.piece(functools.reduce(operator.add, time.delays[::-1], edges.times))
@@ -215,7 +218,7 @@ class SignalWriter:
         if signal.edges is not None:
             self._piece(signal, time)
         value = write_function(self._writer, signal, time.clock)
-        if signal._needs_survey:
+        if signal.needs_survey:
             self.surveyed += value.parts
         if signal.resolution is None:
             return Written(value)

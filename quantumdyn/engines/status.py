@@ -1,0 +1,32 @@
+"""The status that a run ends with, and what a failure does to its values."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from .._arrays import namespace
+from ..errors import Status, has_failed
+from ..linalg import planes
+
+
+def final_status(status: Array, final: Array, error: Array, tol: Array) -> Array:
+    """Of each lane, after the time loop."""
+    finite = jnp.isfinite(planes.sum_over_state(0 * final))
+    found = jnp.where(finite, jnp.where(error <= tol, 0, Status.INACCURATE), Status.NOT_FINITE)
+    return jnp.where(status != 0, status, found.astype(np.int32))
+
+
+def judged(status: Array, error: Array, tol: Array) -> Array:
+    """Of a run made of several solves, whatever the accuracy of each."""
+    xp = namespace(status, error, tol)
+    missed = xp.where(error <= tol, 0, Status.INACCURATE).astype(np.int32)
+    return xp.where(has_failed(status) | (status == Status.FAST_ENVELOPE), status, missed)
+
+
+def nan_where_failed(status: Array, tree: Any) -> Any:
+    """NaN, in values and in their derivatives, for the lanes that failed."""
+    factor = jnp.where(has_failed(status), np.nan, 1)
+    return jax.tree.map(lambda x: planes.scale(factor.astype(x.dtype), x), tree)

@@ -1,0 +1,1 @@
+"""The engine in JAX: one time loop, its step control, and its derivatives."""

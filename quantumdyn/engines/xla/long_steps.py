@@ -1,0 +1,74 @@
+"""Look at the state inside a step that is taken by scaling and squaring.
+
+Squaring passes through the propagators of 1/2, 1/4, ... of the step. Each is applied a few times
+to a copy of the state, which is thus seen at geometrically spread times with no more squaring.
+"""
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from ..._precision import is_double
+from ...linalg import planes
+from ...methods import Exponential, Method, Taylor
+from ...methods.base import select
+from ...methods.exponential import _can_square, _matrix
+from ...methods.taylor import LEAST_SQUARED_SIZE, Plan
+from ...watch.readings import Watch
+
+# The looks in each doubling of the time. It is a power of two.
+_LOOKS_IN_A_ROUND = 4
+# Rounds whose propagators turn the state too little to be worth a look.
+_UNSEEN_ROUNDS = 2
+
+
+def may_square(method: Method, plan: object, state: Array) -> bool:
+    return isinstance(method, Exponential) and isinstance(plan, Plan) and _can_square(state.shape)
+
+
+def advance_watched(
+    watch: Watch, plan: Plan, state: Array, scratch: Array | None, accepted: Array
+) -> tuple[Array, Array | None, Array]:
+    """What `Exponential` makes of a plan, and the highest readings inside the step."""
+    state, scratch = Taylor().advance(plan, state, scratch, accepted)
+    squared = accepted & (plan.size > LEAST_SQUARED_SIZE)
+    nothing = jnp.zeros((len(watch.gauges), len(accepted)), state.dtype)
+
+    def leap(y: Array) -> tuple[Array, Array]:
+        matrix = _matrix(plan.series.expansion, squared, y.shape)
+        norm = jnp.where(squared & jnp.isfinite(plan.size), plan.size, 0)
+        propagator, readings = _squared(watch, matrix, norm, watch.chosen(y), nothing)
+        return select(squared, planes.matmul(propagator, y), y), readings
+
+    state, readings = lax.cond(squared.any(), leap, lambda y: (y, nothing), state)
+    return state, scratch, readings
+
+
+def _squared(watch: Watch, a: Array, norm: Array, y: Array, readings: Array) -> tuple[Array, Array]:
+    """exp(a) as `planes.expm` finds it, and the highest readings of exp(sa) y for s up to one."""
+    halvings = jnp.maximum(jnp.frexp(norm)[1] + 1, 0)
+    small = planes.scale(jnp.ldexp(jnp.ones_like(norm), -halvings), a)
+    eye, degree = planes.identity(*a.shape[:2]), 16 if is_double() else 10
+    # A round doubles the time that `y` has reached, so the last ones would pass the step's end.
+    last_seen = halvings - _LOOKS_IN_A_ROUND.bit_length()
+
+    def next_term(i: Array, rest: Array) -> Array:
+        return planes.matmul(small, eye + rest) / (degree - i).astype(a.dtype)
+
+    def square(i: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        rest, y, readings = carry
+        seen = (i >= _UNSEEN_ROUNDS) & (i <= last_seen)
+
+        def look(_: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+            y = select(seen, carry[0] + planes.matmul(rest, carry[0]), carry[0])
+            return y, jnp.maximum(carry[1], jnp.where(seen[None], watch.read_chosen(y), 0))
+
+        # The first of these rounds has no earlier ones to start from.
+        looks = _LOOKS_IN_A_ROUND * jnp.where(i == _UNSEEN_ROUNDS, 2, 1) * seen.any()
+        y, readings = lax.fori_loop(np.int32(0), looks.astype(np.int32), look, (y, readings))
+        return select(i < halvings, 2 * rest + planes.matmul(rest, rest), rest), y, readings
+
+    rest = lax.fori_loop(0, degree, next_term, jnp.zeros_like(small))
+    first = jnp.zeros((), halvings.dtype)
+    rest, _, readings = lax.fori_loop(first, halvings.max(), square, (rest, y, readings))
+    return eye + rest, readings

@@ -1,0 +1,1 @@
+"""The equations of motion, each stated for both engines."""

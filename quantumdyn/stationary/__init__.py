@@ -1,0 +1,1 @@
+"""Steady states, correlations and spectra, eigenstates and Floquet modes."""

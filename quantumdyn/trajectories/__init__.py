@@ -1,0 +1,1 @@
+"""Random trajectories: quantum jumps, and diffusion under a measured current."""

@@ -1,0 +1,97 @@
+"""What the solvers of random trajectories share."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+
+from .._arrays import as_integer, namespace
+from .._programs import bounded_jit
+from ..devices.balance import Worker, share_out
+from ..devices.naming import name_of
+from ..devices.resources import even_chunk
+from ..solvers.result import Outcome
+from .draws import keys_of
+
+
+class Ensemble(Outcome):
+    """Random trajectories and their means."""
+
+    times: Array
+    expect: dict[Any, Array]
+    stderr: dict[Any, Array]
+    samples: dict[Any, Array]
+    states: Array | None
+    final: Array
+    error: Array
+    status: Array
+    tol: Array
+
+    @property
+    def _contents(self) -> str:
+        saved = "no states" if self.states is None else f"states {self.states.shape}"
+        return f"final {self.final.shape}, {saved}, expect {list(self.expect)}"
+
+
+def as_key(key: Any) -> Array:
+    if getattr(key, "shape", None) == (2,) and key.dtype == np.uint32:
+        key = jax.random.wrap_key_data(key)
+    is_key = hasattr(key, "dtype") and jax.dtypes.issubdtype(key.dtype, jax.dtypes.prng_key)
+    if not is_key or key.shape:
+        raise ValueError(f"`key` must be one random key, like `jax.random.key(0)`, got {key!r}")
+    return key
+
+
+def as_counts(ntraj: Any, chunk_size: Any, default: int, workers: int = 1) -> tuple[int, int]:
+    """The number of trajectories, and how many of them to evolve at once."""
+    ntraj = as_integer(ntraj, "ntraj", least=1)
+    if chunk_size is None:
+        return ntraj, even_chunk(ntraj, default, workers)
+    return ntraj, min(as_integer(chunk_size, "chunk_size", least=1), ntraj)
+
+
+@functools.partial(bounded_jit, static=(1, 2))
+def chunked_keys(seed: Array, count: int, chunk_size: int) -> Array:
+    """`(chunks, chunk_size)` keys. A trajectory's follows from its number alone."""
+    numbers = np.arange(-(-count // chunk_size) * chunk_size, dtype=np.uint32)
+    keys = keys_of(seed, np.minimum(numbers, count - 1))
+    return keys.reshape(-1, chunk_size)
+
+
+def unchunked(outputs: Any, count: int) -> Any:
+    return jax.tree.map(lambda x: x.reshape(len(x) * x.shape[1], *x.shape[2:])[:count], outputs)
+
+
+def in_threads(f: Callable[[Array], Any], keys: Array, workers: Sequence[Any]) -> Any:
+    """`f(keys)`, a chunk at a time on each of the `workers`, which are devices and may repeat."""
+
+    def run(device: Any, chunks: list[int]) -> Any:
+        with jax.default_device(device):
+            return jax.device_get(f(keys[chunks[0] : chunks[0] + 1]))
+
+    threads = [Worker(name_of(device), functools.partial(run, device)) for device in workers]
+    parts = {taken[0]: outputs for _, taken, outputs in share_out(range(len(keys)), threads)}
+    return jax.tree.map(lambda *xs: np.concatenate(xs), *(parts[i] for i in range(len(keys))))
+
+
+def mean_readings(readings: Array) -> Array:
+    """The highest mean that the watch's `(ntraj, looks, gauges)` readings show beyond doubt.
+
+    One trajectory in a hundred at the top of a ladder may be chance. So the mean at each look is
+    lowered by two standard errors, and the mean over all looks counts as it is.
+    """
+    mean = readings.mean(0)
+    assured = mean - 2 * readings.std(0) / len(readings) ** 0.5
+    return namespace(readings).maximum(assured.max(0), mean.mean(0))
+
+
+def standard_error(samples: Array) -> Array:
+    """Of the mean over the first axis; for complex values, of its modulus. NaN for one sample."""
+    deviations = samples - samples.mean(0, keepdims=True)
+    variance = (deviations * deviations.conj()).real.sum(0) / (len(samples) - 1) / len(samples)
+    # The square root has no derivative at zero, where all trajectories agree.
+    xp = namespace(samples)
+    return xp.where(variance == 0, 0, xp.sqrt(xp.where(variance == 0, 1, variance)))
