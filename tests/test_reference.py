@@ -69,7 +69,7 @@ def test_everything_public_has_a_docstring():
     made_up = [
         path for path, c in CLASSES.items() if (c.__doc__ or "").startswith(f"{c.__name__}(")
     ]
-    assert [path for path, value in EVERYTHING.items() if not value.__doc__] + made_up == []
+    assert [path for path, value in EVERYTHING.items() if not inspect.getdoc(value)] + made_up == []
 
 
 def test_documented_arguments_exist():

@@ -1,6 +1,6 @@
 """The status that a run ends with, and what a failure does to its values."""
 
-from typing import Any
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +10,8 @@ from jax import Array
 from .._arrays import namespace
 from ..errors import Status, has_failed
 from ..linalg import planes
+
+Tree = TypeVar("Tree")
 
 
 def final_status(status: Array, final: Array, error: Array, tol: Array) -> Array:
@@ -26,7 +28,7 @@ def judged(status: Array, error: Array, tol: Array) -> Array:
     return xp.where(has_failed(status) | (status == Status.FAST_ENVELOPE), status, missed)
 
 
-def nan_where_failed(status: Array, tree: Any) -> Any:
+def nan_where_failed(status: Array, tree: Tree) -> Tree:
     """NaN, in values and in their derivatives, for the lanes that failed."""
     factor = jnp.where(has_failed(status), np.nan, 1)
     return jax.tree.map(lambda x: planes.scale(factor.astype(x.dtype), x), tree)

@@ -1,71 +1,162 @@
-"""What the time loop asks of a method."""
+"""What the time loop asks of a method.
 
-from typing import Any, ClassVar, NamedTuple
+A step has two phases, since each member of a batch accepts or rejects it for itself. `attempt`
+plans the step and estimates its error. The loop judges that, and `advance` then moves the members
+that passed. Reverse mode has hooks of its own, whose arguments are in `reverse.py`.
+
+States are *planes* `(levels, 2, columns, lanes)`: see `linalg/planes.py`. A *lane* is one member
+of a batch, and arrays with no stated shape hold one number for each lane.
+"""
+
+from collections.abc import Callable
+from typing import ClassVar
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from .._arrays import Numbers
 from .._reprs import call, public_fields
 from ..signals.checks import positive
 from .generator import Generator, Interval
+from .reverse import Reversed, ReverseStep
+from .step import Attempt, Goal, Plan, Scratch, State, select
 
+# The real numbers, 1 GB in double precision, that a method may hold merely to be faster.
 _NUMBERS_TO_SPARE = 1 << 27
 
 
-class Goal(NamedTuple):
-    """The accuracy asked of a step."""
-
-    per_time: Array  # the error that a unit of time may add
-    tol: Array
-    derivatives: int  # the order of the derivatives that must also be within `tol`
-    pulled: bool = False  # whether one of them is in reverse mode
-    steps: Array | int = 1  # how many equal steps the interval stands for, up to `_stride`
-    faint: Array | None = None  # the lanes in which elements far below the norm must be right too
-    surveyed_turn: Array | float = 0.0  # how many time scales of users' functions the step covers
-
-
-class Attempt(NamedTuple):
-    """A proposed step. Errors are relative. Those from `_assess` hold for every state."""
-
-    plan: Any  # what `advance` needs
-    error: Array  # the part that a shorter step would cure
-    rounding: Array
-    trusted: Array  # whether the step is short enough for `error` to mean anything
-    limit: Array  # the longest step that is likely to be trusted next
-    residual: Array | float = 0.0  # further error, which the method keeps small by itself
-    strain: Array | float = 0.0  # a further measure that the loop keeps below 1, like `error`
-    timing: Array | float = 0.0  # the part of `rounding` that is due to the signals' times
-
-
 class Method(eqx.Module):
-    """The type of all methods: ways to take a step, and to tell how wrong it is."""
+    """The type of all methods: ways to take a step, and to tell how wrong it is.
+
+    A method of your own needs only `order` and `attempt`. The other hooks have defaults. See
+    "Adding a method" in the architecture guide.
+    """
 
     order: ClassVar[int | None]
     """The power of the step in the error over a fixed time, or None for an exact method."""
 
-    # How many steps it likes to be handed at once, and a number that those should be a multiple of.
-    _stride: ClassVar[int] = 1
-    _coarsening: ClassVar[int] = 1
+    # One attempt may stand for a *run* of up to `steps_in_a_run` equal steps. Their number is a
+    # multiple of `coarsening` where possible, so that longer steps can check them.
+    steps_in_a_run: ClassVar[int] = 1
+    coarsening: ClassVar[int] = 1
     # Names in `result.stats`. If there are any, the scratch space is their `(names, lanes)` counts.
-    _counted: ClassVar[tuple[str, ...]] = ()
+    counters: ClassVar[tuple[str, ...]] = ()
 
     def __repr__(self) -> str:
         return call(type(self).__name__, **public_fields(self))
+
+    # Taking a step.
+
+    def check(self, generator: Generator) -> None:
+        """Raise a `ValueError` if the method does not suit a generator of this structure."""
+
+    def longest_step(self, generator: Generator, t: Array, left: Array, goal: Goal) -> Array:
+        """A cap on the step from the time `t`, with `left` to go until the next edge or save."""
+        return jnp.full_like(t, np.inf)
+
+    def attempt(
+        self, generator: Generator, interval: Interval, goal: Goal, state: State
+    ) -> Attempt:
+        """Plan the step over an `interval`, and estimate its error relative to the state's norm."""
+        raise NotImplementedError
+
+    def advance(
+        self, plan: Plan, state: State, scratch: Scratch, accepted: Array
+    ) -> tuple[State, Scratch]:
+        """Carry out the plan in the `accepted` lanes. By default the plan is the new state."""
+        return select(accepted, plan, state), scratch
+
+    def working_numbers(self, generator: Generator) -> int:
+        """About how many real numbers one lane holds during a step. It sizes a sweep's chunks."""
+        return 12 * generator.numbers
+
+    # Derivatives.
+
+    def differentiates(self, generator: Generator, order: int, *, reverse: bool) -> bool:
+        """Whether it takes the steps of such a derivative itself. If not, a power series does."""
+        return False
+
+    def undo(
+        self, step: ReverseStep, y: Array, cotangent: Array, scratch: Scratch
+    ) -> tuple[Attempt, Callable[[Array], Reversed]]:
+        """Attempt a unitary step backward in time, for the state and its cotangent together.
+
+        The function that it returns carries the step out, given the lanes that were accepted.
+        """
+        raise NotImplementedError
+
+    def pull_back(
+        self,
+        step: ReverseStep,
+        ends: tuple[Array, Array],
+        cotangent: Array,
+        scratches: tuple[Scratch, Scratch],
+        accepted: Array,
+    ) -> Reversed:
+        """Carry a cotangent back through a forward step, given the states at both its `ends`.
+
+        This serves motion that is not unitary. There are two scratch spaces, since XLA would copy
+        one that is used twice.
+        """
+        raise NotImplementedError
+
+    def differentiable_form(self, generator: Generator) -> Generator:
+        """The generator as this method needs it for a derivative."""
+        return generator.without_pauli()
+
+    # Refinements, which save time or widen what the error covers.
+
+    @property
+    def fixed_step(self) -> Numbers | None:
+        """The length of every step, or None if steps adapt to `tol`."""
+        return None
 
     @property
     def centres_energies(self) -> bool:
         """Whether it gains from having the middle of the spectrum moved to zero."""
         return True
 
-    @property
-    def fixed_step(self) -> Array | None:
+    def time_scales_in_a_step(self, generator: Generator, goal: Goal) -> Array | float:
+        """How many of the signals' time scales a step may cover, and not miss a feature."""
+        return 1.0
+
+    def longest_run(self, generator: Generator, t: Array, goal: Goal) -> Array | float:
+        """A cap on the time that a whole run of steps covers."""
+        return np.inf
+
+    def resolves_faint_parts(self, generator: Generator) -> bool:
+        """Whether it heeds `Goal.faint`. Its state must then be planes, or a qubit's rotation."""
+        return False
+
+    def alternative(
+        self, generator: Generator, left: Array, proposal: Array
+    ) -> tuple["Method", Array] | None:
+        """An exact method, and whether it covers what is `left` more cheaply than such steps."""
         return None
 
-    def _check(self, generator: Generator) -> None:
-        """Raise a `ValueError` if the method does not suit a generator of this structure."""
+    def saves_in_a_step(self, generator: Generator) -> int:
+        """How many states inside a step `advance_past` can give."""
+        return 0
+
+    def advance_past(
+        self, plan: Plan, state: Array, scratch: Scratch, accepted: Array, fractions: Array
+    ) -> tuple[Array, Scratch]:
+        """`advance` with dense output: a state for each of `(count, lanes)` parts of the step."""
+        raise NotImplementedError
+
+    def own_state(self, generator: Generator, initial: Array) -> State:
+        """The method's own form of the initial planes, such as a qubit's rotation so far."""
+        return initial
+
+    def as_planes(self, generator: Generator, state: State, initial: Array) -> Array:
+        """The planes that a state in the method's own form stands for."""
+        return state
+
+    def new_scratch(self, generator: Generator, state: State, *, taped: bool = False) -> Scratch:
+        """Space to reuse from step to step. If `taped`, it keeps every term of a series."""
+        return None
 
     def _require(
         self,
@@ -85,68 +176,13 @@ class Method(eqx.Module):
         if need := next((need for need, lacking in lacks.items() if lacking), None):
             raise ValueError(f"`method` {type(self).__name__} needs {need}. Leave `method` out")
 
-    def resolves_faint_parts(self, generator: Generator) -> bool:
-        """Whether it heeds `Goal.faint`. Its state must then be planes, or a qubit's rotation."""
-        return False
-
-    def _stand_in(
-        self, generator: Generator, left: Array, proposal: Array
-    ) -> tuple["Method", Array] | None:
-        """An exact method, and whether it covers what is `left` more cheaply than such steps."""
-        return None
-
-    def time_scales_in_a_step(self, generator: Generator, goal: Goal) -> Array | float:
-        """How many of the signals' time scales a step may cover."""
-        return 1.0
-
-    def longest_step(self, generator: Generator, t: Array, left: Array, goal: Goal) -> Array:
-        """A cap that the constant drives set for the `left` that remains of the segment."""
-        raise NotImplementedError
-
-    def _assess(self, generator: Generator, interval: Interval, goal: Goal) -> Attempt:
-        raise NotImplementedError
-
-    def attempt(self, generator: Generator, interval: Interval, goal: Goal, state: Any) -> Attempt:
-        """`_assess`, for a method that judges a step by the state at hand."""
-        return self._assess(generator, interval, goal)
-
-    def advance(self, plan: Any, state: Any, scratch: Any, accepted: Array) -> tuple[Any, Any]:
-        """The state after the step in the `accepted` lanes, and the scratch space."""
-        raise NotImplementedError
-
-    def saves_in_a_step(self, generator: Generator) -> int:
-        """How many save times `advance_past` may be asked for."""
-        return 0
-
-    def advance_past(
-        self, plan: Any, state: Array, scratch: Any, accepted: Array, fractions: Array
-    ) -> tuple[Array, Any]:
-        """`advance`, with a state for each of the `(count, lanes)` fractions of the step."""
-        raise NotImplementedError
-
-    def _start(self, generator: Generator, initial: Array) -> Any:
-        """The method's own form of a state, from planes."""
-        return initial
-
-    def _read(self, generator: Generator, state: Any, initial: Array) -> Array:
-        """Planes from the method's own form of a state."""
-        return state
-
-    def _scratch(self, generator: Generator, state: Any, *, taped: bool = False) -> Any:
-        """Space to reuse from step to step. If `taped`, it keeps what a pull-back needs."""
-        return None
-
-    def working_numbers(self, generator: Generator) -> int:
-        """About how many real numbers one lane holds during a step."""
-        raise NotImplementedError
-
 
 class FixedStepOption(Method):
     """A method that takes plain steps of `dt`, if that is given, and else adapts them."""
 
     dt: Numbers | None = None
 
-    def __init__(self, *, dt: Any = None) -> None:
+    def __init__(self, *, dt: float | Array | None = None) -> None:
         self.dt = None if dt is None else positive(dt, "dt")
 
     @property
@@ -157,12 +193,3 @@ class FixedStepOption(Method):
 def affordable_states(generator: Generator) -> int:
     """How many states a method may hold for the sake of speed."""
     return _NUMBERS_TO_SPARE // generator.numbers
-
-
-def select(accepted: Array, new: Any, old: Any) -> Any:
-    """`new` in the accepted lanes and `old` in the others."""
-
-    def one(a: Array, b: Array) -> Array:
-        return jnp.where(jnp.broadcast_to(accepted, b.shape), a, b)
-
-    return jax.tree.map(one, new, old)

@@ -1,34 +1,75 @@
-"""Methods that compose simple exponentials, and judge themselves by the state."""
+"""Methods that compose simple exponentials, and estimate their error by step doubling.
 
-from typing import Any, ClassVar
+A run of equal steps is compared with a run of fewer, longer ones over the same interval. Each step
+is a symmetric product, so the same run backward in time is its exact inverse. Reverse mode takes
+that run for the state and the cotangent together, and collects the gradient of each exponential.
 
+The states of two such runs may agree while their gradients do not: at zero drive, nothing in the
+state shows whether the drive's carrier is resolved. So each run also finds a *probe*, the gradient
+by a trial perturbation that turns as fast as the fastest signal, and those are compared too.
+"""
+
+from collections.abc import Callable
+from typing import ClassVar, NamedTuple
+
+import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
+from .._precision import roundoff
 from ..linalg import chebyshev, planes
-from .base import Attempt, FixedStepOption, Goal, select
-from .faint import faint_norms, faint_strain
+from .base import FixedStepOption
+from .faint import faint_norms, faint_ratio
 from .generator import Generator, Interval
+from .reverse import Parameters, Reversed, ReverseStep
+from .step import Attempt, Goal, Plan, Scratch, State, Tree, select
 
+# That of the polynomial which tells how smooth a user's function is over a run.
 _FIT_DEGREE = 10
+# The factor on an estimate of the error.
 _SAFETY = 2.0
 # The ‖h H‖ up to which an error is known to fall as the method's order says.
 _ASYMPTOTIC = 3.0
 # No faint part asks for a step that turns by less.
 _RESOLVING_TURN = 0.1
+# A run that reverse mode cannot resolve in this many times its steps gives a gradient of NaN.
+_MOST_REFINEMENT = 1 << 12
+
+
+class ReversedRun(NamedTuple):
+    """The outcome of a run backward in time."""
+
+    y: Array
+    cotangent: Array
+    gradient: Parameters  # of each lane apart
+    probe: Plan  # in a form of the method's own
+
+
+def trial_signal(generator: Generator, interval: Interval, goal: Goal) -> Callable[[Array], Array]:
+    """The probe's signal by the fraction of the interval: a constant plus the fastest tone."""
+    turn = jnp.abs(interval.h) / generator.time_scale(interval.t) + goal.surveyed_turn
+    # The phase is arbitrary, but must make it neither even nor odd about the middle.
+    return lambda fraction: 0.5 + jnp.cos(1 + lax.stop_gradient(turn) * (fraction - 0.5))
+
+
+def _both_runs(run: Callable[[Array], Tree], counts: tuple[Array, Array]) -> tuple[Tree, Tree]:
+    """`run` for each of two numbers of steps, in a loop so that it is compiled only once."""
+    # Without a cache JAX would trace it a second time, for its shapes alone.
+    run = jax.jit(run)
+    blank = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), jax.eval_shape(run, counts[0]))
+
+    def one(i: Array, latest: tuple[Tree, Tree]) -> tuple[Tree, Tree]:
+        return latest[1], run(jnp.where(i == 0, *counts))
+
+    return lax.fori_loop(np.int32(0), np.int32(2), one, (blank, blank))
 
 
 class Composition(FixedStepOption):
-    """A run of steps is compared with a run of fewer, longer ones."""
+    """A subclass says how to take a run of steps, forward and in reverse."""
 
     order: ClassVar[int]
-    _coarsening: ClassVar[int] = 2
-
-    @property
-    def _sure_order(self) -> int:
-        """The order that short steps have on any problem."""
-        return self.order
+    coarsening: ClassVar[int] = 2
 
     def _run(
         self, generator: Generator, interval: Interval, count: Array, goal: Goal, y: Array
@@ -36,47 +77,184 @@ class Composition(FixedStepOption):
         """The state after `count` equal steps over the interval."""
         raise NotImplementedError
 
+    def _reverse_run(
+        self, step: ReverseStep, count: Array, y: Array, cotangent: Array
+    ) -> ReversedRun:
+        """`count` equal steps over an interval that runs backward in time."""
+        raise NotImplementedError
+
+    def _gradient_error(self, step: ReverseStep, difference: Plan, scale: Array) -> Array:
+        """The relative error that a `difference` of two probes implies. `scale` is |h|‖λ‖‖y‖."""
+        raise NotImplementedError
+
     def _overheads(
         self, generator: Generator, interval: Interval, goal: Goal, y: Array, rounding: Array
     ) -> tuple[Array, Array]:
-        """The rounding of a run, and any other error that comparing runs does not show."""
+        """The rounding of a run, and the truncation of its series, which no comparison shows."""
         raise NotImplementedError
+
+    def _can_be_compared(self, generator: Generator, interval: Interval, goal: Goal) -> Array:
+        """Whether the steps are so short that two wrong runs cannot agree."""
+        return jnp.ones(interval.h.shape, bool)
+
+    @property
+    def _sure_order(self) -> int:
+        """The order that short steps have on any problem."""
+        return self.order
 
     def time_scales_in_a_step(self, generator: Generator, goal: Goal) -> float:
         return 0.5 / float(np.diff(chebyshev.nodes(_FIT_DEGREE)).max())
 
-    def attempt(self, generator: Generator, interval: Interval, goal: Goal, state: Any) -> Attempt:
-        length, count = jnp.abs(interval.h), jnp.zeros(interval.h.shape, np.int32) + goal.steps
-        others = jnp.where(count > 1, -(-count // self._coarsening), 2)
-        after, other = (self._run(generator, interval, n, goal, state) for n in (count, others))
+    def _counts(self, interval: Interval, goal: Goal) -> tuple[Array, Array]:
+        """The number of steps in the run, and in the run that checks it. Two check a single one."""
+        count = jnp.zeros(interval.h.shape, np.int32) + goal.steps
+        return count, jnp.where(count > 1, -(-count // self.coarsening), 2)
 
+    def _compared(
+        self,
+        generator: Generator,
+        interval: Interval,
+        goal: Goal,
+        counts: tuple[Array, Array],
+        y: Array,
+        difference: Array,
+    ) -> tuple[Attempt, Array]:
+        """The errors of a run from `y`, given its `difference` from the run that checks it.
+
+        The attempt has no plan yet. The array is this run's share of any difference.
+        """
+        length = jnp.abs(interval.h)
         nodes, unseen = chebyshev.nodes(_FIT_DEGREE), jnp.zeros_like(length)
-        outlines = [drive.outline(interval, nodes) for drive in generator.varying]
-        for drive, fit in zip(generator.varying, outlines, strict=True):
+        fits = [drive.outline(interval, nodes) for drive in generator.varying]
+        for drive, fit in zip(generator.varying, fits, strict=True):
             # A jump between the steps' own samples could leave both runs alike, and wrong.
             if drive.signal and drive.signal.is_opaque:
                 unseen += drive.bound * generator.beyond_noise(interval, fit.fit_error, fit.swing)
-        rate, rounding = generator.rate_and_rounding(interval, [fit[2:] for fit in outlines])
-        rounding, residual = self._overheads(generator, interval, goal, state, rounding)
+        rate, rounding = generator.rate_and_rounding(interval, [(f.mean, f.swing) for f in fits])
+        rounding, truncation = self._overheads(generator, interval, goal, y, rounding)
 
-        own = slice(generator.columns)
-        apart = planes.relative_norm(state[:, :, own])((after - other)[:, :, own])
-        count, others = count.astype(rate.dtype), others.astype(rate.dtype)
+        distance = planes.relative_norm(y)(difference)
+        count, others = (n.astype(rate.dtype) for n in counts)
         ratio, step = count / others, length / count
         # Longer steps may lose their order on a rough state or potential, down to the first.
         doubt = jnp.maximum(ratio * step * rate / _ASYMPTOTIC, 1) ** self._sure_order
         share = jnp.minimum(doubt / jnp.abs(ratio**self._sure_order - 1), 1 / jnp.minimum(ratio, 1))
-        error = _SAFETY * share * jnp.maximum(apart - rounding, 0) + unseen
-        trusted = apart < 1
-        strain = jnp.zeros_like(length)
+        error = _SAFETY * share * jnp.maximum(distance - rounding, 0) + unseen
+        trusted = (distance < 1) & self._can_be_compared(generator, interval, goal)
+        return Attempt(None, error, rounding, trusted, 0 * length + np.inf, truncation), share
+
+    def attempt(
+        self, generator: Generator, interval: Interval, goal: Goal, state: State
+    ) -> Attempt:
+        counts = self._counts(interval, goal)
+        if self.dt is not None and goal.derivatives:
+            return _unchecked(self._run(generator, interval, counts[0], goal, state), interval)
+        after, other = _both_runs(lambda n: self._run(generator, interval, n, goal, state), counts)
+        # A further column may follow the growth of errors, and is no part of the state.
+        y, moved, difference = (x[:, :, : generator.columns] for x in (state, after, after - other))
+        attempt, share = self._compared(generator, interval, goal, counts, y, difference)
         if goal.faint is not None:
-            missed, size = faint_norms(*(y[:, :, own] for y in (after - other, state, after)))
-            turn = count * _RESOLVING_TURN
-            strain = faint_strain(generator, interval, goal, share * missed, size, turn)
-        return Attempt(after, error, rounding, trusted, 0 * length + np.inf, residual, strain)
+            missed, size = faint_norms(difference, y, moved)
+            turn = counts[0].astype(share.dtype) * _RESOLVING_TURN
+            ratio = faint_ratio(generator, interval, goal, share * missed, size, turn)
+            attempt = attempt._replace(other_ratio=ratio)
+        return attempt._replace(plan=after)
 
-    def advance(self, plan: Any, state: Any, scratch: Any, accepted: Array) -> tuple[Any, Any]:
-        return select(accepted, plan, state), scratch
+    def differentiates(self, generator: Generator, order: int, *, reverse: bool) -> bool:
+        return self.dt is not None or (reverse and order == 1)
 
-    def working_numbers(self, generator: Generator) -> int:
-        return 12 * generator.numbers
+    def _compared_in_reverse(
+        self,
+        step: ReverseStep,
+        counts: tuple[Array, Array],
+        runs: tuple[ReversedRun, ReversedRun],
+        y: Array,
+        cotangent: Array,
+    ) -> Attempt:
+        """The errors of the first run in the state and the cotangent, and in the gradient."""
+        (generator, interval), (run, other) = step.now(), runs
+        both, difference = [cotangent], [run.cotangent - other.cotangent]
+        # Any other state is taken from a checkpoint after the run.
+        if generator.hermitian:
+            both, difference = [y, *both], [run.y - other.y, *difference]
+        joined = (jnp.concatenate(columns, axis=2) for columns in (both, difference))
+        attempt, share = self._compared(generator, interval, step.goal, counts, *joined)
+        scale = jnp.abs(interval.h) * (
+            planes.column_norms(run.y) * planes.column_norms(cotangent)
+        ).sum(0)
+        error = self._gradient_error(
+            step, jax.tree.map(jnp.subtract, run.probe, other.probe), scale
+        )
+        allowed = step.goal.tol + attempt.rounding + 64 * roundoff()
+        return attempt._replace(other_ratio=share * error / allowed)
+
+    def undo(
+        self, step: ReverseStep, y: Array, cotangent: Array, scratch: Scratch
+    ) -> tuple[Attempt, Callable[[Array], Reversed]]:
+        own, interval = step.by_lane(y.shape[-1]), step.now()[1]
+        counts = self._counts(interval, step.goal)
+        if self.dt is None:
+            runs = _both_runs(lambda n: self._reverse_run(own, n, y, cotangent), counts)
+            run, attempt = runs[0], self._compared_in_reverse(step, counts, runs, y, cotangent)
+        else:
+            run, attempt = (
+                self._reverse_run(own, counts[0], y, cotangent),
+                _unchecked(None, interval),
+            )
+
+        def finish(accepted: Array) -> Reversed:
+            moved = select(accepted, (run.y, run.cotangent), (y, cotangent))
+            return Reversed(*moved, step.gathered(run.gradient, accepted), scratch)
+
+        return attempt, finish
+
+    def pull_back(
+        self,
+        step: ReverseStep,
+        ends: tuple[Array, Array],
+        cotangent: Array,
+        scratches: tuple[Scratch, Scratch],
+        accepted: Array,
+    ) -> Reversed:
+        # The losses of one run are small enough to be undone: see `longest_run`.
+        (before, after), own = ends, step.by_lane(len(accepted)).backward()
+        count = self._counts(step.now()[1], step.goal)[0]
+        if self.dt is None:
+            run = self._refined_run(own, count, after, cotangent, accepted)
+        else:
+            run = self._reverse_run(own, count, after, cotangent)
+        cotangent = select(accepted, run.cotangent, cotangent)
+        return Reversed(before, cotangent, step.gathered(run.gradient, accepted), scratches)
+
+    def _refined_run(
+        self, step: ReverseStep, count: Array, y: Array, cotangent: Array, wanted: Array
+    ) -> ReversedRun:
+        """A reverse run in the `wanted` lanes, with steps that are halved until it is accurate.
+
+        The forward run took `count` steps, but knew nothing of the cotangent.
+        """
+        length, first = jnp.abs(step.now()[1].h), -(-count // 2)
+        run_of = jax.jit(lambda n: self._reverse_run(step, n, y, cotangent))
+
+        def refine(carry: tuple[Array, Array, ReversedRun]) -> tuple[Array, Array, ReversedRun]:
+            n, goes_on, coarse = carry
+            run = run_of(jnp.where(goes_on, n, 1))
+            own = step._replace(goal=step.goal._replace(steps=n))
+            counts = n, jnp.maximum(n // 2, 1)
+            found = self._compared_in_reverse(own, counts, (run, coarse), y, cotangent)
+            # `per_time` has room for gain, which does not amplify a gradient's relative error.
+            allowed = step.goal.tol * length / step.now()[0].span + found.rounding
+            passes = found.trusted & (found.error <= allowed) & (found.other_ratio <= 1)
+            passes &= n > first
+            is_hopeless = ~passes & (n >= _MOST_REFINEMENT * first)
+            run = select(is_hopeless, jax.tree.map(lambda x: x * np.nan, run), run)
+            return 2 * n, goes_on & ~passes & ~is_hopeless, select(goes_on, run, coarse)
+
+        blank = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), jax.eval_shape(run_of, first))
+        return lax.while_loop(lambda carry: carry[1].any(), refine, (first, wanted, blank))[2]
+
+
+def _unchecked(plan: Plan, interval: Interval) -> Attempt:
+    """A derivative of fixed steps is exact, and the solve itself has judged their error."""
+    zero = 0 * lax.stop_gradient(interval.h)
+    return Attempt(plan, zero, zero, zero == 0, zero + np.inf)

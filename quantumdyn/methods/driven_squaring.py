@@ -6,7 +6,6 @@ fast the decay. So it is held as a polynomial in its start, and each round joins
 
 import functools
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -22,11 +21,13 @@ from .generator import Generator
 from .quadrature import nodes
 from .series import Expansion
 
+# The size of the Lindbladian of 16 levels.
 _LARGEST = 256
 # Rounds come in groups, so that reverse mode stores few of them.
 _GROUPS = 9
-# The numbers in the propagators of the lanes that leap side by side on an accelerator.
+# The numbers in the propagators of the lanes that are squared side by side on an accelerator.
 _NUMBERS_AT_ONCE = 1 << 24
+# Those of the Bernstein ellipses on which `fit_error` tries its bound.
 _RADII = np.array([3.0, 5, 8, 12, 20, 40])
 
 
@@ -36,7 +37,7 @@ def possible(generator: Generator) -> bool:
 
 
 def threshold(generator: Generator) -> float:
-    """The ‖h H‖ above which a leap is cheaper than series."""
+    """The ‖h H‖ above which squaring is cheaper than series."""
     return 1000 + generator.size**3 / 100
 
 
@@ -59,7 +60,7 @@ def at_nodes(expansion: Expansion) -> Expansion:
     return expansion._replace(varying=varying)
 
 
-def leap(samples: Expansion, size: Array, y: Array) -> Array:
+def advance(samples: Expansion, size: Array, y: Array) -> Array:
     """`y` after the step, in the lanes where `size`, a bound on ‖h H‖, is not zero."""
 
     @jax.checkpoint
@@ -68,9 +69,9 @@ def leap(samples: Expansion, size: Array, y: Array) -> Array:
             return x if x.shape[-1] == 1 else lax.dynamic_slice_in_dim(x, lane, 1, -1)
 
         own = jax.tree.map(cut, (samples, size, y))
-        return lax.cond(own[1][0] > 0, _leap_one, lambda *same: same[2], *own)[..., 0]
+        return lax.cond(own[1][0] > 0, _advance_one, lambda *same: same[2], *own)[..., 0]
 
-    # Only so many lanes at a time that a wide batch that never leaps reserves little memory for it.
+    # Only so many lanes at a time that a wide batch that never squares reserves little memory.
     # A CPU takes them singly, and so skips those that stay.
     lanes = jnp.arange(y.shape[-1], dtype=np.int32)
     if not platform.is_accelerator():
@@ -79,7 +80,7 @@ def leap(samples: Expansion, size: Array, y: Array) -> Array:
     return jnp.moveaxis(map_in_batches(one_lane, lanes, together), 0, -1)
 
 
-def _leap_one(samples: Expansion, size: Array, y: Array) -> Array:
+def _advance_one(samples: Expansion, size: Array, y: Array) -> Array:
     identity = planes.identity(y.shape[0] * y.shape[1], 1)
     generators = sum(
         c[..., None] * planes.collapse_times_minus_i(kernel.act(identity))[None, :, 0, :, 0]
@@ -101,7 +102,7 @@ def _leap_one(samples: Expansion, size: Array, y: Array) -> Array:
         return lax.cond(k < halvings, join, lambda rest, _: rest, rest, k), None
 
     @jax.checkpoint
-    def group(rest: Array, ks: Any) -> tuple[Array, None]:
+    def group(rest: Array, ks: Array) -> tuple[Array, None]:
         return lax.scan(one_round, rest, ks)[0], None
 
     rounds = np.arange(_GROUPS**2, dtype=np.int32)[::-1].reshape(_GROUPS, _GROUPS)

@@ -9,8 +9,8 @@ from jax import Array, lax
 
 from .._precision import roundoff
 from ..linalg import planes
-from .base import Goal
 from .generator import Generator, Interval
+from .step import Goal
 
 # The relative error that a step may add to a faint part, in units of `tol`. The estimates run a
 # hundred times too high for a smooth drive.
@@ -27,7 +27,7 @@ def faint_norms(change: Array, before: Array, after: Array) -> tuple[Array, Arra
     return missed.max(0), (sizes[0] + sizes[1]).max(0)
 
 
-def faint_strain(
+def faint_ratio(
     generator: Generator, interval: Interval, goal: Goal, error: Array, size: Array, turn: Array
 ) -> Array:
     """A step's `error` in a faint part of this `size`, over what is allowed. Zero in other lanes.

@@ -1,13 +1,15 @@
 """The right-hand side of y' = -iH(t)y, as methods see it.
 
-Every leaf has a last axis of lanes, and signals are restricted to the current segment.
+H(t) = Σ_d c_d(t) K_d is a sum of *drives*: real signals c_d times matrices K_d, the *kernels*.
+Every leaf has a last axis of lanes, and signals are restricted to the current segment, in which
+they are smooth. For a master equation y is the packed ρ, and -iH is the Lindbladian.
 """
 
 import dataclasses
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import equinox as eqx
 import jax
@@ -23,10 +25,14 @@ from ..operators.kernel import Kernel
 from ..signals import Signal
 from ..signals.base import Combination, on_piece
 from ..signals.pieces import Piece
+from .step import Tree
 
 
 class Interval(NamedTuple):
-    """The step from `t + dt` to `t + dt + h`. A backward step has a negative `h`."""
+    """The step from `t + dt` to `t + dt + h`. A backward step has a negative `h`.
+
+    `dt` holds the digits that `t` has no room for, so that a late, short pulse stays sharp.
+    """
 
     t: Array
     dt: Array
@@ -38,7 +44,7 @@ class Drive(eqx.Module):
 
     signal: Signal | None  # None is the constant 1
     kernel: Kernel
-    bound: Array
+    bound: Array  # on the kernel's 2-norm
     pauli: Components | None = None  # the kernel's, in a Hermitian two-level system
     is_rate: bool = eqx.field(static=True, default=False)  # whether the signal must not be negative
 
@@ -48,6 +54,7 @@ class Drive(eqx.Module):
         return self.signal is not None and self.signal.is_field
 
     def at(self, t: Array, dt: Array) -> Array:
+        """The signal's value at `t + dt`."""
         if self.signal is None:
             return jnp.ones_like(t)
         return on_lanes(lambda signal, t, dt: signal.value_at(t, dt), self.signal, t, dt)
@@ -57,13 +64,14 @@ class Drive(eqx.Module):
         return self.at(t, jnp.zeros_like(t))
 
     def outline(self, interval: Interval, nodes: np.ndarray) -> chebyshev.Fit:
+        """The signal's polynomial over the step. For a field, the largest sizes over its levels."""
         return chebyshev.fit(self.sample(interval, nodes)).largest()
 
     def sample(self, interval: Interval, nodes: np.ndarray) -> Array:
         """`(nodes, lanes)` values at these fractions of the step."""
         return at_nodes(lambda signal, t, dt: signal.value_at(t, dt), self.signal, interval, nodes)
 
-    def sample_for_pulling(self, interval: Interval, nodes: np.ndarray) -> Array:
+    def sample_for_reverse_mode(self, interval: Interval, nodes: np.ndarray) -> Array:
         """`sample`, in a form whose transpose is fast."""
 
         def at_node(copies: tuple[Signal, Interval], x: Array) -> Array:
@@ -74,21 +82,22 @@ class Drive(eqx.Module):
         return jax.vmap(at_node)(copies, jnp.asarray(nodes, interval.t.dtype))
 
 
-def on_lanes(f: Callable[..., Any], signal: Signal | None, *arrays: object) -> Any:
+def on_lanes(f: Callable[..., Tree], signal: Signal | None, *arrays: object) -> Tree:
     """`f(signal, *scalars)` for each lane. Each of the `arrays` may be a pytree of them."""
     leaves, structure = jax.tree.flatten(signal)
     axes = [None if leaf.shape[-1] == 1 else leaf.ndim - 1 for leaf in leaves]
     leaves = [leaf[..., 0] if leaf.shape[-1] == 1 else leaf for leaf in leaves]
 
-    def one(leaves: list[Array], scalars: tuple[object, ...]) -> Any:
+    def one(leaves: list[Array], scalars: tuple[object, ...]) -> Tree:
         return f(jax.tree.unflatten(structure, leaves), *scalars)
 
     return jax.vmap(one, (axes, 0), -1)(leaves, arrays)
 
 
 def at_nodes(
-    f: Callable[..., Any], signal: Signal | None, interval: Interval, nodes: np.ndarray
-) -> Any:
+    f: Callable[..., Tree], signal: Signal | None, interval: Interval, nodes: np.ndarray
+) -> Tree:
+    """`f(signal, t, dt)` at these fractions of the step, along a new first axis."""
     t, dt, h = interval
     return jax.vmap(lambda x: on_lanes(f, signal, t, dt + h * x))(jnp.asarray(nodes, t.dtype))
 
@@ -99,9 +108,9 @@ class Generator(eqx.Module):
     constant: tuple[Drive, ...]
     varying: tuple[Drive, ...]
     shift: Array  # the mean energy, whose phase is put back after the solve
-    span: Array
+    span: Array  # the duration of the whole solve
     last_time: Array
-    clock_offset: Array  # the largest of the signals'
+    clock_offset: Array  # the largest `Signal.clock_offset`
     shape: tuple[int, int, int] = eqx.field(static=True)  # that of one lane of the state
     hermitian: bool = eqx.field(static=True)
     contracting: bool = eqx.field(static=True)  # whether the motion is known to have no gain
@@ -124,14 +133,17 @@ class Generator(eqx.Module):
 
     @property
     def parts(self) -> int:
+        """How many real numbers an element of -iH has."""
         return 1 if self.real else 2
 
     @property
     def numbers(self) -> int:
+        """How many real numbers one lane of the state has."""
         return math.prod(self.shape)
 
     @property
     def is_qubit(self) -> bool:
+        """Whether the drives have Pauli components, so that a step is a rotation."""
         return self.drives[0].pauli is not None
 
     @property
@@ -145,6 +157,19 @@ class Generator(eqx.Module):
         drives = tuple(dataclasses.replace(drive, signal=signal) for drive, signal in pairs)
         return dataclasses.replace(self, varying=drives)
 
+    def with_drives(self, change: Callable[[Drive], Drive]) -> "Generator":
+        constant, varying = (tuple(map(change, own)) for own in (self.constant, self.varying))
+        return dataclasses.replace(self, constant=constant, varying=varying)
+
+    def without_pauli(self) -> "Generator":
+        """With a qubit treated like any other system. Its Pauli components have no derivatives."""
+        return self.with_drives(lambda drive: dataclasses.replace(drive, pauli=None))
+
+    @property
+    def has_opaque_signals(self) -> bool:
+        """Whether a signal is a user's function, which may be rougher than its time scale says."""
+        return any(drive.signal.is_opaque for drive in self.varying if drive.signal)
+
     @property
     def rounds_time(self) -> bool:
         """Whether the rounding of t reaches a signal, directly or through its parameters."""
@@ -157,6 +182,8 @@ class Generator(eqx.Module):
         )
 
     def time_scale(self, t: Array) -> Array:
+        """The shortest time near `t` over which a signal's shape changes by a radian."""
+
         def scale(signal: Signal, t: Array, span: Array) -> Array:
             return jnp.asarray(signal.time_scale(t, span), t.dtype)
 
@@ -186,7 +213,7 @@ class Generator(eqx.Module):
         No shorter step would cure that part, and `rate_and_rounding` counts it.
         """
         missed = jnp.abs(interval.h) * fit_error
-        if not any(drive.signal and drive.signal.is_opaque for drive in self.varying):
+        if not self.has_opaque_signals:
             return missed
         return jnp.maximum(missed - 3 * roundoff() * self._clock(interval) * swing, 0)
 

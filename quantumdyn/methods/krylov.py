@@ -1,7 +1,11 @@
-"""The exponential in the Krylov space of the state."""
+"""The exponential in the Krylov space of the state.
+
+With an orthonormal basis V of y, Hy, H²y, ... and the small matrix T = V†hHV, exp(-ishH) y is about
+‖y‖ V exp(-isT) e₁ for every s up to 1 (Park and Light, J. Chem. Phys. 85, 5870).
+"""
 
 from collections.abc import Callable
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,25 +17,45 @@ from ..linalg import planes
 from ..linalg.elementary import phase_factor
 from ..linalg.krylov import Space, krylov_space
 from ..linalg.spectral import matmul
-from .base import Attempt, Goal, Method, affordable_states, select
+from ..linalg.tables import row
+from .base import Method, affordable_states
 from .generator import Generator, Interval
-from .series import constant_expansion
+from .reverse import Reversed, ReverseStep
+from .series import Expansion, constant_expansion
+from .step import Attempt, Goal, Plan, Scratch, State, added, select
 
+# The save times that one space may serve.
 _MOST_SAVES = 16
 
 
-class Plan(NamedTuple):
+class KrylovPlan(NamedTuple):
     space: Space
     faint: Array  # as in `Goal`
 
 
-def _by_diagonalising(matrix: Array, fractions: Array) -> Array:
-    """The first column of exp(-is `matrix`) for each s, if it is symmetric and tridiagonal."""
+def _ritz_pairs(matrix: Array) -> tuple[Array, Array]:
+    """θ and W in exp(-isT) e₁ = Σ_ν exp(-isθ_ν) W[ν], for a symmetric, tridiagonal T."""
     below = jnp.diag(jnp.diagonal(matrix, -1), -1)
     values, vectors = jnp.linalg.eigh(jnp.diag(jnp.diagonal(matrix)) + below + below.T)
+    return values, (vectors * vectors[:1]).T
+
+
+def _by_diagonalising(matrix: Array, fractions: Array) -> Array:
+    """The first column of exp(-is `matrix`) for each s, if it is symmetric and tridiagonal."""
+    values, mixing = _ritz_pairs(matrix)
     phases = phase_factor(-fractions[:, None] * values[None])
-    mixing = (vectors * vectors[:1]).T.astype(phases.dtype)
-    return matmul(phases, mixing)
+    return matmul(phases, mixing.astype(phases.dtype))
+
+
+def _mean_products(of_cotangent: Array, of_state: Array) -> Array:
+    """M[a, b] = ∫₀¹ u_a(s)* v_b(s) ds, where u and v are exp(-isT) e₁ for these two matrices."""
+    (left, left_mixing), (right, right_mixing) = _ritz_pairs(of_cotangent), _ritz_pairs(of_state)
+    half_gaps = (left[:, None] - right[None]) / 2
+    means = phase_factor(half_gaps)
+    means *= jnp.sinc(half_gaps / np.pi).astype(means.dtype)
+    return matmul(
+        matmul(left_mixing.T.astype(means.dtype), means), right_mixing.astype(means.dtype)
+    )
 
 
 def _by_squaring(matrix: Array, fractions: Array) -> Array:
@@ -52,16 +76,15 @@ class Krylov(Method):
     def _dimension(self, generator: Generator) -> int:
         return min(self._most_vectors, max(affordable_states(generator), 12))
 
-    def _check(self, generator: Generator) -> None:
+    def check(self, generator: Generator) -> None:
         self._require(generator, kets=True, constant=True, hermitian=self._hermitian)
 
     def resolves_faint_parts(self, generator: Generator) -> bool:
         return True
 
-    def longest_step(self, generator: Generator, t: Array, left: Array, goal: Goal) -> Array:
-        return jnp.full_like(t, np.inf)
-
-    def attempt(self, generator: Generator, interval: Interval, goal: Goal, state: Any) -> Attempt:
+    def attempt(
+        self, generator: Generator, interval: Interval, goal: Goal, state: State
+    ) -> Attempt:
         _, rounding = generator.rate_and_rounding(interval, [])
         length, most = jnp.abs(interval.h), self._dimension(generator)
         tail = jnp.maximum(0.5 * goal.per_time * length, roundoff())
@@ -79,13 +102,15 @@ class Krylov(Method):
         )
         excess, count = space.log_error.max(0) - jnp.log(tail), space.length.astype(length.dtype)
         # The bound grows as the step to the power `count`, and the error allowed as the step.
-        stretch = jnp.where(count < most, most / count, 0.98 * jnp.exp(-excess / (most - 1)))
-        stretch = jnp.where(jnp.isnan(excess), 0.01, stretch)
+        growth = jnp.where(count < most, most / count, 0.98 * jnp.exp(-excess / (most - 1)))
+        growth = jnp.where(jnp.isnan(excess), 0.01, growth)
         rounding = 2 * rounding + 2 * count * roundoff()
-        limit = jnp.where(length > 0, length * stretch, np.inf)
-        return Attempt(Plan(space, faint), 0 * length, rounding, excess <= 0, limit, tail)
+        limit = jnp.where(length > 0, length * growth, np.inf)
+        return Attempt(KrylovPlan(space, faint), 0 * length, rounding, excess <= 0, limit, tail)
 
-    def advance(self, plan: Any, state: Any, scratch: Any, accepted: Array) -> tuple[Any, Any]:
+    def advance(
+        self, plan: Plan, state: State, scratch: Scratch, accepted: Array
+    ) -> tuple[State, Scratch]:
         whole = jnp.ones((1, len(accepted)), state.dtype)
         return self.advance_past(plan, state, scratch, accepted, whole)[0][0], scratch
 
@@ -93,8 +118,8 @@ class Krylov(Method):
         return min(_MOST_SAVES, affordable_states(generator) // 8)
 
     def advance_past(
-        self, plan: Plan, state: Array, scratch: Any, accepted: Array, fractions: Array
-    ) -> tuple[Array, Any]:
+        self, plan: KrylovPlan, state: Array, scratch: Scratch, accepted: Array, fractions: Array
+    ) -> tuple[Array, Scratch]:
         matrix = plan.space.matrix.map(lambda part: select(accepted, part, jnp.zeros_like(part)))
         joined = matrix.re if matrix.im is None else lax.complex(*matrix.parts)
 
@@ -128,6 +153,49 @@ class Lanczos(Krylov):
 
     _hermitian = True
     _most_vectors = 40
+
+    def differentiates(self, generator: Generator, order: int, *, reverse: bool) -> bool:
+        return reverse and order == 1
+
+    def undo(
+        self, step: ReverseStep, y: Array, cotangent: Array, scratch: Scratch
+    ) -> tuple[Attempt, Callable[[Array], Reversed]]:
+        # The state and its cotangent get a Krylov space each, and so both meet the error bound.
+        both = jnp.concatenate([y, cotangent], axis=2)
+        attempt = self.attempt(*step.now(), step.goal, both)
+
+        def finish(accepted: Array) -> Reversed:
+            moved, _ = self.advance(attempt.plan, both, scratch, accepted)
+            earlier, its_cotangent = jnp.split(moved, 2, axis=2)
+            expansion, to_gradient = step.vjp(constant_expansion)
+            by_expansion = _integral_over_the_step(attempt.plan.space, expansion, accepted)
+            return Reversed(earlier, its_cotangent, to_gradient(by_expansion), scratch)
+
+        return attempt, finish
+
+
+def _integral_over_the_step(space: Space, expansion: Expansion, accepted: Array) -> Expansion:
+    """The cotangent of hH in a step backward, which changes the loss by -∫⟨λ(s)|-iδ(hH)|y(s)⟩ds.
+
+    The state's spaces are the first half of the columns, and the cotangent's the second. In those
+    bases the integral over s has a closed form, which leaves one action for each basis vector.
+    """
+    matrices = jnp.swapaxes(jnp.asarray(space.matrix.re), 0, 1)
+    matrices = select(accepted, matrices, jnp.zeros_like(matrices))
+    of_state, of_cotangent = jnp.split(matrices, 2, axis=2)
+    means = jax.vmap(jax.vmap(_mean_products, 2, 2), 3, 3)(of_cotangent, of_state)
+    columns = of_state.shape[2]
+    own = space._replace(vectors=space.vectors[..., :columns, :], norms=space.norms[:columns])
+
+    def with_vector(a: Array, total: Expansion) -> Expansion:
+        mixed = own.combine(row(means, a)[None])[0]
+        bra = -space.norms[None, None, columns:] * row(space.vectors, a)[:, :, columns:]
+        mixed, bra = (jnp.where(accepted[None, None, None], x, 0) for x in (mixed, bra))
+        vjp = jax.vjp(lambda x: x.apply(lambda j: mixed), expansion)[1]
+        return added(total, *vjp(bra))
+
+    zero = jax.tree.map(jnp.zeros_like, expansion)
+    return lax.fori_loop(np.int32(0), space.length.max(), with_vector, zero)
 
 
 class Arnoldi(Krylov):

@@ -1,29 +1,45 @@
-"""Magnus expansions of order 4 and 6."""
+"""Magnus expansions of order 4 and 6.
 
+A step is exp(Ω), where Ω is a sum of moments of A = -iH over the step and of their commutators
+(Blanes, Casas, Oteo and Ros, Phys. Rep. 470, 151). Its error is estimated by step doubling.
+"""
+
+import dataclasses
 import math
-from typing import Any, ClassVar
+from collections.abc import Callable
+from typing import ClassVar, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from ..linalg import chebyshev, shards
+from ..linalg import chebyshev, planes, shards, su2
 from ..linalg.elementary import computed_once, rough_power
 from ..linalg.planes import small_product
 from ..linalg.su2 import Components
 from .algebras import Algebra, Matrices, Qubit, algebra_of, combine, constant_part
-from .base import Attempt, FixedStepOption, Goal, select
-from .faint import faint_strain
+from .base import FixedStepOption
+from .faint import faint_ratio
 from .generator import Drive, Generator, Interval
+from .reverse import Reversed, ReverseStep, exponential_vjp
+from .step import Attempt, Goal, Scratch, State, select
 
+# The most levels for which dense matrices are formed.
 _LARGEST = 1024
 # The expansion diverges at ‖h H‖ = π, and comparing with two half steps misleads before that.
-_REACH = 2.0
+_LARGEST_SIZE = 2.0
 # A square-root cusp, placed worst, leaves 17 times the error that its roughness suggests.
 _CUSP = 20.0
 # The relative error of a derivative, or of what a weak drive excites, for a step that turns by one
 # radian. It grows as turn⁸.
-_SLOPE_ERROR = 3e-8
+_DERIVATIVE_ERROR = 3e-8
+
+
+class MagnusPlan(NamedTuple):
+    propagator: Components
+    # What reverse mode finds the cotangent of: a qubit's rotation, or else the matrix Ω.
+    inputs: Components
 
 
 def _is_exact(generator: Generator) -> bool:
@@ -37,14 +53,13 @@ def _left_by_extrapolation(generator: Generator, interval: Interval, rate: Array
     Extrapolation gains two orders in the angle that the state or a signal turns in a step.
     """
     turn = jnp.square(interval.h * rate) + jnp.square(interval.h / generator.time_scale(interval.t))
-    opaque = any(drive.signal.is_opaque for drive in generator.varying if drive.signal)
-    return jnp.clip(turn, 4.0 if opaque else 0.25, 8.0)
+    return jnp.clip(turn, 4.0 if generator.has_opaque_signals else 0.25, 8.0)
 
 
-def _by_place(moments: Array, count: int, goal: Goal) -> dict[Any, Array]:
+def _by_place(moments: Array, count: int, goal: Goal) -> dict[tuple[int, ...], Array]:
     """Each row of `moments`, by (moment, whole step or half)."""
     rows = list(jnp.unstack(moments))
-    if goal.pulled:
+    if goal.reverse:
         # Their cotangents are stacked, and XLA does not vectorise what it fuses with that.
         rows = [computed_once(x) for x in rows]
     return dict(zip(np.ndindex(count, 3), rows, strict=True))
@@ -62,7 +77,7 @@ class Magnus(FixedStepOption):
         """Ω from h·A, h²·A' and h³·A''/2 at the middle of the step, where A = -iH."""
         raise NotImplementedError
 
-    def _check(self, generator: Generator) -> None:
+    def check(self, generator: Generator) -> None:
         if shards.current():
             raise ValueError(
                 f"`method` {type(self).__name__} forms dense matrices, so its state cannot be "
@@ -90,7 +105,7 @@ class Magnus(FixedStepOption):
     def longest_step(self, generator: Generator, t: Array, left: Array, goal: Goal) -> Array:
         if _is_exact(generator):
             return jnp.full_like(t, np.inf)
-        return 0.95 * _REACH / generator.constant_norm(t)
+        return 0.95 * _LARGEST_SIZE / generator.constant_norm(t)
 
     def _to_moments(self) -> np.ndarray:
         """The map from samples to moments: `(moment, whole step or half, node)`."""
@@ -102,11 +117,13 @@ class Magnus(FixedStepOption):
         nodes, used = self._all_nodes
         return np.einsum("mi,pin->mpn", weights, np.eye(len(nodes))[used])
 
-    def attempt(self, generator: Generator, interval: Interval, goal: Goal, state: Any) -> Attempt:
+    def attempt(
+        self, generator: Generator, interval: Interval, goal: Goal, state: State
+    ) -> Attempt:
         t, _, h = interval
         algebra, to_moments = algebra_of(generator), self._to_moments()
         count, nodes = len(to_moments), self._all_nodes[0]
-        sample = Drive.sample_for_pulling if goal.pulled else Drive.sample
+        sample = Drive.sample_for_reverse_mode if goal.reverse else Drive.sample
         samples = [sample(drive, interval, nodes) for drive in generator.varying]
         flat = to_moments.reshape(3 * count, -1)
         moments = [_by_place(small_product(flat, values), count, goal) for values in samples]
@@ -116,8 +133,9 @@ class Magnus(FixedStepOption):
         rate, rounding = generator.rate_and_rounding(interval, outlines)
         bounded = self.dt is None and not _is_exact(generator)
 
-        def propagator(part: int, fraction: float) -> Components:
-            step = h * fraction
+        def exponent(part: int) -> Components:
+            """Ω of the whole step, of its first half or of its second."""
+            step = h * (0.5 if part else 1.0)
             constant = constant_part(algebra, generator, t, step)
             drives = list(zip(moments, map(algebra.element, generator.varying), strict=True))
             elements = [
@@ -127,34 +145,38 @@ class Magnus(FixedStepOption):
                 )
                 for i in range(count)
             ]
-            return algebra.exp(
-                self._exponent(algebra, elements), 1.15 * fraction * _REACH if bounded else None
-            )
+            return self._exponent(algebra, elements)
 
-        whole, first, second = (propagator(part, 0.5 if part else 1.0) for part in range(3))
+        exponents = [exponent(part) for part in range(3)]
+        whole, first, second = (
+            algebra.exp(omega, 1.15 * fraction * _LARGEST_SIZE if bounded else None)
+            for omega, fraction in zip(exponents, (1.0, 0.5, 0.5), strict=True)
+        )
         halves = algebra.compose(second, first)
         difference = combine((1, halves), (-1, whole))
         gain = 1 / (2**self.order - 1)
         if self.dt is None:
-            plan = combine((1, halves), (gain, difference))
+            # Richardson extrapolation gains two orders.
+            propagator = combine((1, halves), (gain, difference))
             factor = gain * _left_by_extrapolation(generator, interval, rate)
         else:
-            plan, factor = whole, 2.0
-        limit = jnp.full_like(rate, np.inf) if _is_exact(generator) else _REACH / rate
+            propagator, factor = whole, 2.0
+        limit = jnp.full_like(rate, np.inf) if _is_exact(generator) else _LARGEST_SIZE / rate
         error = factor * algebra.length(lax.stop_gradient(difference))
-        turn, strain = rough_power(goal.tol / _SLOPE_ERROR, 1 / 8), jnp.zeros_like(t)
+        turn, ratio = rough_power(goal.tol / _DERIVATIVE_ERROR, 1 / 8), jnp.zeros_like(t)
         if goal.derivatives:
             # The difference shows nothing of how well a drive of zero amplitude is integrated.
             limit = jnp.minimum(limit, turn / (rate + 1 / generator.time_scale(t)))
         elif goal.faint is not None:
             missed, size = algebra.faint_error(lax.stop_gradient(difference), halves, state)
-            strain = faint_strain(generator, interval, goal, factor * missed, size, turn)
+            ratio = faint_ratio(generator, interval, goal, factor * missed, size, turn)
         for drive, values, (_, swing) in zip(generator.varying, samples, outlines, strict=True):
             # At a kink the halves are hardly better than the whole, and may agree with it by luck.
             if drive.signal and drive.signal.is_opaque:
                 roughness = chebyshev.roughness(values, nodes)
                 error += _CUSP * drive.bound * generator.beyond_noise(interval, roughness, swing)
-        return Attempt(plan, error, rounding, jnp.abs(h) <= limit, 0.9 * limit, strain=strain)
+        plan = MagnusPlan(propagator, propagator if generator.is_qubit else exponents[0])
+        return Attempt(plan, error, rounding, jnp.abs(h) <= limit, 0.9 * limit, other_ratio=ratio)
 
     def working_numbers(self, generator: Generator) -> int:
         return (
@@ -163,15 +185,80 @@ class Magnus(FixedStepOption):
             else 2 * generator.size * (24 * generator.size + generator.columns)
         )
 
-    def _start(self, generator: Generator, initial: Array) -> Any:
+    def own_state(self, generator: Generator, initial: Array) -> State:
         return algebra_of(generator).start(generator, initial)
 
-    def _read(self, generator: Generator, state: Any, initial: Array) -> Array:
+    def as_planes(self, generator: Generator, state: State, initial: Array) -> Array:
         return algebra_of(generator).read(state, initial)
 
-    def advance(self, plan: Any, state: Any, scratch: Any, accepted: Array) -> tuple[Any, Any]:
-        algebra = Qubit() if isinstance(state, tuple) else Matrices(plan[0].shape[1])
-        return select(accepted, algebra.advance(plan, state), state), scratch
+    def advance(
+        self, plan: MagnusPlan, state: State, scratch: Scratch, accepted: Array
+    ) -> tuple[State, Scratch]:
+        algebra = Qubit() if isinstance(state, tuple) else Matrices(state.shape[1])
+        return select(accepted, algebra.advance(plan.propagator, state), state), scratch
+
+    def differentiates(self, generator: Generator, order: int, *, reverse: bool) -> bool:
+        if self.dt is not None:
+            return True
+        # Its adaptive steps cannot vouch for the derivatives of a user's function.
+        suits = generator.is_qubit and bool(generator.varying) and not generator.has_opaque_signals
+        return suits and reverse and order == 1 and self.order == 6
+
+    def differentiable_form(self, generator: Generator) -> Generator:
+        if self.dt is None:
+            return generator.with_drives(_with_differentiable_pauli)
+        return generator.without_pauli()
+
+    def undo(
+        self, step: ReverseStep, y: Array, cotangent: Array, scratch: Scratch
+    ) -> tuple[Attempt, Callable[[Array], Reversed]]:
+        # A step that is far too long may overflow, and must not spoil the other lanes' gradient.
+        attempt, to_gradient = step.by_lane(y.shape[-1]).linearised(self.attempt, y)
+        propagator, inputs = attempt.plan
+        if self.dt is None:
+            earlier, vjp = jax.vjp(lambda rotation: su2.apply(rotation, y), propagator)
+            its_cotangent = su2.apply(propagator, cotangent)
+            (by_inputs,) = vjp(-its_cotangent)
+        else:
+            earlier, its_cotangent = (planes.matmul(propagator[0], x) for x in (y, cotangent))
+            norm = Matrices.length(inputs)
+            by_inputs = (exponential_vjp(inputs[0], norm, y, -its_cotangent)[1],)
+
+        def finish(accepted: Array) -> Reversed:
+            moved = select(accepted, (earlier, its_cotangent), (y, cotangent))
+            return Reversed(*moved, step.gathered(to_gradient(by_inputs), accepted), scratch)
+
+        return attempt, finish
+
+    def pull_back(
+        self,
+        step: ReverseStep,
+        ends: tuple[Array, Array],
+        cotangent: Array,
+        scratches: tuple[Scratch, Scratch],
+        accepted: Array,
+    ) -> Reversed:
+        before = ends[0]
+        attempt, to_gradient = step.linearised(self.attempt, before)
+        inputs = attempt.plan.inputs
+        # A lane that was not accepted has a step of no length, and must add no gradient.
+        masked = jnp.where(accepted[None, None, None], cotangent, 0)
+        earlier, by_matrix = exponential_vjp(inputs[0], Matrices.length(inputs), before, masked)
+        cotangent = select(accepted, earlier, cotangent)
+        return Reversed(before, cotangent, to_gradient((by_matrix,)), scratches)
+
+
+def _with_differentiable_pauli(drive: Drive) -> Drive:
+    """With Pauli components that are read from the kernel, and so pass derivatives on to it."""
+    matrix = planes.collapse(drive.kernel.act(planes.identity(2)))
+    up, down = matrix[0, 0, 0], matrix[1, 0, 1]
+    x, y = (matrix[1, 0, 0] + matrix[0, 0, 1]) / 2, (matrix[1, 1, 0] - matrix[0, 1, 1]) / 2
+    assert drive.pauli is not None
+    # The mean energy is zero once shifted, but its derivative is not.
+    present = (*drive.pauli[:3], drive.pauli[2])
+    parts = zip(present, (x, y, (up - down) / 2, (up + down) / 2), strict=True)
+    pauli = tuple(None if old is None else new for old, new in parts)
+    return dataclasses.replace(drive, pauli=pauli)
 
 
 class Magnus4(Magnus):
@@ -203,10 +290,11 @@ class Magnus6(Magnus):
     _weights = (1 / 12, 5 / 12, 5 / 12, 1 / 12)
 
     def _exponent(self, algebra: Algebra, moments: list[Components]) -> Components:
-        value, slope, bend = moments
+        value, slope, curvature = moments
         first = algebra.commutator(value, slope)
-        second = algebra.commutator(value, combine((2, bend), (1, first)))
+        second = algebra.commutator(value, combine((2, curvature), (1, first)))
         third = algebra.commutator(
-            combine((-20, value), (-1, bend), (1, first)), combine((1, slope), (-1 / 60, second))
+            combine((-20, value), (-1, curvature), (1, first)),
+            combine((1, slope), (-1 / 60, second)),
         )
-        return combine((1, value), (1 / 12, bend), (1 / 240, third))
+        return combine((1, value), (1 / 12, curvature), (1 / 240, third))

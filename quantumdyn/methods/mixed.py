@@ -9,7 +9,7 @@ With A = -ihH and a central energy e, u(s) = exp(ies) exp(sA) y obeys u' = (A + 
 """
 
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -24,13 +24,15 @@ from ..linalg.bessel import LARGEST_ARGUMENT, bessel
 from ..linalg.elementary import computed_once, cos_and_sin
 from ..linalg.split import Split
 from ..linalg.tables import row, with_row
-from .base import Attempt, Goal, select
-from .chebyshev import Chebyshev, Polynomial
+from .chebyshev import Chebyshev
 from .faint import faint_norms
 from .generator import Generator, Interval
+from .polynomial import Polynomial
 from .series import Expansion
+from .step import Attempt, Goal, Plan, Scratch, State, Tree, select
 
 _SINGLE_ROUNDOFF = 2.0**-24
+# The error at which a series in single precision ends, a little below its rounding.
 _TAIL = 2e-8
 # The ‖h H‖ of a step. A shorter one would take as many actions in double as `Chebyshev` does.
 _SHORTEST, _LONGEST = 40.0, 200.0
@@ -56,7 +58,8 @@ class Refined(NamedTuple):
     significant: Array  # how many coefficients were
 
 
-def _lowered(tree: Any) -> Any:
+def _lowered(tree: Tree) -> Tree:
+    """In single precision."""
     return jax.tree.map(lambda x: x.astype(np.float32), tree)
 
 
@@ -190,10 +193,10 @@ class MixedPrecision(Chebyshev):
     and the `"double_actions"` of the accepted steps. It holds about 160 states.
     """
 
-    _counted = ("single_actions", "double_actions")
+    counters = ("single_actions", "double_actions")
 
-    def _check(self, generator: Generator) -> None:
-        super()._check(generator)
+    def check(self, generator: Generator) -> None:
+        super().check(generator)
         if get_precision() != "double":
             raise ValueError(
                 "`method` MixedPrecision keeps the state and its residuals in double precision. "
@@ -208,8 +211,10 @@ class MixedPrecision(Chebyshev):
         size = goal.per_time / (_NOISE * rate)
         return jnp.where(size > _SHORTEST, jnp.minimum(size, _LONGEST), LARGEST_ARGUMENT) / rate
 
-    def attempt(self, generator: Generator, interval: Interval, goal: Goal, state: Any) -> Attempt:
-        exact = self._assess(generator, interval, goal)
+    def attempt(
+        self, generator: Generator, interval: Interval, goal: Goal, state: State
+    ) -> Attempt:
+        exact = super().attempt(generator, interval, goal, state)
         size, length = exact.plan.size, jnp.abs(interval.h)
         allowed = goal.per_time * length - exact.rounding
         y, norms = planes.unit_columns(state)
@@ -245,18 +250,23 @@ class MixedPrecision(Chebyshev):
             plan=(after, actions),
             trusted=exact.trusted & (passed | fallen),
             limit=limit,
-            residual=jnp.where(passed, refined.error, exact.residual),
+            truncation=jnp.where(passed, refined.error, exact.truncation),
         )
 
-    def advance(self, plan: Any, state: Any, scratch: Any, accepted: Array) -> tuple[Any, Any]:
+    def advance(
+        self, plan: Plan, state: State, scratch: Scratch, accepted: Array
+    ) -> tuple[State, Scratch]:
         after, actions = plan
         return select(accepted, (after, scratch + actions), (state, scratch))
+
+    def differentiates(self, generator: Generator, order: int, *, reverse: bool) -> bool:
+        return False
 
     def saves_in_a_step(self, generator: Generator) -> int:
         return 0
 
-    def _scratch(self, generator: Generator, state: Any, *, taped: bool = False) -> Any:
-        return jnp.zeros((len(self._counted), state.shape[-1]), np.int32)
+    def new_scratch(self, generator: Generator, state: State, *, taped: bool = False) -> Scratch:
+        return jnp.zeros((len(self.counters), state.shape[-1]), np.int32)
 
     def working_numbers(self, generator: Generator) -> int:
         return _STATES_HELD * generator.numbers + 4096 * _NODES

@@ -7,13 +7,14 @@ action of each operator. A *history* holds y_m in row m + degree, below rows of 
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from .._arrays import Numbers
 from .._precision import is_double
 from ..linalg import planes, platform
 from ..linalg.elementary import computed_once
@@ -21,9 +22,11 @@ from ..linalg.split import Split, plus, total
 from ..linalg.tables import row, with_row
 from ..operators.kernel import Kernel
 from .generator import Generator, Interval
+from .step import Scratch
 
 # In a state of this many numbers, it pays to skip the rest of a history with few terms.
 _LONG_ROW, _FEW_TERMS = 512, 16
+# The terms of a history that one turn of a loop adds up.
 _BLOCK = 8
 # In a driven state this small, asking whether to go on costs as much as a term.
 _TINY_STATE, _TERMS_AT_ONCE = 16, 6
@@ -86,6 +89,7 @@ class Series(NamedTuple):
     tail: Array | None = None  # the relative error that may be left
 
     def where(self, accepted: Array) -> "Series":
+        """With no terms, and so no motion, in the other lanes."""
         return self._replace(terms=jnp.where(accepted, self.terms, 0))
 
     def for_every_element(self, lanes: Array) -> "Series":
@@ -99,9 +103,16 @@ class Series(NamedTuple):
         return self._replace(terms=jnp.where(lanes, self.terms + more, self.terms), tail=tail)
 
 
+# A sum in progress: the order m, each lane's number of terms, the norms of the products that are
+# left in the equation at each later order, the history, the term y_m, and the sum without y_0.
+_Partial = tuple[Numbers, Array, Numbers, Array | None, Array, Array]
+# A transposed sum in progress: the cotangent of a term, and those of the levels and the kernels.
+_Descent = tuple[Array, list[Array], tuple[Kernel, ...]]
+
+
 class Summed(NamedTuple):
     state: Array
-    history: Any
+    history: Scratch
     terms: Array  # how many each lane took
 
 
@@ -130,7 +141,9 @@ def _weight(m: Array, terms: Array, like: Array) -> Array:
     return jnp.where(m < terms, 1 / (m + 1).astype(like.dtype), 0)
 
 
-def sum_series(series: Series, y: Array, history: Any, *, complete: bool = False) -> Summed:
+def sum_series(
+    series: Series, y: Array, history: Array | None, *, complete: bool = False
+) -> Summed:
     """y + y_1 + y_2 + ... The history has the last term only if `complete`.
 
     Ending at y_M leaves in the equation the products of earlier terms with h H_j that would have
@@ -145,29 +158,31 @@ def sum_series(series: Series, y: Array, history: Any, *, complete: bool = False
     def without_first(rows: Array, count: int) -> Array:
         return jnp.pad(rows[count:], ((0, min(count, len(rows))), (0, 0)))
 
-    def after(m: Array, terms: Array, history: Any, latest: Array) -> tuple[Any, Array]:
+    def after(
+        m: Array, terms: Array, history: Array | None, latest: Array
+    ) -> tuple[Array | None, Array]:
         history, back = _record(history, latest, m, expansion.degree)
         term = expansion.apply(lambda j: back(j) if j else latest)
         return history, computed_once(planes.scale(_weight(m, terms, y), term))
 
     ahead = [] if sizes is None else [without_first(sizes, i) for i in reversed(range(group))]
 
-    def next_term(carry: tuple[Any, ...]) -> tuple[Any, ...]:
-        m, terms, owed, history, term, change = carry
+    def next_term(carry: _Partial) -> _Partial:
+        m, terms, leftover, history, term, change = carry
         if sizes is None:
             history, back = _record(history, term, m, expansion.degree)
             change += jnp.where(m > 0, back(0), 0)
             term = planes.scale(_weight(m, terms, y), expansion.apply(back))
-            return m + 1, terms, owed, history, term, change
-        owed = without_first(owed, group)
+            return m + 1, terms, leftover, history, term, change
+        leftover = without_first(leftover, group)
         for i in range(group):
             history, term = after(m + i, terms, history, term)
-            owed, change = owed + norm(term)[None] * ahead[i], change + term
+            leftover, change = leftover + norm(term)[None] * ahead[i], change + term
         m += group
-        done = sum(owed) <= (m + 1).astype(y.dtype) * tail
-        return m, jnp.where(done, jnp.minimum(terms, m), terms), owed, history, term, change
+        done = sum(leftover) <= (m + 1).astype(y.dtype) * tail
+        return m, jnp.where(done, jnp.minimum(terms, m), terms), leftover, history, term, change
 
-    def several_terms(carry: tuple[Any, ...]) -> tuple[Any, ...]:
+    def several_terms(carry: _Partial) -> _Partial:
         return lax.fori_loop(0, _TERMS_BETWEEN_REPORTS, lambda _, own: next_term(own), carry)
 
     reports_seldom = platform.is_accelerator() and y.size < _QUICKER_THAN_A_REPORT
@@ -221,7 +236,7 @@ def value_and_slope(summed: Summed, degree: int, s: Array) -> tuple[Array, Array
     return lax.fori_loop(np.int32(0), -(-last // _BLOCK), add_block, start)[:2]
 
 
-def pull_series(
+def series_vjp(
     expansion: Expansion, terms: Array, history: Array, cotangent: Array
 ) -> tuple[Array, Expansion]:
     """The cotangents of `sum_series`' state and constant expansion, from the history that it left.
@@ -231,13 +246,13 @@ def pull_series(
     top, adjoint, columns = terms.max(), expansion.transposed(), cotangent.shape[2]
     levels, kernels = zip(*expansion.constant, strict=True)
 
-    def previous_term(i: Array, carry: tuple[Any, ...]) -> tuple[Any, ...]:
-        pulled, products, by_kernels = carry
+    def previous_term(i: Array, carry: _Descent) -> _Descent:
+        by_term, products, by_kernels = carry
         m = top - 1 - i
-        ahead = planes.scale(_weight(m, terms, pulled), pulled)
+        ahead = planes.scale(_weight(m, terms, by_term), by_term)
         term = row(history, m)[:, :, :columns]
 
-        def through(kernels: Any) -> Array:
+        def through(kernels: tuple[Kernel, ...]) -> Array:
             return Expansion(tuple(zip(levels, kernels, strict=True))).apply(lambda j: term)
 
         # Products are summed over the state once, after the loop: reductions are slow.
@@ -249,9 +264,9 @@ def pull_series(
         return cotangent + adjoint.apply(lambda j: ahead), products, by_kernels
 
     start = (cotangent, *jax.tree.map(jnp.zeros_like, ([cotangent] * len(levels), kernels)))
-    pulled, products, by_kernels = lax.fori_loop(np.int32(0), top, previous_term, start)
+    by_term, products, by_kernels = lax.fori_loop(np.int32(0), top, previous_term, start)
     by_levels = map(planes.sum_over_state, products)
-    return pulled, Expansion(tuple(zip(by_levels, by_kernels, strict=True)))
+    return by_term, Expansion(tuple(zip(by_levels, by_kernels, strict=True)))
 
 
 @functools.cache

@@ -1,38 +1,44 @@
 """Split-operator steps on a grid: kicks by the potential, and drifts by the kinetic energy.
 
-The weights of order 4 and 6 are those of Blanes and Moan. Time passes during the drifts.
+A step is a symmetric product of exp(-i b_j h V) and exp(-i a_j h T), each exact in its own basis
+(Feit, Fleck and Steiger, J. Comput. Phys. 47, 412). The weights of order 4 and 6 are those of
+Blanes and Moan (J. Comput. Appl. Math. 142, 313). Time passes during the drifts.
 """
 
 import functools
-from collections.abc import Callable, Iterable
-from typing import Any, ClassVar, NamedTuple
+import math
+from collections.abc import Iterable
+from typing import ClassVar, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from .._precision import is_double, roundoff
 from ..linalg import planes
-from ..linalg.elementary import computed_once, cos_and_sin
-from ..linalg.split import Split, total
+from ..linalg.split import Split
 from ..linalg.tables import row
-from ..operators.explicit import Banded
 from ..operators.kernel import Kernel
 from ..operators.pointwise import parts_of
-from .base import Attempt, Goal, Method, select
+from .base import Method
 from .chebyshev import Chebyshev
-from .composition import Composition
+from .composition import Composition, ReversedRun, trial_signal
 from .generator import Generator, Interval
-from .rows import overwritten, parts_on_lanes, to_planes, to_rows, weighted
-from .series import Expansion, Series, sum_series, terms_needed
+from .kicks import Bands, Motion, undo_drift, undo_kick
+from .reverse import ReverseStep
+from .rows import parts_on_lanes, to_planes, to_rows, weighted
+from .step import Goal, added, select
 
-# The ‖h V‖ of each piece of a kick that couples surfaces, and the most pieces.
-_REACH, _MOST_PIECES = 2.0, 1000
+# The radians by which a drift of `Split2` may turn the highest kinetic energy: less than 2π.
 _LONGEST_DRIFT = 5.0
 
 
 class Scheme(NamedTuple):
-    """The first halves of a symmetric step that begins with a kick, short of what they sum to."""
+    """The weights of the first half of a symmetric step, which begins with a kick.
+
+    Those in the middle are left out. They follow, since each kind sums to one.
+    """
 
     kicks: tuple[float, ...]
     drifts: tuple[float, ...]
@@ -42,6 +48,8 @@ class Scheme(NamedTuple):
         return len(self.kicks) + len(self.drifts) + 1
 
     def whole(self) -> tuple[np.ndarray, np.ndarray]:
+        """The weights of all the kicks, and of all the drifts between them."""
+
         def mirrored(half: tuple[float, ...], count: int) -> np.ndarray:
             middle = count - 2 * len(half)
             return np.array([*half, *[(1 - 2 * sum(half)) / middle] * middle, *half[::-1]])
@@ -61,75 +69,6 @@ def can_split(terms: Iterable[tuple[Kernel, bool]], *, coupled: bool) -> bool:
     return not any(offset % layout.points for offset in offsets) if coupled else offsets <= {0}
 
 
-def phase_factors(energies: Split, h: Array) -> Array:
-    """exp(-ih energies), as `(lanes, 1, n)`."""
-    angles = energies.map(lambda part: (h[None] * part).T[:, None])
-    cosine, sine = cos_and_sin(jnp.zeros(angles.shape, h.dtype) if angles.re is None else angles.re)
-    size = 1 if angles.im is None else jnp.exp(angles.im)
-    # Apart from the complex numbers, which XLA does not vectorise.
-    return lax.complex(computed_once(size * cosine), computed_once(-size * sine))
-
-
-def turned(phases: Array, rows: Array) -> Array:
-    return overwritten(jnp.multiply, rows, phases)
-
-
-class _Motion:
-    """A generator's kinetic energy and potential over a step."""
-
-    def __init__(self, generator: Generator, t: Array) -> None:
-        self.t = t
-        steady = [(drive.level(t), parts_on_lanes(drive.kernel)) for drive in generator.constant]
-        waves = [(level, part.momentum) for level, part in steady if part.momentum]
-        self.layout, self.degree = waves[0][1].layout, max(wave.degree for _, wave in waves)
-        self.kinetic = total([weighted(level, wave.symbol) for level, wave in waves])
-        self.steady = [(level, part.position) for level, part in steady if part.position]
-        self.varying = [
-            (drive, parts_on_lanes(drive.kernel).position) for drive in generator.varying
-        ]
-        kernels = [kernel for _, kernel in (*self.steady, *self.varying) if kernel]
-        self.coupled = any(kernel.offsets != (0,) for kernel in kernels)
-        self._fixed = self._summed(self.steady, {0: Split(0 * self.kinetic.parts[0])})
-
-    @staticmethod
-    def _summed(terms: list[tuple[Array, Banded]], bands: dict[int, Split]) -> dict[int, Split]:
-        bands = dict(bands)
-        for level, kernel in terms:
-            for offset, band in kernel.bands.items():
-                band = weighted(level, band)
-                bands[offset] = bands[offset] + band if offset in bands else band
-        return bands
-
-    def potential(self, dt: Array) -> dict[int, Split]:
-        terms = [(drive.at(self.t, dt), kernel) for drive, kernel in self.varying if kernel]
-        return self._summed(terms, self._fixed)
-
-    def kick(self, dt: Array, h: Array) -> Callable[[Array], Array]:
-        bands = self.potential(dt)
-        if self.coupled:
-            return functools.partial(_coupled_kick, Banded.of(bands), h)
-        return functools.partial(turned, phase_factors(bands[0], h))
-
-    def drift(self, h: Array) -> Callable[[Array], Array]:
-        phases, transform = phase_factors(self.kinetic, h), self.layout.transform
-        return lambda rows: transform(turned(phases, transform(rows)), inverse=True)
-
-
-def _coupled_kick(potential: Banded, h: Array, rows: Array) -> Array:
-    """As a series, in pieces short enough for it."""
-    size = jnp.abs(h) * sum(band.abs().max(0) for band in potential.diagonals)
-    pieces = jnp.clip(jnp.ceil(jnp.nan_to_num(size) / _REACH), 1, _MOST_PIECES)
-    tail = jnp.full_like(h, roundoff())
-    terms = terms_needed(jnp.minimum(size / pieces, _REACH)[None], tail, tail, 0)
-    series = Series(Expansion(((h / pieces, potential),)), terms)
-
-    def piece(i: Array, y: Array) -> Array:
-        return sum_series(series.where(i < pieces.astype(np.int32)), y, None).state
-
-    y = lax.fori_loop(np.int32(0), pieces.max().astype(np.int32), piece, to_planes(rows))
-    return to_rows(planes.scale(jnp.where(size > _REACH * pieces, np.nan, 1).astype(h.dtype), y))
-
-
 class Splitting(Composition):
     _general: ClassVar[Scheme]
     # Better, where the kinetic energy is quadratic and the potential commutes with itself.
@@ -145,7 +84,7 @@ class Splitting(Composition):
         # Nyström's weights rest on an identity that a barely resolved potential breaks.
         return min(self.order, 4)
 
-    def _check(self, generator: Generator) -> None:
+    def check(self, generator: Generator) -> None:
         self._require(generator, kets=True)
         terms = [(drive.kernel, False) for drive in generator.constant]
         terms += [(drive.kernel, True) for drive in generator.varying]
@@ -155,17 +94,23 @@ class Splitting(Composition):
                 "momenta with no smooth signal, plus potentials. Leave `method` out"
             )
 
-    def longest_step(self, generator: Generator, t: Array, left: Array, goal: Goal) -> Array:
-        return jnp.full_like(t, np.inf)
+    def longest_run(self, generator: Generator, t: Array, goal: Goal) -> Array | float:
+        if generator.hermitian or not goal.reverse:
+            return np.inf
+        # Reverse mode undoes each run, and so amplifies the rounding as much as an absorber damps.
+        motion, zero = Motion(generator, t), jnp.zeros_like(t)
+        parts = (motion.kinetic, motion.potential(zero)[0])
+        loss = sum((jnp.abs(x.im).max(0) for x in parts if x.im is not None), zero)
+        return jnp.where(loss > 0, -0.25 * math.log(roundoff()) / loss, np.inf)
 
-    def _scheme(self, motion: _Motion) -> Scheme:
+    def _scheme(self, motion: Motion) -> Scheme:
         return self._general if motion.coupled or motion.degree > 2 else self._nystrom
 
     def _run(
         self, generator: Generator, interval: Interval, count: Array, goal: Goal, y: Array
     ) -> Array:
         t, start, h = interval
-        motion, h = _Motion(generator, t), h / count.astype(h.dtype)
+        motion, h = Motion(generator, t), h / count.astype(h.dtype)
         scheme = self._scheme(motion)
         kicks, drifts = scheme.whole()
         # The last kick of a step and the first of the next are one.
@@ -188,11 +133,70 @@ class Splitting(Composition):
         rows = (same_drift or motion.drift(last))(rows)
         return to_planes(motion.kick(start + interval.h, outer)(rows))
 
+    def _reverse_run(
+        self, step: ReverseStep, count: Array, y: Array, cotangent: Array
+    ) -> ReversedRun:
+        generator, interval = step.now()
+        motion, trial = Motion(generator, interval.t), trial_signal(generator, interval, step.goal)
+        scheme, steps = self._scheme(motion), count.astype(y.dtype)
+        kicks, drifts = scheme.whole()
+        # For each stage: its kick, merged with the last of the step before; the drift after that;
+        # and the part of the step that has passed at the kick.
+        merged = np.append(2 * kicks[0], kicks[1:-1])
+        table = jnp.asarray(np.stack([merged, drifts, np.cumsum(drifts) - drifts], 1), y.dtype)
+        last = scheme.stages * count
+
+        def after_stage(i: Array, run: ReversedRun) -> ReversedRun:
+            kick, drift, passed = row(table, i % scheme.stages)
+            # The run's two outer kicks are merged with no other, and no drift follows the last.
+            kick = jnp.where(i > last, 0, jnp.where((i == 0) | (i == last), kick / 2, kick)) / steps
+            drift = jnp.where(i < last, drift, 0) / steps
+            passed = jnp.minimum((passed + (i // scheme.stages).astype(y.dtype)) / steps, 1)
+
+            def exponents(generator: Generator, interval: Interval) -> tuple[Bands, Split]:
+                (_, dt, h), own = interval, Motion(generator, interval.t)
+                bands = own.potential(dt + h * passed)
+                of_kick = {offset: weighted(kick * h, band) for offset, band in bands.items()}
+                return of_kick, weighted(drift * h, own.kinetic)
+
+            (of_kick, of_drift), to_gradient = step.vjp(exponents)
+            both, by_kick = undo_kick(of_kick, motion.layout, run.y)
+            both, by_drift = undo_drift(of_drift, motion.layout, both)
+            # The probe is the gradient by the potential at each point, under the trial signal.
+            weight = kick * interval.h * trial(passed)
+            probe = added(run.probe, jax.tree.map(lambda x: weight[None] * x, by_kick))
+            gradient = added(run.gradient, to_gradient((by_kick, by_drift)))
+            return ReversedRun(both, run.cotangent, gradient, probe)
+
+        # Inside the loop, `y` holds the rows of both.
+        both = to_rows(jnp.concatenate([y, cotangent], axis=2))
+        blank = jnp.zeros((len(y), len(count)), y.dtype)
+        probe = jax.tree.map(lambda _: blank, motion.potential(interval.dt))
+        start = ReversedRun(both, blank[0], [jnp.zeros_like(x) for x in step.parameters], probe)
+        run = lax.fori_loop(np.int32(0), last.max() + 1, after_stage, start)
+        y, cotangent = jnp.split(to_planes(run.y), 2, axis=2)
+        return run._replace(y=y, cotangent=cotangent)
+
+    def _gradient_error(self, step: ReverseStep, difference: Bands, scale: Array) -> Array:
+        generator, interval = step.now()
+        inverse = planes.reciprocal(scale)
+        if any(step.moves_matrix) or any(drive.is_field for drive in generator.drives):
+            # The potential may change in any way, so the error at every point counts.
+            return inverse * sum(jnp.abs(x).sum(0) for x in jax.tree.leaves(difference))
+        # Only signals change, and each of those multiplies a known potential.
+        errors = [jnp.zeros_like(interval.h)]
+        for drive in generator.drives:
+            if drive.signal is not None and (potential := parts_on_lanes(drive.kernel).position):
+                pairs = [(band, difference[offset]) for offset, band in potential.bands.items()]
+                overlap = sum((a.conj() * b).parts[0].sum(0) for a, b in pairs)
+                errors.append(inverse * jnp.abs(overlap) * planes.reciprocal(drive.bound))
+        return functools.reduce(jnp.maximum, errors)
+
     def _overheads(
         self, generator: Generator, interval: Interval, goal: Goal, y: Array, rounding: Array
     ) -> tuple[Array, Array]:
         t, dt, h = interval
-        motion = _Motion(generator, t)
+        motion = Motion(generator, t)
         if not self.centres_energies:
             # The phases are rounded by the energies that the state has.
             rows, norm = to_rows(y), planes.relative_norm(y)
@@ -215,26 +219,25 @@ class Split2(Splitting):
     """
 
     order = 2
-    _stride, _coarsening = 512, 16
+    steps_in_a_run, coarsening = 512, 16
     _general = _nystrom = Scheme((), ())
 
     def longest_step(self, generator: Generator, t: Array, left: Array, goal: Goal) -> Array:
         """A drift of whole turns is none, so two runs of such steps agree, and are wrong."""
-        energies = _Motion(generator, t).kinetic.parts[0]
+        energies = Motion(generator, t).kinetic.parts[0]
         return _LONGEST_DRIFT / (energies.max(0) - energies.min(0))
 
-    def attempt(self, generator: Generator, interval: Interval, goal: Goal, state: Any) -> Attempt:
-        found, length = super().attempt(generator, interval, goal, state), jnp.abs(interval.h)
+    def _can_be_compared(self, generator: Generator, interval: Interval, goal: Goal) -> Array:
+        length = jnp.abs(interval.h)
         longest = self.longest_step(generator, interval.t, length, goal)
-        short = length <= 1.01 * longest * jnp.asarray(goal.steps, length.dtype)
-        return found._replace(trusted=found.trusted & short)
+        return length <= 1.01 * longest * jnp.asarray(goal.steps, length.dtype)
 
 
 class Split4(Splitting):
     """`Split2` at order 4, with six pairs of transforms a step."""
 
     order = 4
-    _stride, _coarsening = 12, 3
+    steps_in_a_run, coarsening = 12, 3
     _general = Scheme(
         (0.0792036964311957, 0.353172906049774, -0.0420650803577195),
         (0.209515106613362, -0.143851773179818),
@@ -249,7 +252,7 @@ class Split6(Splitting):
     """`Split2` at order 6, with eleven pairs of transforms a step."""
 
     order = 6
-    _stride = 4
+    steps_in_a_run = 4
     _general = Scheme(
         (
             0.0502627644003922,
@@ -288,11 +291,14 @@ class SplitOrChebyshev(Split6):
     def __init__(self) -> None:
         super().__init__()
 
-    def _check(self, generator: Generator) -> None:
-        super()._check(generator)
+    def check(self, generator: Generator) -> None:
+        super().check(generator)
         self._require(generator, constant=True, hermitian=True)
 
-    def _stand_in(self, generator: Generator, left: Array, proposal: Array) -> tuple[Method, Array]:
+    def alternative(
+        self, generator: Generator, left: Array, proposal: Array
+    ) -> tuple[Method, Array]:
+        # Each counts pairs of transforms. Checking the split steps takes half as many again.
         steps = jnp.maximum(1.5 * jnp.ceil(left / proposal), 3)
         actions = 1.1 * generator.constant_norm(left) * left + 12
         return Chebyshev(), actions < self._nystrom.stages * steps

@@ -1,8 +1,14 @@
-"""The power series in time."""
+"""The power series in time: y(s) = Σ y_m s^m over a step, as `series.py` sums it.
+
+Each signal is fitted by a polynomial at Chebyshev nodes. The step's error is what that fit misses
+times the kernel's norm, plus the tail of the series. Neither depends on the state, so the same
+steps serve any derivative, at rest and at zero drive too.
+"""
 
 import functools
 import math
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,34 +18,42 @@ from jax import Array, lax
 from .._precision import is_double, roundoff
 from ..linalg import chebyshev, planes
 from ..linalg.elementary import computed_once, rough_power
+from ..signals import Signal
 from . import driven_squaring, quadrature
-from .base import Attempt, Goal, Method, affordable_states
-from .generator import Generator, Interval, at_nodes
+from .base import Method, affordable_states
+from .generator import Drive, Generator, Interval, at_nodes
+from .reverse import Reversed, ReverseStep
 from .series import Expansion, Series, constant_expansion, new_history, sum_series, terms_needed
+from .step import Attempt, Goal, Plan, Scratch, State, added
 
-# A step may overshoot the reach that it aimed for by this much.
+# A step may overshoot the ‖h H‖ that it aimed for by this factor, and is still trusted.
 _LENIENCE = 1.3
-# Above any ‖h H‖ that the series is trusted with.
+# Above any ‖h H‖ that the series is trusted with. A longer step is taken by scaling and squaring.
 LEAST_SQUARED_SIZE = 8.0
 # From this many numbers in a state, only the terms that are still needed are kept.
 _LARGE_STATE = 1 << 16
+# The size of the Lindbladian of 12 levels.
 _LARGE_SUPEROPERATOR = 144
-# Levels, above which no matrix is formed, and a step may pass this many save times.
-LARGEST_SQUARED, _MOST_SAVES = 512, 8
+# The number of levels above which no matrix is formed.
+LARGEST_SQUARED = 512
+# The save times that one step of such a large system may pass.
+_MOST_SAVES = 8
 
 
-class Plan(NamedTuple):
+class SeriesPlan(NamedTuple):
     series: Series
     size: Array  # a bound on ‖h H‖
-    pulled: Expansion  # what reverse mode finds the cotangent of
+    inputs: Expansion  # what reverse mode finds the cotangent of
     transposed: Series | None = None  # carries a cotangent from the end of the step to its start
-    leap: Array | None = None  # `size` in the lanes that leap instead, and zero in the others
+    # `size` in the lanes that take the step by scaling and squaring instead, and else zero.
+    squared_size: Array | None = None
 
 
 def fit_degree(generator: Generator) -> int:
-    """Lower for a large master equation, whose norm keeps the steps short anyway.
+    """The degree of the polynomials that fit the signals.
 
-    For a damped qubit too, where the polynomial is half of the work.
+    It is lower for a large master equation, whose norm keeps the steps short anyway, and for a
+    damped qubit, where the polynomial is half of the work.
     """
     if generator.real and generator.size >= _LARGE_SUPEROPERATOR:
         return 6 if is_double() else 4
@@ -49,13 +63,13 @@ def fit_degree(generator: Generator) -> int:
 
 
 def most_terms(generator: Generator) -> int:
-    """More for a tiny master equation, which takes far fewer than its bound asks for."""
+    """The room in a series. A tiny master equation takes far fewer than its bound asks for."""
     if not is_double():
         return 26
     return 80 if generator.real and generator.size <= 16 else 48
 
 
-def reach(rate: Array, goal: Goal) -> Array:
+def aimed_size(rate: Array, goal: Goal) -> Array:
     """The ‖h H‖ to aim for. Longer steps need fewer terms in all, but cancel more digits."""
     roundings_allowed = goal.per_time / (roundoff() * rate + jnp.finfo(rate.dtype).tiny)
     return jnp.log(jnp.clip(roundings_allowed, math.exp(1.5), math.exp(5 if is_double() else 3)))
@@ -90,7 +104,7 @@ class Taylor(Method):
 
     def longest_step(self, generator: Generator, t: Array, left: Array, goal: Goal) -> Array:
         rate = generator.constant_norm(t)
-        longest = reach(rate, goal) / rate
+        longest = aimed_size(rate, goal) / rate
         if not driven_squaring.possible(generator):
             return longest
         stiff = rate * jnp.minimum(left, generator.time_scale(t)) > driven_squaring.threshold(
@@ -98,16 +112,19 @@ class Taylor(Method):
         )
         return jnp.where(stiff, np.inf, longest)
 
-    def _assess(self, generator: Generator, interval: Interval, goal: Goal) -> Attempt:
+    def attempt(
+        self, generator: Generator, interval: Interval, goal: Goal, state: State
+    ) -> Attempt:
         t, _, h = interval
         nodes, length = chebyshev.nodes(fit_degree(generator)), lax.stop_gradient(jnp.abs(h))
         samples = [computed_once(d.sample(interval, nodes)) for d in generator.varying]
-        tail = self._tail(generator, length, goal)
+        tail = self.allowed_tail(generator, length, goal)
         # Quadrature takes a derivative from the series as it is.
-        by_quadrature = goal.pulled and bool(generator.varying)
+        by_quadrature = goal.reverse and bool(generator.varying)
         derivatives = goal.derivatives - by_quadrature
 
-        def expand(samples: list[Array]) -> tuple[Series, Array, list[Any]]:
+        def expand(samples: list[Array]) -> tuple[Series, Array, list[tuple[chebyshev.Fit, Drive]]]:
+            """The series for these samples of the signals, bounds on ‖h H_j‖, and the fits."""
             fits = list(zip(map(chebyshev.fit, samples), generator.varying, strict=True))
             varying = tuple((planes.scale(h, fit.monomials), d.kernel) for fit, d in fits)
             expansion = constant_expansion(generator, interval)._replace(varying=varying)
@@ -116,7 +133,7 @@ class Taylor(Method):
             parts = (jnp.abs(fit.monomials) * d.bound[None] for fit, d in fits)
             sizes = length[None] * sum(parts, first * generator.constant_norm(t)[None])
             series = Series(expansion, terms_needed(sizes, tail, goal.tol, derivatives))
-            if self._watches_state(generator) and not derivatives:
+            if self.ends_by_the_state(generator) and not derivatives:
                 series = series._replace(sizes=sizes, tail=tail)
             return series, sizes, fits
 
@@ -130,57 +147,59 @@ class Taylor(Method):
             mirrored = expand([values[::-1] for values in samples])[0]
             enough &= mirrored.terms <= most_terms(generator)
             transposed = capped(mirrored._replace(expansion=mirrored.expansion.transposed()))
-        pulled = quadrature.sampled(generator, interval) if by_quadrature else series.expansion
+        inputs = quadrature.sampled(generator, interval) if by_quadrature else series.expansion
 
-        outlines = [fit[2:] for fit, _ in fits]
+        outlines = [(fit.mean, fit.swing) for fit, _ in fits]
         rate, rounding = generator.rate_and_rounding(interval, outlines)
         j = np.arange(len(sizes))
         size, slope = planes.small_product(np.stack([1 / (j + 1), j >= 0]), sizes)
-        aim = reach(rate, goal)
+        aim = aimed_size(rate, goal)
         # `size` grows locally as the power slope/size of the step.
         limit = jnp.where(size > 0, length * rough_power(aim / size, size / slope), np.inf)
         missed = (d.bound * generator.beyond_noise(interval, f.fit_error, f.swing) for f, d in fits)
-        assessment = Attempt(
-            plan=Plan(capped(series), size, pulled, transposed),
+        attempt = Attempt(
+            plan=SeriesPlan(capped(series), size, inputs, transposed),
             error=sum(missed, jnp.zeros_like(t)),
             rounding=rounding + 0.4 * roundoff() * jnp.exp(jnp.minimum(size, 2 * aim)),
             trusted=enough & (size <= _LENIENCE * aim),
             limit=jnp.where(enough, limit, jnp.minimum(limit, 0.7 * length)),
-            residual=tail,
-            strain=_probe_strain(generator, interval, goal) if goal.derivatives else 0.0,
-            timing=generator.rounding_of_times(interval, outlines),
+            truncation=tail,
+            other_ratio=_probe_ratio(generator, interval, goal) if goal.derivatives else 0.0,
+            time_rounding=generator.rounding_of_times(interval, outlines),
         )
         if driven_squaring.possible(generator):
-            return _or_leap(assessment, generator, interval, sizes, rounding)
-        return assessment
+            return _or_squared(attempt, generator, interval, sizes, rounding)
+        return attempt
 
-    def _watches_state(self, generator: Generator) -> bool:
+    def ends_by_the_state(self, generator: Generator) -> bool:
         """Whether the series ends as soon as the state at hand allows."""
         # In unitary motion the bound is about as good.
         return generator.contracting and not generator.hermitian
 
-    def _tail(self, generator: Generator, length: Array, goal: Goal) -> Array:
+    def allowed_tail(self, generator: Generator, length: Array, goal: Goal) -> Array:
         """The error that cutting the series off may leave."""
         return jnp.maximum(0.1 * goal.per_time * length, roundoff() / 4)
 
-    def advance(self, plan: Any, state: Any, scratch: Any, accepted: Array) -> tuple[Any, Any]:
+    def advance(
+        self, plan: Plan, state: State, scratch: Scratch, accepted: Array
+    ) -> tuple[State, Scratch]:
         state, scratch, _ = sum_series(plan.series.where(accepted), state, scratch)
-        if plan.leap is None:
+        if plan.squared_size is None:
             return state, scratch
-        size = jnp.where(accepted, plan.leap, 0)
+        size = jnp.where(accepted, plan.squared_size, 0)
 
-        def leap(y: Array) -> Array:
-            return driven_squaring.leap(driven_squaring.at_nodes(plan.series.expansion), size, y)
+        def square(y: Array) -> Array:
+            return driven_squaring.advance(driven_squaring.at_nodes(plan.series.expansion), size, y)
 
-        return lax.cond((size > 0).any(), leap, lambda y: y, state), scratch
+        return lax.cond((size > 0).any(), square, lambda y: y, state), scratch
 
     def saves_in_a_step(self, generator: Generator) -> int:
         large = not generator.real and generator.size > LARGEST_SQUARED
         return _MOST_SAVES if large and affordable_states(generator) > 96 else 0
 
     def advance_past(
-        self, plan: Plan, state: Array, scratch: Any, accepted: Array, fractions: Array
-    ) -> tuple[Array, Any]:
+        self, plan: SeriesPlan, state: Array, scratch: Scratch, accepted: Array, fractions: Array
+    ) -> tuple[Array, Scratch]:
         _, history, terms = sum_series(plan.series.where(accepted), state, scratch, complete=True)
         m = np.arange(len(history), dtype=np.int32)[:, None, None] - plan.series.expansion.degree
         powers = fractions[None] ** m.clip(0).astype(fractions.dtype)
@@ -188,45 +207,57 @@ class Taylor(Method):
         weights = jnp.where((m >= 0) & (m <= terms[None, None]), powers, 0)
         return planes.mixtures(weights, history), history
 
-    def _undo(
-        self, plan: Plan, y: Array, cotangent: Array, history: Array, accepted: Array
-    ) -> tuple[Array, Array, Expansion, Array]:
-        """A unitary step back: the earlier state, its cotangent, and that of `plan.pulled`."""
-        both = jnp.concatenate([y, cotangent], axis=2)
-        inside, both, history = quadrature.along_step(plan.series.where(accepted), both, history)
-        states, cotangents = jnp.split(inside, 2, axis=3)
-        # The step runs against time, so the integral over it has the other sign.
-        pulled = quadrature.by_samples(plan.pulled, states, -cotangents, accepted)
-        y, cotangent = jnp.split(both, 2, axis=2)
-        return y, cotangent, pulled, history
+    def undo(
+        self, step: ReverseStep, y: Array, cotangent: Array, scratch: Scratch
+    ) -> tuple[Attempt, Callable[[Array], Reversed]]:
+        attempt, to_gradient = step.linearised(self.attempt, y)
 
-    def _replay(
-        self, plan: Plan, before: Array, cotangent: Array, histories: Any, accepted: Array
-    ) -> tuple[Array, Expansion, Any]:
-        """The cotangents of the state `before` a step and of `plan.pulled`, from that after it.
+        def finish(accepted: Array) -> Reversed:
+            both = jnp.concatenate([y, cotangent], axis=2)
+            series = attempt.plan.series.where(accepted)
+            inside, both, history = quadrature.along_step(series, both, scratch)
+            states, cotangents = jnp.split(inside, 2, axis=3)
+            # The step runs against time, so the integral over it has the other sign.
+            by_inputs = quadrature.by_samples(attempt.plan.inputs, states, -cotangents, accepted)
+            earlier, its_cotangent = jnp.split(both, 2, axis=2)
+            return Reversed(earlier, its_cotangent, to_gradient(by_inputs), history)
 
-        It takes two taped histories, since using one twice makes XLA copy it.
-        """
-        assert plan.transposed is not None
+        return attempt, finish
+
+    def pull_back(
+        self,
+        step: ReverseStep,
+        ends: tuple[Array, Array],
+        cotangent: Array,
+        scratches: tuple[Scratch, Scratch],
+        accepted: Array,
+    ) -> Reversed:
+        before = ends[0]
+        attempt, to_gradient = step.linearised(self.attempt, before)
+        plan = attempt.plan
         ahead, back = plan.series.where(accepted), plan.transposed.where(accepted)
-        states, _, first = quadrature.along_step(ahead, before, histories[0])
-        cotangents, cotangent, second = quadrature.along_step(back, cotangent, histories[1])
-        summed = accepted if plan.leap is None else accepted & (plan.leap == 0)
-        pulled = quadrature.by_samples(plan.pulled, states, cotangents[::-1], summed)
-        if plan.leap is not None:
-            size = jnp.where(accepted, plan.leap, 0)
+        states, _, first = quadrature.along_step(ahead, before, scratches[0])
+        cotangents, cotangent, second = quadrature.along_step(back, cotangent, scratches[1])
+        summed = accepted if plan.squared_size is None else accepted & (plan.squared_size == 0)
+        by_inputs = quadrature.by_samples(plan.inputs, states, cotangents[::-1], summed)
+        if plan.squared_size is not None:
+            size = jnp.where(accepted, plan.squared_size, 0)
 
-            def leap(pulled: Expansion, cotangent: Array) -> tuple[Expansion, Array]:
-                pull = jax.vjp(
-                    lambda samples, y: driven_squaring.leap(samples, size, y), plan.pulled, before
-                )
-                more, cotangent = pull[1](cotangent)
-                return jax.tree.map(jnp.add, pulled, more), cotangent
+            def advance(samples: Expansion, y: Array) -> Array:
+                return driven_squaring.advance(samples, size, y)
 
-            pulled, cotangent = lax.cond((size > 0).any(), leap, lambda *x: x, pulled, cotangent)
-        return cotangent, pulled, (first, second)
+            def through_squaring(so_far: Expansion, cotangent: Array) -> tuple[Expansion, Array]:
+                more, cotangent = jax.vjp(advance, plan.inputs, before)[1](cotangent)
+                return added(so_far, more), cotangent
 
-    def _scratch(self, generator: Generator, state: Any, *, taped: bool = False) -> Array | None:
+            by_inputs, cotangent = lax.cond(
+                (size > 0).any(), through_squaring, lambda *same: same, by_inputs, cotangent
+            )
+        return Reversed(before, cotangent, to_gradient(by_inputs), (first, second))
+
+    def new_scratch(
+        self, generator: Generator, state: State, *, taped: bool = False
+    ) -> Array | None:
         if not generator.varying:
             return new_history(state, 0, most_terms(generator)) if taped else None
         whole = taped or generator.numbers < _LARGE_STATE
@@ -239,29 +270,29 @@ class Taylor(Method):
         return (8 + (kept if generator.varying else 0)) * generator.numbers
 
 
-def _or_leap(
+def _or_squared(
     series: Attempt, generator: Generator, interval: Interval, sizes: Array, rounding: Array
 ) -> Attempt:
-    """The assessment of a step that is taken as a leap where it is too long for the series."""
+    """The attempt at a step that is taken by squaring where it is too long for the series."""
     plan, (t, _, h) = series.plan, lax.stop_gradient(interval)
-    leaps_here = plan.size > LEAST_SQUARED_SIZE
-    # A leap is limited by the change of H over it, which grows at least as the step squared.
-    stretch = jnp.minimum(generator.time_scale(t) / jnp.abs(h), lax.rsqrt(sum(sizes[1:]) / 2))
-    stiff = sizes[0] * stretch > driven_squaring.threshold(generator)
+    is_squared = plan.size > LEAST_SQUARED_SIZE
+    # Such a step is limited by the change of H over it, which grows at least as the step squared.
+    growth = jnp.minimum(generator.time_scale(t) / jnp.abs(h), lax.rsqrt(sum(sizes[1:]) / 2))
+    stiff = sizes[0] * growth > driven_squaring.threshold(generator)
     return series._replace(
         plan=plan._replace(
-            series=plan.series.where(~leaps_here),
-            transposed=plan.transposed and plan.transposed.where(~leaps_here),
-            leap=jnp.where(leaps_here, plan.size, 0),
+            series=plan.series.where(~is_squared),
+            transposed=plan.transposed and plan.transposed.where(~is_squared),
+            squared_size=jnp.where(is_squared, plan.size, 0),
         ),
-        error=series.error + jnp.where(leaps_here & stiff, driven_squaring.fit_error(sizes), 0),
-        rounding=jnp.where(leaps_here, 2 * rounding, series.rounding),
-        trusted=jnp.where(leaps_here, stiff, series.trusted),
-        limit=jnp.where(stiff & (leaps_here | series.trusted), np.inf, series.limit),
+        error=series.error + jnp.where(is_squared & stiff, driven_squaring.fit_error(sizes), 0),
+        rounding=jnp.where(is_squared, 2 * rounding, series.rounding),
+        trusted=jnp.where(is_squared, stiff, series.trusted),
+        limit=jnp.where(stiff & (is_squared | series.trusted), np.inf, series.limit),
     )
 
 
-def _probe_strain(generator: Generator, interval: Interval, goal: Goal) -> Array:
+def _probe_ratio(generator: Generator, interval: Interval, goal: Goal) -> Array:
     """How poorly the step resolves the users' functions and their slopes by their arguments."""
     generator, interval = lax.stop_gradient((generator, interval))
     length = jnp.abs(interval.h)
@@ -269,29 +300,29 @@ def _probe_strain(generator: Generator, interval: Interval, goal: Goal) -> Array
     nodes = 0.001 + 0.998 * chebyshev.nodes(fit_degree(generator))
     # The second part lets a short step reach a cusp, which no polynomial fits.
     allowed = (goal.tol + 64 * roundoff()) * (10 * length + 1e-6 * generator.span)
-    strains = [jnp.zeros_like(length)]
+    ratios = [jnp.zeros_like(length)]
     for drive, sizes in zip(generator.varying, generator.probe_sizes, strict=True):
         probes = at_nodes(_real_probes, drive.signal, interval, nodes)
         for values, size in zip(probes, sizes, strict=True):
             scale = jnp.maximum(size, jnp.abs(values).max(0))
             fit = chebyshev.fit(values / scale[None])
-            strain = generator.beyond_noise(interval, fit.fit_error, fit.swing) / allowed
-            strains.append(jnp.where(jnp.isfinite(strain), strain, 0))
-    return functools.reduce(jnp.maximum, strains)
+            ratio = generator.beyond_noise(interval, fit.fit_error, fit.swing) / allowed
+            ratios.append(jnp.where(jnp.isfinite(ratio), ratio, 0))
+    return functools.reduce(jnp.maximum, ratios)
 
 
-def _real_probes(signal: Any, t: Array, dt: Array) -> list[Array]:
+def _real_probes(signal: Signal, t: Array, dt: Array) -> list[Array]:
     return [p.real + 0.618 * p.imag if jnp.iscomplexobj(p) else p for p in signal.probes(t, dt)]
 
 
 def probe_sizes(generator: Generator, start: Array) -> tuple[list[Array], ...]:
     """The largest value of each probe, from a thousand scattered times of the span."""
-    if not any(drive.signal.is_opaque for drive in generator.varying if drive.signal):
+    if not generator.has_opaque_signals:
         return tuple([] for _ in generator.varying)
     generator, start = lax.stop_gradient((generator, start))
     whole = Interval(start, jnp.zeros_like(start), jnp.broadcast_to(generator.span, start.shape))
 
-    def largest(nodes: Any) -> Any:
+    def largest(nodes: np.ndarray) -> tuple[list[Array], ...]:
         probes = tuple(at_nodes(_real_probes, d.signal, whole, nodes) for d in generator.varying)
         return jax.tree.map(lambda p: jnp.where(jnp.isfinite(p), jnp.abs(p), 0).max(0), probes)
 

@@ -24,9 +24,9 @@ from jax.custom_derivatives import SymbolicZero, zero_from_primal
 
 from .._precision import real_dtype, roundoff
 from ..engines.status import nan_where_failed
-from ..engines.xla.backward import added
 from ..linalg.linear import linear_map
 from ..linalg.tables import row, with_row
+from ..methods.step import added
 from .bonds import stretches
 from .contractions import squared_norm
 from .gauge import as_a_change_of, only_once, regauged

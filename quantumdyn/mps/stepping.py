@@ -9,10 +9,11 @@ import numpy as np
 from jax import Array
 
 from .._precision import is_double, real_dtype, roundoff
-from ..engines.xla.controller import Stepper, equal_steps, limited_growth
+from ..engines.xla.controller import Controller, equal_steps
+from ..engines.xla.walk import Stepper
 from ..errors import Status
 from ..linalg.tables import with_row
-from ..methods.base import select
+from ..methods.step import select
 from ..signals.passage import Passage, surveyed_time_scale
 from ..solvers.arguments import worst_failed
 from .bonds import Outline
@@ -172,7 +173,7 @@ def _judged(
     allowed = _FOR_SPLITTING * task.tol * task.share_of_time(length)
     fits = (sure <= allowed) | (length == 0) | (task.dt is not None)
     seen = jnp.where(fits, error, sure)
-    factor = limited_growth(0.9 * (allowed / jnp.where(seen > 0, seen, 1)) ** (1 / task.order), 3)
+    factor = Controller(power=task.order, safety=0.9, most_growth=3).growth(seen / allowed)
     wish = length * jnp.where(seen > 0, factor, 3)
     # Neither noise nor the end of a segment is a reason to go slower.
     may_slow = ~fits | (checked & (sure > 0.65 * allowed))

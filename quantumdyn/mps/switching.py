@@ -13,7 +13,7 @@ from jax import Array, lax
 
 from .._precision import roundoff
 from ..engines.xla.problem import Segment
-from ..methods.base import select
+from ..methods.step import select
 from ..signals.base import Combination, on_piece
 from ..signals.passage import (
     ALL_CROSSED,

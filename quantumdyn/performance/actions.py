@@ -9,9 +9,9 @@ import numpy as np
 from jax import Array, lax
 
 from ..linalg.split import Split
-from ..methods.chebyshev import Polynomial
+from ..methods.kicks import phase_factors, turned
+from ..methods.polynomial import Polynomial
 from ..methods.series import Expansion, Series, new_history, sum_series
-from ..methods.splitting import phase_factors, turned
 from ..operators.blocks import Block, Stack
 from ..operators.fourier import Fourier
 from ..operators.kernel import Kernel

@@ -17,7 +17,6 @@ from ..engines.xla.problem import Problem
 from ..linalg import planes
 from ..linalg.bessel import LARGEST_ARGUMENT, orders_needed
 from ..methods import Chebyshev, Exponential, SplitOrChebyshev, Taylor
-from ..methods.base import Goal
 from ..methods.commutator_free import CommutatorFree
 from ..methods.exponential import squaring_threshold
 from ..methods.generator import Generator, Interval, on_lanes
@@ -25,7 +24,8 @@ from ..methods.krylov import Krylov
 from ..methods.magnus import Magnus
 from ..methods.series import terms_needed
 from ..methods.splitting import Splitting
-from ..methods.taylor import fit_degree, most_terms, reach
+from ..methods.step import Goal
+from ..methods.taylor import aimed_size, fit_degree, most_terms
 from ..operators.fourier import Fourier
 from ..operators.kernel import Kernel
 from ..signals.passage import surveyed_time_scale
@@ -162,7 +162,7 @@ def _resolving(generator: Generator, scales: Scales, goal: Goal, method: Any) ->
 
 def _by_series(problem: Problem, scales: Scales, goal: Goal, method: Taylor) -> Effort:
     generator, rate, lengths = problem.generator, scales.rate, scales.length.sum(1)
-    density, rejected = rate / reach(rate, goal), 0 * rate
+    density, rejected = rate / aimed_size(rate, goal), 0 * rate
     if generator.varying:
         power = fit_degree(generator) + 1
         fit_error = _FIT_ERROR * scales.driven / goal.per_time / math.factorial(power)
@@ -177,7 +177,7 @@ def _by_series(problem: Problem, scales: Scales, goal: Goal, method: Taylor) -> 
         squarings = jnp.where(leaps, 18 + jnp.log2(jnp.maximum(sizes, 1)), 0)
         steps = jnp.where(leaps, 1, steps)
     h = lengths / jnp.maximum(steps, 1)
-    watches, driven = method._watches_state(generator), scales.driven
+    watches, driven = method.ends_by_the_state(generator), scales.driven
     if watches:
         driven = jnp.minimum(driven, _REACHED * scales.driven_spread)
         rate = jnp.minimum(scales.steady, _REACHED * scales.steady_spread) + driven
@@ -189,7 +189,9 @@ def _by_series(problem: Problem, scales: Scales, goal: Goal, method: Taylor) -> 
     def needed(tail: Array, *sizes: Array) -> Array:
         return terms_needed(jnp.stack(sizes), tail, tail, 0)
 
-    terms = _flat(needed, method._tail(generator, h, goal), *(h * c.mean(1) for c in coefficients))
+    terms = _flat(
+        needed, method.allowed_tail(generator, h, goal), *(h * c.mean(1) for c in coefficients)
+    )
     terms = jnp.clip(terms - 2 * watches, _FEWEST_TERMS, most_terms(generator)) * (squarings == 0)
     counts = {"squarings": squarings.sum(0), "rejected": rejected.sum((0, 1))}
     return Effort(steps.sum(0), (steps * terms).sum(0), **counts)
@@ -247,7 +249,7 @@ def effort_of(problem: Problem, scales: Scales) -> Effort:
     frequency = _frequency_on_a_grid(problem, scales, lanes) + turning
     steps = _adaptive(problem, scales, goal, frequency, frequency, _SPLITTING).sum(0)
     # Each run of steps is checked by a coarser one, and the first is too long.
-    stages = (steps + 2) * method._nystrom.stages * (1.15 + 1 / method._coarsening)
+    stages = (steps + 2) * method._nystrom.stages * (1.15 + 1 / method.coarsening)
     if not isinstance(method, SplitOrChebyshev):
         return Effort(steps, stages=stages)
     terms = _by_polynomials(problem, scales, goal, Chebyshev()).polynomial_terms

@@ -7,9 +7,9 @@ import jax
 
 from ..engines.xla.loop import FEWEST_SAVES_PASSED
 from ..engines.xla.problem import Problem
-from ..engines.xla.stepping import Mode, new_cursor, plan_step
+from ..engines.xla.stepping import Cursor, Mode, judge, propose
 from ..engines.xla.tiles import tile_width
-from ..methods import Chebyshev, Taylor
+from ..methods import Chebyshev, MixedPrecision, Taylor
 from ..methods.magnus import Magnus
 from ..methods.splitting import Splitting
 from ..methods.taylor import fit_degree
@@ -41,11 +41,15 @@ def with_lanes(tree: Any, lanes: int) -> Any:
 def step_work(problem: Problem, lanes: int) -> Work:
     """Of choosing and judging a step in a tile of lanes. On a qubit that is all of the step."""
     footprint = 64 * lanes * problem.initial.dtype.itemsize
-    if not isinstance(problem.method, Taylor | Magnus | Chebyshev):
+    needs_no_state = isinstance(problem.method, Taylor | Magnus | Chebyshev)
+    if not needs_no_state or isinstance(problem.method, MixedPrecision):
         return Work("step control", footprint, footprint, launches=_STEP_LAUNCHES)
 
     def step(problem: Problem) -> Any:
-        return plan_step(problem.at(jax.numpy.int32(0)), new_cursor(problem, lanes), Mode())
+        local = problem.at(jax.numpy.int32(0))
+        proposal = propose(local, Cursor.first(problem, lanes), Mode())
+        attempt = local.method.attempt(*proposal.step_of(local), proposal.goal, None)
+        return attempt.plan, judge(local, proposal, attempt)
 
     count = counted(jax.make_jaxpr(step)(with_lanes(problem, lanes)).jaxpr)
     return Work("step control", count.bytes, footprint, *count[:2], 1 + count.launches)
@@ -107,7 +111,7 @@ def _terms(problem: Problem, y: Any, effort: Effort) -> list[Work]:
             )
             for d in generator.varying
         ]
-        form = "watched series" if method._watches_state(generator) else "series"
+        form = "watched series" if method.ends_by_the_state(generator) else "series"
         works.append(Action(form, degree, 48).work(y, steady, varying).times(effort.terms))
     return works
 

@@ -95,7 +95,7 @@ def prepare(
         contracting=equation.contracting,
         real=equation.real,
     )
-    options.method._check(generator)
+    options.method.check(generator)
     rounded_edges = any(e.rounded for s in driven for e in s.edge_sets())
     return Problem(
         generator=generator,

@@ -177,7 +177,7 @@ def new_result(
     if options.initial_rounding is not None:
         counts["initial_rounding"] = options.initial_rounding
     if counted is not None:
-        counts |= dict(zip(options.method._counted, counted, strict=True))
+        counts |= dict(zip(options.method.counters, counted, strict=True))
     name = native or type(options.method).__name__
     fixed = not native and options.method.fixed_step is not None
     values = (options.times, states, final, expect, error, status, options.tol)

@@ -17,7 +17,7 @@ from .._arrays import all_true
 from ..engines.xla.primitive import solve
 from ..engines.xla.problem import replace
 from ..methods import Taylor
-from ..methods.base import select
+from ..methods.step import select
 from ..operators.kernel import with_lane
 from ..signals import Signal
 from ..solvers.arguments import Observables, Options

@@ -14,11 +14,11 @@ from jax import Array, lax
 from .._precision import roundoff
 from ..engines.status import final_status, nan_where_failed
 from ..engines.xla.problem import Problem, Report, Values
-from ..engines.xla.stepping import Cursor, Mode, enter, new_cursor, plan_step
+from ..engines.xla.stepping import Cursor, Mode, judge, propose
 from ..errors import Status
 from ..linalg.tables import with_slots
-from ..methods.base import select
 from ..methods.series import Summed, sum_series, value_and_slope
+from ..methods.step import select
 from .conditioned import Form
 from .counting import Counting, Record
 from .draws import uniform
@@ -121,8 +121,10 @@ def unravel(
         index, before, y, history, hazard, choice, record, (looks, channels, kicks), saved = walk
         local = problem.at_each(jnp.minimum(index, last))
         start, end, slot, saves = local.segment
-        step = plan_step(local, before._replace(done=before.done | (start == end)), mode)
-        series, cursor = step.plan.series.where(step.accepted), step.cursor
+        proposal = propose(local, before._replace(done=before.done | (start == end)), mode)
+        attempt = local.method.attempt(*proposal.step_of(local), proposal.goal, None)
+        step = judge(local, proposal, attempt)
+        series, cursor = attempt.plan.series.where(step.accepted), step.cursor
         summed, degree = sum_series(series, y, history, complete=True), series.expansion.degree
         # Summed again from the history, which is cheaper than adding each term as it comes.
         summed = summed._replace(state=value_and_slope(summed, degree, jnp.ones_like(hazard))[0])
@@ -191,9 +193,9 @@ def unravel(
         tables = Channels(*jnp.zeros((2, problem.time_count, *none.shape), y.dtype))
     walk = _Walk(
         count,
-        enter(problem.at(jnp.int32(0)), new_cursor(problem, lanes), mode),
+        Cursor.first(problem, lanes).entering(problem.at(jnp.int32(0)).segment, mode),
         y,
-        problem.method._scratch(problem.generator, y, taped=True),
+        problem.method.new_scratch(problem.generator, y, taped=True),
         *_draw(keys, count),
         Record(jnp.full(rows, np.nan, y.dtype), jnp.full(rows, -1, np.int32), count, starts),
         notes,

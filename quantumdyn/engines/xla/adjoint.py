@@ -1,8 +1,10 @@
-"""Reverse mode: carry the cotangent back through time, collecting the gradient on the way."""
+"""Reverse mode: carry the cotangent back through time, and collect the gradient on the way.
 
-import functools
-from collections.abc import Sequence
-from typing import Any
+At each save time the cotangent takes in those of what was saved there. Between two of them one of
+two adjoints carries it, `Reversible` or `Checkpointed`, by the reverse steps of the method.
+"""
+
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -11,13 +13,16 @@ from jax import Array, lax
 
 from ...linalg import planes
 from ...linalg.tables import at_slots, with_row
-from ...methods.base import select
-from ...methods.chebyshev_adjoint import ChebyshevAdjoint
-from ...methods.taylor import LARGEST_SQUARED
+from ...methods.reverse import Parameters
+from ...methods.step import added, select
 from ..status import nan_where_failed
-from .backward import Replay, Retreat, Stretch, Undo, Unturn, added, can_unturn, with_live_pauli
-from .loop import for_derivatives, initial_planes
-from .problem import Problem, Values, replace
+from .adjoint_state import Adjoint, AdjointState, ParametrisedSegment, Place
+from .checkpointed import Checkpointed
+from .derivative_method import adapter, differentiates_itself
+from .events import Saves
+from .loop import initial_planes
+from .problem import Problem, Values
+from .reversible import Reversible
 from .stepping import Mode
 
 
@@ -28,82 +33,94 @@ def pull_back(
     wanted: Sequence[int],
     cotangents: Values,
     final: Array | None,
-) -> list[Array]:
-    """The cotangents of the `wanted` leaves. `final`, the final state, saves a forward pass."""
-    given, structure = jax.tree.flatten(problem)
-    tabulated = [problem.tabulated()[i] for i in wanted]
-    way: Undo | Replay
-    if can_unturn(problem, final):
-        way, adapt = Unturn(problem, lanes, mode), with_live_pauli
-    elif _suits_chebyshev(problem, mode):
-        adapt = functools.partial(replace, method=ChebyshevAdjoint())
-        way = Undo(adapt(problem), lanes, mode)
-    else:
-        series = for_derivatives(problem, lanes)
-        way = (Undo if problem.generator.hermitian else Replay)(series, lanes, mode)
-        adapt = functools.partial(for_derivatives, lanes=lanes, sizes=series.generator.probe_sizes)
+) -> Parameters:
+    """The cotangents of the `wanted` leaves, given those of the values.
 
-    def segment_at(index: Array) -> Stretch:
-        local = jax.tree.leaves(problem.at(index))
+    The `final` state of the solve, if it is known, spares unitary motion a forward pass.
+    """
+    adapted = adapter(problem, lanes, mode)
+    if problem.method.fixed_step is not None and not differentiates_itself(problem, mode):
+        final = None  # it may be far from the exact motion, which a series would undo
+    structure, drives = jax.tree.structure(problem), problem.flagged(wanted).generator.drives
+    moves_matrix = tuple(any(jax.tree.leaves(drive.kernel)) for drive in drives)
 
-        def rebuild(leaves: list[Array]) -> Problem:
-            changed = dict(zip(wanted, leaves, strict=True))
-            merged = jax.tree.unflatten(structure, [changed.get(i, x) for i, x in enumerate(local)])
-            return adapt(merged)
+    def segment_at(index: Array) -> ParametrisedSegment:
+        leaves = jax.tree.leaves(problem.at(index))
 
-        return Stretch([local[i] for i in wanted], rebuild)
+        def problem_at(parameters: Parameters) -> Problem:
+            changed = dict(zip(wanted, parameters, strict=True))
+            merged = [changed.get(i, x) for i, x in enumerate(leaves)]
+            return adapted(jax.tree.unflatten(structure, merged))
 
-    def take_in_saved(segment: Stretch, retreat: Retreat) -> Retreat:
-        """Add the cotangents of what was saved at the segment's end."""
-        _, _, slots, saves = segment.rebuild(segment.leaves).segment
+        return ParametrisedSegment([leaves[i] for i in wanted], problem_at, moves_matrix)
 
-        def record(leaves: list[Array], y: Array) -> Any:
-            return y if problem.save_states else None, segment.rebuild(leaves).measure(y)
+    arguments = problem, wanted, segment_at, cotangents, final
+    if problem.generator.hermitian:
+        return _backward_pass(Reversible(adapted(problem), lanes, mode), *arguments)
+    return _backward_pass(Checkpointed(adapted(problem), lanes, mode), *arguments)
 
-        def add(cotangent: Array, gradient: list[Array]) -> tuple[Array, list[Array]]:
-            saved = jax.tree.map(lambda table: at_slots(table, slots), tuple(cotangents[1:]))
-            saved = select(saves, saved, jax.tree.map(jnp.zeros_like, saved))
-            by_leaves, by_state = jax.vjp(record, segment.leaves, retreat.y)[1](saved)
-            return cotangent + by_state, added(gradient, by_leaves)
 
-        if not jax.tree.leaves(cotangents[1:]):
-            return retreat
-        cotangent, gradient = lax.cond(saves.any(), add, lambda *same: same, *retreat[1:3])
-        return retreat._replace(cotangent=cotangent, gradient=gradient)
+def _backward_pass(
+    adjoint: Adjoint[Place],
+    problem: Problem,
+    wanted: Sequence[int],
+    segment_at: Callable[[Array], ParametrisedSegment],
+    cotangents: Values,
+    final: Array | None,
+) -> Parameters:
+    leaves, by_leaf = jax.tree.leaves(problem), problem.tabulated()
+    tabulated = [by_leaf[i] for i in wanted]
 
-    def cross_segment(count: Array, retreat: Retreat) -> Retreat:
-        index, totals = problem.segment_count - 1 - count, retreat.gradient
+    def cross_segment(count: Array, state: AdjointState[Place]) -> AdjointState[Place]:
+        index, totals = problem.segment_count - 1 - count, state.gradient
         segment = segment_at(index)
-        # A table's row gets its own small gradient, lest each step touch the whole table.
-        rows = zip(tabulated, segment.leaves, totals, strict=True)
-        retreat = retreat._replace(gradient=[jnp.zeros_like(x) if t else g for t, x, g in rows])
-        retreat = way.cross(index, segment, take_in_saved(segment, retreat))
-        rows = zip(tabulated, totals, retreat.gradient, strict=True)
-        return retreat._replace(
-            gradient=[with_row(all_, index, g) if t else g for t, all_, g in rows]
-        )
+        # A table's row gets a small gradient of its own, lest each step touch the whole table.
+        rows = zip(tabulated, segment.parameters, totals, strict=True)
+        own = [jnp.zeros_like(x) if is_table else total for is_table, x, total in rows]
+        state = _with_saves(segment, cotangents, state._replace(gradient=own))
+        state = adjoint.cross(index, segment, state)
+        rows = zip(tabulated, totals, state.gradient, strict=True)
+        gradient = [with_row(total, index, x) if is_table else x for is_table, total, x in rows]
+        return state._replace(gradient=gradient)
 
-    y, scratch, place = way.start(final)
-    retreat = Retreat(
-        y, cotangents.final, [jnp.zeros_like(given[i]) for i in wanted], scratch, place
-    )
-    retreat = lax.fori_loop(np.int32(0), np.int32(problem.segment_count), cross_segment, retreat)
+    y, scratch, place = adjoint.start(final)
+    zeros = [jnp.zeros_like(leaves[i]) for i in wanted]
+    state = AdjointState(y, cotangents.final, zeros, scratch, place)
+    state = lax.fori_loop(np.int32(0), np.int32(problem.segment_count), cross_segment, state)
 
-    first = segment_at(jnp.int32(0))
-    to_leaves = jax.vjp(lambda xs: initial_planes(first.rebuild(xs), lanes), first.leaves)[1]
+    first, lanes = segment_at(jnp.int32(0)), y.shape[-1]
+    vjp = jax.vjp(lambda own: initial_planes(first.problem_at(own), lanes), first.parameters)[1]
+    rows = zip(tabulated, state.gradient, *vjp(state.cotangent), strict=True)
+    gradient = [x if is_table else x + by_initial for is_table, x, by_initial in rows]
     # A lane that failed, here or in the solve itself, must not leave a plausible gradient.
-    marks = nan_where_failed(way.status(retreat.place), 0 * planes.sum_over_state(y))
-    pairs = zip(tabulated, retreat.gradient, *to_leaves(retreat.cotangent), strict=True)
-    return [_marked(g if t else g + by_initial, marks) for t, g, by_initial in pairs]
+    zero_or_nan = nan_where_failed(adjoint.status(state.place), 0 * planes.sum_over_state(y))
+    return [_times(x, 1 + lax.stop_gradient(zero_or_nan)) for x in gradient]
 
 
-def _suits_chebyshev(problem: Problem, mode: Mode) -> bool:
-    """A smaller system takes long steps by squaring, and higher derivatives need more terms."""
-    generator = problem.generator
-    is_steady = generator.hermitian and not generator.varying
-    return is_steady and generator.size > LARGEST_SQUARED and mode.derivatives == 1
+def _with_saves(
+    segment: ParametrisedSegment, cotangents: Values, state: AdjointState[Place]
+) -> AdjointState[Place]:
+    """Add the cotangents of what was saved at the segment's end."""
+    of_saves, own = Saves(cotangents.states, cotangents.expect), segment.problem.segment
+    if not jax.tree.leaves(of_saves):
+        return state
+
+    def saved(parameters: Parameters, y: Array) -> Saves:
+        return Saves.row_of(segment.problem_at(parameters), y)
+
+    def add(cotangent: Array, gradient: Parameters) -> tuple[Array, Parameters]:
+        of_row = jax.tree.map(lambda table: at_slots(table, own.slot), of_saves)
+        of_row = select(own.saves, of_row, jax.tree.map(jnp.zeros_like, of_row))
+        by_parameters, by_state = jax.vjp(saved, segment.parameters, state.y)[1](of_row)
+        return cotangent + by_state, added(gradient, by_parameters)
+
+    cotangent, gradient = lax.cond(
+        own.saves.any(), add, lambda *same: same, state.cotangent, state.gradient
+    )
+    return state._replace(cotangent=cotangent, gradient=gradient)
 
 
-def _marked(gradient: Array, marks: Array) -> Array:
-    marks = marks.sum(keepdims=True) if gradient.shape[-1] == 1 else marks
-    return planes.scale((1 + lax.stop_gradient(marks)).astype(gradient.dtype), gradient)
+def _times(gradient: Array, factors: Array) -> Array:
+    """Each lane's gradient times its factor. One that the lanes share gets all the factors."""
+    factors = factors.prod(keepdims=True) if gradient.shape[-1] == 1 else factors
+    return planes.scale(factors.astype(gradient.dtype), gradient)

@@ -6,7 +6,7 @@ Each digit of the number of iterations costs at most one more pass over the loop
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Generic, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -14,12 +14,21 @@ import numpy as np
 from jax import Array, lax
 
 from ...linalg.tables import row, with_row
+from ...methods.step import Scratch
 
+# No loop has more than 2³⁰ iterations.
 _COUNTER_BITS = 30
 
 
-class Checkpoints:
-    def __init__(self, iterate: Callable[[Any, Any], tuple[Any, Any]], digit_bits: int) -> None:
+State = TypeVar("State")
+
+
+class Checkpoints(Generic[State]):
+    """A *store* is a state whose every leaf has a first axis of slots."""
+
+    def __init__(
+        self, iterate: Callable[[State, Scratch], tuple[State, Scratch]], digit_bits: int
+    ) -> None:
         """`iterate(state, scratch)` is one iteration. More bits trade memory for passes."""
         self._iterate = iterate
         self._shifts = np.arange(0, _COUNTER_BITS, digit_bits, dtype=np.int32)
@@ -28,20 +37,22 @@ class Checkpoints:
     def _slot(self, i: Array) -> Array:
         return ((i >> self._shifts) & self._largest_digit).sum(dtype=np.int32)
 
-    def new_store(self, first: Any) -> Any:
+    def new_store(self, first: State) -> State:
         slots = self._largest_digit * len(self._shifts) + 1
         return jax.tree.map(lambda x: jnp.broadcast_to(x, (slots, *x.shape)), first)
 
-    def load(self, store: Any, i: Array) -> Any:
+    def load(self, store: State, i: Array) -> State:
         return jax.tree.map(lambda table: row(table, self._slot(i)), store)
 
-    def advance(self, i: Array, state: Any, store: Any, scratch: Any) -> tuple[Any, Any, Any]:
+    def advance(
+        self, i: Array, state: State, store: State, scratch: Scratch
+    ) -> tuple[State, State, Scratch]:
         """From the state before iteration `i` to the next, which is stored."""
         state, scratch = self._iterate(state, scratch)
         slot = self._slot(i + 1)
         return state, jax.tree.map(lambda t, x: with_row(t, slot, x), store, state), scratch
 
-    def rewind(self, i: Array, store: Any, scratch: Any) -> tuple[Any, Any, Any]:
+    def rewind(self, i: Array, store: State, scratch: Scratch) -> tuple[State, State, Scratch]:
         """The state before iteration `i`, given that `i + 1` was the last one visited."""
         units = np.int32(1) << self._shifts
         restart = i + 1 - jnp.where((i + 1) % units == 0, units, 1).max()

@@ -12,6 +12,7 @@ from jax import Array
 from ..._arrays import scrambled
 from ...linalg import planes
 
+# The factor on the measured growth, since the stand-in is only one of the possible errors.
 _SAFETY = 3.0
 
 

@@ -10,11 +10,12 @@ from jax import Array, lax
 
 from ..._precision import is_double
 from ...linalg import planes
-from ...methods import Exponential, Method, Taylor
-from ...methods.base import select
-from ...methods.exponential import _can_square, _matrix
-from ...methods.taylor import LEAST_SQUARED_SIZE, Plan
+from ...methods import Exponential, Taylor
+from ...methods.exponential import can_square, exponent_matrix
+from ...methods.step import select
+from ...methods.taylor import LEAST_SQUARED_SIZE, SeriesPlan
 from ...watch.readings import Watch
+from .problem import Problem
 
 # The looks in each doubling of the time. It is a power of two.
 _LOOKS_IN_A_ROUND = 4
@@ -22,25 +23,28 @@ _LOOKS_IN_A_ROUND = 4
 _UNSEEN_ROUNDS = 2
 
 
-def may_square(method: Method, plan: object, state: Array) -> bool:
-    return isinstance(method, Exponential) and isinstance(plan, Plan) and _can_square(state.shape)
+def is_watched_inside(local: Problem, plan: object, state: Array) -> bool:
+    """Whether the step may be taken by squaring. A packet on a grid caps its steps instead."""
+    may_square = isinstance(local.method, Exponential) and isinstance(plan, SeriesPlan)
+    is_paced = local.watch is None or local.watch.paces_a_packet
+    return may_square and not is_paced and can_square(state.shape)
 
 
 def advance_watched(
-    watch: Watch, plan: Plan, state: Array, scratch: Array | None, accepted: Array
+    watch: Watch, plan: SeriesPlan, state: Array, scratch: Array | None, accepted: Array
 ) -> tuple[Array, Array | None, Array]:
     """What `Exponential` makes of a plan, and the highest readings inside the step."""
     state, scratch = Taylor().advance(plan, state, scratch, accepted)
     squared = accepted & (plan.size > LEAST_SQUARED_SIZE)
     nothing = jnp.zeros((len(watch.gauges), len(accepted)), state.dtype)
 
-    def leap(y: Array) -> tuple[Array, Array]:
-        matrix = _matrix(plan.series.expansion, squared, y.shape)
+    def square(y: Array) -> tuple[Array, Array]:
+        matrix = exponent_matrix(plan.series.expansion, squared, y.shape)
         norm = jnp.where(squared & jnp.isfinite(plan.size), plan.size, 0)
         propagator, readings = _squared(watch, matrix, norm, watch.chosen(y), nothing)
         return select(squared, planes.matmul(propagator, y), y), readings
 
-    state, readings = lax.cond(squared.any(), leap, lambda y: (y, nothing), state)
+    state, readings = lax.cond(squared.any(), square, lambda y: (y, nothing), state)
     return state, scratch, readings
 
 

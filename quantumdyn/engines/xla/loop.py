@@ -1,56 +1,38 @@
-"""The evolution of kets and density matrices."""
+"""The time loop: propose a step, attempt it, judge it, advance the state, and tell the events."""
 
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from ...linalg import planes, shards
-from ...linalg.tables import row, with_slots
-from ...methods import Exponential, Taylor
-from ...methods.base import select
-from ...methods.taylor import probe_sizes
+from ...linalg import shards
+from ...linalg.tables import row
+from ...methods.step import Scratch, State
 from ..status import final_status, nan_where_failed
 from . import gain, long_steps
-from .controller import Stepper
-from .problem import Problem, Report, Segment, Values, replace
-from .stepping import Cursor, Mode, enter, new_cursor, plan_step
+from .events import Events, FollowingGain, Outcome, Saves, StatesInside, Watching
+from .problem import Problem, Report, Values, replace
+from .stepping import Cursor, Mode, judge, propose
+from .walk import Stepper
 
+# Dense output pays only where one step can serve at least this many save times.
 FEWEST_SAVES_PASSED = 6
-_HOPE = 1.03
+# After a step by its alternative, a method is credited with steps that are longer by this factor.
+# The state may turn smoother, and so the method gets another try in time.
+_RETRY_GROWTH = 1.03
+
+Moved = TypeVar("Moved")
 
 
 class Progress(NamedTuple):
+    """All that changes from step to step."""
+
     cursor: Cursor
-    state: Any
-    scratch: Any
-    amplified: gain.Amplified | None = None
-    readings: Array | None = None  # those of the watch, so far
-    passing: "Passing | None" = None
-
-
-class Passing(NamedTuple):
-    """The save times inside a stretch of segments that steps run across."""
-
-    offsets: Array  # `(count, lanes)`
-    states: Array
-
-
-def for_derivatives(problem: Problem, lanes: int, sizes: Any = None) -> Problem:
-    """The same problem for a series method, whose bounds hold for every perturbation too."""
-    generator = problem.generator
-    if sizes is None:
-        sizes = probe_sizes(generator, jnp.broadcast_to(problem.first_time, (lanes,)))
-    generator = replace(
-        generator,
-        constant=tuple(replace(drive, pauli=None) for drive in generator.constant),
-        varying=tuple(replace(drive, pauli=None) for drive in generator.varying),
-        probe_sizes=sizes,
-    )
-    method = Taylor() if generator.varying else Exponential()
-    return replace(problem, generator=generator, method=method)
+    state: State
+    scratch: Scratch
+    events: Events = Events()
 
 
 def initial_planes(problem: Problem, lanes: int) -> Array:
@@ -58,146 +40,128 @@ def initial_planes(problem: Problem, lanes: int) -> Array:
 
 
 def take_step(local: Problem, progress: Progress, mode: Mode) -> Progress:
-    cursor, state, scratch, amplified, readings, passing = progress
-    watch = None if readings is None else local.watch
-    step = plan_step(_with_pace(local, cursor) if watch else local, cursor, mode, state=state)
-    within = None  # the highest readings inside the step
-    if watch and not watch.paces_a_packet and long_steps.may_square(local.method, step.plan, state):
-        state, scratch, within = long_steps.advance_watched(
-            watch, step.plan, state, scratch, step.accepted
-        )
-    elif passing is None:
-        state, scratch = local.method.advance(step.plan, state, scratch, step.accepted)
-    else:
-        ahead, size = passing.offsets - cursor.offset[None], step.cursor.offset - cursor.offset
-        fractions = jnp.where(ahead < size[None], jnp.maximum(ahead, 0) / size[None], 1)
-        fractions = jnp.where(ahead < 0, 0, fractions)
-        inside, scratch = local.method.advance_past(
-            step.plan, state, scratch, step.accepted, fractions
-        )
-        # The last offset is the end of the stretch, so its state is the one after the step.
-        reached = (step.accepted[None] & (ahead >= 0))[:, None, None, None]
+    """One attempt at a step, in the segment that the problem is `local` to."""
+    method, (cursor, state, scratch, events) = local.method, progress
+    longest = events.longest_step(local, cursor, state)
+    proposal = propose(local, cursor, mode, state, longest_unseen=longest)
+    attempt = method.attempt(*proposal.step_of(local), proposal.goal, state)
+    verdict = judge(local, proposal, attempt)
+
+    arguments, inside, peaks = (attempt.plan, state, scratch, verdict.accepted), None, None
+    if events.watch and long_steps.is_watched_inside(local, attempt.plan, state):
+        assert local.watch is not None
+        state, scratch, peaks = long_steps.advance_watched(local.watch, *arguments)
+    elif events.inside:
+        fractions = events.inside.fractions(cursor, verdict.cursor)
+        inside, scratch = method.advance_past(*arguments, fractions)
         state = inside[-1]
-        passing = passing._replace(states=jnp.where(reached, inside, passing.states))
-        if watch and not watch.paces_a_packet:
-            within = jnp.where(step.accepted[None], jax.vmap(watch.read)(inside).max(0), 0)
-    if amplified is not None:
-        updated = gain.update(state, amplified, step.error, planes.column_norms(local.initial))
-        state, amplified = select(step.accepted, updated, (state, amplified))
-    if watch and readings is not None:
-        if watch.resolution is not None:  # a potential that moves counts as it is in mid-step
-            middle = (local.segment.start, (cursor.offset + step.cursor.offset) / 2)
-            watch = replace(watch, resolution=watch.resolution.at(local.generator, *middle))
-        latest = watch.read(local.method._read(local.generator, state, local.initial))
-        latest = latest if within is None else jnp.maximum(latest, within)
-        readings = watch.updated(readings, latest, step.cursor.offset - cursor.offset)
-    return Progress(step.cursor, state, scratch, amplified, readings, passing)
+    else:
+        state, scratch = method.advance(*arguments)
+    events, state = events.after_step(local, Outcome(cursor, verdict, state, inside, peaks))
+    return Progress(verdict.cursor, state, scratch, events)
 
 
-def _with_pace(local: Problem, cursor: Cursor) -> Problem:
-    """With the time that has passed, from which the watch caps a method's long steps."""
-    assert local.watch is not None
-    if isinstance(local.method, Exponential):
-        return local  # its long steps are watched from inside
-    elapsed = cursor.offset
-    # An edge of a piecewise-constant H may set off a new motion, so the looks start afresh.
-    if local.generator.varying or local.segment_count == local.time_count:
-        elapsed += local.segment.start - local.first_time
-    return replace(local, watch=replace(local.watch, elapsed=elapsed))
-
-
-def take_cheaper_step(local: Problem, progress: Progress, mode: Mode) -> Progress:
-    cursor, segment = progress.cursor, local.segment
-    left = segment.end - segment.start - cursor.offset
-    offer = local.method._stand_in(local.generator, left, cursor.proposal)
+def by_the_cheaper_method(
+    local: Problem, cursor: Cursor, step: Callable[[Problem, Cursor], tuple[Cursor, Moved]]
+) -> tuple[Cursor, Moved]:
+    """A `step` by the problem's method, or by its exact alternative if every lane gains by that."""
+    left = local.segment.end - local.segment.start - cursor.offset
+    offer = local.method.alternative(local.generator, left, cursor.proposal)
     if offer is None:
-        return take_step(local, progress, mode)
+        return step(local, cursor)
+    alternative, is_cheaper = offer
 
-    def exactly() -> Progress:
-        unlimited = progress._replace(cursor=cursor._replace(proposal=left + np.inf))
-        after = take_step(replace(local, method=offer[0]), unlimited, mode)
-        # The state may turn smoother, so that the method's own steps are worth another try.
-        return after._replace(cursor=after.cursor._replace(proposal=_HOPE * cursor.proposal))
+    def exactly() -> tuple[Cursor, Moved]:
+        unlimited = cursor._replace(proposal=left + np.inf)
+        after, moved = step(replace(local, method=alternative), unlimited)
+        return after._replace(proposal=_RETRY_GROWTH * cursor.proposal), moved
 
-    cheaper = (offer[1] | cursor.done).all()
-    return lax.cond(cheaper, exactly, lambda: take_step(local, progress, mode))
+    return lax.cond((is_cheaper | cursor.done).all(), exactly, lambda: step(local, cursor))
 
 
-def unfinished(cursor: Cursor) -> Array:
-    return ~cursor.done.all()
+def _stepper(mode: Mode) -> Stepper[Problem, Progress]:
+    def enter(local: Problem, progress: Progress) -> Progress:
+        return progress._replace(cursor=progress.cursor.entering(local.segment, mode))
+
+    def step(local: Problem, progress: Progress) -> Progress:
+        def from_cursor(own: Problem, cursor: Cursor) -> tuple[Cursor, Progress]:
+            after = take_step(own, progress._replace(cursor=cursor), mode)
+            return after.cursor, after
+
+        cursor, after = by_the_cheaper_method(local, progress.cursor, from_cursor)
+        return after._replace(cursor=cursor)
+
+    return Stepper(enter, lambda _, progress: progress.cursor.is_unfinished, step)
+
+
+def _walk_across_saves(
+    problem: Problem, most_saves: int, progress: Progress, saves: Saves
+) -> tuple[Progress, Saves]:
+    """Cross all segments, joining up to `most_saves` of those that only save times divide."""
+    stepper, lanes = _stepper(Mode()), len(progress.cursor.offset)
+
+    def cross_joined(carry: tuple[Array, Progress, Saves]) -> tuple[Array, Progress, Saves]:
+        index, progress, saves = carry
+        local, ends, count = problem.joined_from(index, most_saves)
+        offsets = jnp.broadcast_to(ends - local.segment.start[None], (most_saves, lanes))
+        states = jnp.broadcast_to(progress.state, (most_saves, *progress.state.shape))
+        events = progress.events._replace(inside=StatesInside(offsets, states))
+        progress = stepper.cross(local, progress._replace(events=events))
+        inside = progress.events.inside
+        assert inside is not None
+
+        def save(i: Array, saves: Saves) -> Saves:
+            y = row(inside.states, i)[:, :, : problem.generator.columns]
+            return saves.after_segment(problem, problem.at(index + i).segment, y)
+
+        saves = lax.fori_loop(np.int32(0), count, save, saves)
+        return index + count, progress._replace(events=progress.events._replace(inside=None)), saves
+
+    start = jnp.int32(0), progress, saves
+    return lax.while_loop(lambda carry: carry[0] < problem.segment_count, cross_joined, start)[1:]
 
 
 def evolve(problem: Problem, lanes: int, mode: Mode) -> tuple[Values, Report]:
+    """The values at the save times, with their error and status. A failed lane's are NaN."""
     method, generator = problem.method, problem.generator
     initial = start = initial_planes(problem, lanes)
-    amplified = None
-    if not generator.contracting and not mode.derivatives:
-        start, amplified = gain.start(initial)
+    # A derivative needs no event: the solve itself has reported on the error and the truncation.
+    events, most_saves = Events(), 0
+    if not mode.derivatives:
+        most_saves = min(method.saves_in_a_step(generator), problem.time_count)
+        if not generator.contracting:
+            start, amplified = gain.start(initial)
+            events = events._replace(gain=FollowingGain(amplified))
+        if problem.watch:
+            events = events._replace(watch=Watching.starting_from(problem, initial))
 
-    def read(state: Any) -> Array:
-        return method._read(generator, state, initial)[:, :, : generator.columns]
+    def planes_of(progress: Progress) -> Array:
+        return method.as_planes(generator, progress.state, initial)[:, :, : generator.columns]
 
-    stepper = Stepper(
-        enter=lambda local, p: p._replace(cursor=enter(local, p.cursor, mode)),
-        unfinished=lambda _, p: unfinished(p.cursor),
-        step=lambda local, p: take_cheaper_step(local, p, mode),
-    )
+    def save(local: Problem, progress: Progress, saves: Saves) -> Saves:
+        return saves.after_segment(problem, local.segment, planes_of(progress))
 
-    def save(saved: Any, segment: Segment, state: Any) -> Any:
-        def record() -> Any:
-            y = read(state)
-            return y if problem.save_states else None, problem.measure(y)
-
-        # What an edge writes is overwritten by the save time that the slot belongs to.
-        if problem.segment_count == problem.time_count:
-            now = record()
-        else:
-            blank = jax.tree.map(lambda table: jnp.zeros(table.shape[1:], table.dtype), saved)
-            now = lax.cond(segment.saves.any(), record, lambda: blank)
-        return jax.tree.map(lambda table, x: with_slots(table, segment.slot, x), saved, now)
-
-    def save_at_the_end(local: Problem, progress: Progress, saved: Any) -> Any:
-        return save(saved, local.segment, progress.state) if jax.tree.leaves(saved) else saved
-
-    def cross_stretch(carry: tuple[Array, Progress, Any]) -> tuple[Array, Progress, Any]:
-        index, progress, saved = carry
-        local, ends, count = problem.stretch(index, width)
-        offsets = jnp.broadcast_to(ends - local.segment.start[None], (width, lanes))
-        states = jnp.broadcast_to(progress.state, (width, *progress.state.shape))
-        progress = stepper.cross(local, progress._replace(passing=Passing(offsets, states)))
-        assert progress.passing is not None
-        states = progress.passing.states
-
-        def save_one(i: Array, saved: Any) -> Any:
-            return save(saved, problem.at(index + i).segment, row(states, i))
-
-        saved = lax.fori_loop(np.int32(0), count, save_one, saved)
-        return index + count, progress._replace(passing=None), saved
-
-    width = min(method.saves_in_a_step(generator), problem.time_count)
-    passes = width >= FEWEST_SAVES_PASSED and not mode.derivatives
-    state, watch = method._start(generator, start), None if mode.derivatives else problem.watch
-    scratch = method._scratch(generator, state, taped=passes)
-    readings = None
-    if watch:
-        first_look = watch.read(initial)
-        readings = watch.updated(0 * first_look, first_look, jnp.zeros_like(first_look[0]))
-    progress = Progress(new_cursor(problem, lanes), state, scratch, amplified, readings)
-    saved = jax.tree.map(jnp.zeros_like, tuple(problem.output_types(lanes)[0][1:]))
-    segments = problem.segment_count
-    if passes:
-        first = (jnp.int32(0), progress, saved)
-        _, progress, saved = lax.while_loop(lambda c: c[0] < segments, cross_stretch, first)
+    has_dense_output, state = most_saves >= FEWEST_SAVES_PASSED, method.own_state(generator, start)
+    scratch = method.new_scratch(generator, state, taped=has_dense_output)
+    progress = Progress(Cursor.first(problem, lanes), state, scratch, events)
+    saves = Saves.blank(problem, lanes)
+    if has_dense_output:
+        progress, saves = _walk_across_saves(problem, most_saves, progress, saves)
     else:
-        progress, saved = stepper.walk(segments, problem.at, save_at_the_end, progress, saved)
+        count = problem.segment_count
+        progress, saves = _stepper(mode).walk(count, problem.at, save, progress, saves)
+    return _reported(problem, progress, Values(planes_of(progress), *saves))
 
-    cursor, final = progress.cursor, read(progress.state)
-    error = cursor.error
-    if progress.amplified is not None:
-        error = gain.total_error(progress.amplified, error)
-    status = final_status(cursor.status, final, error, problem.tol)
-    if watch and progress.readings is not None:
-        status = watch.seen(progress.readings.T).judged(status)
-    values, error = nan_where_failed(status, (Values(final, *saved), error))
-    counted = progress.scratch if method._counted else None
-    return values, Report(error, status, cursor.steps, cursor.rejected, progress.readings, counted)
+
+def _reported(problem: Problem, progress: Progress, values: Values) -> tuple[Values, Report]:
+    cursor, events = progress.cursor, progress.events
+    error, readings = cursor.error, None
+    if events.gain:
+        error = gain.total_error(events.gain.amplified, error)
+    status = final_status(cursor.status, values.final, error, problem.tol)
+    if events.watch and problem.watch:
+        readings = events.watch.readings
+        status = problem.watch.seen(readings.T).judged(status)
+    values, error = nan_where_failed(status, (values, error))
+    counted = progress.scratch if problem.method.counters else None
+    return values, Report(error, status, cursor.steps, cursor.rejected, readings, counted)

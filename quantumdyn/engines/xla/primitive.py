@@ -19,14 +19,16 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
+from jax.tree_util import PyTreeDef
 
 from ..._primitives import lowered_locally, results_like, varying_alike
 from ..._programs import bounded_jit
 from ...linalg import platform, shards
-from ...methods.base import select
+from ...methods.step import select
 from ...operators.kernel import with_lane
 from .adjoint import pull_back
-from .loop import evolve, for_derivatives
+from .derivative_method import adapter
+from .loop import evolve
 from .problem import Problem, Report, Values
 from .rounding import evolve_and_judge
 from .stepping import Mode
@@ -37,6 +39,9 @@ solve_p.multiple_results = True
 
 # Arrays that go with some of the problem's leaves, by the leaf's number.
 ByLeaf = dict[int, Any]
+# The numbers of the leaves whose cotangents are the outputs, or None for the loop's values.
+_Wanted = tuple[int, ...] | None
+_OfLeaves = Callable[[list[Array]], list[Array]]
 
 
 class Operands(NamedTuple):
@@ -56,7 +61,7 @@ def solve(problem: Problem) -> tuple[Values, Report]:
     return Values(shards.split(values.final), states, values.expect), report
 
 
-def _bind(operands: Operands, wanted: tuple[int, ...] | None) -> list[Array]:
+def _bind(operands: Operands, wanted: _Wanted) -> list[Array]:
     leaves, structure = jax.tree.flatten(operands)
     return solve_p.bind(*varying_alike(leaves), structure=structure, wanted=wanted)
 
@@ -65,7 +70,7 @@ def lane_count(leaves: Sequence[Any]) -> int:
     return next((x.shape[-1] for x in leaves if x.shape[-1] != 1), 1)
 
 
-def _output_types(operands: Operands, wanted: tuple[int, ...] | None) -> list[Any]:
+def _output_types(operands: Operands, wanted: _Wanted) -> list[Any]:
     if wanted is not None:
         leaves = jax.tree.leaves(operands.problem)
         return [leaves[i] for i in wanted]
@@ -74,15 +79,13 @@ def _output_types(operands: Operands, wanted: tuple[int, ...] | None) -> list[An
 
 
 @solve_p.def_abstract_eval
-def _abstract_eval(*avals: Any, structure: Any, wanted: tuple[int, ...] | None) -> list[Any]:
+def _abstract_eval(*avals: Any, structure: PyTreeDef, wanted: _Wanted) -> list[Any]:
     return results_like(avals, _output_types(jax.tree.unflatten(structure, avals), wanted))
 
 
-def _directional(
-    f: Callable[[list[Array]], Any], direction: ByLeaf
-) -> Callable[[list[Array]], Any]:
-    def derivative(leaves: list[Array]) -> Any:
-        def of_some(some: ByLeaf) -> Any:
+def _directional(f: _OfLeaves, direction: ByLeaf) -> _OfLeaves:
+    def derivative(leaves: list[Array]) -> list[Array]:
+        def of_some(some: ByLeaf) -> list[Array]:
             return f([some.get(i, x) for i, x in enumerate(leaves)])
 
         return jax.jvp(of_some, ({i: leaves[i] for i in direction},), (direction,))[1]
@@ -90,41 +93,35 @@ def _directional(
     return derivative
 
 
-def _flags(problem: Problem, numbers: Any) -> Any:
-    """The problem with each leaf replaced by whether its number is among `numbers`."""
-    leaves, structure = jax.tree.flatten(problem)
-    return jax.tree.unflatten(structure, [i in numbers for i in range(len(leaves))])
-
-
-def _run_tile(operands: Operands, wanted: tuple[int, ...] | None, fresh: Array) -> list[Array]:
+def _run_tile(operands: Operands, wanted: _Wanted, fresh: Array) -> list[Array]:
+    """The primitive's outputs for some lanes, of which the `fresh` ones are in no earlier tile."""
     problem, directions, cotangents, final = operands
     lanes = len(fresh)
     if wanted is None and not directions:
         return jax.tree.leaves(evolve_and_judge(problem, lanes))
     leaves, structure = jax.tree.flatten(problem)
-    segment = _flags(problem, set(wanted or ()).union(*directions)).segment
-    pulled = wanted is not None
-    mode = Mode(len(directions) + pulled, segment.start or segment.end, pulled)
+    segment = problem.flagged(set(wanted or ()).union(*directions)).segment
+    reverse = wanted is not None
+    mode = Mode(len(directions) + reverse, bool(segment.start or segment.end), reverse)
 
-    def run(leaves: list[Array]) -> Any:
+    def run(leaves: list[Array]) -> list[Array]:
         problem = jax.tree.unflatten(structure, leaves)
         if wanted is None:
-            return evolve(for_derivatives(problem, lanes), lanes, mode)[0]
+            return jax.tree.leaves(evolve(adapter(problem, lanes, mode)(problem), lanes, mode)[0])
+        assert cotangents is not None
         zeros = jax.tree.map(lambda x: jnp.zeros((*x.shape[:-1], lanes), x.dtype), cotangents)
-        known = None if directions or problem.method.fixed_step is not None else final
-        if known is not None:
-            known = jnp.broadcast_to(known, zeros.final.shape)
+        # A higher derivative needs the final state's own derivative too, and so finds it again.
+        known = None if directions or final is None else jnp.broadcast_to(final, zeros.final.shape)
+        # A lane that an earlier tile has had must add nothing to a gradient that lanes share.
         return pull_back(problem, lanes, mode, wanted, select(fresh, cotangents, zeros), known)
 
-    derivative: Callable[[list[Array]], Any] = run
+    derivative: _OfLeaves = run
     for direction in directions:
         derivative = _directional(derivative, direction)
-    return jax.tree.leaves(derivative(leaves))
+    return derivative(leaves)
 
 
-def _run(
-    *leaves: Array, structure: Any, wanted: tuple[int, ...] | None, on_a_cpu: bool
-) -> list[Array]:
+def _run(*leaves: Array, structure: PyTreeDef, wanted: _Wanted, on_a_cpu: bool) -> list[Array]:
     operands, lanes = jax.tree.unflatten(structure, leaves), lane_count(leaves)
     types = _output_types(operands, wanted)
     if lanes == 0:
@@ -148,18 +145,18 @@ mlir.register_lowering(
 
 
 @functools.partial(bounded_jit, static=("structure", "wanted"))
-def _compiled(*leaves: Array, **parameters: Any) -> list[Array]:
+def _compiled(*leaves: Array, **parameters: object) -> list[Array]:
     return solve_p.bind(*leaves, **parameters)
 
 
 @solve_p.def_impl
-def _impl(*leaves: Array, **parameters: Any) -> list[Array]:
+def _impl(*leaves: Array, **parameters: object) -> list[Array]:
     with jax.disable_jit(False):
         return _compiled(*leaves, **parameters)
 
 
 def _batch(
-    leaves: Sequence[Array], axes: Sequence[int | None], *, structure: Any, wanted: Any
+    leaves: Sequence[Array], axes: Sequence[int | None], *, structure: PyTreeDef, wanted: _Wanted
 ) -> tuple[list[Array], list[int]]:
     size = next(x.shape[axis] for x, axis in zip(leaves, axes, strict=True) if axis is not None)
     # Each operand as (..., size or 1, lanes or 1).
@@ -193,7 +190,7 @@ def _batch(
 batching.primitive_batchers[solve_p] = _batch
 
 
-def _is_zero(x: Any) -> bool:
+def _is_zero(x: object) -> bool:
     return isinstance(x, ad.Zero)
 
 
@@ -202,7 +199,7 @@ def _present(tangents: ByLeaf) -> ByLeaf:
 
 
 def _jvp(
-    leaves: Sequence[Array], tangents: Sequence[Any], *, structure: Any, wanted: Any
+    leaves: Sequence[Array], tangents: Sequence[Any], *, structure: PyTreeDef, wanted: _Wanted
 ) -> tuple[list[Array], list[Any]]:
     operands = jax.tree.unflatten(structure, leaves)
     numbers = jax.tree.unflatten(structure, range(len(leaves)))
@@ -231,7 +228,9 @@ def _jvp(
 ad.primitive_jvps[solve_p] = _jvp
 
 
-def _transpose(cotangents: Sequence[Any], *leaves: Any, structure: Any, wanted: Any) -> list[Any]:
+def _transpose(
+    cotangents: Sequence[Any], *leaves: Any, structure: PyTreeDef, wanted: _Wanted
+) -> list[Any]:
     result: list[Any] = [None] * len(leaves)
     if all(map(_is_zero, cotangents)):
         return result

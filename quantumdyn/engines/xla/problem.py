@@ -1,21 +1,24 @@
 """What the time loop is given, and what it returns."""
 
 import dataclasses
-from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Callable, Collection
+from typing import NamedTuple, TypeVar
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import DTypeLike
 
+from ..._arrays import Numbers
 from ..._pytree import Module
 from ...linalg import planes
 from ...linalg.shards import Sharding
 from ...linalg.tables import row
 from ...methods import Method
 from ...methods.generator import Generator
+from ...methods.step import Tree
 from ...operators.kernel import Kernel
 from ...signals.base import Table
 from ...watch.readings import Watch
@@ -33,6 +36,8 @@ class Segment(NamedTuple):
 
 
 class Observable(eqx.Module):
+    """⟨y|A|y⟩ for the matrix A of a kernel."""
+
     kernel: Kernel
     real: bool = eqx.field(static=True)
 
@@ -61,6 +66,8 @@ class Values(NamedTuple):
 
 
 class Report(NamedTuple):
+    """The outputs that have no derivative, with lanes last."""
+
     error: Array
     status: Array
     steps: Array
@@ -104,7 +111,7 @@ class Problem(eqx.Module):
         """`at`, with a segment for each lane, for tables that the lanes share."""
         return _picked(self, lambda table: jnp.moveaxis(table[indices][..., 0], 0, -1))
 
-    def stretch(self, index: Array, most: int) -> tuple["Problem", Array, Array]:
+    def joined_from(self, index: Array, most: int) -> tuple["Problem", Array, Array]:
         """`at`, for up to `most` segments that only save times divide.
 
         It also gives their `(most, lanes)` ends, padded with the last, and their number.
@@ -122,11 +129,18 @@ class Problem(eqx.Module):
         nodes = jax.tree.leaves(self, is_leaf=_is_table)
         return [_is_table(node) for node in nodes for _ in jax.tree.leaves(node)]
 
+    def flagged(self, numbers: Collection[int]) -> "Problem":
+        """With each leaf replaced by whether its number is among these."""
+        leaves, structure = jax.tree.flatten(self)
+        return jax.tree.unflatten(structure, [i in numbers for i in range(len(leaves))])
+
     def measure(self, y: Array) -> tuple[Array, ...]:
         return tuple(observable.measure(y) for observable in self.observables)
 
     def output_types(self, lanes: int) -> tuple[Values, Report]:
-        def array(*shape: int, dtype: Any = self.initial.dtype) -> Any:
+        """The shapes and dtypes of what the loop returns."""
+
+        def array(*shape: int, dtype: DTypeLike = self.initial.dtype) -> Numbers:
             return jax.ShapeDtypeStruct((*shape, lanes), dtype)
 
         state, count = self.initial.shape[:-1], array(dtype=np.int32)
@@ -138,25 +152,25 @@ class Problem(eqx.Module):
                 for o in self.observables
             ),
         )
-        names = self.method._counted
+        names = self.method.counters
         counted = array(len(names), dtype=np.int32) if names else None
         readings = array(len(self.watch.gauges)) if self.watch else None
         return values, Report(array(), count, count, count, readings, counted)
 
 
-def _is_table(node: Any) -> bool:
+def _is_table(node: object) -> bool:
     return isinstance(node, Table)
 
 
-def _picked(tree: Any, pick: Callable[[Array], Array]) -> Any:
+def _picked(tree: Tree, pick: Callable[[Array], Array]) -> Tree:
     return jax.tree.map(
         lambda node: jax.tree.map(pick, node) if _is_table(node) else node, tree, is_leaf=_is_table
     )
 
 
-def at_segment(tree: Any, index: Array) -> Any:
+def at_segment(tree: Tree, index: Array) -> Tree:
     return _picked(tree, lambda table: row(table, index))
 
 
-def replace(module: Replaced, **changes: Any) -> Replaced:
+def replace(module: Replaced, **changes: object) -> Replaced:
     return dataclasses.replace(module, **changes)  # type: ignore[type-var]

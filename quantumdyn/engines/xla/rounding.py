@@ -19,7 +19,7 @@ from ..._precision import is_double, roundoff
 from ...errors import Status, has_failed, worse
 from ...linalg import planes
 from ...methods import Taylor
-from ...methods.base import select
+from ...methods.step import select
 from ...operators.structure import identity
 from .loop import evolve, initial_planes
 from .problem import Observable, Problem, Report, Values, replace
@@ -32,6 +32,7 @@ _NUDGE = 8
 _REPEATS, _SAFETY = 2, 3.0
 # A repeat holds a second set of results, for which a larger state may have no room.
 _MOST_NUMBERS = 1 << 16
+# The random directions along which a state that is not saved is compared.
 _PROJECTIONS = 3
 
 

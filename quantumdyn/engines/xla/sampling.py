@@ -12,6 +12,7 @@ from ...signals.passage import Limits, Passage, reach
 from .problem import at_segment
 from .segments import cut_time
 
+# Callers take a few samples of each step, which must not miss a feature.
 _TIME_SCALES_IN_A_STEP = 2.0
 
 Tally = TypeVar("Tally")

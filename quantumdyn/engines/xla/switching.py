@@ -1,10 +1,13 @@
-"""Cut a proposed step short, in each lane, where a survey of users' functions asks for it."""
+"""Event location: cut a proposed step short where a user's function switches or changes fast.
+
+`signals/passage.py` does that for one lane. Here it is done for all the lanes of a step.
+"""
 
 import functools
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from ..._precision import roundoff
 from ...methods.generator import Generator, on_lanes
@@ -20,6 +23,7 @@ from ...signals.passage import (
     reach,
     shifts_of_step,
 )
+from ...signals.pieces import Piece
 
 
 class Course(NamedTuple):
@@ -33,19 +37,29 @@ class Course(NamedTuple):
     sign: int
 
 
-class Cut(NamedTuple):
-    generator: Generator  # with its switches held for the step
+class Survey(NamedTuple):
+    """What the users' functions allow of a step."""
+
+    piece: Piece  # on which their switches are held for the step
+    earlier_passage: Passage
     passage: Passage  # after the step
     size: Array
     is_shorter: Array
     is_at_a_switch: Array
     turn: Array  # the time scales that the step covers
-    slip: Array  # the error from not knowing the time of a switch more closely
+    timing_error: Array  # from not knowing the time of a switch more closely
     is_blurred: Array | bool  # see `blurs_derivatives`
-    shifts: tuple[Array, Array] | None  # see `shifts_of_step`
+
+    def shifts(self, generator: Generator, order: int) -> list[tuple[Array, Array]]:
+        """Zeros with the derivatives of the step's two ends, if those can be moving switches."""
+        signal = generator.surveyed
+        if signal is None or not moves_switches(signal, order):
+            return []
+        of_a_lane = functools.partial(shifts_of_step, order=order)
+        return [on_lanes(of_a_lane, signal, self.earlier_passage, self.passage)]
 
 
-def cut_short(
+def survey_step(
     generator: Generator,
     passage: Passage,
     course: Course,
@@ -53,13 +67,19 @@ def cut_short(
     order: int,
     tol: Array,
     known_end: Passage | None = None,
-) -> Cut:
-    """With a `known_end`, the step is one that an earlier pass chose, and is not surveyed again."""
-    signal, frozen = generator.surveyed, lax.stop_gradient(generator)
+) -> Survey:
+    """Shorten a step until it holds no switch, and at most `most_turn` time scales.
+
+    `order` is that of the derivatives. With a `known_end`, the step is one that an earlier pass
+    chose, and is not surveyed again.
+    """
+    signal = generator.surveyed
     assert signal is not None
     origin, offset, size, target, last, sign = course
     zero = jnp.zeros_like(offset)
-    limits = Limits(frozen.span + zero, frozen.last_time + zero, most_turn + zero, sign, order)
+    limits = Limits(
+        generator.span + zero, generator.last_time + zero, most_turn + zero, sign, order
+    )
     t, dt = two_sum(origin, sign * offset)
     near = limits.resumed(passage, t, roundoff() * offset)
 
@@ -70,7 +90,7 @@ def cut_short(
 
     if known_end is None:
         far = limits.surveyed_to(jnp.where(last, target, origin + sign * (offset + size)))
-        found = on_lanes(reach_of_a_lane, frozen.surveyed, passage, near, far, limits[:3])
+        found = on_lanes(reach_of_a_lane, signal, passage, near, far, limits[:3])
     else:
         found = Reach(known_end, zero, zero == 0, near)
     new = found.passage
@@ -79,29 +99,26 @@ def cut_short(
     end = jnp.maximum(new.before, new.after)
     allowed = jnp.clip(sign * ((end - t) - dt), 0, size)
     allowed = jnp.where(passage.is_crossing, 0, (offset + allowed) - offset)
-    slip = zero
+    timing_error = zero
     is_blurred: Array | bool = False
     if not order:
         # A switch at an edge or a save time has been counted with that.
         is_inner = found.is_stopped & (new.before != target) & (new.after != target)
         width = jnp.abs(new.after - new.before) + roundoff() * offset * (origin != 0)
-        slip = jnp.where(is_inner, width * _change(frozen, new.before, new.after), 0)
+        timing_error = jnp.where(is_inner, width * _change(generator, new.before, new.after), 0)
     elif known_end is None:
-        change = _change(frozen, near, found.smooth_until)
-        is_blurred = blurs_derivatives(near, found.smooth_until, change, frozen.span, tol)
-    shifts = None
-    if moves_switches(signal, order):
-        shifts = on_lanes(functools.partial(shifts_of_step, order=order), signal, passage, new)
-    return Cut(
-        generator=generator.on_piece(piece_of_step(signal, passage, new, near, limits)),
+        change = _change(generator, near, found.smooth_until)
+        is_blurred = blurs_derivatives(near, found.smooth_until, change, generator.span, tol)
+    return Survey(
+        piece=piece_of_step(signal, passage, new, near, limits),
+        earlier_passage=passage,
         passage=new,
         size=jnp.where(found.is_whole, size, allowed),
         is_shorter=~found.is_whole,
         is_at_a_switch=found.is_stopped,
         turn=found.turn,
-        slip=jnp.where(jnp.isfinite(slip), slip, 0),
+        timing_error=jnp.where(jnp.isfinite(timing_error), timing_error, 0),
         is_blurred=is_blurred,
-        shifts=shifts,
     )
 
 

@@ -4,8 +4,8 @@ A tile steps until its slowest lane is done, so lanes of like effort are put tog
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -14,11 +14,15 @@ from ...methods.generator import Interval
 from ...methods.taylor import LARGEST_SQUARED
 from .problem import Problem
 
+# The widest tile of qubits, and of anything else.
 _QUBIT_LANES, _MOST_LANES = 512, 256
+# The real numbers in the states of a tile: 16 kB, so that a few of them fit the nearest cache.
 _NUMBERS_IN_A_TILE = 2048
 # Under a smooth drive each term reads up to 11 before it, which should stay in the nearest cache.
 _NUMBERS_IN_A_DRIVEN_TILE = 512
+# Tiles are a multiple of the widest vector register.
 _VECTOR = 8
+# A state of this many numbers is vectorised along its own levels.
 _FILLS_A_TILE = 1 << 14
 
 
@@ -55,7 +59,7 @@ def by_effort(problem: Problem, lanes: int) -> Array:
 def map_tiles(
     f: Callable[[list[Array], Array], Sequence[Array]],
     operands: Sequence[Array],
-    output_types: Sequence[Any],
+    output_types: Sequence[jax.ShapeDtypeStruct],
     order: Array,
     width: int,
 ) -> list[Array]:

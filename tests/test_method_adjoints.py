@@ -1,0 +1,160 @@
+"""The reverse steps that methods on XLA take themselves, against derivatives of dense matrices."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+from references import finite_difference, integrate, random_hermitian, random_ket
+from scipy.linalg import expm, expm_frechet
+
+import quantumdyn as qd
+from quantumdyn import grid as g
+from quantumdyn import methods
+from quantumdyn import signals as s
+
+pytestmark = pytest.mark.xla
+RING = g.Grid(x=(0, 2 * np.pi, 16), periodic="x", edge_limit=2)
+X = np.linspace(0, 2 * np.pi, 16, endpoint=False)
+KINETIC = np.asarray(g.hamiltonian(RING, lambda x: 0 * x, mass=4.0))
+BRA = np.exp(np.cos(X) + 1j * np.sin(2 * X)) / 6
+
+
+def overlap(result):
+    return (jnp.vdot(BRA, result.final) * (1 + 0.5j)).real
+
+
+def differences(f, point):
+    def along(i):
+        return finite_difference(lambda x: f(point + x * np.eye(len(point))[i]), 0.0)
+
+    return np.array([along(i) for i in range(len(point))])
+
+
+@pytest.mark.parametrize("form", ["signal", "potential", "function", "absorbed"])
+def test_split_gradients_at_rest_at_zero_drive_and_in_motion(form):
+    """At the first point splitting is exact for the state, and so says nothing of the gradient."""
+    flat, loss = np.ones(16) / 4, 0.4 * (1 + np.cos(X)) * (form == "absorbed")
+
+    def solve(x):
+        depth, drive, frequency, end = x
+        tone = s.Cosine(drive, frequency)
+        H = g.hamiltonian(RING, lambda q: (depth if form != "signal" else 0) * jnp.cos(q), mass=4.0)
+        if form == "function":
+            H += g.potential(RING, lambda q, f: f * jnp.sin(q), args=[tone])
+        else:
+            H += tone * g.potential(RING, np.sin)
+        if form == "absorbed":
+            H += g.potential(RING, lambda q: -0.4j * (1 + np.cos(q)))
+        result = qd.sesolve(H, flat, [0, 1, end])
+        assert result.stats["method"] == "Split6"
+        return overlap(result)
+
+    def reference(x):
+        def matrix(t):
+            V = x[0] * (form != "signal") * np.cos(X) + x[1] * np.cos(x[2] * t) * np.sin(X)
+            return KINETIC + np.diag(V - 1j * loss)
+
+        return (np.vdot(BRA, integrate(matrix, flat, [0, x[3]])[-1]) * (1 + 0.5j)).real
+
+    points = np.array([[0, 0, 9, 3], [0.8, 1.5, 2, 3]])
+    for found, point in zip(jax.jit(jax.vmap(jax.grad(solve)))(points), points, strict=True):
+        assert_allclose(found, differences(reference, point), atol=3e-8, rtol=0)
+
+
+def test_a_constant_hamiltonian_on_a_grid_is_undone_by_the_cheaper_method():
+    ket = np.asarray(g.gaussian(RING, 2, 0.8))
+
+    def solve(depth, end):
+        H = g.hamiltonian(RING, lambda q: depth * jnp.cos(q), mass=4.0)
+        return overlap(qd.sesolve(H, ket, [0, end], tol=1e-6))
+
+    gradient = jax.jit(jax.grad(solve))
+    for depth, end in (0.0, 40.0), (1e-3, 40.0), (3.0, 2.0):
+        V = np.diag(np.cos(X))
+        change = expm_frechet(-1j * end * (KINETIC + depth * V), -1j * end * V)[1] @ ket
+        assert abs(gradient(depth, end) - (np.vdot(BRA, change) * (1 + 0.5j)).real) < 1e-6 * end
+
+
+@pytest.mark.parametrize("method", [methods.CommutatorFree4, methods.CommutatorFree6])
+@pytest.mark.parametrize("in_the_matrix", [False, True])
+def test_commutator_free_gradient_at_zero_drive(method, in_the_matrix):
+    """The amplitude to leave the ground state is -i ∫ cos(5t) exp(-3i(T - t)) dt, to first order."""
+
+    def amplitude(drive):
+        signal, matrix = (1.0, drive) if in_the_matrix else (drive, 1.0)
+        H = 3 * qd.number(2) + s.Cosine(signal, 5.0) * (matrix * qd.sigmax())
+        return qd.sesolve(H, qd.basis(2, 0), [0, 2], method=method()).final[1].real
+
+    exact = -1j * np.exp(-6j) * sum((np.exp(2j * w) - 1) / (2j * w) for w in (8, -2))
+    assert abs(jax.grad(amplitude)(0.0) - exact.real) < 2e-8
+
+
+def test_lanczos_gradient_at_rest_and_over_many_steps():
+    rng = np.random.default_rng(1)
+    static, change, bra = random_hermitian(rng, 60), random_hermitian(rng, 60), random_ket(rng, 60)
+    kets = np.stack([np.linalg.eigh(static)[1][:, 3], random_ket(rng, 60)], 1)
+
+    def solve(x):
+        H = x[0] * qd.asoperator(static) + x[1] * qd.asoperator(change)
+        final = qd.sesolve(H, kets, [0, x[2]], method=methods.Lanczos()).final
+        return (bra.conj() @ final).real.sum()
+
+    points = np.array([[0, 0, 1], [1, 0, 2], [9, 4, 11.0]])
+    for found, (a, b, end) in zip(jax.jit(jax.vmap(jax.grad(solve)))(points), points, strict=True):
+        H = a * static + b * change
+        changes = [expm_frechet(-1j * end * H, -1j * end * A)[1] for A in (static, change)]
+        changes.append(-1j * H @ expm(-1j * end * H))
+        expected = [(bra.conj() @ U @ kets).real.sum() for U in changes]
+        assert_allclose(found, expected, atol=1e-8 * end * np.linalg.norm(static, 2), rtol=0)
+
+
+def coarse_solve(case):
+    """A loss by a detuning, a drive and the last time, with steps too long to be accurate."""
+    a, options = qd.destroy(3), {"tol": 100.0}
+    if case in ("Magnus4", "CommutatorFree4", "qubit", "decay"):
+        a = qd.destroy(2) if case == "qubit" else a
+        name = {"qubit": "Magnus6", "decay": "Magnus4"}.get(case, case)
+        options |= {"method": getattr(methods, name)(dt=0.7), "observables": {"x": a + a.dag()}}
+        if case == "decay":
+            options["jumps"] = [0.5 * a]
+
+        def solve(x):
+            H = x[0] * (a.dag() @ a) + s.Cosine(x[1], 2.0) * (a + a.dag())
+            solver = qd.mesolve if case == "decay" else qd.sesolve
+            return solver(H, qd.basis(a.shape[0], 0), [0, 1, x[2]], **options).expect["x"].sum()
+
+        return solve
+    grid = g.Grid(x=(0, 2 * np.pi, 8), periodic="x", edge_limit=2, surfaces=1 + (case == "coupled"))
+    method = methods.Split4(dt=0.7) if case == "Split4" else methods.Split2(dt=0.7)
+
+    def solve(x):
+        H = g.hamiltonian(grid, lambda q: x[0] * jnp.cos(q), mass=4.0)
+        shape = (lambda q: [[0, np.sin(q)], [np.sin(q), 1]]) if case == "coupled" else np.sin
+        H += s.Cosine(x[1], 2.0) * g.potential(grid, shape)
+        if case != "Split4":
+            H += g.potential(grid, lambda q: -0.4j * (1 + np.cos(q)))
+        ket = g.gaussian(grid, 2, 0.8)
+        return qd.sesolve(H, ket, [0, 1, x[2]], method=method, **options).states[:, 3::7].real.sum()
+
+    return solve
+
+
+@pytest.mark.filterwarnings("ignore::quantumdyn.AccuracyWarning")
+@pytest.mark.parametrize(
+    "case", ["Magnus4", "qubit", "decay", "CommutatorFree4", "Split4", "absorbed", "coupled"]
+)
+def test_with_a_fixed_step_the_gradient_is_that_of_the_value(case):
+    solve, point = coarse_solve(case), np.array([0.9, 1.3, 3.5])
+    both = jax.jit(jax.value_and_grad(solve))
+    expected = differences(lambda x: both(x)[0], point)
+    assert_allclose(both(point)[1], expected, atol=1e-8, rtol=0)
+    if case in ("qubit", "CommutatorFree4", "Split4"):
+        assert_allclose(jax.jit(jax.jacfwd(solve))(point), expected, atol=1e-8, rtol=0)
+
+
+def test_with_a_fixed_step_second_derivatives_are_those_of_the_value_too():
+    solve, point = coarse_solve("Split4"), np.array([0.9, 1.3, 3.5])
+    both = jax.jit(lambda x: jax.jvp(jax.grad(solve), (x,), (np.eye(3)[1],)))
+    expected = finite_difference(lambda x: both(point + x * np.eye(3)[1])[0], 0.0)
+    assert_allclose(both(point)[1], expected, atol=1e-8, rtol=0)
