@@ -1,4 +1,4 @@
-"""Batches that run strictly one after another."""
+"""Map over a batch in sequence, where running its members side by side could deadlock."""
 
 from collections.abc import Callable
 from typing import TypeVar
@@ -12,10 +12,10 @@ Outputs = TypeVar("Outputs")
 
 
 def map_in_batches(f: Callable[[Inputs], Outputs], xs: Inputs, largest: int) -> Outputs:
-    """`lax.map` over equal batches, the last of which is filled up with copies.
+    """`lax.map` in equal batches of at most `largest`. The last is padded with copies.
 
-    `lax.map` would compile a remainder apart, and run it beside the loop. Two batched LAPACK calls
-    that run side by side on a CPU can wait for each other's threads for ever.
+    `lax.map` alone would compile the remainder separately, and run it beside the loop. Two batched
+    LAPACK calls that run side by side on a CPU can wait for each other's threads for ever.
     """
     count = len(jax.tree.leaves(xs)[0])
     if count == 0:
@@ -28,7 +28,10 @@ def map_in_batches(f: Callable[[Inputs], Outputs], xs: Inputs, largest: int) -> 
 
 
 def in_turn_on_a_cpu(f: Callable[..., Outputs]) -> Callable[..., Outputs]:
-    """A factorisation `f` of matrices, whose batch goes one at a time where LAPACK takes it."""
+    """Wrap a matrix factorisation `f` so that a CPU's LAPACK gets one matrix at a time.
+
+    That holds for leading axes and under `vmap`. Other devices get the whole batch.
+    """
 
     def call(*matrices: Array) -> Outputs:
         one_by_one = jax.custom_batching.sequential_vmap(lambda *own: f(*own))

@@ -1,7 +1,9 @@
-"""Elementary functions written so that XLA vectorises them.
+"""Elementary functions written so that XLA vectorises them, and controls on XLA's fusion.
 
-On the CPU, XLA calls the scalar maths library for cosines and for double-precision
-exponentials, which would be most of the cost of a step on a two-level system.
+On the CPU, XLA calls the scalar maths library for cosines and for double-precision exponentials,
+which would be most of the cost of a step on a two-level system. Here the argument is reduced by the
+method of Cody and Waite (Software Manual for the Elementary Functions, 1980), and the rest is a
+Taylor polynomial, shortened by Chebyshev economisation.
 """
 
 import functools
@@ -18,14 +20,20 @@ from jax import Array, lax
 from .._arrays import Numbers, namespace
 from . import shards
 
-# The head has few bits, so that its multiples are exact.
+# π and ln 2, each as head + tail. A head has few bits, so that its integer multiples are exact.
 _PI_HEAD, _PI_TAIL = 3.140625, 9.67653589793238462643e-4
+_LN2_HEAD, _LN2_TAIL = 0.6931471803691238, 1.9082149292705877e-10
+# A little more than π/2 and ln(2)/2, the largest arguments that are left after the reduction.
+_REDUCED_ANGLE = 1.6
+_REDUCED_EXPONENT = 0.35
+# exp(-x) is taken as zero beyond this. The smallest normal double is exp(-708.4).
+_LARGEST_DECAY = 700.0
 
 _plain = jax.make_user_context(False)
 
 
 def plain_functions() -> AbstractContextManager[None]:
-    """A scope in which these functions are JAX's own, whose bounds are known."""
+    """A scope in which these functions are JAX's own, which interval arithmetic can bound."""
     return _plain(True)
 
 
@@ -48,7 +56,7 @@ def computed_once(x: Array) -> Array:
 
 
 def decided_once(flag: Array, like: Array) -> Array:
-    """`computed_once` for a condition."""
+    """`computed_once` for a boolean array, which passes through the dtype of `like`."""
     return computed_once(flag.astype(like.dtype)) > 0
 
 
@@ -71,7 +79,9 @@ def chebyshev_monomials(count: int, low: float, high: float) -> np.ndarray:
     """The first Chebyshev polynomials on [low, high], as columns of monomial coefficients."""
     slope, offset = 2 / (high - low), -(high + low) / (high - low)
     columns = np.zeros((count, count))
-    columns[0, 0], columns[:2, 1] = 1, (offset, slope)
+    # T₀ = 1, T₁ = u and T_j = 2u T_{j-1} - T_{j-2}, with u = offset + slope · x.
+    columns[0, 0] = 1
+    columns[:2, 1] = offset, slope
     for j in range(2, count):
         last = columns[:, j - 1]
         columns[:, j] = 2 * (offset * last + slope * np.roll(last, 1)) - columns[:, j - 2]
@@ -82,7 +92,7 @@ def chebyshev_monomials(count: int, low: float, high: float) -> np.ndarray:
 def _economised(
     coefficients: tuple[float, ...], low: float, high: float, error: float
 ) -> list[float]:
-    """A shorter polynomial within `error` on [low, high]: top Chebyshev terms are dropped."""
+    """Chebyshev economisation: drop top Chebyshev terms on [low, high] of size up to `error`."""
     shorter = np.array(coefficients)
     while True:
         top = chebyshev_monomials(len(coefficients), low, high)[: len(shorter), len(shorter) - 1]
@@ -93,7 +103,7 @@ def _economised(
 
 
 def _series(coefficients: Sequence[float], x: Array) -> Array:
-    """`horner` as a tree (Estrin's scheme): one long chain would leave the processor waiting."""
+    """A polynomial by Estrin's scheme, whose tree keeps a processor busier than Horner's chain."""
     # `lax` traces several times faster than the operators do, which a first call notices.
     level: list[Numbers]
     first, *level = (np.asarray(c, x.dtype) for c in coefficients)
@@ -119,7 +129,7 @@ def cos_and_sinc(square: Array, radius: float) -> tuple[Array, Array]:
 
 
 def within_a_turn(x: Array) -> Array:
-    """The angle less its whole turns."""
+    """The angle reduced to [-π, π]."""
     if _plain.value:
         return x
     halves = 2 * jnp.floor(x * (0.5 / math.pi) + 0.5)
@@ -131,10 +141,13 @@ def cos_and_sin(x: Array) -> tuple[Array, Array]:
     """cos x and sin x, with an absolute error of a rounding of max(1, |x|)."""
     if _plain.value:
         return jnp.cos(x), jnp.sin(x)
-    turns = jnp.floor(x * (1 / math.pi) + 0.5)
-    rest = jnp.clip(x - turns * _PI_HEAD - turns * _PI_TAIL, -1.6, 1.6)
-    sign = 1 - 2 * (turns - 2 * jnp.floor(turns * 0.5))
-    cosine, sinc = cos_and_sinc(rest * rest, 1.6)
+    # x = half_turns · π + rest, and each half turn changes the sign of both functions.
+    half_turns = jnp.floor(x * (1 / math.pi) + 0.5)
+    rest = jnp.clip(
+        x - half_turns * _PI_HEAD - half_turns * _PI_TAIL, -_REDUCED_ANGLE, _REDUCED_ANGLE
+    )
+    sign = 1 - 2 * (half_turns - 2 * jnp.floor(half_turns * 0.5))
+    cosine, sinc = cos_and_sinc(rest * rest, _REDUCED_ANGLE)
     return sign * cosine, sign * rest * sinc
 
 
@@ -160,14 +173,15 @@ def decay(x: Array) -> Array:
     """exp(-x) for x >= 0."""
     if x.dtype != np.float64 or _plain.value:
         return jnp.exp(-x)
+    # exp(-x) = 2^twos · exp(rest)
     power = -x
     twos = jnp.floor(power * (1 / math.log(2)) + 0.5)
-    rest = power - twos * 0.6931471803691238 - twos * 1.9082149292705877e-10
+    rest = power - twos * _LN2_HEAD - twos * _LN2_TAIL
     # Adding 2⁵² puts the biased exponent in the low bits, from where a shift makes it 2^twos.
     bits = lax.bitcast_convert_type(twos + (2.0**52 + 1023), np.int64) << 52
     taylor = tuple(1 / math.factorial(k) for k in range(15))
-    series = _series(_economised(taylor, -0.35, 0.35, 2e-17), rest)
-    return jnp.where(x > 700.0, 0.0, series * lax.bitcast_convert_type(bits, np.float64))
+    series = _series(_economised(taylor, -_REDUCED_EXPONENT, _REDUCED_EXPONENT, 2e-17), rest)
+    return jnp.where(x > _LARGEST_DECAY, 0.0, series * lax.bitcast_convert_type(bits, np.float64))
 
 
 @decay.defjvp
@@ -183,10 +197,10 @@ def rough_power(x: Array, exponent: Numbers) -> Array:
 
 
 def transposed_apart(x: Array, axis: int) -> Array:
-    """`x` with `axis` and the next, of the same length, swapped, by a kernel of its own.
+    """`x` with `axis` and the next, of the same length, swapped by a separate XLA kernel.
 
-    Fused with what makes or uses it, a transposition stops all of that from being vectorised.
-    Nothing is fused across a branch, so this takes one whose two ways agree.
+    A transposition that is fused with its producer or consumer stops them from being vectorised.
+    XLA fuses nothing across a `cond`, so this uses one whose two branches are the same.
     """
     if shards.current():
         return shards.split(jnp.swapaxes(shards.split(x, axis), axis, axis + 1), axis)

@@ -1,4 +1,12 @@
-"""Orthonormal bases of Krylov spaces, one for each column and lane of planes."""
+"""The Lanczos and Arnoldi iterations, with one Krylov space for each column and lane of planes.
+
+For the orthonormal basis V of span(y, Ay, …, Aᵐ⁻¹y) and the projection T = V†AV,
+
+    exp(-iA) y ≈ ‖y‖ V exp(-iT) e₁.
+
+See Saad, SIAM J. Numer. Anal. 29, 209 (1992). The error bound is that of Jawecki, Auzinger and
+Koch, BIT Numer. Math. 60, 157 (2020).
+"""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -14,23 +22,30 @@ from .tables import row, with_row
 
 
 class Space(NamedTuple):
-    """Vectors v_j with A v_j = Σ_i `matrix[j, i]` v_i, but for what leads out of the last."""
+    """A Krylov basis v_j, with A v_j = Σ_i `matrix[j, i]` v_i for all but the last vector."""
 
     vectors: Array  # `(dimension, *planes)`, of norm one, and zero past each lane's `length`
     matrix: Split  # `(dimension, dimension, k, lanes)`; real if A is Hermitian
-    norms: Array  # those of the columns that it began with
-    length: Array
+    norms: Array  # `(k, lanes)`, of the starting columns
+    length: Array  # `(lanes,)`, the number of vectors in use
     # The logarithm of a bound on the relative error of exp(-iA) in it, if A has no gain.
     log_error: Array
 
     def combine(self, weights: Array) -> Array:
-        """Σ_j weights[b, j, k, lane] v_j for each b, scaled like the first columns."""
+        """Σ_j weights[b, j, k, lane] v_j for each b, times the norms of the starting columns."""
 
         def summed(part: Array) -> Array:
             scaled = part * self.norms[None, None]
             return jnp.einsum("bjkl,jnpkl->bnpkl", scaled, self.vectors, precision="highest")
 
         return planes.collapse(Split.of(weights).map(summed))
+
+
+class _Iteration(NamedTuple):
+    j: Array  # the index of the vector that is added next
+    vector: Array
+    growing: Array  # `(lanes,)`, whether the lane needs more vectors
+    space: Space
 
 
 def _by_column(factors: Array, y: Array) -> Array:
@@ -42,40 +57,45 @@ def krylov_space(
 ) -> Space:
     """Grow the space of A = `act` on `y` until exp(-iA)y is within `error`, or it is full.
 
-    The bound is β₁⋯βₘ/m!, of Jawecki, Auzinger and Koch. It needs no orthogonality, so for a
-    Hermitian A each vector is compared with the last two only.
+    The bound is β₁⋯βₘ/m!, where β_j is the norm of a new vector before it is normalised. It needs
+    no orthogonality, so for a Hermitian A each vector is orthogonalised against the last two only.
     """
     first_vector, norms = planes.unit_columns(y)
-    wanted, blank = jnp.log(error), jnp.zeros((dimension, *norms.shape), y.dtype)
+    log_tolerance = jnp.log(error)
+    blank = jnp.zeros((dimension, *norms.shape), y.dtype)
 
-    def grow(carry: tuple[Array, Array, Array, Space]) -> tuple[Array, Array, Array, Space]:
-        j, v, growing, (vectors, matrix, _, count, log_error) = carry
+    def grow(iteration: _Iteration) -> _Iteration:
+        j, v, growing, (vectors, matrix, _, count, log_error) = iteration
         vectors = with_row(vectors, j, v)
 
-        def remove(i: Array, state: tuple[Array, Split]) -> tuple[Array, Split]:
-            (w, overlaps), u = state, row(vectors, i)
+        def orthogonalise(i: Array, state: tuple[Array, Split]) -> tuple[Array, Split]:
+            """One step of modified Gram-Schmidt: take v_i out of w, and record ⟨v_i|w⟩."""
+            w, overlaps = state
+            u = row(vectors, i)
             re = planes.column_products(u, w)
-            w, im = w - _by_column(re, u), None
+            w = w - _by_column(re, u)
+            imaginary_parts = None
             if overlaps.im is not None:
-                turned = planes.times_i(u)
-                im = planes.column_products(turned, w)
-                w, im = w - _by_column(im, turned), with_row(overlaps.im, i, im)
-            return w, Split(with_row(jnp.asarray(overlaps.re), i, re), im)
+                iu = planes.times_i(u)
+                im = planes.column_products(iu, w)
+                w = w - _by_column(im, iu)
+                imaginary_parts = with_row(overlaps.im, i, im)
+            return w, Split(with_row(jnp.asarray(overlaps.re), i, re), imaginary_parts)
 
         first = jnp.maximum(j - 1, 0) if hermitian else 0 * j
         start = (act(v), Split(blank, None if hermitian else blank))
-        w, overlaps = lax.fori_loop(first, j + 1, remove, start)
-        size = jnp.sqrt(planes.column_products(w, w))
-        grown = log_error + jnp.log(size / (j + 1).astype(y.dtype))
+        w, overlaps = lax.fori_loop(first, j + 1, orthogonalise, start)
+        beta = jnp.sqrt(planes.column_products(w, w))
+        grown = log_error + jnp.log(beta / (j + 1).astype(y.dtype))
         log_error = jnp.where(growing[None], grown, log_error)
         count += growing.astype(np.int32)
-        growing &= (log_error.max(0) > wanted) & (j + 1 < dimension)
-        size = jnp.where(growing[None], size, 0)
+        growing &= (log_error.max(0) > log_tolerance) & (j + 1 < dimension)
+        beta = jnp.where(growing[None], beta, 0)
         below = (jnp.arange(dimension, dtype=j.dtype) == j + 1)[:, None, None]
-        overlaps += Split(jnp.where(below, size[None], 0))
+        overlaps += Split(jnp.where(below, beta[None], 0))
         matrix = jax.tree.map(lambda table, part: with_row(table, j, part), matrix, overlaps)
         space = Space(vectors, matrix, norms, count, log_error)
-        return j + 1, _by_column(planes.reciprocal(size), w), growing, space
+        return _Iteration(j + 1, _by_column(planes.reciprocal(beta), w), growing, space)
 
     square = jnp.zeros((dimension, *blank.shape), y.dtype)
     empty = Space(
@@ -85,5 +105,5 @@ def krylov_space(
         jnp.zeros(error.shape, np.int32),
         jnp.zeros_like(norms),
     )
-    start = (jnp.int32(0), first_vector, jnp.ones(error.shape, bool), empty)
-    return lax.while_loop(lambda carry: carry[2].any(), grow, start)[3]
+    start = _Iteration(jnp.int32(0), first_vector, jnp.ones(error.shape, bool), empty)
+    return lax.while_loop(lambda iteration: iteration.growing.any(), grow, start).space

@@ -22,9 +22,14 @@ from . import shards
 from .elementary import computed_once, transposed_apart
 from .split import Split, plus
 
+# A matrix of up to this many columns is applied as an unrolled sum of elementwise products, which
+# XLA can fuse, and a larger one by a matrix product. The first limit is for a matrix that all lanes
+# share, and the second for one that differs between lanes.
 _WRITTEN_OUT_SHARED = 4
 _WRITTEN_OUT_BATCHED = 10
+# The most slices that one round of `_folded` combines.
 _WRITTEN_OUT_SUM = 20
+# An axis too long for one such round, but no longer than this, is left to XLA's own reduction.
 _SHORT_SUM = 32
 
 
@@ -39,6 +44,7 @@ def to_complex(parts: Array) -> Array:
 
 
 def identity(size: int, parts: int = 2, *, lanes: int = 1) -> Array:
+    """The identity matrix as planes, `(size, parts, size, lanes)`. With one part it is real."""
     eye = from_complex(jnp.eye(size, dtype=real_dtype()))[:, :parts]
     return jnp.broadcast_to(eye[..., None], (size, parts, size, lanes))
 
@@ -51,16 +57,17 @@ def along(values: Array, y: Array, axis: int = 0) -> Array:
 
 
 def scale(factor: Array, y: Array) -> Array:
-    """Each lane of `y` times its own number."""
+    """`y` times `(lanes,)` factors, one for each lane."""
     return lax.expand_dims(factor, range(y.ndim - 1)) * y
 
 
 def weighted(factor: Array, y: Array) -> Array:
-    """`scale`, or with `(n, lanes)` factors, each level times its own number."""
+    """`y` times factors for each lane, `(lanes,)`, or for each level and lane, `(n, lanes)`."""
     return scale(factor, y) if factor.ndim == 1 else along(factor, y) * y
 
 
 def times_i(y: Array, sign: int = 1) -> Array:
+    """`sign` · i · `y`: (re, im) → (-im, re) for kets, and a transposition for a packed ρ."""
     if y.shape[-3] != 2:
         n = math.isqrt(y.shape[-4] * y.shape[-3])
         square = y.reshape(*y.shape[:-4], n, n, *y.shape[-2:])
@@ -75,12 +82,14 @@ def collapse(y: Split) -> Array:
 
 
 def collapse_times_minus_i(y: Split) -> Array:
+    """The planes of -i(`y.re` + i `y.im`), which turns H y into dy/dt."""
     return jnp.asarray(plus(y.im, None if y.re is None else times_i(y.re, -1)))
 
 
 def real_product(matrix: Array, y: Array, axis: int = 0) -> Array:
     """A real `(m, n, lanes)` matrix applied to `axis` of `y`."""
-    size, shared = matrix.shape[1], matrix.shape[-1] == 1
+    size = matrix.shape[1]
+    shared = matrix.shape[-1] == 1
     if size <= (_WRITTEN_OUT_SHARED if shared else _WRITTEN_OUT_BATCHED):
         rows = (lax.slice_in_dim(y, j, j + 1, axis=axis) for j in range(size))
         return jnp.asarray(plus(*(along(matrix[:, j], y, axis) * r for j, r in enumerate(rows))))
@@ -94,6 +103,7 @@ def real_product(matrix: Array, y: Array, axis: int = 0) -> Array:
 
 
 def matmul(a: Array, y: Array) -> Array:
+    """The product of a matrix `(m, parts, n, lanes)` and the columns `y`, both held as planes."""
     columns = y.reshape(a.shape[2], a.shape[1], *y.shape[2:])
     parts = Split(*jnp.unstack(a, axis=1)).map(lambda part: real_product(part, columns))
     return computed_once(collapse(parts)).reshape(-1, *y.shape[1:-1], max(a.shape[-1], y.shape[-1]))
@@ -104,12 +114,14 @@ def commutator(a: Array, b: Array) -> Array:
 
 
 def adjoint(a: Array) -> Array:
+    """The Hermitian conjugate of a matrix `(n, parts, n, lanes)`."""
     return jnp.swapaxes(a, 0, 2) * np.array([1, -1][: a.shape[1]], a.dtype).reshape(1, -1, 1, 1)
 
 
 def column_norms(y: Array) -> Array:
     """`(k, lanes)` 2-norms, safe from overflow and underflow."""
-    rows, tiny = y.reshape(len(y) * y.shape[1], -1), jnp.finfo(y.dtype).tiny
+    rows = y.reshape(len(y) * y.shape[1], -1)
+    tiny = jnp.finfo(y.dtype).tiny
     largest = jnp.clip(_folded(rows, lax.max, jnp.max, jnp.abs), tiny, 1 / tiny)
     return (largest * jnp.sqrt(_sum_of_squares(rows, 1 / largest))).reshape(y.shape[2:])
 
@@ -132,12 +144,16 @@ def column_products(a: Array, b: Array) -> Array:
 
 
 def column_maxima(y: Array) -> Array:
-    """The `(k, lanes)` largest numbers."""
+    """The largest real number in each column, `(k, lanes)`."""
     return _folded(y.reshape(len(y) * y.shape[1], -1), lax.max, jnp.max).reshape(y.shape[2:])
 
 
 def relative_norm(y: Array) -> Callable[[Array], Array]:
-    """A norm for each lane that is at least that of any column over the same column of `y`."""
+    """The function x → √(Σ_c ‖x_c‖² / ‖y_c‖²) over the columns c, with a value for each lane.
+
+    It bounds the size of every column of x relative to the same column of `y`. Columns in which `y`
+    is zero are left out.
+    """
     sizes = column_norms(y).ravel()
     inverse = jnp.where(sizes > 0, 1 / sizes, 0)
 
@@ -159,12 +175,15 @@ def inner(a: Array, b: Array, *, real: bool) -> Array:
 
 
 def expm(a: Array, norm: Array) -> Array:
-    """exp(a) by scaling and squaring, given a bound on each lane's norm.
+    """exp(a) for a matrix as planes, by scaling and squaring, given `(lanes,)` bounds on ‖a‖.
 
-    It carries exp(a) - 1, so that slow modes keep their accuracy beside fast ones.
+    Each lane is halved to a norm below 1/2, where a Taylor series is summed by Horner's rule. The
+    squarings carry R = exp(a) - 1, as R → 2R + R², so that slow modes keep their accuracy beside
+    fast ones. For the method, see Moler and Van Loan, SIAM Review 45, 3 (2003).
     """
     norm = lax.stop_gradient(jnp.where(jnp.isfinite(norm), norm, 0))
-    halvings = jnp.maximum(jnp.frexp(norm)[1] + 1, 0)
+    _, exponent = jnp.frexp(norm)
+    halvings = jnp.maximum(exponent + 1, 0)
     small = scale(jnp.ldexp(jnp.ones_like(norm), -halvings), a)
     eye = identity(*a.shape[:2])
     degree = 16 if is_double() else 10
@@ -185,7 +204,7 @@ def small_product(matrix: np.ndarray, values: Array) -> Array:
 
 
 def mixtures(weights: Array, terms: Array) -> Array:
-    """Σ_j weights[j, b, lane] · terms[j] for each b."""
+    """Linear combinations Σ_j weights[j, b, lane] · terms[j], as `(b, n, 2, k, lanes)`."""
     if terms.shape[-1] == weights.shape[-1] == 1:
         return jnp.tensordot(weights[..., 0].T, terms, 1, precision="highest")
     return jnp.einsum("jbl,jnpkl->bnpkl", weights, terms, precision="highest")
@@ -211,9 +230,11 @@ def _folded(
     reduce: Callable[..., Array],
     each: Callable[[Array], Array] = jnp.asarray,
 ) -> Array:
-    """A reduction of `each(rows)` over the last axis but one, in written-out rounds if possible.
+    """Reduce `each(rows)` over the last axis but one, as a tree of elementwise operations.
 
-    XLA's own reductions are up to ten times slower on a CPU, above all with few lanes.
+    Each round cuts the axis into equal slices and joins them with `combine`. What remains goes to
+    `reduce`, XLA's own reduction, which is up to ten times slower on a CPU, above all with few
+    lanes.
     """
     while (length := rows.shape[-2]) > 1 and not shards.current():
         pieces = next((k for k in range(_WRITTEN_OUT_SUM, 1, -1) if length % k == 0), 1)

@@ -13,6 +13,7 @@ _is_accelerator = jax.make_user_context(False)
 
 
 def scope(*, accelerator: bool) -> AbstractContextManager[object]:
+    """A context in which code is traced for an accelerator, or for a CPU."""
     return _is_accelerator(accelerator)
 
 

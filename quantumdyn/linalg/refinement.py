@@ -4,6 +4,8 @@ One solve of Ax = b leaves the same absolute error in every element, which swamp
 But each row of the residual b - Ax is computed to the rounding of that row's own terms, so solving
 for the residual repairs them (Skeel's refinement in working precision). Rows that are already at
 their rounding are left out of the next solve, or their noise would swamp the small rows again.
+
+See Skeel, Math. Comp. 35, 817 (1980).
 """
 
 from collections.abc import Callable
@@ -14,8 +16,8 @@ from jax import Array, lax
 
 from .._precision import roundoff
 
-# Each round gains at least three digits unless the equation is so ill-conditioned that it is
-# flagged anyway.
+# The limit on the rounds of refinement. Each gains at least three digits, unless the equation is so
+# ill-conditioned that it is flagged anyway.
 _MOST_ROUNDS = 24
 # A row is done within this many roundings of its terms, times the rounds so far, so that one row
 # whose rounding is unlucky cannot hold up the rest.
@@ -23,7 +25,10 @@ _ROUNDINGS_OF_A_ROW = 2
 
 
 def deepest() -> float:
-    """The smallest share of a solution that refinement resolves. It stays clear of underflow."""
+    """The smallest element that refinement resolves, relative to the largest.
+
+    In single precision it is raised to stay clear of underflow.
+    """
     return max(roundoff() ** 6, 1e-32 if roundoff() > 1e-10 else 0)
 
 
@@ -46,7 +51,8 @@ def refined(
         depth: A residual of this share of the largest element is not worth another round.
     """
 
-    def unexplained(x: Array, rounds: Array) -> Array:
+    def significant_residual(x: Array, rounds: Array) -> Array:
+        """b - Ax, with zero in the rows where it is no more than rounding."""
         residual = b - apply(x)
         allowed = (_ROUNDINGS_OF_A_ROW * roundoff()) * (terms(x) + jnp.abs(b))
         return jnp.where(jnp.abs(residual) <= allowed * rounds.astype(allowed.dtype), 0, residual)
@@ -61,8 +67,8 @@ def refined(
         # At unit size, so that no square underflows on the way.
         size = jnp.abs(residual).max().astype(x.dtype)
         x += size * inverse(residual / size)
-        return rounds + 1, x, unexplained(x, rounds + 1)
+        return rounds + 1, x, significant_residual(x, rounds + 1)
 
-    start = (jnp.int32(0), guess, unexplained(guess, jnp.int32(1)))
+    start = (jnp.int32(0), guess, significant_residual(guess, jnp.int32(1)))
     _, x, residual = lax.while_loop(unfinished, improve, start)
     return jnp.where(jnp.isfinite(residual).all(), x, np.nan)

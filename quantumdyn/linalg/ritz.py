@@ -24,21 +24,24 @@ _ROUGH = 16
 # Two wanted levels that agree to this share of their terms are a multiplet. If rounding mixes them
 # by more than `tol`, they count as one level too.
 _MULTIPLET = 1e-6
-# One sample of the rounding stands for all of it, with this margin.
+# The safety factor on error estimates that rest on a single sample of the rounding.
 _SAFETY = 3
 
-# From columns V, it gives HV and a sample of what rounding the numbers in H does to that.
+# Maps columns V to (HV, δHV), where δH is a sample of the rounding errors in the numbers of H.
 NoisyAction = Callable[[Array], tuple[Array, Array]]
 
 
 class Ritz(NamedTuple):
-    values: Array
-    vectors: Array
-    misses: Array  # the columns Hψ - Eψ
-    noise: Array  # the columns δHψ of one sample of rounding
+    """Approximate eigenpairs (E, ψ) of H, in ascending order."""
+
+    values: Array  # `(m,)`
+    vectors: Array  # `(n, m)`
+    misses: Array  # `(n, m)`, the residual vectors Hψ - Eψ
+    noise: Array  # `(n, m)`, δHψ for one sample δH of the rounding of H
 
     @property
     def residuals(self) -> Array:
+        """‖Hψ - Eψ‖ for each state."""
         return jnp.linalg.norm(self.misses, axis=0)
 
     @property
@@ -72,8 +75,8 @@ def rayleigh_ritz(act: NoisyAction, values: Array, vectors: Array) -> Ritz:
     # Built from the residuals, it takes no error from columns that are not quite orthonormal.
     coupling = matmul(vectors.conj().T, measured(values, vectors).misses)
     above_lowest = jnp.diag(values - values[0]).astype(coupling.dtype)
-    shifts, turn = jnp.linalg.eigh(above_lowest + (coupling + coupling.conj().T) / 2)
-    return measured(values[0] + shifts, matmul(vectors, turn))
+    shifts, rotation = jnp.linalg.eigh(above_lowest + (coupling + coupling.conj().T) / 2)
+    return measured(values[0] + shifts, matmul(vectors, rotation))
 
 
 def errors(ritz: Ritz, wanted: int, tol: Array, rest: tuple[Array, Array] | None) -> Array:
@@ -83,7 +86,8 @@ def errors(ritz: Ritz, wanted: int, tol: Array, rest: tuple[Array, Array] | None
     what the search left of them is for the caller to add.
     """
     tiny = jnp.finfo(ritz.values.dtype).tiny
-    values, terms = ritz.values[:wanted], ritz.terms[:wanted] + tiny
+    values = ritz.values[:wanted]
+    terms = ritz.terms[:wanted] + tiny
 
     def couplings(vectors: Array) -> tuple[Array, Array]:
         """|⟨j|δH|i⟩| of the residuals alone, and with the rounding."""
@@ -92,7 +96,8 @@ def errors(ritz: Ritz, wanted: int, tol: Array, rest: tuple[Array, Array] | None
         )
         return found, jnp.hypot(found, sample)
 
-    def shares(found: Array, coupled: Array, gaps: Array, apart: Array) -> Array:
+    def admixtures(found: Array, coupled: Array, gaps: Array, apart: Array) -> Array:
+        """The amplitude of each level j in each wanted state i, to first order."""
         # Within a level any mixture will do, provided that it has the level's energy.
         return jnp.where(apart, coupled / gaps, found / terms[None])
 
@@ -108,13 +113,14 @@ def errors(ritz: Ritz, wanted: int, tol: Array, rest: tuple[Array, Array] | None
     apart = ~same_level(ritz.values, ritz.widths + unsettled)[:, :wanted]
     is_wanted = (np.arange(len(gaps)) < wanted)[:, None]
     apart &= ~(is_wanted & (gaps < _MULTIPLET * terms[None]) & (coupled > tol / 4 * gaps))
-    inside = jnp.linalg.norm(shares(found, coupled, gaps, apart), axis=0)
+    inside = jnp.linalg.norm(admixtures(found, coupled, gaps, apart), axis=0)
 
     if rest is not None:
-        found, coupled = couplings(rest[1])
-        gaps = rest[0][:, None] - values[None]
-        apart = gaps > rough_width(jnp.append(ritz.values, rest[0]))
-        outside = 2 * jnp.linalg.norm(shares(found, coupled, gaps, apart), axis=0)
+        higher_values, higher_vectors = rest
+        found, coupled = couplings(higher_vectors)
+        gaps = higher_values[:, None] - values[None]
+        apart = gaps > rough_width(jnp.append(ritz.values, higher_values))
+        outside = 2 * jnp.linalg.norm(admixtures(found, coupled, gaps, apart), axis=0)
     else:
         outside = _SAFETY * typical / jnp.where(apart[-1], headroom[:wanted], terms)
         if len(ritz.values) > 1:

@@ -8,7 +8,7 @@ import functools
 import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -18,9 +18,14 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from ..devices.meshes import AXIS, PARTS, WHOLE, on_parts
 
+# Pytrees of arrays.
+_Tree = TypeVar("_Tree")
+_Shared = TypeVar("_Shared")
+_Result = TypeVar("_Result")
+
 
 class Sharding(NamedTuple):
-    """A state of so many `levels`, in equal runs on the devices of the mesh."""
+    """A state with this many `levels`, split into equal contiguous shards over the mesh."""
 
     mesh: Mesh
     levels: int
@@ -33,11 +38,13 @@ class Sharding(NamedTuple):
 _current = jax.make_user_context(None)
 
 
-def scope(sharding: Sharding | None) -> AbstractContextManager[Any]:
+def scope(sharding: Sharding | None) -> AbstractContextManager[object]:
+    """A context in which states are split in this way, or with None are not split."""
     return _current(sharding)
 
 
 def current() -> Sharding | None:
+    """The sharding of the enclosing `scope`, or None if states are not split."""
     return _current.value
 
 
@@ -52,22 +59,25 @@ def device_count() -> int:
 
 
 def split(x: Array, axis: int = 0) -> Array:
-    """`x`, to be kept split along this axis if the state is."""
+    """`x`, constrained to be split along `axis`. Outside a sharded `scope` it does nothing."""
     sharding = current()
     return x if sharding is None else lax.with_sharding_constraint(x, sharding.along(axis))
 
 
-def whole(tree: Any) -> Any:
-    """The same, to be kept whole on every device."""
+def whole(tree: _Tree) -> _Tree:
+    """`tree`, constrained to be replicated on every device. Outside a `scope` it does nothing."""
     if (sharding := current()) is None:
         return tree
     return lax.with_sharding_constraint(tree, NamedSharding(sharding.mesh, WHOLE))
 
 
-def on_shards(f: Callable[..., Any], x: Any, shared: Any = None) -> Any:
-    """`f(shard, shared)` on each device, which sees no sharding."""
+def on_shards(f: Callable[..., _Result], x: object, shared: object = None) -> _Result:
+    """Run `f(shard of x, shared)` on each device, and join the results along their first axis.
 
-    def local(x: Any, shared: Any) -> Any:
+    `shared` is replicated. Inside `f`, `current()` is None, so kernels act as on a whole state.
+    """
+
+    def local(x: object, shared: object) -> _Result:
         with scope(None):
             return f(x, shared)
 
@@ -79,6 +89,7 @@ def shifted(x: Array, by: int) -> Array:
     count = device_count()
 
     def taken(rows: Array, ahead: int) -> Array:
+        """These rows from the device that is `ahead` places on, or zeros if there is none."""
         pairs = [(d + ahead, d) for d in range(count) if 0 <= d + ahead < count]
         if ahead == 0 or rows.size == 0:
             return rows
@@ -92,7 +103,10 @@ def shifted(x: Array, by: int) -> Array:
 
 
 def _columns(levels: int, left: int, size: int) -> int:
-    """The most columns for which whole rows, each within one value of the factor, share out."""
+    """The longest row into which the levels can be cut for an all-to-all exchange.
+
+    Each device must hold whole rows, and each row must lie within one level of the factor.
+    """
     count = device_count()
     return levels // math.lcm(left * size, count)
 
@@ -103,19 +117,26 @@ def has_room(levels: int, left: int, size: int) -> bool:
 
 
 def along_factor(
-    f: Callable[[Array, Any], Any], x: Array, left: int, size: int, shared: Any
-) -> Any:
-    """`f(view, shared)`, where axis 1 of the view is the factor of `size` after `left` levels."""
-    count, levels, rest = device_count(), len(x), x.shape[1:]
-    right, columns = levels // (left * size), _columns(levels, left, size)
+    f: Callable[[Array, _Shared], _Result], x: Array, left: int, size: int, shared: _Shared
+) -> _Result:
+    """Apply `f(view, shared)` along one tensor factor of a split state.
 
-    def flat(outputs: Any) -> Any:
+    The factor has `size` levels and the dimension `left` before it, and is axis 1 of the view. If
+    it lies across devices, an all-to-all transposition first gives each device whole copies of it,
+    as in the pencil decomposition of a parallel FFT.
+    """
+    count = device_count()
+    levels, rest = len(x), x.shape[1:]
+    right = levels // (left * size)
+    columns = _columns(levels, left, size)
+
+    def flat(outputs: _Result) -> _Result:
         return jax.tree.map(lambda y: y.reshape(-1, *y.shape[y.ndim - len(rest) :]), outputs)
 
-    def in_place(x: Array, shared: Any) -> Any:
+    def in_place(x: Array, shared: _Shared) -> _Result:
         return flat(f(x.reshape(-1, size, right, *rest), shared))
 
-    def transposed(x: Array, shared: Any) -> Any:
+    def transposed(x: Array, shared: _Shared) -> _Result:
         widths = [(0, 0), (0, -columns % count), *[(0, 0)] * len(rest)]
         rows = jnp.pad(x.reshape(-1, columns, *rest), widths)
         pencils = lax.all_to_all(rows, AXIS, 1, 0, tiled=True)
@@ -130,7 +151,7 @@ def along_factor(
         return on_shards(in_place, x, shared)
     if columns >= count and (columns % count == 0 or left < count**2):
         return on_shards(transposed, x, shared)
-    # With more copies, up to a multiple of the devices, none lies across two of them.
+    # Pad `left` to a multiple of the devices, so that no copy of the factor lies across two.
     padded = split(jnp.pad(x, [(0, -left % count * size * right), *[(0, 0)] * len(rest)]))
     return jax.tree.map(lambda y: split(y[:levels]), on_shards(in_place, padded, shared))
 
@@ -146,11 +167,14 @@ def transform(z: Array, left: int, points: int, *, inverse: bool = False) -> Arr
     if has_room(len(z), left, points) or not divisors:
         return along_factor(lambda view, _: fft(view), z, left, points, None)
 
-    # One long axis, as rows and columns: the algorithm of Cooley and Tukey.
+    # Cooley-Tukey: with points = rows · columns, transform along the rows' index, multiply by the
+    # twiddle factors, transform along the columns' index, and transpose. The best split is one that
+    # the devices divide, and then the squarest.
     rows = min(
         divisors, key=lambda d: (bool(left * d % count), bool(points // d % count), d + points // d)
     )
-    columns, right = points // rows, len(z) // (left * points)
+    columns = points // rows
+    right = len(z) // (left * points)
     place = split(jnp.arange(len(z))) // right % points
     turns = (place // columns * (place % columns)).astype(z.real.dtype) / points
     twiddles = jnp.exp((2j if inverse else -2j) * np.pi * turns.astype(z.dtype))
@@ -160,8 +184,12 @@ def transform(z: Array, left: int, points: int, *, inverse: bool = False) -> Arr
 
 
 def _swapped(z: Array, left: int, rows: int, columns: int) -> Array:
-    """With two neighbouring factors exchanged. Each device's pieces go round a ring."""
-    count, right = device_count(), len(z) // (left * rows * columns)
+    """`z` with the middle axes of its `(left, rows, columns, -1)` levels exchanged.
+
+    That is one all-to-all if the devices divide both. Otherwise the shards go round a ring.
+    """
+    count = device_count()
+    right = len(z) // (left * rows * columns)
     if left == 1 and rows % count == 0 and columns % count == 0:
 
         def local(z: Array, _: None) -> Array:
@@ -188,18 +216,22 @@ def _swapped(z: Array, left: int, rows: int, columns: int) -> Array:
 
 
 def own_levels(length: int) -> Array:
-    """Inside `on_shards`, the numbers of this device's levels."""
+    """Inside `on_shards`, the indices in the whole state of this device's `length` levels."""
     places = jnp.arange(length)
     return lax.axis_index(AXIS).astype(places.dtype) * length + places
 
 
-def round_the_ring(add: Callable[[Any, Array, Array], Any], start: Any, shard: Array) -> Any:
+def round_the_ring(
+    add: Callable[[_Tree, Array, Array], _Tree], start: _Tree, shard: Array
+) -> _Tree:
     """Inside `on_shards`, fold `add(total, shard, owner)` over every device's shard in turn."""
     count, own = lax.axis_size(AXIS), lax.axis_index(AXIS)
 
-    def turn(carry: tuple[Any, Array], ahead: Array) -> tuple[tuple[Any, Array], None]:
-        passed = lax.ppermute(carry[1], AXIS, [((d + 1) % count, d) for d in range(count)])
-        return (add(carry[0], passed, (own + ahead) % count), passed), None
+    def turn(carry: tuple[_Tree, Array], ahead: Array) -> tuple[tuple[_Tree, Array], None]:
+        total, held = carry
+        passed = lax.ppermute(held, AXIS, [((d + 1) % count, d) for d in range(count)])
+        return (add(total, passed, (own + ahead) % count), passed), None
 
     turns = jnp.arange(1, count, dtype=np.int32)
-    return lax.scan(turn, (add(start, shard, own), shard), turns)[0][0]
+    (total, _), _ = lax.scan(turn, (add(start, shard, own), shard), turns)
+    return total

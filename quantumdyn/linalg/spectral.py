@@ -1,9 +1,15 @@
-"""Functions of a Hermitian matrix, with derivatives that stay finite at a degeneracy."""
+"""Functions of a Hermitian matrix, with derivatives that stay finite at a degeneracy.
+
+For A = V diag(λ) V†, the derivative of f(A) is given by the Daleckii-Krein formula
+
+    df(A) = V (F ∘ V† dA V) V†,    F_jk = (f(λ_j) - f(λ_k)) / (λ_j - λ_k),
+
+where F_jk is f′ for equal eigenvalues. See Higham, Functions of Matrices (SIAM, 2008).
+"""
 
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +20,7 @@ from .._arrays import namespace, scrambled
 from .._precision import roundoff
 from .elementary import phase_factor
 
+# By default an accelerator may multiply matrices in reduced precision.
 matmul = functools.partial(jnp.matmul, precision="highest")
 
 
@@ -34,25 +41,25 @@ def is_resolved(values: Array) -> Array:
 
 
 def with_fixed_phases(vectors: Array) -> Array:
-    """Complex columns, each turned so that its largest element is real and positive."""
+    """The columns, each with the phase that makes its largest element real and positive."""
     largest = vectors[abs(vectors).argmax(0), np.arange(vectors.shape[1])]
     return vectors * phase_factor(-namespace(largest).angle(largest))[None]
 
 
 def tilted(vectors: Array, same: Array) -> Array:
-    """The basis of each degenerate level, turned within it by a tiny, generic angle.
+    """Eigenvectors with each degenerate level's basis rotated by a tiny, generic angle.
 
-    `same` marks the pairs of columns that share a level. An eigensolver favours symmetric bases,
-    where a loss that depends on the basis is often stationary. Its cotangent is then that of a loss
-    that does not, and reverse mode could not tell that it jumps as the level splits. Just beside
-    that point it can.
+    `same` marks the pairs of columns that share a level. A loss that depends on the basis within a
+    level jumps as the level splits, and reverse mode has to detect that. But an eigensolver favours
+    symmetric bases, where such a loss is often stationary, so that its cotangent looks like that of
+    an invariant loss. In the rotated basis it does not.
     """
     sizes, phases = scrambled(2 * same.size).reshape(2, *same.shape)
-    turn = (1 + sizes / 2).astype(vectors.dtype)
+    generator = (1 + sizes / 2).astype(vectors.dtype)
     if jnp.iscomplexobj(vectors):
-        turn *= phase_factor(np.pi * phases)
-    turn = jnp.triu(jnp.where(same, turn, 0), 1)
-    return vectors + roundoff() ** 0.5 / 2 * matmul(vectors, turn - turn.conj().T)
+        generator *= phase_factor(np.pi * phases)
+    generator = jnp.triu(jnp.where(same, generator, 0), 1)
+    return vectors + roundoff() ** 0.5 / 2 * matmul(vectors, generator - generator.conj().T)
 
 
 def _in_basis(vectors: Array, matrix: Array) -> Array:
@@ -60,9 +67,9 @@ def _in_basis(vectors: Array, matrix: Array) -> Array:
 
 
 def eigh(matrix: Array, close: float | None = None) -> tuple[Array, Array]:
-    """Eigenvalues and vectors. Within a degenerate level, the vectors do not turn.
+    """`jnp.linalg.eigh`, whose derivative does not mix the vectors within a degenerate level.
 
-    Levels are degenerate if they are this `close`, in roundings of the largest.
+    Eigenvalues count as degenerate if they differ by at most `close` roundings of the largest.
     """
     return _eigh(64 * math.sqrt(len(matrix)) if close is None else close, matrix)
 
@@ -74,9 +81,13 @@ def _eigh(close: float, matrix: Array) -> tuple[Array, Array]:
 
 
 @_eigh.defjvp
-def _eigh_jvp(close: float, primals: tuple[Array], tangents: tuple[Array]) -> tuple[Any, Any]:
+def _eigh_jvp(
+    close: float, primals: tuple[Array], tangents: tuple[Array]
+) -> tuple[tuple[Array, Array], tuple[Array, Array]]:
     values, vectors = _eigh(close, *primals)
-    change, gaps = _in_basis(vectors, *tangents), values[None] - values[:, None]
+    # First-order perturbation theory, without the pairs of degenerate states.
+    change = _in_basis(vectors, *tangents)
+    gaps = values[None] - values[:, None]
     apart = jnp.abs(gaps) > close * roundoff() * jnp.abs(values).max()
     inverse = jnp.where(apart, 1 / jnp.where(apart, gaps, 1), 0).astype(change.dtype)
     return (values, vectors), (change.diagonal().real, matmul(vectors, inverse * change))
@@ -84,6 +95,7 @@ def _eigh_jvp(close: float, primals: tuple[Array], tangents: tuple[Array]) -> tu
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _function(f: Callable[[Array], Array], matrix: Array) -> Array:
+    """The matrix function f(A), for an `f` that acts on each eigenvalue by itself."""
     values, vectors = eigh(matrix)
     return matmul(vectors * f(values).astype(vectors.dtype)[None], vectors.conj().T)
 
@@ -93,18 +105,18 @@ def _function_jvp(
     f: Callable[[Array], Array], primals: tuple[Array], tangents: tuple[Array]
 ) -> tuple[Array, Array]:
     values, vectors = eigh(*primals)
-    heights, slopes = jax.jvp(f, (values,), (jnp.ones_like(values),))
+    f_values, f_derivatives = jax.jvp(f, (values,), (jnp.ones_like(values),))
     gaps = values[None] - values[:, None]
     apart = jnp.abs(gaps) > roundoff() ** (1 / 3) * jnp.abs(values)[None] + noise_level(values)
-    divided = (heights[None] - heights[:, None]) / jnp.where(apart, gaps, 1)
-    divided = jnp.where(apart, divided, (slopes[None] + slopes[:, None]) / 2)
+    divided = (f_values[None] - f_values[:, None]) / jnp.where(apart, gaps, 1)
+    divided = jnp.where(apart, divided, (f_derivatives[None] + f_derivatives[:, None]) / 2)
     change = divided.astype(vectors.dtype) * _in_basis(vectors, *tangents)
     return _function(f, *primals), _in_basis(vectors.conj().T, change)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def trace_of_function(f: Callable[[Array], Array], matrix: Array) -> Array:
-    """Σ f over the eigenvalues. `f` takes them all, and acts on each by itself."""
+    """Tr f(A), whose gradient is f′(A). `f` maps the array of eigenvalues elementwise."""
     return f(jnp.linalg.eigvalsh(matrix)).sum()
 
 
@@ -112,5 +124,5 @@ def trace_of_function(f: Callable[[Array], Array], matrix: Array) -> Array:
 def _trace_of_function_jvp(
     f: Callable[[Array], Array], primals: tuple[Array], tangents: tuple[Array]
 ) -> tuple[Array, Array]:
-    slope = _function(jax.grad(lambda values: f(values).sum()), *primals)
-    return trace_of_function(f, *primals), (slope.conj() * tangents[0]).sum().real
+    gradient = _function(jax.grad(lambda values: f(values).sum()), *primals)
+    return trace_of_function(f, *primals), (gradient.conj() * tangents[0]).sum().real

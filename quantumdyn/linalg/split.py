@@ -1,4 +1,8 @@
-"""Arithmetic in which `None` is a zero known before tracing, and costs nothing."""
+"""Complex arithmetic on pairs of real arrays, in which `None` is a zero that costs nothing.
+
+Most operators are purely real or purely imaginary. With the other part `None`, which is known
+before tracing, a product (a + ib)(c + id) takes one or two real multiplications and not four.
+"""
 
 import functools
 import operator
@@ -13,6 +17,7 @@ from .._arrays import Numbers, namespace
 
 
 def plus(*terms: Numbers | None) -> Numbers | None:
+    """The sum of the terms that are not None, or None if all are."""
     present = [term for term in terms if term is not None]
     return functools.reduce(operator.add, present) if present else None
 
@@ -30,13 +35,17 @@ def times(a: Numbers | None, b: Numbers | None) -> Numbers | None:
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Split:
-    """A complex array as two real ones, of which at least one is present."""
+    """The complex array `re` + i `im`. A part that is None is zero.
+
+    An operator's values have at least one part. `Split(None)` serves as the start of a sum.
+    """
 
     re: Numbers | None
     im: Numbers | None = None
 
     def __getattribute__(self, name: str) -> Any:
-        # Operators outlive a precision; see `fresh`.
+        # JAX remembers a NumPy array's dtype by its identity, and an operator may outlive a change
+        # of precision. So every access gives a new view, as `_arrays.fresh` does.
         value = object.__getattribute__(self, name)
         return value.view() if type(value) is np.ndarray else value
 
@@ -49,7 +58,7 @@ class Split:
         return whole.pruned() if namespace(array) is np else whole
 
     def pruned(self) -> Self:
-        """Without a part that is zero throughout. For host arrays."""
+        """The same numbers, with None for a part that is zero throughout. For NumPy arrays."""
         if self.re is None or self.im is None:
             return self
         if not np.count_nonzero(self.im):
@@ -57,11 +66,11 @@ class Split:
         return self if np.count_nonzero(self.re) else type(self)(None, self.im)
 
     def tidied(self) -> Self:
-        """`pruned`, if it is on the host."""
+        """`pruned()` if the parts are NumPy arrays, and otherwise unchanged."""
         return self.pruned() if namespace(self) is np else self
 
     def centred(self) -> tuple["Split", Numbers]:
-        """Less the middle of its real range, and that middle, which carries no derivative."""
+        """`(self - m, m)` for the midpoint m of the real parts' range. m has no derivative."""
         if self.re is None:
             return self, 0.0
         middle = jax.lax.stop_gradient(self.re.max() / 2 + self.re.min() / 2)
@@ -69,6 +78,7 @@ class Split:
 
     @property
     def parts(self) -> list[Numbers]:
+        """The parts that are present, the real one first."""
         return [part for part in (self.re, self.im) if part is not None]
 
     @property
@@ -81,6 +91,7 @@ class Split:
         return Split(None if re is None else f(re), None if im is None else f(im))
 
     def join(self) -> Numbers:
+        """One array, which is real if there is no imaginary part."""
         return plus(self.re, times(self.im, 1j))
 
     def conj(self) -> "Split":
@@ -97,7 +108,10 @@ class Split:
         return self.bilinear(other, operator.mul)
 
     def bilinear(self, other: "Split", f: Callable[[Numbers, Numbers], Numbers]) -> "Split":
-        """The complex extension of a real product `f`."""
+        """Extend a real bilinear `f`, such as a matrix product, to complex arguments.
+
+        f(a + ib, c + id) = f(a, c) - f(b, d) + i (f(a, d) + f(b, c)), less the terms that vanish.
+        """
         a, b, c, d = self.re, self.im, other.re, other.im
         if b is None and d is None:
             return Split(f(a, c))
@@ -109,10 +123,12 @@ class Split:
 
 
 def total(terms: list[Split]) -> Split:
+    """The sum of one or more terms, from left to right."""
     return functools.reduce(operator.add, terms)
 
 
 def concatenate(pieces: list[Split]) -> Split:
+    """Join the pieces along their first axis, with zeros for a part that only some have."""
     xp = namespace(pieces)
 
     def joined(parts: list[Numbers | None]) -> Numbers | None:

@@ -1,7 +1,8 @@
-"""Two-level algebra on separate arrays, one for each component.
+"""The algebra of a two-level system as quaternions, with a separate array for each component.
 
-An *element* `(x, y, z, s)` stands for -i(xσx + yσy + zσz + s). A *rotation* `(w, x, y, z, s)`
-stands for exp(-is)(w - i(xσx + yσy + zσz)). `None` is a component known to vanish.
+An *element* `(x, y, z, s)` of the Lie algebra stands for -i(xσx + yσy + zσz + s). A *rotation* `(w,
+x, y, z, s)` stands for the unitary exp(-is)(w - i(xσx + yσy + zσz)). Each component has the shape
+`(lanes,)`, or is `None` if it is known to vanish.
 """
 
 import jax.numpy as jnp
@@ -13,6 +14,11 @@ from .elementary import computed_once, cos_and_sin, cos_and_sinc
 from .split import Split, minus, plus, times
 
 Components = tuple[Numbers | None, ...]
+
+
+def _parts(rotation: Components) -> tuple[Numbers | None, Components, Numbers | None]:
+    """The scalar part w, the vector part (x, y, z) and the phase s of a rotation."""
+    return rotation[0], rotation[1:4], rotation[4]
 
 
 def _cross(a: Components, b: Components) -> Components:
@@ -28,11 +34,15 @@ def _stored(components: Components) -> Components:
 
 
 def commutator(a: Components, b: Components) -> Components:
+    """[a, b] of two elements: twice the cross product of their vectors, with no phase."""
     return (*(times(2, c) for c in _cross(a, b)), None)
 
 
 def exp(element: Components, radius: float | None = None) -> Components:
-    """The exponential. It is cheaper given a `radius` that the element's length is within."""
+    """The rotation exp(element) = exp(-is)(cos|v| - i sin|v| v·σ/|v|), with v = (x, y, z).
+
+    It is cheaper if a `radius` with |v| ≤ `radius` is given.
+    """
     *vector, phase = _stored(element)
     square = _dot(tuple(vector), tuple(vector))
     if square is None:
@@ -48,46 +58,52 @@ def exp(element: Components, radius: float | None = None) -> Components:
 
 
 def compose(later: Components, earlier: Components) -> Components:
-    a, b = later[1:4], earlier[1:4]
+    """The product `later` · `earlier` of two rotations, by Hamilton's rule for quaternions."""
+    a_scalar, a, a_phase = _parts(later)
+    b_scalar, b, b_phase = _parts(earlier)
     vector = (
-        plus(times(later[0], q), times(earlier[0], p), c)
+        plus(times(a_scalar, q), times(b_scalar, p), c)
         for p, q, c in zip(a, b, _cross(a, b), strict=True)
     )
-    return (minus(times(later[0], earlier[0]), _dot(a, b)), *vector, plus(later[4], earlier[4]))
+    return (minus(times(a_scalar, b_scalar), _dot(a, b)), *vector, plus(a_phase, b_phase))
 
 
 def identity(like: Array, *, with_phase: bool) -> Components:
+    """The rotation that does nothing, with components of the shape and dtype of `like`."""
     zero = jnp.zeros_like(like)
     return (zero + 1, zero, zero, zero, zero if with_phase else None)
 
 
 def wrapped(rotation: Components) -> Components:
-    """With the phase brought back near zero, where adding to it rounds least."""
-    phase = rotation[4]
+    """The same rotation with its phase reduced to [-π, π], where adding to it rounds least."""
+    scalar, vector, phase = _parts(rotation)
     if phase is not None:
         phase = phase - 2 * jnp.pi * jnp.floor(phase * (0.5 / jnp.pi) + 0.5)
-    return (*rotation[:4], phase)
+    return (scalar, *vector, phase)
 
 
 def length(difference: Components) -> Array:
     """A bound on the operator norm of the difference of two rotations."""
-    norm = jnp.sqrt(jnp.asarray(_dot(difference[:4], difference[:4])))
-    return norm if difference[4] is None else norm + jnp.abs(difference[4])
+    scalar, vector, phase = _parts(difference)
+    quaternion = (scalar, *vector)
+    norm = jnp.sqrt(jnp.asarray(_dot(quaternion, quaternion)))
+    return norm if phase is None else norm + jnp.abs(phase)
 
 
 def flip(rotation: Components) -> Array:
-    """The size of its off-diagonal elements, within a factor of √2."""
+    """|x| + |y|: the size of a rotation's off-diagonal elements, within a factor of √2."""
     zero = jnp.zeros_like(jnp.asarray(rotation[0]))
     return sum((jnp.abs(c) for c in rotation[1:3] if c is not None), zero)
 
 
 def apply(rotation: Components, state: Array) -> Array:
-    """The rotation applied to planes."""
-    w, x, y, z = (lax.expand_dims(jnp.asarray(c), (0,)) for c in rotation[:4])
+    """The rotation applied to planes of shape `(2, 2, k, lanes)`."""
+    scalar, vector, phase = _parts(rotation)
+    w, x, y, z = (lax.expand_dims(jnp.asarray(c), (0,)) for c in (scalar, *vector))
     up, down = (Split(state[level, 0], state[level, 1]) for level in (0, 1))
     rows = [Split(w, -z) * up + Split(-y, -x) * down, Split(y, -x) * up + Split(w, z) * down]
     rotated = jnp.stack([jnp.stack(row.parts) for row in rows])
-    if rotation[4] is None:
+    if phase is None:
         return rotated
-    factor = Split(*cos_and_sin(-rotation[4]))
+    factor = Split(*cos_and_sin(-phase))
     return planes.collapse(factor.map(lambda part: planes.scale(part, rotated)))

@@ -1,4 +1,12 @@
-"""Sylvester equations by matrix products alone (Smith's doubling)."""
+"""The Sylvester equation aX + Xb = -Q, by the squared Smith iteration.
+
+A Cayley transform with the pole p turns it into X = X₀ + C X D, where C = (p + a)(p - a)⁻¹, D = (p
++ b)(p - b)⁻¹ and X₀ = 2p (p - a)⁻¹ Q (p - b)⁻¹. So X = Σ_k Cᵏ X₀ Dᵏ, and each step
+
+    X → X + C X D,    C → C²,    D → D²
+
+doubles the number of terms. See Smith, SIAM J. Appl. Math. 16, 198 (1968).
+"""
 
 from collections.abc import Callable
 
@@ -26,6 +34,7 @@ def sylvester_solver(a: Array, b: Array, size: Array, margin: Array) -> Callable
     def solve(q: Array) -> Array:
         first = matmul(left, matmul(q, right)) * (2 / pole)
         start = (first, 2 * left - eye, 2 * right - eye)
-        return lax.fori_loop(np.int32(0), doublings, double, start)[0]
+        x, _, _ = lax.fori_loop(np.int32(0), doublings, double, start)
+        return x
 
     return solve
