@@ -30,7 +30,7 @@ from .composite import Local, Product, Scaled, Sum
 from .kernel import Kernel
 from .origins import Origin, factors_of, origin_of
 
-# A product that would have more terms than this counts as one traced matrix.
+# A product is expanded into at most this many terms. Beyond that it counts as one traced matrix.
 _MOST_TERMS = 64
 
 # A product of coefficients, as their sorted indices.
@@ -64,7 +64,11 @@ class Written(eqx.Module):
 def as_written(
     kernels: Sequence[Kernel], finish: Callable[[Kernel], Kernel] = lambda kernel: kernel
 ) -> Written:
-    """Call this before the kernels pass a `jit`. `finish` is applied to the kernel of each term."""
+    """Expand the kernels as polynomials in their traced coefficients.
+
+    Call this before they pass a `jit`, which loses their origins. `finish` is applied to the kernel
+    of each term.
+    """
     expansion = _Expansion()
     polynomials = [
         {m: finish(k) for m, k in expansion.of_kernel(kernel).items() if m or is_traced(k)}
@@ -99,6 +103,7 @@ def nan_where_larger(found: _Tree, allowed: _Tree, numbers: _Tree) -> _Tree:
 def _collected(
     terms: Iterable[tuple[Monomial, _Value]], add: Callable[[_Value, _Value], _Value]
 ) -> dict[Monomial, _Value]:
+    """Collect like terms: the sum of the values for each monomial."""
     sums: dict[Monomial, _Value] = {}
     for unsorted, value in terms:
         monomial = tuple(sorted(unsorted))
@@ -114,12 +119,14 @@ class _Expansion:
         self._indices: dict[int, int] = {}
 
     def _index(self, coefficient: Array) -> int:
+        """The index of a coefficient in `coefficients`, where a new one is appended."""
         if id(coefficient) not in self._indices:
             self._indices[id(coefficient)] = len(self.coefficients)
             self.coefficients.append(coefficient)
         return self._indices[id(coefficient)]
 
     def of_factor(self, factor: Split) -> dict[Monomial, Split]:
+        """A scalar as a polynomial in the traced coefficients, with concrete values."""
         if not is_traced(factor):
             return {(): factor}
         terms: list[tuple[Monomial, Split]] = []
@@ -134,6 +141,7 @@ class _Expansion:
         return _collected(terms, operator.add)
 
     def of_kernel(self, written: Origin | Kernel) -> dict[Monomial, Kernel]:
+        """A kernel as a polynomial in the traced coefficients, with kernels as its values."""
         if isinstance(written, Kernel) and not is_traced(written):
             return {(): written}
         match origin_of(written) if isinstance(written, Kernel) else written:
@@ -178,6 +186,8 @@ class _Expansion:
         return _collected(terms, structure.add)
 
     def _merged(self, terms: dict[Monomial, Kernel]) -> Kernel:
+        """Evaluate a polynomial, which gives one kernel again."""
+
         def term(monomial: Monomial, kernel: Kernel) -> Kernel:
             for index in monomial:
                 kernel = structure.scale(Split(self.coefficients[index]), kernel)

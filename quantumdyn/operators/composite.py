@@ -1,4 +1,4 @@
-"""Kernels made of others, which never form their matrix."""
+"""Kernels made of other kernels: A ⊗ B, c·A, A + B and A B. They act without forming a matrix."""
 
 import functools
 import math
@@ -27,9 +27,11 @@ def _product_of_bounds(factors: tuple[Kernel, ...]) -> Array:
 
 
 class Local(Kernel):
-    """A product of operators on separate tensor factors; with none, the identity.
+    """A Kronecker product 1 ⊗ A ⊗ 1 ⊗ B ⊗ …, with the identities left out.
 
-    `factors[i]` acts on the middle axis of a state shaped `(lefts[i], factors[i].size, -1)`.
+    `factors[i]` acts on the middle axis of a state shaped `(lefts[i], factors[i].size, -1)`. So
+    `lefts[i]` is the dimension of everything to the left of that factor. With no factors, it is the
+    identity.
     """
 
     lefts: tuple[int, ...] = field(static=True)
@@ -42,9 +44,11 @@ class Local(Kernel):
 
     @property
     def placed(self) -> dict[int, Kernel]:
+        """The factors, keyed by the dimension to their left."""
         return dict(zip(self.lefts, self.factors, strict=True))
 
     def _axes(self, left: int) -> tuple[int, int, int]:
+        """The dimensions to the left of a factor, of the factor itself, and to its right."""
         middle = self.placed[left].size
         return left, middle, self.size // (left * middle)
 
@@ -72,10 +76,12 @@ class Local(Kernel):
             values = a.values.bilinear(b.values, lambda p, q: (p[:, None] * q[None]).ravel())
             return Entries(rows, columns, values)
 
-        result, covered = identity(1), 1
+        result = identity(1)
+        covered = 1  # the dimension of the factors that `result` holds so far
         for left, factor in self.placed.items():
             result = kron(result, identity(left // covered), left // covered)
-            result, covered = kron(result, factor.entries(), factor.size), left * factor.size
+            result = kron(result, factor.entries(), factor.size)
+            covered = left * factor.size
         return kron(result, identity(self.size // covered), self.size // covered)
 
     def bound(self) -> Array:
@@ -106,7 +112,7 @@ class Local(Kernel):
 
 
 class Scaled(Kernel):
-    """A number kept apart from its matrix, so that a batch of numbers shares one matrix."""
+    """`factor` · `kernel`. The scalar is kept apart, so that a batch of them shares one matrix."""
 
     factor: Split
     kernel: Kernel
@@ -140,6 +146,8 @@ class Scaled(Kernel):
 
 
 class Sum(Kernel):
+    """A sum of kernels, each of which keeps its own format."""
+
     terms: tuple[Kernel, ...]
 
     def act(self, y: Array, axis: int = 0) -> Split:
@@ -180,12 +188,15 @@ class Sum(Kernel):
 
 
 def terms_of(kernel: Kernel) -> list[Kernel]:
+    """The terms of a kernel, with nested sums flattened. Anything but a sum is its own term."""
     if isinstance(kernel, Sum):
         return [inner for term in kernel.terms for inner in terms_of(term)]
     return [kernel]
 
 
 class Product(Kernel):
+    """The matrix product `left` · `right`, which acts by applying one after the other."""
+
     left: Kernel
     right: Kernel
 
@@ -196,6 +207,7 @@ class Product(Kernel):
         return Product(self.size, self.right.dag(), self.left.dag())
 
     def entries(self) -> Entries:
+        # A sparse product lists about size · width · width pairs, and a dense one size² elements.
         if self.left.width * self.right.width > 4 * self.size:
             return Dense(self.size, matrix_product(self.left.dense(), self.right.dense())).entries()
         a, b = self.left.entries(), self.right.entries()
@@ -212,7 +224,8 @@ class Product(Kernel):
         return _product_of_bounds((self.left, self.right))
 
     def split_diagonal(self) -> tuple[Split | None, Kernel | None]:
-        (a, a_rest), (b, b_rest) = self.left.split_diagonal(), self.right.split_diagonal()
+        a, a_rest = self.left.split_diagonal()
+        b, b_rest = self.right.split_diagonal()
         if a is None or b is None or a_rest is not None or b_rest is not None:
             return None, self
         return a * b, None

@@ -1,15 +1,21 @@
-"""The operator that does not depend on time, and conversion to it."""
+"""`Operator`, a matrix that does not depend on time: its algebra, and conversion to it.
+
+The arithmetic itself is in `structure.py`. This file carries along what is known of the result: its
+dims, whether it is Hermitian, and its tags.
+"""
 
 import dataclasses
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 
 import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import ArrayLike
+from numpy.typing import DTypeLike
 
 from .._arrays import (
     Numbers,
@@ -29,13 +35,24 @@ from ..linalg.split import Split
 from . import structure
 from .fourier import is_on_grid
 from .fusion import fused
+from .inputs import NumbersLike, QutipObject, ScipySparse
 from .kernel import Entries, Kernel, with_lane
 from .ladders import read_tags
 from .origins import multiplied_from
-from .symmetry import seen_hermitian
+from .symmetry import DOUBLE_ROUNDOFF, seen_hermitian
 from .tags import Tags
 
+if TYPE_CHECKING:
+    from .driven import TimeOperator
+
+# A notebook prints the matrix of an operator with up to this many levels.
 _MOST_LEVELS_SHOWN = 8
+
+
+class _Printer(Protocol):
+    """IPython's pretty printer."""
+
+    def text(self, obj: str) -> None: ...
 
 
 class Operator(Pytree):
@@ -55,7 +72,7 @@ class Operator(Pytree):
     # Whether it is known to have loss and no gain, as an absorbing boundary has.
     _absorbs: bool = eqx.field(static=True, default=False)
     _tags: Tags = eqx.field(static=True, default=Tags())
-    # What the points of a grid miss of a potential in it. See `grid/aliasing.py`.
+    # The aliasing error of a potential in it: what sampling on a grid misses (`grid/aliasing.py`).
     _aliased: Kernel | None = None
 
     __array_ufunc__ = None
@@ -74,24 +91,32 @@ class Operator(Pytree):
 
     @property
     def shape(self) -> tuple[int, int]:
-        """That of its matrix."""
+        """The shape of its matrix."""
         return (self._kernel.size, self._kernel.size)
 
     @property
     def _contracts(self) -> bool:
+        """Whether exp(-iAt) is known never to increase a norm, without relying on a user's word."""
         return self._absorbs or (self.hermitian and not self._asserted)
 
     def _fused(self) -> "Operator":
-        """The same operator, fit only to act on kets."""
+        """The same operator with its terms fused (see `fusion.py`). It can only act on kets."""
         return dataclasses.replace(self, _kernel=fused(self._kernel))
 
     def dag(self) -> "Operator":
         """The Hermitian conjugate."""
         if self.hermitian and not self._asserted:
             return self
-        aliased = self._aliased and self._aliased.dag()
-        kernel, tags = self._kernel.dag(), self._tags.dag()
-        return Operator(kernel, self._dims, self.hermitian, self._asserted, False, tags, aliased)
+        aliased = None if self._aliased is None else self._aliased.dag()
+        return Operator(
+            self._kernel.dag(),
+            self._dims,
+            self.hermitian,
+            self._asserted,
+            _absorbs=False,  # conjugation turns loss into gain
+            _tags=self._tags.dag(),
+            _aliased=aliased,
+        )
 
     def _matrix(self) -> Split:
         require_memory({f"the matrix of {self.shape[0]} levels": 3 * self.shape[0] ** 2})
@@ -104,14 +129,14 @@ class Operator(Pytree):
             return jnp.asarray(np.asarray(matrix.join(), complex_dtype()))
         return matrix.map(lambda part: jnp.asarray(part, complex_dtype())).join()
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
         return np.asarray(self._matrix().join(), dtype or complex)
 
     def __repr__(self) -> str:
         kind = type(self._kernel).__name__.lower()
         return f"Operator(dims={self.dims}, structure={kind}, hermitian={self.hermitian})"
 
-    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+    def _repr_pretty_(self, printer: _Printer, cycle: bool) -> None:
         """In a notebook, a small operator also shows its matrix."""
         printer.text(repr(self))
         if self.shape[0] <= _MOST_LEVELS_SHOWN and not is_traced(self):
@@ -119,8 +144,8 @@ class Operator(Pytree):
             matrix = matrix if matrix.imag.any() else matrix.real
             printer.text("\n" + np.array2string(matrix, precision=4, max_line_width=120))
 
-    def __add__(self, other: Any) -> Any:
-        if _is_foreign(other):
+    def __add__(self, other: Any) -> "Operator":
+        if _is_time_dependent(other):
             return NotImplemented
         if is_number(other):
             if isinstance(other, int) and other == 0:  # where `sum` starts
@@ -140,14 +165,16 @@ class Operator(Pytree):
     def __neg__(self) -> "Operator":
         return self * -1.0
 
-    def __sub__(self, other: Any) -> Any:
-        return self + -(other if is_number(other) or _is_foreign(other) else asoperator(other))
+    def __sub__(self, other: Any) -> "Operator":
+        return self + -(
+            other if is_number(other) or _is_time_dependent(other) else asoperator(other)
+        )
 
-    def __rsub__(self, other: Any) -> Any:
+    def __rsub__(self, other: "OperatorLike") -> "Operator":
         return -self + other
 
-    def __mul__(self, other: Any) -> Any:
-        if _is_foreign(other):
+    def __mul__(self, other: ArrayLike) -> "Operator":
+        if _is_time_dependent(other):
             return NotImplemented
         if not is_number(other):
             raise TypeError(
@@ -163,11 +190,12 @@ class Operator(Pytree):
             imaginary = namespace(value) is np and value.real == 0
             factor = Split(None if imaginary else value.real, value.imag)
             scaled = derived(structure.scale(factor, self._kernel), self._dims, False, self)
-        return with_aliased(scaled, [self._aliased and structure.scale(factor, self._aliased)])
+        aliased = None if self._aliased is None else structure.scale(factor, self._aliased)
+        return with_aliased(scaled, [aliased])
 
     __rmul__ = __mul__
 
-    def __truediv__(self, other: Any) -> "Operator":
+    def __truediv__(self, other: ArrayLike) -> "Operator":
         return self * (1 / as_numbers(other, "divisor", ndim=0))
 
     def __pow__(self, power: int) -> "Operator":
@@ -179,16 +207,18 @@ class Operator(Pytree):
         return with_aliased(whole, [product._aliased])
 
     def __matmul__(self, other: Any) -> Any:
-        if _is_foreign(other):
+        if _is_time_dependent(other):
             return NotImplemented
         if not _is_matrix_object(other):
             state = _operand_array(other, self._kernel.size, 0)
             return applied(fused(self._kernel), state)
         other = as_constant(other, "the other operand")
-        dims, a, b = common_dims(self, other), self._kernel, other._kernel
+        dims = common_dims(self, other)
+        a, b = self._kernel, other._kernel
         hermitian = self.hermitian and other.hermitian and structure.evidently_commute(a, b)
         tags = self._tags.times(other._tags)
         product = derived(structure.matmul(a, b), dims, hermitian, self, other, tags=tags)
+        # The aliasing error follows the product rule, δ(AB) = δA B + A δB.
         pairs = ((self._aliased, b), (a, other._aliased))
         return with_aliased(
             product, [structure.matmul(p, q) for p, q in pairs if p and q and not is_on_grid(p, q)]
@@ -198,23 +228,31 @@ class Operator(Pytree):
         if _is_matrix_object(other):
             return as_constant(other, "the other operand") @ self
         rows = _operand_array(other, self._kernel.size, -1)
+        # x A = (A† x†)†
         return applied(fused(self._kernel.dag()), rows.conj().T).conj().T
 
 
-def _is_foreign(x: Any) -> bool:
-    """A signal or a time-dependent operator, which knows how to combine with an operator."""
+# What a user may pass for a constant operator. `as_constant` converts it.
+OperatorLike: TypeAlias = Operator | NumbersLike | ScipySparse | QutipObject
+
+
+def _is_time_dependent(x: object) -> bool:
+    """Whether `x` is a signal or a `TimeOperator`, whose reflected method does the algebra."""
     return isinstance(x, Module) and not isinstance(x, Operator)
 
 
 def _is_matrix_object(x: Any) -> bool:
+    """Whether `@` treats `x` as an operator. A plain array is treated as a state."""
     return isinstance(x, Operator) or is_scipy_sparse(x) or (is_qutip(x) and x.isoper)
 
 
-def is_number(x: Any) -> bool:
+def is_number(x: object) -> bool:
+    """Whether `x` is a scalar: a Python number, or an array with no axes."""
     return isinstance(x, int | float | complex) or getattr(x, "ndim", None) == 0
 
 
 def _operand_array(x: Any, size: int, axis: int) -> Numbers:
+    """The other operand of `@` as a vector or a matrix, with `size` levels along `axis`."""
     array = as_numbers(x.full().ravel() if is_qutip(x) else x, "state")
     if array.ndim not in (1, 2) or array.shape[axis] != size:
         raise ValueError(f"an operator on {size} levels cannot multiply shape {array.shape}")
@@ -223,6 +261,7 @@ def _operand_array(x: Any, size: int, axis: int) -> Numbers:
 
 @bounded_jit
 def applied(kernel: Kernel, state: Array) -> Array:
+    """The product of a kernel and a complex state of shape `(n,)` or `(n, k)`."""
     columns = planes.from_complex(state.astype(complex_dtype()).reshape(len(state), -1))
     product = planes.collapse(with_lane(kernel).act(columns[..., None]))
     return planes.to_complex(product[..., 0]).reshape(state.shape)
@@ -239,9 +278,11 @@ def derived(
     *sources: Operator,
     tags: Tags | None = None,
 ) -> Operator:
-    """The result of algebra on `sources`. Where the rules can't tell its symmetry, it is read.
+    """The operator that results from algebra on `sources`.
 
-    Without `tags` it has those of the sources' sum, or with no sources those that its values show.
+    `hermitian` says whether the rules of that algebra make it Hermitian. If they do not, its
+    concrete values are inspected. The default `tags` are those of the sum of the sources, or, with
+    no sources, those that can be read from its values.
     """
     if tags is None and sources:
         tags = functools.reduce(Tags.plus, [source._tags for source in sources])
@@ -252,13 +293,19 @@ def derived(
 
 
 def with_aliased(operator: Operator, parts: Sequence[Kernel | None]) -> Operator:
-    """`operator`, with the sum of these as what a grid misses of it."""
+    """`operator`, with the sum of the `parts` that are not None as its aliasing error."""
     if not (present := [part for part in parts if part is not None]):
         return operator
     return dataclasses.replace(operator, _aliased=functools.reduce(structure.add, present))
 
 
-def common_dims(a: Any, b: Any, what: str = "operators") -> tuple[int, ...] | None:
+def common_dims(
+    a: "Operator | TimeOperator", b: "Operator | TimeOperator", what: str = "operators"
+) -> tuple[int, ...] | None:
+    """The dims that `a` and `b` share, or None if both are bare matrices.
+
+    If their dims or grids differ, it raises a `ValueError` that calls them `what`.
+    """
     a._tags.require_same_grid(b._tags, what)
     if a.shape != b.shape or (a._dims and b._dims and a._dims != b._dims):
         raise ValueError(f"{what} must have the same dims, got dims {a.dims} and {b.dims}")
@@ -266,13 +313,16 @@ def common_dims(a: Any, b: Any, what: str = "operators") -> tuple[int, ...] | No
 
 
 def as_dims(dims: int | Sequence[int]) -> tuple[int, ...]:
+    """A user's `dims`, checked, as a tuple of sizes."""
     sizes: Any = [dims] if np.ndim(dims) == 0 else dims
     if len(sizes) == 0:
         raise ValueError("`dims` must list at least one size")
     return tuple(as_integer(size, "dims", least=1) for size in sizes)
 
 
-def asoperator(x: Any, *, dims: Sequence[int] | None = None, hermitian: bool = False) -> Operator:
+def asoperator(
+    x: OperatorLike, *, dims: Sequence[int] | None = None, hermitian: bool = False
+) -> Operator:
     """An operator from a square array, a nested list, a SciPy sparse matrix or a QuTiP object.
 
     A concrete matrix is inspected for its structure and symmetry; a traced one is dense.
@@ -310,18 +360,19 @@ def as_constant(x: Any, name: str) -> Operator:
     if is_qutip(x):
         if x.dims[0] != x.dims[1] or x.issuper:
             raise ValueError(f"`{name}` must be a square operator, got a QuTiP {x.type} {x.dims}")
-        dims, x = tuple(x.dims[0]), x.to("csr").data_as("csr_matrix")
+        dims = tuple(x.dims[0])
+        x = x.to("csr").data_as("csr_matrix")
     matrix = x if is_scipy_sparse(x) else as_numbers(x, name)
     if matrix.ndim != 2 or matrix.shape[0] != matrix.shape[1] or matrix.shape[0] == 0:
         raise ValueError(f"`{name}` must be a square matrix, got shape {matrix.shape}")
     kernel = _from_scipy(matrix) if is_scipy_sparse(x) else structure.from_matrix(matrix)
-    coarse = getattr(x, "dtype", None) in (np.float32, np.complex64)
-    hermitian = seen_hermitian(kernel, roundoff() if coarse else 2.0**-53)
+    is_single_precision = getattr(x, "dtype", None) in (np.float32, np.complex64)
+    hermitian = seen_hermitian(kernel, roundoff() if is_single_precision else DOUBLE_ROUNDOFF)
     return Operator(kernel, dims, hermitian, _tags=read_tags(kernel, dims))
 
 
-def _holds_a_function(x: Any) -> bool:
-    """As QuTiP's lists of operators and coefficients do."""
+def _holds_a_function(x: object) -> bool:
+    """Whether `x` is a function, or a list in QuTiP's format `[H0, [H1, f]]`."""
     if isinstance(x, list | tuple):
         return any(
             callable(last) for item in x if isinstance(item, list | tuple) for last in item[-1:]
@@ -329,7 +380,7 @@ def _holds_a_function(x: Any) -> bool:
     return callable(x) and not is_qutip(x)
 
 
-def _from_scipy(matrix: Any) -> Kernel:
+def _from_scipy(matrix: ScipySparse) -> Kernel:
     coo = matrix.tocoo()
     entries = Entries(coo.row, coo.col, Split.of(as_numbers(coo.data, "matrix")))
     return structure.from_entries(matrix.shape[0], entries.select(coo.data != 0))

@@ -1,4 +1,4 @@
-"""Kernels that store their matrix elements: banded, dense and general sparse."""
+"""Kernels that store their matrix elements: by diagonals (DIA), dense, and sparse (COO or ELL)."""
 
 import jax
 import jax.numpy as jnp
@@ -14,8 +14,11 @@ from ..linalg.split import Split, total
 from .kernel import Entries, Kernel, bound_from_sums, joined, levels_first, scatter
 from .origins import merged_from
 
-# Sizes for which a few matrix products buy a much tighter bound than sums of magnitudes give.
+# The sizes for which `Dense.bound` spends three matrix products on a much tighter bound than sums
+# of magnitudes give.
 _TIGHTLY_BOUNDED = range(5, 513)
+# `Rows.act` unrolls its loop for states of fewer numbers than this. XLA stores all that it gathers,
+# so a larger state keeps the loop, which holds one gathered copy at a time.
 _GATHERED_AT_ONCE = 1 << 18
 
 
@@ -26,24 +29,29 @@ def _shifted(values: Numbers, by: int) -> Numbers:
         return shards.shifted(values, by)
     if by == 0:
         return values
+    size = len(values)
+    zeros_before, zeros_after = max(-by, 0), max(by, 0)
     if isinstance(values, np.ndarray):
         result = np.zeros(values.shape, values.dtype)
-        result[max(-by, 0) : len(values) - max(by, 0)] = values[
-            max(by, 0) : len(values) - max(-by, 0)
-        ]
+        result[zeros_before : size - zeros_after] = values[zeros_after : size - zeros_before]
         return result
-    widths = [(max(-by, 0), max(by, 0))] + [(0, 0)] * (values.ndim - 1)
-    return jnp.pad(values, widths)[max(by, 0) :][: len(values)]
+    widths = [(zeros_before, zeros_after)] + [(0, 0)] * (values.ndim - 1)
+    return jnp.pad(values, widths)[zeros_after:][:size]
 
 
 class Banded(Kernel):
-    """`diagonals[i][r]` is the element at row r and column r + `offsets[i]`."""
+    """A matrix stored by diagonals: (A y)[r] = Σ_i `diagonals[i][r]` · y[r + `offsets[i]`].
+
+    The offsets ascend. Each diagonal has the shape `(size,)`, and is zero where its column would
+    lie outside the matrix.
+    """
 
     offsets: tuple[int, ...] = field(static=True)
     diagonals: tuple[Split, ...]
 
     @classmethod
     def of(cls, bands: dict[int, Split]) -> "Banded":
+        """The matrix with these diagonals, keyed by their offsets."""
         offsets = tuple(sorted(bands))
         return cls(bands[offsets[0]].shape[0], offsets, tuple(bands[o] for o in offsets))
 
@@ -52,6 +60,8 @@ class Banded(Kernel):
         return dict(zip(self.offsets, self.diagonals, strict=True))
 
     def _on_shards(self, y: Array) -> Split:
+        """`act` on a state that is split over devices, with one exchange for each band."""
+
         def band(offset: int, diagonal: Split) -> Split:
             source = shards.shifted(y, offset)
             return diagonal.map(lambda part: planes.along(part, y) * source)
@@ -74,7 +84,9 @@ class Banded(Kernel):
 
     def times_band(self, other: "Banded") -> "Banded":
         """The product of two matrices of one band each."""
-        (p,), (q,), (a,), (b,) = self.offsets, other.offsets, self.diagonals, other.diagonals
+        (p,), (q,) = self.offsets, other.offsets
+        (a,), (b,) = self.diagonals, other.diagonals
+        # (AB)[r, r + p + q] = a[r] · b[r + p]
         if abs(p + q) >= self.size:
             return Banded(self.size, (0,), (Split(np.zeros(self.size)),))
         return Banded(self.size, (p + q,), (a * b.map(lambda part: _shifted(part, p)),))
@@ -98,7 +110,8 @@ class Banded(Kernel):
 
     def defects(self) -> float:
         """The largest element of |A - A†|, for values on the host."""
-        bands, largest = self.bands, 0.0
+        bands = self.bands
+        largest = 0.0
         for offset, diagonal in bands.items():
             defect = diagonal.join()
             if -offset in bands:
@@ -112,7 +125,8 @@ class Banded(Kernel):
 
     def split_diagonal(self) -> tuple[Split | None, Kernel | None]:
         bands = self.bands
-        return bands.pop(0, None), Banded.of(bands) if bands else None
+        diagonal = bands.pop(0, None)
+        return diagonal, Banded.of(bands) if bands else None
 
     @property
     def width(self) -> int:
@@ -120,6 +134,8 @@ class Banded(Kernel):
 
 
 class Dense(Kernel):
+    """A matrix that stores all of its `(size, size)` elements."""
+
     matrix: Split
 
     def act(self, y: Array, axis: int = 0) -> Split:
@@ -141,6 +157,7 @@ class Dense(Kernel):
         loose = bound_from_sums(magnitudes.sum(1), magnitudes.sum(0))
         if self.size not in _TIGHTLY_BOUNDED:
             return loose
+        # Scaled to a norm of at most one, so that its powers cannot overflow.
         unit = self.matrix.map(lambda part: part / jnp.where(loose > 0, loose, 1))
         power = matrix_product(unit.conj().map(jnp.transpose), unit)
         for _ in range(2):
@@ -159,20 +176,25 @@ class Dense(Kernel):
 
 
 def matrix_product(a: Split, b: Split) -> Split:
+    """The product of two complex matrices, by NumPy if both are on the host."""
     if namespace(a, b) is np:
         return a.bilinear(b, np.matmul)
     return a.bilinear(b, matmul)
 
 
 class Pattern(Fingerprint):
-    """Where a sparse matrix has elements. It is structure, so it is not a leaf."""
+    """The positions of a sparse matrix's elements. It is static, and compares by value."""
 
     def __init__(self, rows: np.ndarray, columns: np.ndarray) -> None:
         self.rows, self.columns = rows.astype(np.int32), columns.astype(np.int32)
         super().__init__(value_key((self.rows, self.columns)))
 
     def by_row(self, size: int) -> tuple[np.ndarray, np.ndarray]:
-        """`(width, size)` numbers and columns of each row's elements. Gaps are numbered last."""
+        """The ELLPACK layout, in which every row is padded to the length of the longest.
+
+        Returns two `(width, size)` arrays: the index of each row's elements in the list of values,
+        and their columns. Padding has the index one past the last value, and column 0.
+        """
         order = np.argsort(self.rows, kind="stable")
         rows = self.rows[order]
         place = np.arange(len(rows)) - np.searchsorted(rows, rows)
@@ -185,6 +207,8 @@ class Pattern(Fingerprint):
 
 
 class Sparse(Kernel):
+    """A matrix in coordinate format. It acts by a gather and a scatter-add."""
+
     pattern: Pattern = field(static=True)
     values: Split
 
@@ -195,13 +219,13 @@ class Sparse(Kernel):
     def act(self, y: Array, axis: int = 0) -> Split:
         sources = jnp.moveaxis(y, axis, 0)[self.pattern.columns]
 
-        def one(part: Array) -> Array:
+        def apply_part(part: Array) -> Array:
             products = planes.along(part, sources) * sources
             return jnp.moveaxis(
                 jax.ops.segment_sum(products, self.pattern.rows, self.size), 0, axis
             )
 
-        return self.values.map(one)
+        return self.values.map(apply_part)
 
     def dag(self) -> "Sparse":
         rows, columns, values = self.entries()
@@ -225,26 +249,27 @@ class Sparse(Kernel):
 
     @property
     def width(self) -> int:
+        # The mean number of elements in a row, rounded up.
         return -(-len(self.pattern.rows) // self.size)
 
 
 class Rows(Sparse):
-    """A sparse matrix with few elements in each row, which acts by gathering whole rows."""
+    """A sparse matrix with few elements in each row. It acts in ELLPACK layout, with no scatter."""
 
     def act(self, y: Array, axis: int = 0) -> Split:
         slots, columns = self.pattern.by_row(self.size)
 
-        def one(part: Array) -> Array:
+        def apply_part(part: Array) -> Array:
             values = jnp.pad(part, ((0, 1), (0, 0)))[slots]
 
-            def add(total: Array, place: tuple[Array, Array]) -> tuple[Array, None]:
-                sources = jnp.take(y, place[1], axis, mode="clip")
-                return total + planes.along(place[0], y, axis) * sources, None
+            def add(total: Array, slot: tuple[Array, Array]) -> tuple[Array, None]:
+                slot_values, slot_columns = slot
+                sources = jnp.take(y, slot_columns, axis, mode="clip")
+                return total + planes.along(slot_values, y, axis) * sources, None
 
-            # XLA stores what it gathers, so a large state takes one place in the rows at a time.
             zero = jnp.zeros((*y.shape[:-1], max(y.shape[-1], part.shape[-1])), y.dtype)
-            return lax.scan(
-                add, zero, (values, jnp.asarray(columns)), unroll=y.size < _GATHERED_AT_ONCE
-            )[0]
+            unroll = y.size < _GATHERED_AT_ONCE
+            product, _ = lax.scan(add, zero, (values, jnp.asarray(columns)), unroll=unroll)
+            return product
 
-        return self.values.map(one)
+        return self.values.map(apply_part)

@@ -1,7 +1,11 @@
-"""The kernel of an operator that is diagonal in a grid's momenta."""
+"""Operators that are diagonal in a grid's momenta, applied by FFT: f(p) ψ = F⁻¹ f(k) F ψ.
+
+This is the Fourier method of Kosloff and Kosloff, J. Comput. Phys. 52, 35 (1983). The values f(k)
+are the operator's *symbol*.
+"""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -20,9 +24,9 @@ from .kernel import Entries, Kernel, levels_first
 class Layout(NamedTuple):
     """What a solver must know of a grid."""
 
-    shape: tuple[int, ...]
+    shape: tuple[int, ...]  # the number of points along each axis
     periodic: tuple[bool, ...]  # for each axis, whether its ends are meant to be joined
-    edge_limit: float
+    edge_limit: float  # the probability that may reach the grid's edges
 
     @property
     def points(self) -> int:
@@ -33,14 +37,16 @@ class Layout(NamedTuple):
         if shards.current() and namespace(x) is jnp:
             z = self.on_shards(jnp.moveaxis(x, -1, 0), x.shape[-1] // self.points, inverse=inverse)
             return jnp.moveaxis(z, 0, -1)
-        fft, axes = namespace(x).fft, range(-len(self.shape), 0)
+        fft = namespace(x).fft
+        axes = range(-len(self.shape), 0)
         unfolded = x.reshape(*x.shape[:-1], -1, *self.shape)
         return (fft.ifftn if inverse else fft.fftn)(unfolded, axes=tuple(axes)).reshape(x.shape)
 
     def on_shards(self, z: Array, left: int, *, inverse: bool = False) -> Array:
-        """`transform` with the levels first, of which `left` come before the grid."""
+        """`transform` on the first axis of a split state, after the dimension `left`."""
         for points in self.shape:
-            z, left = shards.transform(z, left, points, inverse=inverse), left * points
+            z = shards.transform(z, left, points, inverse=inverse)
+            left *= points
         return z
 
 
@@ -48,21 +54,22 @@ class Fourier(Kernel):
     """Multiplies each plane wave, on one or more copies of a grid, by its entry of `symbol`."""
 
     layout: Layout = field(static=True)
-    symbol: Split
-    even: bool = field(
-        static=True
-    )  # whether k and -k agree, so that a real symbol is a real matrix
+    symbol: Split  # `(size,)`, in the order of the FFT
+    # Whether f(-k) = f(k), so that a real symbol gives a real matrix.
+    even: bool = field(static=True)
     degree: float = field(static=True)  # as a polynomial in the momenta
 
     def with_symbol(self, symbol: Split) -> "Fourier":
         return Fourier(symbol.shape[0], self.layout, symbol, self.even, self.degree)
 
     def plus(self, other: "Fourier") -> "Fourier":
-        even, degree = self.even and other.even, max(self.degree, other.degree)
+        even = self.even and other.even
+        degree = max(self.degree, other.degree)
         return Fourier(self.size, self.layout, self.symbol + other.symbol, even, degree)
 
     def times(self, other: "Fourier") -> "Fourier":
-        even, degree = self.even and other.even, self.degree + other.degree
+        even = self.even and other.even
+        degree = self.degree + other.degree
         return Fourier(self.size, self.layout, self.symbol * other.symbol, even, degree)
 
     def on_shards(self, y: Array, left: int, symbol: Split) -> Split:
@@ -71,7 +78,7 @@ class Fourier(Kernel):
         waves = self.layout.on_shards(lax.complex(y[:, 0], y[:, 1]), left)
         factor = jnp.asarray(symbol.join(), waves.dtype)[:, None]
         back = self.layout.on_shards(factor * waves, left, inverse=True)
-        # The whole product stands in for that with the real part, as planes allow.
+        # The whole product is returned as the part `re`, which `planes.collapse` leaves as it is.
         return Split(jnp.stack([back.real, back.imag], 1))
 
     def act(self, y: Array, axis: int = 0) -> Split:
@@ -84,7 +91,7 @@ class Fourier(Kernel):
         rows = lax.complex(*jnp.unstack(rows, axis=pair)) if paired else lax.complex(rows, 0 * rows)
         waves = self.layout.transform(rows)
 
-        def through(part: Array) -> Split:
+        def apply_real_symbol(part: Array) -> Split:
             factor = lax.expand_dims(part.T, range(waves.ndim - 2))
             scaled = lax.complex(factor * waves.real, factor * waves.imag)
             back = self.layout.transform(scaled, inverse=True)
@@ -94,10 +101,10 @@ class Fourier(Kernel):
                 parts = Split(back.real, None if self.even else back.imag)
             return parts.map(lambda x: jnp.moveaxis(x, -1, axis))
 
-        acted = [] if self.symbol.re is None else [through(self.symbol.re)]
+        acted = [] if self.symbol.re is None else [apply_real_symbol(self.symbol.re)]
         if self.symbol.im is not None:
-            turned = through(self.symbol.im)
-            acted.append(Split(minus(None, turned.im), turned.re))
+            imaginary = apply_real_symbol(self.symbol.im)
+            acted.append(Split(minus(None, imaginary.im), imaginary.re))
         return total(acted)
 
     def dag(self) -> "Fourier":
@@ -129,10 +136,11 @@ class Fourier(Kernel):
 
     @property
     def width(self) -> int:
+        # Two FFTs, whose cost for each element grows as log₂ of the points.
         return 4 * self.layout.points.bit_length()
 
 
-def is_on_grid(*trees: Any) -> bool:
+def is_on_grid(*trees: object) -> bool:
     """Whether a Fourier transform is involved, so that no matrix should be formed."""
     nodes = jax.tree.leaves(trees, is_leaf=lambda node: isinstance(node, Fourier))
     return any(isinstance(node, Fourier) for node in nodes)

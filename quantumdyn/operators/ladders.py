@@ -19,11 +19,14 @@ from .explicit import Banded, Dense
 from .kernel import Kernel
 from .tags import FEWEST_LEVELS, MOST_QUANTA, Factor, Ladder, Tags, factors_of
 
-# The powers (p, q), and how far the ratio of two squared elements may be from theirs. A run of
-# a† itself may bend, as that of exp(iηx) does. A spin's run ends with a ratio that is half as big.
+# The powers (p, q) with p > q that are searched for.
 _POWERS = np.array([(p, q) for p in range(1, MOST_QUANTA + 1) for q in range(p)])
+# The relative difference up to which a ratio of elements counts as exactly the expected one.
 _EXACT = 1e-4
+# For each pair of powers, how far a ratio of squared elements may be from its own. A run of a† may
+# deviate, as that of exp(iηx) does. A spin's run ends with a ratio that is half as big.
 _SLACK = np.where(_POWERS[:, 0] == 1, 0.1, _EXACT)
+# Three elements give the two ratios that are needed to tell p and q.
 _SHORTEST_RUN = 3
 # (c_1 / c_0)² and (c_2 / c_1)² for each pair of powers, and the least c_1 / c_0 that may fit.
 _FIRST_RATIOS = np.array([(j + _POWERS).prod(1) / j**2 for j in (1, 2)])
@@ -32,13 +35,14 @@ _LEAST_RISE = math.sqrt((_FIRST_RATIOS[0] * (1 - _SLACK)).min())
 _STARTS_IN_A_BAND = 16
 # An element that is this much smaller than the one before ends a run.
 _GAP = 1e-3
-# A larger dense matrix has only a few elements of each band listed.
+# A dense matrix of more levels than this has only a few elements of each band listed.
 _LARGEST_LISTED = 64
-# Beside the largest element of its band, a smaller one may be the rounding of a zero.
+# An element below this share of the largest in its band may be the rounding of a zero.
 _ROUNDING = 1e-5
 # The commutator with x is tried around about this many elements.
 _PROBES = 256
 
+# Maps arrays of rows and of columns to the elements there.
 Lookup = Callable[[np.ndarray, np.ndarray], np.ndarray]
 
 
@@ -47,7 +51,7 @@ class _Elements(NamedTuple):
 
     rows: np.ndarray
     columns: np.ndarray
-    starts: np.ndarray  # the numbers of those that may begin a run
+    starts: np.ndarray  # the indices of the listed elements that may begin a run
     value: Lookup  # zero outside the matrix
     magnitude: Lookup
     has_diagonal: bool
@@ -74,7 +78,7 @@ def read_tags(kernel: Kernel, dims: tuple[int, ...] | None) -> Tags:
 
 
 def _listed(kernel: Kernel) -> _Elements:
-    """All of them, band by band."""
+    """All the off-diagonal elements of a kernel, sorted by band and then by row."""
     size = kernel.size
 
     def key(rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
@@ -86,7 +90,8 @@ def _listed(kernel: Kernel) -> _Elements:
     has_diagonal = bool(values[rows == columns].any())
     kept = kept[np.argsort(key(rows[kept], columns[kept]), kind="stable")]
     rows, columns, values = rows[kept], columns[kept], values[kept]
-    keys, bands = key(rows, columns), columns - rows
+    keys = key(rows, columns)
+    bands = columns - rows
 
     def value(rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
         wanted = key(rows, columns)
@@ -101,11 +106,12 @@ def _listed(kernel: Kernel) -> _Elements:
 
 
 def _from_each_band(matrix: Split) -> _Elements:
-    """The first few of each band and its largest, in a few passes over a dense matrix."""
-    size, sizes = matrix.shape[0], matrix.abs()
-    sizes[~np.isfinite(sizes)] = 0
+    """The first few elements and the largest of each band of a dense matrix."""
+    size = matrix.shape[0]
+    magnitudes = matrix.abs()
+    magnitudes[~np.isfinite(magnitudes)] = 0
     # Row i of `skewed` runs down the band i above the diagonal, and then the band size - i below.
-    doubled = np.concatenate([sizes, sizes], 1)
+    doubled = np.concatenate([magnitudes, magnitudes], 1)
     skewed = np.lib.stride_tricks.as_strided(
         doubled, (size, size), (doubled.strides[1], sum(doubled.strides))
     ).copy()[1:]
@@ -121,13 +127,14 @@ def _from_each_band(matrix: Split) -> _Elements:
 
     def magnitude(rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
         inside = (np.minimum(rows, columns) >= 0) & (np.maximum(rows, columns) < size)
-        return sizes[rows * inside, columns * inside] * inside
+        return magnitudes[rows * inside, columns * inside] * inside
 
     def value(rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
         values = _joined(matrix.map(lambda part: part[rows % size, columns % size]))
         return np.where(magnitude(rows, columns) > 0, values, 0)
 
-    columns, has_diagonal = (rows + band + 1) % size, bool(sizes.diagonal().any())
+    columns = (rows + band + 1) % size
+    has_diagonal = bool(magnitudes.diagonal().any())
     return _Elements(rows, columns, np.arange(len(rows)), value, magnitude, has_diagonal)
 
 
@@ -148,8 +155,8 @@ def _is_a_function_of_a_quadrature(size: int, elements: _Elements, factor: Facto
     distant = np.flatnonzero(np.abs(changes) > 1)
     if not len(distant):
         return False
-    sizes = elements.magnitude(elements.rows[distant], elements.columns[distant])
-    probes = np.append(distant[:: 1 + len(distant) // _PROBES], distant[sizes.argmax()])
+    magnitudes = elements.magnitude(elements.rows[distant], elements.columns[distant])
+    probes = np.append(distant[:: 1 + len(distant) // _PROBES], distant[magnitudes.argmax()])
 
     # An element of the matrix enters the four that lie one level away in its row and its column.
     rows, columns = elements.rows[probes, None], elements.columns[probes, None]
@@ -166,11 +173,13 @@ def _is_a_function_of_a_quadrature(size: int, elements: _Elements, factor: Facto
     with_lowering = term(0, -1, j) - term(1, 0, i + 1)
     with_raising = term(0, 1, j + 1) - term(-1, 0, i)
     phase = np.exp(1j * np.angle(np.vdot(with_raising, with_lowering)))
-    return bool(np.abs(with_lowering - phase * with_raising).max() < _EXACT * sizes.max())
+    return bool(np.abs(with_lowering - phase * with_raising).max() < _EXACT * magnitudes.max())
 
 
 def _with_quanta(factor: Factor, size: int, elements: _Elements) -> Ladder:
-    stride, rows, columns = factor.stride(size), elements.rows, elements.columns
+    """The `Ladder` of a factor, with the least and the most quanta that the elements add to it."""
+    stride = factor.stride(size)
+    rows, columns = elements.rows, elements.columns
     changes = rows // stride % factor.levels - columns // stride % factor.levels
     if elements.has_diagonal:
         changes = np.concatenate([changes, [0]])
@@ -254,7 +263,10 @@ def _is_the_leading_band(
 
 
 def _outranks(longer: Factor, other: Factor) -> bool:
-    """Every second level of a ladder, or its lower half, can pass for a shorter ladder."""
+    """Whether `longer` is the true ladder and `other` only an overlapping part of it.
+
+    Every second level of a ladder, or its lower half, can pass for a shorter ladder.
+    """
     return longer.levels > other.levels and not longer.is_apart_from(other)
 
 
@@ -264,7 +276,7 @@ def _divisors(n: int) -> list[int]:
 
 
 def possible_ladders(within: Factor) -> list[Factor]:
-    """Every factor of this one that is long enough to be watched."""
+    """Every tensor factor inside `within` that has enough levels to be an oscillator."""
     return [
         Factor(within.before * before, levels)
         for levels in _divisors(within.levels)
@@ -279,7 +291,9 @@ def are_ladders(kernels: Sequence[Kernel], factors: Sequence[Factor]) -> Array:
     Runs are sought where the other factors enter or leave their first level, and tried at five
     of their elements.
     """
-    size, rows, columns, expected, owners = kernels[0].size, [], [], [], []
+    size = kernels[0].size
+    # For each candidate run: its five positions, its values in a or a², and its factor's index.
+    rows, columns, expected, owners = [], [], [], []
     for i, factor in enumerate(factors):
         stride = factor.stride(size)
         bases = np.flatnonzero(np.arange(size) // stride % factor.levels == 0)
@@ -295,7 +309,7 @@ def are_ladders(kernels: Sequence[Kernel], factors: Sequence[Factor]) -> Array:
     places = (np.concatenate(rows), np.concatenate(columns))
     runs = jnp.stack([jnp.asarray(kernel.dense().abs())[places] for kernel in kernels])
     runs /= np.array(expected, runs.dtype)[None]
-    fits = (runs.min(-1) > (1 - 1e-4) * runs.max(-1)).any(0)
+    fits = (runs.min(-1) > (1 - _EXACT) * runs.max(-1)).any(0)
     found = (fits[None] & (np.arange(len(factors))[:, None] == np.array(owners))).any(1)
     outranked = np.array([[_outranks(longer, factor) for longer in factors] for factor in factors])
     return found & ~(found[None] & outranked).any(1)

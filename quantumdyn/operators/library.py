@@ -22,6 +22,7 @@ def _band(offset: int, values: np.ndarray) -> Operator:
 
 
 def _levels(n: int) -> int:
+    """A user's number of levels, checked to be a positive integer that fits in memory."""
     n = as_integer(n, "n", least=1)
     require_memory({f"an operator on {n} levels": 6 * n})
     return n

@@ -1,6 +1,6 @@
-"""Take a common energy out of an operator while it is still in double precision, on the host.
+"""Subtract a common energy from an operator while it is still in double precision, on the host.
 
-Rounded with it, the differences of the levels would lose as many digits as it is larger.
+Rounding E + δ to single precision would cost the level differences δ about log₁₀(E/δ) digits.
 """
 
 import numpy as np
@@ -13,24 +13,27 @@ from .kernel import Kernel
 
 
 def without_offset(kernel: Kernel) -> tuple[Kernel, float]:
-    """The kernel, in the same structure, less a real multiple of the identity; and that multiple.
+    """`(A - E·1, E)` for a real E, with the kernel in the same format.
 
-    Each diagonal that lies to one side of zero is moved until it touches zero.
+    Each diagonal that lies to one side of zero is shifted until it touches zero.
     """
     moved, offset = _moved(kernel)
     return (moved, offset) if offset and np.isfinite(offset) else (kernel, 0.0)
 
 
 def _nearest_zero(diagonal: np.ndarray) -> float:
+    """The point of the diagonal's range that is nearest zero, or zero if that is not finite."""
     value = float(np.clip(0, diagonal.min(), diagonal.max()))
     return value if np.isfinite(value) else 0.0
 
 
 def _on_host(values: Split | None) -> bool:
+    """Whether the values are NumPy arrays and have a real part."""
     return values is not None and values.re is not None and namespace(values) is np
 
 
 def _moved(kernel: Kernel) -> tuple[Kernel, float]:
+    """`without_offset` for each format, before the check that the offset is finite."""
     size = kernel.size
     match kernel:
         case Sum():

@@ -25,38 +25,44 @@ class Origin(NamedTuple):
     factor: Split | None
 
 
-# By `id`, since kernels compare by their values.
+# Keyed by the `id` of a kernel or a number. An entry is removed when its object is collected.
 _origins: dict[int, Origin] = {}
 _factors: dict[int, tuple[Split, ...]] = {}
 
 
 def origin_of(kernel: Kernel) -> Origin | Kernel:
-    """The kernel itself, if it was not merged from others."""
+    """How the kernel was made, or the kernel itself if it was not merged from others."""
     return _origins.get(id(kernel), kernel)
 
 
 def merged_from(
     kernel: _Merged, rule: Rule, *operands: Kernel, factor: Split | None = None
 ) -> _Merged:
-    """`kernel`, which is new. If it is traced, its origin is noted."""
+    """Return the new `kernel`. If it is traced, record that `rule` made it from `operands`."""
     if is_traced(kernel):
         written: list[Origin | Kernel] = []
-        for own in map(origin_of, operands):
+        for origin in map(origin_of, operands):
             # A long sum stays flat.
-            is_sum = isinstance(own, Origin) and own.rule == rule == "sum" and own.factor is None
-            written += own.operands if isinstance(own, Origin) and is_sum else [own]
+            if (
+                isinstance(origin, Origin)
+                and origin.rule == rule == "sum"
+                and origin.factor is None
+            ):
+                written += origin.operands
+            else:
+                written.append(origin)
         _origins[id(kernel)] = Origin(rule, tuple(written), factor)
         weakref.finalize(kernel, _origins.pop, id(kernel), None)
     return kernel
 
 
 def factors_of(number: Split) -> tuple[Split, ...]:
-    """The numbers whose product it is, or none if that was not noted."""
+    """The factors that `multiplied_from` recorded for a number, or none."""
     return _factors.get(id(number), ())
 
 
 def multiplied_from(number: Split, *factors: Split) -> Split:
-    """`number`, which is new. If it is traced, it is noted as the product of `factors`."""
+    """Return the new `number`. If it is traced, record it as the product of `factors`."""
     if is_traced(number):
         _factors[id(number)] = factors
         weakref.finalize(number, _factors.pop, id(number), None)

@@ -1,6 +1,7 @@
-"""An operator on a grid as a part diagonal in momentum plus a part diagonal in position.
+"""Write an operator on a grid as T(p) + V(x), as a split-operator method needs.
 
-The second may couple several copies of the grid, the *surfaces*, point by point.
+T is diagonal in momentum. V is diagonal in position, but may couple several copies of the grid, the
+*surfaces*, point by point.
 """
 
 import functools
@@ -17,16 +18,19 @@ from .fourier import Fourier, Layout
 from .kernel import Kernel
 from .structure import add, matmul, scale
 
+# The largest dense or sparse factor that is rewritten as bands, of which n levels make 2n - 1.
 _MOST_SURFACES = 32
 
 
 class Parts(NamedTuple):
+    """T(p) and V(x), with None for one that is absent."""
+
     momentum: Fourier | None
     position: Banded | None
 
 
 def layouts(kernel: Kernel, left: int = 1) -> set[tuple[int, Layout]]:
-    """The grids that it transforms, each with the number of levels before it."""
+    """The grids that a kernel Fourier-transforms, each with the dimension before it."""
     if isinstance(kernel, Fourier):
         return {(left * kernel.size // kernel.layout.points, kernel.layout)}
     if isinstance(kernel, Local):
@@ -36,13 +40,14 @@ def layouts(kernel: Kernel, left: int = 1) -> set[tuple[int, Layout]]:
 
 
 def separated(kernel: Kernel) -> Kernel | None:
-    """At most one `Fourier` plus one `Banded` kernel, if it can be written so."""
+    """The kernel as a sum of at most one `Fourier` and one `Banded`, or None if it is not one."""
     parts = parts_of(kernel)
     present = tuple(part for part in parts or () if part is not None)
     return Sum(kernel.size, present) if present else None
 
 
 def parts_of(kernel: Kernel) -> Parts | None:
+    """T(p) and V(x), or None if the kernel is not such a sum on one grid."""
     pieces = _pieces(kernel)
     if pieces is None:
         return None
@@ -56,7 +61,7 @@ def parts_of(kernel: Kernel) -> Parts | None:
 
 
 def _pieces(kernel: Kernel) -> list[Kernel] | None:
-    """`Fourier` and `Banded` kernels that sum to this one."""
+    """`Fourier` and `Banded` kernels that sum to this one, or None if there are none."""
     if isinstance(kernel, Fourier | Banded):
         return [kernel]
     if isinstance(kernel, Dense | Sparse) and kernel.size <= _MOST_SURFACES:
@@ -75,7 +80,9 @@ def _pieces(kernel: Kernel) -> list[Kernel] | None:
 
 
 def _as_bands(kernel: Kernel) -> Banded:
-    n, matrix = kernel.size, kernel.dense()
+    """A small matrix stored by all of its diagonals."""
+    n = kernel.size
+    matrix = kernel.dense()
 
     def band(offset: int) -> Split:
         widths = (max(-offset, 0), max(offset, 0))
@@ -85,15 +92,20 @@ def _as_bands(kernel: Kernel) -> Banded:
 
 
 def _of_factors(kernel: Local) -> list[Kernel] | None:
+    """`_pieces` of a Kronecker product, by multiplying out those of its factors."""
+
     def unit(size: int) -> list[Kernel]:
         return [Banded.of({0: Split(np.ones(size))})]
 
-    factors, covered = [], 1
+    factors = []
+    covered = 1
     for left, factor in kernel.placed.items():
         factors += [unit(left // covered), _pieces(factor)]
         covered = left * factor.size
+    if covered < kernel.size:
+        factors.append(unit(kernel.size // covered))
     result = unit(1)
-    for pieces in factors + [unit(kernel.size // covered)] * (covered < kernel.size):
+    for pieces in factors:
         products = [_kron(a, b) for a in result for b in pieces or ()]
         result = [product for product in products if product is not None]
         if not result or len(result) < len(products):
@@ -102,6 +114,8 @@ def _of_factors(kernel: Local) -> list[Kernel] | None:
 
 
 def _kron(a: Kernel, b: Kernel) -> Kernel | None:
+    """a ⊗ b as one `Banded` or `Fourier` kernel, or None if it is neither."""
+
     def outer(p: Numbers, q: Numbers) -> Numbers:
         return (p[:, None] * q[None]).ravel()
 

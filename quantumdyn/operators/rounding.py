@@ -13,11 +13,12 @@ _EXACT_DIGITS = 16
 
 
 def rounded_parts(parts: Numbers) -> Numbers:
-    """Real numbers in double precision, with zero in place of those that are exact."""
+    """The real, double-precision `parts`, with zero in place of those that count as exact."""
     if namespace(parts) is np:
         digits = np.ldexp(np.frexp(parts)[0], _EXACT_DIGITS)
         return np.where(digits == np.rint(digits), 0, parts)
-    return parts * (lax.reduce_precision(parts, 11, _EXACT_DIGITS - 1) != parts)
+    shortened = lax.reduce_precision(parts, exponent_bits=11, mantissa_bits=_EXACT_DIGITS - 1)
+    return parts * (shortened != parts)
 
 
 def is_rounded_to_single(state: np.ndarray) -> bool:
@@ -33,7 +34,10 @@ def is_rounded_to_single(state: np.ndarray) -> bool:
 
 
 def as_coarse_as(state: Array, sources: Sequence[object]) -> Array:
-    """`state`, in single precision if that has rounded a source, so that a solve can tell."""
+    """`state`, cast to single precision if one of its `sources` was rounded to that.
+
+    A solve can then tell from the dtype that its input has that rounding error.
+    """
     single = [x for x in sources if getattr(x, "dtype", None) in (np.float32, np.complex64)]
     rounded = (not is_traced(x) and is_rounded_to_single(np.asarray(x)) for x in single)
     return state.astype(np.complex64) if is_double() and any(rounded) else state

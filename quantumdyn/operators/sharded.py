@@ -1,7 +1,11 @@
-"""Kernels that act on a ket which is split over devices."""
+"""Kernels that act on a ket which is split over devices.
+
+`for_shards` rewrites each tensor factor of an operator as the cheapest exchange that suits it:
+shifts of rows (`Neighbours`), an all-to-all transposition (`Factor`), a parallel FFT (`Waves`), or
+passing all shards round a ring (`Ring`). The exchanges are in `linalg/shards.py`.
+"""
 
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -20,12 +24,12 @@ from .kernel import Kernel, levels_first
 
 
 def for_shards(kernel: Kernel) -> Kernel:
-    """The same operator, fit only to act and to give its adjoint, if the state is split."""
+    """The kernel rewritten for a split state, if there is one. It can only `act` and `dag`."""
     return kernel if shards.current() is None else _placed(kernel, 1, kernel.size)
 
 
 def _placed(kernel: Kernel, left: int, size: int) -> Kernel:
-    """`kernel` as a factor that has `left` levels before it, among `size`."""
+    """`kernel` as a tensor factor of a split state of `size` levels, after the dimension `left`."""
     within = functools.partial(_placed, left=left, size=size)
     match kernel:
         case Sum():
@@ -57,7 +61,7 @@ def _placed(kernel: Kernel, left: int, size: int) -> Kernel:
 
 
 class Factor(Kernel):
-    """A kernel on one tensor factor. If that lies across devices, they trade it for another."""
+    """A kernel on one tensor factor. If that lies across devices, the state is transposed first."""
 
     left: int = field(static=True)
     kernel: Kernel
@@ -80,7 +84,7 @@ class Factor(Kernel):
 
 
 class Neighbours(Factor):
-    """A banded factor across devices, each of which needs only some rows of others."""
+    """A banded factor that lies across devices. Each band is one shift of the state's rows."""
 
     def _act(self, y: Array) -> Split:
         assert isinstance(self.kernel, Banded)
@@ -119,18 +123,20 @@ class Ring(Kernel):
         return levels_first(self._act, y, axis)
 
     def _act(self, y: Array) -> Split:
-        count, (rows, columns, values) = shards.device_count(), self.matrix.entries()
+        count = shards.device_count()
+        rows, columns, values = self.matrix.entries()
         length = self.size // count
-        # The elements of each block of the matrix, padded with the number of a zero.
+        # The matrix has a block for each pair of devices. `slots[block]` lists the indices of its
+        # elements, padded with the index of a zero that is appended to the values.
         blocks = rows.astype(np.int64) // length * count + columns // length
         order = np.argsort(blocks, kind="stable")
         places = np.arange(len(order)) - np.searchsorted(blocks[order], blocks[order])
         slots = np.full((count * count, places.max(initial=0) + 1), len(order), np.int32)
         slots[blocks[order], places] = order
-        tables = [
-            slots,
-            *(np.append(x % length, 0).astype(np.int32)[slots] for x in (rows, columns)),
-        ]
+        local_rows, local_columns = (
+            np.append(index % length, 0).astype(np.int32)[slots] for index in (rows, columns)
+        )
+        tables = (slots, local_rows, local_columns)
 
         def local(y: Array, values: Split) -> Split:
             padded = values.map(lambda part: jnp.pad(part, ((0, 1), (0, 0))))
@@ -143,7 +149,7 @@ class Ring(Kernel):
                 )
                 return so_far + products.map(lambda x: jax.ops.segment_sum(x, row, length))
 
-            def zeros(part: Any) -> Array:
+            def zeros(part: Array) -> Array:
                 return jnp.zeros((*y.shape[:-1], max(y.shape[-1], part.shape[-1])), y.dtype)
 
             return shards.round_the_ring(add, values.map(zeros), y)

@@ -1,4 +1,9 @@
-"""Choose the structure of a matrix, and keep it through sums and products."""
+"""The algebra of kernels: choose a matrix's storage format, and keep it through sums and products.
+
+Small operators are multiplied out into explicit kernels. Large ones stay as sums and products of
+their factors. A format is chosen from sizes and from the positions of the elements, never from
+traced values.
+"""
 
 import itertools
 import operator
@@ -17,10 +22,14 @@ from .fourier import Fourier, is_on_grid
 from .kernel import Entries, Kernel, joined, scatter
 from .origins import merged_from, multiplied_from
 
-# Up to this size, products are multiplied out. Past it nothing of the full size is allocated.
+# Products are multiplied out up to this many levels. Above it they stay in factors, so that nothing
+# of the full size is allocated.
 MULTIPLIED_OUT = 1024
+# Up to this many levels, a matrix that is not banded is stored dense, however few elements it has.
 _ALWAYS_DENSE = 32
+# The most diagonals that a new matrix is stored by. Each is a separate term in the traced action.
 _MOST_BANDS = 32
+# A larger matrix that is not banded is sparse if less than this share of its elements is nonzero.
 _SPARSE_BELOW_FILL = 1 / 16
 _EXPLICIT = (Banded, Dense, Sparse)
 
@@ -30,6 +39,7 @@ def identity(size: int) -> Kernel:
 
 
 def from_matrix(matrix: Numbers) -> Kernel:
+    """The cheapest explicit kernel for an `(n, n)` array. A traced array is always dense."""
     size = len(matrix)
     if namespace(matrix) is not np:
         return Dense(size, Split.of(matrix))
@@ -43,13 +53,18 @@ def from_matrix(matrix: Numbers) -> Kernel:
 
 
 def _diagonal(matrix: np.ndarray, offset: int) -> Split:
-    """By rows, and zero where it runs out of the matrix."""
+    """One diagonal as `Banded` stores it: indexed by row, and zero outside the matrix."""
     band = np.zeros(len(matrix), np.result_type(matrix, float))
     band[max(-offset, 0) : len(matrix) - max(offset, 0)] += matrix.diagonal(offset)
     return Split.of(band)
 
 
 def _suits_bands(size: int, elements: int, bands: int) -> bool:
+    """Whether a matrix with so many nonzero elements and diagonals is stored by diagonals.
+
+    Three diagonals always are. More must be few, and, not counting four of them, at least an eighth
+    full on average.
+    """
     few = bands <= min(_MOST_BANDS, 0.75 * size)
     return bands <= 3 or (few and (bands - 4) * size <= 8 * elements)
 
@@ -59,7 +74,8 @@ def from_entries(size: int, entries: Entries) -> Kernel:
     if len(entries.rows) == 0:
         return Banded.of({0: Split(np.zeros(size))})
     entries = merged(size, entries)
-    offset_of, count = entries.columns - entries.rows, len(entries.rows)
+    count = len(entries.rows)
+    offset_of = entries.columns - entries.rows
     offsets = np.unique(offset_of)
     if _suits_bands(size, count, len(offsets)):
         bands = {int(offset): entries.select(offset_of == offset) for offset in offsets}
@@ -70,17 +86,16 @@ def from_entries(size: int, entries: Entries) -> Kernel:
 
 
 def merged(size: int, entries: Entries) -> Entries:
-    """With each position once, in order."""
+    """The same matrix with repeated positions summed, sorted by row and then by column."""
     positions, slot = np.unique(
         entries.rows.astype(np.int64) * size + entries.columns, return_inverse=True
     )
-    return Entries(
-        *np.divmod(positions, size), scatter(positions.shape, slot, entries.values).tidied()
-    )
+    rows, columns = np.divmod(positions, size)
+    return Entries(rows, columns, scatter(positions.shape, slot, entries.values).tidied())
 
 
 def _multiplied_out(kernel: Kernel) -> Kernel:
-    """A small product on tensor factors as an explicit kernel, where that is no slower."""
+    """A small Kronecker product as an explicit kernel, where that acts no slower."""
     if not isinstance(kernel, Local) or kernel.size > MULTIPLIED_OUT:
         return kernel
     if namespace(kernel) is np and all(
@@ -94,8 +109,12 @@ def _multiplied_out(kernel: Kernel) -> Kernel:
 
 
 def _one_band(product: Local) -> Banded:
-    """A product of factors that have one band each, as most operators of a model are."""
-    offset, values = 0, Split(np.ones(product.size))
+    """Multiply out a Kronecker product of single bands, such as a† ⊗ σ₋, which is one band.
+
+    Most operators of a model are of this kind, so it is worth avoiding the list of their elements.
+    """
+    offset = 0
+    values = Split(np.ones(product.size))
     for left, factor in product.placed.items():
         assert isinstance(factor, Banded)
         stride = product.size // (left * factor.size)
@@ -106,6 +125,7 @@ def _one_band(product: Local) -> Banded:
 
 
 def scale(factor: Split, kernel: Kernel) -> Kernel:
+    """The kernel times a scalar."""
     kernel = _multiplied_out(kernel)
     if isinstance(kernel, Sum):
         return Sum(kernel.size, tuple(scale(factor, term) for term in kernel.terms))
@@ -114,6 +134,7 @@ def scale(factor: Split, kernel: Kernel) -> Kernel:
         return Scaled(kernel.size, product, kernel.kernel)
     if isinstance(kernel, Fourier):
         return merged_from(kernel.with_symbol(factor * kernel.symbol), "sum", kernel, factor=factor)
+    # A traced factor may be batched. If it is kept apart, the whole batch shares one matrix.
     shareable = namespace(factor) is not np and kernel.size > 4 and not isinstance(kernel, Banded)
     if shareable or not isinstance(kernel, _EXPLICIT):
         return Scaled(kernel.size, factor, kernel)
@@ -131,6 +152,7 @@ def _is_split(node: object) -> bool:
 
 
 def add(a: Kernel, b: Kernel) -> Kernel:
+    """A + B. Explicit terms of the same format are merged, and the others listed in a `Sum`."""
     terms = _terms(a)
     for term in _terms(b):
         alike = (i for i, other in enumerate(terms) if type(other) is type(term))
@@ -146,6 +168,7 @@ def _terms(kernel: Kernel) -> list[Kernel]:
 
 
 def _add_alike(a: Kernel, b: Kernel) -> Kernel:
+    """The sum of two explicit kernels of the same format, as one explicit kernel."""
     if isinstance(a, Banded) and isinstance(b, Banded):
         p, q = a.bands, b.bands
         return Banded.of(p | q | {offset: p[offset] + q[offset] for offset in p.keys() & q})
@@ -155,6 +178,7 @@ def _add_alike(a: Kernel, b: Kernel) -> Kernel:
 
 
 def matmul(a: Kernel, b: Kernel) -> Kernel:
+    """The product A B: multiplied out if it is small or banded, and otherwise left in factors."""
     if isinstance(a, Scaled):
         return scale(a.factor, matmul(a.kernel, b))
     if isinstance(b, Scaled):
@@ -170,19 +194,22 @@ def matmul(a: Kernel, b: Kernel) -> Kernel:
         return merged_from(a.times_band(b), "product", a, b)
     if isinstance(a, Fourier) and isinstance(b, Fourier) and a.layout == b.layout:
         return a.times(b)
-    product, banded = Product(a.size, a, b), isinstance(a, Banded) and isinstance(b, Banded)
+    product = Product(a.size, a, b)
+    banded = isinstance(a, Banded) and isinstance(b, Banded)
     if not banded and (a.size > MULTIPLIED_OUT or is_on_grid(a, b)):
         return product
     return merged_from(from_entries(a.size, product.entries()), "product", a, b)
 
 
 def _aligned(a: Local, b: Local) -> bool:
-    """Whether any two factors act on the same axis or on separate ones."""
+    """Whether any two of their factors act on the same axis of the state, or on disjoint ones."""
     spans = {(left, left * f.size) for k in (a, b) for left, f in k.placed.items()}
-    return all(later[0] % earlier[1] == 0 for earlier, later in itertools.pairwise(sorted(spans)))
+    neighbours = itertools.pairwise(sorted(spans))
+    return all(next_left % end == 0 for (_, end), (next_left, _) in neighbours)
 
 
 def evidently_commute(a: Kernel, b: Kernel) -> bool:
+    """Whether their formats alone show that AB = BA. False means that it is not known."""
     if isinstance(a, Scaled):
         return evidently_commute(a.kernel, b)
     if isinstance(b, Scaled):
@@ -195,6 +222,7 @@ def evidently_commute(a: Kernel, b: Kernel) -> bool:
 
 
 def kron(kernels: list[Kernel]) -> Kernel:
+    """The Kronecker product, with the first kernel the most significant."""
     placed: dict[int, Kernel] = {}
     factors: list[Split] = []
     size = 1
@@ -216,41 +244,41 @@ def kron(kernels: list[Kernel]) -> Kernel:
 
 
 def with_one_diagonal(kernel: Kernel) -> Kernel:
-    """A large sum with its diagonal terms worked out, so that an action need not do that."""
+    """A large kernel with its diagonal terms summed once, so that no action has to sum them."""
     if kernel.size <= MULTIPLIED_OUT:
         return kernel
     diagonal, rest = kernel.split_diagonal()
     if diagonal is None:
         return kernel
-    return (
-        Banded.of({0: diagonal})
-        if rest is None
-        else Sum(kernel.size, (Banded.of({0: diagonal}), rest))
-    )
+    band = Banded.of({0: diagonal})
+    return band if rest is None else Sum(kernel.size, (band, rest))
 
 
 def centred(kernel: Kernel) -> tuple[Kernel, Array]:
-    """The kernel less a real multiple of the identity that makes it small, and that multiple.
+    """`(A - s·1, s)` for a real shift s that centres the diagonal on zero, to lower the norm.
 
-    Any shift is exact once its phase is put back, so it needs no derivative.
+    Any shift is exact once the phase exp(-ist) is put back, so s needs no derivative.
     """
     diagonal, rest = kernel.split_diagonal()
     terms: list[Kernel] = []
     shift = jnp.zeros((), real_dtype())
     if diagonal is not None:
         diagonal, middle = diagonal.centred()
-        terms, shift = [Banded.of({0: diagonal})], shift + middle
+        terms.append(Banded.of({0: diagonal}))
+        shift = shift + middle
     if rest is not None:
         rest, middle = rest.centred()
-        terms, shift = [*terms, rest], shift + middle
+        terms.append(rest)
+        shift = shift + middle
     # Kept as a sum, whose bound is the sum of the two bounds.
     return terms[0] if len(terms) == 1 else Sum(kernel.size, tuple(terms)), shift
 
 
 def touching_zero(kernel: Kernel) -> tuple[Kernel, Array]:
-    """As `centred`, but with the smallest shift that brings zero into the diagonal's range.
+    """`(A - s·1, s)` for the smallest real shift s that brings zero into the diagonal's range.
 
-    The low levels of an oscillator then keep their small energies, and so their small roundings.
+    Unlike with `centred`, the low levels of an oscillator keep their small energies, and so their
+    small rounding errors.
     """
     diagonal, rest = kernel.split_diagonal()
     if diagonal is None or diagonal.re is None:

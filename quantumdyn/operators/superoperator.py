@@ -1,7 +1,12 @@
 """The generator of a master equation, acting on packed density matrices.
 
-A Hermitian ρ is *packed* as the real matrix Re ρ + Im ρ, which has the same norm and half the
-numbers. Multiplying ρ by i transposes that matrix, so every map that keeps ρ Hermitian is real.
+    dρ/dt = -i(Hρ - ρH†) + Σ_k w_k A_k ρ B_k†
+
+In Lindblad's equation, H includes the term -(i/2) Σ_k w_k L_k†L_k, and A_k = B_k = L_k.
+
+A Hermitian ρ is *packed* as the real matrix Re ρ + Im ρ. That loses nothing, since Re ρ is
+symmetric and Im ρ antisymmetric, and it has the same norm and half the numbers. Multiplying ρ by i
+transposes that matrix, so every map that keeps ρ Hermitian is real.
 """
 
 from typing import NamedTuple
@@ -16,10 +21,11 @@ from ..linalg.split import Split, minus
 from .composite import Sum, terms_of
 from .explicit import Banded, Dense, Rows
 from .kernel import Kernel, with_lane
-from .sandwiches import sandwiched
+from .sandwiches import SandwichTerm, sandwiched
 from .sharded import for_shards
 from .structure import from_entries, merged
 
+# A superoperator of up to this size n², that of a qutrit, is applied as a dense matrix.
 _LARGEST_DENSE = 9
 
 
@@ -37,12 +43,12 @@ def unpack(packed: Array) -> Array:
 
 
 def pack_general(matrix: Array) -> Array:
-    """The complex numbers that `unpack` turns into `matrix`."""
+    """The complex `(..., n²)` numbers that `unpack` turns into any `(..., n, n)` matrix."""
     return ((0.5 - 0.5j) * matrix + (0.5 + 0.5j) * matrix.mT).reshape(*matrix.shape[:-2], -1)
 
 
 class Sandwich(NamedTuple):
-    """weight · left ρ right†. Without `right`, it is `left` again."""
+    """The map ρ → weight · left ρ right†. If `right` is None, it is the same as `left`."""
 
     weight: Array
     left: Kernel
@@ -54,27 +60,30 @@ class Sandwich(NamedTuple):
 
 
 class Superoperator(Kernel):
-    """i times the map ρ → -i(Hρ - ρH†) + Σ sandwiches, which must keep ρ Hermitian.
+    """i𝓛, for the generator 𝓛ρ = -i(Hρ - ρH†) + Σ sandwiches, which must keep ρ Hermitian.
 
-    It acts on real planes that hold a packed ρ, as `(n², 1, k, lanes)` or as `(n, n, k, lanes)`.
-    XLA vectorises the second form better.
+    The factor i gives a master equation the form of Schrödinger's, dρ/dt = -i (i𝓛) ρ. It acts on
+    real planes that hold a packed ρ, as `(n², 1, k, lanes)` or as `(n, n, k, lanes)`. XLA
+    vectorises the second form better.
     """
 
     hamiltonian: Kernel
     sandwiches: tuple[Sandwich, ...] = ()
 
     def act(self, y: Array, axis: int = 0) -> Split:
-        n, one = self.hamiltonian.size, np.ones(1, y.dtype)
+        n = self.hamiltonian.size
+        one = np.ones(1, y.dtype)
         square = y.reshape(*y.shape[:axis], n, n, 1, *y.shape[axis + 2 :])
-        pairs: list[tuple[Split, Kernel | None, Kernel | None]] = [
-            (Split(s.weight), *s.sides) for s in self.sandwiches
-        ]
+        pairs: list[SandwichTerm] = [(Split(s.weight), *s.sides) for s in self.sandwiches]
         for kernel in terms_of(self.hamiltonian):
             pairs += [(Split(None, -one), kernel, None), (Split(None, one), None, kernel)]
         direct, mirrored = sandwiched(pairs, square, axis)
         # If the map turns the packed matrix into Z, the packed result is Re Z - (Im Z)ᵀ.
-        kept, turned = minus(direct.re, mirrored.im), minus(direct.im, mirrored.re)
-        return Split(turned, kept).map(lambda part: part.reshape(*y.shape[:-1], -1))
+        # With Z = direct + mirroredᵀ, that is `upright` - `transposed`ᵀ. The solver's factor -i
+        # does the transposition, in `planes.collapse_times_minus_i`.
+        upright = minus(direct.re, mirrored.im)
+        transposed = minus(direct.im, mirrored.re)
+        return Split(transposed, upright).map(lambda part: part.reshape(*y.shape[:-1], -1))
 
     def dag(self) -> "Superoperator":
         # The factor i changes sign, and so does that before H.
@@ -89,6 +98,7 @@ class Superoperator(Kernel):
         diagonal, rest = self.hamiltonian.split_diagonal()
         bound = jnp.zeros((), real_dtype()) if rest is None else 2 * rest.bound()
         if diagonal is not None:
+            # A diagonal d multiplies ρ_jk by d_j - d_k*, so only the spread of Re d counts.
             spread = 0.0 if diagonal.re is None else jnp.ptp(diagonal.re)
             bound += jnp.hypot(spread, 0.0 if diagonal.im is None else 2 * abs(diagonal.im).max())
         for sandwich in self.sandwiches:
@@ -107,7 +117,7 @@ def plane_shape(n: int) -> tuple[int, int]:
 
 
 def fastest_form(kernel: Kernel) -> Kernel:
-    """The form in which the time loop applies it: a very small superoperator as a matrix."""
+    """The kernel in the form that the time loop applies: dense, if a very small superoperator."""
     if not isinstance(kernel, Superoperator):
         return for_shards(kernel)
     if kernel.size <= _LARGEST_DENSE and not shards.current():
@@ -116,9 +126,9 @@ def fastest_form(kernel: Kernel) -> Kernel:
 
 
 def for_matrices(kernel: Kernel) -> Kernel:
-    """The same operator in the explicit form that acts fastest on a density matrix.
+    """The same operator in the explicit format that acts fastest on a density matrix.
 
-    Beside one of those, nothing of the operator's own size is large.
+    The density matrix has n² elements itself, so the operator's memory is of no concern here.
     """
     n = kernel.size
     if isinstance(kernel, Dense) or (isinstance(kernel, Banded) and kernel.width <= 5):
@@ -129,12 +139,15 @@ def for_matrices(kernel: Kernel) -> Kernel:
     on_diagonal = entries.rows == entries.columns
     if on_diagonal.all():
         return from_entries(n, entries)
-    # Apart, since the rest is often real where the diagonal is not.
+    # The diagonal is stored apart, since the rest is often real where the diagonal is not.
     rest = merged(n, entries.select(~on_diagonal))
-    widest = max(np.bincount(where).max() for where in rest[:2])
-    if len(np.unique(rest.columns - rest.rows)) <= min(1.5 * widest, 31):
+    widest = max(np.bincount(where).max() for where in (rest.rows, rest.columns))
+    band_count = len(np.unique(rest.columns - rest.rows))
+    if band_count <= min(1.5 * widest, 31):
         return from_entries(n, entries)
     if widest > min(n / 8, 48):
         return Dense(n, kernel.dense())
-    diagonal = [from_entries(n, entries.select(on_diagonal))] if on_diagonal.any() else []
-    return Sum(n, (*diagonal, Rows.of(n, rest))) if diagonal else Rows.of(n, rest)
+    if not on_diagonal.any():
+        return Rows.of(n, rest)
+    diagonal = from_entries(n, entries.select(on_diagonal))
+    return Sum(n, (diagonal, Rows.of(n, rest)))

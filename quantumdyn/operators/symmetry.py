@@ -1,4 +1,4 @@
-"""Find out whether a kernel is Hermitian."""
+"""Test whether a kernel is Hermitian: from its values on the host, or by its action at run time."""
 
 from collections import Counter
 from collections.abc import Hashable
@@ -18,14 +18,19 @@ from .kernel import Entries, Kernel, joined, scatter, with_lane
 from .sharded import for_shards
 from .structure import MULTIPLIED_OUT
 
+# Up to this many levels, A and A† are compared as dense matrices.
 _COMPARED_DENSELY = 64
-_DOUBLE_ROUNDING = 2.0**-53
-# What a few matrix products leave in an element.
+# The unit roundoff of double precision.
+DOUBLE_ROUNDOFF = 2.0**-53
+# A - A† may have elements of this many roundings, as a few matrix products leave.
 _ROUNDINGS = 8
 
 
-def seen_hermitian(kernel: Kernel, rounding: float = _DOUBLE_ROUNDING) -> bool:
-    """Whether concrete values show it to be Hermitian, up to a few such roundings."""
+def seen_hermitian(kernel: Kernel, rounding: float = DOUBLE_ROUNDOFF) -> bool:
+    """Whether its concrete values show A = A†, up to a few times the relative `rounding`.
+
+    False means that it is not known: the kernel may be traced, or too large to compare exactly.
+    """
     if namespace(kernel) is not np:
         return False
     if isinstance(kernel, Banded) and kernel.width == 1:
@@ -35,7 +40,7 @@ def seen_hermitian(kernel: Kernel, rounding: float = _DOUBLE_ROUNDING) -> bool:
             return not any(map(np.count_nonzero, band.parts))
         if band.im is None:
             return bool(np.isfinite(band.parts[0]).all())
-    if isinstance(kernel, Banded) and rounding <= _DOUBLE_ROUNDING:
+    if isinstance(kernel, Banded) and rounding <= DOUBLE_ROUNDOFF:
         sizes = [diagonal.abs().max() for diagonal in kernel.diagonals]
         return bool(
             np.isfinite(sum(sizes)) and kernel.defects() <= _ROUNDINGS * rounding * max(sizes)
@@ -50,7 +55,8 @@ def seen_hermitian(kernel: Kernel, rounding: float = _DOUBLE_ROUNDING) -> bool:
         return _is_rounding(np.abs(matrix - matrix.conj().T), matrix, on_diagonal, rounding)
     small = kernel.size <= MULTIPLIED_OUT and not is_on_grid(kernel)
     if small or isinstance(kernel, Banded | Sparse):
-        rows, columns, values = entries = kernel.entries()
+        entries = kernel.entries()
+        rows, columns, values = entries
         both = joined([entries, Entries(columns, rows, values.conj().map(np.negative))])
         positions, slot = np.unique(
             both.rows.astype(np.int64) * kernel.size + both.columns, return_inverse=True
@@ -61,9 +67,11 @@ def seen_hermitian(kernel: Kernel, rounding: float = _DOUBLE_ROUNDING) -> bool:
         return True
     if isinstance(kernel, Scaled) and kernel.factor.im is None:
         return seen_hermitian(kernel.kernel)
-    terms = (
-        [t for t in kernel.terms if not seen_hermitian(t)] if isinstance(kernel, Sum) else [kernel]
-    )
+    # The terms that are not Hermitian themselves must come in exactly conjugate pairs.
+    if isinstance(kernel, Sum):
+        terms = [term for term in kernel.terms if not seen_hermitian(term)]
+    else:
+        terms = [kernel]
     return Counter(map(_key, terms)) == Counter(_key(term.dag()) for term in terms)
 
 
@@ -76,7 +84,7 @@ def _is_rounding(
     take large energies out exactly, so their `error` would not cover it. The defects are then
     judged against the couplings alone, unless they are strewn over the matrix as rounding is.
     """
-    if rounding <= _DOUBLE_ROUNDING:
+    if rounding <= DOUBLE_ROUNDOFF:
         return bool(defects.max() <= _ROUNDINGS * rounding * np.abs(values).max())
     couplings, energies = np.abs(values[~on_diagonal]), values[on_diagonal].real
     scale = couplings.max(initial=0)
@@ -87,6 +95,7 @@ def _is_rounding(
 
 
 def _key(kernel: Kernel) -> Hashable:
+    """A key that two kernels share if they have the same format and the same values."""
     leaves, structure = jax.tree.flatten(kernel)
     # Adding zero turns -0.0 into 0.0.
     return structure, tuple((np.asarray(leaf) + 0.0).tobytes() for leaf in leaves)
@@ -97,9 +106,9 @@ def acts_hermitian(kernel: Kernel) -> Array:
     kernel = jax.lax.stop_gradient(kernel)
     sharding = shards.current()
     # Beside a density matrix that is split, a ket is small.
-    of_kets = sharding and sharding.levels == kernel.size
-    probe = (shards.split if of_kets else shards.whole)(scrambled(2 * kernel.size))
-    with shards.scope(sharding if of_kets else None):
+    kets_are_split = sharding and sharding.levels == kernel.size
+    probe = (shards.split if kets_are_split else shards.whole)(scrambled(2 * kernel.size))
+    with shards.scope(sharding if kets_are_split else None):
         acting = for_shards(kernel)
         direct, adjoint = (
             planes.collapse(with_lane(k).act(probe.reshape(-1, 2, 1, 1)))

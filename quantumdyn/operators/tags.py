@@ -26,15 +26,18 @@ class Factor(NamedTuple):
         return size // (self.before * self.levels)
 
     def is_apart_from(self, other: "Factor") -> bool:
+        """Whether the two are disjoint tensor factors of one space."""
         first, second = sorted((self, other))
         return second.before % (first.before * first.levels) == 0
 
     def holds(self, other: "Factor") -> bool:
-        end, own_end = other.before * other.levels, self.before * self.levels
+        """Whether `other` is this factor or a tensor factor of it."""
+        end = other.before * other.levels
+        own_end = self.before * self.levels
         return other.before % self.before == 0 and own_end % end == 0
 
     def after(self, levels: int) -> "Factor":
-        """The same, once factors of so many levels are put in front."""
+        """This factor in a larger space, which has a factor of `levels` put in front."""
         return Factor(levels * self.before, self.levels)
 
 
@@ -47,11 +50,14 @@ class Ladder(NamedTuple):
 
 
 class GridAxis(NamedTuple):
+    """A tensor factor that is one axis of a coordinate grid."""
+
     factor: Factor
     ends: tuple[float, float]
     grid: str  # the whole grid, for messages
 
     def fits_with(self, other: "GridAxis") -> bool:
+        """Whether they are the same axis, with the same ends up to rounding, or disjoint ones."""
         if self.factor != other.factor:
             return self.factor.is_apart_from(other.factor)
         slack = 1e-12 * (self.ends[1] - self.ends[0])
@@ -65,9 +71,9 @@ class Tags:
     Attributes:
         ladders: The oscillators whose level it changes.
         unread: Where a traced matrix acts, so that ladders can only be found at run time.
-        exact: The factors whose cut the user means.
+        exact: The factors that the user marked with `exact_cut`, whose truncation is intended.
         axes: The factors that are axes of a grid.
-        has_sloped_loss: Of one that only absorbs, whether its loss may have no flat middle.
+        has_sloped_loss: For an absorbing operator, whether its loss may have no flat middle.
     """
 
     ladders: tuple[Ladder, ...] = ()
@@ -77,7 +83,7 @@ class Tags:
     has_sloped_loss: bool = False
 
     def plus(self, other: "Tags") -> "Tags":
-        """Those of a sum."""
+        """The tags of the sum of two operators."""
         if self == other:
             return self
         pairs = self._paired(other)
@@ -85,7 +91,7 @@ class Tags:
         return self._joined(other, ladders)
 
     def times(self, other: "Tags") -> "Tags":
-        """Those of a product."""
+        """The tags of the product of two operators, whose changes of quanta add."""
         if self == other == NO_TAGS:
             return self
         pairs = self._paired(other)
@@ -93,13 +99,14 @@ class Tags:
         return self._joined(other, ladders)
 
     def dag(self) -> "Tags":
+        """The tags of the Hermitian conjugate, whose changes of quanta are reversed."""
         if not self.ladders:
             return self
         ladders = tuple(Ladder(factor, -most, -least) for factor, least, most in self.ladders)
         return dataclasses.replace(self, ladders=ladders)
 
     def after(self, levels: int) -> "Tags":
-        """Those of a tensor product with the identity on so many levels in front."""
+        """The tags of 1 ⊗ A, where the identity has this many `levels`."""
         if levels == 1 or self == NO_TAGS:
             return self
         return Tags(
@@ -111,6 +118,7 @@ class Tags:
         )
 
     def require_same_grid(self, other: "Tags", what: str) -> None:
+        """Raise a `ValueError` that names `what` if the two are on different grids."""
         for own in self.axes:
             if clash := next((axis for axis in other.axes if not own.fits_with(axis)), None):
                 raise ValueError(
@@ -119,6 +127,7 @@ class Tags:
                 )
 
     def _paired(self, other: "Tags") -> list[tuple[Ladder, Ladder]]:
+        """Both operators' ladders for each factor. A missing one changes no quanta."""
         own, others = ({x.factor: x for x in tags.ladders} for tags in (self, other))
         return [
             (own.get(factor) or Ladder(factor, 0, 0), others.get(factor) or Ladder(factor, 0, 0))
@@ -126,6 +135,7 @@ class Tags:
         ]
 
     def _joined(self, other: "Tags", ladders: Iterable[Ladder]) -> "Tags":
+        """Tags with these `ladders`, and the union of both operators' other tags."""
         axes = {axis.factor: axis for axis in other.axes + self.axes}
         return Tags(
             # a†a moves nothing, and is left with the same tags as `number`.
@@ -141,9 +151,10 @@ NO_TAGS = Tags()
 
 
 def ladder_tags(levels: int, least: int, most: int) -> Tags:
-    """Those of an operator on one oscillator."""
+    """The tags of an operator that adds `least` to `most` quanta to one oscillator."""
     return Tags((Ladder(Factor(1, levels), least, most),) if levels >= FEWEST_LEVELS else ())
 
 
 def factors_of(dims: tuple[int, ...]) -> list[Factor]:
+    """The `Factor` of each site of a space with these dims."""
     return [Factor(math.prod(dims[:site]), levels) for site, levels in enumerate(dims)]

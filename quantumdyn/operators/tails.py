@@ -1,4 +1,4 @@
-"""Whether the usual states of an oscillator fit into its lowest levels."""
+"""The probability that coherent, thermal and squeezed states lose to a truncated Fock space."""
 
 import math
 from collections.abc import Callable
@@ -12,9 +12,11 @@ from .._precision import roundoff
 from ..errors import warn_inaccurate
 from .tags import FEWEST_LEVELS
 
-# The probability that a cut may take from a state, and what a suggested size leaves out.
-_MOST_LOST, _AIMED_LOSS = 1e-3, 1e-6
-# No larger size is searched for.
+# A state does not fit if more probability than this lies above the levels.
+_MOST_LOST = 1e-3
+# The number of levels that the warning suggests loses no more than this.
+_AIMED_LOSS = 1e-6
+# The search for that number gives up beyond this many levels.
 _MOST_LEVELS = 1 << 16
 
 # The probability above the lowest n levels, given n and the size of the state's parameter.
@@ -27,25 +29,30 @@ def log_factorials(n: int) -> np.ndarray:
 
 
 def coherent_tail(n: int, amplitude: Numbers) -> Numbers:
-    """That of Poisson's distribution with the mean `amplitude`²."""
+    """P(N ≥ n) in a coherent state, where N is Poisson with the mean `amplitude`²."""
     xp = namespace(amplitude)
     logs = 2 * xp.log(amplitude) * np.arange(1.0, n) - log_factorials(n)[1:] - amplitude**2
     return 1 - xp.exp(-(amplitude**2)) - xp.exp(logs).sum()
 
 
 def thermal_tail(n: int, mean: Numbers) -> Numbers:
+    """P(N ≥ n) in a thermal state with this mean number, where N is geometric."""
     return (mean / (1 + mean)) ** n
 
 
 def squeezed_tail(n: int, r: Numbers) -> Numbers:
-    """The number of pairs in a squeezed vacuum follows a negative binomial distribution."""
-    xp, j = namespace(r), np.arange(1.0, (n + 1) // 2)
+    """P(N ≥ n) in a squeezed vacuum, where P(2j) = (2j)! / (2ʲ j!)² · tanh²ʲ r / cosh r."""
+    xp = namespace(r)
+    j = np.arange(1.0, (n + 1) // 2)
     weights = np.cumprod(1 - 0.5 / j)
     return 1 - (1 + (weights * xp.tanh(r) ** (2 * j)).sum()) / xp.cosh(r)
 
 
 def if_it_fits(array: Numbers, n: int, tail: Tail, parameter: Numbers, what: str) -> Numbers:
-    """`array`. If `n` levels are too few, with a warning where that is known now, and else NaN."""
+    """Return `array`, after checking that the state called `what` fits into `n` levels.
+
+    If it does not, a concrete `parameter` gives a warning, and a traced one makes the result NaN.
+    """
     if n < FEWEST_LEVELS:
         return array
     if is_traced(parameter):
@@ -67,7 +74,7 @@ def if_it_fits(array: Numbers, n: int, tail: Tail, parameter: Numbers, what: str
 
 
 def _enough_levels(n: int, tail: Tail, size: Numbers) -> str:
-    """By doubling, and then by bisection."""
+    """How many levels lose at most `_AIMED_LOSS`, as text. Found by doubling and bisection."""
     low, high = n, 2 * n
     while tail(high, size) > _AIMED_LOSS:
         if high > _MOST_LEVELS:
@@ -75,5 +82,8 @@ def _enough_levels(n: int, tail: Tail, size: Numbers) -> str:
         low, high = high, 2 * high
     while high - low > 1:
         middle = (low + high) // 2
-        low, high = (low, middle) if tail(middle, size) <= _AIMED_LOSS else (middle, high)
+        if tail(middle, size) <= _AIMED_LOSS:
+            high = middle
+        else:
+            low = middle
     return str(high)

@@ -1,20 +1,20 @@
-"""Tensor products."""
+"""Tensor (Kronecker) products of operators and of kets, and operators embedded in larger spaces."""
 
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, overload
 
 import jax.numpy as jnp
 import numpy as np
 
-from .._arrays import as_integer, as_numbers, is_qutip, is_scipy_sparse, namespace
+from .._arrays import Numbers, as_integer, as_numbers, is_qutip, is_scipy_sparse, namespace
 from .._precision import complex_dtype
 from .._staging import LARGEST_CONSTANT, as_jax, is_staging
 from ..devices.resources import require_memory
 from . import structure
-from .constant import Operator, as_dims, derived, identity, with_aliased
-from .driven import TimeOperator, as_time_operator, bilinear, simplest
+from .constant import Operator, OperatorLike, as_dims, derived, identity, with_aliased
+from .driven import TimeOperator, TimeOperatorLike, as_time_operator, bilinear, simplest
 from .dropped import with_records_of_factors
 from .rounding import as_coarse_as
 from .tags import Tags
@@ -31,15 +31,15 @@ def tensor(*factors: Any) -> Any:
         raise ValueError("`tensor` needs at least one factor")
     if all(isinstance(factor, Operator) for factor in factors):
         return _kron(*factors)
-    kets = [_as_ket(factor) for factor in factors]
-    if all(ket is not None for ket in kets):
+    kets = [ket for ket in map(_as_ket, factors) if ket is not None]
+    if len(kets) == len(factors):
         size = math.prod(map(len, kets))
         require_memory({f"a ket of {size} levels": 3 * size})
         xp = namespace(kets) if size <= LARGEST_CONSTANT or not is_staging() else jnp
         dtype = complex if xp is np else complex_dtype()
         product = functools.reduce(xp.outer, [xp.asarray(ket, dtype) for ket in kets])
         return as_coarse_as(as_jax(product.ravel()), factors)
-    if any(ket is not None for ket in kets):
+    if kets:
         raise ValueError("`tensor` takes operators or kets, got a mixture")
     operators = [as_time_operator(factor, "a factor") for factor in factors]
     if any(isinstance(factor, TimeOperator) for factor in factors):
@@ -47,11 +47,13 @@ def tensor(*factors: Any) -> Any:
     return _kron(*(x._terms[0].operator for x in operators))
 
 
-def _is_list_of_factors(x: Any) -> bool:
+def _is_list_of_factors(x: object) -> bool:
+    """Whether `x` is a list of operators or arrays, and not a list of one factor's numbers."""
     return isinstance(x, list | tuple) and all(getattr(item, "shape", ()) for item in x)
 
 
-def _as_ket(x: Any) -> Any:
+def _as_ket(x: Any) -> Numbers | None:
+    """`x` as an `(n,)` array if it is a vector or a single column, and otherwise None."""
     if isinstance(x, Operator | TimeOperator):
         return None
     if is_qutip(x):
@@ -59,18 +61,20 @@ def _as_ket(x: Any) -> Any:
     if is_scipy_sparse(x):
         return x.toarray().ravel() if x.shape[1:] in ((), (1,)) and x.shape[0] > 1 else None
     array = as_numbers(x, "a factor")
-    return (
-        array.ravel() if array.ndim == 1 or (array.shape[1:] == (1,) and len(array) > 1) else None
-    )
+    is_column = array.shape[1:] == (1,) and len(array) > 1
+    return array.ravel() if array.ndim == 1 or is_column else None
 
 
 def _kron(*operators: Operator) -> Operator:
+    """The tensor product of constant operators, with their tags, aliasing errors and records."""
     kernels = [a._kernel for a in operators]
     kernel = structure.kron(kernels)
     dims = tuple(size for a in operators for size in a.dims)
-    tags, before = Tags(), 1
+    tags = Tags()
+    before = 1
     for a in operators:
-        tags, before = tags.times(a._tags.after(before)), before * a.shape[0]
+        tags = tags.times(a._tags.after(before))
+        before *= a.shape[0]
     product = derived(kernel, dims, all(a.hermitian for a in operators), *operators, tags=tags)
     aliased = [
         structure.kron([*kernels[:i], a._aliased, *kernels[i + 1 :]])
@@ -80,7 +84,11 @@ def _kron(*operators: Operator) -> Operator:
     return with_records_of_factors(with_aliased(product, aliased), operators)
 
 
-def embed(A: Any, site: int, dims: Sequence[int]) -> Any:
+@overload
+def embed(A: OperatorLike, site: int, dims: Sequence[int]) -> Operator: ...
+@overload
+def embed(A: TimeOperator, site: int, dims: Sequence[int]) -> Operator | TimeOperator: ...
+def embed(A: TimeOperatorLike, site: int, dims: Sequence[int]) -> Operator | TimeOperator:
     """`A` on tensor factor `site` of a space with these `dims`, and the identity on the others.
 
     An operator with several factors of its own covers that many sites, from `site` on.

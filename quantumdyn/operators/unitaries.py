@@ -1,14 +1,14 @@
-"""An oscillator's displacement and squeezing, as exponentials of their generators in the cut."""
+"""Displacement and squeezing operators, as exponentials of their truncated generators."""
 
 import dataclasses
-from typing import Any
 
 import jax.numpy as jnp
 import jax.scipy.linalg
 import numpy as np
 from jax import Array, lax
+from jax.typing import ArrayLike
 
-from .._arrays import as_integer, as_numbers, is_traced
+from .._arrays import Numbers, as_integer, as_numbers, is_traced
 from ..devices.resources import require_memory
 from ..linalg.spectral import matmul
 from .constant import Operator, asoperator
@@ -16,29 +16,32 @@ from .library import create, destroy
 from .tags import ladder_tags
 from .tails import coherent_tail, if_it_fits, squeezed_tail
 
+# The fixed length of the loop of squarings. A generator with a 1-norm above 2¹⁶ gives NaN.
 _MOST_SQUARINGS = 16
 
 
-def displace(n: int, alpha: Any, *, exact_cut: bool = False) -> Operator:
+def displace(n: int, alpha: ArrayLike, *, exact_cut: bool = False) -> Operator:
     """exp(αa† − α*a) on `n` levels. It is unitary, and right for states well inside the cut.
 
     If even the displaced vacuum does not fit, that is treated as in `coherent`.
     """
-    n, alpha = _levels(n), _finite(alpha, "alpha")
+    n = _levels(n)
+    amplitude = _finite(alpha, "alpha")
     if not exact_cut:
-        alpha = if_it_fits(alpha, n, coherent_tail, alpha, "the displaced vacuum")
-    return _exponential(alpha * create(n))
+        amplitude = if_it_fits(amplitude, n, coherent_tail, amplitude, "the displaced vacuum")
+    return _exponential(amplitude * create(n))
 
 
-def squeeze(n: int, z: Any, *, exact_cut: bool = False) -> Operator:
+def squeeze(n: int, z: ArrayLike, *, exact_cut: bool = False) -> Operator:
     """exp((z*a² − za†²)/2) on `n` levels. A real z > 0 narrows `position` by exp(−z).
 
     If even the squeezed vacuum does not fit, that is treated as in `coherent`.
     """
-    n, z = _levels(n), _finite(z, "z")
+    n = _levels(n)
+    squeezing = _finite(z, "z")
     if not exact_cut:
-        z = if_it_fits(z, n, squeezed_tail, z, "the squeezed vacuum")
-    return _exponential(z.conj() / 2 * destroy(n) ** 2)
+        squeezing = if_it_fits(squeezing, n, squeezed_tail, squeezing, "the squeezed vacuum")
+    return _exponential(squeezing.conj() / 2 * destroy(n) ** 2)
 
 
 def _levels(n: int) -> int:
@@ -47,8 +50,8 @@ def _levels(n: int) -> int:
     return n
 
 
-def _finite(x: Any, name: str) -> Any:
-    x = as_numbers(x, name, ndim=0)
+def _finite(value: ArrayLike, name: str) -> Numbers:
+    x = as_numbers(value, name, ndim=0)
     if not is_traced(x) and not np.isfinite(x):
         raise ValueError(f"`{name}` must be finite, got {x}")
     return x
@@ -68,7 +71,10 @@ def _exponential(half: Operator) -> Operator:
 
 
 def _by_squaring(generator: Array) -> Array:
-    """JAX's own exponential squares too seldom, and loses five digits at some norms."""
+    """exp(generator) by scaling to a 1-norm of at most one, and squaring.
+
+    JAX's own `expm` squares too seldom, and loses five digits at some norms.
+    """
     norm = jnp.abs(lax.stop_gradient(generator)).sum(0).max()
     count = jnp.ceil(jnp.log2(jnp.maximum(norm, 1)))
     scale = jnp.where(count <= _MOST_SQUARINGS, 0.5**count, np.nan).astype(generator.dtype)

@@ -112,7 +112,9 @@ def _fused_and_plain(operator: Any, matrix: Any, draw: Draw) -> tuple[Any, ...]:
 
 
 def _chain(draw: Draw) -> tuple[Any, ...]:
-    dims, operator, matrix = [2] * 11, 0, 0
+    dims = [2] * 11
+    operator: Any = 0
+    matrix = 0
     full = [(0, 1), (1, 2), (9, 10), (2, 8), (3, 8)]
     terms = [{i: draw(2, 2) for i in sites} for sites in full]
     for placed in [*terms, {i: np.diag(draw(2)) for i in (4, 6)}]:
