@@ -1,10 +1,14 @@
 """The terms of an approximated model, with their signals as a table of *tones* f(t) exp(iνt).
 
+A tone is an envelope f on a carrier of frequency ν. The table keeps only what perturbation theory
+needs of f: its range, when it is on, and how fast it varies.
+
 The code runs on NumPy's arrays as well as JAX's.
 """
 
 import enum
 import functools
+import operator
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -23,7 +27,7 @@ from .lookups import rows
 
 
 class Role(enum.Enum):
-    """What a term is to the model."""
+    """The part that a term plays in the model."""
 
     DROPPED = enum.auto()
     CONSTANT = enum.auto()
@@ -42,10 +46,10 @@ class Role(enum.Enum):
 
 
 class Tones(NamedTuple):
-    """An array for each property of the tones. The last five are the envelope's `Extent`."""
+    """A `(tones,)` array for each property. The last five are the envelope's `Extent`."""
 
     frequency: Numbers
-    dropped: Numbers  # 1 or 0
+    dropped: Numbers  # 1 if the approximation dropped the tone, and 0 if it kept it
     low: Numbers
     high: Numbers
     start: Numbers
@@ -53,10 +57,12 @@ class Tones(NamedTuple):
     rate: Numbers
 
     def at(self, index: Numbers) -> "Tones":
+        """The tones with these indices."""
         return Tones(*(rows(x, index) for x in self))
 
     @property
     def peak(self) -> Numbers:
+        """The largest magnitude of each envelope, or zero if it is never on."""
         xp = namespace(self)
         return xp.where(self.stop > self.start, xp.maximum(-self.low, self.high), 0)
 
@@ -70,19 +76,21 @@ class Table(Pytree):
     # For each tone:
     tones: Tones
     constants: Numbers  # complex factors
-    cutoffs: Numbers  # a kept one has that of the last dropped term
-    owners: tuple[int, ...] = eqx.field(static=True)  # the number of its term
-    conjugated: tuple[tuple[bool, ...], ...] = eqx.field(static=True)  # each complex factor
+    cutoffs: Numbers  # a kept tone takes the cutoff of the last dropped term
+    owners: tuple[int, ...] = eqx.field(static=True)  # the index of its term
+    # For each complex factor of its envelope, whether that is conjugated.
+    conjugated: tuple[tuple[bool, ...], ...] = eqx.field(static=True)
 
     @property
     def size(self) -> int:
         return self.kernels[0].size
 
     def tones_of(self, term: int) -> np.ndarray:
+        """The indices of the tones of one term."""
         return np.flatnonzero(np.array(self.owners) == term).astype(np.int32)
 
     def with_only(self, kernels: dict[int, Kernel]) -> "Table":
-        """The terms of these numbers, each with a new kernel."""
+        """The table of only the terms with these indices, each with a new kernel."""
         numbers = {old: new for new, old in enumerate(sorted(kernels))}
         used = np.flatnonzero(np.isin(self.owners, list(numbers))).astype(np.int32)
         return Table(
@@ -100,7 +108,7 @@ class _Tone(NamedTuple):
     term: int
     constant: Numbers
     frequency: Numbers
-    factors: tuple[int, ...]  # by their numbers in `Terms.factors`
+    factors: tuple[int, ...]  # by their indices in `Terms.factors`
     conjugated: tuple[bool, ...]  # for each complex factor
 
 
@@ -117,7 +125,8 @@ class Terms:
     """
 
     def __init__(self, record: Approximation, *, is_a_copy: bool = False) -> None:
-        self.record, self._tones = record, list[_Tone]()
+        self.record = record
+        self._tones: list[_Tone] = []
         terms = [(Role.DROPPED, x.envelope, x.frequency, x.kernel) for x in record.terms]
         for signal, kernel in record.kept:
             # A moving potential on a grid has no tones.
@@ -126,32 +135,41 @@ class Terms:
         for role, jumps in (Role.JUMP, record.jumps), (Role.DROPPED_JUMP, record.dropped_jumps):
             terms += [(role, rate, 0.0, kernel) for rate, kernel in jumps if not rate.is_field]
         self._roles, signals, frequencies, self._kernels = zip(*terms, strict=True)
-        found: dict[tuple[int, ...], tuple[int, Factor]] = {}
+        self.factors: list[Factor] = []
+        # By the identities of a factor's signal and delays, its index in `factors`.
+        indices: dict[tuple[int, ...], int] = {}
+
+        def index_of(factor: Factor) -> int:
+            delays = () if is_a_copy else factor.delays
+            key = (id(factor.signal), *map(id, delays))
+            if key not in indices:
+                indices[key] = len(self.factors)
+                self.factors.append(factor)
+            return indices[key]
+
         for number, (signal, frequency) in enumerate(zip(signals, frequencies, strict=True)):
             for envelope, carrier in tones(signal):
-                own = factorised(envelope)[1]
-                keys = [(id(x), *map(id, () if is_a_copy else delays)) for x, delays in own]
-                pairs = zip(keys, own, strict=True)
-                places = tuple(found.setdefault(key, (len(found), x))[0] for key, x in pairs)
+                _, factors = factorised(envelope)
+                places = tuple(map(index_of, factors))
                 constant, conjugated = _constant_of(envelope)
                 self._tones.append(_Tone(number, constant, frequency + carrier, places, conjugated))
-        self.factors = [factor for _, factor in found.values()]
 
     def extents_by_formula(self, ends: Numbers) -> list[Extent | None]:
-        """Those of `factors` between two times, with None for each that has no formula."""
+        """The extents of `factors` between two times, with None where there is no formula."""
         extents = (extent_by_formula(signal, ends - sum(delays)) for signal, delays in self.factors)
         pairs = zip(extents, self.factors, strict=True)
         return [extent and extent.later_by(sum(factor.delays)) for extent, factor in pairs]
 
     def table(self, sampled: Sequence[Extent], ends: Numbers) -> Table:
-        """Between two times, given the extents of those `factors` that have no formula."""
+        """The table between two times, given the extents of the `factors` with no formula."""
         given = iter(sampled)
         extents = [extent or next(given) for extent in self.extents_by_formula(ends)]
         frequencies = [tone.frequency for tone in self._tones]
         xp = namespace(frequencies, extents, ends)
         one = xp.ones_like(ends[0])
         whole = Extent(one, one, ends[0], ends[1], 0 * one)
-        table = xp.stack([x for extent in (*extents, whole) for x in extent]).reshape(-1, 5)
+        table = xp.stack([x for extent in (*extents, whole) for x in extent])
+        table = table.reshape(-1, len(Extent._fields))
         # Each tone gets as many factors as any has, with the constant 1 for those that it lacks.
         most = max(len(tone.factors) for tone in self._tones) + 1
         places = [(*tone.factors, *[len(extents)] * most)[:most] for tone in self._tones]
@@ -163,7 +181,8 @@ class Terms:
         constants = _stacked([tone.constant for tone in self._tones]) + 0j
         # With a traced `cutoff` or frequency, a tone is both kept and dropped, once with no weight.
         is_dropped = np.array([self._roles[i] is Role.DROPPED for i in owners]) & (constants != 0)
-        frequency, dropped = xp.stack(frequencies).astype(low.dtype), is_dropped.astype(low.dtype)
+        frequency = xp.stack(frequencies).astype(low.dtype)
+        dropped = is_dropped.astype(low.dtype)
         cutoffs = _stacked([term.cutoff for term in self.record.terms] or [np.inf])
         return Table(
             self._kernels,
@@ -187,13 +206,14 @@ def _stacked(numbers: list[Numbers]) -> Numbers:
 
 
 def _constant_of(envelope: Signal, is_conjugated: bool = False) -> tuple[Numbers, tuple[bool, ...]]:
-    """Its constant factor, and for each other complex factor whether that is conjugated."""
+    """An envelope's constant factor, and whether each other complex factor is conjugated."""
     match envelope:
         case Constant():
             return envelope.value.conj() if is_conjugated else envelope.value, ()
         case Product():
             parts = [_constant_of(operand, is_conjugated) for operand in envelope.operands]
-            return functools.reduce(lambda a, b: (a[0] * b[0], a[1] + b[1]), parts)
+            constants, flags = zip(*parts, strict=True)
+            return functools.reduce(operator.mul, constants), sum(flags, ())
         case Mapped() | Shifted():
             return _constant_of(envelope.operands[0], is_conjugated != isinstance(envelope, Mapped))
     return 1.0, () if envelope.is_real else (is_conjugated,)

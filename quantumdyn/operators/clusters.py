@@ -36,13 +36,15 @@ _LARGEST_TABLE = 1 << 18
 
 
 class Cluster(NamedTuple):
+    """A model restricted to a few sites."""
+
     table: Table
-    occupied: Numbers | None  # the magnitudes of its levels
+    occupied: Numbers | None  # `(levels,)`, the state's amplitude in each level, if it is known
     slack: Numbers  # by how much the terms that it lacks can shift a level
 
 
 class _Monomial(NamedTuple):
-    """Numbers times matrices, each of which follows `left` levels' worth of sites."""
+    """A product of scalars and matrices. Each matrix has the dimension `left` before its sites."""
 
     scales: tuple[Split, ...]
     factors: tuple[tuple[int, Kernel], ...]  # (left, matrix)
@@ -51,19 +53,24 @@ class _Monomial(NamedTuple):
         return _Monomial(self.scales + other.scales, self.factors + other.factors)
 
     def norm(self) -> Numbers:
-        """A bound on it."""
+        """An upper bound on its 2-norm."""
         norms = [scale.abs() for scale in self.scales] + [_norm(a) for _, a in self.factors]
         return math.prod(norms)
 
 
 class _Piece(NamedTuple):
-    term: int
+    """One monomial of a term of the model, with the sites that it acts on."""
+
+    term: int  # its index in the table
     sites: frozenset[int]
     monomial: _Monomial
 
 
 def clusters_of(table: Table, occupied: Numbers | None) -> list[Cluster] | None:
-    """None if a dropped term acts on so many sites at once that it cannot be checked."""
+    """Clusters that cover the dropped terms. A small model is one cluster.
+
+    None if a dropped term acts on so many sites at once that it cannot be checked.
+    """
     whole = [Cluster(table, occupied, 0.0)]
     if table.size <= ALWAYS_WHOLE:
         return whole
@@ -104,6 +111,7 @@ class _Sites:
         self.dims = [end // left for left, end in itertools.pairwise(self.lefts)]
 
     def under(self, monomial: _Monomial) -> frozenset[int]:
+        """The sites that a monomial acts on."""
         return frozenset(
             site
             for left, a in monomial.factors
@@ -114,11 +122,13 @@ class _Sites:
         return bisect.bisect_right(self.lefts, left) - 1
 
     def levels(self, members: frozenset[int]) -> int:
+        """The dimension of the space of these sites."""
         return math.prod(self.dims[site] for site in members)
 
     def restricted(self, monomial: _Monomial, members: frozenset[int]) -> Kernel:
-        """As a matrix on these sites alone."""
-        size, factors = self.levels(members), list[Kernel]()
+        """The monomial as a kernel on these sites alone."""
+        size = self.levels(members)
+        factors: list[Kernel] = []
         for left, a in monomial.factors:
             site = self._site_at(left)
             before = math.prod(self.dims[other] for other in members if other < site)
@@ -134,7 +144,9 @@ def _cluster(
     members: frozenset[int],
     touching: list[_Piece],
 ) -> Cluster:
-    within, slack = defaultdict[int, list[Kernel]](list), 0 * table.tones.rate[0]
+    """The model on the sites `members`, from the pieces that touch them."""
+    within = defaultdict[int, list[Kernel]](list)
+    slack = 0 * table.tones.rate[0]
     for term, own, monomial in touching:
         role = table.roles[term]
         if own <= members:
@@ -153,7 +165,7 @@ def _cluster(
 
 
 def _monomials(kernel: Kernel, left: int) -> list[_Monomial]:
-    """Those that sum to a kernel that follows `left` levels' worth of sites."""
+    """A kernel, which has the dimension `left` before it, expanded into a sum of monomials."""
     match kernel:
         case Sum():
             return [own for term in kernel.terms for own in _monomials(term, left)]
@@ -175,5 +187,6 @@ def _norm(kernel: Kernel) -> Numbers:
         return 0.0
     sizes = entries.values.abs()
     zeros = namespace(sizes).zeros(kernel.size, sizes.dtype)
-    along = [gathered(np.add, zeros, index, sizes).max() for index in entries[:2]]
-    return (along[0] * along[1]) ** 0.5
+    row_sum = gathered(np.add, zeros, entries.rows, sizes).max()
+    column_sum = gathered(np.add, zeros, entries.columns, sizes).max()
+    return (row_sum * column_sum) ** 0.5

@@ -25,31 +25,36 @@ _MOST_BANDS = 96
 
 
 class Couplings(NamedTuple):
-    """Elements are complex, and include the constant factors of their tones."""
+    """The energies, hops and modulations of a Hamiltonian.
+
+    Elements are complex, and include the constant factors of their tones.
+    """
 
     energies: Numbers  # (levels, moments), for the moments of `_energies_over_time`
     losses: Numbers | None  # (levels,), the rates of decay in a non-Hermitian H
     targets: Numbers  # (levels, hops), where each hop takes each level
     elements: Numbers  # (levels, hops)
-    hop_tones: Numbers  # (hops,)
+    hop_tones: Numbers  # (hops,), indices in the table's tones
     diagonals: Numbers  # (levels, modulations)
     modulation_tones: Numbers  # (modulations,)
-    most_hops: int  # from any one level
+    most_hops: int  # the most that start from any one level
 
     def at_peaks(self, tones: Tones) -> Numbers:
-        """The elements of the hops, where their envelopes are highest."""
+        """The `(levels, hops)` elements of the hops, at the peaks of their envelopes."""
         return self.elements * rows(tones.peak, self.hop_tones)[None]
 
     def detunings(self, tones: Tones) -> Numbers:
-        """`(levels, hops, moments)`: E_k - E_i + ν."""
+        """Δ = E_k - E_i + ν for each hop from i to k, as `(levels, hops, moments)`."""
         gaps = rows(self.energies, self.targets) - self.energies[:, None]
         return rows(tones.frequency, self.hop_tones)[None, :, None] + gaps
 
 
 def couplings_of(table: Table) -> Couplings | None:
-    """None if nothing in the Hamiltonian couples the levels."""
-    size, hops, modulations = table.size, {}, {}
-    energies, losses = np.zeros(size), None
+    """The couplings of a table's Hamiltonian, or None if no term of it couples two levels."""
+    size = table.size
+    hops, modulations = {}, {}  # targets and elements, by the index of their term
+    energies = np.zeros(size)
+    losses = None
     for number, (role, kernel) in enumerate(zip(table.roles, table.kernels, strict=True)):
         if role.is_a_jump or (entries := entries_of(kernel)) is None:
             continue
@@ -74,45 +79,52 @@ def couplings_of(table: Table) -> Couplings | None:
         # XLA works out large constants very slowly.
         targets = lax.optimization_barrier(targets)
     modulated = table.tones.at(modulation_tones)
-    energies, most = _energies_over_time(energies, diagonals, modulated), _most_hops(table, hops)
+    energies = _energies_over_time(energies, diagonals, modulated)
+    most = _most_hops(table, hops)
     return Couplings(
         energies, losses, targets, elements, hop_tones, diagonals, modulation_tones, most
     )
 
 
 def _energies_over_time(constant: Numbers, diagonals: Numbers, modulations: Tones) -> Numbers:
-    """`(levels, moments)`: between pulses, and then at each end of the range of each pulse.
+    """The `(levels, moments)` energies: between pulses, and at both extremes of each pulse.
 
-    A pulse is a modulation with no carrier. Those that are on when it starts are at their peaks.
+    A pulse is a modulation with no carrier. The others that are on when it starts are taken at
+    their peaks.
     """
     xp = namespace(constant, diagonals, modulations)
-    _, _, low, high, start, stop, _ = modulations
+    low, high = modulations.low, modulations.high
+    start, stop = modulations.start, modulations.stop
     if len(low) == 0:
         return constant[:, None]
     low, high = (xp.where((modulations.frequency == 0) & (stop > start), x, 0) for x in (low, high))
-    idle, peak = xp.clip(xp.zeros_like(low), low, high), xp.where(-low > high, low, high)
+    idle = xp.clip(xp.zeros_like(low), low, high)
+    peak = xp.where(-low > high, low, high)
     is_on = (start[None] <= start[:, None]) & (start[:, None] < stop[None])
-    others, own = xp.where(is_on, peak[None], idle[None]), np.eye(len(low), dtype=bool)
+    others = xp.where(is_on, peak[None], idle[None])
+    own = np.eye(len(low), dtype=bool)
     moments = xp.concatenate([idle[None], *(xp.where(own, x[None], others) for x in (low, high))])
     # An imaginary element belongs to a complex envelope, whose range is symmetric.
     return constant[:, None] + (diagonals.real + diagonals.imag) @ moments.T
 
 
 def _most_hops(table: Table, bands: dict[int, tuple[np.ndarray, Numbers]]) -> int:
-    """From any one level, not counting those that `_columns` merges away."""
+    """The most hops from any one level, not counting those that `_columns` merges away."""
     levels = np.arange(table.size)[:, None]
     every = distinct = 0 * levels[:, 0]
     for number, (targets, _) in bands.items():
         own = (targets != levels).sum(1) * table.owners.count(number)
         # Of the hops of Re f and Im f that `plus_hc` makes, one in four is left.
         left = 0.25 if table.roles[number] is Role.QUADRATURE else 1
-        every, distinct = every + own, distinct + left * own
+        every = every + own
+        distinct = distinct + left * own
     return int(min(every.max(), np.ceil(distinct.max()) + 2))
 
 
 def _are_equal(table: Table) -> Numbers:
-    """For each pair of tones. Under `jit`, only their numbers tell that two are one signal."""
-    numbers, kinds = namespace(table.tones).stack(table.tones, -1), _numbered(table.conjugated)
+    """Which pairs of tones are the same. Under `jit`, only their values can tell that."""
+    numbers = namespace(table.tones).stack(table.tones, -1)
+    kinds = _numbered(table.conjugated)
     return (numbers[:, None] == numbers[None]).all(-1) & (kinds[:, None] == kinds[None])
 
 
@@ -129,7 +141,8 @@ def _columns(
     if not len(used):
         return np.zeros((size, 0), np.int32), np.zeros((size, 0), complex), used
     targets, values = zip(*(bands[table.owners[i]] for i in used), strict=True)
-    xp, widths = namespace(values, are_equal, table.constants), [x.shape[1] for x in targets]
+    xp = namespace(values, are_equal, table.constants)
+    widths = [x.shape[1] for x in targets]
     patterns = _numbered([x.tobytes() for x in targets])
     first = (are_equal[used][:, used] & (patterns[:, None] == patterns[None])).argmax(1)
     starts = (np.cumsum(widths) - widths).astype(np.int32)
@@ -142,13 +155,13 @@ def _columns(
 
 
 def _numbered(items: Sequence[object]) -> np.ndarray:
-    """A number for each, which equal ones share."""
+    """An integer label for each item, which equal items share."""
     numbers: dict[object, int] = {}
     return np.array([numbers.setdefault(item, len(numbers)) for item in items])
 
 
 def entries_of(kernel: Kernel) -> Entries | None:
-    """On a grid, those of the potential."""
+    """The elements of a kernel. On a grid they are those of its potential, or None."""
     if not is_on_grid(kernel):
         return kernel.entries()
     parts = parts_of(kernel)
@@ -156,7 +169,10 @@ def entries_of(kernel: Kernel) -> Entries | None:
 
 
 def bands_of(entries: Entries, size: int) -> tuple[np.ndarray, Numbers]:
-    """The rows and the values of a matrix's elements, as arrays of shape `(columns, bands)`."""
+    """For each column of a matrix, the rows and the values of its elements.
+
+    Both have the shape `(columns, bands)`. A slot with no element holds a zero on the diagonal.
+    """
     places, columns, values = entries
     offsets, band = np.unique(places - columns, return_inverse=True)
     if len(offsets) > max(_MOST_BANDS, 2 * np.bincount(columns).max()):

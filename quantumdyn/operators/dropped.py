@@ -1,8 +1,8 @@
-"""The terms that a rotating-wave approximation dropped, and how they travel to a solver.
+"""The terms that a rotating-wave approximation dropped, and how they reach a solver.
 
 Whether a dropped term matters depends on the times, on the state and on all that is added to the
-Hamiltonian later, so only a solver can tell. See `solvers/cutoff`. Until then the terms ride
-on the constant part of the operator, and follow its algebra.
+Hamiltonian later, so only a solver can tell (see `solvers/cutoff`). Until then a record of the
+terms is attached to the constant part of the operator, and is transformed by the same algebra.
 """
 
 import dataclasses
@@ -11,6 +11,7 @@ from typing import NamedTuple, Self
 
 import equinox as eqx
 import jax
+from jax.typing import ArrayLike
 
 from .._arrays import Numbers, as_numbers, without_derivatives
 from ..signals import Constant, Signal
@@ -38,6 +39,8 @@ class DroppedTerm(NamedTuple):
 
 
 class KeptTerm(NamedTuple):
+    """A term signal(t) · kernel of the approximated Hamiltonian. None is the constant 1."""
+
     signal: Signal | None
     kernel: Kernel
 
@@ -53,9 +56,10 @@ class Approximation(eqx.Module):
     """What a solve has to check: dropped terms, and the model that they are missing from."""
 
     terms: tuple[DroppedTerm, ...]
-    kept: tuple[KeptTerm, ...] = ()  # none if only the envelopes of `terms` can matter
+    kept: tuple[KeptTerm, ...] = ()  # empty if only the envelopes of `terms` have to be checked
     jumps: tuple[JumpTerm, ...] = ()
     dropped_jumps: tuple[JumpTerm, ...] = ()
+    # False if no search for a resonance is needed, as when `validity.screened` has ruled one out.
     may_be_resonant: bool = eqx.field(static=True, default=True)
 
 
@@ -66,11 +70,12 @@ class Dropped(eqx.Module):
     is_hamiltonian: bool = eqx.field(static=True)
 
     def mapped(self, f: Callable[[Kernel], Kernel]) -> "Dropped":
-        """After a linear map of the operator."""
+        """The record of f(A), for a linear map `f` of the operator A."""
         terms = tuple(term._replace(kernel=f(term.kernel)) for term in self.terms)
         return Dropped(terms, self.is_hamiltonian)
 
     def scaled(self, factor: Numbers) -> "Dropped":
+        """The record of `factor` · A."""
         record = self.mapped(lambda kernel: (Operator(kernel) * factor)._kernel)
         if not self.is_hamiltonian or factor.dtype.kind == "c":
             return record
@@ -82,7 +87,7 @@ class Dropped(eqx.Module):
         return Dropped(tuple(terms), self.is_hamiltonian)
 
     def under(self, signal: Signal | None) -> "Dropped":
-        """With a signal that multiplies the operator."""
+        """The record of `signal`(t) · A."""
         if signal is None:
             return self
         terms = tuple(term._replace(envelope=signal * term.envelope) for term in self.terms)
@@ -108,7 +113,7 @@ class Approximate(Operator):
         total = super().__add__(other)
         return self if total is self else _approximate(total, [*self._dropped, *_records_of(other)])
 
-    def __mul__(self, other: object) -> Operator:
+    def __mul__(self, other: ArrayLike) -> Operator:
         if (product := super().__mul__(other)) is NotImplemented:
             return product
         factor = without_derivatives(as_numbers(other, "coefficient"))
@@ -144,7 +149,10 @@ def _approximate(a: Operator, records: Sequence[Dropped], cleared_terms: int = 0
 
 
 def _product(product: Operator, left: Operator, right: object) -> Operator:
-    """`left @ right` with the records of both, to first order in what they dropped."""
+    """`product`, which is `left @ right`, with the records of both.
+
+    They are taken to first order in what was dropped: δ(AB) = δA B + A δB.
+    """
     if not isinstance(product, Operator):
         return product
     a, b = without_derivatives((left._kernel, as_constant(right, "the other operand")._kernel))
@@ -169,7 +177,7 @@ def with_records_of_factors(product: Operator, factors: Sequence[Operator]) -> O
 
 
 def held_by(A: TimeOperator) -> list[Dropped]:
-    """The records on its terms, each under its term's signal."""
+    """The records on the terms of `A`, each multiplied by its term's signal."""
     return [record.under(signal) for signal, a in A._terms for record in _records_of(a)]
 
 
@@ -186,8 +194,9 @@ def with_records(A: TimeOperator, records: Sequence[Dropped]) -> TimeOperator:
 
 
 def cleared(H: TimeOperator) -> TimeOperator:
-    """`H`, with the mark that its records need no check as long as it stays as it is."""
-    # Signals are copied, so that a later term with one of them is not merged and goes uncounted.
+    """`H`, marked as free of resonances. Any algebra on it voids the mark."""
+    # Signals are copied. Otherwise a later term with the same signal would be merged, which would
+    # leave the number of terms, and so the mark, unchanged.
     terms = (
         Term(None, _approximate(a, _records_of(a), len(H._terms)))
         if signal is None
@@ -198,10 +207,10 @@ def cleared(H: TimeOperator) -> TimeOperator:
 
 
 def records_in(model: object) -> list[Approximation]:
-    """What a solve has to check, of a pytree whose first operator is the Hamiltonian.
+    """What a solve has to check, given a pytree whose first operator is the Hamiltonian.
 
-    All that was dropped from it and its jumps comes as one record, with their terms as they are
-    now.
+    All that was dropped from the Hamiltonian and the jumps comes as one record, together with their
+    present terms.
     """
     kinds = (Approximation, Jump, Operator, TimeOperator)
     nodes = jax.tree.leaves(model, is_leaf=lambda node: isinstance(node, kinds))
@@ -210,24 +219,34 @@ def records_in(model: object) -> list[Approximation]:
     if H is None:
         return records
     jumps = [node for node in nodes if isinstance(node, Jump)]
-    of_jumps = [(rate, term) for L, rate in jumps for r in held_by(L) for term in r.terms]
-    if shaped := tuple(term for _, term in of_jumps if factorised(term.envelope)[1]):
+    dropped_from_jumps = [(rate, term) for L, rate in jumps for r in held_by(L) for term in r.terms]
+    if shaped := tuple(term for _, term in dropped_from_jumps if _varies(term.envelope)):
         records.append(Approximation(shaped))
     terms = tuple(term for record in held_by(H) for term in record.terms)
     may_be_resonant = bool(terms) and not _is_cleared(H)
-    if may_be_resonant or (terms and jumps) or of_jumps:
+    if may_be_resonant or (terms and jumps) or dropped_from_jumps:
         kept = tuple(KeptTerm(signal, a._kernel) for signal, a in H._terms)
         acting = tuple(_jump_term(rate, s, a._kernel) for L, rate in jumps for s, a in L._terms)
-        lost = tuple(_jump_term(rate, term.envelope, term.kernel) for rate, term in of_jumps)
+        lost = tuple(
+            _jump_term(rate, term.envelope, term.kernel) for rate, term in dropped_from_jumps
+        )
         records.append(Approximation(terms, kept, acting, lost, may_be_resonant))
     return records
 
 
+def _varies(envelope: Signal) -> bool:
+    """Whether an envelope has any factor that is not a constant."""
+    _, factors = factorised(envelope)
+    return bool(factors)
+
+
 def _jump_term(rate: Numbers | Signal, signal: Signal | None, kernel: Kernel) -> JumpTerm:
+    """The term f(t) · kernel of a jump operator, with |f|² moved into its rate."""
     rate = rate if isinstance(rate, Signal) else Constant(rate)
     return JumpTerm(rate if signal is None else rate * signal * signal.conj(), kernel)
 
 
 def _is_cleared(H: TimeOperator) -> bool:
+    """Whether `H` has the mark of `cleared`, and no term has been added since."""
     constants = (a for signal, a in H._terms if signal is None and isinstance(a, Approximate))
     return any(a._cleared_terms == len(H._terms) for a in constants)

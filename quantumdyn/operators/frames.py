@@ -1,14 +1,24 @@
-"""Rotating frames, and the rotating-wave approximation."""
+"""Rotating frames, and the rotating-wave approximation.
+
+In the frame ψ' = exp(iFt) ψ, with F = Σ_g ω_g G_g for diagonal generators G_g,
+
+    H' = exp(iFt) H exp(-iFt) - F.
+
+The part of H that changes each G_g by Δ_g gains the phase exp(it Σ_g ω_g Δ_g). So each operator is
+split by those changes, and each part gets its phase as a signal. The approximation drops the parts
+that oscillate faster than a cutoff, and records them (`dropped.py`) for a solver to check.
+"""
 
 import functools
 import operator
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import ArrayLike
 
 from .._arrays import Numbers, as_numbers, is_qutip, is_traced, namespace
 from .._precision import complex_dtype
@@ -17,10 +27,20 @@ from .._tracing import Fingerprint, value_key
 from ..signals import Constant, Phasor, Signal
 from ..signals.tones import tones
 from . import structure
-from .constant import Operator, as_constant, common_dims, derived
-from .driven import Term, TimeOperator, as_time_operator, plus_hc, signal_product, simplest, summed
+from .constant import Operator, OperatorLike, as_constant, common_dims, derived
+from .driven import (
+    Term,
+    TimeOperator,
+    TimeOperatorLike,
+    as_time_operator,
+    plus_hc,
+    signal_product,
+    simplest,
+    summed,
+)
 from .dropped import Dropped, DroppedTerm, held_by, with_records
 from .fourier import is_on_grid
+from .inputs import NumbersLike, QutipObject
 from .kernel import Kernel
 from .pointwise import parts_of
 from .validity import screened
@@ -61,14 +81,11 @@ class RotatingFrame(eqx.Module):
     _generators: tuple[Operator, ...]
     _charges: _Charges = eqx.field(static=True)
 
-    def __init__(self, generator: Any, omega: Any = 1.0) -> None:
+    def __init__(
+        self, generator: OperatorLike | Sequence[OperatorLike], omega: NumbersLike = 1.0
+    ) -> None:
         self.omega = as_numbers(omega, "omega", real=True).reshape(-1)
-        several = isinstance(generator, list | tuple) and all(
-            len(getattr(g, "shape", ())) == 2 for g in generator
-        )
-        self._generators = tuple(
-            as_constant(g, "generator") for g in (generator if several else [generator])
-        )
+        self._generators = tuple(as_constant(g, "generator") for g in _listed(generator))
         if len(self.omega) != len(self._generators):
             raise ValueError(
                 f"`omega` must have one entry for each of the {len(self._generators)} generators, "
@@ -81,7 +98,9 @@ class RotatingFrame(eqx.Module):
     def __repr__(self) -> str:
         return call("RotatingFrame", dims=self._generators[0].dims, omega=self.omega)
 
-    def hamiltonian(self, H: Any, *, cutoff: Any = None) -> Any:
+    def hamiltonian(
+        self, H: TimeOperatorLike, *, cutoff: ArrayLike | None = None
+    ) -> Operator | TimeOperator:
         """exp(iFt) H exp(-iFt) - F, which generates the motion in the frame.
 
         It is exact unless a `cutoff` is given. Then parts that turn faster than that angular
@@ -90,16 +109,22 @@ class RotatingFrame(eqx.Module):
         resonant, through a detuning, its envelope or other parts, those added later among them, or
         if dissipation can act through it, a solve has the status `FAST_ENVELOPE`.
         """
-        F = sum(omega * g for omega, g in zip(self.omega, self._generators, strict=True))
+        pairs = zip(self.omega, self._generators, strict=True)
+        F: Operator = functools.reduce(operator.add, (omega * g for omega, g in pairs))
         H = as_time_operator(H, "H")
         common_dims(H, F, "`H` and the frame")
         return self._transformed(H - F, cutoff, is_hamiltonian=True)
 
-    def operator(self, A: Any, *, cutoff: Any = None) -> Any:
+    def operator(
+        self, A: TimeOperatorLike, *, cutoff: ArrayLike | None = None
+    ) -> Operator | TimeOperator:
         """exp(iFt) A exp(-iFt): as an observable in the frame, it gives the lab's ⟨A⟩."""
         return self._transformed(as_time_operator(A, "A"), cutoff, is_hamiltonian=False)
 
-    def _transformed(self, A: TimeOperator, cutoff: Any, *, is_hamiltonian: bool) -> Any:
+    def _transformed(
+        self, A: TimeOperator, cutoff: Numbers | None, *, is_hamiltonian: bool
+    ) -> Operator | TimeOperator:
+        """exp(iFt) A exp(-iFt), less the parts that oscillate faster than `cutoff`."""
         dims = common_dims(A, self._generators[0], "the operator and the frame")
         if cutoff is not None:
             cutoff = as_numbers(cutoff, "cutoff", real=True, ndim=0)
@@ -111,43 +136,50 @@ class RotatingFrame(eqx.Module):
         for signal, a in A._terms:
             # Half of a Hermitian term is transformed and mirrored, so that it stays Hermitian.
             mirrored = a.hermitian and not a._asserted and (signal is None or signal.is_real)
-            for step, part in self._ladder(a, dims, mirrored):
+            for step, part in self._parts_by_change(a, dims, mirrored):
                 omega = (step * self.omega).sum() if step.any() else None
                 if omega is None and (signal is None or cutoff is None):
                     terms.append(Term(signal, part))
                     continue
                 if cutoff is None:
-                    turning = [Term(signal_product(signal, Phasor(1.0, omega)), part)]
+                    in_frame = [Term(signal_product(signal, Phasor(1.0, omega)), part)]
                 else:
                     detuning = 0.0 if energies is None else _detuning(part, energies)
                     found = _tones(signal, omega, cutoff, detuning)
-                    turning = _kept(found, part)
+                    in_frame = _kept(found, part)
                     dropped += _dropped(found, part, cutoff, mirrored and omega is not None)
                 if mirrored:
-                    halves = [t if omega is not None else Term(t[0], t[1] / 2) for t in turning]
-                    turning = _with_conjugates(halves)
-                terms += turning
+                    if omega is None:
+                        # This part is its own conjugate, so adding that would count it twice.
+                        in_frame = [Term(term.signal, term.operator / 2) for term in in_frame]
+                    in_frame = _with_conjugates(in_frame)
+                terms += in_frame
         total = summed(terms or [Term(None, 0.0 * self._generators[0])])
-        records = [self._turned(record) for record in held_by(A)]
+        records = [self._transformed_record(record) for record in held_by(A)]
         if dropped:
             records.append(Dropped(tuple(dropped), is_hamiltonian))
         total = with_records(total, records)
         return simplest(screened(total) if is_hamiltonian else total)
 
-    def _turned(self, record: Dropped) -> Dropped:
-        """That of an earlier approximation, in this frame."""
+    def _transformed_record(self, record: Dropped) -> Dropped:
+        """The terms that an earlier approximation dropped, transformed to this frame."""
         terms = [
             DroppedTerm(envelope, frequency + (step * self.omega).sum(), part._kernel, cutoff)
             for envelope, frequency, kernel, cutoff in record.terms
-            for step, part in self._ladder(Operator(kernel), None, False)
+            for step, part in self._parts_by_change(Operator(kernel), None, False)
         ]
         return Dropped(tuple(terms), record.is_hamiltonian)
 
-    def _ladder(
+    def _parts_by_change(
         self, a: Operator, dims: tuple[int, ...] | None, half: bool
     ) -> Iterator[tuple[np.ndarray, Operator]]:
-        """The parts of `a` by how they change the generators; with `half`, one of each ± pair."""
-        kernel, charges = a._kernel, self._charges.values
+        """Split `a` by how it changes the generators, and yield each change with its part.
+
+        A change has the shape `(generators,)`. With `half`, `a` is Hermitian, and only one part of
+        each conjugate pair is given.
+        """
+        kernel = a._kernel
+        charges = self._charges.values
         if is_on_grid(kernel):
             waves, bands = self._parts_on_grid(kernel)
             yield np.zeros(charges.shape[1]), derived(waves, dims, half, tags=a._tags)
@@ -170,7 +202,8 @@ class RotatingFrame(eqx.Module):
 
     def _parts_on_grid(self, kernel: Kernel) -> tuple[Kernel, Kernel | None]:
         """The part in the momenta, which the frame leaves alone, and the potential."""
-        parts, charges = parts_of(kernel), self._charges.values
+        parts = parts_of(kernel)
+        charges = self._charges.values
         if parts and parts.momentum:
             by_surface = charges.reshape(-1, parts.momentum.layout.points, charges.shape[1])
             if (by_surface == by_surface[:, :1]).all():
@@ -180,18 +213,23 @@ class RotatingFrame(eqx.Module):
             "operator that is a function of the momenta plus a potential"
         )
 
-    def to_lab(self, states: Any, times: Any, *, density: bool = False) -> Array:
+    def to_lab(
+        self, states: NumbersLike | QutipObject, times: NumbersLike, *, density: bool = False
+    ) -> Array:
         """Kets or columns of kets taken from the frame to the lab, at a time or with time first.
 
         With `density`, they are density matrices.
         """
         return self._rotate(states, times, -1j, density)
 
-    def from_lab(self, states: Any, times: Any, *, density: bool = False) -> Array:
+    def from_lab(
+        self, states: NumbersLike | QutipObject, times: NumbersLike, *, density: bool = False
+    ) -> Array:
         """The inverse of `to_lab`."""
         return self._rotate(states, times, 1j, density)
 
     def _rotate(self, states: Any, times: Any, sign: complex, density: bool) -> Array:
+        """exp(`sign` · Ft) applied to kets, or to both sides of density matrices."""
         states = as_numbers(states.full().ravel() if is_qutip(states) else states, "states")
         times = as_numbers(times, "times", real=True)
         energies = (self._charges.values * self.omega[None]).sum(1)
@@ -201,11 +239,8 @@ class RotatingFrame(eqx.Module):
                 f"`states` must have shape {leading} or one axis more, got {states.shape}"
             )
         angles = times[..., None] * energies.reshape((1,) * times.ndim + (-1,))
-        phases = (
-            namespace(angles)
-            .exp(sign * angles)
-            .reshape(leading + (1,) * (states.ndim - len(leading)))
-        )
+        phases = namespace(angles).exp(sign * angles)
+        phases = phases.reshape(leading + (1,) * (states.ndim - len(leading)))
         if density:
             if states.shape != (*leading, len(energies)):
                 raise ValueError(f"`states` must be density matrices, got shape {states.shape}")
@@ -213,7 +248,17 @@ class RotatingFrame(eqx.Module):
         return jnp.asarray(phases, complex_dtype()) * jnp.asarray(states, complex_dtype())
 
 
+def _listed(generator: object) -> Sequence[object]:
+    """A list of matrices as it is, and one matrix, which may be a list of rows, in a list."""
+    if isinstance(generator, list | tuple) and all(
+        len(getattr(g, "shape", ())) == 2 for g in generator
+    ):
+        return generator
+    return [generator]
+
+
 def _diagonal(generator: Operator) -> np.ndarray:
+    """The diagonal of a generator, which must be concrete, real and diagonal."""
     if is_traced(generator):
         raise ValueError("`generator` must be concrete. Pass a traced frequency as `omega`")
     rows, columns, values = generator._kernel.entries()
@@ -224,7 +269,7 @@ def _diagonal(generator: Operator) -> np.ndarray:
 
 
 def _energies(H: TimeOperator) -> np.ndarray | None:
-    """The constant part of its diagonal, if that is concrete."""
+    """The real diagonal of H's constant term, or None if that is absent, traced or on a grid."""
     constant = next((a._kernel for signal, a in H._terms if signal is None), None)
     if constant is None or namespace(constant) is not np or is_on_grid(constant):
         return None
@@ -244,9 +289,9 @@ def _detuning(part: Operator, energies: np.ndarray) -> float:
 def _tones(
     signal: Signal | None, omega: Numbers | None, cutoff: Numbers, detuning: float
 ) -> list[_Tone]:
-    """Those of signal · exp(i · omega · t). The ones that turn faster than `cutoff` are not kept.
+    """The tones of signal · exp(i · omega · t), each marked as kept if it is within `cutoff`.
 
-    A tone that a known `detuning` of its levels brings near zero is resonant, and is kept.
+    A faster tone is kept too if the `detuning` of its levels brings it near resonance.
     """
     found = []
     for envelope, carrier in tones(signal or Constant(1.0)):
@@ -257,6 +302,7 @@ def _tones(
 
 
 def _kept(found: list[_Tone], part: Operator) -> list[Term]:
+    """The term of `part` under the sum of the kept tones. A traced choice becomes a 0/1 weight."""
     kept: list[Signal] = []
     for envelope, frequency, slow in found:
         if is_traced(slow):
@@ -269,6 +315,7 @@ def _kept(found: list[_Tone], part: Operator) -> list[Term]:
 def _dropped(
     found: list[_Tone], part: Operator, cutoff: Numbers, mirrored: bool
 ) -> list[DroppedTerm]:
+    """The records of the tones that are not kept, and if `mirrored` of their conjugates."""
     terms = []
     # A solver would take an infinity for a bad parameter.
     cutoff = namespace(cutoff).minimum(cutoff, 1e30)
@@ -282,6 +329,7 @@ def _dropped(
 
 
 def _with_conjugates(terms: list[Term]) -> list[Term]:
+    """The terms of Σ terms + h.c."""
     if not terms:
         return []
     return list(as_time_operator(plus_hc(TimeOperator(tuple(terms))), "A")._terms)

@@ -8,5 +8,7 @@ from .driven import TimeOperator
 
 
 class Jump(NamedTuple):
+    """A jump operator L and its rate γ, for the dissipator γ (LρL† - ½{L†L, ρ})."""
+
     operator: TimeOperator
     rate: Numbers | Signal  # real

@@ -29,6 +29,7 @@ from .resonances import CORRECTION, MATTERS, UNSEEN_HOPS
 _MOST_BANDS = 32
 # If less than this share of SL is left in SL - LS, it is taken for the rounding of the detunings.
 _CANCELLED = 1e-4
+# A floor under denominators, which single precision still holds.
 _TINY = 1e-30
 
 
@@ -50,17 +51,17 @@ class _Edges(NamedTuple):
     rate: Numbers
     start: Numbers
     stop: Numbers
-    is_lent: Numbers  # by a dropped term
+    is_lent: Numbers  # whether it exists only through a dropped term
     share: Numbers  # the amplitude that it can bring to its target, over that of its source
-    is_coherent: Numbers
+    is_coherent: Numbers  # whether it is a hop of the Hamiltonian, and not a decay
 
     def flat(self) -> "_Edges":
-        """From fields that broadcast. On the host, without the many that do nothing."""
+        """The broadcast fields as 1-d arrays. Idle edges are removed on the host, else zeroed."""
         xp = namespace(self)
-        fields = xp.broadcast_arrays(*map(xp.asarray, self))
-        acts = (fields[0] != fields[1]) & (fields[4] > fields[3])
+        fields = _Edges(*xp.broadcast_arrays(*map(xp.asarray, self)))
+        acts = (fields.source != fields.target) & (fields.stop > fields.start)
         if xp is np:
-            acts &= (fields[2] > 0) | (fields[6] > 0)
+            acts &= (fields.rate > 0) | (fields.share > 0)
             return _Edges(*(x[acts] for x in fields))
         edges = _Edges(*(x.ravel() for x in fields))
         rate, share = (xp.where(acts.ravel(), x, 0) for x in (edges.rate, edges.share))
@@ -68,12 +69,16 @@ class _Edges(NamedTuple):
 
 
 def lends_a_decay(table: Table, couplings: Couplings | None, occupied: Numbers | None) -> Numbers:
-    """For a state whose levels have these magnitudes, or else for any state."""
+    """Whether a dropped term lends a transition that changes where the population ends up.
+
+    `occupied` holds the state's amplitude in each level. With None, any state is allowed for.
+    """
     channels = list(_channels(table))
     has_losses = couplings is not None and couplings.losses is not None
     if not (has_losses or any(couplings or channel.is_dropped for channel in channels)):
         return np.False_
-    xp, size = namespace(table, occupied), table.size
+    xp = namespace(table, occupied)
+    size = table.size
     parts = (edges.flat() for edges in _transitions(table, couplings, channels))
     edges = _Edges(*map(xp.concatenate, zip(*parts, strict=True)))
     if not len(edges.rate):
@@ -88,18 +93,25 @@ def lends_a_decay(table: Table, couplings: Couplings | None, occupied: Numbers |
     matters = edges.is_lent & (rows(reached, edges.source) ** 2 * events > MATTERS**2)
 
     def after_the_fastest(state: tuple[Numbers, Numbers]) -> tuple[Numbers, Numbers]:
-        number = xp.where(state[0], edges.rate, -1).argmax()
+        """Judge the fastest of the lent transitions that are still undecided."""
+        undecided, _ = state
+        number = xp.where(undecided, edges.rate, -1).argmax()
         lent = _Edges(*(rows(x, number) for x in edges))
         # What outweighs the fastest also outweighs the others that act at the same time.
         is_small = _are_corrections(edges, lent, size + 1)
         is_small &= (edges.start == lent.start) & (edges.stop == lent.stop)
-        return state[0] & ~is_small, ~rows(is_small, number)
+        return undecided & ~is_small, ~rows(is_small, number)
 
-    start = matters, xp.asarray(False)
-    return while_loop(lambda state: state[0].any() & ~state[1], after_the_fastest, start)[1]
+    def goes_on(state: tuple[Numbers, Numbers]) -> Numbers:
+        undecided, fails = state
+        return undecided.any() & ~fails
+
+    _, fails = while_loop(goes_on, after_the_fastest, (matters, xp.asarray(False)))
+    return fails
 
 
 def _channels(table: Table) -> Iterator[_Channel]:
+    """A channel for each term of a jump operator, kept or dropped."""
     xp = namespace(table)
     for number, (role, kernel) in enumerate(zip(table.roles, table.kernels, strict=True)):
         if not role.is_a_jump or (entries := entries_of(kernel)) is None or not len(entries.rows):
@@ -119,13 +131,17 @@ def _channels(table: Table) -> Iterator[_Channel]:
 def _transitions(
     table: Table, couplings: Couplings | None, channels: list[_Channel]
 ) -> Iterator[_Edges]:
-    xp, size = namespace(table), table.size
-    levels, sink = xp.arange(size, dtype=np.int32)[:, None], np.int32(size)
+    """All the edges of the graph: jumps, coherent hops, losses, and the rates that hops lend."""
+    xp = namespace(table)
+    size = table.size
+    levels = xp.arange(size, dtype=np.int32)[:, None]
+    sink = np.int32(size)
     first, last = table.tones.start.min(), table.tones.stop.max()
     kept = [channel for channel in channels if not channel.is_dropped]
     losses = None if couplings is None else couplings.losses
     # For each level, the rate at which it is left, and each channel's diagonal element.
-    decay, diagonals = xp.zeros(size, first.dtype) if losses is None else losses, []
+    decay = xp.zeros(size, first.dtype) if losses is None else losses
+    diagonals = []
     for channel in kept:
         stays = channel.targets == levels
         decay = decay + xp.where(stays, 0, abs(channel.elements) ** 2).sum(1)
@@ -135,44 +151,68 @@ def _transitions(
         rate = abs(elements) ** 2
         filled = xp.minimum(rate / (1 / (stop - start) + abs(rows(decay, targets))), 1)
         share = xp.sqrt(filled) * (not is_dropped)
-        yield _Edges(levels, targets, rate, start, stop, is_dropped, share, False)
+        yield _Edges(levels, targets, rate, start, stop, is_dropped, share, is_coherent=False)
     if couplings is None:
         return
 
-    targets, V = couplings.targets, couplings.at_peaks(table.tones)
-    hops, detunings = table.tones.at(couplings.hop_tones[None]), couplings.detunings(table.tones)
-    miss = xp.clip(0, detunings.min(-1), detunings.max(-1))
-    is_lent, strength, when = hops.dropped > 0, abs(V), (hops.start, hops.stop)
+    targets = couplings.targets
+    V = couplings.at_peaks(table.tones)
+    hops = table.tones.at(couplings.hop_tones[None])
+    detunings = couplings.detunings(table.tones)
+    detuning = xp.clip(0, detunings.min(-1), detunings.max(-1))
+    is_lent = hops.dropped > 0
+    strength = abs(V)
+    when = (hops.start, hops.stop)
     damping = xp.maximum(abs(rows(decay, targets)) / 2, 1 / (hops.stop - hops.start))
-    share = xp.where(is_lent, 0, xp.minimum(strength / xp.maximum(abs(miss) / 2, damping), 1))
-    yield _Edges(levels, targets, 0 * strength, *when, False, share, True)
+    share = xp.where(is_lent, 0, xp.minimum(strength / xp.maximum(abs(detuning) / 2, damping), 1))
+    yield _Edges(
+        levels,
+        targets,
+        0 * strength,
+        hops.start,
+        hops.stop,
+        is_lent=False,
+        share=share,
+        is_coherent=True,
+    )
 
     # Near resonance the rate saturates, or the decay of the hop's coherence limits it. Differences
     # of rates leave out the decay of other sites, which must still commute with S.
     width = abs(rows(decay, targets) - decay[:, None]) / 2
     for diagonal in diagonals:
         width = width + abs(rows(diagonal, targets) - diagonal[:, None]) ** 2 / 2
-    S = V / (miss + 1j * xp.maximum(xp.hypot(np.sqrt(2) * strength, width), 1e-15))
+    S = V / (detuning + 1j * xp.maximum(xp.hypot(np.sqrt(2) * strength, width), 1e-15))
     if losses is not None:
-        yield _Edges(levels, sink, abs(losses)[:, None], first, last, False, 0.0, False)
+        yield _decays(levels, sink, abs(losses)[:, None], (first, last), is_lent=False)
         rate = abs(S) ** 2 * abs(rows(losses, targets) - losses[:, None])
-        yield _Edges(levels, sink, rate, *when, is_lent, 0.0, False)
+        yield _decays(levels, sink, rate, when, is_lent)
     for channel in kept:
         start, stop = xp.maximum(hops.start, channel.start), xp.minimum(hops.stop, channel.stop)
         for ends, sizes in _commutator(targets, S, channel):
             window = start[..., None], stop[..., None]
-            yield _Edges(levels[..., None], ends, sizes**2, *window, is_lent[..., None], 0.0, False)
+            yield _decays(levels[..., None], ends, sizes**2, window, is_lent[..., None])
+
+
+def _decays(
+    source: Numbers, target: Numbers, rate: Numbers, when: tuple[Numbers, Numbers], is_lent: Numbers
+) -> _Edges:
+    """Incoherent edges that are not counted as filling their targets."""
+    start, stop = when
+    return _Edges(source, target, rate, start, stop, is_lent, share=0.0, is_coherent=False)
 
 
 def _commutator(
     targets: Numbers, S: Numbers, channel: _Channel
 ) -> Iterator[tuple[Numbers, Numbers]]:
     """The targets and magnitudes of [S, L], as `(levels, hops, bands)`, some bands at a time."""
-    xp, count = namespace(S, channel), channel.elements.shape[1]
+    xp = namespace(S, channel)
+    count = channel.elements.shape[1]
     strongest = largest(abs(channel.elements).max(0), min(count, _MOST_BANDS))
     # The host takes one band at a time to save memory, and XLA all at once to compile less.
     for bands in strongest[:, None] if xp is np else [strongest]:
-        landings, L = (xp.take(x, bands, 1, mode="clip") for x in channel[:2])
+        landings, L = (
+            xp.take(x, bands, 1, mode="clip") for x in (channel.targets, channel.elements)
+        )
         hop_first = S[..., None] * rows(L, targets)
         jump_first = L[:, None] * rows(S, landings).swapaxes(1, 2)
         one, other = rows(landings, targets), rows(targets, landings).swapaxes(1, 2)
@@ -223,7 +263,13 @@ def _largest_reached(
     target = xp.where(is_open, target, source)
 
     def step(state: tuple[Numbers, Numbers]) -> tuple[Numbers, Numbers]:
-        new = gathered(np.maximum, state[0], source, rows(state[0], target))
-        return new, (new != state[0]).any()
+        old, _ = state
+        new = gathered(np.maximum, old, source, rows(old, target))
+        return new, (new != old).any()
 
-    return while_loop(lambda state: state[1], step, (values, xp.asarray(True)))[0]
+    def goes_on(state: tuple[Numbers, Numbers]) -> Numbers:
+        _, changed = state
+        return changed
+
+    reached, _ = while_loop(goes_on, step, (values, xp.asarray(True)))
+    return reached

@@ -55,20 +55,25 @@ _WIDTHS = (1.5, 3.0)
 _STRONGEST_SIDEBAND = 0.6
 # Between save times, the state may have gone this many kept hops further.
 UNSEEN_HOPS = 3
-# The search starts from the fullest levels, and takes the strongest steps and paths.
-_MOST_STARTS, _MOST_HOPS, _MOST_MODULATIONS, MOST_PATHS, _MOST_STEPS = 32, 48, 16, 16, 32
+# The limits of the beam search, which bound its cost.
+_MOST_STARTS = 32  # the most populated levels, from which paths start
+_MOST_HOPS = 48  # the strongest hops from each level
+_MOST_MODULATIONS = 16  # the deepest modulations
+MOST_PATHS = 16  # the width of the beam, unless a level has more steps than that
+_MOST_STEPS = 32  # the length of a path
 # However long the time, it gives up a path whose admixture to the state is less than this.
 _LEAST_ADMIXTURE = 1e-6
 # XLA takes this many starts in a pass, so that a state on few levels costs little.
 _STARTS_IN_A_PASS = 2
+# A floor under denominators, which single precision still holds.
 _TINY = 1e-30
 
 
 class _Quanta(NamedTuple):
-    """What a step or a path takes from the tones."""
+    """The quanta that a step or a path takes from the tones, and when all those tones are on."""
 
-    frequency: Numbers
-    dropped: Numbers  # how many of its tones were
+    frequency: Numbers  # Σν
+    dropped: Numbers  # how many of its tones the approximation dropped
     rate: Numbers  # the width of its envelopes' spectra
     # The part of `rate` from modulations with no carrier, whose spectra can bridge a detuning.
     bridged: Numbers
@@ -78,6 +83,7 @@ class _Quanta(NamedTuple):
 
     @staticmethod
     def of(tones: Tones, numbers: Numbers, *, modulates: bool) -> "_Quanta":
+        """The quanta of single steps, by the indices of their tones."""
         # Single precision holds the sum of `_MOST_STEPS` labels exactly.
         labels = np.random.default_rng(0).integers(1 << 19, size=len(tones.rate))
         bridged = tones.rate * ((tones.frequency == 0) & modulates)
@@ -85,10 +91,19 @@ class _Quanta(NamedTuple):
         return _Quanta(*unpacked(rows(packed([*own, tones.start, tones.stop]), numbers)))
 
     def then(self, other: "_Quanta") -> "_Quanta":
+        """The quanta of this path followed by `other`."""
         xp = namespace(self, other)
-        sums = (a + b for a, b in zip(self[:-2], other[:-2], strict=True))
-        window = xp.maximum(self.start, other.start), xp.minimum(self.stop, other.stop)
-        return _Quanta._make([*sums, *window])
+        start = xp.maximum(self.start, other.start)
+        stop = xp.minimum(self.stop, other.stop)
+        return _Quanta(
+            self.frequency + other.frequency,
+            self.dropped + other.dropped,
+            self.rate + other.rate,
+            self.bridged + other.bridged,
+            self.label + other.label,
+            start,
+            stop,
+        )
 
     @property
     def duration(self) -> Numbers:
@@ -96,8 +111,10 @@ class _Quanta(NamedTuple):
 
 
 class _Levels(NamedTuple):
+    """What the search needs to know of each level, and of the steps that leave it."""
+
     energies: Numbers  # (levels, moments)
-    widths: Numbers
+    widths: Numbers  # (levels,), how far the couplings may shift or split each level
     # (levels, steps, fields): the real and imaginary parts of V at the peak of its envelope, the
     # target, V/|Δ| up to 1, and the `_Quanta`. The hops come first, and then the modulations.
     steps: Numbers
@@ -114,38 +131,43 @@ def has_a_resonance(
     slack: Numbers = 0.0,
     most_starts: int = _MOST_STARTS,
 ) -> Numbers:
-    """For a state whose levels have these magnitudes, or else for any state.
+    """Whether a path with a dropped term is near resonance, and moves population that matters.
 
-    Terms that are not among the `couplings` may shift each level by up to `slack`.
+    `occupied` holds the state's amplitude in each level. With None, any state is allowed for. Terms
+    that are not among the `couplings` may shift each level by up to `slack`.
     """
-    xp, targets, energies = namespace(couplings, tones), couplings.targets, couplings.energies
+    xp = namespace(couplings, tones)
+    targets, energies = couplings.targets, couplings.energies
     quanta = _Quanta.of(tones, couplings.hop_tones[None], modulates=False)
-    modulations, detunings = tones.at(couplings.modulation_tones), couplings.detunings(tones)
-    miss = least_between(detunings.min(-1), detunings.max(-1))
+    modulations = tones.at(couplings.modulation_tones)
+    detunings = couplings.detunings(tones)
+    least_detuning = least_between(detunings.min(-1), detunings.max(-1))
     elements = couplings.at_peaks(tones)
     size = modulus(elements.real, elements.imag)
-    mixing = size / xp.maximum(xp.maximum(miss, size), _TINY)
+    # A hop admixes |V/Δ|, at most 1, and shifts its level by |V|²/Δ. The shifts give the widths.
+    mixing = size / xp.maximum(xp.maximum(least_detuning, size), _TINY)
     spread = xp.sqrt(xp.square(size * mixing).sum(1))
     shift = abs((size * mixing * xp.sign(detunings[..., 0])).sum(1))
     widths = xp.clip(1.1 * shift, *(factor * spread for factor in _WIDTHS)) + slack
 
     # Single hops are judged from every level.
     width = widths[:, None] + rows(widths, targets) + quanta.rate
-    moved = _amplitude(size, miss - width, quanta.duration)
+    moved = _amplitude(size, least_detuning - width, quanta.duration)
     if occupied is None:
         occupied = xp.ones_like(widths)
     else:
         occupied = _spread(occupied, xp.where(quanta.dropped > 0, 0, xp.minimum(moved, 1)), targets)
     matters = occupied[:, None] * xp.minimum(moved, 1) > MATTERS
-    fails = ((quanta.dropped > 0) & _is_near(miss, width, size, cutoff) & matters).any()
+    fails = ((quanta.dropped > 0) & _is_near(least_detuning, width, size, cutoff) & matters).any()
 
+    # Longer paths are searched from the most populated levels, along the strongest steps.
     starts = largest(occupied, min(len(targets), most_starts))
     if xp is np:
         starts = starts[: max((occupied > MATTERS).sum(), 1)]
     chosen = largest(size * mixing, min(couplings.most_hops, _MOST_HOPS))
     hops = unpacked(from_each_row(packed([elements.real, elements.imag, targets, mixing]), chosen))
     steps = packed([*hops, *_Quanta.of(tones, rows(couplings.hop_tones, chosen), modulates=False)])
-    least = xp.where((quanta.dropped > 0) & (size > 0), miss, np.inf).min()
+    least = xp.where((quanta.dropped > 0) & (size > 0), least_detuning, np.inf).min()
     levels = _Levels(energies, widths, steps, steps.shape[1], least)
     if couplings.diagonals.size:
         # A deep modulation changes the strength of a hop, whatever its frequency.
@@ -163,8 +185,12 @@ def has_a_resonance(
 
 
 def _modulation_steps(couplings: Couplings, tones: Tones) -> Numbers:
-    """As `_Levels.steps`. One with no carrier counts as a cosine that swings over its range."""
-    xp, own = namespace(couplings, tones), tones.at(couplings.modulation_tones)
+    """The deepest modulations, in the layout of `_Levels.steps`.
+
+    One with no carrier counts as a cosine that swings over its range.
+    """
+    xp = namespace(couplings, tones)
+    own = tones.at(couplings.modulation_tones)
     swing = xp.where(own.frequency == 0, xp.minimum((own.high - own.low) / 4, own.peak), own.peak)
     elements = couplings.diagonals * swing[None]
     quanta = _Quanta.of(tones, couplings.modulation_tones[None], modulates=True)
@@ -175,7 +201,7 @@ def _modulation_steps(couplings: Couplings, tones: Tones) -> Numbers:
 
 
 def _spread(occupied: Numbers, shares: Numbers, targets: Numbers) -> Numbers:
-    """Relative to the largest, and with the magnitudes that kept hops can bring to each level."""
+    """The amplitudes relative to the largest, raised to what a few kept hops can bring there."""
     xp = namespace(occupied, shares)
     occupied = occupied / occupied.max()
     for _ in range(min(UNSEEN_HOPS, len(targets) - 1)):
@@ -183,14 +209,29 @@ def _spread(occupied: Numbers, shares: Numbers, targets: Numbers) -> Numbers:
     return occupied
 
 
-def _amplitude(strength: Numbers, miss: Numbers, duration: Numbers) -> Numbers:
-    """That which a process moves. Past 1 it counts radians."""
-    xp = namespace(strength, miss, duration)
-    return strength * xp.minimum(duration, 2 / xp.maximum(miss, _TINY))
+def _amplitude(strength: Numbers, least_detuning: Numbers, duration: Numbers) -> Numbers:
+    """M min(T, 2/|Δ|), the amplitude that a process moves. Above 1 it is an angle in radians."""
+    xp = namespace(strength, least_detuning, duration)
+    return strength * xp.minimum(duration, 2 / xp.maximum(least_detuning, _TINY))
 
 
-def _is_near(miss: Numbers, width: Numbers, strength: Numbers, cutoff: Numbers) -> Numbers:
-    return (miss <= cutoff / 2) | (miss <= width) | (_NOT_SMALL * miss <= strength)
+def _is_near(
+    least_detuning: Numbers, width: Numbers, strength: Numbers, cutoff: Numbers
+) -> Numbers:
+    """Whether |Δ| is within half the cutoff or the levels' width, or not large beside M."""
+    return (
+        (least_detuning <= cutoff / 2)
+        | (least_detuning <= width)
+        | (_NOT_SMALL * least_detuning <= strength)
+    )
+
+
+class _Progress(NamedTuple):
+    """The state of `_search` between two passes."""
+
+    passes_done: Numbers
+    found: Numbers  # `(starts · levels, 2)`: the processes of the last pass
+    fails: Numbers
 
 
 def _search(
@@ -201,34 +242,40 @@ def _search(
     Passes come in pairs. The first finds the resonant paths with a dropped term, and the second
     looks for kept processes that those only correct. One loop serves both, to compile one.
     """
-    xp, (size, moments) = namespace(levels, starts), levels.energies.shape
+    xp = namespace(levels, starts)
+    size, moments = levels.energies.shape
     together = len(starts) if xp is np else min(len(starts), _STARTS_IN_A_PASS)
     # Denominators are taken between the pulses, and once more where those move the levels most.
     displaced = abs(levels.energies - levels.energies[:, :1]).sum(0).argmax()
     passes = 2 * min(moments, 2)
 
-    def after_a_pass(state: tuple[Numbers, Numbers, Numbers]) -> tuple[Numbers, Numbers, Numbers]:
+    def after_a_pass(state: _Progress) -> _Progress:
         number, lost, fails = state
         chosen = number // passes * together + np.arange(together, dtype=np.int32)
-        is_second, moment = number % 2 == 1, xp.where(number % passes < 2, 0, displaced)
+        is_second = number % 2 == 1
+        moment = xp.where(number % passes < 2, 0, displaced)
         walk = _Walk(levels, rows(starts, chosen), rows(occupied, chosen), moment, cutoff)
         found = walk.processes(is_second, lost)
-        return number + 1, found, fails | xp.isinf(found).any() | is_second & _exceeds(lost, found)
+        fails = fails | xp.isinf(found).any() | (is_second & _exceeds(lost, found))
+        return _Progress(number + 1, found, fails)
 
-    def goes_on(state: tuple[Numbers, Numbers, Numbers]) -> Numbers:
-        first = state[0] // passes * together
-        return ~state[2] & (first < len(starts)) & (rows(occupied, first) > MATTERS)
+    def goes_on(state: _Progress) -> Numbers:
+        first = state.passes_done // passes * together
+        return ~state.fails & (first < len(starts)) & (rows(occupied, first) > MATTERS)
 
     nothing = xp.zeros((together * size, 2), levels.steps.dtype)
-    return while_loop(goes_on, after_a_pass, (xp.asarray(0, np.int32), nothing, fails))[2]
+    return while_loop(
+        goes_on, after_a_pass, _Progress(xp.asarray(0, np.int32), nothing, fails)
+    ).fails
 
 
 def _exceeds(lost: Numbers, kept: Numbers) -> Numbers:
+    """Whether any lost process is more than a small correction to the kept one beside it."""
     return (lost > CORRECTION * kept).any()
 
 
 class _Paths(NamedTuple):
-    """Arrays of shape `(starts, paths)`."""
+    """The paths in the beam, as arrays of shape `(starts, paths)`."""
 
     re: Numbers  # the two parts of M/Δ, its admixture to the state
     im: Numbers
@@ -245,8 +292,11 @@ class _Walk:
         self, levels: _Levels, starts: Numbers, occupied: Numbers, moment: Numbers, cutoff: Numbers
     ) -> None:
         self.xp = xp = namespace(levels, starts)
-        self.steps, self.starts, self.cutoff = levels.steps, starts[:, None, None], cutoff
-        self.occupied, (size, count, _) = occupied[:, None, None], levels.steps.shape
+        self.steps = levels.steps
+        self.starts = starts[:, None, None]
+        self.cutoff = cutoff
+        self.occupied = occupied[:, None, None]
+        size, count, _ = levels.steps.shape
         self.modulates = (np.arange(count) >= levels.hop_count)[None, None]
         # A modulation counts relative to its value at the start, which is only a common phase.
         self.common = rows(levels.steps, starts)[:, None, :, :2] * self.modulates[..., None]
@@ -267,8 +317,9 @@ class _Walk:
         With `only_kept` they are the kept ones, as far as needed to outweigh those `lost`.
         Otherwise they are the lost ones, with infinity for one that can be no correction.
         """
-        xp, dtype = self.xp, self.steps.dtype
-        zero = xp.zeros((len(self.starts), self.width), dtype)
+        xp = self.xp
+        zero = xp.zeros((len(self.starts), self.width), self.steps.dtype)
+        # Each beam starts with one path of no steps. The other slots are empty: their M/Δ is zero.
         first = zero + (np.arange(self.width) == 0)[None]
         paths = _Paths(first, zero, zero + self.starts[..., 0], zero, zero + np.inf)
         quanta = _Quanta(zero, zero, zero, zero, zero, zero - FOR_EVER, zero + FOR_EVER)
@@ -279,20 +330,27 @@ class _Walk:
             return is_needed & (count < _MOST_STEPS) & (beam[..., :2] != 0).any()
 
         def step(state: tuple[Numbers, Numbers, Numbers]) -> tuple[Numbers, Numbers, Numbers]:
-            return state[0] + 1, *self._extended(*state, only_kept)
+            count, beam, found = state
+            return count + 1, *self._extended(count, beam, found, only_kept)
 
         start = xp.asarray(0, np.int32), packed([*paths, *quanta]), xp.zeros_like(lost)
-        return while_loop(goes_on, step, start)[2]
+        _, _, found = while_loop(goes_on, step, start)
+        return found
 
     def _extended(
         self, count: Numbers, beam: Numbers, found: Numbers, only_kept: Numbers
     ) -> tuple[Numbers, Numbers]:
         """The beam and the processes after one more step. Axes are starts, paths and steps."""
-        xp, fields = self.xp, unpacked(beam[:, :, None])
-        path, so_far = _Paths(*fields[:5]), _Quanta(*fields[5:])
-        re, im, target, mixing, *own = unpacked(rows(self.steps, beam[..., 2].astype(np.int32)))
+        xp = self.xp
+        # The last axis of the beam holds the fields of `_Paths`, and then those of `_Quanta`.
+        fields = unpacked(beam[:, :, None])
+        path = _Paths(*fields[: len(_Paths._fields)])
+        so_far = _Quanta(*fields[len(_Paths._fields) :])
+        path_ends = beam[..., _Paths._fields.index("level")].astype(np.int32)
+        re, im, target, mixing, *own = unpacked(rows(self.steps, path_ends))
         step = _Quanta(*own)
-        quanta, level = so_far.then(step), target.astype(np.int32)
+        quanta = so_far.then(step)
+        level = target.astype(np.int32)
         re, im = re - self.common[..., 0], im - self.common[..., 1]
         limit = _STRONGEST_SIDEBAND * path.denominator / xp.maximum(modulus(re, im), _TINY)
         share = xp.where(self.modulates, xp.minimum(limit, 1), 1)
@@ -310,21 +368,24 @@ class _Walk:
         re, im, bottleneck = _merged(re, im, path.bottleneck, quanta.label, level)
         M = modulus(re, im)
 
+        # Judge each extended path as a process from its start to its new level.
         place = self.first_rows + level
         gap, low, high, widths = unpacked(rows(self.gaps, place))
-        detuning, width = gap + quanta.frequency, widths + quanta.rate
-        miss = least_between(low + quanta.frequency, high + quanta.frequency)
+        detuning = gap + quanta.frequency
+        width = widths + quanta.rate
+        least_detuning = least_between(low + quanta.frequency, high + quanta.frequency)
         # Off resonance, independent steps leave Δ times the product of their admixtures.
         independent = xp.where(count > 0, abs(detuning) * modulus(path.re, path.im) * mixing, 0)
         strength = xp.where(only_kept, xp.minimum(M, bottleneck), xp.maximum(M - independent, 0))
-        moved = _amplitude(strength, miss - width, quanta.duration)
-        is_lost = (quanta.dropped > 0) & _is_near(miss, width, strength, self.cutoff)
+        moved = _amplitude(strength, least_detuning - width, quanta.duration)
+        is_lost = (quanta.dropped > 0) & _is_near(least_detuning, width, strength, self.cutoff)
         is_lost &= self.occupied * xp.minimum(moved, 1) > MATTERS
         # A correction has dropped terms whose frequencies cancel, so it takes two of them.
         sizes = xp.where(quanta.dropped[..., None] == 1, np.inf, packed([strength, moved]))
         sizes = xp.where(((only_kept | is_lost) & (level != self.starts))[..., None], sizes, 0)
         sizes = xp.where(strength[..., None] > 0, sizes, 0)
 
+        # Divide by the new energy denominator, and prune the paths that can no longer matter.
         inverse_time = 1 / xp.maximum(quanta.duration, _TINY)
         is_resonant = abs(detuning) <= xp.maximum(width, inverse_time)
         is_new = (quanta.dropped == 0) & (level != self.starts)
@@ -339,6 +400,7 @@ class _Walk:
         sign = xp.where((detuning > 0) & ~only_kept & ~is_resonant, -1, 1)
         factor = xp.where(is_alive, sign / denominator, 0)
 
+        # The strongest of the survivors are the next beam.
         bottleneck = xp.where(is_resonant, xp.minimum(M, bottleneck), bottleneck)
         paths = packed([factor * re, factor * im, target, denominator, bottleneck, *quanta])
         best = largest(abs(paths[..., :2]).sum(-1).reshape(len(beam), -1), self.width)
@@ -349,9 +411,13 @@ class _Walk:
 def _merged(
     re: Numbers, im: Numbers, bottleneck: Numbers, label: Numbers, level: Numbers
 ) -> list[Numbers]:
-    """Paths of one start with equal labels and levels are summed in the first, by sorting."""
-    xp, shape = namespace(re, level), re.shape
-    # A multiplicative hash, in integers that wrap around.
+    """Sum the paths that differ only in the order of their steps, into the first of them.
+
+    Those are the paths of one start with equal labels and levels. They are found by sorting.
+    """
+    xp = namespace(re, level)
+    shape = re.shape
+    # Knuth's multiplicative hash, in integers that wrap around.
     keys = label.astype(np.uint32) * np.uint32(2654435761) + level.astype(np.uint32)
     keys = keys.reshape(len(re), -1)
     numbers = np.arange(re.size, dtype=np.int32).reshape(keys.shape)

@@ -1,6 +1,13 @@
-"""Whether a rotating-wave approximation holds: the tests that it must pass, and where they run.
+"""Whether a rotating-wave approximation holds.
 
-The code runs on NumPy's arrays as well as JAX's.
+It fails if a dropped term does any of these:
+
+- Its envelope varies at more than half the cutoff.
+- It takes part in a resonant process (`resonances.py`).
+- It opens a path for dissipation (`lent_decay.py`).
+
+A large model is checked cluster by cluster (`clusters.py`). The code runs on NumPy's arrays as well
+as JAX's.
 """
 
 from collections.abc import Hashable, Sequence
@@ -22,18 +29,20 @@ from .fourier import is_on_grid
 from .lent_decay import lends_a_decay
 from .resonances import MOST_PATHS, has_a_resonance
 
-# The largest array with which the host tries to rule out a resonance.
+# `screened` leaves the check to the solver if it would need arrays of more elements than this.
 _MOST_ON_THE_HOST = 1 << 16
 
 
 def approximation_fails(
     terms: Terms, sampled: Sequence[Extent], ends: Numbers, occupied: Numbers | None
 ) -> Numbers:
-    """Between two times, for a state whose levels have these magnitudes, or else for any state.
+    """Whether the approximation fails between the two times `ends`.
 
+    `occupied` holds the state's amplitude in each level. With None, any state is allowed for.
     `sampled` holds the extents of those `terms.factors` that have no formula.
     """
-    table, record = terms.table(sampled, ends), terms.record
+    table = terms.table(sampled, ends)
+    record = terms.record
     fails = _has_a_fast_envelope(table)
     if not record.kept:
         return fails
@@ -68,14 +77,15 @@ def approximation_fails(
 def screened(H: TimeOperator) -> TimeOperator:
     """`H`, marked if the host can rule out a resonance. A solve then has none to search for."""
     records = records_in(H)
-    return (
-        cleared(H) if records and not is_traced(records) and all(map(_is_harmless, records)) else H
-    )
+    if records and not is_traced(records) and all(map(_is_harmless, records)):
+        return cleared(H)
+    return H
 
 
 def _is_harmless(record: Approximation) -> bool:
-    """Whether the host can tell at once that it holds for any times and any state."""
-    size, ends = record.terms[0].kernel.size, np.array([-FOR_EVER, FOR_EVER])
+    """Whether the host can quickly show that the approximation holds for all times and states."""
+    size = record.terms[0].kernel.size
+    ends = np.array([-FOR_EVER, FOR_EVER])
     # On a grid the answer depends on the packet's motion.
     if size**2 > _MOST_ON_THE_HOST or is_on_grid(record):
         return False
@@ -95,4 +105,5 @@ def _is_harmless(record: Approximation) -> bool:
 
 
 def _has_a_fast_envelope(table: Table) -> Numbers:
+    """Whether the envelope of any dropped tone varies at more than half its cutoff."""
     return ((table.tones.dropped > 0) & (table.tones.rate > table.cutoffs / 2)).any()
