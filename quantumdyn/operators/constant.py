@@ -8,7 +8,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -41,9 +41,6 @@ from .ladders import read_tags
 from .origins import multiplied_from
 from .symmetry import DOUBLE_ROUNDOFF, seen_hermitian
 from .tags import Tags
-
-if TYPE_CHECKING:
-    from .driven import TimeOperator
 
 # A notebook prints the matrix of an operator with up to this many levels.
 _MOST_LEVELS_SHOWN = 8
@@ -299,9 +296,20 @@ def with_aliased(operator: Operator, parts: Sequence[Kernel | None]) -> Operator
     return dataclasses.replace(operator, _aliased=functools.reduce(structure.add, present))
 
 
-def common_dims(
-    a: "Operator | TimeOperator", b: "Operator | TimeOperator", what: str = "operators"
-) -> tuple[int, ...] | None:
+class _OnASpace(Protocol):
+    """What an `Operator` and a `TimeOperator` both know of the space that they act on."""
+
+    @property
+    def shape(self) -> tuple[int, int]: ...
+    @property
+    def dims(self) -> tuple[int, ...]: ...
+    @property
+    def _dims(self) -> tuple[int, ...] | None: ...
+    @property
+    def _tags(self) -> Tags: ...
+
+
+def common_dims(a: _OnASpace, b: _OnASpace, what: str = "operators") -> tuple[int, ...] | None:
     """The dims that `a` and `b` share, or None if both are bare matrices.
 
     If their dims or grids differ, it raises a `ValueError` that calls them `what`.
