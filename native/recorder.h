@@ -114,7 +114,8 @@ class Recorder {
   void watch(std::span<const double> y) {
     const Problem& p = *problem_;
     if (may_fade() || is_barely_excited_) {
-      is_barely_excited_ = is_barely_excited(p.levels, [&](Index i) { return population(y, i); });
+      is_barely_excited_ =
+          Populations(p.levels, [&](Index i) { return population(y, i); }).is_barely_excited();
     }
     if (!is_barely_excited_) {
       std::erase_if(dim_observables_,
@@ -149,19 +150,8 @@ class Recorder {
   // Whether an observable acts on an amplitude of a ket that is not faint.
   bool reads_bright_level(const Observable& observable, std::span<const double> y) const {
     const double faint = kFaint * initial_norm_;
-    bool is_found = false;
-    const auto search_run = [&](Index /*row*/, Index column, Complex value, Index length) {
-      if (is_found || (value.re == 0 && value.im == 0)) return;
-      for (Index j = column; j < column + length && !is_found; ++j) {
-        is_found = population(y, j) > faint * faint;
-      }
-    };
-    for (const Term& term : observable.terms) {
-      if (is_found) break;
-      for_each_run(term.factors, 1, problem_->levels, member_, coefficient_of(term, member_),
-                   search_run);
-    }
-    return is_found;
+    const auto is_bright = [&](Element x) { return population(y, x.column) > faint * faint; };
+    return first_element(observable, problem_->levels, member_, is_bright).row >= 0;
   }
 
   // A packed matrix holds the real part as its symmetric part, and the imaginary part as the rest.

@@ -69,14 +69,14 @@ template <int kDegree, Space S>
   const Lanes tail = limits.tail * norm;
   const Lanes most_growth = limits.most_growth * norm;
   const bool is_uniform = any(active & (limits.uniform_tail > 0));
-  Polynomial strong;
-  Polynomial strong_unmet;
+  std::array<Lanes, kDegree + 1> strong{};
+  std::array<Lanes, kDegree + 1> strong_unmet{};
   if (is_uniform) {
-    strong =
+    const Polynomial strengthened =
         any(limits.is_faint) ? fit.strengthened_sizes(space.scales(), fit.polynomials) : fit.sizes;
     so_far = Lanes{};
     for (int j = kDegree; j >= 0; --j) {
-      strong[j] = limits.is_faint ? strong[j] : fit.sizes[j];
+      strong[j] = limits.is_faint ? strengthened[j] : fit.sizes[j];
       strong_unmet[j] = so_far += strong[j];
     }
   }

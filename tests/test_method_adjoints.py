@@ -35,11 +35,12 @@ def differences(f, point):
 def test_split_gradients_at_rest_at_zero_drive_and_in_motion(form):
     """At the first point splitting is exact for the state, and so says nothing of the gradient."""
     flat, loss = np.ones(16) / 4, 0.4 * (1 + np.cos(X)) * (form == "absorbed")
+    by_the_depth = form in ("potential", "function")
 
     def solve(x):
         depth, drive, frequency, end = x
         tone = s.Cosine(drive, frequency)
-        H = g.hamiltonian(RING, lambda q: (depth if form != "signal" else 0) * jnp.cos(q), mass=4.0)
+        H = g.hamiltonian(RING, lambda q: (depth if by_the_depth else 0) * jnp.cos(q), mass=4.0)
         if form == "function":
             H += g.potential(RING, lambda q, f: f * jnp.sin(q), args=[tone])
         else:
@@ -52,7 +53,7 @@ def test_split_gradients_at_rest_at_zero_drive_and_in_motion(form):
 
     def reference(x):
         def matrix(t):
-            V = x[0] * (form != "signal") * np.cos(X) + x[1] * np.cos(x[2] * t) * np.sin(X)
+            V = x[0] * by_the_depth * np.cos(X) + x[1] * np.cos(x[2] * t) * np.sin(X)
             return KINETIC + np.diag(V - 1j * loss)
 
         return (np.vdot(BRA, integrate(matrix, flat, [0, x[3]])[-1]) * (1 + 0.5j)).real
@@ -60,6 +61,29 @@ def test_split_gradients_at_rest_at_zero_drive_and_in_motion(form):
     points = np.array([[0, 0, 9, 3], [0.8, 1.5, 2, 3]])
     for found, point in zip(jax.jit(jax.vmap(jax.grad(solve)))(points), points, strict=True):
         assert_allclose(found, differences(reference, point), atol=3e-8, rtol=0)
+
+
+@pytest.mark.parametrize("by_the_trap", [False, True])
+def test_a_sharp_observable_gives_a_rough_cotangent(by_the_trap):
+    line = g.Grid(x=(-8, 8, 48))
+    x, right = g.potential(line, lambda x: x), g.potential(line, lambda x: 1.0 * (x > 0))
+    ket = np.asarray(g.gaussian(line, 0.0, 0.5**0.5))
+
+    def hamiltonian(stiffness):
+        return g.hamiltonian(line, lambda x: stiffness * x**2 / 2 + 0.01 * x**4)
+
+    def solve(point):
+        H = hamiltonian(point[1] if by_the_trap else 1.0) + s.Cosine(point[0], 1.0) * x
+        return qd.sesolve(H, ket, [0, 3], observables={"right": right}).expect["right"][-1]
+
+    def reference(point):
+        static, force = np.asarray(hamiltonian(point[1] if by_the_trap else 1.0)), np.asarray(x)
+        final = integrate(lambda t: static + point[0] * np.cos(t) * force, ket, [0, 3])[-1]
+        return np.vdot(final, right @ final).real
+
+    gradient = jax.jit(jax.grad(solve))
+    for point in np.array([[0, 1], [0.4, 1]]):
+        assert_allclose(gradient(point), differences(reference, point), atol=3e-8, rtol=0)
 
 
 def test_a_constant_hamiltonian_on_a_grid_is_undone_by_the_cheaper_method():
@@ -76,15 +100,14 @@ def test_a_constant_hamiltonian_on_a_grid_is_undone_by_the_cheaper_method():
         assert abs(gradient(depth, end) - (np.vdot(BRA, change) * (1 + 0.5j)).real) < 1e-6 * end
 
 
-@pytest.mark.parametrize("method", [methods.CommutatorFree4, methods.CommutatorFree6])
 @pytest.mark.parametrize("in_the_matrix", [False, True])
-def test_commutator_free_gradient_at_zero_drive(method, in_the_matrix):
-    """The amplitude to leave the ground state is -i ∫ cos(5t) exp(-3i(T - t)) dt, to first order."""
+def test_commutator_free_gradient_at_zero_drive(in_the_matrix):
+    """To first order, the excited amplitude is -i ∫ cos(5t) exp(-3i(T - t)) dt."""
 
     def amplitude(drive):
         signal, matrix = (1.0, drive) if in_the_matrix else (drive, 1.0)
         H = 3 * qd.number(2) + s.Cosine(signal, 5.0) * (matrix * qd.sigmax())
-        return qd.sesolve(H, qd.basis(2, 0), [0, 2], method=method()).final[1].real
+        return qd.sesolve(H, qd.basis(2, 0), [0, 2], method=methods.CommutatorFree6()).final[1].real
 
     exact = -1j * np.exp(-6j) * sum((np.exp(2j * w) - 1) / (2j * w) for w in (8, -2))
     assert abs(jax.grad(amplitude)(0.0) - exact.real) < 2e-8

@@ -349,3 +349,18 @@ def test_a_run_too_long_to_replay_resumes_afresh(monkeypatch):
     first = control.optimize(rosenbrock, START, max_steps=10)
     assert_allclose(first.history, control.optimize(rosenbrock, START).history[:10])
     assert control.optimize(rosenbrock, first).loss < 1e-12
+
+
+def test_a_fit_that_a_negative_rate_stops_names_it():
+    times = np.linspace(0, 4, 40)
+
+    def model(p):
+        H = p["detuning"] * Z / 2 + p["rabi"] * X / 2
+        options = {"rates": [p["rate"]], "observables": {"z": Z}}
+        return qd.mesolve(H, [1, 0], times, [qd.destroy(2)], **options).expect["z"]
+
+    data = model({"detuning": 1.0, "rabi": 4.0, "rate": 0.0})
+    data += np.random.default_rng(1).normal(0, 0.02, 40)
+    with pytest.warns(RuntimeWarning, match="a solve in `model` fails.*rate"):
+        found = control.fit(model, {"detuning": 0.8, "rabi": 4.1, "rate": 0.2}, data, sigma=0.02)
+    assert not found.ok

@@ -280,3 +280,23 @@ def test_light_too_dim_for_the_precision_is_flagged(single):
     for drive in (1e-8, 1e-10, 1e-20):
         with pytest.warns(qd.AccuracyWarning, match="too small to resolve.*double"):
             assert not steady(drive).check().ok
+
+
+@pytest.mark.parametrize("solver", ["sesolve", "mesolve"])
+@pytest.mark.parametrize("bright", [0.0, 0.8])
+def test_derivatives_of_a_dim_modes_moments(solver, bright):
+    """A linear mode stays coherent, with |β|² = (2 drive sin(Δt/2) / Δ)²."""
+    b = qd.embed(a, 1, [3, LEVELS])
+    other = qd.embed(qd.exact_cut(qd.number(3)), 0, [3, LEVELS])
+    start = np.kron(qd.coherent(3, bright, exact_cut=True), qd.basis(LEVELS, 0))
+
+    def log_moment(x):
+        H = other + x[0] * (b.dag() @ b) + x[1] * (b + b.dag())
+        found = getattr(qd, solver)(H, start, [0, 0.1], observables={"m": b.dag() ** 4 @ b**4})
+        return jnp.log(found.expect["m"][-1].real)
+
+    point = np.array([0.5, 1e-3])
+    exact = [8 * (0.05 / np.tan(0.025) - 2), 8 / point[1]]
+    for derivative in jax.grad, jax.jacfwd:
+        assert_allclose(derivative(log_moment)(point), exact, rtol=1e-4)
+    assert_allclose(jax.vmap(jax.grad(log_moment))(np.stack([point] * 16))[3], exact, rtol=1e-4)

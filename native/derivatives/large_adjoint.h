@@ -2,7 +2,7 @@
 //
 // The state and the adjoint state each have a series, which ends as soon as it can. Most of its
 // terms only serve to keep the fastest motions stable, so far fewer nodes than terms are enough for
-// the slope ∫ ⟨λ|δA y⟩ ds. The two series are independent, and so each takes a thread.
+// the slope ∫ ⟨λ|δA y⟩ ds. The two series are independent, and so can take a thread each.
 #pragma once
 
 #include <array>
@@ -32,12 +32,12 @@ class LargeAdjoint final : public TaylorAdjoint {
   void step_back(const Stride& stride, bool undoes, double* y, double* adjoint,
                  SignalChanges& moments) override {
     if (!any(stride.is_taylor())) return;
-    const bool ends_early = sides_[kY].series.may_end_early(y);
+    const Ending ending = sides_[kY].series.ending_for(y);
     const bool is_unitary = setting_.variation.is_unitary;
     sides_[kY].series.plan.make(stride, undoes ? Direction::kBackward : Direction::kForward,
-                                ends_early);
+                                ending);
     sides_[kLambda].series.plan.make(
-        stride, is_unitary ? Direction::kBackward : Direction::kAdjoint, ends_early);
+        stride, is_unitary ? Direction::kBackward : Direction::kAdjoint, ending);
     on_both_sides([&](int side) {
       if (side == kY) return sides_[kY].series.expand(Setting::kWhole, y);
       sides_[kLambda].series.expand(setting_.adjoint_generator(), adjoint);

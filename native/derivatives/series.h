@@ -4,8 +4,8 @@
 #include <array>
 #include <vector>
 
-#include "../faint.h"
 #include "algebra.h"
+#include "faint_lanes.h"
 #include "series_plan.h"
 
 namespace quantumdyn {
@@ -51,17 +51,14 @@ class PowerSeries {
         problem_(setting.problem),
         algebra_(algebra),
         mixer_(setting, algebra),
+        faint_lanes_(setting.problem, algebra),
         inputs_(problem_.drives.size()),
         terms_(algebra) {}
 
   // Small systems count their terms beforehand. So does a state that may have faint parts.
-  bool may_end_early(const double* y) {
-    if (algebra_.width() > 1 || !problem_.contracts) return false;
-    if (!problem_.is_matrix) return true;
-    flat_.resize(problem_.dimension());
-    algebra_.read(y, 0, flat_);
-    const Index n = problem_.levels;
-    return !is_barely_excited(n, [&](Index i) { return std::abs(flat_[i * (n + 1)]); });
+  Ending ending_for(const double* y) {
+    const Mask is_faint = faint_lanes_.of(y);
+    return {algebra_.width() == 1 && problem_.contracts && !any(is_faint), is_faint};
   }
 
   // The `plan` is made first.
@@ -82,7 +79,7 @@ class PowerSeries {
 
   // Over a whole step, from its start.
   void expand_forward(const Stride& stride, const double* start) {
-    plan.make(stride, Direction::kForward, may_end_early(start));
+    plan.make(stride, Direction::kForward, ending_for(start));
     expand(Setting::kWhole, start);
   }
 
@@ -106,10 +103,10 @@ class PowerSeries {
   const Problem& problem_;
   Algebra& algebra_;
   Mixer mixer_;
+  FaintLanes faint_lanes_;
   std::vector<Weighted> inputs_;
   std::vector<Weighted> parts_;
   std::vector<double> norms_;
-  std::vector<double> flat_;
   States terms_;
   std::vector<const double*> by_order_;
 };

@@ -12,6 +12,11 @@ namespace quantumdyn {
 // The last two run from the end of the step, in 1 - s: y' = -A y undoes it, and λ' = A† λ.
 enum class Direction : std::uint8_t { kForward, kBackward, kAdjoint };
 
+struct Ending {
+  bool is_early = false;  // as soon as the state at hand allows, and not only where any state would
+  Mask is_faint{};        // the lanes in which it must converge even if a weak drive were strong
+};
+
 class SeriesPlan {
  public:
   static constexpr int kMostTerms = 120;
@@ -19,9 +24,8 @@ class SeriesPlan {
   SeriesPlan(const Problem& problem, Pacer& pacer)
       : problem_(problem), pacer_(pacer), powers_(problem.drives.size()) {}
 
-  // A series that `ends_early` does so as soon as the state at hand allows. The lanes that take no
-  // Taylor step get no terms but the first.
-  void make(const Stride& stride, Direction direction, bool ends_early) {
+  // The lanes that take no Taylor step get no terms but the first.
+  void make(const Stride& stride, Direction direction, Ending ending) {
     const Fit& fit = pacer_.fit();
     const Mask lanes = stride.is_taylor();
     for (std::size_t d = 0; d < powers_.size(); ++d) {
@@ -32,8 +36,9 @@ class SeriesPlan {
       }
       if (direction != Direction::kForward) mirror(powers_[d], fit.degrees[d]);
     }
-    ends_early_ = ends_early;
-    count_terms(stride);
+    ends_early_ = ending.is_early;
+    // The columns of a whole channel are no states.
+    count_terms(stride, problem_.columns <= 2 ? ending.is_faint : Mask{});
   }
 
   const std::vector<Polynomial>& powers() const { return powers_; }
@@ -62,18 +67,17 @@ class SeriesPlan {
  private:
   // For every state, by the scalar series of the generator's bounds. A tangent's terms are one
   // behind, and need only be small relative to the change.
-  void count_terms(const Stride& stride) {
+  void count_terms(const Stride& stride, Mask is_faint) {
     const std::vector<Scale>& scales = pacer_.scales();
-    // The moments of a matrix under a weak drive may be what is asked for. It is never undone.
-    const bool may_be_faint = problem_.is_matrix && problem_.columns <= 2 && !ends_early_;
     Polynomial sizes;
-    if (may_be_faint) sizes = pacer_.fit().strengthened_sizes(scales, powers_);
+    if (any(is_faint)) sizes = pacer_.fit().strengthened_sizes(scales, powers_);
     Lanes so_far{};
     for (int j = degree(); j >= 0; --j) {
-      if (!may_be_faint) sizes[j] = Lanes{};
-      for (int d = 0; !may_be_faint && d < std::ssize(powers_); ++d) {
-        if (j <= degree(d)) sizes[j] += scales[d].bound * abs(powers_[d][j]);
+      Lanes plain{};
+      for (int d = 0; d < std::ssize(powers_); ++d) {
+        if (j <= degree(d)) plain += scales[d].bound * abs(powers_[d][j]);
       }
+      sizes[j] = any(is_faint) ? (is_faint ? sizes[j] : plain) : plain;
       unmet_[j] = so_far += sizes[j];
     }
     tail_ = max(kShareOfTruncation * pacer_.allowance(stride.h), filled(kRounding / 4));
@@ -98,7 +102,7 @@ class SeriesPlan {
     }
     enough_ = m;
     enough_in_lane_ = enough;
-    if (!may_be_faint) pacer_.fail(is_running);
+    pacer_.fail(is_running & ~is_faint);
   }
 
   Polynomial unmet_{};  // as in ../taylor.h

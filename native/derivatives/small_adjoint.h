@@ -20,6 +20,7 @@ class SmallAdjoint final : public TaylorAdjoint {
   SmallAdjoint(const Setting& setting, SmallAlgebra& algebra, Pacer& pacer)
       : plan_(setting.problem, pacer),
         mixer_(setting, algebra),
+        faint_lanes_(setting.problem, algebra),
         setting_(setting),
         algebra_(algebra),
         fit_(pacer.fit()),
@@ -33,14 +34,16 @@ class SmallAdjoint final : public TaylorAdjoint {
   }
 
   void advance(const Stride& stride, double* y) override {
-    if (any(stride.is_taylor())) move(stride, Direction::kForward, as_rows(y));
+    if (!any(stride.is_taylor())) return;
+    move(stride, Direction::kForward, {.is_faint = faint_lanes_.of(y)}, as_rows(y));
   }
 
   void step_back(const Stride& stride, bool undoes, double* y, double* adjoint,
                  SignalChanges& moments) override {
     if (!any(stride.is_taylor())) return;
-    if (undoes) move(stride, Direction::kBackward, as_rows(y));
-    plan_.make(stride, Direction::kForward, false);
+    const Ending ending{.is_faint = faint_lanes_.of(y)};
+    if (undoes) move(stride, Direction::kBackward, ending, as_rows(y));
+    plan_.make(stride, Direction::kForward, ending);
     with_degree([&]<int kDegree>() {
       integrate_adjoint<kDegree>(as_rows(adjoint));
       add_slopes<kDegree>(as_rows(y), moments);
@@ -58,8 +61,8 @@ class SmallAdjoint final : public TaylorAdjoint {
     f.template operator()<kSamples - 1>();
   }
 
-  void move(const Stride& stride, Direction direction, Lanes* y) {
-    plan_.make(stride, direction, false);
+  void move(const Stride& stride, Direction direction, Ending ending, Lanes* y) {
+    plan_.make(stride, direction, ending);
     with_degree([&]<int kDegree>() { sum_series<kDegree>(y); });
   }
 
@@ -148,6 +151,7 @@ class SmallAdjoint final : public TaylorAdjoint {
 
   SeriesPlan plan_;
   Mixer mixer_;
+  FaintLanes faint_lanes_;
   const Setting& setting_;
   SmallAlgebra& algebra_;
   const Fit& fit_;

@@ -1,6 +1,7 @@
 """Least-squares fits of a model to data."""
 
 import dataclasses
+import collections
 import functools
 import warnings
 from collections.abc import Callable
@@ -16,6 +17,7 @@ from .._arrays import as_integer, as_numbers
 from .._precision import default_tol, real_dtype, roundoff
 from .._programs import bounded_jit
 from .._reprs import brief
+from ..errors import has_failed
 from ..errors import BadValueError, Status, failure, warn_inaccurate
 from ..parallel.program import Program
 from .hoisting import hoisted
@@ -113,10 +115,14 @@ def fit(
     skeleton, numbers = hoisted(flat_model, jax.ShapeDtypeStruct(start.shape, real_dtype()))
     program, numbers = skeleton.program, jax.device_put(numbers)
 
+    # The statuses of the latest points. A failure among them may have barred the way.
+    latest: collections.deque[Status] = collections.deque(maxlen=8)
+
     @functools.lru_cache(maxsize=2)
     def at(x: tuple[float, ...]) -> tuple[np.ndarray, np.ndarray, Status]:
         point = (np.array(x) * units).astype(real_dtype())
         slopes, (values, status) = _linearised(program, numbers, point)
+        latest.append(Status(int(status)))
         misses = (np.asarray(values) - measured) * weights
         return misses, np.asarray(slopes) * weights[:, None] * units, Status(int(status))
 
@@ -137,8 +143,14 @@ def fit(
     # What one more Gauss-Newton step would gain, against the noise and the solver's error.
     gain = (slopes.T @ misses) @ covariance @ (slopes.T @ misses)
     has_converged = has_ended and gain <= chi2 / max(dof, 1) / 100 + floor
+    cure = "Raise `max_steps`, or start closer"
+    if barrier := next(filter(has_failed, latest), None):
+        cure = (
+            f"Just beyond where it stopped, a solve in `model` fails: {barrier.message}. Fit a "
+            "quantity that may take any value, such as the root of a rate"
+        )
     troubles = {
-        "the fit did not converge. Raise `max_steps`, or start closer": not has_converged,
+        f"the fit did not converge. {cure}": not has_converged,
         "the data do not fix every parameter: some `stderr` are infinite": free.any(),
         f"chi2 is {chi2:.3g} for {dof} degrees of freedom: the minimum, the model or `sigma` is "
         "wrong": sigma is not None and chi2 > dof + 10 * np.sqrt(2 * dof + 1),

@@ -137,6 +137,8 @@ def optimize(
     """
     max_steps = as_integer(max_steps, "max_steps", least=1)
     seconds = np.inf if max_seconds is None else float(positive(max_seconds, "max_seconds"))
+    if np.isnan(seconds):
+        raise ValueError("`max_seconds` must be positive, got nan")
     deadline = time.perf_counter() + seconds
     if isinstance(initial, Optimized):
         if starts is not None:

@@ -19,6 +19,7 @@ from jax import Array
 from .._arrays import Numbers
 from .._reprs import call, public_fields
 from ..signals.checks import positive
+from .reverse import Derivative
 from .generator import Generator, Interval
 from .reverse import Reversed, ReverseStep
 from .step import Attempt, Goal, Plan, Scratch, State, select
@@ -74,9 +75,12 @@ class Method(eqx.Module):
 
     # Derivatives.
 
-    def differentiates(self, generator: Generator, order: int, *, reverse: bool) -> bool:
-        """Whether it takes the steps of such a derivative itself. If not, a power series does."""
-        return False
+    def for_derivative(self, generator: Generator, derivative: Derivative) -> "Method | None":
+        """The method that takes a derivative's steps, or None to leave them to a power series.
+
+        One that is returned for reverse mode needs `undo`, and `pull_back` unless H is Hermitian.
+        """
+        return None
 
     def undo(
         self, step: ReverseStep, y: Array, cotangent: Array, scratch: Scratch
@@ -133,7 +137,7 @@ class Method(eqx.Module):
     def alternative(
         self, generator: Generator, left: Array, proposal: Array
     ) -> tuple["Method", Array] | None:
-        """An exact method, and whether it covers what is `left` more cheaply than such steps."""
+        """Another method, and whether it covers what is `left` more cheaply than such steps."""
         return None
 
     def saves_in_a_step(self, generator: Generator) -> int:

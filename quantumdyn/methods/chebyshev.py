@@ -9,6 +9,8 @@ from jax import Array
 from .._precision import roundoff
 from ..linalg.bessel import LARGEST_ARGUMENT
 from .base import Method, affordable_states
+from .reverse import Derivative
+from .base import Method
 from .generator import Generator, Interval
 from .polynomial import Polynomial
 from .reverse import Reversed, ReverseStep
@@ -57,8 +59,8 @@ class Chebyshev(Method):
     ) -> tuple[State, Scratch]:
         return plan.where(accepted).apply(state), scratch
 
-    def differentiates(self, generator: Generator, order: int, *, reverse: bool) -> bool:
-        return reverse and order == 1
+    def for_derivative(self, generator: Generator, derivative: Derivative) -> Method | None:
+        return self if derivative.is_a_gradient else None
 
     def undo(
         self, step: ReverseStep, y: Array, cotangent: Array, scratch: Scratch

@@ -18,6 +18,8 @@ from ..linalg import planes
 from ..linalg.bessel import LARGEST_ARGUMENT
 from ..linalg.tables import row
 from .composition import Composition, ReversedRun, trial_signal
+from .reverse import Derivative
+from .base import Method
 from .generator import Generator, Interval
 from .polynomial import Polynomial
 from .reverse import ReverseStep
@@ -26,6 +28,9 @@ from .step import Goal, added
 
 # Gauss's rule with this many nodes has order 8, above that of either method.
 _NODES = 4
+# A bound on the relative error of a gradient, for a step of order 6 in which the fastest transition
+# and the signals together turn by one radian. `test_method_adjoints.py` checks it at zero drive.
+_DERIVATIVE_ERROR = 1e-4
 
 
 @functools.cache
@@ -40,9 +45,6 @@ def _sampling(moments: tuple[tuple[float, ...], ...]) -> tuple[np.ndarray, np.nd
 class CommutatorFree(Composition):
     # For each exponential, the last first, the weights of H's Legendre moments over the step.
     _moments: ClassVar[tuple[tuple[float, ...], ...]]
-    # The relative error of a first derivative, for a step in which H and its signals turn by one
-    # radian. `test_methods.py` holds a qubit's gradient at zero drive to `tol` with it.
-    _derivative_error: ClassVar[float]
     steps_in_a_run = 2
 
     def check(self, generator: Generator) -> None:
@@ -55,6 +57,11 @@ class CommutatorFree(Composition):
 
     def resolves_faint_parts(self, generator: Generator) -> bool:
         return self.dt is None
+
+    def for_derivative(self, generator: Generator, derivative: Derivative) -> Method | None:
+        if self.dt is not None:
+            return self
+        return CommutatorFree6() if derivative.is_a_gradient else None
 
     def longest_step(self, generator: Generator, t: Array, left: Array, goal: Goal) -> Array:
         return LARGEST_ARGUMENT / 4 / generator.constant_norm(t)
@@ -136,11 +143,11 @@ class CommutatorFree(Composition):
         generator, (t, _, h) = step.now()
         pairs = zip(difference, generator.drives, strict=True)
         errors = [jnp.abs(x) * planes.reciprocal(drive.bound * scale) for x, drive in pairs]
-        if any(step.moves_matrix[len(generator.constant) :]):
+        if step.derivative.by_driven_matrices:
             # A driven matrix may change in any way, and so couple any two energies.
             turn = jnp.abs(h) * (2 * generator.constant_norm(t) + 1 / generator.time_scale(t))
             turn = (turn + step.goal.surveyed_turn) / jnp.asarray(step.goal.steps, h.dtype)
-            errors.append(self._derivative_error * turn**self.order)
+            errors.append(_DERIVATIVE_ERROR * turn**self.order)
         return functools.reduce(jnp.maximum, errors)
 
     def _overheads(
@@ -161,7 +168,6 @@ class CommutatorFree4(CommutatorFree):
     """
 
     order = 4
-    _derivative_error = 1e-2
     _moments = ((1 / 2, 1 / 3), (1 / 2, -1 / 3))
 
 
@@ -174,5 +180,4 @@ class CommutatorFree6(CommutatorFree):
     """`CommutatorFree4` at order 6, with five exponentials. The default for huge driven states."""
 
     order = 6
-    _derivative_error = 1e-4
     _moments = (_OUTER, _INNER, _MIDDLE, *((a, -b, c) for a, b, c in (_INNER, _OUTER)))

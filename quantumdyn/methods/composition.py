@@ -53,6 +53,21 @@ def trial_signal(generator: Generator, interval: Interval, goal: Goal) -> Callab
     return lambda fraction: 0.5 + jnp.cos(1 + lax.stop_gradient(turn) * (fraction - 0.5))
 
 
+def _overlap_with_tangents(generator: Generator, error: Array, y: Array) -> Array:
+    """The largest |⟨error|K y⟩| / ‖K‖ over the matrices K that have a signal.
+
+    An error of the cotangent reaches a gradient only through its overlap with the state's tangent,
+    which the vectors K y build up. The rest is harmless, and may be far harder to resolve.
+    """
+    largest = jnp.zeros(y.shape[-1], y.dtype)
+    for drive in generator.drives:
+        if drive.signal is not None:
+            overlaps = planes.inner(error, planes.collapse(drive.kernel.act(y)), real=False)
+            size = jnp.hypot(*overlaps).sum(0) * planes.reciprocal(drive.bound)
+            largest = jnp.maximum(largest, size)
+    return largest
+
+
 def _both_runs(run: Callable[[Array], Tree], counts: tuple[Array, Array]) -> tuple[Tree, Tree]:
     """`run` for each of two numbers of steps, in a loop so that it is compiled only once."""
     # Without a cache JAX would trace it a second time, for its shapes alone.
@@ -117,9 +132,9 @@ class Composition(FixedStepOption):
         goal: Goal,
         counts: tuple[Array, Array],
         y: Array,
-        difference: Array,
+        distance: Array,
     ) -> tuple[Attempt, Array]:
-        """The errors of a run from `y`, given its `difference` from the run that checks it.
+        """The errors of a run from `y`, given its `distance` from the run that checks it.
 
         The attempt has no plan yet. The array is this run's share of any difference.
         """
@@ -133,7 +148,6 @@ class Composition(FixedStepOption):
         rate, rounding = generator.rate_and_rounding(interval, [(f.mean, f.swing) for f in fits])
         rounding, truncation = self._overheads(generator, interval, goal, y, rounding)
 
-        distance = planes.relative_norm(y)(difference)
         count, others = (n.astype(rate.dtype) for n in counts)
         ratio, step = count / others, length / count
         # Longer steps may lose their order on a rough state or potential, down to the first.
@@ -152,16 +166,14 @@ class Composition(FixedStepOption):
         after, other = _both_runs(lambda n: self._run(generator, interval, n, goal, state), counts)
         # A further column may follow the growth of errors, and is no part of the state.
         y, moved, difference = (x[:, :, : generator.columns] for x in (state, after, after - other))
-        attempt, share = self._compared(generator, interval, goal, counts, y, difference)
+        distance = planes.relative_norm(y)(difference)
+        attempt, share = self._compared(generator, interval, goal, counts, y, distance)
         if goal.faint is not None:
             missed, size = faint_norms(difference, y, moved)
             turn = counts[0].astype(share.dtype) * _RESOLVING_TURN
             ratio = faint_ratio(generator, interval, goal, share * missed, size, turn)
             attempt = attempt._replace(other_ratio=ratio)
         return attempt._replace(plan=after)
-
-    def differentiates(self, generator: Generator, order: int, *, reverse: bool) -> bool:
-        return self.dt is not None or (reverse and order == 1)
 
     def _compared_in_reverse(
         self,
@@ -173,15 +185,17 @@ class Composition(FixedStepOption):
     ) -> Attempt:
         """The errors of the first run in the state and the cotangent, and in the gradient."""
         (generator, interval), (run, other) = step.now(), runs
-        both, difference = [cotangent], [run.cotangent - other.cotangent]
-        # Any other state is taken from a checkpoint after the run.
+        norms = (planes.column_norms(run.y) * planes.column_norms(cotangent)).sum(0)
+        if step.derivative.by_signals_alone:
+            overlap = _overlap_with_tangents(generator, run.cotangent - other.cotangent, run.y)
+            distance = overlap * planes.reciprocal(norms)
+        else:
+            distance = planes.relative_norm(cotangent)(run.cotangent - other.cotangent)
+        # A state that is not unitary is taken from a checkpoint after the run.
         if generator.hermitian:
-            both, difference = [y, *both], [run.y - other.y, *difference]
-        joined = (jnp.concatenate(columns, axis=2) for columns in (both, difference))
-        attempt, share = self._compared(generator, interval, step.goal, counts, *joined)
-        scale = jnp.abs(interval.h) * (
-            planes.column_norms(run.y) * planes.column_norms(cotangent)
-        ).sum(0)
+            distance = jnp.hypot(distance, planes.relative_norm(y)(run.y - other.y))
+        attempt, share = self._compared(generator, interval, step.goal, counts, y, distance)
+        scale = jnp.abs(interval.h) * norms
         error = self._gradient_error(
             step, jax.tree.map(jnp.subtract, run.probe, other.probe), scale
         )

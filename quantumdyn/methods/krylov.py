@@ -19,6 +19,8 @@ from ..linalg.krylov import Space, krylov_space
 from ..linalg.spectral import matmul
 from ..linalg.tables import row
 from .base import Method, affordable_states
+from .reverse import Derivative
+from .base import Method
 from .generator import Generator, Interval
 from .reverse import Reversed, ReverseStep
 from .series import Expansion, constant_expansion
@@ -154,8 +156,8 @@ class Lanczos(Krylov):
     _hermitian = True
     _most_vectors = 40
 
-    def differentiates(self, generator: Generator, order: int, *, reverse: bool) -> bool:
-        return reverse and order == 1
+    def for_derivative(self, generator: Generator, derivative: Derivative) -> Method | None:
+        return self if derivative.is_a_gradient else None
 
     def undo(
         self, step: ReverseStep, y: Array, cotangent: Array, scratch: Scratch

@@ -21,6 +21,8 @@ from ..linalg.su2 import Components
 from .algebras import Algebra, Matrices, Qubit, algebra_of, combine, constant_part
 from .base import FixedStepOption
 from .faint import faint_ratio
+from .reverse import Derivative
+from .base import Method
 from .generator import Drive, Generator, Interval
 from .reverse import Reversed, ReverseStep, exponential_vjp
 from .step import Attempt, Goal, Scratch, State, select
@@ -197,12 +199,12 @@ class Magnus(FixedStepOption):
         algebra = Qubit() if isinstance(state, tuple) else Matrices(state.shape[1])
         return select(accepted, algebra.advance(plan.propagator, state), state), scratch
 
-    def differentiates(self, generator: Generator, order: int, *, reverse: bool) -> bool:
+    def for_derivative(self, generator: Generator, derivative: Derivative) -> Method | None:
         if self.dt is not None:
-            return True
+            return self
         # Its adaptive steps cannot vouch for the derivatives of a user's function.
         suits = generator.is_qubit and bool(generator.varying) and not generator.has_opaque_signals
-        return suits and reverse and order == 1 and self.order == 6
+        return Magnus6() if suits and derivative.is_a_gradient else None
 
     def differentiable_form(self, generator: Generator) -> Generator:
         if self.dt is None:

@@ -26,6 +26,8 @@ from ..linalg.split import Split
 from ..linalg.tables import row, with_row
 from .chebyshev import Chebyshev
 from .faint import faint_norms
+from .reverse import Derivative
+from .base import Method
 from .generator import Generator, Interval
 from .polynomial import Polynomial
 from .series import Expansion
@@ -259,8 +261,8 @@ class MixedPrecision(Chebyshev):
         after, actions = plan
         return select(accepted, (after, scratch + actions), (state, scratch))
 
-    def differentiates(self, generator: Generator, order: int, *, reverse: bool) -> bool:
-        return False
+    def for_derivative(self, generator: Generator, derivative: Derivative) -> Method | None:
+        return Chebyshev().for_derivative(generator, derivative)
 
     def saves_in_a_step(self, generator: Generator) -> int:
         return 0

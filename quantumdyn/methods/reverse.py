@@ -21,6 +21,20 @@ from .step import Attempt, Goal, Plan, Scratch, State, Tree, select
 Parameters: TypeAlias = list[Array]
 
 
+class Derivative(NamedTuple):
+    """What is known of a derivative before it is traced."""
+
+    order: int
+    reverse: bool  # whether it is in reverse mode
+    # Whether it is only by times and by scalar signals, so that H changes by known matrices.
+    by_signals_alone: bool
+    by_driven_matrices: bool  # whether it is by the elements of one that has a smooth signal
+
+    @property
+    def is_a_gradient(self) -> bool:
+        return self.reverse and self.order == 1
+
+
 class Reversed(NamedTuple):
     """The outcome of a step of reverse mode. Lanes that were not accepted are as before."""
 
@@ -36,8 +50,7 @@ class ReverseStep(NamedTuple):
     parameters: Parameters
     at: Callable[[Parameters], tuple[Generator, Interval]]
     goal: Goal
-    # For each of the generator's drives, whether its matrix elements are among the parameters.
-    moves_matrix: tuple[bool, ...]
+    derivative: Derivative
 
     def now(self) -> tuple[Generator, Interval]:
         return self.at(self.parameters)

@@ -24,10 +24,13 @@ from ..operators.pointwise import parts_of
 from .base import Method
 from .chebyshev import Chebyshev
 from .composition import Composition, ReversedRun, trial_signal
+from .reverse import Derivative
+from .base import Method
 from .generator import Generator, Interval
 from .kicks import Bands, Motion, undo_drift, undo_kick
 from .reverse import ReverseStep
 from .rows import parts_on_lanes, to_planes, to_rows, weighted
+from .taylor import Taylor
 from .step import Goal, added, select
 
 # The radians by which a drift of `Split2` may turn the highest kinetic energy: less than 2π.
@@ -93,6 +96,17 @@ class Splitting(Composition):
                 f"`method` {type(self).__name__} needs an `H` from `qd.grid`: a function of the "
                 "momenta with no smooth signal, plus potentials. Leave `method` out"
             )
+
+    def for_derivative(self, generator: Generator, derivative: Derivative) -> Method | None:
+        if self.dt is not None:
+            return self
+        if not derivative.is_a_gradient:
+            return None
+        if generator.hermitian and not generator.varying:
+            return SplitOrChebyshev()
+        if derivative.by_signals_alone:
+            return Split6()
+        return _SplitOrTaylor() if generator.hermitian else None
 
     def longest_run(self, generator: Generator, t: Array, goal: Goal) -> Array | float:
         if generator.hermitian or not goal.reverse:
@@ -180,7 +194,7 @@ class Splitting(Composition):
     def _gradient_error(self, step: ReverseStep, difference: Bands, scale: Array) -> Array:
         generator, interval = step.now()
         inverse = planes.reciprocal(scale)
-        if any(step.moves_matrix) or any(drive.is_field for drive in generator.drives):
+        if not step.derivative.by_signals_alone:
             # The potential may change in any way, so the error at every point counts.
             return inverse * sum(jnp.abs(x).sum(0) for x in jax.tree.leaves(difference))
         # Only signals change, and each of those multiplies a known potential.
@@ -302,3 +316,17 @@ class SplitOrChebyshev(Split6):
         steps = jnp.maximum(1.5 * jnp.ceil(left / proposal), 3)
         actions = 1.1 * generator.constant_norm(left) * left + 12
         return Chebyshev(), actions < self._nystrom.stages * steps
+
+
+class _SplitOrTaylor(Split6):
+    """For a gradient by the potential or the initial state, which needs all of the cotangent.
+
+    A sharp observable, such as the probability beyond a point, gives that the grid's highest
+    energies. A series resolves those with fewer transforms than split steps do.
+    """
+
+    def alternative(
+        self, generator: Generator, left: Array, proposal: Array
+    ) -> tuple[Method, Array]:
+        # A split step with its check takes about 33 pairs of transforms, and a radian of series 18.
+        return Taylor(), 18 * generator.constant_norm(left) * proposal < 33

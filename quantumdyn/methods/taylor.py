@@ -215,12 +215,16 @@ class Taylor(Method):
         def finish(accepted: Array) -> Reversed:
             both = jnp.concatenate([y, cotangent], axis=2)
             series = attempt.plan.series.where(accepted)
-            inside, both, history = quadrature.along_step(series, both, scratch)
+            # As another method's alternative, it has no scratch space in the loop.
+            room = self.new_scratch(step.now()[0], both, taped=True) if scratch is None else scratch
+            assert room is not None
+            inside, both, history = quadrature.along_step(series, both, room)
             states, cotangents = jnp.split(inside, 2, axis=3)
             # The step runs against time, so the integral over it has the other sign.
             by_inputs = quadrature.by_samples(attempt.plan.inputs, states, -cotangents, accepted)
             earlier, its_cotangent = jnp.split(both, 2, axis=2)
-            return Reversed(earlier, its_cotangent, to_gradient(by_inputs), history)
+            kept = None if scratch is None else history
+            return Reversed(earlier, its_cotangent, to_gradient(by_inputs), kept)
 
         return attempt, finish
 

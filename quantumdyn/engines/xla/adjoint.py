@@ -18,7 +18,7 @@ from ...methods.step import added, select
 from ..status import nan_where_failed
 from .adjoint_state import Adjoint, AdjointState, ParametrisedSegment, Place
 from .checkpointed import Checkpointed
-from .derivative_method import adapter, differentiates_itself
+from .derivative_method import adapter, described
 from .events import Saves
 from .loop import initial_planes
 from .problem import Problem, Values
@@ -38,11 +38,10 @@ def pull_back(
 
     The `final` state of the solve, if it is known, spares unitary motion a forward pass.
     """
-    adapted = adapter(problem, lanes, mode)
-    if problem.method.fixed_step is not None and not differentiates_itself(problem, mode):
-        final = None  # it may be far from the exact motion, which a series would undo
-    structure, drives = jax.tree.structure(problem), problem.flagged(wanted).generator.drives
-    moves_matrix = tuple(any(jax.tree.leaves(drive.kernel)) for drive in drives)
+    structure, derivative = jax.tree.structure(problem), described(problem, wanted, mode)
+    adapted = adapter(problem, lanes, derivative)
+    if problem.method.fixed_step is not None and adapted(problem).method.fixed_step is None:
+        final = None  # it may be far from the exact motion, which is what would be undone
 
     def segment_at(index: Array) -> ParametrisedSegment:
         leaves = jax.tree.leaves(problem.at(index))
@@ -52,7 +51,7 @@ def pull_back(
             merged = [changed.get(i, x) for i, x in enumerate(leaves)]
             return adapted(jax.tree.unflatten(structure, merged))
 
-        return ParametrisedSegment([leaves[i] for i in wanted], problem_at, moves_matrix)
+        return ParametrisedSegment([leaves[i] for i in wanted], problem_at, derivative)
 
     arguments = problem, wanted, segment_at, cotangents, final
     if problem.generator.hermitian:

@@ -5,7 +5,7 @@ from typing import Generic, NamedTuple, Protocol, TypeVar
 
 from jax import Array
 
-from ...methods.reverse import Parameters, Reversed, ReverseStep
+from ...methods.reverse import Derivative, Parameters, Reversed, ReverseStep
 from ...methods.step import Scratch, added
 from .problem import Problem
 from .stepping import Proposal
@@ -32,7 +32,7 @@ class ParametrisedSegment(NamedTuple):
 
     parameters: Parameters
     problem_at: Callable[[Parameters], Problem]
-    moves_matrix: tuple[bool, ...]  # see `ReverseStep`
+    derivative: Derivative
 
     @property
     def problem(self) -> Problem:
@@ -43,7 +43,7 @@ class ParametrisedSegment(NamedTuple):
             self.parameters,
             lambda parameters: proposal.step_of(self.problem_at(parameters)),
             proposal.goal,
-            self.moves_matrix,
+            self.derivative,
         )
 
 

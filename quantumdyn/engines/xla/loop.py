@@ -22,6 +22,8 @@ FEWEST_SAVES_PASSED = 6
 # After a step by its alternative, a method is credited with steps that are longer by this factor.
 # The state may turn smoother, and so the method gets another try in time.
 _RETRY_GROWTH = 1.03
+# An alternative that is not exact tries steps this many times as long as the method's.
+_ALTERNATIVE_FACTOR = 16.0
 
 Moved = TypeVar("Moved")
 
@@ -64,19 +66,23 @@ def take_step(local: Problem, progress: Progress, mode: Mode) -> Progress:
 def by_the_cheaper_method(
     local: Problem, cursor: Cursor, step: Callable[[Problem, Cursor], tuple[Cursor, Moved]]
 ) -> tuple[Cursor, Moved]:
-    """A `step` by the problem's method, or by its exact alternative if every lane gains by that."""
+    """A `step` by the problem's method, or by its alternative if every lane gains by that."""
     left = local.segment.end - local.segment.start - cursor.offset
     offer = local.method.alternative(local.generator, left, cursor.proposal)
     if offer is None:
         return step(local, cursor)
-    alternative, is_cheaper = offer
+    (alternative, is_cheaper), tiny = offer, jnp.finfo(left.dtype).tiny
 
-    def exactly() -> tuple[Cursor, Moved]:
-        unlimited = cursor._replace(proposal=left + np.inf)
-        after, moved = step(replace(local, method=alternative), unlimited)
-        return after._replace(proposal=_RETRY_GROWTH * cursor.proposal), moved
+    def by_the_alternative() -> tuple[Cursor, Moved]:
+        factor = np.inf if alternative.order is None else _ALTERNATIVE_FACTOR
+        longer = cursor._replace(proposal=jnp.maximum(cursor.proposal, tiny) * factor)
+        after, moved = step(replace(local, method=alternative), longer)
+        proposal = _RETRY_GROWTH * cursor.proposal
+        if alternative.order is not None:
+            proposal = jnp.where(after.rejected > cursor.rejected, after.proposal / factor, proposal)
+        return after._replace(proposal=proposal), moved
 
-    return lax.cond((is_cheaper | cursor.done).all(), exactly, lambda: step(local, cursor))
+    return lax.cond((is_cheaper | cursor.done).all(), by_the_alternative, lambda: step(local, cursor))
 
 
 def _stepper(mode: Mode) -> Stepper[Problem, Progress]:

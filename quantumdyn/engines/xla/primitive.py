@@ -27,7 +27,7 @@ from ...linalg import platform, shards
 from ...methods.step import select
 from ...operators.kernel import with_lane
 from .adjoint import pull_back
-from .derivative_method import adapter
+from .derivative_method import adapter, described
 from .loop import evolve
 from .problem import Problem, Report, Values
 from .rounding import evolve_and_judge
@@ -100,14 +100,16 @@ def _run_tile(operands: Operands, wanted: _Wanted, fresh: Array) -> list[Array]:
     if wanted is None and not directions:
         return jax.tree.leaves(evolve_and_judge(problem, lanes))
     leaves, structure = jax.tree.flatten(problem)
-    segment = problem.flagged(set(wanted or ()).union(*directions)).segment
+    moved = set(wanted or ()).union(*directions)
+    segment = problem.flagged(moved).segment
     reverse = wanted is not None
     mode = Mode(len(directions) + reverse, bool(segment.start or segment.end), reverse)
 
     def run(leaves: list[Array]) -> list[Array]:
         problem = jax.tree.unflatten(structure, leaves)
         if wanted is None:
-            return jax.tree.leaves(evolve(adapter(problem, lanes, mode)(problem), lanes, mode)[0])
+            adapted = adapter(problem, lanes, described(problem, moved, mode))
+            return jax.tree.leaves(evolve(adapted(problem), lanes, mode)[0])
         assert cotangents is not None
         zeros = jax.tree.map(lambda x: jnp.zeros((*x.shape[:-1], lanes), x.dtype), cotangents)
         # A higher derivative needs the final state's own derivative too, and so finds it again.
