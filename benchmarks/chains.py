@@ -10,8 +10,10 @@ import numpy as np
 from scipy.linalg import expm
 
 import quantumdyn as qd
-from quantumdyn.mps.contractions import dag, squared_norm
-from quantumdyn.mps.layers import after_gates, cut_by_qr, product, with_centres
+from quantumdyn.mps.chain import with_centres
+from quantumdyn.mps.contractions import batch_matmul, dag, squared_norm
+from quantumdyn.mps.layers import apply_layer
+from quantumdyn.mps.truncation import truncate_by_qr
 from quantumdyn.performance import calibrate, predict, timed
 
 from .measure import in_new_process, peak_megabytes, verdict
@@ -148,7 +150,7 @@ def _profile():
     chain = jax.jit(with_centres)(quench(SITES, tol=1e-2)().final.tensors)
     xx, count = np.kron(*[np.array(qd.sigmax())] * 2), SITES // 2
     gates = jnp.asarray([expm(0.1j * xx)] * count)
-    layer = jax.jit(lambda chain, cut: after_gates(chain, gates, np.int32(0), cut=cut))
+    layer = jax.jit(lambda chain, cut: apply_layer(chain, gates, np.int32(0), truncation=cut))
     cut, right = layer(chain, None)[1], chain.tensors[1::2].reshape(count, BOND, -1)
     parts = chain.centres[::2], chain.tensors[::2], chain.tensors[1::2]
     pairs = jnp.einsum(
@@ -160,8 +162,8 @@ def _profile():
     runs = {
         "the whole layer": partial(layer, chain, None),
         "without its cut": partial(layer, chain, cut),
-        "the cut by QR": partial(jax.jit(cut_by_qr), pairs, right),
-        "one QR in it": partial(jax.jit(jnp.linalg.qr), product(pairs, dag(right))),
+        "the cut by QR": partial(jax.jit(truncate_by_qr), pairs, right),
+        "one QR in it": partial(jax.jit(jnp.linalg.qr), batch_matmul(pairs, dag(right))),
         "a cut by SVD": partial(jax.jit(_by_svd), pairs),
     }
     rows = [

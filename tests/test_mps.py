@@ -23,8 +23,8 @@ from numpy.testing import assert_allclose
 import quantumdyn as qd
 from quantumdyn import mps
 from quantumdyn import signals as s
+from quantumdyn.mps.arguments import as_hamiltonian
 from quantumdyn.mps.bonds import Bonds
-from quantumdyn.mps.outcomes import as_hamiltonian
 
 
 def largest_error(result, H, ket):

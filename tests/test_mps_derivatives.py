@@ -25,7 +25,8 @@ from test_export import assert_exports
 import quantumdyn as qd
 from quantumdyn import mps
 from quantumdyn import signals as s
-from quantumdyn.mps import gauge, layers
+from quantumdyn.mps import gauge
+from quantumdyn.mps.chain import resized
 
 
 def losses(sites, max_bond, tol):
@@ -118,13 +119,13 @@ def test_a_tangent_is_handed_over_whatever_the_spare_basis_states():
     def ket(tensors):
         return mps.MPS(tensors, (2,) * sites).to_ket()
 
-    # The fourth basis state is as weak as stirring leaves it, and nothing reaches the fifth.
+    # The fourth basis state is as weak as a perturbed one, and nothing reaches the fifth.
     tensors, change = random(2, sites, bond, 2, bond)
     tensors[:, :3, :, 3] *= 1e-6
     tensors[:, :4, :, 4] = change[:, :4, :, 4] = 0
     tensors[0] /= np.linalg.norm(ket(tensors))
-    fixed = gauge.canonical(layers.resized(tensors[:, :4, :, :4], bond)).tensors
-    handed = jax.jvp(lambda x: ket(gauge.as_a_change_of(fixed, x)), [tensors], [change])
+    fixed = gauge.canonical(resized(tensors[:, :4, :, :4], bond)).tensors
+    handed = jax.jvp(lambda x: ket(gauge.with_tangent_of(fixed, x)), [tensors], [change])
     for own, wanted in zip(handed, jax.jvp(ket, [tensors], [change]), strict=True):
         assert np.linalg.norm(own - wanted) < 1e-7 * np.linalg.norm(wanted)
 

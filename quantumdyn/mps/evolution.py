@@ -1,4 +1,7 @@
-"""`evolve`: time-evolving block decimation."""
+"""`evolve`: i dψ/dt = H(t)ψ by time-evolving block decimation (TEBD).
+
+This file turns the arguments into a `Task`, and what `time_loop.py` returns into an `Evolution`.
+"""
 
 from collections.abc import Mapping
 from typing import Any
@@ -21,29 +24,23 @@ from ..solvers.cutoff.envelopes import with_checked_envelopes
 from ..solvers.marks import ChainSizes, chain_effort, chain_limits
 from ..solvers.result import Result
 from ..solvers.truncation import Sites, watched_sites
-from .bonds import ORDERS, Bonds
-from .cuts import ChainWatch
-from .derivatives import evolved
+from .arguments import Hamiltonian, as_bond, as_hamiltonian, as_max_steps, as_tol
+from .bonds import Bonds
+from .derivatives import run_differentiably
 from .gauge import at_constant_rank, regauged
 from .observables import Observable, as_observable
-from .outcomes import (
-    Hamiltonian,
-    as_bond,
-    as_hamiltonian,
-    as_limit,
-    as_tol,
-    bond_cure,
-    chain_failure,
-    input_status,
-    judged,
-)
 from .probes import Directions
+from .splitting import ORDERS
 from .state import MPS, as_state, full_bond
-from .stepping import expected_strides
+from .statuses import bond_cure, chain_failure, final_status, input_status
+from .step_control import expected_double_steps
 from .task import Task
+from .top_levels import ChainWatch
 
-# While a stride is taken, in the tensors of one state.
+# The memory that a double step needs, in units of the tensors of one state.
 WORKING_STATES = 14
+# The entries of `stats` that add up to `error`.
+_ERROR_PARTS = ("splitting", "truncation", "rounding")
 
 
 class Evolution(Result):
@@ -54,12 +51,14 @@ class Evolution(Result):
     the largest share seen at one's `"top_level"`.
     """
 
+    # Each is an `MPS`, which the array types of `Result` do not admit.
     states: Any
     final: Any
 
     def _shortfall(self, missed: np.ndarray) -> str:
         parts = {
-            name: np.broadcast_to(self._counts[name], missed.shape)[missed].max() for name in _PARTS
+            name: np.broadcast_to(self._counts[name], missed.shape)[missed].max()
+            for name in _ERROR_PARTS
         }
         cures = {
             "splitting": "Shorten `dt`, or leave it out so that steps adapt"
@@ -77,9 +76,6 @@ class Evolution(Result):
     @property
     def _contents(self) -> str:
         return f"{self._method}, final {self.final}, expect {list(self.expect)}"
-
-
-_PARTS = ("splitting", "truncation", "rounding")
 
 
 class _Options(eqx.Module):
@@ -139,37 +135,49 @@ def evolve(
     if isinstance(order, bool) or not isinstance(order, int | np.integer) or order not in ORDERS:
         raise ValueError(f"`order` must be one of {ORDERS}, got {order!r}")
     bond, dims = as_bond(max_bond, state), state.dims
-    numbers = 2 * len(dims) * max(dims) * bond**2
-    working = {f"tensors of bond dimension {bond}": WORKING_STATES * numbers}
-    require_memory(working | shared.saved_numbers(numbers))
+    reals_per_state = 2 * len(dims) * max(dims) * bond**2
+    working = {f"tensors of bond dimension {bond}": WORKING_STATES * reals_per_state}
+    require_memory(working | shared.saved_numbers(reals_per_state))
     measured = [
         as_observable(x, dims, f"observables[{n!r}]") for n, x in (observables or {}).items()
     ]
     dt = None if dt is None else positive(dt, "dt")
     H = as_time_operator(H, "H")
-    terms = as_hamiltonian(H, dims)
-    fixed = names, int(order), bond, as_limit(max_steps), shared.save_states
-    directions = Directions.of(H, dims) if bond < full_bond(dims) else None
+    hamiltonian = as_hamiltonian(H, dims)
     options = _Options(
-        shared.times, shared.tol, dt, records_in(H), directions, *fixed, watched_sites(H, dims)
+        times=shared.times,
+        tol=shared.tol,
+        dt=dt,
+        names=names,
+        order=int(order),
+        max_bond=bond,
+        max_steps=as_max_steps(max_steps),
+        save_states=shared.save_states,
+        directions=Directions.of(H, dims) if bond < full_bond(dims) else None,
+        dropped=records_in(H),
+        watched=watched_sites(H, dims),
     )
-    return run_compiled(_evolved, terms, state, tuple(measured), options)
+    return run_compiled(_evolve, hamiltonian, state, tuple(measured), options)
 
 
 def _task(
     H: Hamiltonian, state: MPS, observables: tuple[Observable, ...], options: _Options
 ) -> Task:
-    times, (signals, terms) = options.times, H
-    segments, restricted = cut_time(times, [s for s in signals if s is not None])
-    signals = tuple(None if s is None else restricted.pop(0) for s in signals)
-    limits = [options.tol] + [options.dt] * (options.dt is not None)
+    """Cut time into segments, check the inputs' values, and put the state in canonical form."""
+    segments, restricted = cut_time(options.times, [s for s in H.signals if s is not None])
+    signals = tuple(None if s is None else restricted.pop(0) for s in H.signals)
+    limits = [options.tol] if options.dt is None else [options.tol, options.dt]
     tol, *dt = chain_limits(lax.stop_gradient(jnp.stack(limits)), options.order)
-    H, frozen, seen, times = lax.stop_gradient((H, state, observables, times))
-    statuses = [input_status(H, frozen, [tol, *dt]), *(own._status() for own in seen)]
-    statuses.append(
-        worst_failed({Status.BAD_TIMES: all_finite(times) & (jnp.diff(times) >= 0).all()})
+
+    fixed_H, fixed_state, fixed_observables, times = lax.stop_gradient(
+        (H, state, observables, options.times)
     )
-    bonds = Bonds.of(list(zip(signals, terms, strict=True)), state.dims)
+    statuses = [
+        input_status(fixed_H, fixed_state, [tol, *dt]),
+        *(observable._status() for observable in fixed_observables),
+        worst_failed({Status.BAD_TIMES: all_finite(times) & (jnp.diff(times) >= 0).all()}),
+    ]
+    bonds = Bonds.of(list(zip(signals, H.terms, strict=True)), state.dims)
     tensors = state.tensors if state.bond == 1 else at_constant_rank(state.tensors, state.dims)
     return Task(
         bonds=bonds,
@@ -190,7 +198,7 @@ def _task(
 
 
 @compiled
-def _evolved(
+def _evolve(
     H: Hamiltonian, state: MPS, observables: tuple[Observable, ...], options: _Options
 ) -> Evolution:
     task, times = _task(H, state, observables, options), options.times
@@ -198,15 +206,24 @@ def _evolved(
     sizes = ChainSizes(
         len(state.dims), max(state.dims), task.max_bond, task.order, len(times), saved
     )
-    chain_effort(expected_strides(lax.stop_gradient(task)), sizes)
-    (tensors, values), report = evolved(task)
-    parts = {name: getattr(report, name) for name in _PARTS}
-    error = report.splitting + report.truncation + report.rounding
+    chain_effort(expected_double_steps(lax.stop_gradient(task)), sizes)
+    saves, report = run_differentiably(task)
+
     seen = None if task.watch is None else task.watch.seen(report.top_shares)
-    error, status, factor = judged(report.status, error, report.truncation, task.tol, seen)
-    tensors, *values = (x * factor.astype(x.dtype) for x in (tensors, *values))
-    expect = [own._combined(x, times) for own, x in zip(observables, values, strict=True)]
-    counts = {"steps": report.steps, "rejected": report.rejected, "bond": report.bond}
+    error, status, nan_mask = final_status(
+        report.status, report.error, report.truncation, task.tol, seen
+    )
+    tensors, *values = (x * nan_mask.astype(x.dtype) for x in (saves.tensors, *saves.values))
+    expect = [A._values_at(x, times) for A, x in zip(observables, values, strict=True)]
+    stats = {
+        "steps": report.steps,
+        "rejected": report.rejected,
+        "bond": report.bond,
+        "splitting": report.splitting,
+        "truncation": report.truncation,
+        "rounding": report.rounding,
+        "discarded_weight": report.discarded,
+    }
     return Evolution(
         times=times,
         states=MPS(tensors, state.dims) if options.save_states else None,
@@ -215,10 +232,7 @@ def _evolved(
         error=error,
         status=with_checked_envelopes(status, options.dropped, times),
         tol=options.tol,
-        _counts=counts
-        | parts
-        | {"discarded_weight": report.discarded}
-        | (seen.stats if seen else {}),
+        _counts=stats | (seen.stats if seen else {}),
         _method=f"TEBD{options.order}",
         _fixed_steps=options.dt is not None,
         _dims=state.dims,

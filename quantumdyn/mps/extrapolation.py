@@ -8,20 +8,21 @@ two levels, and the lowest state in their span is where the descent would end.
 import jax.numpy as jnp
 from jax import Array
 
-from .contractions import between
-from .gauge import canonical, cut_to
-from .layers import Chain
+from .chain import Chain
+from .contractions import overlap_and_element
+from .gauge import canonical, truncated_to
 
 
 def lowest_in_span(matrices: Array, now: Array, earlier: Array, energies: Array) -> Chain:
-    """The lowest state in the span of two normalised ones, by 2 × 2 Rayleigh-Ritz.
+    """Return the lowest state in the span of two normalised ones, from a 2 × 2 eigenproblem.
 
-    They have these `energies` under the sum of the bonds' `matrices`.
-    The result is cut back to their bond dimension, so its energy must be checked.
+    `energies` has their two energies under the sum of the `(bonds, d², d²)` `matrices`. The result
+    is truncated to their bond dimension, so its energy must be checked.
     """
-    overlap, element = between(now, matrices, earlier)
+    overlap, element = overlap_and_element(now, matrices, earlier)
     energy, rise = energies[0].astype(now.dtype), energies[1] - energies[0]
-    # H less the present energy, in the basis of `now` and the part of `earlier` orthogonal to it.
+    # In the basis of `now` and the part of `earlier` orthogonal to it, which has this norm,
+    # H − energy = [[0, coupling / norm], [coupling* / norm, diagonal]].
     norm = jnp.sqrt(1 - jnp.abs(overlap) ** 2)
     coupling = element - energy * overlap
     diagonal = (rise - 2 * (overlap.conj() * coupling).real) / norm**2
@@ -29,11 +30,11 @@ def lowest_in_span(matrices: Array, now: Array, earlier: Array, energies: Array)
     of_earlier = -jnp.sign(coupling).conj() * (jnp.sin(angle) / norm).astype(now.dtype)
     of_now = jnp.cos(angle).astype(now.dtype) - overlap * of_earlier
     whole = _sum(now.at[0].multiply(of_now), earlier.at[0].multiply(of_earlier))
-    return canonical(cut_to(canonical(whole), now.shape[1]))
+    return canonical(truncated_to(canonical(whole), now.shape[1]))
 
 
 def _sum(a: Array, b: Array) -> Array:
-    """The sum of two states, with twice their bond dimension."""
+    """Add two states, as block-diagonal tensors of twice their bond dimension."""
     bond, zeros = a.shape[1], jnp.zeros_like(a)
     both = jnp.concatenate([jnp.concatenate([a, zeros], 3), jnp.concatenate([zeros, b], 3)], 1)
     # Both ends take the bond's first index.

@@ -1,8 +1,14 @@
-"""Exact canonical form, and tangents in it."""
+"""Exact canonical form, and tangents in it.
+
+A sweep of QRs from the right makes any tensors right-canonical. It is not differentiated. Instead
+the tangent is projected on the tangent space of the result, in the gauge Σₛ dBˢBˢ† = 0 on every
+site but the first. See Haegeman, Lubich, Oseledets, Vandereycken and Verstraete, Phys. Rev. B 94,
+165116 (2016).
+"""
 
 import functools
 import itertools
-from typing import Any
+from typing import NoReturn, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -10,61 +16,79 @@ import numpy as np
 from jax import Array, lax
 
 from .._precision import roundoff
-from .contractions import chain_end, dag, einsum, inner, overlaps_from_the_right, squared_norm
-from .layers import Chain, damped_inverse, product, qr, with_centres
+from .chain import Chain, with_centres
+from .contractions import (
+    batch_matmul,
+    boundary,
+    dag,
+    einsum,
+    inner,
+    qr,
+    right_environments,
+    squared_norm,
+)
+from .truncation import damped_inverse
+
+_Tree = TypeVar("_Tree")
 
 
 def canonical(tensors: Array) -> Chain:
-    """Any state, normalised and in exact canonical form. It has no derivative."""
+    """Return any state normalised and in exact canonical form. This has no derivative."""
 
-    def step(rest: Array, tensor: Array) -> tuple[Array, Array]:
-        rows = einsum("asb,bc->asc", tensor, rest).reshape(len(tensor), -1)
-        basis, rest = qr(dag(rows))
-        scale = jnp.sqrt(squared_norm(rest)).astype(rest.dtype)
-        return dag(rest) / scale, dag(basis).reshape(tensor.shape)
+    def orthogonalise(remainder: Array, tensor: Array) -> tuple[Array, Array]:
+        rows = einsum("asb,bc->asc", tensor, remainder).reshape(len(tensor), -1)
+        basis, triangle = qr(dag(rows))
+        norm = jnp.sqrt(squared_norm(triangle)).astype(triangle.dtype)
+        return dag(triangle) / norm, dag(basis).reshape(tensor.shape)
 
-    rest, tensors = lax.scan(step, chain_end(tensors, tensors), tensors, reverse=True)
-    sign = rest[0, 0] / jnp.abs(rest[0, 0]).astype(rest.dtype)
-    return with_centres(tensors.at[0].multiply(sign))
+    remainder, tensors = lax.scan(orthogonalise, boundary(tensors, tensors), tensors, reverse=True)
+    phase = remainder[0, 0] / jnp.abs(remainder[0, 0]).astype(remainder.dtype)
+    return with_centres(tensors.at[0].multiply(phase))
 
 
-def cut_to(chain: Chain, bond: int) -> Array:
-    """Tensors with the weightiest states of each bond."""
-    weights = einsum("nab,nac->nbc", chain.centres.conj(), chain.centres)
-    bases = lax.map(lambda x: jnp.linalg.eigh(x)[1], weights)[:, :, ::-1][:, :, :bond]
+def truncated_to(chain: Chain, bond: int) -> Array:
+    """Return tensors that keep the `bond` Schmidt states of largest weight on every bond."""
+    densities = einsum("nab,nac->nbc", chain.centres.conj(), chain.centres)
+    rising = lax.map(lambda x: jnp.linalg.eigh(x)[1], densities)
+    bases = rising[:, :, ::-1][:, :, :bond]
     end = jnp.eye(bases.shape[1], bond, dtype=bases.dtype)[None]
     lefts, rights = jnp.concatenate([end, bases[1:]]), jnp.concatenate([bases[1:], end])
     return einsum("nab,nbsc,ncd->nasd", dag(lefts), chain.tensors, rights)
 
 
-def as_a_change_of(fixed: Array, tensors: Array) -> Array:
-    """`fixed`, which is the same state in exact canonical form, with the tangent of `tensors`.
+def with_tangent_of(fixed: Array, tensors: Array) -> Array:
+    """Return `fixed` with the tangent of `tensors`, which is the same state in another gauge.
 
-    Rounding picks the spare basis states, so two runs share none, and the tangent is projected.
+    `fixed` is in exact canonical form. Rounding picks the spare basis states, so two runs share
+    none, and the tangent has to be projected.
     """
     sites, bond = fixed.shape[:2]
 
-    def step(outer: Array, both: Array) -> tuple[Array, tuple[Array, Array]]:
-        opened = einsum("kab,kbsc->kasc", outer, both)
-        columns = opened.reshape(2, -1, bond)
+    def absorb(lefts: Array, both: Array) -> tuple[Array, tuple[Array, Array]]:
+        """Carry both states, along the axis k, into the orthonormal left basis of `fixed`."""
+        absorbed = einsum("kab,kbsc->kasc", lefts, both)
+        columns = absorbed.reshape(2, -1, bond)
         basis = qr(lax.stop_gradient(columns[0]))[0]
-        return einsum("xa,kxb->kab", basis.conj(), columns), (outer[0], opened[1])
+        return einsum("xa,kxb->kab", basis.conj(), columns), (lefts[0], absorbed[1])
 
-    ends = jnp.stack([chain_end(fixed, fixed)] * 2)
-    centres, opened = lax.scan(step, ends, jnp.stack([fixed, tensors], 1))[1]
-    seen = einsum("nasb,ncb->nasc", opened, overlaps_from_the_right(fixed, tensors))
-    change, rows = (x.reshape(sites, bond, -1) for x in (seen - lax.stop_gradient(seen), fixed))
-    # What lies in a site's own rows is told at the sites before it.
-    change -= product(product(change, dag(rows)), rows).at[0].set(0)
-    return fixed + product(damped_inverse(lax.stop_gradient(centres)), change).reshape(fixed.shape)
+    ends = jnp.stack([boundary(fixed, fixed)] * 2)
+    centres, absorbed = lax.scan(absorb, ends, jnp.stack([fixed, tensors], 1))[1]
+    # The state of `tensors`, in the bases of `fixed` on both sides of each site.
+    projected = einsum("nasb,ncb->nasc", absorbed, right_environments(fixed, tensors))
+    tangent = (projected - lax.stop_gradient(projected)).reshape(sites, bond, -1)
+    rows = fixed.reshape(sites, bond, -1)
+    # What lies in the span of a site's own rows is counted at the sites before it.
+    tangent -= batch_matmul(batch_matmul(tangent, dag(rows)), rows).at[0].set(0)
+    inverses = damped_inverse(lax.stop_gradient(centres))
+    return fixed + batch_matmul(inverses, tangent).reshape(fixed.shape)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
 def at_constant_rank(tensors: Array, dims: tuple[int, ...]) -> Array:
-    """The tensors, with a NaN for a tangent that the canonical form could not hold.
+    """Return the tensors, with a tangent of NaN if the canonical form might not hold it.
 
     That form keeps the states that a bond has to its right, but only those to its left that have
-    weight. If there are more, as in |00⟩ + ε|11⟩ at ε = 0, a change may give them some.
+    weight. If there are more, as in |00⟩ + ε|11⟩ at ε = 0, a tangent may give them some.
     """
     return tensors
 
@@ -73,26 +97,28 @@ def at_constant_rank(tensors: Array, dims: tuple[int, ...]) -> Array:
 def _at_constant_rank_jvp(
     dims: tuple[int, ...], primals: tuple[Array], tangents: tuple[Array]
 ) -> tuple[Array, Array]:
-    fixed = lax.stop_gradient(primals[0])
+    tensors = lax.stop_gradient(primals[0])
 
     def ranks(chain: Chain, floor: float) -> Array:
         values = lax.map(jnp.linalg.svdvals, chain.centres)
         return (values > floor * values[:, :1]).sum(1)
 
-    sizes = itertools.accumulate(dims[::-1], lambda a, b: min(a * b, fixed.shape[1]))
-    to_the_right = np.array(list(sizes)[::-1], np.int32)
-    on_the_left = ranks(with_centres(fixed), roundoff() ** 0.5)
-    is_whole = ranks(canonical(fixed), 16 * roundoff()) >= jnp.minimum(on_the_left, to_the_right)
-    return primals[0], tangents[0] * jnp.where(is_whole.all(), 1, np.nan).astype(fixed.dtype)
+    sizes = itertools.accumulate(dims[::-1], lambda a, b: min(a * b, tensors.shape[1]))
+    room_on_the_right = np.array(list(sizes)[::-1], np.int32)
+    left_ranks = ranks(with_centres(tensors), roundoff() ** 0.5)
+    schmidt_ranks = ranks(canonical(tensors), 16 * roundoff())
+    keeps_all = (schmidt_ranks >= jnp.minimum(left_ranks, room_on_the_right)).all()
+    return primals[0], tangents[0] * jnp.where(keeps_all, 1, np.nan).astype(tensors.dtype)
 
 
 @jax.custom_jvp
-def only_once(tree: Any) -> Any:
+def first_order_only(tree: _Tree) -> _Tree:
+    """Return `tree`, but refuse its derivative. In a JVP rule, that refuses a second one."""
     return tree
 
 
-@only_once.defjvp
-def _only_once_jvp(*_: Any) -> Any:
+@first_order_only.defjvp
+def _first_order_only_jvp(*_: object) -> NoReturn:
     raise ValueError(
         "`qd.mps.evolve` and `qd.mps.entropy` have first derivatives only. Take a finite "
         "difference of the gradient"
@@ -101,13 +127,14 @@ def _only_once_jvp(*_: Any) -> Any:
 
 @jax.custom_jvp
 def regauged(tensors: Array) -> Array:
-    """The same state in canonical form, with its norm in the first tensor."""
+    """Return the same state in canonical form, with its norm in the first tensor."""
     norm = jnp.sqrt(inner(tensors, tensors).real).astype(tensors.dtype)
     return canonical(tensors).tensors.at[0].multiply(norm)
 
 
 @regauged.defjvp
 def _regauged_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
-    tensors = only_once(primals[0])
+    tensors = first_order_only(primals[0])
     fixed = regauged(tensors)
-    return fixed, jax.jvp(lambda x: as_a_change_of(fixed, x), (tensors,), tangents)[1]
+    _, tangent = jax.jvp(lambda x: with_tangent_of(fixed, x), (tensors,), tangents)
+    return fixed, tangent

@@ -1,4 +1,8 @@
-"""Ground states by imaginary time."""
+"""`ground_state`: the lowest level of a constant chain, as the limit of exp(−τH)ψ.
+
+The search in `lowest.py` is not differentiated. The energy's derivative is dE = ⟨ψ|dH|ψ⟩, by the
+Hellmann–Feynman theorem.
+"""
 
 from typing import Any
 
@@ -17,30 +21,24 @@ from ..solvers.calling import compiled, run_compiled
 from ..solvers.marks import refused
 from ..solvers.result import Outcome
 from ..solvers.truncation import Sites, watched_sites
+from .arguments import Hamiltonian, as_bond, as_max_steps, as_tol
 from .bonds import Bonds
-from .contractions import Surroundings
-from .cooling import Descent, StoppingRule, descended
-from .cuts import ChainWatch
+from .chain import resized
+from .contractions import Environments
 from .energies import Energies
 from .evolution import WORKING_STATES
-from .gauge import canonical, cut_to
-from .layers import resized
-from .lowest import Search, lowest
+from .gauge import canonical, truncated_to
+from .imaginary_time import Descent, StoppingRule, descend
+from .lowest import Search, search_lowest
 from .observables import expectation, needs_a_ket
-from .outcomes import (
-    as_bond,
-    as_limit,
-    as_tol,
-    bond_cure,
-    chain_failure,
-    input_status,
-    judged,
-)
 from .sectors import sector_of
 from .state import MPS, as_state
+from .statuses import bond_cure, chain_failure, final_status, input_status
 from .terms import Terms, as_local_terms, as_terms, require_dims
+from .top_levels import ChainWatch
 
-_STEPS, _EXTENSION = 2000, 10
+# The default of `max_steps`, and the factor by which a blockade may extend that default.
+_DEFAULT_STEPS, _EXTENSION = 2000, 10
 _CUT_SHORT = (
     "the search for a lower level was still descending at `max_steps`. Raise that, or pass "
     "`keep_sector=True` if `psi0` is known to lead to the level that you want."
@@ -133,78 +131,88 @@ def ground_state(
     """
     state = as_state(psi0, "psi0")
     bond, dims = as_bond(max_bond, state), state.dims
-    numbers = 2 * len(dims) * max(dims) * bond**2
-    require_memory({f"tensors of bond dimension {bond}": WORKING_STATES * numbers})
-    limit = (_STEPS, _EXTENSION) if max_steps is None else (as_limit(max_steps), 1)
+    reals_per_state = 2 * len(dims) * max(dims) * bond**2
+    require_memory({f"tensors of bond dimension {bond}": WORKING_STATES * reals_per_state})
+    if max_steps is None:
+        steps, extension = _DEFAULT_STEPS, _EXTENSION
+    else:
+        steps, extension = as_max_steps(max_steps), 1
     H = as_constant(H, "H")
     require_dims(H, dims, "H", local=True)
-    options = _Options(as_tol(tol), bond, *limit, bool(keep_sector), watched_sites(H, dims))
+    tol, watched = as_tol(tol), watched_sites(H, dims)
+    options = _Options(tol, bond, steps, extension, bool(keep_sector), watched)
     terms, hidden = as_local_terms(H, dims, "H")
     # The energy's derivative may have terms beyond neighbours where H has none.
-    whole = None if hidden.is_empty else H if needs_a_ket(H) else as_terms(H, dims, "H")
-    return run_compiled(_found, terms, whole, state, options)
+    whole_H: Terms | Operator | None = None
+    if not hidden.is_empty:
+        whole_H = H if needs_a_ket(H) else as_terms(H, dims, "H")
+    return run_compiled(_ground_state, terms, whole_H, state, options)
 
 
-def _searched(bonds: Bonds, rate: Array, state: MPS, status: Array, options: _Options) -> Search:
-    energies, start = Energies.of(bonds, rate), state.tensors
-    # A start in any gauge may lose everything if its bonds are merely cut short.
-    is_wide = state.bond > options.max_bond
-    start = (
-        cut_to(canonical(start), options.max_bond) if is_wide else resized(start, options.max_bond)
-    )
+def _search(bonds: Bonds, bond_norm: Array, state: MPS, status: Array, options: _Options) -> Search:
+    """Run the descents. After a bad input, which `status` tells, they take no steps."""
+    energies = Energies.of(bonds, bond_norm)
+    if state.bond > options.max_bond:
+        # A start in any gauge may lose everything if its bonds are merely sliced.
+        start = truncated_to(canonical(state.tensors), options.max_bond)
+    else:
+        start = resized(state.tensors, options.max_bond)
     steps = jnp.where(status == 0, np.int32(options.max_steps), 0)
-    limits = StoppingRule(options.tol, steps, options.extension)
+    rule = StoppingRule(options.tol, steps, options.extension)
     if not options.keep_sector:
-        return lowest(bonds, energies, start, limits)
+        return search_lowest(bonds, energies, start, rule)
     first = Descent.starting_from(start)
     sector = sector_of(bonds, canonical(state.tensors).tensors, options.tol)
-    found = descended(bonds, energies, first, limits, sector)
+    found = descend(bonds, energies, first, rule, sector)
     return Search(found, found.steps, found.is_taken_over)
 
 
 @jax.custom_jvp
-def _found_for(tensors: Array, energy: Array) -> Array:
-    """The tensors, which refuse a derivative if their `energy` has one."""
+def _refusing_derivatives(tensors: Array, energy: Array) -> Array:
+    """Return the tensors, which refuse a derivative if their `energy` has one."""
     return tensors
 
 
-@_found_for.defjvp
-def _found_for_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> Any:
+@_refusing_derivatives.defjvp
+def _refusing_derivatives_jvp(
+    primals: tuple[Array, Array], tangents: tuple[Array, Array]
+) -> tuple[Array, Array]:
+    (tensors, _), (_, d_energy) = primals, tangents
     why = "of `qd.mps.ground_state`, only the `energy` has a derivative"
-    return primals[0], jnp.broadcast_to(
-        refused(tangents[1], why).astype(primals[0].dtype), primals[0].shape
-    )
+    return tensors, jnp.broadcast_to(refused(d_energy, why).astype(tensors.dtype), tensors.shape)
 
 
 @compiled
-def _found(H: Terms, whole: Terms | Operator | None, state: MPS, options: _Options) -> GroundState:
+def _ground_state(
+    H: Terms, whole_H: Terms | Operator | None, state: MPS, options: _Options
+) -> GroundState:
+    """Search with the terms on neighbours, `H`. Any `whole_H` replaces it in the energy."""
     terms, state, options = lax.stop_gradient((H, state, options))
     bonds, zero = Bonds.of([(None, terms)], state.dims), jnp.zeros((), real_dtype())
-    outline = bonds.outline(zero, zero, zero)
-    status = input_status(((None,), (terms,)), state, [options.tol])
-    status = jnp.maximum(status, np.int32(Status.NOT_HERMITIAN) * ~outline.is_hermitian)
-    rate = jnp.where(outline.rate > 0, outline.rate, 1)
-    found, steps, in_doubt = _searched(bonds, rate, state, status, options)
-    status = jnp.where(
-        (status == 0) & ~jnp.isfinite(found.error), np.int32(Status.NOT_FINITE), status
-    )
+    bounds = bonds.bounds(zero, zero, zero)
+    status = input_status(Hamiltonian((None,), (terms,)), state, [options.tol])
+    status = jnp.maximum(status, np.int32(Status.NOT_HERMITIAN) * ~bounds.is_hermitian)
+    bond_norm = jnp.where(bounds.bond_norm > 0, bounds.bond_norm, 1)
+
+    found, steps, in_doubt = _search(bonds, bond_norm, state, status, options)
+    has_diverged = (status == 0) & ~jnp.isfinite(found.error)
+    status = jnp.where(has_diverged, np.int32(Status.NOT_FINITE), status)
     watch = ChainWatch.of(bonds, options.watched, zero + np.inf)
     seen = None if watch is None else watch.seen(watch.read(found.chain))
-    tol = options.tol
-    error, status, factor = judged(status, found.error, found.truncation, tol, seen, in_doubt)
-    tensors = found.chain.tensors * factor.astype(found.chain.tensors.dtype)
-    # By Hellmann and Feynman, the state need not move.
-    energy = expectation(whole or H, Surroundings.of(tensors), state.dims).real
-    state, residual = MPS(_found_for(tensors, energy), state.dims), error * found.unit
+    error, status, nan_mask = final_status(
+        status, found.error, found.truncation, options.tol, seen, in_doubt
+    )
+    tensors = found.chain.tensors * nan_mask.astype(found.chain.tensors.dtype)
+    energy = expectation(whole_H or H, Environments.of(tensors), state.dims).real
     return GroundState(
-        state,
-        energy,
-        residual,
-        error,
-        status,
-        tol,
-        steps,
-        in_doubt,
-        options.keep_sector,
+        state=MPS(_refusing_derivatives(tensors, energy), state.dims),
+        energy=energy,
+        residual=error * found.unit,
+        error=error,
+        status=status,
+        tol=options.tol,
+        _steps=steps,
+        _in_doubt=in_doubt,
+        _keeps_sector=options.keep_sector,
         _seen=seen,
     )

@@ -15,59 +15,64 @@ from jax import Array, lax
 
 from .._precision import complex_dtype, roundoff
 from .bonds import Bonds
-from .cooling import Descent, StoppingRule, descended
+from .chain import resized
 from .energies import Energies
-from .gauge import cut_to
-from .layers import resized
+from .gauge import truncated_to
+from .imaginary_time import Descent, StoppingRule, descend
 from .state import full_bond
 
-# The random state's largest bond dimension, and the least in which two phases can compete.
-_RANDOM_BOND, _LEAST_BOND = 8, 4
+# The largest bond dimension that the random state fills.
+_RANDOM_BOND = 8
+# The least bond dimension in which two ordered phases can compete.
+_LEAST_BOND = 4
 # Energies that differ by less than this share of the residual allowed count as equal.
 _TIE = 0.1
 
 
 class Search(NamedTuple):
-    """The better descent, the steps of all, and whether a lower level may have been missed."""
+    """The outcome of a search for the lowest level."""
 
     best: Descent
-    steps: Array
-    in_doubt: Array
+    steps: Array  # of all descents together
+    in_doubt: Array  # whether a lower level may have been missed
 
 
-def lowest(bonds: Bonds, energies: Energies, start: Array, limits: StoppingRule) -> Search:
+def search_lowest(bonds: Bonds, energies: Energies, start: Array, rule: StoppingRule) -> Search:
     """Descend from `start` and from a random state, and keep the lower. `start` wins a tie."""
-    bond, sites, tol = start.shape[1], len(start), limits.tol
-    room = min(_LEAST_BOND, full_bond(bonds.dims))
-    random, steps = _random_state(bonds.dims, max(bond, room)), jnp.int32(0)
-    if bond < room:
-        scout = descended(bonds, energies, Descent.starting_from(random), limits)
-        random, steps = cut_to(scout.chain, bond), scout.steps
+    bond, sites, tol = start.shape[1], len(start), rule.tol
+    least_bond = min(_LEAST_BOND, full_bond(bonds.dims))
+    random, steps = _random_state(bonds.dims, max(bond, least_bond)), jnp.int32(0)
+    if bond < least_bond:
+        # The phases compete in larger tensors first, and the rival starts from the winner.
+        wide = descend(bonds, energies, Descent.starting_from(random), rule)
+        random, steps = truncated_to(wide.chain, bond), wide.steps
 
-    def tie(unit: Array) -> Array:
+    def tie_margin(unit: Array) -> Array:
         return _TIE * tol * unit + 4 * roundoff() * sites * energies.largest
 
-    def descend(is_settled: Array, tensors: Array) -> tuple[Array, Descent]:
+    def descend_unless_settled(is_settled: Array, tensors: Array) -> tuple[Array, Descent]:
         first = Descent.starting_from(tensors)
-        found = descended(bonds, energies, first, limits._replace(steps=limits.steps * ~is_settled))
+        found = descend(bonds, energies, first, rule._replace(steps=rule.steps * ~is_settled))
         # Nothing lies below a state that has the lowest energy on every bond.
-        return found.energy <= energies.floor + tie(found.unit), found
+        return found.energy <= energies.floor + tie_margin(found.unit), found
 
     # A loop, so that the descent is compiled once.
-    both = lax.scan(descend, jnp.zeros((), bool), jnp.stack([start, random]))[1]
-    own, rival = (jax.tree.map(lambda x, i=i: x[i], both) for i in range(2))
-    gain, margin = own.energy - rival.energy, tie(own.unit)
-    wins = gain > jnp.where((rival.error <= tol) & (own.error > tol), -margin, margin)
+    _, both = lax.scan(descend_unless_settled, jnp.zeros((), bool), jnp.stack([start, random]))
+    given, rival = jax.tree.map(lambda x: x[0], both), jax.tree.map(lambda x: x[1], both)
+    gain, margin = given.energy - rival.energy, tie_margin(given.unit)
+    only_rival_converged = (rival.error <= tol) & (given.error > tol)
+    rival_wins = gain > jnp.where(only_rival_converged, -margin, margin)
+
     # The energy falls at the rate 2‖dψ/dτ‖². Would as long again have brought the rival well below?
-    reach = gain + 2 * rival.speed * (rival.speed * rival.time)
-    is_cut_short = limits.are_spent(rival, energies) & (rival.error > tol)
-    in_doubt = ~wins & is_cut_short & (reach > jnp.sqrt(tol) * own.unit)
-    best = jax.tree.map(lambda a, b: jnp.where(wins, a, b), rival, own)
-    return Search(best, steps + own.steps + rival.steps, in_doubt)
+    possible_gain = gain + 2 * rival.speed * (rival.speed * rival.time)
+    was_stopped = rule.is_out_of_steps(rival, energies) & (rival.error > tol)
+    in_doubt = ~rival_wins & was_stopped & (possible_gain > jnp.sqrt(tol) * given.unit)
+    best = jax.tree.map(lambda a, b: jnp.where(rival_wins, a, b), rival, given)
+    return Search(best, steps + given.steps + rival.steps, in_doubt)
 
 
 def _random_state(dims: tuple[int, ...], bond: int) -> Array:
-    """A fixed state with a random unitary matrix for each level of each site.
+    """Return a fixed state with a random unitary matrix for each level of each site.
 
     In a random product state, the weights of two ordered phases differ by a factor that is
     exponential in √sites. Products of unitary matrices keep far closer to one size. Half of the

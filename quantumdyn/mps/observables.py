@@ -1,4 +1,8 @@
-"""What can be measured on a matrix product state."""
+"""What can be measured on a matrix product state.
+
+Terms on one site and on two neighbours are read from the sites' environments. A product on distant
+sites, a *string*, takes a contraction of the whole chain.
+"""
 
 import math
 from typing import Any
@@ -20,23 +24,27 @@ from ..signals.base import product
 from ..solvers.arguments import worst_failed
 from ..solvers.calling import compiled
 from ..states import Overlap
-from .contractions import Surroundings, chain_end, einsum, inner, rightward
+from .contractions import Environments, boundary, einsum, extend_left_environment, inner
 from .gauge import regauged
 from .state import MPS, as_state
 from .terms import Terms, as_terms, require_dims
 
+# The batch size in which the strings of an operator are contracted.
 _STRINGS_AT_ONCE = 16
 
 
 class Observable(eqx.Module):
+    """What `evolve` measures at each save time, and `expect` in one state."""
+
     def _check(self, dims: tuple[int, ...], name: str) -> None:
         """Refuse a chain that it does not fit."""
 
-    def _measure(self, around: Surroundings, dims: tuple[int, ...]) -> Array:
+    def _measure(self, environments: Environments, dims: tuple[int, ...]) -> Array:
+        """Return the values in one state, before any signal multiplies them."""
         raise NotImplementedError
 
-    def _combined(self, measured: Array, times: Array) -> Array:
-        """The values at `times`, from what was measured then."""
+    def _values_at(self, measured: Array, times: Array) -> Array:
+        """Return the values at `times`, from those of `_measure` along a first axis."""
         return measured.real if self.is_real else measured
 
     @property
@@ -44,6 +52,7 @@ class Observable(eqx.Module):
         return False
 
     def _status(self) -> Array:
+        """Check its numbers, which may be traced."""
         return worst_failed({Status.BAD_OPERATOR: all_finite(self)})
 
 
@@ -57,6 +66,7 @@ def _is_hermitian(A: Operator) -> bool:
 
 
 def _require_fit(size: int, dims: tuple[int, ...], most_sites: int, name: str) -> None:
+    """Refuse a matrix of this `size` unless it acts on up to `most_sites` of the chain's sites."""
     if len(set(dims)) > 1:
         raise ValueError(f"`{name}` needs sites that are alike. Use `qd.embed` for each")
     if size not in [dims[0] ** (n + 1) for n in range(most_sites)]:
@@ -79,8 +89,9 @@ class Local(Observable):
     def _check(self, dims: tuple[int, ...], name: str) -> None:
         _require_fit(len(self._A), dims, 2, name)
 
-    def _measure(self, around: Surroundings, dims: tuple[int, ...]) -> Array:
-        elements = around.of_sites() if len(self._A) == dims[0] else around.of_bonds()
+    def _measure(self, environments: Environments, dims: tuple[int, ...]) -> Array:
+        on_one_site = len(self._A) == dims[0]
+        elements = environments.site_elements() if on_one_site else environments.pair_elements()
         return einsum("st,nst->n", self._A, elements)
 
     @property
@@ -104,40 +115,45 @@ class Correlations(Observable):
         for matrix in jax.tree.leaves((self._A, self._B)):
             _require_fit(len(matrix), dims, 1, name)
 
-    def _measure(self, around: Surroundings, dims: tuple[int, ...]) -> Array:
+    def _measure(self, environments: Environments, dims: tuple[int, ...]) -> Array:
         A, B = self._A, self._A if self._B is None else self._B
-        above = _ordered(around, A, B)
-        below = above if self._B is None else _ordered(around, B, A)
-        return above + below.T + jnp.diag(einsum("su,ut,nst->n", A, B, around.of_sites()))
+        above = _upper_correlations(environments, A, B)
+        below = above if self._B is None else _upper_correlations(environments, B, A)
+        diagonal = einsum("su,ut,nst->n", A, B, environments.site_elements())
+        return above + below.T + jnp.diag(diagonal)
 
     @property
     def is_real(self) -> bool:
         return self._hermitian
 
 
-def _ordered(around: Surroundings, A: Array, B: Array) -> Array:
-    """⟨AᵢBⱼ⟩ where i < j, and zero elsewhere."""
+def _upper_correlations(environments: Environments, A: Array, B: Array) -> Array:
+    """Return the `(sites, sites)` matrix of ⟨AᵢBⱼ⟩ where i < j, with zeros elsewhere."""
 
     @jax.checkpoint
-    def step(begun: Array, site: tuple[Array, Surroundings]) -> tuple[Array, Array]:
-        number, (tensor, left, right) = site
-        closing = einsum("asc,st,btd,cd->ab", tensor.conj(), B, tensor, right)
-        opening = rightward(left, tensor, einsum("st,atb->asb", A, tensor))
-        return rightward(begun, tensor, tensor).at[number].set(opening), einsum(
-            "nab,ab->n", begun, closing
-        )
+    def absorb(opened: Array, site: tuple[Array, Environments]) -> tuple[Array, Array]:
+        """Pass the site j. For i < j, `opened[i]` is the left environment with A on the site i."""
+        j, (tensor, left, right) = site
+        with_B = einsum("asc,st,btd,cd->ab", tensor.conj(), B, tensor, right)
+        with_A = extend_left_environment(left, tensor, einsum("st,atb->asb", A, tensor))
+        extended = extend_left_environment(opened, tensor, tensor).at[j].set(with_A)
+        return extended, einsum("nab,ab->n", opened, with_B)
 
-    return lax.scan(step, 0 * around.lefts, (jnp.arange(len(around.lefts)), around))[1].T
+    sites = jnp.arange(len(environments.lefts)), environments
+    _, columns = lax.scan(absorb, 0 * environments.lefts, sites)
+    return columns.T
 
 
 class Entropy(Observable):
     """The entanglement entropy across every bond, in nats."""
 
-    def _measure(self, around: Surroundings, dims: tuple[int, ...]) -> Array:
-        def one(left: Array) -> Array:
+    def _measure(self, environments: Environments, dims: tuple[int, ...]) -> Array:
+        # In right-canonical form, a left environment is the bond's density matrix, transposed.
+        def of_a_bond(left: Array) -> Array:
+            # At bond dimension 1 it is padded to 2 × 2.
             return measures.entropy(jnp.pad(left / jnp.trace(left), (0, len(left) == 1)))
 
-        return lax.map(one, around.lefts[1:])
+        return lax.map(of_a_bond, environments.lefts[1:])
 
     @property
     def is_real(self) -> bool:
@@ -145,70 +161,83 @@ class Entropy(Observable):
 
 
 class _Amplitude(Observable):
+    """The overlap ⟨state|ψ⟩."""
+
     _state: MPS
 
-    def _measure(self, around: Surroundings, dims: tuple[int, ...]) -> Array:
-        return inner(self._state.tensors, around.tensors)
+    def _measure(self, environments: Environments, dims: tuple[int, ...]) -> Array:
+        return inner(self._state.tensors, environments.tensors)
 
 
-class _Whole(Observable):
-    """An operator on the whole chain."""
+class _ChainOperator(Observable):
+    """An operator on the whole chain, Σₖ signals[k](t) · terms[k]."""
 
     signals: tuple[Signal | None, ...]
     terms: tuple[Terms | Operator, ...]
     hermitian: bool = eqx.field(static=True)
 
-    def _measure(self, around: Surroundings, dims: tuple[int, ...]) -> Array:
-        return jnp.stack([expectation(terms, around, dims) for terms in self.terms])
+    def _measure(self, environments: Environments, dims: tuple[int, ...]) -> Array:
+        return jnp.stack([expectation(terms, environments, dims) for terms in self.terms])
 
-    def _combined(self, measured: Array, times: Array) -> Array:
+    def _values_at(self, measured: Array, times: Array) -> Array:
         parts = zip(self.signals, measured.T, strict=True)
         values = [x if signal is None else product(signal(times), x) for signal, x in parts]
-        return super()._combined(jnp.stack(values).sum(0), times)
+        return super()._values_at(jnp.stack(values).sum(0), times)
 
     @property
     def is_real(self) -> bool:
         return self.hermitian
 
     def _status(self) -> Array:
-        return status_of(self.signals, self.terms)
+        return operator_status(self.signals, self.terms)
 
 
-def status_of(signals: tuple[Signal | None, ...], terms: tuple[Terms | Operator, ...]) -> Array:
+def operator_status(
+    signals: tuple[Signal | None, ...], terms: tuple[Terms | Operator, ...]
+) -> Array:
+    """Check the numbers of a sum of signal × operator, and that none of its terms is missing."""
     valid = all_true(signal.is_valid() for signal in signals if signal is not None)
     return worst_failed(
         {
             Status.BAD_SIGNAL: all_finite(signals) & valid,
             Status.BAD_OPERATOR: all_finite(terms),
-            Status.NOT_LOCAL: all_true(~own.strays for own in terms if isinstance(own, Terms)),
+            Status.NOT_LOCAL: all_true(~x.is_incomplete for x in terms if isinstance(x, Terms)),
         }
     )
 
 
 def needs_a_ket(A: Operator) -> bool:
-    """A small operator is one matrix, and traced values would leave a term for each element."""
+    """Tell whether `A` is measured in the state vector, and not expanded in terms.
+
+    A small operator is one matrix, and traced values would leave a term for each element.
+    """
     return A.shape[0] <= MULTIPLIED_OUT and namespace(A) is jnp
 
 
-def expectation(terms: Terms | Operator, around: Surroundings, dims: tuple[int, ...]) -> Array:
+def expectation(
+    terms: Terms | Operator, environments: Environments, dims: tuple[int, ...]
+) -> Array:
+    """Return ⟨ψ|A|ψ⟩, where A is a sum of terms, or an operator that `needs_a_ket`."""
     if isinstance(terms, Operator):
-        ket = MPS(around.tensors, dims).to_ket()
+        ket = MPS(environments.tensors, dims).to_ket()
         return (ket.conj() * (terms @ ket)).sum()
 
     def of_a_string(factors: Array) -> Array:
-        return inner(around.tensors, einsum("nst,natb->nasb", factors, around.tensors))
+        return inner(environments.tensors, einsum("nst,natb->nasb", factors, environments.tensors))
 
-    total = 0 * chain_end(around.tensors, around.tensors)[0, 0]
-    for own, elements in ((terms.singles, around.of_sites), (terms.pairs, around.of_bonds)):
-        if own is not None:
-            total += einsum("k,kst,kst->", own.scales, own.matrices, elements()[own.sites])
-    if (own := terms.strings) is not None:
-        values = lax.map(jax.checkpoint(of_a_string), own.matrices, batch_size=_STRINGS_AT_ONCE)
-        total += (own.scales * values).sum()
+    total = 0 * boundary(environments.tensors, environments.tensors)[0, 0]
+    near = (terms.singles, environments.site_elements), (terms.pairs, environments.pair_elements)
+    for table, elements in near:
+        if table is not None:
+            total += einsum("k,kst,kst->", table.scales, table.matrices, elements()[table.sites])
+    if (strings := terms.strings) is not None:
+        values = lax.map(jax.checkpoint(of_a_string), strings.matrices, batch_size=_STRINGS_AT_ONCE)
+        total += (strings.scales * values).sum()
     return total
 
 
 def as_observable(x: Any, dims: tuple[int, ...], name: str) -> Observable:
+    """Convert what a user passed as `name`, and refuse it unless it fits the chain."""
     if isinstance(x, Observable):
         x._check(dims, name)
         return x
@@ -224,18 +253,20 @@ def as_observable(x: Any, dims: tuple[int, ...], name: str) -> Observable:
             f"`{name}` must be an operator, or like `qd.mps.Local(A)`, `Correlations(A, B)`, "
             f"`Entropy()` or `qd.Overlap(state)`, got {x!r:.60}"
         )
-    signals, operators = zip(*(A := as_time_operator(x, name))._terms, strict=True)
+    A = as_time_operator(x, name)
+    signals, operators = zip(*A._terms, strict=True)
     require_dims(A, dims, name)
-    terms = tuple(own if needs_a_ket(own) else as_terms(own, dims, name) for own in operators)
-    return _Whole(signals, terms, A.hermitian and all(map(_is_hermitian, operators)))
+    terms = tuple(B if needs_a_ket(B) else as_terms(B, dims, name) for B in operators)
+    return _ChainOperator(signals, terms, A.hermitian and all(map(_is_hermitian, operators)))
 
 
 @compiled
 def _measured(observable: Observable, state: MPS) -> Array:
     tensors = regauged(state.tensors) if isinstance(observable, Entropy) else state.tensors
-    measured = observable._measure(Surroundings.of(tensors), state.dims)
+    measured = observable._measure(Environments.of(tensors), state.dims)
     status = lax.stop_gradient(observable)._status()
-    return observable._combined(measured[None], jnp.zeros(1))[0] * jnp.where(status, np.nan, 1)
+    values = observable._values_at(measured[None], jnp.zeros(1))[0]
+    return values * jnp.where(status, np.nan, 1)
 
 
 def expect(A: Any, state: MPS) -> Array:

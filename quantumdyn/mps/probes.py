@@ -1,9 +1,9 @@
-"""The change on which reverse mode tests whether the cuts discard too much of a derivative.
+"""The tangent on which reverse mode tests whether truncation discards too much of a derivative.
 
-Reverse mode does not know the change, and in a generic one the strong parameters would hide a weak
-one. So each is rated by itself. A random cotangent r, pulled back through a linear map L, has a
-component of about ‖L eⱼ‖ for each direction eⱼ. That estimates what each direction does to the
-state, and what the cuts take from that. The *probe* leans toward the directions that lose the
+Reverse mode does not know the tangent, and in a generic one the strong parameters would hide a weak
+one. So each is rated by itself. The VJP of a linear map L takes a random cotangent to a vector with
+a component of about ‖L eⱼ‖ for each direction eⱼ. That estimates what each direction does to the
+state, and what truncation takes from that. The *probe* leans toward the directions that lose the
 largest share, and a forward pass measures its loss. So chance cannot raise a false alarm.
 
 H changes only by the terms whose coefficients were written. A change of every element would
@@ -13,6 +13,7 @@ entangle sites that the derivative leaves alone.
 import dataclasses
 import math
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import equinox as eqx
 import jax
@@ -27,85 +28,96 @@ from ..operators.constant import Operator
 from ..operators.driven import TimeOperator
 from ..signals import Constant
 from .bonds import Bonds
-from .terms import Placed, Terms, local_part
+from .terms import Terms, TermTable, local_part
 
 # Random cotangents: the first for what is lost, and two for its scale. One alone would too often
 # be nearly orthogonal to a harmless direction, which would then take the probe over.
 SAMPLES = 3
 
 
-class Directions(eqx.Module):
-    """The terms of H that hold traced numbers, with one for each product of coefficients."""
+class _RowDirections(NamedTuple):
+    """For each row of the two tables of a `Terms`, the index of its direction."""
 
-    terms: tuple[Terms, ...]  # for each signal
-    # For each signal, the direction of each row of its singles and of its pairs.
-    owners: tuple[tuple[Numbers, Numbers], ...]
+    singles: Numbers
+    pairs: Numbers
+
+
+class Directions(eqx.Module):
+    """The ways in which H can change: one for each product of traced coefficients."""
+
+    terms: tuple[Terms, ...]  # for each signal, the terms of all its directions
+    rows: tuple[_RowDirections, ...]  # for each signal
     count: int = eqx.field(static=True)
-    are_complex: tuple[bool, ...] = eqx.field(static=True)  # the signals
+    are_complex: tuple[bool, ...] = eqx.field(static=True)  # whether each signal is
 
     @classmethod
     def of(cls, H: TimeOperator, dims: tuple[int, ...]) -> "Directions":
-        """Call this before H passes a `jit`. A traced matrix changes in a generic way."""
+        """Find them, before H passes a `jit`. A traced matrix changes in a generic way."""
 
-        def replaced(x: Numbers) -> Numbers:
+        def made_generic(x: Numbers) -> Numbers:
             # It stays traced, so that it is expanded as the terms of H are.
             is_number = is_traced(x) and jnp.issubdtype(x.dtype, jnp.inexact)
             return 0 * x + _generic_like(jnp.asarray(x)) if is_number else x
 
-        terms, owners, count = [], [], 0
+        terms, rows, count = [], [], 0
         for kernels in as_written([A._kernel for _, A in H._terms]).kernels:
-            parts = [local_part(Operator(jax.tree.map(replaced, k)), dims) for k in kernels]
+            parts = [local_part(Operator(jax.tree.map(made_generic, k)), dims) for k in kernels]
             singles, of_singles = _joined([part.singles for part in parts], count)
             pairs, of_pairs = _joined([part.pairs for part in parts], count)
             terms.append(Terms(singles, pairs, None, np.False_))
-            owners.append((of_singles, of_pairs))
+            rows.append(_RowDirections(of_singles, of_pairs))
             count += len(parts)
         are_complex = tuple(s is not None and not s.is_real for s, _ in H._terms)
-        return cls(tuple(terms), tuple(owners), count, are_complex)
+        return cls(tuple(terms), tuple(rows), count, are_complex)
 
-    def change(self, weights: Array, dims: tuple[int, ...]) -> tuple[Array, Array]:
-        """That of the `matrices` and the `means` of the bonds."""
+    def bonds_tangent(self, weights: Array, dims: tuple[int, ...]) -> tuple[Array, Array]:
+        """Return the tangents of `Bonds.matrices` and `Bonds.means`, for `(count,)` `weights`."""
 
-        def weighted(rows: Placed | None, owners: Numbers) -> Placed | None:
-            return rows and dataclasses.replace(rows, scales=rows.scales * weights[owners])
+        def weighted(table: TermTable | None, directions: Numbers) -> TermTable | None:
+            if table is None:
+                return None
+            return dataclasses.replace(table, scales=table.scales * weights[directions])
 
-        parts = [
-            (
-                Constant(1j) if is_complex else None,
-                Terms(weighted(own.singles, singles), weighted(own.pairs, pairs), None, np.False_),
+        parts = []
+        for terms, rows, is_complex in zip(self.terms, self.rows, self.are_complex, strict=True):
+            # Any complex signal will do: it makes `Bonds.of` list the matrices twice, as for H.
+            signal = Constant(1j) if is_complex else None
+            singles, pairs = (
+                weighted(terms.singles, rows.singles),
+                weighted(terms.pairs, rows.pairs),
             )
-            for own, (singles, pairs), is_complex in zip(
-                self.terms, self.owners, self.are_complex, strict=True
-            )
-        ]
-        bonds = Bonds.of(list(parts), dims)
+            parts.append((signal, Terms(singles, pairs, None, np.False_)))
+        bonds = Bonds.of(parts, dims)
         return bonds.matrices, bonds.means
 
 
-def _joined(parts: Sequence[Placed | None], first: int) -> tuple[Placed | None, np.ndarray]:
-    """Their rows in one table, and for each row the number of its part, counted from `first`."""
-    counts = [0 if part is None else len(part.sites) for part in parts]
-    owners = np.repeat(first + np.arange(len(parts), dtype=np.int32), counts)
-    if not (present := [part for part in parts if part is not None]):
-        return None, owners
-    return jax.tree.map(lambda *rows: namespace(rows).concatenate(rows), *present), owners
+def _joined(tables: Sequence[TermTable | None], first: int) -> tuple[TermTable | None, np.ndarray]:
+    """Concatenate tables. Also return the number of each row's table, counted from `first`."""
+    counts = [0 if table is None else len(table.sites) for table in tables]
+    numbers = np.repeat(first + np.arange(len(tables), dtype=np.int32), counts)
+    if not (present := [table for table in tables if table is not None]):
+        return None, numbers
+    return jax.tree.map(lambda *rows: namespace(rows).concatenate(rows), *present), numbers
 
 
 def _generic_like(x: Array) -> Array:
-    """Numbers from 1/2 to 3/2."""
+    """Return fixed pseudo-random numbers between 1/2 and 3/2, of the shape and type of `x`."""
     draws = scrambled(x.size)
     return (1 + jnp.tanh(draws) / 2).reshape(x.shape).astype(x.dtype)
 
 
-def generic_start(initial: Array, weights: Array, dims: tuple[int, ...]) -> Array:
-    """A change of the initial tensors, with one of the `weights` for each site."""
+def initial_tangent(initial: Array, weights: Array, dims: tuple[int, ...]) -> Array:
+    """Return a generic tangent of the initial tensors, with one of the `weights` for each site."""
     exists = np.arange(max(dims)) < np.array(dims)[:, None]
     sizes = (exists * weights[:, None]).astype(initial.dtype)
     return sizes[:, None, :, None] * _generic_like(initial)
 
 
 def random_cotangents(shape: tuple[int, ...]) -> Callable[[Array], Array]:
-    """`SAMPLES` of them for each layer's number. Random phases make the layers add as squares."""
+    """Return a function from a layer's number to `(SAMPLES, *shape)` random cotangents.
+
+    They differ between layers only by random phases, which make the layers add as squares.
+    """
     re, im = scrambled(2 * SAMPLES * math.prod(shape)).reshape(2, SAMPLES, *shape)
     fixed = lax.complex(re, im)
 
@@ -118,10 +130,10 @@ def random_cotangents(shape: tuple[int, ...]) -> Callable[[Array], Array]:
     return of_layer
 
 
-def leaning_to_the_worst(samples: Array) -> Array:
-    """Weights for some directions, from the components of the `SAMPLES` cotangents along them.
+def probe_weights(samples: Array) -> Array:
+    """Weigh directions by the components of the `SAMPLES` cotangents along them, on axis 0.
 
-    Each direction then changes the state by the share that it loses.
+    The weight is lost / size², so each direction changes the state by the share that it loses.
     """
     lost, size = samples[0].conj(), jnp.hypot(abs(samples[1]), abs(samples[2]))
     size = size.astype(lost.dtype)

@@ -1,11 +1,14 @@
-"""Matrix product states, and the ways to and from kets."""
+"""Matrix product states, ψ(s₀, s₁, …) = [A₀(s₀) A₁(s₁) ⋯]₀₀, and the ways to and from kets.
+
+A ket is decomposed by successive SVDs: Schollwöck, Ann. Phys. 326, 96 (2011), section 4.1.3.
+"""
 
 import functools
 import itertools
 import math
 import operator
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, NoReturn
 
 import equinox as eqx
 import jax
@@ -40,7 +43,7 @@ class MPS(eqx.Module):
     dims: tuple[int, ...] = eqx.field(static=True)
 
     def __init__(self, tensors: Any, dims: Sequence[int]) -> None:
-        self.dims = _as_chain(dims)
+        self.dims = _as_chain_dims(dims)
         tensors = tensors if isinstance(tensors, Array) else as_numbers(tensors, "tensors")
         sites, levels, bond = len(self.dims), max(self.dims), tensors.shape[-1:]
         if tensors.shape[-4:] != (sites, *bond, levels, *bond):
@@ -71,13 +74,13 @@ class MPS(eqx.Module):
             raise TypeError("one state has no leading axis to go along")
         return len(self.tensors)
 
-    def __iter__(self) -> Any:
+    def __iter__(self) -> Iterator["MPS"]:
         return (self[i] for i in range(len(self)))
 
     def __bool__(self) -> bool:
         return True
 
-    def __array__(self, *_: Any, **__: Any) -> Any:
+    def __array__(self, *_: object, **__: object) -> NoReturn:
         raise TypeError(
             "an `MPS` is no array. Use `qd.mps.expect`, `overlap` or `entropy`, or its `to_ket()`"
         )
@@ -85,7 +88,7 @@ class MPS(eqx.Module):
     def __repr__(self) -> str:
         if not hasattr(self.tensors, "shape"):
             return super().__repr__()
-        batch = f"{self.batch_shape} of " * bool(self.batch_shape)
+        batch = f"{self.batch_shape} of " if self.batch_shape else ""
         return f"MPS({batch}{len(self.dims)} sites, bond {self.bond})"
 
     def to_ket(self) -> Array:
@@ -97,27 +100,28 @@ class MPS(eqx.Module):
 
 @compiled
 def _ket(state: MPS) -> Array:
-    def one(tensors: Array) -> Array:
-        own = [tensor[:, :d] for tensor, d in zip(tensors, state.dims, strict=True)]
+    def contract(tensors: Array) -> Array:
+        remaining = [tensor[:, :d] for tensor, d in zip(tensors, state.dims, strict=True)]
         left = right = jnp.eye(1, state.bond, dtype=tensors.dtype)
         # From both ends, so that nothing is larger than the ket.
-        while own:
+        while remaining:
             if len(left) <= len(right):
-                left = einsum("xa,asb->xsb", left, own.pop(0)).reshape(-1, state.bond)
+                left = einsum("xa,asb->xsb", left, remaining.pop(0)).reshape(-1, state.bond)
             else:
-                right = einsum("asb,xb->sxa", own.pop(), right).reshape(-1, state.bond)
+                right = einsum("asb,xb->sxa", remaining.pop(), right).reshape(-1, state.bond)
         return matmul(left, right.T).ravel()
 
-    return jnp.vectorize(one, signature="(n,a,s,b)->(x)")(state.tensors)
+    return jnp.vectorize(contract, signature="(n,a,s,b)->(x)")(state.tensors)
 
 
 def full_bond(dims: tuple[int, ...]) -> int:
-    """The bond dimension that holds any state."""
+    """Return the least bond dimension that holds any state of these sites."""
     whole = math.prod(dims)
     return max(min(n, whole // n) for n in itertools.accumulate(dims, operator.mul))
 
 
 def as_state(state: Any, name: str) -> MPS:
+    """Return `state`, and refuse it unless it is a single `MPS`."""
     if not isinstance(state, MPS):
         raise ValueError(
             f"`{name}` must come from `qd.mps.product_state`, `qd.mps.from_ket` or a result, got "
@@ -138,7 +142,7 @@ def _as_ket(x: Any, name: str) -> Numbers:
     return ket.ravel() if ket.ndim > 1 else ket
 
 
-def _as_chain(dims: Any) -> tuple[int, ...]:
+def _as_chain_dims(dims: Any) -> tuple[int, ...]:
     dims = as_dims(dims)
     if len(dims) < 2 or min(dims) < 2:
         raise ValueError(f"a chain needs at least 2 sites of at least 2 levels, got dims {dims}")
@@ -155,15 +159,16 @@ def product_state(kets: Sequence[Any]) -> MPS:
     if not isinstance(kets, Sequence) and getattr(kets, "ndim", 0) < 2:
         raise ValueError("`kets` must list a ket for each site. For one whole ket, use `from_ket`")
     listed = [_as_ket(ket, f"kets[{i}]") for i, ket in enumerate(kets)]
-    dims, xp = _as_chain([len(ket) for ket in listed]), namespace(listed)
+    dims, xp = _as_chain_dims([len(ket) for ket in listed]), namespace(listed)
     padded = [
         ket if len(ket) == max(dims) else xp.pad(ket, (0, max(dims) - len(ket))) for ket in listed
     ]
-    return MPS(_of_a_product(xp.stack([ket.astype(complex_dtype()) for ket in padded])), dims)
+    return MPS(_product_tensors(xp.stack([ket.astype(complex_dtype()) for ket in padded])), dims)
 
 
 @compiled
-def _of_a_product(kets: Array) -> Array:
+def _product_tensors(kets: Array) -> Array:
+    """Turn `(sites, d)` kets into tensors of bond dimension 1, with all the norm in the first."""
     norms = jnp.sqrt(squared_norm(kets, (1,))).astype(kets.dtype)
     return (kets / norms[:, None]).at[0].multiply(norms.prod())[:, None, :, None]
 
@@ -175,7 +180,7 @@ def from_ket(ket: Any, dims: Sequence[int], *, max_bond: int | None = None) -> M
     """
     if is_qutip(ket) and len(ket.dims[0]) > 1 and tuple(ket.dims[0]) != as_dims(dims):
         raise ValueError(f"`dims` must be those of the ket, {ket.dims[0]}, got {dims}")
-    ket, dims = _as_ket(ket, "ket"), _as_chain(dims)
+    ket, dims = _as_ket(ket, "ket"), _as_chain_dims(dims)
     if len(ket) != math.prod(dims):
         raise ValueError(f"`dims` must multiply to the ket's {len(ket)} levels, got {dims}")
     bond = full_bond(dims)
@@ -188,7 +193,7 @@ def from_ket(ket: Any, dims: Sequence[int], *, max_bond: int | None = None) -> M
         )
     needed = 4 * len(dims) * max(dims) * bond**2
     require_memory({f"tensors of bond dimension {bond}. Give a `max_bond`": needed})
-    tensors, lost = _peeled(jnp.asarray(ket, complex_dtype()), dims, bond)
+    tensors, lost = _decompose(jnp.asarray(ket, complex_dtype()), dims, bond)
     if not is_traced(lost) and lost > 10 * default_tol():
         warn_inaccurate(f"`max_bond` = {bond} changes the ket by {lost:.1e} of its norm.")
     return MPS(tensors, dims)
@@ -196,12 +201,16 @@ def from_ket(ket: Any, dims: Sequence[int], *, max_bond: int | None = None) -> M
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1, 2))
 @functools.partial(bounded_jit, static=(1, 2))
-def _peeled(ket: Array, dims: tuple[int, ...], bond: int) -> tuple[Array, Array]:
+def _decompose(ket: Array, dims: tuple[int, ...], bond: int) -> tuple[Array, Array]:
+    """Split off one site at a time from the right. Return the tensors and the relative error."""
+
     def padded(tensor: Array) -> Array:
         extra = np.subtract((bond, max(dims), bond), tensor.shape)
         return jnp.pad(tensor, [(0, n) for n in extra])
 
-    rest, tensors, lost, weight = ket[:, None], [], jnp.zeros((), ket.real.dtype), squared_norm(ket)
+    lost, weight = jnp.zeros((), ket.real.dtype), squared_norm(ket)
+    # `rest` is (the levels of the sites that remain, the bond to their right).
+    rest, tensors = ket[:, None], []
     for levels in dims[:0:-1]:
         rows = rest.reshape(len(rest) // levels, -1)
         _, values, basis = jnp.linalg.svd(rows, full_matrices=False)
@@ -212,8 +221,8 @@ def _peeled(ket: Array, dims: tuple[int, ...], bond: int) -> tuple[Array, Array]
     return jnp.stack([padded(rest[None]), *tensors[::-1]]), jnp.sqrt(lost / weight)
 
 
-@_peeled.defjvp
-def _peeled_jvp(*_: Any) -> Any:
+@_decompose.defjvp
+def _decompose_jvp(*_: object) -> NoReturn:
     raise ValueError(
         "`from_ket` has no derivative, since a change of the ket may raise its rank. Start from a "
         "`product_state`, and prepare the rest with `evolve`"

@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-from ..mps.bonds import stretches
 from ..mps.evolution import WORKING_STATES
+from ..mps.splitting import layer_intervals
 from ..solvers.marks import ChainSizes
 from . import passes
 from .roofline import Work
@@ -33,7 +33,7 @@ class ChainSolve(NamedTuple):
     def for_a_chunk(self, points: int, every: int, *, tiled: bool) -> tuple[list[Work], float]:
         """Its work and its bytes, for so many `points` of `every`."""
         sites, levels, bond, order, times, saved = self.sizes
-        in_a_stride = len(stretches(order, 1)) + len(stretches(order, 2)) + _COMPARING
+        in_a_stride = len(layer_intervals(order, 1)) + len(layer_intervals(order, 2)) + _COMPARING
         layers = self.strides * in_a_stride + times * _MEASURING
         works = layer_works(layers * points * (sites // 2), levels, bond, self.real)
         state = points * 2 * self.real * sites * levels * bond**2

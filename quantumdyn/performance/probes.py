@@ -16,7 +16,9 @@ from ..circuits.elements import Context, apply_run
 from ..circuits.planning import planned
 from ..circuits.values import prepared
 from ..linalg.split import Split
-from ..mps.layers import Chain, Cut, after_gates
+from ..mps.chain import Chain
+from ..mps.layers import apply_layer
+from ..mps.truncation import Truncation
 from ..operators.composite import Sum
 from ..operators.explicit import Banded
 from ..operators.fourier import Fourier, Layout
@@ -146,12 +148,12 @@ def _ladder(sites: int) -> Any:
     return (H / sites)._fused()._kernel
 
 
-def _layer(a: Array, b: Array, chain: Chain, cut: Cut | None) -> tuple[Array, Array]:
+def _layer(a: Array, b: Array, chain: Chain, cut: Truncation | None) -> tuple[Array, Array]:
     def moved(x: Array) -> Array:
         return x + 0 * a[0].astype(x.dtype)
 
     gates = jnp.tile(jnp.eye(4, dtype=chain.tensors.dtype) + 0.1j, (len(chain.tensors) // 2, 1, 1))
-    after, cut = after_gates(jax.tree.map(moved, chain), gates, jnp.int32(0), cut=cut)
+    after, cut = apply_layer(jax.tree.map(moved, chain), gates, jnp.int32(0), truncation=cut)
     return a + 0 * (sum(x.real.sum() for x in after) + cut.discarded.sum()), b
 
 
@@ -163,7 +165,7 @@ def _of_a_layer(bond: int, count: int) -> Iterator[Probe]:
 
     chain = Chain._make(random(2 * count, bond, *levels, bond) for levels in ([2], []))
     shapes = (2 * bond, bond), (bond, bond), (bond, 2 * bond)
-    cut = Cut._make([*(random(count, *shape) for shape in shapes), np.zeros(count)])
+    cut = Truncation._make([*(random(count, *shape) for shape in shapes), np.zeros(count)])
     products, factorisations = layer_works(count, 2, bond, real_dtype().itemsize)
     known = products._replace(flops=products.flops / 2)
     yield Probe(known, _layer, (1,), (chain, cut))

@@ -1,73 +1,59 @@
-"""What evolutions and ground states share: their arguments, and how they are judged."""
+"""The statuses of evolutions and ground states, and their messages."""
 
-from typing import Any
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from .._arrays import Numbers, all_finite, as_integer
-from .._precision import is_double
+from .._arrays import Numbers, all_finite
 from ..errors import BadValueError, Status, StepLimitError, failure
-from ..operators.driven import as_time_operator
-from ..signals import Signal
-from ..signals.checks import positive
 from ..solvers.arguments import worst_failed
 from ..solvers.marks import marked
 from ..solvers.truncation import Seen
+from .arguments import Hamiltonian
 from .contractions import inner
-from .observables import status_of
-from .reach import guarded
-from .state import MPS, full_bond
-from .terms import Terms, as_local_terms, require_dims
-
-Hamiltonian = tuple[tuple[Signal | None, ...], tuple[Terms, ...]]
-
-
-def as_hamiltonian(H: Any, dims: tuple[int, ...]) -> Hamiltonian:
-    H = as_time_operator(H, "H")
-    require_dims(H, dims, "H", local=True)
-    signals, operators = zip(*H._terms, strict=True)
-    return signals, tuple(guarded(*as_local_terms(A, dims, "H")) for A in operators)
-
-
-def as_bond(max_bond: Any, state: MPS) -> int:
-    return min(as_integer(max_bond, "max_bond", least=1), full_bond(state.dims))
-
-
-def as_tol(tol: Any) -> Numbers:
-    return positive((1e-4 if is_double() else 1e-2) if tol is None else tol, "tol")
-
-
-def as_limit(max_steps: Any) -> int:
-    return as_integer(max_steps, "max_steps", least=1, below=2**24)
+from .observables import operator_status
+from .state import MPS
 
 
 def input_status(H: Hamiltonian, state: MPS, options: list[Array]) -> Array:
+    """Check the inputs' values, which may be traced. Each of the `options` must be positive."""
     weight = inner(state.tensors, state.tensors).real
     checks = {
         Status.BAD_STATE: all_finite((state, weight)) & (weight > 0),
         Status.BAD_OPTION: jnp.all(jnp.isfinite(jnp.stack(options)) & (jnp.stack(options) > 0)),
     }
-    return jnp.maximum(status_of(*H), worst_failed(checks))
+    return jnp.maximum(operator_status(H.signals, H.terms), worst_failed(checks))
 
 
-def judged(
+class FinalStatus(NamedTuple):
+    error: Array  # NaN after a failure
+    status: Array
+    nan_mask: Array  # 1, or NaN after a failure: a factor for the values, and so their derivatives
+
+
+def final_status(
     status: Array,
     error: Array,
     truncation: Array,
     tol: Array,
     seen: Seen | None,
     in_doubt: Numbers = np.False_,
-) -> tuple[Array, Array, Array]:
-    """The error, the status, and a factor that makes a failure's values and derivatives NaN."""
-    blame = jnp.where(
+) -> FinalStatus:
+    """Keep the `status` of a failure, or else judge the `error` and what the watch has `seen`.
+
+    An error above `tol` is `BOND_LIMIT` if most of it is `truncation`. Otherwise it is
+    `INACCURATE`, as is a result within `tol` that is `in_doubt`.
+    """
+    if_missed = jnp.where(
         2 * truncation > error, np.int32(Status.BOND_LIMIT), np.int32(Status.INACCURATE)
     )
-    factor = jnp.where(status > 0, np.nan, 1).astype(error.dtype)
-    verdict = jnp.where(error <= tol, np.int32(Status.INACCURATE) * in_doubt, blame)
-    verdict = verdict if seen is None else seen.judged(verdict)
-    return factor * error, marked(jnp.where(status > 0, status, verdict)), factor
+    nan_mask = jnp.where(status > 0, np.nan, 1).astype(error.dtype)
+    accuracy = jnp.where(error <= tol, np.int32(Status.INACCURATE) * in_doubt, if_missed)
+    if seen is not None:
+        accuracy = seen.judged(accuracy)
+    return FinalStatus(nan_mask * error, marked(jnp.where(status > 0, status, accuracy)), nan_mask)
 
 
 def bond_cure(bond: int) -> str:
@@ -75,6 +61,7 @@ def bond_cure(bond: int) -> str:
 
 
 def chain_failure(status: Status, where: str) -> Exception:
+    """Return the exception for a status, with a chain's own advice where it has some."""
     if status == Status.NOT_HERMITIAN:
         message = "`H` must be Hermitian for `qd.mps`. Write A + A† as `qd.plus_hc(A)`."
         return BadValueError(where + message, status)

@@ -8,7 +8,7 @@ J = 0, and TEBD would leave that change out of a derivative. So such a derivativ
 import functools
 import itertools
 from collections.abc import Iterable
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, NoReturn, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -45,17 +45,19 @@ class Summand(NamedTuple):
 
 
 def summands(kernel: Kernel) -> list[Summand]:
-    """The terms of a kernel as it was written, up to concrete factors."""
+    """Return the terms of a kernel as it was written, up to concrete factors."""
     return _summands(kernel, kernel.size)
 
 
 def _summands(written: Origin | Kernel, size: int) -> list[Summand]:
+    """Multiply out sums and products, following each traced kernel back to its origin."""
+
     def of_each(kernels: Iterable[Origin | Kernel]) -> list[Summand]:
         return [term for kernel in kernels for term in _summands(kernel, size)]
 
     def times(factor: object, terms: list[Summand]) -> list[Summand]:
         traced = tuple(filter(is_traced, jax.tree.leaves(factor)))
-        return [Summand(traced + own, kernel) for own, kernel in terms]
+        return [Summand(traced + term.coefficients, term.kernel) for term in terms]
 
     if isinstance(written, Kernel):
         if not is_traced(written):
@@ -65,10 +67,13 @@ def _summands(written: Origin | Kernel, size: int) -> list[Summand]:
         case Origin("sum", operands, factor):
             return times(factor, of_each(operands))
         case Origin("adjoint", operands):
-            return [Summand(own, kernel.dag()) for own, kernel in of_each(operands)]
+            return [Summand(term.coefficients, term.kernel.dag()) for term in of_each(operands)]
         case Origin("product", (left, right)) | Product(left=left, right=right):
             pairs = itertools.product(of_each([left]), of_each([right]))
-            return [Summand(p + q, Product(size, a, b)) for (p, a), (q, b) in pairs]
+            return [
+                Summand(a.coefficients + b.coefficients, Product(size, a.kernel, b.kernel))
+                for a, b in pairs
+            ]
         case Sum():
             return of_each(written.terms)
         case Scaled():
@@ -85,15 +90,18 @@ def _summands(written: Origin | Kernel, size: int) -> list[Summand]:
     return [Summand((), written)]
 
 
+class Elements(NamedTuple):
+    """The weights of a traced matrix's terms, as two vectors."""
+
+    near: Array  # on one site or on two neighbours
+    distant: Array
+
+
 class Hidden(NamedTuple):
-    """Where a derivative of H may have terms beyond neighbours that H has not.
+    """Where a derivative of H may have terms beyond neighbours that H has not."""
 
-    `coefficients` multiply such terms. Each of `elements` is a traced matrix's terms on neighbours
-    and beyond, as a pair of arrays.
-    """
-
-    coefficients: list[Array]
-    elements: list[tuple[Array, Array]]
+    coefficients: list[Array]  # the traced numbers that multiply such terms
+    elements: list[Elements]  # of the traced matrices that may hold some
 
     @property
     def is_empty(self) -> bool:
@@ -101,7 +109,7 @@ class Hidden(NamedTuple):
 
 
 def guarded(tree: _Tree, hidden: Hidden) -> _Tree:
-    """`tree`, with no derivative where the hidden terms have one."""
+    """Return `tree`, whose derivative is refused or NaN if the `hidden` terms have one."""
     return tree if hidden.is_empty else _guarded(tree, hidden)
 
 
@@ -111,25 +119,27 @@ def _guarded(tree: _Tree, hidden: Hidden) -> _Tree:
 
 
 @functools.partial(_guarded.defjvp, symbolic_zeros=True)
-def _guarded_jvp(primals: tuple[_Tree, Hidden], tangents: tuple[_Tree, Hidden]) -> tuple:
-    changes, hidden = tangents
-    if not all(isinstance(x, SymbolicZero) for x in hidden.coefficients):
+def _guarded_jvp(
+    primals: tuple[_Tree, Hidden], tangents: tuple[_Tree, Hidden]
+) -> tuple[_Tree, _Tree]:
+    d_tree, d_hidden = tangents
+    if not all(isinstance(x, SymbolicZero) for x in d_hidden.coefficients):
         raise ValueError(_DISTANT_TERM)
-    if moving := [pair for pair in hidden.elements if not isinstance(pair[1], SymbolicZero)]:
-        alarm = linear_map(_nan_if_distant, _no_reverse_mode, (), moving)
-        changes = jax.tree.map(
-            lambda x: x if isinstance(x, SymbolicZero) else x + alarm.astype(x.dtype), changes
+    if d_elements := [x for x in d_hidden.elements if not isinstance(x.distant, SymbolicZero)]:
+        zero_or_nan = linear_map(_nan_if_distant, _no_reverse_mode, (), d_elements)
+        d_tree = jax.tree.map(
+            lambda x: x if isinstance(x, SymbolicZero) else x + zero_or_nan.astype(x.dtype), d_tree
         )
-    return primals[0], changes
+    return primals[0], d_tree
 
 
-def _nan_if_distant(_: tuple, changes: list[tuple[Array, Array]]) -> Array:
-    """Forward mode has the change itself, and can look at it."""
-    found = jnp.stack([has_distant_terms(*pair) for pair in changes]).any()
-    return jnp.where(found, np.nan, 0).astype(changes[0][0].real.dtype)
+def _nan_if_distant(_: tuple[()], tangents: list[Elements]) -> Array:
+    """Return NaN if a tangent has distant terms, or else zero. Only forward mode can tell."""
+    found = jnp.stack([has_distant_terms(x.near, x.distant) for x in tangents]).any()
+    return jnp.where(found, np.nan, 0).astype(tangents[0].near.real.dtype)
 
 
-def _no_reverse_mode(_: tuple, cotangent: Array) -> list[Array]:
+def _no_reverse_mode(_: tuple[()], cotangent: Array) -> NoReturn:
     raise ValueError(_UNKNOWN_TERMS)
 
 
