@@ -1,7 +1,7 @@
 """Least-squares fits of a model to data."""
 
-import dataclasses
 import collections
+import dataclasses
 import functools
 import warnings
 from collections.abc import Callable
@@ -17,8 +17,7 @@ from .._arrays import as_integer, as_numbers
 from .._precision import default_tol, real_dtype, roundoff
 from .._programs import bounded_jit
 from .._reprs import brief
-from ..errors import has_failed
-from ..errors import BadValueError, Status, failure, warn_inaccurate
+from ..errors import BadValueError, Status, failure, has_failed, warn_inaccurate
 from ..parallel.program import Program
 from .hoisting import hoisted
 from .lbfgs import Sample

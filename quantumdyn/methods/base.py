@@ -19,9 +19,8 @@ from jax import Array
 from .._arrays import Numbers
 from .._reprs import call, public_fields
 from ..signals.checks import positive
-from .reverse import Derivative
 from .generator import Generator, Interval
-from .reverse import Reversed, ReverseStep
+from .reverse import Derivative, Reversed, ReverseStep
 from .step import Attempt, Goal, Plan, Scratch, State, select
 
 # The real numbers, 1 GB in double precision, that a method may hold merely to be faster.

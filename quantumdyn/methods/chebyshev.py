@@ -9,11 +9,9 @@ from jax import Array
 from .._precision import roundoff
 from ..linalg.bessel import LARGEST_ARGUMENT
 from .base import Method, affordable_states
-from .reverse import Derivative
-from .base import Method
 from .generator import Generator, Interval
 from .polynomial import Polynomial
-from .reverse import Reversed, ReverseStep
+from .reverse import Derivative, Reversed, ReverseStep
 from .series import constant_expansion
 from .step import Attempt, Goal, Plan, Scratch, State
 

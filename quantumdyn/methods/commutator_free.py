@@ -17,12 +17,11 @@ from .._precision import roundoff
 from ..linalg import planes
 from ..linalg.bessel import LARGEST_ARGUMENT
 from ..linalg.tables import row
-from .composition import Composition, ReversedRun, trial_signal
-from .reverse import Derivative
 from .base import Method
+from .composition import Composition, ReversedRun, trial_signal
 from .generator import Generator, Interval
 from .polynomial import Polynomial
-from .reverse import ReverseStep
+from .reverse import Derivative, ReverseStep
 from .series import Expansion
 from .step import Goal, added
 

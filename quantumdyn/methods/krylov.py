@@ -19,10 +19,8 @@ from ..linalg.krylov import Space, krylov_space
 from ..linalg.spectral import matmul
 from ..linalg.tables import row
 from .base import Method, affordable_states
-from .reverse import Derivative
-from .base import Method
 from .generator import Generator, Interval
-from .reverse import Reversed, ReverseStep
+from .reverse import Derivative, Reversed, ReverseStep
 from .series import Expansion, constant_expansion
 from .step import Attempt, Goal, Plan, Scratch, State, added, select
 

@@ -19,12 +19,10 @@ from ..linalg.elementary import computed_once, rough_power
 from ..linalg.planes import small_product
 from ..linalg.su2 import Components
 from .algebras import Algebra, Matrices, Qubit, algebra_of, combine, constant_part
-from .base import FixedStepOption
+from .base import FixedStepOption, Method
 from .faint import faint_ratio
-from .reverse import Derivative
-from .base import Method
 from .generator import Drive, Generator, Interval
-from .reverse import Reversed, ReverseStep, exponential_vjp
+from .reverse import Derivative, Reversed, ReverseStep, exponential_vjp
 from .step import Attempt, Goal, Scratch, State, select
 
 # The most levels for which dense matrices are formed.

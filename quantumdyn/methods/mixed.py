@@ -24,12 +24,12 @@ from ..linalg.bessel import LARGEST_ARGUMENT, bessel
 from ..linalg.elementary import computed_once, cos_and_sin
 from ..linalg.split import Split
 from ..linalg.tables import row, with_row
+from .base import Method
 from .chebyshev import Chebyshev
 from .faint import faint_norms
-from .reverse import Derivative
-from .base import Method
 from .generator import Generator, Interval
 from .polynomial import Polynomial
+from .reverse import Derivative
 from .series import Expansion
 from .step import Attempt, Goal, Plan, Scratch, State, Tree, select
 

@@ -24,14 +24,12 @@ from ..operators.pointwise import parts_of
 from .base import Method
 from .chebyshev import Chebyshev
 from .composition import Composition, ReversedRun, trial_signal
-from .reverse import Derivative
-from .base import Method
 from .generator import Generator, Interval
 from .kicks import Bands, Motion, undo_drift, undo_kick
-from .reverse import ReverseStep
+from .reverse import Derivative, ReverseStep
 from .rows import parts_on_lanes, to_planes, to_rows, weighted
-from .taylor import Taylor
 from .step import Goal, added, select
+from .taylor import Taylor
 
 # The radians by which a drift of `Split2` may turn the highest kinetic energy: less than 2π.
 _LONGEST_DRIFT = 5.0

@@ -1,17 +1,17 @@
 """Which method takes the steps of a derivative.
 
-The solve's own method names one where it can. Otherwise a series does, whose bounds hold for every state and
-every perturbation, and which JAX can differentiate to any order.
+The solve's own method names one where it can. Otherwise a series does, whose bounds hold for every
+state and every perturbation, and which JAX can differentiate to any order.
 """
 
 from collections.abc import Callable, Collection
-import jax
-from ...methods.generator import Drive
-from ...methods.reverse import Derivative
 
+import jax
 import jax.numpy as jnp
 
 from ...methods import Chebyshev, Exponential, Method, Taylor
+from ...methods.generator import Drive
+from ...methods.reverse import Derivative
 from ...methods.taylor import LARGEST_SQUARED, probe_sizes
 from .problem import Problem, replace
 from .stepping import Mode
@@ -26,7 +26,9 @@ def described(problem: Problem, moved: Collection[int], mode: Mode) -> Derivativ
 
     has_a_field = any(drive.is_field for drive in problem.generator.drives)
     by_others = flags.initial or has_a_field or by_matrices(flags.generator.drives)
-    return Derivative(mode.derivatives, mode.reverse, not by_others, by_matrices(flags.generator.varying))
+    return Derivative(
+        mode.derivatives, mode.reverse, not by_others, by_matrices(flags.generator.varying)
+    )
 
 
 def _method_for(problem: Problem, derivative: Derivative) -> Method:

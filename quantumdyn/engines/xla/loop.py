@@ -79,10 +79,14 @@ def by_the_cheaper_method(
         after, moved = step(replace(local, method=alternative), longer)
         proposal = _RETRY_GROWTH * cursor.proposal
         if alternative.order is not None:
-            proposal = jnp.where(after.rejected > cursor.rejected, after.proposal / factor, proposal)
+            proposal = jnp.where(
+                after.rejected > cursor.rejected, after.proposal / factor, proposal
+            )
         return after._replace(proposal=proposal), moved
 
-    return lax.cond((is_cheaper | cursor.done).all(), by_the_alternative, lambda: step(local, cursor))
+    return lax.cond(
+        (is_cheaper | cursor.done).all(), by_the_alternative, lambda: step(local, cursor)
+    )
 
 
 def _stepper(mode: Mode) -> Stepper[Problem, Progress]:
