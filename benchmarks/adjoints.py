@@ -28,12 +28,26 @@ def _chain(sites):
     return magnetisation, np.array([1.0, FIELD]), jax.device_put(np.eye(1, 2**sites)[0] + 0j)
 
 
+def _packet(points):
+    """The final ⟨x⟩ in an anharmonic trap, by the height and the frequency of a pulsed force."""
+    line = qd.grid.Grid(x=(-12, 12, points))
+    trap = qd.grid.hamiltonian(line, lambda x: x**2 / 2 + 0.01 * x**4)
+    x = qd.grid.potential(line, lambda x: x)
+    options = {"observables": {"x": x}, "tol": TOL, "save_states": False}
+
+    def position(point, start):
+        force = qd.signals.Gaussian(point[0], 5, 2) * qd.signals.Cosine(1, point[1])
+        return qd.sesolve(trap + force * x, start, [0, 10], **options).expect["x"][-1]
+
+    return position, np.array([0.3, 1.0]), jax.device_put(qd.grid.gaussian(line, 1.0, 0.7))
+
+
 # Each gives a loss and its arguments, and has a most number of solves.
 _PROBLEMS = {
     "gradient": (lambda: (our_loss(TOL), random_pulse()), 4),
     "kerr-gradient": (lambda: (KerrGradient().our_loss(TOL), KerrGradient.point), 4),
     "chain": (partial(_chain, Chain.sites), 5),
-}
+} | {f"packet of {n}": (partial(_packet, n), 5) for n in (256, 1024, 4096)}
 
 
 def _solves(name):
@@ -58,5 +72,15 @@ def _states():
     return row | verdict(MOST_STATES, states <= MOST_STATES)
 
 
+def _states_of_a_packet(points=4096):
+    """Those in XLA's buffers, since they are too small to show in the memory of the process."""
+    loss, point, start = _packet(points)
+    buffers = jax.jit(jax.value_and_grad(loss)).lower(point, start).compile().memory_analysis()
+    states = 1 + buffers.temp_size_in_bytes / start.nbytes
+    row = {"problem": f"packet of {points}", "states": states}
+    return row | verdict(MOST_STATES, states <= MOST_STATES)
+
+
 def adjoints():
-    return [*(in_new_process(_solves, name) for name in _PROBLEMS), in_new_process(_states)]
+    times = [in_new_process(_solves, name) for name in _PROBLEMS]
+    return [*times, in_new_process(_states), in_new_process(_states_of_a_packet)]

@@ -14,7 +14,9 @@ from quantumdyn.linalg import chebyshev
 
 pytestmark = pytest.mark.xla
 
-METHODS = [getattr(qd.methods, name) for name in qd.methods.__all__ if name != "Method"]
+METHODS = [
+    getattr(qd.methods, name) for name in qd.methods.__all__ if name not in ("Attempt", "Method")
+]
 FIXED_STEP = [method for method in METHODS if "dt" in inspect.signature(method).parameters]
 QUBIT_PATHS = (qd.methods.Exponential, qd.methods.Magnus4, qd.methods.Magnus6, qd.methods.Taylor)
 

@@ -186,6 +186,12 @@ def test_the_status_and_the_warning_say_when_max_bond_is_the_limit():
     with pytest.warns(qd.AccuracyWarning, match="`max_bond` = 4"):
         cut = mps.evolve(H, mps.from_ket(wide, [2] * 10), [0], max_bond=4)
     assert cut.error == pytest.approx(np.linalg.norm(cut.final.to_ket() - wide), rel=0.1)
+    # In any other gauge the same Schmidt states are kept.
+    tensors = np.array(mps.from_ket(wide, [2] * 10).tensors)
+    tensors[4], tensors[5] = tensors[4, ..., ::-1].copy(), tensors[5, ::-1].copy()
+    with pytest.warns(qd.AccuracyWarning, match="`max_bond` = 4"):
+        same = mps.evolve(H, mps.MPS(tensors, [2] * 10), [0], max_bond=4)
+    assert same.error == pytest.approx(cut.error)
 
 
 def test_each_point_of_a_sweep_has_its_own_status():

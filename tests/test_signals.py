@@ -139,3 +139,35 @@ def test_a_function_refuses_another_precision():
         signal = s.Function(jnp.sin)
     with pytest.raises(ValueError, match="built in single precision"):
         signal(1.0)
+
+
+class Lorentzian(qd.signals.Signal):
+    width: float
+
+    def value_at(self, t, dt):
+        return 1 / (1 + ((t - 50 + dt) / self.width) ** 2)
+
+    def time_scale(self, t, span):
+        return jnp.maximum(self.width, abs(t - 50) / 5)
+
+
+class Flat(qd.signals.Gaussian):
+    def value_at(self, t, dt):
+        return self.amplitude
+
+
+@pytest.mark.parametrize(
+    ("signal", "area"), [(Lorentzian(0.2), 0.4 * np.arctan(250)), (Flat(0.01, 50, 1), 1.0)]
+)
+def test_a_users_own_signal(signal, area):
+    final = qd.sesolve(signal * qd.sigmax(), [1, 0], [0, 100]).final
+    assert abs(final[0] - np.cos(area)) < 1e-8
+
+
+def test_a_users_own_signal_must_have_a_time_scale():
+    class Vague(qd.signals.Signal):
+        def value_at(self, t, dt):
+            return t + dt
+
+    with pytest.raises(TypeError, match="Vague must define `time_scale`"):
+        qd.sesolve(Vague() * qd.sigmax(), [1, 0], [0, 1])

@@ -181,6 +181,17 @@ def expm(a: Array, norm: Array) -> Array:
     squarings carry R = exp(a) - 1, as R → 2R + R², so that slow modes keep their accuracy beside
     fast ones. For the method, see Moler and Van Loan, SIAM Review 45, 3 (2003).
     """
+    rest, halvings = scaled_expm1(a, norm)
+
+    def square(i: Array, rest: Array) -> Array:
+        return squared_expm1(rest, i < halvings)
+
+    first = jnp.zeros((), halvings.dtype)
+    return identity(*a.shape[:2]) + lax.fori_loop(first, halvings.max(), square, rest)
+
+
+def scaled_expm1(a: Array, norm: Array) -> tuple[Array, Array]:
+    """exp(a / 2ʰ) - 1, and each lane's number h of halvings: the start of `expm`."""
     norm = lax.stop_gradient(jnp.where(jnp.isfinite(norm), norm, 0))
     _, exponent = jnp.frexp(norm)
     halvings = jnp.maximum(exponent + 1, 0)
@@ -191,11 +202,12 @@ def expm(a: Array, norm: Array) -> Array:
     def next_term(i: Array, rest: Array) -> Array:
         return matmul(small, eye + rest) / (degree - i).astype(a.dtype)
 
-    def square(i: Array, rest: Array) -> Array:
-        return jnp.where((i < halvings)[None, None, None], 2 * rest + matmul(rest, rest), rest)
+    return lax.fori_loop(0, degree, next_term, jnp.zeros_like(small)), halvings
 
-    rest = lax.fori_loop(0, degree, next_term, jnp.zeros_like(small))
-    return eye + lax.fori_loop(jnp.zeros((), halvings.dtype), halvings.max(), square, rest)
+
+def squared_expm1(rest: Array, lanes: Array) -> Array:
+    """exp(2a) - 1 from exp(a) - 1, in the lanes that are true."""
+    return jnp.where(lanes[None, None, None], 2 * rest + matmul(rest, rest), rest)
 
 
 def small_product(matrix: np.ndarray, values: Array) -> Array:

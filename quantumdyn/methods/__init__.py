@@ -8,10 +8,12 @@ from .krylov import Arnoldi, Lanczos
 from .magnus import Magnus4, Magnus6
 from .mixed import MixedPrecision
 from .splitting import Split2, Split4, Split6, SplitOrChebyshev
+from .step import Attempt
 from .taylor import Taylor
 
 __all__ = [
     "Arnoldi",
+    "Attempt",
     "Chebyshev",
     "CommutatorFree4",
     "CommutatorFree6",

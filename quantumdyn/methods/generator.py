@@ -18,8 +18,9 @@ import numpy as np
 from jax import Array, lax
 
 from .._precision import is_double, roundoff
-from ..linalg import chebyshev
+from ..linalg import chebyshev, planes
 from ..linalg.elementary import computed_once, repeated
+from ..linalg.split import total
 from ..linalg.su2 import Components
 from ..operators.kernel import Kernel
 from ..signals import Signal
@@ -174,6 +175,11 @@ class Generator(eqx.Module):
     def rounds_time(self) -> bool:
         """Whether the rounding of t reaches a signal, directly or through its parameters."""
         return any(not is_double() or d.signal.rounds_time for d in self.varying if d.signal)
+
+    def act(self, t: Array, dt: Array, y: Array) -> Array:
+        """-iH y, with H at the time `t + dt`."""
+        terms = [drive.kernel.act(planes.weighted(drive.at(t, dt), y)) for drive in self.drives]
+        return planes.collapse_times_minus_i(total(terms))
 
     def constant_norm(self, t: Array) -> Array:
         """A bound on the norm of the constant drives."""

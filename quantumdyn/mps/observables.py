@@ -45,10 +45,10 @@ class Observable(eqx.Module):
 
     def _values_at(self, measured: Array, times: Array) -> Array:
         """Return the values at `times`, from those of `_measure` along a first axis."""
-        return measured.real if self.is_real else measured
+        return measured.real if self._is_real else measured
 
     @property
-    def is_real(self) -> bool:
+    def _is_real(self) -> bool:
         return False
 
     def _status(self) -> Array:
@@ -95,7 +95,7 @@ class Local(Observable):
         return einsum("st,nst->n", self._A, elements)
 
     @property
-    def is_real(self) -> bool:
+    def _is_real(self) -> bool:
         return self._hermitian
 
 
@@ -123,7 +123,7 @@ class Correlations(Observable):
         return above + below.T + jnp.diag(diagonal)
 
     @property
-    def is_real(self) -> bool:
+    def _is_real(self) -> bool:
         return self._hermitian
 
 
@@ -156,7 +156,7 @@ class Entropy(Observable):
         return lax.map(of_a_bond, environments.lefts[1:])
 
     @property
-    def is_real(self) -> bool:
+    def _is_real(self) -> bool:
         return True
 
 
@@ -185,7 +185,7 @@ class _ChainOperator(Observable):
         return super()._values_at(jnp.stack(values).sum(0), times)
 
     @property
-    def is_real(self) -> bool:
+    def _is_real(self) -> bool:
         return self.hermitian
 
     def _status(self) -> Array:

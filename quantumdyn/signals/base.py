@@ -54,6 +54,9 @@ class Signal(eqx.Module):
 
     Signals add, multiply and scale. `signal * operator` is a time-dependent operator, and
     `signal(t)` gives the values at an array of times.
+
+    A subclass holds its parameters as fields, and needs only `value_at` and `time_scale`. It runs
+    on the XLA engine. A `Function` is simpler, and runs on both.
     """
 
     __array_ufunc__ = None
@@ -125,10 +128,14 @@ class Signal(eqx.Module):
 
         It never depends on an amplitude. `span` is the length of the whole solve.
         """
+        if not type(self).__module__.startswith("quantumdyn.") and not self.is_piecewise_constant:
+            name = type(self).__name__
+            raise TypeError(f"the signal {name} must define `time_scale`, or a step could miss it")
         return np.inf
 
     @property
     def is_real(self) -> bool:
+        """Whether its values are. By default they are if all its fields are."""
         return not any(jnp.iscomplexobj(leaf) for leaf in jax.tree.leaves(self))
 
     @property
@@ -156,6 +163,7 @@ class Signal(eqx.Module):
         return False
 
     def edge_sets(self) -> list[Edges]:
+        """The times at which it or its slope may jump. Steps end there."""
         return []
 
     def restricted(self, pieces: Iterator[Array]) -> "Signal":

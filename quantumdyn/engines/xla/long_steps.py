@@ -8,7 +8,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from ..._precision import is_double
 from ...linalg import planes
 from ...methods import Exponential, Taylor
 from ...methods.exponential import can_square, exponent_matrix
@@ -50,14 +49,9 @@ def advance_watched(
 
 def _squared(watch: Watch, a: Array, norm: Array, y: Array, readings: Array) -> tuple[Array, Array]:
     """exp(a) as `planes.expm` finds it, and the highest readings of exp(sa) y for s up to one."""
-    halvings = jnp.maximum(jnp.frexp(norm)[1] + 1, 0)
-    small = planes.scale(jnp.ldexp(jnp.ones_like(norm), -halvings), a)
-    eye, degree = planes.identity(*a.shape[:2]), 16 if is_double() else 10
+    rest, halvings = planes.scaled_expm1(a, norm)
     # A round doubles the time that `y` has reached, so the last ones would pass the step's end.
     last_seen = halvings - _LOOKS_IN_A_ROUND.bit_length()
-
-    def next_term(i: Array, rest: Array) -> Array:
-        return planes.matmul(small, eye + rest) / (degree - i).astype(a.dtype)
 
     def square(i: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         rest, y, readings = carry
@@ -70,9 +64,8 @@ def _squared(watch: Watch, a: Array, norm: Array, y: Array, readings: Array) -> 
         # The first of these rounds has no earlier ones to start from.
         looks = _LOOKS_IN_A_ROUND * jnp.where(i == _UNSEEN_ROUNDS, 2, 1) * seen.any()
         y, readings = lax.fori_loop(np.int32(0), looks.astype(np.int32), look, (y, readings))
-        return select(i < halvings, 2 * rest + planes.matmul(rest, rest), rest), y, readings
+        return planes.squared_expm1(rest, i < halvings), y, readings
 
-    rest = lax.fori_loop(0, degree, next_term, jnp.zeros_like(small))
     first = jnp.zeros((), halvings.dtype)
     rest, _, readings = lax.fori_loop(first, halvings.max(), square, (rest, y, readings))
-    return eye + rest, readings
+    return planes.identity(*a.shape[:2]) + rest, readings
