@@ -14,6 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
+from jax.extend.mlir import ir
 
 _known: weakref.WeakKeyDictionary[Any, "Fingerprint"] = weakref.WeakKeyDictionary()
 
@@ -83,15 +84,21 @@ def equation_key(eqn: core.JaxprEqn) -> Hashable:
     return eqn.primitive, value_key(eqn.params["call_jaxpr"]), _rule_key(eqn)
 
 
+def source_of(traced: object) -> str:
+    """The name and the file of the function behind a jaxpr or a rule, or "" if unknown."""
+    # JAX has no public way to tell. Without it, all code counts as a user's, which is only slower.
+    source = getattr(getattr(traced, "debug_info", None), "func_src_info", None)
+    return source if isinstance(source, str) else ""
+
+
 def _rule_key(eqn: core.JaxprEqn) -> Hashable:
     """A custom rule is a closure, which may hold any value, so it is compared by its own trace."""
-    rule = eqn.params.get("jvp_jaxpr_fun", eqn.params.get("bwd"))
-    source = getattr(getattr(rule, "debug_info", None), "func_src_info", "")
+    source = source_of(eqn.params.get("jvp_jaxpr_fun", eqn.params.get("bwd")))
     # This package's own rules hold no values, and some take seconds to trace. Those of sweeps
     # wrap a user's.
     is_ours = _PACKAGE in source and f"{_PACKAGE}parallel" not in source
     if is_ours or _order.get() >= _HIGHEST_ORDER:
-        return source
+        return source or object()
     moving = [
         i
         for i, atom in enumerate(eqn.invars)
@@ -173,3 +180,27 @@ def all_equations(jaxpr: core.Jaxpr) -> Iterator[core.JaxprEqn]:
         yield eqn
         for inner in core.jaxprs_in_params(eqn.params):
             yield from all_equations(inner)
+
+
+def lowered_operations(lowered: jax.stages.Lowered, *names: str) -> list[ir.Operation]:
+    """Those with these StableHLO names, valid while `lowered` lives.
+
+    Unlike a jaxpr, they show what is inside a solve, which only its lowering rule spells out.
+    """
+    module, found = lowered.compiler_ir("stablehlo"), []
+    if not isinstance(module, ir.Module):
+        raise RuntimeError(f"JAX {jax.__version__} does not show the StableHLO of a program")
+
+    def visit(operation: ir.Operation) -> ir.WalkResult:
+        if operation.name in names:
+            found.append(operation)
+        return ir.WalkResult.ADVANCE
+
+    module.operation.walk(visit)
+    return found
+
+
+def custom_call_targets(lowered: jax.stages.Lowered) -> list[str]:
+    """The target of each call out of XLA that returns something, unlike a `jax.debug.print`."""
+    calls = lowered_operations(lowered, "stablehlo.custom_call")
+    return [ir.StringAttr(c.attributes["call_target_name"]).value for c in calls if len(c.results)]

@@ -11,7 +11,8 @@ from numpy.testing import assert_allclose
 from scipy.linalg import expm
 
 import quantumdyn as qd
-from quantumdyn import control
+from quantumdyn import _tracing, control
+from quantumdyn.control import hoisting
 
 
 def bowl(center):
@@ -66,6 +67,21 @@ def test_a_new_number_is_seen_and_compiles_nothing(name, compilations):
 def test_a_number_in_a_custom_rule_is_seen():
     for center in (3.0, 1.0):
         assert_allclose(control.optimize(by_a_custom_rule(center), np.zeros(2)).params, center)
+
+
+def test_jax_tells_where_a_function_was_written():
+    jitted, ruled = jax.jit(bowl(1.0)), by_a_custom_rule(1.0)
+    call, rule = jax.make_jaxpr(lambda x: (jitted(x), ruled(x)))(np.zeros(2)).eqns
+    assert __file__ in _tracing.source_of(call.params["jaxpr"].jaxpr)
+    assert _tracing.source_of(rule.params["jvp_jaxpr_fun"])
+
+
+def test_new_numbers_are_seen_if_jax_does_not_tell(monkeypatch):
+    for module in (_tracing, hoisting):
+        monkeypatch.setattr(module, "source_of", lambda traced: "")
+    for center in (3.0, 1.0):
+        for loss in (jax.jit(bowl(center)), by_a_custom_rule(center)):
+            assert_allclose(control.optimize(loss, np.zeros(2)).params, center, 1e-7)
 
 
 def test_one_function_whose_captured_values_change_in_place(compilations):

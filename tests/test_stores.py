@@ -1,6 +1,7 @@
 """Stores that are damaged, stale, or from the release before."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -14,7 +15,7 @@ from scipy.integrate import solve_ivp
 
 import quantumdyn as qd
 from quantumdyn.cli import main
-from quantumdyn.parallel import records
+from quantumdyn.parallel import callbacks, records
 from quantumdyn.parallel.store import Store
 from quantumdyn.solvers.marks import marked
 
@@ -159,6 +160,19 @@ def test_a_table_behind_a_callback_whose_middle_changed(tmp_path, order):
     table[2] = 9 + 1e-12
     assert job.run(out).ok
     assert_array_equal(qd.Job.load(out)["value"], table)
+
+
+def test_no_block_is_trusted_if_jax_renames_its_callbacks(tmp_path, monkeypatch):
+    uncached = callbacks._callbacks_are_recognised.__wrapped__
+    monkeypatch.setattr(callbacks, "_callbacks_are_recognised", uncached)
+    monkeypatch.setattr(callbacks, "_CALLBACK", re.compile("another_name"))
+    monkeypatch.setattr(callbacks, "_PRIMITIVES", set())
+    table, out = X**2, tmp_path / "out.zarr"
+    job = qd.Job(lambda x: looked_up(table, x), {"x": X}, block_size=1)
+    assert job.run(out).ok and job.run(out).ok
+    table[2] = 10
+    with pytest.raises(ValueError, match="a callback now gives other values"):
+        job.run(out)
 
 
 def test_a_changed_derivative_rule_is_another_job(tmp_path):

@@ -6,7 +6,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from references import N
 
 import quantumdyn as qd
-from quantumdyn.parallel import local
+from quantumdyn.parallel import local, program
 
 DETUNINGS, AMPLITUDES = np.linspace(-1, 1, 5), np.array([0.5, 1.0, 2.0])
 AXES = {"detuning": DETUNINGS, "amplitude": AMPLITUDES}
@@ -170,3 +170,16 @@ def test_chunks_that_factorise_matrices_run_one_at_a_time(monkeypatch):
     levels = qd.sweep(lambda c: qd.eigenstates(c * qd.sigmax(), 1).energies[0], axes)
     assert asked == {False, True}
     assert_allclose(levels.values, -axes["c"])
+
+
+def test_a_factorisation_is_suspected_if_jax_renames_its_calls(monkeypatch):
+    def suspected(f):
+        return program.may_factorise(jax.jit(f).lower(np.eye(2)))
+
+    def calls_python(x):
+        return jax.pure_callback(np.negative, x, x)
+
+    assert suspected(jnp.linalg.qr) and not suspected(calls_python)
+    monkeypatch.setattr(program, "_names_lapack", lambda targets: False)
+    monkeypatch.setattr(program, "_lapack_is_recognised", program._lapack_is_recognised.__wrapped__)
+    assert suspected(jnp.linalg.qr) and not suspected(jnp.sin)

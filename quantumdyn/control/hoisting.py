@@ -15,7 +15,7 @@ from jax.extend import core
 
 from .._arrays import Numbers
 from .._programs import MOST_PROGRAMS
-from .._tracing import Fingerprint, bound_call, equation_key, layout_key, value_key
+from .._tracing import Fingerprint, bound_call, equation_key, layout_key, source_of, value_key
 from ..parallel.nested import RULES, Jaxpr, Outputs, per_device
 from ..parallel.program import Program
 from .packing import packed
@@ -151,5 +151,5 @@ def _as_array(value: Numbers, aval: Numbers) -> Numbers:
 def _is_opened(eqn: core.JaxprEqn) -> bool:
     if eqn.primitive.name != "jit":
         return eqn.primitive.name in _OPENED
-    source = eqn.params["jaxpr"].jaxpr.debug_info.func_src_info or ""
+    source = source_of(eqn.params["jaxpr"].jaxpr)
     return any(x in source for x in _WRAPPERS) or not any(x in source for x in _LIBRARIES)

@@ -1,5 +1,6 @@
 """What a swept function reads from Python as it runs, which no digest of its program can see."""
 
+import functools
 import hashlib
 import re
 from collections.abc import Callable
@@ -9,15 +10,14 @@ import numpy as np
 from jax.extend import core
 from jax.interpreters import partial_eval
 
-from .._tracing import all_equations, digest
+from .._tracing import all_equations, custom_call_targets, digest
 from ..solvers.inspection import SOLVES
 from .axes import Axes
 from .local import CPU_CHUNK_BYTES, blocks_of, padded
 from .program import Program
 
 _PRIMITIVES = {"pure_callback", "io_callback", "buffer_callback", "ffi_call"}
-# A call into Python that returns something, unlike a `jax.debug.print`.
-_CALLBACK = re.compile(r"= stablehlo\.custom_call @xla\w*_python_\w*callback")
+_CALLBACK = re.compile(r"xla\w*_python_\w*callback")
 _POINTS_AT_ONCE = 1024
 
 
@@ -33,20 +33,36 @@ def _solves(jaxpr: core.Jaxpr) -> bool:
     return any(eqn.primitive in SOLVES for eqn in all_equations(jaxpr))
 
 
+def _callback_count(lowered: jax.stages.Lowered) -> int:
+    return sum(bool(_CALLBACK.match(target)) for target in custom_call_targets(lowered))
+
+
+@functools.cache
+def _callbacks_are_recognised() -> bool:
+    # JAX does not document the names of these calls. If they change, no stored block is trusted.
+    try:
+        cpu = jax.local_devices(backend="cpu")[0]
+    except RuntimeError:  # Without a CPU, JAX runs no callback.
+        return True
+    with jax.default_device(cpu):
+        lowered = jax.jit(lambda x: jax.pure_callback(np.negative, x, x)).lower(np.float32(0))
+    return _callback_count(lowered) > 0
+
+
 def calls_back(program: Program) -> bool:
-    # Only the text shows a callback inside a signal, whose program is a parameter of the solve.
-    return any(map(_reads, program.computation.jaxpr.eqns)) or bool(_CALLBACK.search(program.text))
+    if any(map(_reads, program.computation.jaxpr.eqns)) or not _callbacks_are_recognised():
+        return True
+    # Only lowering shows a callback inside a signal, whose program is a parameter of the solve.
+    return _callback_count(program.lowered) > 0
 
 
 def digest_of_readings(program: Program, grid: Axes, stop: Callable[[], bool]) -> str | None:
     """The SHA-256 of what the callbacks return at every point, or None if that needs a solve."""
     whole = program.computation.jaxpr
     read = [v for eqn in whole.eqns if _reads(eqn) for v in eqn.outvars]
-    if not read or not _solves(whole):
+    if not read or not _solves(whole) or not _callbacks_are_recognised():
         return None
-    unnamed = whole.debug_info._replace(result_paths=None)
-    to_readings = whole.replace(outvars=read, debug_info=unnamed)
-    needed, _ = partial_eval.dce_jaxpr(to_readings, True, instantiate=True)
+    needed, _ = partial_eval.dce_jaxpr(whole.replace(outvars=read), True, instantiate=True)
     if _solves(needed):
         return None
 
@@ -54,8 +70,8 @@ def digest_of_readings(program: Program, grid: Axes, stop: Callable[[], bool]) -
         return jax.core.eval_jaxpr(needed, constants, *jax.tree.leaves(point))
 
     first = jax.tree.map(lambda x: x[0], grid.points(np.zeros(1, int)))
-    text = jax.jit(readings).trace(program.constants, first).lower(lowering_platforms=("cpu",))
-    if len(_CALLBACK.findall(text.as_text())) < len(_CALLBACK.findall(program.text)):
+    lowered = jax.jit(readings).trace(program.constants, first).lower(lowering_platforms=("cpu",))
+    if _callback_count(lowered) < _callback_count(program.lowered):
         return None
     size = min(grid.size, _POINTS_AT_ONCE, max(CPU_CHUNK_BYTES // program.bytes_per_point, 1))
     batched, total = jax.jit(jax.vmap(readings, (None, 0))), hashlib.sha256()

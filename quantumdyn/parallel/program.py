@@ -3,7 +3,7 @@
 import functools
 import math
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import equinox as eqx
@@ -13,9 +13,10 @@ from jax import Array
 from jax.extend import core
 
 from .._arrays import Numbers, fresh
-from .._tracing import all_equations, digest, fingerprint, inner_arrays
+from .._tracing import all_equations, custom_call_targets, digest, fingerprint, inner_arrays
 from ..devices.meshes import lending
 from ..engines.choice import may_be_native
+from ..engines.native import library
 from ..engines.primitive import either_p
 from ..engines.xla.primitive import solve_p
 from ..solvers.cutoff.primitive import MOST_OF_A_SWEEP, calling_back
@@ -93,13 +94,13 @@ class Program:
         with calling_back(most_members=MOST_OF_A_SWEEP):
             lowered = self.flat_and_batched().lower(constants, chunk)
         if device.platform == "cpu" and self.computation not in _factorises:
-            _factorises[self.computation] = "@lapack_" in lowered.as_text()
+            _factorises[self.computation] = may_factorise(lowered)
         factorises = device.platform == "cpu" and _factorises[self.computation]
         return functools.partial(lowered.compile(), constants), factorises
 
     @functools.cached_property
-    def text(self) -> str:
-        """The program of one point as StableHLO, in which solves and derivatives are spelt out."""
+    def lowered(self) -> jax.stages.Lowered:
+        """The program of one point for a CPU, in which solves and derivatives are spelt out."""
 
         def leaves(constants: list[Any], point: Any) -> list[Array]:
             return jax.tree.leaves(self.computation(constants, point))
@@ -108,13 +109,30 @@ class Program:
         run = jax.jit(leaves, keep_unused=True)
         # A callback of ours would pass for a user's, whose values a resumed job must compute again.
         with calling_back(most_members=0):
-            lowered = run.trace(self.constants, self._point).lower(lowering_platforms=("cpu",))
-        return lowered.as_text()
+            return run.trace(self.constants, self._point).lower(lowering_platforms=("cpu",))
 
     def digest(self) -> str:
         """It changes with what is computed, and not with how the source is written."""
         # JAX 0.12 passes the constants of inner programs apart from the text.
-        return digest(self.text, [*self.constants, *inner_arrays(self.computation.jaxpr)])
+        arrays = [*self.constants, *inner_arrays(self.computation.jaxpr)]
+        return digest(self.lowered.as_text(), arrays)
+
+
+def may_factorise(lowered: jax.stages.Lowered) -> bool:
+    """Whether it calls LAPACK, as far as can be told."""
+    targets = set(custom_call_targets(lowered)) - {library.TARGET, library.DERIVATIVE_TARGET}
+    return _names_lapack(targets) or (bool(targets) and not _lapack_is_recognised())
+
+
+def _names_lapack(targets: Iterable[str]) -> bool:
+    return any(target.startswith("lapack_") for target in targets)
+
+
+@functools.cache
+def _lapack_is_recognised() -> bool:
+    # JAX does not document the names of these calls. If they change, any call may be one.
+    traced = jax.jit(jax.lax.linalg.eigh).trace(np.eye(2, dtype=np.float32))
+    return _names_lapack(custom_call_targets(traced.lower(lowering_platforms=("cpu",))))
 
 
 def swept_program(fn: Callable[..., Any], grid: Axes) -> Program:

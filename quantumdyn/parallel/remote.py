@@ -22,7 +22,7 @@ from ..engines.choice import engine
 from ..engines.native import library
 from .axes import Axes
 from .local import Finished, in_turn, padded
-from .program import Program
+from .program import Program, may_factorise
 
 # Submitted blocks, which bounds the memory, and the number of workers that can be kept busy.
 _FEWEST_IN_FLIGHT, _MOST_IN_FLIGHT, _BYTES_IN_FLIGHT = 16, 1024, 256 << 20
@@ -76,7 +76,7 @@ def _compile(parcel: Parcel, chunk: Any) -> tuple[Any, bool]:
         if parcel.key not in _compiled:
             call = jax.jit(export.deserialize(bytearray(parcel.program)).call)
             lowered = call.lower(parcel.constants, chunk)
-            _compiled[parcel.key] = lowered.compile(), "@lapack_" in lowered.as_text()
+            _compiled[parcel.key] = lowered.compile(), may_factorise(lowered)
             if len(_compiled) > _PROGRAMS_KEPT:
                 _compiled.popitem(last=False)
         return _compiled[parcel.key]

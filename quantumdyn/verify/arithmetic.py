@@ -1,8 +1,7 @@
 """The precision that a program asks for, and that a device gives."""
 
 import collections
-import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,16 +9,18 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import stablehlo
 
 from .._precision import get_precision, real_dtype
 from .._reports import Table, Verdict
+from .._tracing import lowered_operations
 from ..devices.naming import as_device, describe
 from ..linalg import planes
 
 _PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
 _NAMES = {"f64": "float64", "f32": "float32", "f16": "float16", "bf16": "bfloat16"}
-_TYPE = re.compile(r"tensor<(?:[\d?]+x)*(?:complex<)?(b?f\d\w*)>")
-_PRODUCT = re.compile(r"stablehlo\.(?:dot_general|dot|convolution)\b")
+_PRODUCTS = ("stablehlo.dot_general", "stablehlo.dot", "stablehlo.convolution")
 # Large enough for a device to use its matrix units.
 _SIZE = 128
 
@@ -130,7 +131,7 @@ def arithmetic_report(
                 lowering_platforms=(platform,) if platform else None
             )
             platform = platform or chosen.platform
-            products, stored = _read(lowered.as_text(), platform)
+            products, stored = _read(lowered, platform)
     ok = min(bits[use] for use in USES) >= full_bits(get_precision())
     ok &= all(p.are_full for p in products)
     return ArithmeticReport(ok, describe(chosen), get_precision(), bits, platform, products, stored)
@@ -155,21 +156,35 @@ def _measured_bits() -> dict[str, int]:
     return {use: 1 + int(np.logical_and.accumulate(x).sum()) for use, x in kept.items()}
 
 
-def _read(text: str, platform: str) -> tuple[list[Products], list[str]]:
+def _read(lowered: jax.stages.Lowered, platform: str) -> tuple[list[Products], list[str]]:
     kinds: collections.Counter[tuple[str, str]] = collections.Counter()
     stored: set[str] = set()
-    for line in text.splitlines():
-        types = [_NAMES.get(name, name) for name in _TYPE.findall(line)]
-        if _PRODUCT.search(line) and types:
-            kinds[_multiplied_in(line, types[0], platform), types[-1]] += 1
-        elif "stablehlo.while" in line or "@main" in line:
+    for op in lowered_operations(lowered, *_PRODUCTS, "stablehlo.while", "func.func"):
+        types = _float_names(value.type for value in (*op.operands, *op.results))
+        if op.name in _PRODUCTS and types:
+            kinds[_multiplied_in(op, types[0], platform), types[-1]] += 1
+        elif op.name == "stablehlo.while":
             stored.update(types)
+        elif op.name == "func.func" and ir.StringAttr(op.attributes["sym_name"]).value == "main":
+            signature = ir.FunctionType(ir.TypeAttr(op.attributes["function_type"]).value)
+            stored.update(_float_names([*signature.inputs, *signature.results]))
     return [Products(*kind, count) for kind, count in sorted(kinds.items())], sorted(stored)
 
 
-def _multiplied_in(line: str, operand: str, platform: str) -> str:
-    if algorithm := re.search(r"lhs_precision_type = (\w+)", line):
-        return _NAMES.get(algorithm[1], algorithm[1].upper())
-    if operand != "float32" or platform == "cpu" or line.count("HIGHEST") == 2:
+def _float_names(types: Iterable[ir.Type]) -> list[str]:
+    """The real type of each floating-point or complex tensor."""
+    elements = [x.element_type for x in types if isinstance(x, ir.ShapedType)]
+    reals = [x.element_type if isinstance(x, ir.ComplexType) else x for x in elements]
+    return [_NAMES.get(str(x), str(x)) for x in reals if isinstance(x, ir.FloatType)]
+
+
+def _multiplied_in(product: ir.Operation, operand: str, platform: str) -> str:
+    attributes = product.attributes
+    if "algorithm" in attributes:
+        name = str(stablehlo.DotAlgorithm(attributes["algorithm"]).lhs_precision_type)
+        return _NAMES.get(name, name.upper())
+    asked = ir.ArrayAttr(attributes["precision_config"]) if "precision_config" in attributes else ()
+    is_highest = [stablehlo.PrecisionAttr(x).value for x in asked] == ["HIGHEST"] * 2
+    if operand != "float32" or platform == "cpu" or is_highest:
         return operand
     return f"{'bfloat16' if platform == 'tpu' else 'TF32'} at the device's choice"
