@@ -165,21 +165,42 @@ def has_failed(status: Any) -> Any:
 
 
 def worse(first: ArrayLike, second: ArrayLike) -> jax.Array:
-    """Element by element, the worse of two arrays of codes: a failure, or else the larger."""
-    xp: ModuleType = np if all(isinstance(x, np.ndarray) for x in (first, second)) else jnp
-    return xp.maximum(_rank(xp.asarray(first)), _rank(xp.asarray(second))) % _FAILURES_FROM
+    """Element by element, the worse of two arrays of codes. This is the rule for merging statuses.
+
+    A failure is worse than any code with values. Between two of one kind, the larger is worse.
+    NumPy's numbers stay on the host.
+    """
+    xp = _namespace(first, second)
+    ranks = (_rank(xp.asarray(x, np.int32)) for x in (first, second))
+    return xp.maximum(*ranks) % _FAILURES_FROM
+
+
+def in_sequence(earlier: ArrayLike, later: ArrayLike) -> jax.Array:
+    """`worse` for two stages of one solve, except that a failure of the earlier one stands.
+
+    Its NaNs make the later stage fail too, with a code that would hide the cause.
+    """
+    return _namespace(earlier, later).where(has_failed(earlier), earlier, worse(earlier, later))
 
 
 def worst_of(*statuses: ArrayLike) -> jax.Array:
     """The worst code in all these arrays. NumPy's arrays stay on the host."""
-    xp: ModuleType = jnp if any(isinstance(x, jax.Array) for x in statuses) else np
+    xp = _namespace(*statuses)
     codes = xp.concatenate([np.zeros(1, np.int32), *(xp.ravel(x) for x in statuses)])
     return _rank(codes).max() % _FAILURES_FROM
+
+
+def _namespace(*statuses: ArrayLike) -> ModuleType:
+    return jnp if any(isinstance(x, jax.Array) for x in statuses) else np
 
 
 def _rank(status: Any) -> Any:
     """The code, raised above all those with values if it is a failure."""
     return status + _FAILURES_FROM * has_failed(status).astype(np.int32)
+
+
+# Every code, in the order of `worse`.
+BEST_TO_WORST = tuple(sorted(Status, key=lambda code: _rank(np.int32(code))))
 
 
 def failure(status: Status, where: str = "") -> QuantumDynError:

@@ -8,24 +8,29 @@ import numpy as np
 from jax import Array
 
 from .._arrays import namespace
-from ..errors import Status, has_failed
+from ..errors import Status, has_failed, worse
 from ..linalg import planes
 
 Tree = TypeVar("Tree")
 
 
 def final_status(status: Array, final: Array, error: Array, tol: Array) -> Array:
-    """Of each lane, after the time loop."""
+    """Of each lane, after the time loop. A code that stopped the lane stands, as the cause."""
     finite = jnp.isfinite(planes.sum_over_state(0 * final))
     found = jnp.where(finite, jnp.where(error <= tol, 0, Status.INACCURATE), Status.NOT_FINITE)
     return jnp.where(status != 0, status, found.astype(np.int32))
 
 
-def judged(status: Array, error: Array, tol: Array) -> Array:
-    """Of a run made of several solves, whatever the accuracy of each."""
+def status_of_run(status: Array, error: Array, tol: Array) -> Array:
+    """Of a run made of several solves, whose merged `status` is given.
+
+    The run's own `error` and watch take the place of theirs, so only a failure or a failed
+    rotating-wave approximation carries over.
+    """
     xp = namespace(status, error, tol)
     missed = xp.where(error <= tol, 0, Status.INACCURATE).astype(np.int32)
-    return xp.where(has_failed(status) | (status == Status.FAST_ENVELOPE), status, missed)
+    carries_over = has_failed(status) | (status == Status.FAST_ENVELOPE)
+    return worse(xp.where(carries_over, status, 0), missed)
 
 
 def nan_where_failed(status: Array, tree: Tree) -> Tree:

@@ -15,11 +15,10 @@ from .._arrays import (
     all_true,
     as_numbers,
     is_traced,
-    namespace,
     without_derivatives,
 )
 from .._precision import is_double, real_dtype
-from ..errors import BadValueError, Status
+from ..errors import BadValueError, Status, worse
 from ..linalg.split import Split
 from ..operators import structure
 from ..operators.constant import is_number
@@ -157,7 +156,7 @@ class Model(eqx.Module):
         valid = all_true(r.is_valid() if isinstance(r, Signal) else r >= 0 for r in rates)
         of_terms = terms_status([*self.hamiltonian._terms, *terms], observed, finite)
         of_rates = worst_failed({Status.BAD_RATE: valid & all_finite(rates)})
-        return namespace(of_terms, of_rates).maximum(of_terms, of_rates)
+        return worse(of_terms, of_rates)
 
     def with_checked_envelopes(
         self,

@@ -11,7 +11,7 @@ from jax import Array, lax
 from ..devices.meshes import unfixed
 from ..engines.xla.primitive import solve
 from ..engines.xla.problem import Report, Values, replace
-from ..errors import Status
+from ..errors import Status, worse
 from ..linalg import planes, shards
 from ..linalg.split import Split
 from ..methods import Method
@@ -109,7 +109,7 @@ def _evolve(
     """The values, with states as `(n², k)`, the report, and the columns' traces at each time."""
     n = model.size
     diagonal = Entries(np.arange(n), np.arange(n), Split(jnp.ones(n, initial.dtype)))
-    equation = model.master_equation(jnp.maximum(status, model.status(observables.terms)))
+    equation = model.master_equation(worse(status, model.status(observables.terms)))
     initial = initial.reshape(*plane_shape(n), -1)
     measured = [*traces_of(observables), Trace(Sparse.of(n, diagonal), True, is_check=True)]
     problem = prepare(equation, initial, measured, options, watch)

@@ -5,7 +5,7 @@ import numpy as np
 from .._arrays import Numbers, namespace, without_derivatives
 from ..engines.action import Action, sandwiched, scaled, whole_matrix
 from ..engines.problem import Drive, Measurement, NotNative, Problem, Solution, Space, real_signals
-from ..errors import Status
+from ..errors import Status, worse
 from ..linalg.split import Split
 from ..operators import structure
 from ..operators.fourier import is_on_grid
@@ -72,7 +72,7 @@ def _stated(
         share_of_tol=SHARE_OF_TOL if contracts else SHARE_WITH_GAIN,
         max_steps=options.max_steps,
         initial_error=options.initial_rounding,
-        status=namespace(status, own_status).maximum(status, own_status),
+        status=worse(status, own_status),
         measurements=[*measurements, Measurement(action(structure.identity(n)), True)],
         gauges=gauges_of(watch, lambda _: column_weights),
         save_states=options.save_states,

@@ -15,8 +15,9 @@ from jax import Array, lax
 from .._arrays import Numbers
 from .._precision import real_dtype
 from ..devices.resources import require_memory
-from ..errors import Status
+from ..errors import Status, in_sequence, worse
 from ..operators.constant import Operator, as_constant
+from ..solvers.arguments import worst_failed
 from ..solvers.calling import compiled, run_compiled
 from ..solvers.marks import refused
 from ..solvers.result import Outcome
@@ -191,12 +192,11 @@ def _ground_state(
     bonds, zero = Bonds.of([(None, terms)], state.dims), jnp.zeros((), real_dtype())
     bounds = bonds.bounds(zero, zero, zero)
     status = input_status(Hamiltonian((None,), (terms,)), state, [options.tol])
-    status = jnp.maximum(status, np.int32(Status.NOT_HERMITIAN) * ~bounds.is_hermitian)
+    status = worse(status, worst_failed({Status.NOT_HERMITIAN: bounds.is_hermitian}))
     bond_norm = jnp.where(bounds.bond_norm > 0, bounds.bond_norm, 1)
 
     found, steps, in_doubt = _search(bonds, bond_norm, state, status, options)
-    has_diverged = (status == 0) & ~jnp.isfinite(found.error)
-    status = jnp.where(has_diverged, np.int32(Status.NOT_FINITE), status)
+    status = in_sequence(status, worst_failed({Status.NOT_FINITE: jnp.isfinite(found.error)}))
     watch = ChainWatch.of(bonds, options.watched, zero + np.inf)
     seen = None if watch is None else watch.seen(watch.read(found.chain))
     error, status, nan_mask = final_status(

@@ -7,10 +7,10 @@ import numpy as np
 from jax import Array
 
 from .._arrays import Numbers, all_finite
-from ..errors import BadValueError, Status, StepLimitError, failure
+from ..errors import BadValueError, Status, StepLimitError, failure, worse
 from ..solvers.arguments import worst_failed
 from ..solvers.marks import marked
-from ..solvers.truncation import Seen
+from ..solvers.truncation import Seen, judged
 from .arguments import Hamiltonian
 from .contractions import inner
 from .observables import operator_status
@@ -24,7 +24,7 @@ def input_status(H: Hamiltonian, state: MPS, options: list[Array]) -> Array:
         Status.BAD_STATE: all_finite((state, weight)) & (weight > 0),
         Status.BAD_OPTION: jnp.all(jnp.isfinite(jnp.stack(options)) & (jnp.stack(options) > 0)),
     }
-    return jnp.maximum(operator_status(H.signals, H.terms), worst_failed(checks))
+    return worse(operator_status(H.signals, H.terms), worst_failed(checks))
 
 
 class FinalStatus(NamedTuple):
@@ -51,9 +51,7 @@ def final_status(
     )
     nan_mask = jnp.where(status > 0, np.nan, 1).astype(error.dtype)
     accuracy = jnp.where(error <= tol, np.int32(Status.INACCURATE) * in_doubt, if_missed)
-    if seen is not None:
-        accuracy = seen.judged(accuracy)
-    return FinalStatus(nan_mask * error, marked(jnp.where(status > 0, status, accuracy)), nan_mask)
+    return FinalStatus(nan_mask * error, marked(judged(worse(status, accuracy), seen)), nan_mask)
 
 
 def bond_cure(bond: int) -> str:

@@ -22,7 +22,7 @@ from .._arrays import (
 from .._precision import complex_dtype, default_tol, real_dtype
 from .._pytree import Pytree
 from ..engines.xla.problem import replace
-from ..errors import Status
+from ..errors import BEST_TO_WORST, Status
 from ..linalg import planes
 from ..linalg.shards import Sharding
 from ..methods import Method
@@ -151,9 +151,9 @@ def as_hermitian(H: TimeOperator, solver: str) -> TimeOperator:
 
 
 def worst_failed(checks: dict[Status, Numbers]) -> Numbers:
-    """The largest status whose check did not pass, or zero."""
+    """The worst status whose check did not pass, in the order of `worse`, or zero."""
     status = np.int32(0)
-    for code in sorted(checks):
+    for code in sorted(checks, key=BEST_TO_WORST.index):
         status = namespace(checks[code], status).where(checks[code], status, np.int32(code))
     return status
 

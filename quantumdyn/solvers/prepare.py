@@ -13,7 +13,7 @@ from .._arrays import all_finite, all_true
 from .._precision import is_double, real_dtype, roundoff
 from ..engines.xla.problem import Observable, Problem, Segment
 from ..engines.xla.segments import cut_time
-from ..errors import Status
+from ..errors import Status, worse
 from ..linalg import shards
 from ..linalg.split import Split, minus
 from ..linalg.su2 import Components
@@ -106,7 +106,7 @@ def prepare(
         observables=tuple(observables),
         tol=lax.stop_gradient(options.tol),
         max_steps=options.max_steps.astype(np.int32),
-        input_status=jnp.maximum(equation.status, _setup_status(initial, options)),
+        input_status=worse(equation.status, _setup_status(initial, options)),
         input_error=_input_error(*lax.stop_gradient((generator, segments)), rounded_edges),
         time_count=len(times),
         segment_count=len(segments.start),

@@ -11,17 +11,16 @@ from jax import Array, lax
 
 from .._arrays import is_traced
 from .._precision import complex_dtype, roundoff
-from ..engines.status import judged
+from ..engines.status import status_of_run
 from ..engines.xla.problem import replace
 from ..equations.densities import Start, as_start, require_room
 from ..equations.dissipation import Model, as_jumps
 from ..equations.lindblad import solve_density
-from ..errors import has_failed, worse, worst_of
+from ..errors import in_sequence, worse, worst_of
 from ..linalg.spectral import matmul
 from ..methods import Method
 from ..operators.driven import TimeOperator, as_time_operator
 from ..operators.superoperator import unpack
-from ..solvers import truncation
 from ..solvers.arguments import (
     MAX_STEPS,
     Observables,
@@ -34,7 +33,7 @@ from ..solvers.arguments import (
 from ..solvers.calling import compiled, run_compiled
 from ..solvers.marks import marked
 from ..solvers.result import Outcome
-from ..solvers.truncation import Seen
+from ..solvers.truncation import Seen, judged
 from .resolvent import Liouvillian, norm
 from .selection_rules import never_reaches
 from .small_values import drowned, relative
@@ -301,8 +300,6 @@ def _correlate(
         readings = second._seen.readings * jnp.minimum(moving_shares, 1)[:, None]
         seen = Seen(readings, second._seen.gauges).peak().merged(seen)
     given = terms_status([term for x in probes[1:] if x is not None for term in x._terms])
-    status = worse(given, earlier.status)
-    # A failure at t shows later only as a bad state.
-    status = jnp.where(has_failed(status), status, worst_of(second.status))
-    status = truncation.judged(judged(status, error, options.tol), seen)
+    status = in_sequence(worse(given, earlier.status), worst_of(second.status))
+    status = judged(status_of_run(status, error, options.tol), seen)
     return Correlation(times, delays, values, noise, error, marked(status), options.tol, _seen=seen)

@@ -145,7 +145,9 @@ def _solve(H: TimeOperator, period: Numbers, times: Numbers, options: Options) -
         error = xp.asarray(without_derivatives(result.error))
         mixing = _mixing(without_derivatives(angles), without_derivatives(vectors), error)
     verdict = worst_failed({Status.INACCURATE: (error <= tol) & (mixing**2 <= tol)})
-    status = xp.where(status <= Status.INACCURATE, judged(verdict, result._seen), status)
+    # The solve aimed below `tol`, so it does not count that it missed its aim.
+    status = xp.where(status == Status.INACCURATE, 0, status)
+    status = worse(status, xp.asarray(judged(verdict, result._seen)))
     if xp is jnp:
         (energies, modes), status = (
             nan_where_failed(status[None], (energies, modes)),

@@ -10,7 +10,7 @@ from jax import Array, lax
 from .._arrays import all_finite, as_numbers
 from .._precision import roundoff
 from ..engines.status import nan_where_failed
-from ..errors import Status, has_failed, worse
+from ..errors import Status, in_sequence, worse
 from ..linalg.batches import map_in_batches
 from ..linalg.refinement import deepest
 from ..linalg.spectral import matmul
@@ -175,7 +175,6 @@ def _emit(problem: Stationary, A: Operator, omegas: Array) -> Spectrum:
     given = worse(
         terms_status([Term(None, A)]), worst_failed({Status.BAD_OPTION: all_finite(omegas)})
     )
-    status = worse(checked, given)
-    status = jnp.where(has_failed(status), status, worse(status, found))
+    status = in_sequence(worse(checked, given), found)
     results = (nan_where_failed(status[None], values), coherent, oscillating, noise, error)
     return Spectrum(omegas, *results, marked(status), problem.tol, _seen=steady.seen)

@@ -14,7 +14,7 @@ from ..devices.resources import require_memory
 from ..engines.status import nan_where_failed
 from ..equations.densities import Start, as_start
 from ..equations.dissipation import Model, as_jumps
-from ..errors import BadValueError, Status, StepLimitError, has_failed, worse
+from ..errors import BadValueError, Status, StepLimitError, in_sequence, worse
 from ..operators.driven import as_time_operator
 from ..operators.dropped import FOR_EVER
 from ..operators.superoperator import unpack
@@ -218,7 +218,7 @@ def settle(problem: Stationary, liouvillian: Liouvillian) -> Settled:
         Status.NOT_UNIQUE: unique,
     }
     status = worse(model.status(), worst_failed(checks))
-    status = jnp.where(has_failed(status), status, worst_failed(found))
+    status = in_sequence(status, worst_failed(found))
     watch = watch_for(model.hamiltonian, model.jumps)
     seen = None if watch is None else watch.look(unpack(x), density=True)
     x, error = nan_where_failed(status[None], (x, error[None]))

@@ -17,7 +17,7 @@ from numpy.typing import ArrayLike
 from .._arrays import Numbers, all_true, as_numbers, is_traced, namespace, without_derivatives
 from .._pytree import Pytree
 from ..equations.dissipation import Jump, Model, as_jumps
-from ..errors import Status
+from ..errors import Status, worse
 from ..linalg import planes
 from ..linalg.split import Split, total
 from ..operators.driven import TimeOperator
@@ -121,8 +121,7 @@ class Counting(Pytree):
         rates = without_derivatives([*(rate for _, rate in self.channels), *self.dark_counts])
         of_rates = worst_failed({Status.BAD_RATE: all_true(rate >= 0 for rate in rates)})
         of_H = terms_status(self.hamiltonian._terms, finite=False)
-        xp = namespace(status, of_rates, of_H)
-        return xp.maximum(status, xp.maximum(of_rates, of_H))
+        return worse(status, worse(of_rates, of_H))
 
     def equation(self, status: Array) -> Equation:
         return self.form.equation(self.model, status)._replace(contracting=True)

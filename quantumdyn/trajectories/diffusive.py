@@ -15,11 +15,11 @@ from .._staging import is_staging
 from ..devices.meshes import map_over, plain_devices, traced_devices, unfixed
 from ..devices.naming import are_local
 from ..devices.resources import require_memory
-from ..engines.status import judged
+from ..engines.status import status_of_run
 from ..engines.xla.problem import Report, replace
 from ..equations.densities import require_room
 from ..equations.dissipation import as_jumps
-from ..errors import BadValueError, Status
+from ..errors import BadValueError, Status, worse
 from ..linalg import planes
 from ..operators.driven import as_time_operator
 from ..solvers.arguments import (
@@ -266,6 +266,7 @@ def _on_xla(
     def step(both: _Walker, plan: tuple[Array, ...]) -> tuple[_Walker, Numbers]:
         both, drawn, reports = jax.vmap(advance)(both, *plan)
         readings = None if reports.readings is None else reports.readings[0]
+        # A step reports only failures, and among those the largest code is the worst.
         return both, ((drawn[0], readings), reports.status.max())
 
     @jax.checkpoint
@@ -291,7 +292,7 @@ def _on_xla(
         (finals, _), (saved, (drawn, readings), statuses, distances) = lax.scan(
             functools.partial(interval, key), (jnp.stack([initial] * 2), no_bins), pieces
         )
-        worst = jnp.maximum(status, statuses.max(initial=0))
+        worst = worse(status, statuses.max(initial=0))
         values = detection.observed(initial, saved, finals[0], observables, options, worst)
         readings = readings.reshape(len(edges) - 1, -1) if watch and len(numbers) else None
         return Diffused(*values, worst, drawn.reshape(-1, currents), distances, readings)
@@ -328,7 +329,7 @@ def _summary(
     )
     error = distances.mean(0).max(initial=0)
     error = xp.maximum(error, frozen.astype(error.dtype))
-    status, seen = judged(status, error, options.tol), None
+    status, seen = status_of_run(status, error, options.tol), None
     if readings is not None and (watch := watch_during(times, *operators)):
         summed = readings.sum(1).mean(0)
         seen = watch.seen(namespace(summed).where(watch.adds_up, summed, mean_readings(readings)))

@@ -12,11 +12,11 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from .._arrays import Numbers, all_finite, as_numbers, is_traced
-from ..engines.status import judged, nan_where_failed
+from ..engines.status import nan_where_failed, status_of_run
 from ..engines.xla.problem import Report, replace
 from ..equations.densities import require_room
 from ..equations.dissipation import as_jumps
-from ..errors import BadValueError, Status, has_failed
+from ..errors import BadValueError, Status, has_failed, in_sequence, worse
 from ..operators.driven import as_time_operator
 from ..solvers.arguments import (
     MAX_STEPS,
@@ -129,10 +129,10 @@ def _on_xla(
     (final, _), (seen, gains, reports) = lax.scan(step, (initial, doubt), (record, bins))
     error = reports.error.max(initial=0)
     steps, rejected = (x.sum(dtype=x.dtype) for x in (reports.steps, reports.rejected))
-    status = jnp.maximum(status, worst_failed({Status.BAD_SIGNAL: all_finite(record)}))
+    status = worse(status, worst_failed({Status.BAD_SIGNAL: all_finite(record)}))
     # After a failure every later bin sees a bad state, so the first one tells the cause.
     first = jnp.append(reports.status, 0)[jnp.argmax(jnp.append(has_failed(reports.status), True))]
-    status, readings = judged(jnp.where(status > 0, status, first), error, options.tol), None
+    status, readings = status_of_run(in_sequence(status, first), error, options.tol), None
     if watch:
         readings = jnp.where(
             watch.adds_up, reports.readings.sum(0), reports.readings.max(0, initial=0)

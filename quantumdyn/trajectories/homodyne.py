@@ -24,7 +24,7 @@ from ..engines.status import nan_where_failed
 from ..engines.xla.primitive import solve
 from ..engines.xla.problem import Report, replace
 from ..equations.dissipation import Jump, Model
-from ..errors import Status, has_failed
+from ..errors import Status, has_failed, worse
 from ..linalg import planes
 from ..operators.driven import TimeOperator, signal_product
 from ..operators.kernel import with_lane
@@ -157,7 +157,7 @@ class Detection(eqx.Module):
         """What is wrong with the inputs, if anything. `finite` is as in `terms_status`."""
         status = self.model.status(observables.terms, finite)
         of_H = terms_status(self.hamiltonian._terms, finite=False)
-        return namespace(status, of_H).maximum(status, of_H)
+        return worse(status, of_H)
 
     def begin(
         self, starts: Starts, observables: Observables, options: Options
@@ -168,7 +168,7 @@ class Detection(eqx.Module):
             Status.BAD_STATE: all_finite(y),
             Status.BAD_TIMES: all_finite(times) & (jnp.diff(times) >= 0).all(),
         }
-        status = jnp.stack([worst_failed(checks), starts.status, self.status(observables)]).max()
+        status = worse(worst_failed(checks), worse(starts.status, self.status(observables)))
         watch = watch_during(times, self.hamiltonian, self.jumps)
         return (
             y,

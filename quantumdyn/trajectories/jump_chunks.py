@@ -12,7 +12,7 @@ from .._pytree import Pytree
 from ..devices.meshes import map_over, traced_devices
 from ..devices.naming import Devices, are_local, as_devices, default_device
 from ..devices.resources import usable_cores
-from ..errors import worst_of
+from ..errors import worse, worst_of
 from ..linalg import planes
 from ..methods import Taylor
 from ..operators.kernel import with_lane
@@ -90,7 +90,7 @@ def _unravel(
         (counting, starts, observables, options)
     )
     form = counting.form
-    equation = counting.equation(jnp.maximum(starts.status, counting.status(observables)))
+    equation = counting.equation(worse(starts.status, counting.status(observables)))
     initial = form.as_planes(starts.states[:, :1])
     if watch := watch_during(options.times, counting.hamiltonian, counting.jumps):
         watch = watch.for_states(initial, density=form.is_matrix, conditional=True)

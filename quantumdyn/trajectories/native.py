@@ -21,7 +21,7 @@ from ..engines.problem import (
     real_signals,
 )
 from ..equations.native_densities import drives_of
-from ..errors import has_failed
+from ..errors import has_failed, worse
 from ..linalg.split import Split
 from ..operators.driven import TimeOperator, signal_product
 from ..operators.fourier import is_on_grid
@@ -89,7 +89,7 @@ def _problem(
         share_of_tol=SHARE_OF_TOL,
         max_steps=options.max_steps,
         initial_error=starts.rounding,
-        status=namespace(status, starts.status).maximum(status, starts.status),
+        status=worse(status, starts.status),
         measurements=[Measurement(action(a._kernel), a.hermitian) for _, a in observables.terms],
         gauges=gauges_of(watch, lambda _: np.ones(ntraj)),
         save_states=options.save_states,

@@ -82,9 +82,9 @@ class Seen(eqx.Module):
     def judged(self, status: ArrayLike = 0) -> Array:
         """`status`, or if worse `TRUNCATED` for a ladder and `INACCURATE` for a grid."""
         codes = [Status.TRUNCATED if g.levels else Status.INACCURATE for g in self.gauges]
-        xp = namespace(self.readings, status)
+        xp = namespace(self.readings)
         found = xp.where(self._exceeded, self._along_gauges(codes, np.int32), 0)
-        return worse(xp.asarray(status, np.int32), xp.asarray(found.max(-1)))
+        return worse(status, found.max(-1))
 
     def merged(self, other: "Seen | None") -> "Seen":
         """The higher of each reading, from two looks of one watch."""

@@ -97,7 +97,7 @@ def checked_on_host(
             extents = jax.tree.map(np.asarray, _compiled_extents(unnamed, ends))
         with np.errstate(all="ignore"):
             if approximation_fails(terms, extents, ends, occupied):
-                return worse(np.asarray(status), np.array(Status.FAST_ENVELOPE, np.int32))
+                return worse(np.asarray(status), Status.FAST_ENVELOPE)
     return status
 
 
