@@ -57,10 +57,11 @@ class Simulation(Outcome):
     def stats(self) -> dict[str, Any]:
         """The `"passes"` over the state, and the `"swaps"` of a local qubit with a global one.
 
-        A hybrid run adds, by device, its `"shares"` of the work and the most bytes it `"held"`
-        between stages.
+        They follow the `"engine"` and the `"method"`. A hybrid run adds, by device, its `"shares"`
+        of the work and the most bytes it `"held"` between stages.
         """
-        return {name: dict(x) if isinstance(x, tuple) else x for name, x in self._stats}
+        counts = {name: dict(x) if isinstance(x, tuple) else x for name, x in self._stats}
+        return super().stats | counts
 
     def counts(self) -> dict[str, int]:
         """How often each string of bits came, with bit 0 on the left."""

@@ -153,7 +153,8 @@ def _simulated(
         if is_traced(status):
             state, seen, bits = _voided(status, (state, seen), bits)
         stats = plan.tally() | (team.stats() if team else {})
-        return Simulation(state, seen[0], seen[1], bits, error, status, limit, tuple(stats.items()))
+        values = state, seen[0], seen[1], bits, error, status, limit
+        return Simulation(*values, tuple(stats.items()), _method="StateVector")
 
     return run_compiled(outcome)
 

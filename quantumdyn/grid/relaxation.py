@@ -9,7 +9,7 @@ from ..stationary.levels import MAX_ACTIONS
 
 
 class Relaxed(Levels):
-    """What `relax` returns.
+    """What `relax` returns. Its `stats` are those of `eigenstates`.
 
     Attributes:
         energy: The level's energy E.
@@ -47,4 +47,6 @@ def relax(
     """
     found = lowest_from(H, psi0, keep_sector, tol, max_steps)
     first = (found.energies[0], found.states[:, 0], found.residuals[0])
-    return Relaxed(found.error, found.status, found.tol, *first, _seen=found._seen)
+    return Relaxed(
+        found.error, found.status, found.tol, *first, _seen=found._seen, _method=found._method
+    )

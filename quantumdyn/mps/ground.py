@@ -4,6 +4,7 @@ The search in `lowest.py` is not differentiated. The energy's derivative is dE =
 Hellmann–Feynman theorem.
 """
 
+from collections.abc import Mapping
 from typing import Any
 
 import equinox as eqx
@@ -53,7 +54,7 @@ _LEFT_THE_SECTOR = (
 
 
 class GroundState(Outcome):
-    """What `ground_state` returns.
+    """What `ground_state` returns. `stats` has the `"steps"` of all descents together.
 
     Attributes:
         state: A normalised `MPS`.
@@ -75,9 +76,8 @@ class GroundState(Outcome):
     _keeps_sector: bool = eqx.field(static=True)
 
     @property
-    def stats(self) -> dict[str, Array]:
-        """The number of `"steps"`, and the largest share at any oscillator's `"top_level"`."""
-        return {"steps": self._steps} | (self._seen.stats if self._seen else {})
+    def _numbers(self) -> Mapping[str, Array | int]:
+        return {"steps": self._steps, **super()._numbers}
 
     def _shortfall(self, missed: np.ndarray) -> str:
         if (np.asarray(self.status)[missed] == Status.BOND_LIMIT).all():
@@ -215,4 +215,5 @@ def _ground_state(
         _in_doubt=in_doubt,
         _keeps_sector=options.keep_sector,
         _seen=seen,
+        _method="ImaginaryTEBD",
     )

@@ -1,5 +1,6 @@
 """What a solver returns."""
 
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 import equinox as eqx
@@ -23,13 +24,19 @@ SINGLE_START = (
 
 
 class Outcome(eqx.Module):
-    """Values with an `error`, a `status` and the `tol` that was asked for."""
+    """The base of every solver's result: a pytree of values, and of how well they are known.
+
+    Each has an estimate of its `error`, the `tol` that was asked for, and a `Status` code in
+    `status`. Each kind of result says what its `error` measures.
+    """
 
     # What the watch on a truncated space read, if there was one. See `truncation.py`.
     _seen: Seen | None = eqx.field(default=None, kw_only=True)
+    _method: str = eqx.field(static=True, kw_only=True)
+    _engine: Engine = eqx.field(static=True, default="xla", kw_only=True)
 
     if TYPE_CHECKING:
-        # Fields of each subclass, which chooses their order.
+        # Fields of each subclass. A job stores a result's arrays in the order of its fields.
         @property
         def error(self) -> Array: ...
         @property
@@ -41,6 +48,21 @@ class Outcome(eqx.Module):
     def ok(self) -> Array:
         """Whether there are values and `error` is within `tol`."""
         return self.status == 0
+
+    @property
+    def stats(self) -> dict[str, Any]:
+        """The names of the `"engine"` and the `"method"`, and what was counted and seen on the way.
+
+        An oscillator adds the largest share seen at its `"top_level"`. A grid adds the most
+        probability seen at its `"position_edge"` and its `"momentum_edge"`, and estimates of what
+        is `"unresolved"` and `"reflected"`. Each kind of result names its other entries.
+        """
+        return {"engine": self._engine, "method": self._method, **self._numbers}
+
+    @property
+    def _numbers(self) -> Mapping[str, Array | int]:
+        """The entries of `stats` that are not names."""
+        return {} if self._seen is None else self._seen.stats
 
     def check(self) -> Self:
         """Raise or warn as a plain call would have, for the worst member. Returns the result."""
@@ -107,6 +129,8 @@ class Outcome(eqx.Module):
 class Result(Outcome):
     """The outcome of a solve. Under `vmap` or in a sweep, every array gains the batch axes.
 
+    `stats` has the `"steps"` taken and `"rejected"`, and for a master equation its `"trace_drift"`.
+
     Attributes:
         times: The save times.
         states: The state at each time, time first, or None without `save_states`.
@@ -125,21 +149,13 @@ class Result(Outcome):
     status: Array
     tol: Array
     _counts: dict[str, Array]
-    _method: str = eqx.field(static=True)
     _fixed_steps: bool = eqx.field(static=True)
     _kind: Kind = eqx.field(static=True, default="kets")
     _dims: tuple[int, ...] | None = eqx.field(static=True, default=None)
-    _engine: Engine = eqx.field(static=True, default="xla")
 
     @property
-    def stats(self) -> dict[str, Any]:
-        """The names of the `"engine"` and the `"method"`, and the `"steps"` taken and `"rejected"`.
-
-        A master equation adds its `"trace_drift"`, and an oscillator the largest share seen at its
-        `"top_level"`. A grid adds the most probability seen at its `"position_edge"` and its
-        `"momentum_edge"`, and estimates of what is `"unresolved"` and `"reflected"`.
-        """
-        return {"engine": self._engine, "method": self._method, **self._counts}
+    def _numbers(self) -> Mapping[str, Array | int]:
+        return self._counts  # They hold the watch's readings too.
 
     @property
     def _cure(self) -> str:
@@ -182,7 +198,7 @@ def new_result(
     fixed = not native and options.method.fixed_step is not None
     values = (options.times, states, final, expect, error, status, options.tol)
     engine: Engine = "native" if native else "xla"
-    return Result(*values, counts, name, fixed, kind, dims, engine, _seen=seen)
+    return Result(*values, counts, fixed, kind, dims, _seen=seen, _method=name, _engine=engine)
 
 
 def locate(statuses: np.ndarray, status: Status) -> str:

@@ -3,11 +3,11 @@
     watch = watch_for(H, jumps)                     # None if there is nothing to watch
     seen = watch and watch.look(rho, density=True)  # or a ket, or kets as columns
     status = judged(status, seen)                   # TRUNCATED, or INACCURATE on a grid
-    return SomeOutcome(..., marked(status), tol, _seen=seen)
+    return SomeOutcome(..., marked(status), tol, _seen=seen, _method=name)
 
 `Outcome.check()` then names the factor, the share and a size to try. `seen.merged(other)` joins
-two looks, `seen.peak()` those of a `vmap`, and `seen.stats` suits a result's `stats`. All of it
-may be traced, and none of it has a derivative. A `Result` of `evolve_kets` or `solve_density`
+two looks, `seen.peak()` those of a `vmap`, and `seen.stats` goes into a result's `stats`. All of
+it may be traced, and none of it has a derivative. A `Result` of `evolve_kets` or `solve_density`
 has been watched already, and holds `_seen`.
 
 A chain has no ket to look at. It takes `watched_sites(H, dims)`, finds the share of the state that

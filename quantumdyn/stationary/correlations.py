@@ -47,7 +47,7 @@ _FEWEST_ROUNDINGS = 100
 
 
 class Correlation(Outcome):
-    """What `correlation` returns.
+    """What `correlation` returns. `stats` names the engine and the method of the evolution over τ.
 
     Attributes:
         times: The values of t.
@@ -302,4 +302,5 @@ def _correlate(
     given = terms_status([term for x in probes[1:] if x is not None for term in x._terms])
     status = in_sequence(worse(given, earlier.status), worst_of(second.status))
     status = judged(status_of_run(status, error, options.tol), seen)
-    return Correlation(times, delays, values, noise, error, marked(status), options.tol, _seen=seen)
+    fields = times, delays, values, noise, error, marked(status), options.tol
+    return Correlation(*fields, _seen=seen, _method=second._method, _engine=second._engine)

@@ -51,7 +51,7 @@ class Levels(Outcome):
 
 
 class Eigenstates(Levels):
-    """What `eigenstates` returns.
+    """What `eigenstates` returns. The `"method"` in `stats` is `"Dense"` or `"ChebyshevFilter"`.
 
     Attributes:
         energies: `(k,)` values, lowest first, a degenerate level as often as it has states.
@@ -186,7 +186,8 @@ def _search(problem: _Problem) -> Eigenstates:
     seen = None if watch is None else watch.look(watched)
     values, vectors = nan_where_failed(status[None], (values + problem.offset, vectors))
     status = marked(judged(status, seen))
-    return Eigenstates(error, status, tol, values, vectors, residuals, _seen=seen)
+    method = "Dense" if request.by_matrix else "ChebyshevFilter"
+    return Eigenstates(error, status, tol, values, vectors, residuals, _seen=seen, _method=method)
 
 
 def _nearest(problem: _Problem, found: Eigenpairs, start: Array) -> tuple[Array, Array]:

@@ -46,7 +46,7 @@ _FOR_SMALL_GAPS, _FEWEST_ROUNDINGS = 1e-5, 1000
 
 
 class Floquet(Outcome):
-    """What `floquet` returns.
+    """What `floquet` returns. `stats` names the engine and the method that found the propagator.
 
     Attributes:
         quasienergies: `(n,)` values from -π/period to π/period, lowest first.
@@ -153,7 +153,17 @@ def _solve(H: TimeOperator, period: Numbers, times: Numbers, options: Options) -
             nan_where_failed(status[None], (energies, modes)),
             marked(status),
         )
-    found = Floquet(energies, modes, result.error, status, tol, mixing, _seen=result._seen)
+    found = Floquet(
+        energies,
+        modes,
+        result.error,
+        status,
+        tol,
+        mixing,
+        _seen=result._seen,
+        _method=result._method,
+        _engine=result._engine,
+    )
     return as_arrays(found)
 
 

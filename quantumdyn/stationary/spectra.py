@@ -33,7 +33,7 @@ _LEAST_WIDTH = 1000
 
 
 class Spectrum(LinearOutcome):
-    """What `spectrum` returns.
+    """What `spectrum` returns. The `"method"` in `stats` is `"LU"` or `"GMRES"`.
 
     Attributes:
         omegas: The angular frequencies.
@@ -177,4 +177,6 @@ def _emit(problem: Stationary, A: Operator, omegas: Array) -> Spectrum:
     )
     status = in_sequence(worse(checked, given), found)
     results = (nan_where_failed(status[None], values), coherent, oscillating, noise, error)
-    return Spectrum(omegas, *results, marked(status), problem.tol, _seen=steady.seen)
+    return Spectrum(
+        omegas, *results, marked(status), problem.tol, _seen=steady.seen, _method=problem.method
+    )

@@ -66,7 +66,7 @@ class LinearOutcome(Outcome):
 
 
 class SteadyState(LinearOutcome):
-    """What `steadystate` returns.
+    """What `steadystate` returns. The `"method"` in `stats` is `"LU"` or `"GMRES"`.
 
     Attributes:
         state: The `(n, n)` density matrix.
@@ -105,6 +105,10 @@ class Stationary(eqx.Module):
     parameters: Parameters | None  # with a start
     tol: Numbers
     direct: bool = eqx.field(static=True)
+
+    @property
+    def method(self) -> str:
+        return "LU" if self.direct else "GMRES"
 
 
 def as_stationary(
@@ -170,7 +174,8 @@ def solve_steady(problem: Stationary) -> SteadyState:
     x, error, _, status, seen, is_dim = settle(problem, liouvillian)
     residual = lax.stop_gradient(liouvillian.scale * norm(liouvillian(x)))
     status = worse(status, worst_failed({Status.INACCURATE: ~is_dim}))
-    return SteadyState(unpack(x), residual, error, marked(status), problem.tol, is_dim, _seen=seen)
+    values = unpack(x), residual, error, marked(status), problem.tol, is_dim
+    return SteadyState(*values, _seen=seen, _method=problem.method)
 
 
 class Settled(NamedTuple):

@@ -15,6 +15,7 @@ from .._staging import is_staging
 from ..devices.meshes import map_over, plain_devices, traced_devices, unfixed
 from ..devices.naming import are_local
 from ..devices.resources import require_memory
+from ..engines.choice import Engine
 from ..engines.status import status_of_run
 from ..engines.xla.problem import Report, replace
 from ..equations.densities import require_room
@@ -31,6 +32,7 @@ from ..solvers.arguments import (
     as_options,
 )
 from ..solvers.calling import compiled, run_compiled
+from ..solvers.choice import general_method
 from ..solvers.dispatch import TrajectorySolver, summarised
 from ..solvers.marks import marked
 from ..solvers.truncation import watch_during
@@ -59,6 +61,8 @@ _Walker = tuple[Array, PastBin]
 class DiffusiveTrajectories(Ensemble):
     """What `smesolve` and `ssesolve` return. Single trajectories come first, and times second.
 
+    `stats` has the `"steps"` of each trajectory: `substeps` for each interval between save times.
+
     Attributes:
         records: The `(ntraj, steps, measured)` currents, each averaged over its step. Those of
             heterodyne detection are complex.
@@ -79,6 +83,10 @@ class DiffusiveTrajectories(Ensemble):
 
     records: Array
     record_times: Array
+
+    @property
+    def _numbers(self) -> Mapping[str, Array | int]:
+        return {"steps": self.record_times.shape[-1] - 1, **super()._numbers}
 
     @property
     def _cure(self) -> str:
@@ -217,8 +225,9 @@ def _solve(
     is_shared_out = diffused is None and plain and chosen
     if is_shared_out:
         inputs, options = unfixed((inputs, options))
+    summary = _summary if diffused is None else _native_summary
     diffused = diffused or _on_xla(*inputs, bins, options)
-    outcome = run_compiled(summarised, _summary, diffused, *inputs[:3], bins, options)
+    outcome = run_compiled(summarised, summary, diffused, *inputs[:3], bins, options)
     return unfixed(outcome) if is_shared_out and chosen and are_local(chosen) else outcome
 
 
@@ -315,6 +324,7 @@ def _summary(
     observables: Observables,
     bins: Bins,
     options: Options,
+    engine: Engine = "xla",
 ) -> DiffusiveTrajectories:
     states, final, measured, status, currents, distances, readings = diffused
     times, operators = options.times, (detection.hamiltonian, detection.jumps)
@@ -337,4 +347,8 @@ def _summary(
     status = marked(with_checked_frames(status, operators, times, starts, [final, states]))
     values = times, means, errors, samples, states, final, error, status, options.tol
     records = detection.as_records(currents), _edges(times, bins.substeps)
-    return DiffusiveTrajectories(*values, *records, _seen=seen)
+    method = type(general_method(detection.model.signals)).__name__
+    return DiffusiveTrajectories(*values, *records, _seen=seen, _method=method, _engine=engine)
+
+
+_native_summary = functools.partial(_summary, engine="native")

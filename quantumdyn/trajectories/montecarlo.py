@@ -1,5 +1,6 @@
 """Jump trajectories, of kets and of density matrices."""
 
+import functools
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -13,10 +14,13 @@ from .._precision import is_double
 from .._staging import is_staging
 from ..devices.meshes import traced_devices, unfixed
 from ..devices.resources import require_memory
+from ..engines.choice import Engine
 from ..equations.dissipation import as_jumps
+from ..methods import Taylor
 from ..operators.driven import as_time_operator
 from ..solvers.arguments import MAX_STEPS, as_hermitian, as_observables, as_options
 from ..solvers.calling import run_compiled
+from ..solvers.choice import general_method
 from ..solvers.dispatch import TrajectorySolver, summarised
 from ..solvers.marks import marked
 from ..solvers.result import SINGLE_START
@@ -218,11 +222,12 @@ def _solve(
     )
     arguments = counting, starts, observables, seed, counts, options
     jumped = _SOLVER.natively(*arguments, shared=traced_devices(devices) is not None)
+    summary = _summary if jumped is None else _native_summary
     if jumped is None:
         if plain and (team.threads or team.together):
             arguments, inputs = unfixed((arguments, inputs))
         jumped = jump_on_xla(*arguments, team)
-    return run_compiled(summarised, _summary, jumped, inputs)
+    return run_compiled(summarised, summary, jumped, inputs)
 
 
 def _standard_errors(
@@ -246,7 +251,7 @@ def _standard_errors(
     }
 
 
-def _summary(jumped: Jumped, inputs: Inputs) -> JumpTrajectories:
+def _summary(jumped: Jumped, inputs: Inputs, engine: Engine = "xla") -> JumpTrajectories:
     counting, starts, observables, options = fixed = without_derivatives(inputs)
     times, record = options.times, jumped.record
     samples = {name: x.T for name, x in observables.combine(jumped.measured, times).items()}
@@ -263,4 +268,9 @@ def _summary(jumped: Jumped, inputs: Inputs) -> JumpTrajectories:
     visited = [jumped.final, jumped.states]
     status = with_checked_frames(judged(jumped.status, seen), operators, times, starts, visited)
     outcome = jumped.error, marked(status), options.tol, record._replace(times=singles[-1])
-    return JumpTrajectories(times, means, *singles[:-1], *outcome, starts.rounding, _seen=seen)
+    method = general_method(counting.model.signals) if engine == "native" else Taylor()
+    fields = times, means, *singles[:-1], *outcome, starts.rounding
+    return JumpTrajectories(*fields, _seen=seen, _method=type(method).__name__, _engine=engine)
+
+
+_native_summary = functools.partial(_summary, engine="native")
