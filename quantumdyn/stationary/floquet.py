@@ -46,7 +46,7 @@ _FOR_SMALL_GAPS, _FEWEST_ROUNDINGS = 1e-5, 1000
 
 
 class Floquet(Outcome):
-    """What `floquet` returns.
+    """What `floquet` returns. `stats` names the engine and the method that found the propagator.
 
     Attributes:
         quasienergies: `(n,)` values from -π/period to π/period, lowest first.
@@ -145,13 +145,25 @@ def _solve(H: TimeOperator, period: Numbers, times: Numbers, options: Options) -
         error = xp.asarray(without_derivatives(result.error))
         mixing = _mixing(without_derivatives(angles), without_derivatives(vectors), error)
     verdict = worst_failed({Status.INACCURATE: (error <= tol) & (mixing**2 <= tol)})
-    status = xp.where(status <= Status.INACCURATE, judged(verdict, result._seen), status)
+    # The solve aimed below `tol`, so it does not count that it missed its aim.
+    status = xp.where(status == Status.INACCURATE, 0, status)
+    status = worse(status, xp.asarray(judged(verdict, result._seen)))
     if xp is jnp:
         (energies, modes), status = (
             nan_where_failed(status[None], (energies, modes)),
             marked(status),
         )
-    found = Floquet(energies, modes, result.error, status, tol, mixing, _seen=result._seen)
+    found = Floquet(
+        energies,
+        modes,
+        result.error,
+        status,
+        tol,
+        mixing,
+        _seen=result._seen,
+        _method=result._method,
+        _engine=result._engine,
+    )
     return as_arrays(found)
 
 

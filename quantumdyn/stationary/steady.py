@@ -14,7 +14,7 @@ from ..devices.resources import require_memory
 from ..engines.status import nan_where_failed
 from ..equations.densities import Start, as_start
 from ..equations.dissipation import Model, as_jumps
-from ..errors import BadValueError, Status, StepLimitError, has_failed, worse
+from ..errors import BadValueError, Status, StepLimitError, in_sequence, worse
 from ..operators.driven import as_time_operator
 from ..operators.dropped import FOR_EVER
 from ..operators.superoperator import unpack
@@ -66,7 +66,7 @@ class LinearOutcome(Outcome):
 
 
 class SteadyState(LinearOutcome):
-    """What `steadystate` returns.
+    """What `steadystate` returns. The `"method"` in `stats` is `"LU"` or `"GMRES"`.
 
     Attributes:
         state: The `(n, n)` density matrix.
@@ -105,6 +105,10 @@ class Stationary(eqx.Module):
     parameters: Parameters | None  # with a start
     tol: Numbers
     direct: bool = eqx.field(static=True)
+
+    @property
+    def method(self) -> str:
+        return "LU" if self.direct else "GMRES"
 
 
 def as_stationary(
@@ -170,7 +174,8 @@ def solve_steady(problem: Stationary) -> SteadyState:
     x, error, _, status, seen, is_dim = settle(problem, liouvillian)
     residual = lax.stop_gradient(liouvillian.scale * norm(liouvillian(x)))
     status = worse(status, worst_failed({Status.INACCURATE: ~is_dim}))
-    return SteadyState(unpack(x), residual, error, marked(status), problem.tol, is_dim, _seen=seen)
+    values = unpack(x), residual, error, marked(status), problem.tol, is_dim
+    return SteadyState(*values, _seen=seen, _method=problem.method)
 
 
 class Settled(NamedTuple):
@@ -218,7 +223,7 @@ def settle(problem: Stationary, liouvillian: Liouvillian) -> Settled:
         Status.NOT_UNIQUE: unique,
     }
     status = worse(model.status(), worst_failed(checks))
-    status = jnp.where(has_failed(status), status, worst_failed(found))
+    status = in_sequence(status, worst_failed(found))
     watch = watch_for(model.hamiltonian, model.jumps)
     seen = None if watch is None else watch.look(unpack(x), density=True)
     x, error = nan_where_failed(status[None], (x, error[None]))

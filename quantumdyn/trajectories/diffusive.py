@@ -15,11 +15,12 @@ from .._staging import is_staging
 from ..devices.meshes import map_over, plain_devices, traced_devices, unfixed
 from ..devices.naming import are_local
 from ..devices.resources import require_memory
-from ..engines.status import judged
+from ..engines.choice import Engine
+from ..engines.status import status_of_run
 from ..engines.xla.problem import Report, replace
 from ..equations.densities import require_room
 from ..equations.dissipation import as_jumps
-from ..errors import BadValueError, Status
+from ..errors import BadValueError, Status, worse
 from ..linalg import planes
 from ..operators.driven import as_time_operator
 from ..solvers.arguments import (
@@ -31,6 +32,7 @@ from ..solvers.arguments import (
     as_options,
 )
 from ..solvers.calling import compiled, run_compiled
+from ..solvers.choice import general_method
 from ..solvers.dispatch import TrajectorySolver, summarised
 from ..solvers.marks import marked
 from ..solvers.truncation import watch_during
@@ -59,6 +61,8 @@ _Walker = tuple[Array, PastBin]
 class DiffusiveTrajectories(Ensemble):
     """What `smesolve` and `ssesolve` return. Single trajectories come first, and times second.
 
+    `stats` has the `"steps"` of each trajectory: `substeps` for each interval between save times.
+
     Attributes:
         records: The `(ntraj, steps, measured)` currents, each averaged over its step. Those of
             heterodyne detection are complex.
@@ -79,6 +83,10 @@ class DiffusiveTrajectories(Ensemble):
 
     records: Array
     record_times: Array
+
+    @property
+    def _numbers(self) -> Mapping[str, Array | int]:
+        return {"steps": self.record_times.shape[-1] - 1, **super()._numbers}
 
     @property
     def _cure(self) -> str:
@@ -217,8 +225,9 @@ def _solve(
     is_shared_out = diffused is None and plain and chosen
     if is_shared_out:
         inputs, options = unfixed((inputs, options))
+    summary = _summary if diffused is None else _native_summary
     diffused = diffused or _on_xla(*inputs, bins, options)
-    outcome = run_compiled(summarised, _summary, diffused, *inputs[:3], bins, options)
+    outcome = run_compiled(summarised, summary, diffused, *inputs[:3], bins, options)
     return unfixed(outcome) if is_shared_out and chosen and are_local(chosen) else outcome
 
 
@@ -266,6 +275,7 @@ def _on_xla(
     def step(both: _Walker, plan: tuple[Array, ...]) -> tuple[_Walker, Numbers]:
         both, drawn, reports = jax.vmap(advance)(both, *plan)
         readings = None if reports.readings is None else reports.readings[0]
+        # A step reports only failures, and among those the largest code is the worst.
         return both, ((drawn[0], readings), reports.status.max())
 
     @jax.checkpoint
@@ -291,7 +301,7 @@ def _on_xla(
         (finals, _), (saved, (drawn, readings), statuses, distances) = lax.scan(
             functools.partial(interval, key), (jnp.stack([initial] * 2), no_bins), pieces
         )
-        worst = jnp.maximum(status, statuses.max(initial=0))
+        worst = worse(status, statuses.max(initial=0))
         values = detection.observed(initial, saved, finals[0], observables, options, worst)
         readings = readings.reshape(len(edges) - 1, -1) if watch and len(numbers) else None
         return Diffused(*values, worst, drawn.reshape(-1, currents), distances, readings)
@@ -314,6 +324,7 @@ def _summary(
     observables: Observables,
     bins: Bins,
     options: Options,
+    engine: Engine = "xla",
 ) -> DiffusiveTrajectories:
     states, final, measured, status, currents, distances, readings = diffused
     times, operators = options.times, (detection.hamiltonian, detection.jumps)
@@ -328,7 +339,7 @@ def _summary(
     )
     error = distances.mean(0).max(initial=0)
     error = xp.maximum(error, frozen.astype(error.dtype))
-    status, seen = judged(status, error, options.tol), None
+    status, seen = status_of_run(status, error, options.tol), None
     if readings is not None and (watch := watch_during(times, *operators)):
         summed = readings.sum(1).mean(0)
         seen = watch.seen(namespace(summed).where(watch.adds_up, summed, mean_readings(readings)))
@@ -336,4 +347,8 @@ def _summary(
     status = marked(with_checked_frames(status, operators, times, starts, [final, states]))
     values = times, means, errors, samples, states, final, error, status, options.tol
     records = detection.as_records(currents), _edges(times, bins.substeps)
-    return DiffusiveTrajectories(*values, *records, _seen=seen)
+    method = type(general_method(detection.model.signals)).__name__
+    return DiffusiveTrajectories(*values, *records, _seen=seen, _method=method, _engine=engine)
+
+
+_native_summary = functools.partial(_summary, engine="native")
