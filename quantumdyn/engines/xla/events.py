@@ -21,7 +21,7 @@ from .problem import Problem, Segment, replace
 from .stepping import Cursor, Mode, Verdict
 
 
-class Outcome(NamedTuple):
+class StepOutcome(NamedTuple):
     """One attempt at a step, after the accepted lanes have moved."""
 
     before: Cursor
@@ -36,7 +36,7 @@ class Event(eqx.Module):
         """How long the state may move before this event must see it again."""
         return np.inf
 
-    def after_step(self, local: Problem, outcome: Outcome) -> tuple[Self, State]:
+    def after_step(self, local: Problem, outcome: StepOutcome) -> tuple[Self, State]:
         """The event with its record brought up to date, and the state to go on with."""
         raise NotImplementedError
 
@@ -46,7 +46,7 @@ class FollowingGain(Event):
 
     amplified: gain.Amplified
 
-    def after_step(self, local: Problem, outcome: Outcome) -> tuple[Self, State]:
+    def after_step(self, local: Problem, outcome: StepOutcome) -> tuple[Self, State]:
         accepted, error, _ = outcome.verdict
         norms = planes.column_norms(local.initial)
         updated = gain.update(outcome.state, self.amplified, error, norms)
@@ -77,7 +77,7 @@ class Watching(Event):
             watch = replace(watch, elapsed=elapsed)
         return watch.longest_unseen(local.generator, *cursor.position(local.segment, Mode()), state)
 
-    def after_step(self, local: Problem, outcome: Outcome) -> tuple[Self, State]:
+    def after_step(self, local: Problem, outcome: StepOutcome) -> tuple[Self, State]:
         watch, peaks = local.watch, outcome.peaks
         assert watch is not None
         start, end = outcome.before.offset, outcome.verdict.cursor.offset
@@ -107,7 +107,7 @@ class StatesInside(Event):
         ahead, size = self.offsets - before.offset[None], (after.offset - before.offset)[None]
         return jnp.where(ahead < 0, 0, jnp.where(ahead < size, jnp.maximum(ahead, 0) / size, 1))
 
-    def after_step(self, local: Problem, outcome: Outcome) -> tuple[Self, State]:
+    def after_step(self, local: Problem, outcome: StepOutcome) -> tuple[Self, State]:
         assert outcome.inside is not None
         # A time beyond the step gets the state at its end, which a later step overwrites.
         is_ahead = outcome.verdict.accepted[None] & (self.offsets >= outcome.before.offset[None])
@@ -128,7 +128,7 @@ class Events(NamedTuple):
             longest = jnp.minimum(longest, event.longest_step(local, cursor, state))
         return longest
 
-    def after_step(self, local: Problem, outcome: Outcome) -> tuple["Events", State]:
+    def after_step(self, local: Problem, outcome: StepOutcome) -> tuple["Events", State]:
         updated = {}
         for name, event in self._asdict().items():
             if event is not None:

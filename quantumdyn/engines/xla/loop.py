@@ -1,5 +1,6 @@
 """The time loop: propose a step, attempt it, judge it, advance the state, and tell the events."""
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
@@ -9,12 +10,12 @@ from jax import Array, lax
 
 from ...linalg import shards
 from ...linalg.tables import row
-from ...methods.step import Scratch, State
+from ...methods.step import Plan, Scratch, State
 from ..status import final_status, nan_where_failed
 from . import gain, long_steps
-from .events import Events, FollowingGain, Outcome, Saves, StatesInside, Watching
+from .events import Events, FollowingGain, StepOutcome, Saves, StatesInside, Watching
 from .problem import Problem, Report, Values, replace
-from .stepping import Cursor, Mode, judge, propose
+from .stepping import Cursor, Mode, Verdict, judge, propose
 from .walk import Stepper
 
 # Dense output pays only where one step can serve at least this many save times.
@@ -43,24 +44,36 @@ def initial_planes(problem: Problem, lanes: int) -> Array:
 
 def take_step(local: Problem, progress: Progress, mode: Mode) -> Progress:
     """One attempt at a step, in the segment that the problem is `local` to."""
-    method, (cursor, state, scratch, events) = local.method, progress
-    longest = events.longest_step(local, cursor, state)
-    proposal = propose(local, cursor, mode, state, longest_unseen=longest)
-    attempt = method.attempt(*proposal.step_of(local), proposal.goal, state)
-    verdict = judge(local, proposal, attempt)
+    before, state, scratch, events = progress
+    longest = events.longest_step(local, before, state)
 
-    arguments, inside, peaks = (attempt.plan, state, scratch, verdict.accepted), None, None
-    if events.watch and long_steps.is_watched_inside(local, attempt.plan, state):
+    def step(own: Problem, cursor: Cursor) -> tuple[Cursor, tuple[StepOutcome, Scratch]]:
+        proposal = propose(own, cursor, mode, state, longest_unseen=longest)
+        attempt = own.method.attempt(*proposal.step_of(own), proposal.goal, state)
+        verdict = judge(own, proposal, attempt)
+        return verdict.cursor, _advanced(own, progress, attempt.plan, verdict)
+
+    cursor, (outcome, scratch) = by_the_cheaper_method(local, before, step)
+    events, after = events.after_step(local, outcome)
+    return Progress(cursor, after, scratch, events)
+
+
+def _advanced(
+    local: Problem, progress: Progress, plan: Plan, verdict: Verdict
+) -> tuple[StepOutcome, Scratch]:
+    """Carry out a plan, and keep what the events need to see of the inside of the step."""
+    before, state, scratch, events = progress
+    arguments = plan, state, scratch, verdict.accepted
+    if events.watch and long_steps.is_watched_inside(local, plan, state):
         assert local.watch is not None
         state, scratch, peaks = long_steps.advance_watched(local.watch, *arguments)
-    elif events.inside:
-        fractions = events.inside.fractions(cursor, verdict.cursor)
-        inside, scratch = method.advance_past(*arguments, fractions)
-        state = inside[-1]
-    else:
-        state, scratch = method.advance(*arguments)
-    events, state = events.after_step(local, Outcome(cursor, verdict, state, inside, peaks))
-    return Progress(verdict.cursor, state, scratch, events)
+        return StepOutcome(before, verdict, state, peaks=peaks), scratch
+    if events.inside:
+        fractions = events.inside.fractions(before, verdict.cursor)
+        inside, scratch = local.method.advance_past(*arguments, fractions)
+        return StepOutcome(before, verdict, inside[-1], inside), scratch
+    state, scratch = local.method.advance(*arguments)
+    return StepOutcome(before, verdict, state), scratch
 
 
 def by_the_cheaper_method(
@@ -93,14 +106,7 @@ def _stepper(mode: Mode) -> Stepper[Problem, Progress]:
     def enter(local: Problem, progress: Progress) -> Progress:
         return progress._replace(cursor=progress.cursor.entering(local.segment, mode))
 
-    def step(local: Problem, progress: Progress) -> Progress:
-        def from_cursor(own: Problem, cursor: Cursor) -> tuple[Cursor, Progress]:
-            after = take_step(own, progress._replace(cursor=cursor), mode)
-            return after.cursor, after
-
-        cursor, after = by_the_cheaper_method(local, progress.cursor, from_cursor)
-        return after._replace(cursor=cursor)
-
+    step = functools.partial(take_step, mode=mode)
     return Stepper(enter, lambda _, progress: progress.cursor.is_unfinished, step)
 
 
