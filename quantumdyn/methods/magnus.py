@@ -216,8 +216,14 @@ class Magnus(FixedStepOption):
         attempt, to_gradient = step.by_lane(y.shape[-1]).linearised(self.attempt, y)
         propagator, inputs = attempt.plan
         if self.dt is None:
-            earlier, vjp = jax.vjp(lambda rotation: su2.apply(rotation, y), propagator)
-            its_cotangent = su2.apply(propagator, cotangent)
+            still = su2.identity(y[0, 0, 0], with_phase=False)
+
+            def rotated(rotation: Components, x: Array) -> Array:
+                # Composing fills in the components that are known to be zero.
+                return su2.apply(su2.compose(rotation, still), x)
+
+            earlier, vjp = jax.vjp(lambda rotation: rotated(rotation, y), propagator)
+            its_cotangent = rotated(propagator, cotangent)
             (by_inputs,) = vjp(-its_cotangent)
         else:
             earlier, its_cotangent = (planes.matmul(propagator[0], x) for x in (y, cotangent))
