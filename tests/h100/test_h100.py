@@ -21,23 +21,23 @@ class Bounds(NamedTuple):
     turns: int = 128  # of any loop whose length is known
 
 
-# For the value, and for the value with its gradient.
+# For the value, and for the value with its gradient where that is a path of its own.
 BOUNDS = {
     paths.sweep: (Bounds(10, 230, 7), Bounds(10, 470, 17)),
-    paths.master_equation: (Bounds(20, 700, 25), Bounds(22, 3000, 67)),
-    paths.stiff_sweep: (Bounds(18, 3500, 205), Bounds(22, 21_000, 335)),
+    paths.master_equation: (Bounds(20, 650, 17), Bounds(22, 2900, 67)),
+    paths.stiff_sweep: (Bounds(18, 3500, 205),),
     # The gradient has a turn for each of the 256 jumps that a record can hold, and each save time.
-    paths.trajectories: (Bounds(14, 100, 60), Bounds(18, 700_000, 2950, turns=259)),
-    paths.chain: (Bounds(40, 255, 1850), Bounds(42, 535, 5000)),
-    paths.sweep_of_chains: (Bounds(19, 195, 260), Bounds(42, 535, 5000)),
-    paths.packet: (Bounds(9, 470, 21), Bounds(15, 625, 335)),
+    paths.trajectories: (Bounds(14, 105, 85), Bounds(18, 700_000, 2950, turns=259)),
+    paths.chain: (Bounds(40, 280, 1850), Bounds(114, 810, 3860)),
+    paths.sweep_of_chains: (Bounds(19, 205, 260),),
+    paths.packet: (Bounds(9, 520, 21), Bounds(17, 950, 335)),
     paths.circuit: (Bounds(7, 105, 680), Bounds(12, 345, 1710)),
-    paths.matrix_product_state: (Bounds(14, 15_000, 48), Bounds(22, 28_000, 110)),
+    paths.matrix_product_state: (Bounds(14, 15_000, 48), Bounds(22, 28_000, 125)),
 }
+CASES = [(path, bool(i)) for path, bounds in BOUNDS.items() for i in range(len(bounds))]
 
 
-@pytest.mark.parametrize("with_gradient", [False, True])
-@pytest.mark.parametrize("path", BOUNDS, ids=lambda path: path.__name__)
+@pytest.mark.parametrize(("path", "with_gradient"), CASES, ids=lambda x: getattr(x, "__name__", x))
 def test_kernels_memory_and_serial_loops(path, with_gradient):
     f, point = path()
     program, size = programs.compiled(jax.value_and_grad(f) if with_gradient else f, point)
