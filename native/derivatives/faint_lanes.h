@@ -20,19 +20,41 @@ class FaintLanes {
   Mask of(const double* y) {
     // One column of a propagator may be dark, however strong the drive.
     if (!problem_.is_matrix && (problem_.columns > 1 || problem_.levels == 2)) return Mask{};
+    if (algebra_.width() == 1) return filled(has_faint_parts(y, 0) ? 1 : 0) > 0;
     // To look at each small matrix would cost more than its further terms do.
-    if (problem_.is_matrix && algebra_.width() > 1) return Lanes{} == 0;
-    flat_.resize(problem_.dimension());
-    Lanes is_faint{};
-    for (int lane = 0; lane < algebra_.width(); ++lane) {
-      algebra_.read(y, lane, flat_);
-      is_faint[lane] = has_faint_parts() ? 1 : 0;
-    }
-    return (algebra_.width() == 1 ? filled(is_faint[0]) : is_faint) > 0;
+    return problem_.is_matrix ? Lanes{} == 0 : of_small_kets(y);
   }
 
  private:
-  bool has_faint_parts() {
+  // All lanes are judged at once, unless an observable has to be searched for a new witness.
+  Mask of_small_kets(const double* y) {
+    const auto population = [&](Index level) {
+      const Lanes re = load(y + 2 * level * kLanes);
+      const Lanes im = load(y + (2 * level + 1) * kLanes);
+      return re * re + im * im;
+    };
+    Lanes total{};
+    Lanes largest{};
+    for (Index level = 0; level < problem_.levels; ++level) {
+      total += population(level);
+      largest = max(largest, population(level));
+    }
+    Mask is_faint = largest > (1 - kFaint) * total;
+    Mask is_in_doubt{};
+    for (const Element witness : witnesses_) {
+      const Lanes read = witness.row < 0 ? Lanes{} : population(witness.column);
+      is_in_doubt |= read <= kFaint * kFaint * total;
+    }
+    is_in_doubt &= ~is_faint & (total > 0);
+    for (int lane = 0; any(is_in_doubt) && lane < kLanes; ++lane) {
+      if (is_in_doubt[lane] != 0 && has_faint_parts(y, lane)) is_faint[lane] = -1;
+    }
+    return is_faint;
+  }
+
+  bool has_faint_parts(const double* y, int lane) {
+    flat_.resize(problem_.dimension());
+    algebra_.read(y, lane, flat_);
     const Index n = problem_.levels;
     const auto population = [&](Index i) { return size_of({i, i}); };
     const Populations populations(n, population);
