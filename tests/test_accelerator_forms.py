@@ -12,6 +12,7 @@ from numpy.testing import assert_allclose
 import quantumdyn as qd
 from quantumdyn import signals as s
 from quantumdyn.linalg import platform
+from quantumdyn.mps import layers
 from quantumdyn.operators import blocks
 
 pytestmark = pytest.mark.xla
@@ -55,3 +56,20 @@ def test_a_large_action_in_one_piece(monkeypatch):
 
     elsewhere = mock.patch.object(lax, "platform_dependent", side_effect=as_by_default)
     assert_allclose(*on_both(final, 0.7, elsewhere), atol=1e-12)
+
+
+@pytest.mark.parametrize("sites", [4, 5])
+@pytest.mark.parametrize("first", [0, 1])
+def test_a_chains_pairs_by_slices(sites, first):
+    def swapped(x):
+        left, right = layers._split_pairs(x, jnp.int32(first), sites // 2)
+        return layers._with_pairs(x, jnp.int32(first), right, left)
+
+    expected = np.arange(sites)
+    for i in range(first, sites - 1, 2):
+        expected[[i, i + 1]] = i + 1, i
+    sliced = mock.patch.object(
+        lax, "platform_dependent", side_effect=lambda *x, cpu, default: default(*x)
+    )
+    for found in on_both(swapped, jnp.arange(sites, dtype=float), sliced):
+        assert_allclose(found, expected)

@@ -25,24 +25,42 @@ from .truncation import Truncation, damped_inverse, truncate_by_qr
 def _split_pairs(x: Array, first: Array, count: int) -> tuple[Array, Array]:
     """Return the rows of `x` for the left sites and for the right sites of `count` pairs.
 
-    The last site stands in for one beyond the chain. Indexing would do, but a GPU runs its
-    transpose, a scatter of complex doubles, as a serial loop.
+    The last site stands in for one beyond the chain. Indexing is faster on a CPU, but a GPU runs
+    its transpose, a scatter of complex doubles, as a serial loop.
     """
-    x = jnp.concatenate([x, x[-1:]])
-    x = jnp.where(first == 1, x[1 : 2 * count + 1], x[: 2 * count])
-    pairs = x.reshape(count, 2, *x.shape[1:])
-    return pairs[:, 0], pairs[:, 1]
+
+    def by_indexing(x: Array, first: Array) -> tuple[Array, Array]:
+        left_sites = first + 2 * jnp.arange(count, dtype=np.int32)
+        return x[left_sites], jnp.take(x, left_sites + 1, 0, mode="clip")
+
+    def by_slicing(x: Array, first: Array) -> tuple[Array, Array]:
+        x = jnp.concatenate([x, x[-1:]])
+        x = jnp.where(first == 1, x[1 : 2 * count + 1], x[: 2 * count])
+        pairs = x.reshape(count, 2, *x.shape[1:])
+        return pairs[:, 0], pairs[:, 1]
+
+    return lax.platform_dependent(x, first, cpu=by_indexing, default=by_slicing)
 
 
 def _with_pairs(x: Array, first: Array, left: Array, right: Array) -> Array:
     """Undo `_split_pairs`: write `left` and `right` into `x`, for each pair inside the chain."""
     sites, count = len(x), len(left)
-    new = jnp.stack([side.reshape(count, *x.shape[1:]) for side in (left, right)], 1)
-    new = jnp.concatenate([x[:1], new.reshape(2 * count, *x.shape[1:]), x[:2]])
-    new = jnp.where(first == 1, new[:sites], new[1 : sites + 1])
-    place = jnp.arange(sites, dtype=np.int32) - first
-    is_paired = (place >= 0) & (place < (sites - first) // 2 * 2)
-    return jnp.where(is_paired.reshape(-1, *[1] * (x.ndim - 1)), new, x)
+
+    def by_indexing(x: Array, first: Array, left: Array, right: Array) -> Array:
+        left_sites = first + 2 * jnp.arange(count, dtype=np.int32)
+        places = jnp.where(left_sites + 1 < sites, left_sites, sites)
+        return x.at[places].set(left, mode="drop").at[places + 1].set(right, mode="drop")
+
+    def by_slicing(x: Array, first: Array, left: Array, right: Array) -> Array:
+        new = jnp.stack([left, right], 1).reshape(2 * count, *x.shape[1:])
+        new = jnp.concatenate([x[:1], new, x[:2]])
+        new = jnp.where(first == 1, new[:sites], new[1 : sites + 1])
+        place = jnp.arange(sites, dtype=np.int32) - first
+        is_paired = (place >= 0) & (place < (sites - first) // 2 * 2)
+        return jnp.where(is_paired.reshape(-1, *[1] * (x.ndim - 1)), new, x)
+
+    sides = (side.reshape(count, *x.shape[1:]) for side in (left, right))
+    return lax.platform_dependent(x, first, *sides, cpu=by_indexing, default=by_slicing)
 
 
 class _GatedPairs(NamedTuple):

@@ -13,7 +13,7 @@ from ...linalg.tables import row
 from ...methods.step import Plan, Scratch, State
 from ..status import final_status, nan_where_failed
 from . import gain, long_steps
-from .events import Events, FollowingGain, StepOutcome, Saves, StatesInside, Watching
+from .events import Events, FollowingGain, Saves, StatesInside, StepOutcome, Watching
 from .problem import Problem, Report, Values, replace
 from .stepping import Cursor, Mode, Verdict, judge, propose
 from .walk import Stepper
