@@ -20,8 +20,6 @@ using Flat = std::vector<Lanes>;
 inline double* numbers(Flat& y) { return reinterpret_cast<double*>(y.data()); }
 inline const double* numbers(const Flat& y) { return reinterpret_cast<const double*>(y.data()); }
 
-inline Slice slice_at(const Lanes* x) { return {x[0], x[1], x[2], x[3]}; }
-
 inline void put(const Slice& x, Lanes* target) {
   target[0] = x.a;
   target[1] = x.b;
@@ -52,7 +50,7 @@ class FlatAlgebra {
   // Re⟨a|b⟩, of states that fill whole slices.
   static Lanes dot(const Flat& a, const Flat& b) {
     Slice sums;
-    for (std::size_t i = 0; i < a.size(); i += kSlice) sums.add(slice_at(&a[i]), slice_at(&b[i]));
+    for (std::size_t i = 0; i < a.size(); i += kSlice) sums.add(Slice::at(&a[i]), Slice::at(&b[i]));
     const Lanes sum = sums.total();
     return kIsLarge ? filled(sum_of_lanes(sum)) : sum;
   }

@@ -53,7 +53,7 @@ class Tape {
       Slice values;
       Slice slopes;
       for (int m = last_; m >= 0; --m) {
-        Slice next = slice_at(&terms_[m][i]);
+        Slice next = Slice::at(&terms_[m][i]);
         next.add(s, values);
         values.add(s, slopes);
         slopes.set(values);

@@ -86,7 +86,7 @@ class TrajectoryLanes {
     Flat& first = tape_.record(0);
     Slice squares;
     for (Index i = 0; i < rows_; i += kSlice) {
-      const Slice part = slice_at(&y[i]);
+      const Slice part = Slice::at(&y[i]);
       put(part, &first[i]);
       squares.add(part, part);
     }
@@ -108,10 +108,10 @@ class TrajectoryLanes {
     const Lanes* last = tape_.term(tape_.last()).data();
     Lanes* y = vectors_[which].data();
     for (Index i = 0; i < rows_; i += kSlice) {
-      Slice end = slice_at(&sum_[i]);
+      Slice end = Slice::at(&sum_[i]);
       put({}, &sum_[i]);
-      end.add(left_over, slice_at(last + i));
-      end.add(filled(1), slice_at(y + i));
+      end.add(left_over, Slice::at(last + i));
+      end.add(filled(1), Slice::at(y + i));
       const auto [a, b, c, d] = factor.times(end);
       put({accepted ? a : y[i], accepted ? b : y[i + 1], accepted ? c : y[i + 2],
            accepted ? d : y[i + 3]},
@@ -161,7 +161,7 @@ class TrajectoryLanes {
     for (int j = 0; j <= degree; ++j) earlier[j] = tape_.term(m - j).data();
     for (Index i = 0; i < rows_; i += kSlice) {
       Slice sum;
-      for (int j = degree; j >= 0; --j) sum.add(polynomial[j], slice_at(earlier[j] + i));
+      for (int j = degree; j >= 0; --j) sum.add(polynomial[j], Slice::at(earlier[j] + i));
       put(sum, &mixed[i]);
     }
   }
@@ -188,8 +188,8 @@ class TrajectoryLanes {
     const LaneFactor shift = tape_.exponent.scaled(filled(-1));
     Slice squares;
     for (Index i = 0; i < rows_; i += kSlice) {
-      Slice rest = slice_at(&first[i]);
-      shift.add_product(slice_at(&y[i]), rest);
+      Slice rest = Slice::at(&first[i]);
+      shift.add_product(Slice::at(&y[i]), rest);
       put(rest, &first[i]);
       squares.add(rest, rest);
     }
