@@ -181,3 +181,52 @@ def test_with_a_fixed_step_second_derivatives_are_those_of_the_value_too():
     both = jax.jit(lambda x: jax.jvp(jax.grad(solve), (x,), (np.eye(3)[1],)))
     expected = finite_difference(lambda x: both(point + x * np.eye(3)[1])[0], 0.0)
     assert_allclose(both(point)[1], expected, atol=1e-8, rtol=0)
+
+
+def test_a_slow_function_at_zero_amplitude_in_a_long_solve():
+    """A free particle at rest, to first order in a lattice that lifts it by the energy `gap`."""
+    gap, end, wave = 25 / 8, 1000.0, np.cos(5 * X)
+
+    def amplitude(height):
+        lattice = s.Function(lambda t: height * jnp.cos(0.01 * t))
+        H = g.hamiltonian(RING, lambda x: 0 * x, mass=4.0)
+        H += lattice * g.potential(RING, lambda x: np.cos(5 * x))
+        return (wave @ qd.sesolve(H, np.ones(16) / 4, [0, end]).final).real / 2
+
+    integral = sum((np.exp(1j * w * end) - 1) / (2j * w) for w in (gap + 0.01, gap - 0.01))
+    assert abs(jax.grad(amplitude)(0.0) - (-1j * np.exp(-1j * gap * end) * integral).real) < 1e-5
+
+
+def test_a_tangent_that_meets_a_barrier_which_the_packet_never_sees():
+    """A Bragg pulse of zero height, against first-order perturbation theory in the eigenstates."""
+    line, x = g.Grid(x=(-50, 50, 384), periodic="x"), np.linspace(-50, 50, 384, endpoint=False)
+    H = g.hamiltonian(line, lambda x: 8 / np.cosh(x - 15) ** 2)
+    lattice = g.potential(line, lambda x: np.cos(1.28 * np.pi * x))
+    ket = np.asarray(g.gaussian(line, -25, 2.7))
+    energies, modes = np.linalg.eigh(np.asarray(H))
+    gaps = energies[:, None] - energies[None]
+    spectrum = 0.1 * np.sqrt(2 * np.pi) * np.exp(1j * gaps - (0.1 * gaps) ** 2 / 2)
+    kicked = (spectrum * (modes.conj().T @ np.asarray(lattice) @ modes)) @ (modes.conj().T @ ket)
+    tangent = -1j * modes @ (np.exp(-14j * energies) * kicked)
+    bra = tangent * (x > 15) / np.linalg.norm(tangent * (x > 15))
+
+    def loss(height):
+        driven = H + s.Gaussian(height, 1.0, 0.1) * lattice
+        return jnp.vdot(bra, qd.sesolve(driven, ket, [0, 14]).final).real
+
+    assert abs(jax.grad(loss)(0.0) - np.vdot(bra, tangent).real) < 2.5e-9
+
+
+@pytest.mark.slow
+def test_a_late_pulse_as_a_function_with_an_absorber():
+    line = g.Grid(x=(-40, 40, 128), edge_limit=2)
+    atom = g.hamiltonian(line, lambda x: -1 / np.sqrt(x * x + 2))
+    ground = np.linalg.eigh(np.asarray(atom))[1][:, 0]
+
+    def survival(height):
+        field = s.Function(lambda t: height * jnp.exp(-((t - 27) ** 2)) * jnp.sin(6 * t))
+        H = atom + g.absorber(line, 15, 5.0) + field * g.position(line)
+        return abs(jnp.vdot(ground, qd.sesolve(H, ground, [0, 30]).final)) ** 2
+
+    both = jax.jit(jax.value_and_grad(survival))
+    assert abs(both(0.3)[1] - finite_difference(lambda x: both(x)[0], 0.3, 0.05)) < 3e-8

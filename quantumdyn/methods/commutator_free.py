@@ -27,8 +27,8 @@ from .step import Goal, added
 
 # Gauss's rule with this many nodes has order 8, above that of either method.
 _NODES = 4
-# A bound on the relative error of a gradient, for a step of order 6 in which the fastest transition
-# and the signals together turn by one radian. `test_method_adjoints.py` checks it at zero drive.
+# A cautious figure for the relative error of a gradient, in a step of order 6 in which the fastest
+# transition and the signals together turn by one radian. It is tried on a qubit at zero drive.
 _DERIVATIVE_ERROR = 1e-4
 
 

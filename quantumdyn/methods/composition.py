@@ -46,6 +46,17 @@ class ReversedRun(NamedTuple):
     probe: Plan  # in a form of the method's own
 
 
+class _Comparison(NamedTuple):
+    """What two runs over one interval say of the first."""
+
+    attempt: Attempt  # with no plan, and with the error that more steps would reduce
+    share: Array  # the error of the first run, over its distance from the second
+    unseen: Array  # the error of a user's function that is too rough for both
+
+    def in_all(self) -> Attempt:
+        return self.attempt._replace(error=self.attempt.error + self.unseen)
+
+
 def trial_signal(generator: Generator, interval: Interval, goal: Goal) -> Callable[[Array], Array]:
     """The probe's signal by the fraction of the interval: a constant plus the fastest tone."""
     turn = jnp.abs(interval.h) / generator.time_scale(interval.t) + goal.surveyed_turn
@@ -56,8 +67,8 @@ def trial_signal(generator: Generator, interval: Interval, goal: Goal) -> Callab
 def _overlap_with_tangents(generator: Generator, error: Array, y: Array) -> Array:
     """The largest |⟨error|K y⟩| / ‖K‖ over the matrices K that have a signal.
 
-    An error of the cotangent reaches a gradient only through its overlap with the state's tangent,
-    which the vectors K y build up. The rest is harmless, and may be far harder to resolve.
+    An error of the cotangent reaches a gradient through its overlap with the state's tangent, to
+    which each step adds these vectors K y.
     """
     largest = jnp.zeros(y.shape[-1], y.dtype)
     for drive in generator.drives:
@@ -102,6 +113,10 @@ class Composition(FixedStepOption):
         """The relative error that a `difference` of two probes implies. `scale` is |h|‖λ‖‖y‖."""
         raise NotImplementedError
 
+    def _resolving_size(self, step: ReverseStep) -> Array | None:
+        """A ‖h H‖ at which steps need not shrink further for a rough cotangent, if there is one."""
+        return None
+
     def _overheads(
         self, generator: Generator, interval: Interval, goal: Goal, y: Array, rounding: Array
     ) -> tuple[Array, Array]:
@@ -133,11 +148,8 @@ class Composition(FixedStepOption):
         counts: tuple[Array, Array],
         y: Array,
         distance: Array,
-    ) -> tuple[Attempt, Array]:
-        """The errors of a run from `y`, given its `distance` from the run that checks it.
-
-        The attempt has no plan yet. The array is this run's share of any difference.
-        """
+    ) -> _Comparison:
+        """The errors of a run from `y`, given its `distance` from the run that checks it."""
         length = jnp.abs(interval.h)
         nodes, unseen = chebyshev.nodes(_FIT_DEGREE), jnp.zeros_like(length)
         fits = [drive.outline(interval, nodes) for drive in generator.varying]
@@ -150,12 +162,15 @@ class Composition(FixedStepOption):
 
         count, others = (n.astype(rate.dtype) for n in counts)
         ratio, step = count / others, length / count
-        # Longer steps may lose their order on a rough state or potential, down to the first.
+        # If the other run's steps are r times as long, its error is rᵖ times as large, and this
+        # run's is the distance over |rᵖ - 1| (Richardson). But steps that are long beside 1/‖H‖ may
+        # lose their order on a rough state. So the share rises with their length, up to the whole.
         doubt = jnp.maximum(ratio * step * rate / _ASYMPTOTIC, 1) ** self._sure_order
         share = jnp.minimum(doubt / jnp.abs(ratio**self._sure_order - 1), 1 / jnp.minimum(ratio, 1))
-        error = _SAFETY * share * jnp.maximum(distance - rounding, 0) + unseen
+        error = _SAFETY * share * jnp.maximum(distance - rounding, 0)
         trusted = (distance < 1) & self._can_be_compared(generator, interval, goal)
-        return Attempt(None, error, rounding, trusted, 0 * length + np.inf, truncation), share
+        attempt = Attempt(None, error, rounding, trusted, 0 * length + np.inf, truncation)
+        return _Comparison(attempt, share, unseen)
 
     def attempt(
         self, generator: Generator, interval: Interval, goal: Goal, state: State
@@ -167,7 +182,8 @@ class Composition(FixedStepOption):
         # A further column may follow the growth of errors, and is no part of the state.
         y, moved, difference = (x[:, :, : generator.columns] for x in (state, after, after - other))
         distance = planes.relative_norm(y)(difference)
-        attempt, share = self._compared(generator, interval, goal, counts, y, distance)
+        comparison = self._compared(generator, interval, goal, counts, y, distance)
+        attempt, share = comparison.in_all(), comparison.share
         if goal.faint is not None:
             missed, size = faint_norms(difference, y, moved)
             turn = counts[0].astype(share.dtype) * _RESOLVING_TURN
@@ -182,25 +198,32 @@ class Composition(FixedStepOption):
         runs: tuple[ReversedRun, ReversedRun],
         y: Array,
         cotangent: Array,
-    ) -> Attempt:
+    ) -> _Comparison:
         """The errors of the first run in the state and the cotangent, and in the gradient."""
-        (generator, interval), (run, other) = step.now(), runs
+        (generator, interval), goal, (run, other) = step.now(), step.goal, runs
+        length, difference = jnp.abs(interval.h), run.cotangent - other.cotangent
         norms = (planes.column_norms(run.y) * planes.column_norms(cotangent)).sum(0)
-        if step.derivative.by_signals_alone:
-            overlap = _overlap_with_tangents(generator, run.cotangent - other.cotangent, run.y)
-            distance = overlap * planes.reciprocal(norms)
-        else:
-            distance = planes.relative_norm(cotangent)(run.cotangent - other.cotangent)
+        distance = whole_distance = planes.relative_norm(cotangent)(difference)
+        if (resolving := self._resolving_size(step)) is not None:
+            distance = _overlap_with_tangents(generator, difference, run.y) * planes.reciprocal(
+                norms
+            )
         # A state that is not unitary is taken from a checkpoint after the run.
         if generator.hermitian:
             distance = jnp.hypot(distance, planes.relative_norm(y)(run.y - other.y))
-        attempt, share = self._compared(generator, interval, step.goal, counts, y, distance)
-        scale = jnp.abs(interval.h) * norms
-        error = self._gradient_error(
-            step, jax.tree.map(jnp.subtract, run.probe, other.probe), scale
-        )
-        allowed = step.goal.tol + attempt.rounding + 64 * roundoff()
-        return attempt._replace(other_ratio=share * error / allowed)
+        comparison = self._compared(generator, interval, goal, counts, y, distance)
+        share, rounding = comparison.share, comparison.attempt.rounding
+
+        of_probes = jax.tree.map(jnp.subtract, run.probe, other.probe)
+        error = share * self._gradient_error(step, of_probes, length * norms)
+        ratio = error / (goal.tol + rounding + 64 * roundoff())
+        if resolving is not None:
+            # The tangent may have travelled anywhere, so all of the cotangent must be right, unless
+            # the steps are already short enough for any state.
+            of_cotangent = share * whole_distance / (goal.tol * length / generator.span + rounding)
+            size = generator.constant_norm(interval.t) * length / counts[0].astype(length.dtype)
+            ratio = jnp.maximum(ratio, jnp.minimum(of_cotangent, (size / resolving) ** self.order))
+        return comparison._replace(attempt=comparison.attempt._replace(other_ratio=ratio))
 
     def undo(
         self, step: ReverseStep, y: Array, cotangent: Array, scratch: Scratch
@@ -209,7 +232,10 @@ class Composition(FixedStepOption):
         counts = self._counts(interval, step.goal)
         if self.dt is None:
             runs = _both_runs(lambda n: self._reverse_run(own, n, y, cotangent), counts)
-            run, attempt = runs[0], self._compared_in_reverse(step, counts, runs, y, cotangent)
+            run, attempt = (
+                runs[0],
+                self._compared_in_reverse(step, counts, runs, y, cotangent).in_all(),
+            )
         else:
             run, attempt = (
                 self._reverse_run(own, counts[0], y, cotangent),
@@ -230,7 +256,7 @@ class Composition(FixedStepOption):
         scratches: tuple[Scratch, Scratch],
         accepted: Array,
     ) -> Reversed:
-        # The losses of one run are small enough to be undone: see `longest_run`.
+        # The losses of one run are small enough to be undone: see `Splitting.longest_run`.
         (before, after), own = ends, step.by_lane(len(accepted)).backward()
         count = self._counts(step.now()[1], step.goal)[0]
         if self.dt is None:
@@ -255,7 +281,8 @@ class Composition(FixedStepOption):
             run = run_of(jnp.where(goes_on, n, 1))
             own = step._replace(goal=step.goal._replace(steps=n))
             counts = n, jnp.maximum(n // 2, 1)
-            found = self._compared_in_reverse(own, counts, (run, coarse), y, cotangent)
+            # The forward pass has judged how rough the signals are, which no refinement changes.
+            found = self._compared_in_reverse(own, counts, (run, coarse), y, cotangent).attempt
             # `per_time` has room for gain, which does not amplify a gradient's relative error.
             allowed = step.goal.tol * length / step.now()[0].span + found.rounding
             passes = found.trusted & (found.error <= allowed) & (found.other_ratio <= 1)

@@ -4,6 +4,9 @@ The *cotangent* λ, or adjoint state, is the gradient of the loss by the state y
 y' = U(θ) y it goes back as λ = U†λ', and the step adds Re⟨λ'|∂U/∂θ|y⟩ to the gradient by the
 parameters θ. If U is unitary, the step S = U† backward in time gives both y = Sy' and λ = Sλ', and
 the same contribution is -Re⟨λ|∂S/∂θ|y'⟩.
+
+So `Method.undo` is given the step S, whose interval has a negative length, with y' and λ'.
+`Method.pull_back` is given the forward step U, with y, y' and λ'.
 """
 
 from collections.abc import Callable

@@ -111,8 +111,11 @@ class Splitting(Composition):
             return np.inf
         # Reverse mode undoes each run, and so amplifies the rounding as much as an absorber damps.
         motion, zero = Motion(generator, t), jnp.zeros_like(t)
-        parts = (motion.kinetic, motion.potential(zero)[0])
-        loss = sum((jnp.abs(x.im).max(0) for x in parts if x.im is not None), zero)
+        # An absorber may be ramped up during the run, which covers a few time scales at most.
+        ahead = jnp.minimum(4 * generator.time_scale(t), generator.span)
+        potentials = [motion.potential(share * ahead)[0] for share in (0, 0.25, 0.5, 1)]
+        losses = [jnp.abs(x.im).max(0) for x in (motion.kinetic, *potentials) if x.im is not None]
+        loss = functools.reduce(jnp.fmax, losses, zero)
         return jnp.where(loss > 0, -0.25 * math.log(roundoff()) / loss, np.inf)
 
     def _scheme(self, motion: Motion) -> Scheme:
@@ -180,14 +183,23 @@ class Splitting(Composition):
             gradient = added(run.gradient, to_gradient((by_kick, by_drift)))
             return ReversedRun(both, run.cotangent, gradient, probe)
 
-        # Inside the loop, `y` holds the rows of both.
+        # Inside the loop `y` holds the rows of both, which share their transforms.
         both = to_rows(jnp.concatenate([y, cotangent], axis=2))
         blank = jnp.zeros((len(y), len(count)), y.dtype)
         probe = jax.tree.map(lambda _: blank, motion.potential(interval.dt))
-        start = ReversedRun(both, blank[0], [jnp.zeros_like(x) for x in step.parameters], probe)
+        start = ReversedRun(
+            both, jnp.zeros(()), [jnp.zeros_like(x) for x in step.parameters], probe
+        )
         run = lax.fori_loop(np.int32(0), last.max() + 1, after_stage, start)
         y, cotangent = jnp.split(to_planes(run.y), 2, axis=2)
         return run._replace(y=y, cotangent=cotangent)
+
+    def _resolving_size(self, step: ReverseStep) -> Array | None:
+        if not step.derivative.by_signals_alone or not step.now()[0].varying:
+            return None
+        # A split step errs by the frequencies at which the potential changes a state. At this size
+        # order 6 follows them to `tol`, up to a quarter of the grid's whole range of energies.
+        return jnp.minimum(1.8 * (step.goal.tol / 1e-8) ** (1 / 6), 3)
 
     def _gradient_error(self, step: ReverseStep, difference: Bands, scale: Array) -> Array:
         generator, interval = step.now()

@@ -164,12 +164,27 @@ class Taylor(Method):
             trusted=enough & (size <= _LENIENCE * aim),
             limit=jnp.where(enough, limit, jnp.minimum(limit, 0.7 * length)),
             truncation=tail,
-            other_ratio=_probe_ratio(generator, interval, goal) if goal.derivatives else 0.0,
+            other_ratio=self._slopes_ratio(generator, interval, goal) if goal.derivatives else 0.0,
             time_rounding=generator.rounding_of_times(interval, outlines),
         )
         if driven_squaring.possible(generator):
             return _or_squared(attempt, generator, interval, sizes, rounding)
         return attempt
+
+    def _slopes_ratio(self, generator: Generator, interval: Interval, goal: Goal) -> Array:
+        ratio = _probe_ratio(generator, interval, goal)
+        if generator.surveyed is None:
+            return ratio
+        # Far out in the tail of a narrow edge, a function's slopes are mere rounding, which no step
+        # resolves. So one that is well within the survey's and the signals' own limits stands.
+        (t, _, h), quarter = (
+            lax.stop_gradient(interval),
+            self.time_scales_in_a_step(generator, goal) / 4,
+        )
+        is_short = jnp.abs(h) < jnp.minimum(
+            1e-3 * generator.span, quarter * generator.time_scale(t)
+        )
+        return jnp.where(is_short & (goal.surveyed_turn < quarter), 0, ratio)
 
     def ends_by_the_state(self, generator: Generator) -> bool:
         """Whether the series ends as soon as the state at hand allows."""

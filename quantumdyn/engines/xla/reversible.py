@@ -14,6 +14,11 @@ from .loop import by_the_cheaper_method, evolve
 from .problem import Problem, replace
 from .stepping import Cursor, Mode, judge, propose
 
+# The cotangent may need shorter steps than the state did, and so gets this many times `max_steps`.
+_STEP_FACTOR = 8
+# Steps are counted in 32 bits.
+_MOST_STEPS = 1 << 30
+
 
 class Reversible:
     """An `Adjoint` whose place is a cursor."""
@@ -38,7 +43,8 @@ class Reversible:
                 proposal = propose(local, cursor, self.mode, state.y)
                 step = segment.step(proposal)
                 attempt, finish = local.method.undo(step, state.y, state.cotangent, state.scratch)
-                verdict = judge(local, proposal, attempt)
+                most = jnp.minimum(local.max_steps, _MOST_STEPS // _STEP_FACTOR) * _STEP_FACTOR
+                verdict = judge(replace(local, max_steps=most), proposal, attempt)
                 return verdict.cursor, finish(verdict.accepted)
 
             cursor, undone = by_the_cheaper_method(segment.problem, state.place, undo)

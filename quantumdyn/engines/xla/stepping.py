@@ -324,17 +324,11 @@ def _controlled(
     proposal: Proposal, attempt: Attempt, order: int, floor: Array
 ) -> tuple[Array, Array, Array]:
     """Whether an adaptive step passes, the error that it is charged, and the next length."""
-    length, survey, other_ratio = proposal.length, proposal.survey, attempt.other_ratio
-    if survey is not None and proposal.mode.derivatives:
-        # Far out in the tail of a narrow edge, a function's slopes are mere rounding, which no step
-        # resolves. So one that is well within the survey's and the signals' own limits stands.
-        is_short = length.size < jnp.minimum(1e-3 * proposal.generator.span, proposal.resolved / 4)
-        other_ratio = jnp.where(is_short & (survey.turn < proposal.most_turn / 4), 0, other_ratio)
-
+    length, survey = proposal.length, proposal.survey
     share = proposal.goal.per_time * length.size
     allowed = jnp.maximum(share, controller.SHARE_OF_ANY_STEP * proposal.budget)
     allowed = jnp.maximum(allowed - attempt.rounding - attempt.truncation, floor)
-    ratio = jnp.maximum(attempt.error / allowed, other_ratio)
+    ratio = jnp.maximum(attempt.error / allowed, attempt.other_ratio)
     passed = attempt.trusted & (ratio <= 1)
     # A step that passes with more than its share is so short that it must hold a jump.
     error = attempt.error * jnp.where(attempt.error > share + floor, controller.JUMP_PENALTY, 1)
