@@ -78,7 +78,7 @@ def test_large_systems_export(solver, single):
     assert_exports(lambda x: LARGE_SOLVERS[solver](x).real.sum())
 
 
-@pytest.mark.parametrize("name", sorted(set(qd.methods.__all__) - {"Method"}))
+@pytest.mark.parametrize("name", sorted(set(qd.methods.__all__) - {"Attempt", "Method"}))
 def test_every_method_multiplies_in_full_precision(name):
     def solve(x):
         H = (

@@ -98,7 +98,7 @@ def test_no_blocks_are_factorised_as_a_batch():
 
 
 def test_the_memory_saving_form_of_an_action_is_the_same(monkeypatch):
-    for module in (blocks, composite, m.chebyshev):
+    for module in (blocks, composite, m.polynomial):
         monkeypatch.setattr(module, "LARGE_STATE", 1)
     monkeypatch.setattr(blocks, "_CHUNK_LEVELS", 256)
     monkeypatch.setattr(blocks, "_CHUNK_SPAN", 32)

@@ -12,7 +12,7 @@ from quantumdyn.verify import closed_forms
 
 pytestmark = [pytest.mark.optimised, pytest.mark.usefixtures("single"), pytest.mark.both_engines]
 
-NAMES = sorted(set(qd.methods.__all__) - {"Method", "MixedPrecision"})
+NAMES = sorted(set(qd.methods.__all__) - {"Attempt", "Method", "MixedPrecision"})
 SPLIT = [name for name in NAMES if name.startswith("Split")]
 DRIVEN = ["Magnus4", "Magnus6", "CommutatorFree4", "CommutatorFree6"]
 

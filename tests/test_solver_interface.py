@@ -181,10 +181,11 @@ def test_the_default_precision_is_double_unless_jax_is_told_otherwise(monkeypatc
     subprocess.run([sys.executable, "-c", script], check=True)
 
 
-def test_importing_changes_only_the_precision_and_loads_no_extra():
+def test_importing_changes_only_the_precision_and_the_cache_and_loads_no_extra():
     script = """
 import sys, jax
 before = dict(jax.config.values) | {"jax_enable_x64": True}
+del before["jax_compilation_cache_dir"]
 import quantumdyn
 assert all(jax.config.values[name] == value for name, value in before.items())
 assert not {"matplotlib", "xarray", "qutip", "optax", "tqdm"} & set(sys.modules)
