@@ -205,9 +205,8 @@ class Composition(FixedStepOption):
         norms = (planes.column_norms(run.y) * planes.column_norms(cotangent)).sum(0)
         distance = whole_distance = planes.relative_norm(cotangent)(difference)
         if (resolving := self._resolving_size(step)) is not None:
-            distance = _overlap_with_tangents(generator, difference, run.y) * planes.reciprocal(
-                norms
-            )
+            overlap = _overlap_with_tangents(generator, difference, run.y)
+            distance = overlap * planes.reciprocal(norms)
         # A state that is not unitary is taken from a checkpoint after the run.
         if generator.hermitian:
             distance = jnp.hypot(distance, planes.relative_norm(y)(run.y - other.y))
@@ -232,15 +231,11 @@ class Composition(FixedStepOption):
         counts = self._counts(interval, step.goal)
         if self.dt is None:
             runs = _both_runs(lambda n: self._reverse_run(own, n, y, cotangent), counts)
-            run, attempt = (
-                runs[0],
-                self._compared_in_reverse(step, counts, runs, y, cotangent).in_all(),
-            )
+            run = runs[0]
+            attempt = self._compared_in_reverse(step, counts, runs, y, cotangent).in_all()
         else:
-            run, attempt = (
-                self._reverse_run(own, counts[0], y, cotangent),
-                _unchecked(None, interval),
-            )
+            run = self._reverse_run(own, counts[0], y, cotangent)
+            attempt = _unchecked(None, interval)
 
         def finish(accepted: Array) -> Reversed:
             moved = select(accepted, (run.y, run.cotangent), (y, cotangent))
@@ -283,7 +278,7 @@ class Composition(FixedStepOption):
             counts = n, jnp.maximum(n // 2, 1)
             # The forward pass has judged how rough the signals are, which no refinement changes.
             found = self._compared_in_reverse(own, counts, (run, coarse), y, cotangent).attempt
-            # `per_time` has room for gain, which does not amplify a gradient's relative error.
+            # The run's share of `tol`. `per_time` is far less wherever the motion may have gain.
             allowed = step.goal.tol * length / step.now()[0].span + found.rounding
             passes = found.trusted & (found.error <= allowed) & (found.other_ratio <= 1)
             passes &= n > first

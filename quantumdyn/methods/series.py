@@ -22,7 +22,7 @@ from ..linalg.split import Split, plus, total
 from ..linalg.tables import row, with_row
 from ..operators.kernel import Kernel
 from .generator import Generator, Interval
-from .step import Scratch
+from .step import Scratch, added
 
 # In a state of this many numbers, it pays to skip the rest of a history with few terms.
 _LONG_ROW, _FEW_TERMS = 512, 16
@@ -260,7 +260,7 @@ def series_vjp(
             so_far - planes.collapse_times_minus_i(kernel.act(ahead)) * term
             for so_far, (_, kernel) in zip(products, adjoint.constant, strict=True)
         ]
-        by_kernels = jax.tree.map(jnp.add, by_kernels, *jax.vjp(through, kernels)[1](ahead))
+        by_kernels = added(by_kernels, *jax.vjp(through, kernels)[1](ahead))
         return cotangent + adjoint.apply(lambda j: ahead), products, by_kernels
 
     start = (cotangent, *jax.tree.map(jnp.zeros_like, ([cotangent] * len(levels), kernels)))

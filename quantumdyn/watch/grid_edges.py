@@ -11,7 +11,6 @@ from jax import Array, lax
 from .._arrays import Numbers
 from ..linalg import planes, shards
 from ..linalg.elementary import computed_once, cos_and_sin
-from ..linalg.split import total
 from ..methods.generator import Generator
 from ..operators.kernel import Kernel
 from ..operators.pointwise import layouts
@@ -116,10 +115,8 @@ class Edges(NamedTuple):
         y, _ = planes.unit_columns(y)
 
         def act(y: Array, later: Array | float = 0.0) -> Array:
-            terms = (
-                d.kernel.act(planes.weighted(d.at(t, dt + later), y)) for d in generator.drives
-            )
-            return planes.collapse(total(list(terms)))
+            """H y, with H as it is this much later."""
+            return planes.times_i(generator.act(t, dt + later, y))
 
         def spread(later: Array | float) -> Array:
             moved = act(y, later)

@@ -23,6 +23,7 @@ from ...linalg import planes
 from ...operators.carriers import Terms
 from ...operators.dropped import records_in
 from ...operators.fourier import is_on_grid
+from ...operators.superoperator import unpack
 from ...operators.validity import approximation_fails
 from ...signals import Signal
 from ...signals.envelopes import Extent, Factor
@@ -121,9 +122,8 @@ def _single_states(kets: Sequence[Array | None], densities: Sequence[Array | Non
     states = [planes.to_complex(stack[-1]) for stack in stacks if len(stack)]
     for y in densities:
         if y is not None and y.size:
-            n = math.isqrt(y.shape[-3] * y.shape[-2])
-            packed = y.reshape(-1, n, n, y.shape[-1])[-1, ..., 0]
-            states.append((packed + packed.T) / 2 + 1j * (packed - packed.T) / 2)
+            stack = y.reshape(-1, y.shape[-3] * y.shape[-2], y.shape[-1])
+            states.append(unpack(stack[-1, :, 0]))
     return states
 
 
