@@ -70,6 +70,9 @@ nav:
       - Solving: solving.md
       - The two engines: engines.md
       - Open systems: open.md
+      - Stiff master equations: stiff.md
+      - Superoperators and channels: superoperators.md
+      - Periodic drives: periodic.md
       - Trajectories: trajectories.md
       - Many-body and sparse systems: many-body.md
       - Long chains: mps.md
@@ -96,6 +99,7 @@ nav:
       - qd.signals: api/signals.md
       - qd.methods: api/methods.md
       - qd.results: api/results.md
+      - qd.channels: api/channels.md
       - qd.grid: api/grid.md
       - qd.mps: api/mps.md
       - qd.control: api/control.md

@@ -29,9 +29,13 @@ from .precision import mixed_precision
 from .prediction import circuit_accuracy, dynamics_accuracy, planner_choice
 from .roofline import roofline
 from .scaling import gradient_scaling, smooth_gradients, sweep_scaling
+from .steady import STEADY_STATES
+from .stiff import stiff_cat
 from .workloads import WORKLOADS
 
 BENCHMARKS = {name: partial(compare, name) for name in WORKLOADS} | {
+    **STEADY_STATES,
+    "cat": stiff_cat,
     "cells": notebook_cells,
     "sweep-scaling": sweep_scaling,
     "adjoints": adjoints,

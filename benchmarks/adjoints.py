@@ -28,14 +28,17 @@ def _chain(sites):
     return magnetisation, np.array([1.0, FIELD]), jax.device_put(np.eye(1, 2**sites)[0] + 0j)
 
 
-def _packet(points):
+def _packet(points, absorbed=False, by_the_trap=False):
     """The final ⟨x⟩ in an anharmonic trap, by the height and the frequency of a pulsed force."""
     line = qd.grid.Grid(x=(-12, 12, points))
-    trap = qd.grid.hamiltonian(line, lambda x: x**2 / 2 + 0.01 * x**4)
     x = qd.grid.potential(line, lambda x: x)
     options = {"observables": {"x": x}, "tol": TOL, "save_states": False}
 
     def position(point, start):
+        stiffness = point[1] if by_the_trap else 1
+        trap = qd.grid.hamiltonian(line, lambda x: stiffness * x**2 / 2 + 0.01 * x**4)
+        if absorbed:
+            trap += qd.grid.absorber(line, 4, 5.0)
         force = qd.signals.Gaussian(point[0], 5, 2) * qd.signals.Cosine(1, point[1])
         return qd.sesolve(trap + force * x, start, [0, 10], **options).expect["x"][-1]
 
@@ -81,6 +84,18 @@ def _states_of_a_packet(points=4096):
     return row | verdict(MOST_STATES, states <= MOST_STATES)
 
 
+def _harder_packet(name, options, points=4096):
+    """The costs of a gradient that has no target."""
+    loss, *arguments = _packet(points, **options)
+    programs = [jax.jit(f).lower(*arguments).compile() for f in (loss, jax.value_and_grad(loss))]
+    solve, gradient = (median_seconds(partial(program, *arguments)) for program in programs)
+    states = 1 + programs[1].memory_analysis().temp_size_in_bytes / arguments[1].nbytes
+    row = {"problem": f"packet of {points}, {name}", "solve s": solve, "gradient s": gradient}
+    return row | {"solves": gradient / solve, "states": states}
+
+
 def adjoints():
     times = [in_new_process(_solves, name) for name in _PROBLEMS]
-    return [*times, in_new_process(_states), in_new_process(_states_of_a_packet)]
+    states = [in_new_process(_states), in_new_process(_states_of_a_packet)]
+    harder = {"with an absorber": {"absorbed": True}, "by its potential": {"by_the_trap": True}}
+    return [*times, *states, *(in_new_process(_harder_packet, *case) for case in harder.items())]

@@ -5,6 +5,7 @@
 #include <string>
 
 #include "derivatives/variation.h"
+#include "implicit_call.h"
 #include "problem.h"
 #include "threads.h"
 #include "xla/ffi/api/ffi.h"
@@ -125,6 +126,10 @@ extern "C" int quantumdyn_solve(const std::int32_t* description, std::size_t len
   });
   std::snprintf(message, room, "%s", text.c_str());
   return static_cast<int>(outcome);
+}
+
+extern "C" void quantumdyn_set_implicit_service(quantumdyn::ImplicitService service) {
+  quantumdyn::implicit_service = service;
 }
 
 // The widest vectors that this processor has: 0 for the baseline, 1 for AVX2 and 2 for AVX-512.

@@ -2,6 +2,8 @@
 #pragma once
 
 #include <algorithm>
+#include <span>
+#include <vector>
 
 #include "kronecker.h"
 #include "problem.h"
@@ -51,5 +53,76 @@ Element first_element(const Observable& observable, Index levels, Index member,
   }
   return found;
 }
+
+// Judges each flat state by itself: it lies almost wholly in one level, or an observable reads only
+// its faint elements.
+class FaintParts {
+ public:
+  explicit FaintParts(const Problem& problem)
+      : problem_(problem), witnesses_(problem.observables.size(), kNoElement) {}
+
+  bool are_present(std::span<const double> y) {
+    const Populations populations = populations_of(y);
+    if (populations.is_barely_excited()) return true;
+    for (std::size_t i = 0; i < witnesses_.size(); ++i) {
+      if (!reads_something_bright(i, y, populations.total)) return true;
+    }
+    return false;
+  }
+
+  // The smallest elements that matter, as a share of the state, or one if there are no faint parts.
+  // Those are the third order of a weak drive, and the largest that each observable reads. One that
+  // reads only zeros is kept so by a symmetry.
+  double smallest(std::span<const double> y) {
+    const Populations populations = populations_of(y);
+    double share = 1;
+    if (populations.is_barely_excited()) {
+      double excited = 0;
+      for (Index i = 0; i < problem_.levels; ++i) {
+        if (size_of(y, {i, i}) < populations.largest) excited += size_of(y, {i, i});
+      }
+      share = std::pow(excited / populations.total, 3);
+    }
+    for (std::size_t i = 0; i < witnesses_.size(); ++i) {
+      if (reads_something_bright(i, y, populations.total)) continue;
+      double read = 0;
+      first_element(problem_.observables[i], problem_.levels, 0, [&](Element element) {
+        read = std::max(read, size_of(y, element) / populations.total);
+        return false;
+      });
+      if (read > 0) share = std::min(share, problem_.is_matrix ? read : std::sqrt(read));
+    }
+    return share;
+  }
+
+  // For each observable, the element that last read something bright, and most likely still does.
+  std::span<const Element> witnesses() const { return witnesses_; }
+
+ private:
+  Populations populations_of(std::span<const double> y) const {
+    return {problem_.levels, [&](Index i) { return size_of(y, {i, i}); }};
+  }
+
+  bool reads_something_bright(std::size_t number, std::span<const double> y, double total) {
+    const double faint = (problem_.is_matrix ? kFaint : kFaint * kFaint) * total;
+    const auto is_bright = [&](Element element) { return size_of(y, element) > faint; };
+    Element& witness = witnesses_[number];
+    if (witness.row >= 0 && is_bright(witness)) return true;
+    // Members of a batch have their elements in the same places.
+    witness = first_element(problem_.observables[number], problem_.levels, 0, is_bright);
+    return witness.row >= 0;
+  }
+
+  // Of what an observable's element acts on: about |ρ_ji|, or |ψ_j|².
+  double size_of(std::span<const double> y, Element element) const {
+    const auto [i, j] = element;
+    const Index n = problem_.levels;
+    if (problem_.is_matrix) return (std::abs(y[i * n + j]) + std::abs(y[j * n + i])) / 2;
+    return y[2 * j] * y[2 * j] + y[2 * j + 1] * y[2 * j + 1];
+  }
+
+  const Problem& problem_;
+  std::vector<Element> witnesses_;
+};
 
 }  // namespace quantumdyn

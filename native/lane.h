@@ -21,7 +21,7 @@ struct Report {
   std::int32_t rejected = 0;
 };
 
-enum class Method : std::uint8_t { kTaylor, kChebyshev, kSquaring, kDrivenSquaring };
+enum class Method : std::uint8_t { kTaylor, kChebyshev, kSquaring, kDrivenSquaring, kImplicit };
 
 struct Step {
   double h = 0;
@@ -31,6 +31,7 @@ struct Step {
   double allowance_of_series = 0;  // what is left of that after rounding
   double error = 0;                // relative to the state's norm
   double share = 1;                // how much of it stands, which a jump may cut short
+  double explicit_seconds = 0;     // of an implicit one: what the other methods would take
 };
 
 struct Lane {
@@ -57,6 +58,9 @@ struct Lane {
   double decay_rate = 0;
   double input_error_rate = 0;
   bool was_constant = true;
+  // After implicit steps have given up: how long they rest, and the elapsed time when that ends.
+  double implicit_pause = 0;
+  double implicit_from = 0;
   // If a switch has been bracketed, the offsets just before it and just past it.
   Surveyor::Passage passage{-1, -1};
 

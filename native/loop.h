@@ -4,11 +4,15 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
+#include <memory>
 #include <span>
 #include <vector>
 
 #include "chebyshev.h"
 #include "events.h"
+#include "faint.h"
+#include "implicit.h"
 #include "lane.h"
 #include "planner.h"
 #include "space.h"
@@ -34,7 +38,8 @@ class Loop {
         monitor_(monitor),
         space_(problem, arguments...),
         lanes_(S::kWidth, Lane(problem)),
-        events_(problem, space_, lanes_) {}
+        events_(problem, space_, lanes_),
+        faint_parts_(problem) {}
 
   // Solves as many of the columns from number `first` on as the space has lanes.
   void run(Index first, Reports& all) {
@@ -70,6 +75,7 @@ class Loop {
       }
       if (monitor_ != nullptr) show_progress(count, 0);
     }
+    sessions_ = {};
     for (int i = 0; i < count; ++i) all.reports[first + i] = lanes_[i].report;
   }
 
@@ -88,6 +94,7 @@ class Loop {
     lane.controller.start_taylor(affordable_growth(lane.controller.allowance(1, 10)));
     lane.norm = 1;
     lane.rate = lane.decay_rate = lane.input_error_rate = 0;
+    lane.implicit_pause = lane.implicit_from = 0;
     lane.was_constant = true;
     lane.input_rounding.start(problem_, member);
 
@@ -147,7 +154,8 @@ class Loop {
     if (has_advanced(i)) return true;
     Lane& lane = lanes_[i];
     ++lane.report.rejected;
-    if (lane.is_active && lane.step.is_forced) lane.fail(kStepLimit);
+    if (lane.is_active && lane.step.is_forced && lane.step.method != Method::kImplicit)
+      lane.fail(kStepLimit);
     return false;
   }
 
@@ -195,6 +203,7 @@ class Loop {
       lane.step.error += rounding_of_a_step(size);
       return true;
     }
+    if (lane.step.method == Method::kImplicit) return has_taken_implicit_step(i);
     if constexpr (kIsLarge) {
       if (lane.step.method == Method::kChebyshev) return has_taken_chebyshev_step();
     }
@@ -244,6 +253,58 @@ class Loop {
     if (controller.tightness == 1 || damping * size > 3) controller.chebyshev_size = 0.6 * size;
     controller.tightness = std::min(1.1 * controller.tightness, 1.0);
     return series.has_converged[0] != 0;
+  }
+
+  // It may cover only a part of the step, or none.
+  bool has_taken_implicit_step(int i) {
+    Lane& lane = lanes_[i];
+    Step& step = lane.step;
+    if (!sessions_[i]) {
+      sessions_[i] = std::make_unique<ImplicitSession>(
+          problem_, ImplicitSession::matrices_of(problem_, members_[i], space_.scales(), i));
+    }
+    std::vector<double> shadow;
+    if (has_gain()) std::ranges::copy(space_.read(kShadow, i), std::back_inserter(shadow));
+    const std::span<double> y = space_.read(kState, i);
+    const double initial = lane.recorder.initial_norm();
+    lane.norm = initial > 0 ? norm_of(y) / initial : 0;
+
+    const Cursor& cursor = lane.cursor;
+    const double horizon = lane.was_constant ? planner_.constant_for(lane, step.h) : step.h;
+    const double allowance = lane.controller.allowance(horizon, cursor.left_in_all());
+    const double pace = step.explicit_seconds / step.h;
+    ImplicitCall call{.operation = ImplicitCall::kAdvance,
+                      .is_constant = lane.was_constant ? 1 : 0,
+                      .h = step.h,
+                      .horizon = horizon,
+                      .allowance = (1 - kShareOfMisfit) * allowance / std::max(lane.norm, 1.0),
+                      .seconds_of_step = step.explicit_seconds,
+                      .seconds_so_far = pace * cursor.elapsed(),
+                      .seconds_left = pace * cursor.left_in_all(),
+                      .state = y.data(),
+                      .other = has_gain() ? shadow.data() : nullptr};
+    sessions_[i]->step(call, planner_.fit(), i, [&](std::span<const double> x) {
+      if (monitor_ != nullptr && monitor_->stop != 0) return -1.0;
+      lane.recorder.watch(x);
+      return faint_parts_.smallest(x);
+    });
+    if (call.covered < 1) {
+      // Each pause outlasts the one before, and the work that was lost.
+      lane.implicit_pause = std::max({3 * lane.implicit_pause, call.seconds_lost / pace,
+                                      0.3 * kLeastImplicitSize / lane.rate});
+      lane.implicit_from = cursor.elapsed() + call.covered * step.h + lane.implicit_pause;
+    }
+    if (call.covered == 0) return false;
+
+    space_.write(kState, i);
+    if (has_gain()) {
+      std::ranges::copy(shadow, space_.flat().begin());
+      space_.write(kShadow, i);
+    }
+    step.share = call.covered;
+    step.error += call.error / call.covered;
+    lane.report.steps += static_cast<std::int32_t>(std::max<Index>(call.steps - 1, 0));
+    return true;
   }
 
   void square(int i) {
@@ -365,6 +426,8 @@ class Loop {
   Events events_;
   Members members_{};
   KnownPropagators known_;
+  FaintParts faint_parts_;
+  std::array<std::unique_ptr<ImplicitSession>, S::kWidth> sessions_;
   bool has_new_segments_ = true;
   Index shown_ = 0;
 };

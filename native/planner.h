@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "fit.h"
+#include "implicit.h"
 #include "lane.h"
 #include "signals.h"
 #include "squaring.h"
@@ -22,10 +23,12 @@ class Planner {
         fit_(problem),
         problem_(problem),
         is_large_(is_large),
+        may_be_implicit_(may_be_implicit(problem)),
         pieces_(problem.edge_sets.size()) {
     // In cycles of one core, roughly. They only choose between methods.
     const auto dimension = static_cast<double>(problem.dimension());
     series_cost_ = 3 * (products_in_an_action(problem) + 4 * dimension) + 40;
+    series_seconds_ = series_cost_ * seconds_in_a_cycle_of_a_series(is_large);
     product_cost_ = dimension * dimension * dimension / 6 + 200;
     application_cost_ = dimension * dimension / 2 + 40;
     // Columns are solved in turn, so they share matrices only if those of all pieces can be kept.
@@ -64,6 +67,13 @@ class Planner {
   double clock(const Lane& lane, int i) const {
     const double t = lane.cursor.origin + lane.cursor.offset;
     return std::abs(t) + lane.step.h + (*signals_.values(problem_.program.clock_offset))[i];
+  }
+
+  // How long a generator that is constant over a step of `h` is known to stay so.
+  double constant_for(const Lane& lane, double h) const {
+    return has_varying_signals()
+               ? h
+               : (lane.cursor.next_edge - lane.cursor.origin) - lane.cursor.offset;
   }
 
   // Sets the `step` of each lane that is active, unless that fails.
@@ -106,6 +116,9 @@ class Planner {
   // A step may overshoot the size that it aimed for by this much.
   static constexpr double kLenience = 1.25;
 
+  // Implicit steps are not tried for a solve that takes less than this without them.
+  static constexpr double kLeastSecondsForImplicit = 0.2;
+
   // A trajectory's steps must not depend on how many others there are, so it assumes a number. Each
   // has currents of its own, if any.
   static double columns_that_share(const Problem& problem) {
@@ -117,37 +130,56 @@ class Planner {
   struct Choice {
     Method method;
     double longest;
+    double seconds = 0;  // for each unit of ‖hA‖
   };
 
   void propose(Lane& lane, double resolved) const {
     const double wanted = std::min(
         {lane.cursor.left_in_segment(), lane.controller.longest_fit(), resolved, lane.horizon});
-    set_length(lane, std::min(wanted, choose(lane, wanted).longest));
+    const Choice choice = choose(lane, wanted);
+    const bool is_whole = is_stiff(lane, wanted, choice) && is_rested(lane);
+    set_length(lane, is_whole ? wanted : std::min(wanted, choice.longest));
   }
 
-  // The cheapest method for a step of `h`, by what the lane's last fit showed.
+  // Whether implicit steps are worth a try, in place of this choice for a step of `h`.
+  bool is_stiff(const Lane& lane, double h, const Choice& choice) const {
+    if (!may_be_implicit_ || !(lane.decay_rate > 0)) return false;
+    const double size = lane.rate * (lane.was_constant ? constant_for(lane, h) : h);
+    const double seconds = choice.seconds * lane.rate * lane.cursor.left_in_all();
+    return size > kLeastImplicitSize && size < kMostLongSize && seconds > kLeastSecondsForImplicit;
+  }
+
+  static bool is_rested(const Lane& lane) { return lane.cursor.elapsed() >= lane.implicit_from; }
+
+  // The cheapest explicit method for a step of `h`, by what the lane's last fit showed.
   Choice choose(const Lane& lane, double h) const {
     const double size = h * lane.rate;
-    const Choice taylor{Method::kTaylor, taylor_size(lane) / lane.rate};
+    const Choice taylor{Method::kTaylor, taylor_size(lane) / lane.rate, series_seconds_};
     if (!(size > kLeastLongSize && size < kMostLongSize)) return taylor;
     if (problem_.trajectories.kind == Trajectories::kJumps) {
       // A search for the jump takes many products, and serves one lane where a series serves all.
-      const bool pays = lane.was_constant && squaring_pays(lane, size, 1.0 / 16);
+      const bool pays = lane.was_constant && squaring_cycles(lane, size) < series_cost_ / 16;
       return pays ? Choice{Method::kSquaring, kInfinity} : taylor;
     }
     if (!lane.was_constant) {
-      const bool is_stiff = problem_.is_matrix && problem_.contracts &&
-                            problem_.dimension() <= kLargestSquaredWithDrive &&
-                            size > DrivenSquaring::threshold(problem_.dimension());
+      const bool squares = problem_.is_matrix && problem_.contracts &&
+                           problem_.dimension() <= kLargestSquaredWithDrive &&
+                           size > DrivenSquaring::threshold(problem_.dimension());
       const double unseen = problem_.gauges > 0 ? lane.longest_unseen(0.25) : kInfinity;
-      return is_stiff ? Choice{Method::kDrivenSquaring, unseen} : taylor;
+      const double seconds = DrivenSquaring::cycles(problem_.dimension()) * kSecondsInACycle / size;
+      return squares ? Choice{Method::kDrivenSquaring, unseen, seconds} : taylor;
     }
     const bool is_nearly_unitary =
         is_large_ && problem_.contracts && lane.decay_rate < 0.1 * lane.rate;
-    if (squaring_pays(lane, size, is_nearly_unitary ? 0.4 : 1))
-      return {Method::kSquaring, kInfinity};
+    const double share = is_nearly_unitary ? 0.4 : 1;
+    const double cycles = squaring_cycles(lane, size);
+    // Series bridge a short pause of the implicit steps, which spares building the matrices.
+    const bool is_bridged =
+        !is_rested(lane) && lane.implicit_pause * lane.rate < 3 * kLeastImplicitSize;
+    if (cycles < share * series_cost_ && !is_bridged)
+      return {Method::kSquaring, kInfinity, cycles * kSecondsInACycle};
     if (!is_nearly_unitary || lane.controller.chebyshev_size < kLeastLongSize) return taylor;
-    return {Method::kChebyshev, chebyshev_size(lane) / lane.rate};
+    return {Method::kChebyshev, chebyshev_size(lane) / lane.rate, share * series_seconds_};
   }
 
   // A series that must converge for every state gains nothing from this one's being slow.
@@ -161,18 +193,21 @@ class Planner {
     return std::min(lane.controller.chebyshev_size, problem_.gauges > 0 ? 20 : kInfinity);
   }
 
-  // Whether it costs less than this `share` of a Taylor series.
-  bool squaring_pays(const Lane& lane, double size, double share) const {
-    if (problem_.dimension() > kLargestSquared) return false;
+  bool has_varying_signals() const {
+    return std::ranges::any_of(problem_.drives,
+                               [&](const Drive& drive) { return signals_.varies(drive.node); });
+  }
+
+  // For each unit of ‖hA‖, in a step of this size.
+  double squaring_cycles(const Lane& lane, double size) const {
+    if (problem_.dimension() > kLargestSquared) return kInfinity;
     // Unless signals vary, its matrices serve every save time up to the next edge.
-    const bool varies = std::ranges::any_of(
-        problem_.drives, [&](const Drive& drive) { return signals_.varies(drive.node); });
+    const bool varies = has_varying_signals();
     const double served =
         varies ? size : lane.rate * (lane.cursor.next_edge - lane.cursor.last_edge);
     const double doublings = rough_log2(size) + 4;
     const double building = (10 + doublings) * product_cost_ / (varies ? 1 : sharing_columns_);
-    const double cost = building * size / served + (10 + doublings / 2) * application_cost_;
-    return cost < series_cost_ * size * share;
+    return building / served + (10 + doublings / 2) * application_cost_ / size;
   }
 
   // Sets a step of at most about `wanted`, which ends where a survey asks for it.
@@ -231,6 +266,11 @@ class Planner {
       }
       choice = choose(lane, fraction * step.h);
     }
+    step.explicit_seconds = choice.seconds * size;
+    if (is_stiff(lane, step.h, choice) && is_rested(lane)) {
+      choice = {Method::kImplicit, kInfinity};
+      fraction = 1;
+    }
     double longest =
         std::min(choice.longest, ratio > 1 ? lane.controller.longest_fit() : kInfinity);
     if (fraction < 1) longest = std::min(longest, fraction * step.h);
@@ -244,7 +284,9 @@ class Planner {
     step.method = choice.method;
     step.allowance_of_series = allowance;
     // A misfit that outlasts the shortest step is a singularity's, for which estimates run low.
-    step.error = (ratio > 1 ? 64 : 1) * fit_.misfit[i] + fit_.neglected[i] + rounding + of_time;
+    step.error = (ratio > 1 ? 64 : 1) * fit_.misfit[i] + fit_.neglected[i] + of_time;
+    // An implicit step finds its own rounding, from the elements that the state fills.
+    if (step.method != Method::kImplicit) step.error += rounding;
     if (step.method == Method::kDrivenSquaring) step.error += DrivenSquaring::error(fit_, i, 1);
     if (fit_.lowest_rate[i] * lane.cursor.span() < -0.01 * lane.tol) lane.fail(kBadRate);
     if (is_hopeless(lane, i, fraction < 1 || step.h > 2 * longest)) lane.fail(kStepLimit);
@@ -259,7 +301,14 @@ class Planner {
     const double steady_size = fit_.steady_size[i] * left / lane.step.h;
     if (lane.report.steps < 16 || steady_size < 2 * spare * fit_.size[i]) return false;
     const double resolved = kMostTurn * (*signals_.values(problem_.program.time_scale))[i];
-    const Method method = choose(lane, std::min(left, resolved)).method;
+    const Choice choice = choose(lane, std::min(left, resolved));
+    const Method method = choice.method;
+    if (is_stiff(lane, std::min(left, resolved), choice) && lane.implicit_from < kInfinity) {
+      // Implicit steps take over once the fast motion has died away, if it has the time to.
+      const double within_reach = spare * taylor_size(lane) / lane.rate;
+      if (lane.step.method == Method::kImplicit || lane.decay_rate * within_reach > 100)
+        return false;
+    }
     if (method == Method::kChebyshev) return steady_size > 2 * spare * chebyshev_size(lane);
     // Squaring passes no jump, so it is no cure where those come too thick.
     const double steps = lane.report.steps;
@@ -272,8 +321,10 @@ class Planner {
   Fit fit_;
   const Problem& problem_;
   bool is_large_;
+  bool may_be_implicit_;
   std::vector<Lanes> pieces_;
   double series_cost_;  // for each unit of ‖hA‖
+  double series_seconds_;
   double product_cost_;
   double application_cost_;
   double sharing_columns_ = 1;

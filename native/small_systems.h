@@ -61,6 +61,7 @@ class SmallSystems {
     for (std::size_t drive = 0; drive < scales_.size(); ++drive) {
       scales_[drive].shift = centre(pattern_.energy_slots[drive]);
       scales_[drive].bound = bound(drive);
+      scales_[drive].decay = decay(drive);
     }
     for (auto& vector : vectors_) std::ranges::fill(vector, Lanes{});
   }
@@ -84,6 +85,15 @@ class SmallSystems {
     for (std::size_t i = 0; i < slots.size(); ++i)
       values_[slots[i]] += i % 2 == 0 ? middle : -middle;
     return middle;
+  }
+
+  Lanes decay(std::size_t drive) const {
+    Lanes largest{};
+    for (const int slot : pattern_.slots_of_drive[drive]) {
+      if (pattern_.row_of_slot[slot] == pattern_.columns[slot])
+        largest = max(largest, abs(values_[slot]));
+    }
+    return largest;
   }
 
   // ‖A‖² is at most the largest sum of magnitudes in a row times the largest in a column.

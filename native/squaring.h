@@ -140,6 +140,12 @@ class DrivenSquaring {
     return 1000 + std::pow(static_cast<double>(dimension), 3) / 100;
   }
 
+  // About those of one core for a step: some forty rounds of products and interpolations.
+  static double cycles(Index dimension) {
+    const auto n = static_cast<double>(dimension);
+    return 40 * kSamples * (n * n * n / 6 + 4 * kSamples * n * n + 2000);
+  }
+
   // A bound on what the interpolation misses in this `fraction` of a lane's step. It holds the
   // first order in the change of A exactly, and the rest is bounded on Bernstein ellipses.
   static double error(const Fit& fit, int lane, double fraction) {

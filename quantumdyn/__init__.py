@@ -3,7 +3,7 @@
 import importlib as _importlib
 import typing as _typing
 
-from . import _kept_programs, methods, results, signals
+from . import _kept_programs, channels, methods, results, signals
 from ._precision import get_precision, precision, set_precision
 from ._version import __version__ as __version__
 from .engines.choice import engine
@@ -38,6 +38,14 @@ from .operators.library import (
     sigmay,
     sigmaz,
 )
+from .operators.liouvillians import (
+    Superoperator,
+    assuperoperator,
+    liouvillian,
+    spost,
+    spre,
+    sprepost,
+)
 from .operators.tensor import embed, tensor
 from .operators.unitaries import displace, squeeze
 from .parallel.job import Job
@@ -47,6 +55,7 @@ from .phase_space import wigner
 from .solvers.result import Result
 from .states import Overlap, basis, coherent, ket2dm, thermal_dm
 from .stationary.correlations import correlation
+from .stationary.decay import decay_modes
 from .stationary.eigen import eigenstates
 from .stationary.floquet import floquet
 from .stationary.spectra import spectrum
@@ -85,16 +94,20 @@ __all__ = [
     "RotatingFrame",
     "Status",
     "StepLimitError",
+    "Superoperator",
     "Swept",
     "TimeOperator",
     "TooLargeError",
     "asoperator",
+    "assuperoperator",
     "basis",
+    "channels",
     "circuits",
     "coherent",
     "control",
     "correlation",
     "create",
+    "decay_modes",
     "destroy",
     "displace",
     "eigenstates",
@@ -112,6 +125,7 @@ __all__ = [
     "jmat",
     "jsmesolve",
     "ket2dm",
+    "liouvillian",
     "mcsolve",
     "mesolve",
     "methods",
@@ -139,6 +153,9 @@ __all__ = [
     "signals",
     "smesolve",
     "spectrum",
+    "spost",
+    "spre",
+    "sprepost",
     "squeeze",
     "ssesolve",
     "steadystate",

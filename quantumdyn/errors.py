@@ -58,6 +58,8 @@ _WITH_VALUES = (
 )
 _FAILURES_FROM = np.int32(64)
 
+NEGATIVE_RATES = "Only `mesolve` and `propagator` take negative rates, with `negative_rates=True`"
+
 _MESSAGES = {
     Status.OK: "the estimated error is within `tol`",
     Status.INACCURATE: (
@@ -93,9 +95,12 @@ _MESSAGES = {
         "fit its levels: use more, or pass `exact_cut=True`"
     ),
     Status.BAD_TIMES: "`times` must be finite (no NaN) and sorted in increasing order",
-    Status.BAD_OPTION: "`tol` and a method's `dt` must be positive and finite, and `omegas` finite",
+    Status.BAD_OPTION: (
+        "a `period`, `tol` and a method's `dt` must be positive and finite, and `omegas` finite"
+    ),
     Status.BAD_RATE: (
-        "a rate is negative or not finite. Every entry of `rates` must be at least 0 at all times"
+        "a rate is negative or not finite. Every entry of `rates` must be at least 0 at all "
+        f"times. {NEGATIVE_RATES}"
     ),
     Status.NOT_UNIQUE: (
         "the steady state is not unique, or too slowly reached to tell. Pass `rho0` to get the "

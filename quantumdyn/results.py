@@ -6,8 +6,10 @@ They are for annotations and `isinstance`. Only the solvers build them.
 from .parallel.summary import JobSummary
 from .solvers.result import Outcome
 from .stationary.correlations import Correlation
+from .stationary.decay import DecayModes
 from .stationary.eigen import Eigenstates
 from .stationary.floquet import Floquet
+from .stationary.periodic import PeriodicSteadyState
 from .stationary.spectra import Spectrum
 from .stationary.steady import SteadyState
 from .trajectories.diffusive import DiffusiveTrajectories
@@ -16,6 +18,7 @@ from .trajectories.montecarlo import JumpTrajectories
 
 __all__ = [
     "Correlation",
+    "DecayModes",
     "DiffusiveTrajectories",
     "Eigenstates",
     "Filtered",
@@ -23,6 +26,7 @@ __all__ = [
     "JobSummary",
     "JumpTrajectories",
     "Outcome",
+    "PeriodicSteadyState",
     "Spectrum",
     "SteadyState",
 ]

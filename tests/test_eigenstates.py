@@ -70,7 +70,7 @@ def test_a_dense_band_far_above_an_isolated_level():
     H = sparse.diags([-np.ones(n - 1), -40 * np.eye(n)[0], -np.ones(n - 1)], [-1, 0, 1])
     assert_allclose(qd.eigenstates(H, 4).energies, np.linalg.eigvalsh(H.toarray())[:4], atol=1e-11)
     with pytest.warns(qd.AccuracyWarning, match="max_steps"):
-        qd.eigenstates(H, 4, max_steps=50)
+        assert 50 <= qd.eigenstates(H, 4, max_steps=50).stats["steps"] < 150
 
 
 def test_a_cluster_wider_than_the_block_is_not_passed_off_as_resolved():

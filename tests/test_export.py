@@ -6,6 +6,7 @@ import jax
 import numpy as np
 import pytest
 from references import random_hermitian
+from test_methods import METHOD_NAMES
 
 import quantumdyn as qd
 from quantumdyn import signals as s
@@ -78,7 +79,7 @@ def test_large_systems_export(solver, single):
     assert_exports(lambda x: LARGE_SOLVERS[solver](x).real.sum())
 
 
-@pytest.mark.parametrize("name", sorted(set(qd.methods.__all__) - {"Attempt", "Method"}))
+@pytest.mark.parametrize("name", sorted(METHOD_NAMES))
 def test_every_method_multiplies_in_full_precision(name):
     def solve(x):
         H = (

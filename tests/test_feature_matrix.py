@@ -41,8 +41,7 @@ def propagator(x):
 
 def mcsolve(x, read=lambda result: result.expect["n"][-1]):
     options = {"key": jax.random.key(0), "ntraj": NTRAJ, "observables": {"n": qd.number(2)}}
-    # It can decay only once, and a batch of derivatives pays for all of `max_jumps`.
-    result = qd.mcsolve(Z, UP[::-1], [0, 1], [qd.destroy(2)], rates=[x], max_jumps=2, **options)
+    result = qd.mcsolve(Z, UP[::-1], [0, 1], [qd.destroy(2)], rates=[x], **options)
     return read(result), result.ok
 
 

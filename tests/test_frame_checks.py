@@ -11,10 +11,10 @@ from numpy.testing import assert_allclose
 import quantumdyn as qd
 from quantumdyn import signals as s
 from quantumdyn.engines.native import library
-from quantumdyn.equations.dissipation import as_jumps
 from quantumdyn.operators.carriers import Terms
 from quantumdyn.operators.driven import as_time_operator
 from quantumdyn.operators.dropped import FOR_EVER, records_in
+from quantumdyn.operators.jumps import as_jumps
 from quantumdyn.operators.validity import approximation_fails
 from quantumdyn.parallel.callbacks import calls_back
 from quantumdyn.parallel.program import Program

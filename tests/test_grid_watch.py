@@ -67,6 +67,29 @@ def test_jump_trajectories_see_a_packet_wrap_around():
         solve(5.0)
 
 
+@pytest.mark.parametrize("form", ["separable", "before a qubit"])
+def test_a_small_fast_part_is_seen_along_the_shorter_axis_of_any_hamiltonian(form):
+    """It goes round three times. The first form is paced by marginals, the other by actions."""
+    plane = g.Grid(x=(-30, 30, 150), y=(-20, 20, 125))
+    H = g.kinetic(plane, mass=[1e4, 100])
+    psi = g.gaussian(plane, sigma=2) + 0.01 * g.gaussian(plane, sigma=2, momentum=[0, 7])
+    if form == "before a qubit":
+        H, psi = qd.tensor(H, qd.eye(2)), np.kron(psi, [1, 0])
+    with pytest.warns(qd.AccuracyWarning, match="ends of the grid"):
+        result = qd.sesolve(H, psi, [0, 3 * 40 / 0.07], tol=1e-4)
+    assert result.stats["position_edge"] < 1e-4 and result.stats["momentum_edge"] < 1e-9
+
+
+def test_a_small_part_that_a_cross_term_carries_round_is_seen():
+    """Under pₓp_y the speed along x is p_y, which the marginal of pₓ does not show."""
+    strip = g.Grid(x=(-20, 20, 64), y=(0, 2 * np.pi, 16), periodic="y")
+    x, y = np.meshgrid(*(np.ravel(strip.coords[axis]) for axis in "xy"), indexing="ij")
+    psi = (np.exp(-(x**2) / 16) * (1 + 0.01 * np.exp(5j * y))).ravel()
+    H = g.kinetic(strip, 1e5) + g.momentum(strip, "x") @ g.momentum(strip, "y")
+    with pytest.warns(qd.AccuracyWarning, match="ends of the grid"):
+        qd.sesolve(H, psi / np.linalg.norm(psi), [0, 24.0], tol=1e-4)
+
+
 def scatter(potential, center=-15.0):
     return qd.sesolve(g.hamiltonian(LINE, potential), g.gaussian(LINE, center, 2, 2), [0, 14])
 

@@ -12,6 +12,8 @@ import quantumdyn as qd
 from quantumdyn import grid as g
 from quantumdyn import methods
 from quantumdyn import signals as s
+from quantumdyn.engines.xla.checkpoints import Checkpoints
+from quantumdyn.methods import krylov
 
 pytestmark = pytest.mark.xla
 RING = g.Grid(x=(0, 2 * np.pi, 16), periodic="x", edge_limit=2)
@@ -31,11 +33,16 @@ def differences(f, point):
     return np.array([along(i) for i in range(len(point))])
 
 
-@pytest.mark.parametrize("form", ["signal", "potential", "function", "absorbed"])
+@pytest.mark.parametrize(
+    "form", ["signal", "potential", "function", "absorbed", "absorbed potential"]
+)
 def test_split_gradients_at_rest_at_zero_drive_and_in_motion(form):
     """At the first point splitting is exact for the state, and so says nothing of the gradient."""
-    flat, loss = np.ones(16) / 4, 0.4 * (1 + np.cos(X)) * (form == "absorbed")
-    by_the_depth = form in ("potential", "function")
+    flat, loss = (
+        np.ones(16) / 4,
+        0.4 * (1 + np.cos(X)) * (form in ("absorbed", "absorbed potential")),
+    )
+    by_the_depth = form in ("potential", "function", "absorbed potential")
 
     def solve(x):
         depth, drive, frequency, end = x
@@ -45,7 +52,7 @@ def test_split_gradients_at_rest_at_zero_drive_and_in_motion(form):
             H += g.potential(RING, lambda q, f: f * jnp.sin(q), args=[tone])
         else:
             H += tone * g.potential(RING, np.sin)
-        if form == "absorbed":
+        if loss.any():
             H += g.potential(RING, lambda q: -0.4j * (1 + np.cos(q)))
         result = qd.sesolve(H, flat, [0, 1, end])
         assert result.stats["method"] == "Split6"
@@ -84,6 +91,36 @@ def test_a_sharp_observable_gives_a_rough_cotangent(by_the_trap):
     gradient = jax.jit(jax.grad(solve))
     for point in np.array([[0, 1], [0.4, 1]]):
         assert_allclose(gradient(point), differences(reference, point), atol=3e-8, rtol=0)
+
+
+def test_the_gradient_of_a_driven_packet_holds_twelve_states():
+    line = g.Grid(x=(-12, 12, 4096))
+    trap, x, ket = g.hamiltonian(line, lambda x: x**2 / 2), g.position(line), g.gaussian(line)
+
+    def position(height, ket):
+        H = trap + s.Gaussian(height, 5, 2) * x
+        return qd.sesolve(H, ket, [0, 10], observables={"x": x}, save_states=False).expect["x"][-1]
+
+    memory = jax.jit(jax.value_and_grad(position)).lower(0.3, ket).compile().memory_analysis()
+    assert ket.nbytes + memory.temp_size_in_bytes <= 12 * ket.nbytes
+
+
+@pytest.mark.parametrize(("count", "most_replayed"), [(5, 0), (20, 20), (55, 110), (300, 1500)])
+def test_checkpoints_give_every_state_in_reverse_within_the_binomial_bound(count, most_replayed):
+    """Six slots reverse 6, 21, 56 or 462 iterations with 0, 1, 2 or 5 further passes."""
+    checkpoints = Checkpoints(lambda state, calls: (state + 1, calls + 1), 6)
+
+    def forward(carry, i):
+        return checkpoints.advance(i, *carry), None
+
+    def backward(carry, i):
+        state, *carry = checkpoints.rewind(i, *carry)
+        return carry, state
+
+    numbers, zero = jnp.arange(count, dtype=np.int32), jnp.zeros((), np.int32)
+    _, store, _ = jax.lax.scan(forward, (zero, checkpoints.new_store(zero), zero), numbers)[0]
+    (_, replayed), states = jax.lax.scan(backward, [store, zero], numbers, reverse=True)
+    assert (states == numbers).all() and replayed <= most_replayed
 
 
 def test_a_constant_hamiltonian_on_a_grid_is_undone_by_the_cheaper_method():
@@ -130,6 +167,46 @@ def test_lanczos_gradient_at_rest_and_over_many_steps():
         changes.append(-1j * H @ expm(-1j * end * H))
         expected = [(bra.conj() @ U @ kets).real.sum() for U in changes]
         assert_allclose(found, expected, atol=1e-8 * end * np.linalg.norm(static, 2), rtol=0)
+
+
+def test_arnoldi_gradient_at_zero_at_rest_and_in_motion(monkeypatch):
+    """At rest the state's space is one vector, and the cotangent needs several parts in a step."""
+    monkeypatch.setattr(krylov, "can_square", lambda shape: False)  # as for over 512 levels
+    rng = np.random.default_rng(2)
+    static = 8 * random_hermitian(rng, 60) - 0.3j * np.diag(rng.random(60))
+    change, bra = random_hermitian(rng, 60) + 0.1j * random_hermitian(rng, 60), random_ket(rng, 60)
+    kets = np.stack([np.linalg.eig(static)[1][:, 3], np.zeros(60)], 1)
+
+    def solve(x):
+        H = x[0] * qd.asoperator(static) + x[1] * qd.asoperator(change)
+        final = qd.sesolve(H, x[3] * kets, [0, 0.5, x[2]], method=methods.Arnoldi()).final
+        return (bra.conj() @ final).real.sum()
+
+    points = np.array([[0, 0, 1, 1], [1, 0, 6, 1], [1, 2, 3, 1.0]])
+    slopes = jax.jit(jax.vmap(jax.grad(solve)))(points)
+    for found, (a, b, end, _) in zip(slopes, points, strict=True):
+        H = a * static + b * change
+        changes = [expm_frechet(-1j * end * H, -1j * end * A)[1] for A in (static, change)]
+        changes += [-1j * H @ expm(-1j * end * H), expm(-1j * end * H)]
+        expected = [(bra.conj() @ U @ kets).real.sum() for U in changes]
+        assert_allclose(found, expected, atol=1e-9, rtol=0)
+
+
+@pytest.mark.parametrize("name", ["Split6", "Lanczos", "CommutatorFree6"])
+def test_reverse_steps_in_single_precision(name, single):
+    ket, V = np.asarray(g.gaussian(RING, 2, 0.8)), np.diag(np.sin(X))
+
+    def solve(depth):
+        H = g.hamiltonian(RING, lambda q: 0 * q, mass=4.0)
+        H += s.Piecewise([0, 2], depth[None]) * g.potential(RING, np.sin)
+        final = qd.sesolve(H, ket, [0, 2], method=getattr(methods, name)()).final
+        return jnp.vdot(BRA.astype(np.complex64), final).real
+
+    gradient = jax.jit(jax.grad(solve))
+    for depth in (0.0, 1.5):
+        change = expm_frechet(-2j * (KINETIC + depth * V), -2j * V)[1] @ ket
+        found = gradient(np.float32(depth))
+        assert found.dtype == np.float32 and abs(found - np.vdot(BRA, change).real) < 1e-4
 
 
 def coarse_solve(case):
@@ -230,3 +307,17 @@ def test_a_late_pulse_as_a_function_with_an_absorber():
 
     both = jax.jit(jax.value_and_grad(survival))
     assert abs(both(0.3)[1] - finite_difference(lambda x: both(x)[0], 0.3, 0.05)) < 3e-8
+
+
+def test_a_fixed_step_that_cannot_be_undone_gives_no_gradient():
+    line = g.Grid(x=(-12, 12, 96))
+
+    def center(stiffness, strength):
+        H = g.hamiltonian(line, lambda x: stiffness * x**2 / 2) + g.absorber(line, 4.0, strength)
+        start, method = g.gaussian(line, 1.0, 0.7), methods.Split6(dt=0.05)
+        final = qd.sesolve(H, start, [0, 2.0], method=method, tol=1e-6).final
+        return np.ravel(line.coords["x"]) @ abs(final) ** 2
+
+    both = jax.jit(jax.value_and_grad(center))
+    slope = (both(1 + 1e-5, 10.0)[0] - both(1 - 1e-5, 10.0)[0]) / 2e-5
+    assert np.isclose(both(1.0, 10.0)[1], slope, rtol=1e-6) and np.isnan(both(1.0, 1500.0)[1])

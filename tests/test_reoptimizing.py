@@ -13,6 +13,7 @@ from scipy.linalg import expm
 import quantumdyn as qd
 from quantumdyn import _tracing, control
 from quantumdyn.control import hoisting
+from quantumdyn.control.parameters import Parameters
 
 
 def bowl(center):
@@ -67,6 +68,15 @@ def test_a_new_number_is_seen_and_compiles_nothing(name, compilations):
 def test_a_number_in_a_custom_rule_is_seen():
     for center in (3.0, 1.0):
         assert_allclose(control.optimize(by_a_custom_rule(center), np.zeros(2)).params, center)
+
+
+def test_starts_may_hold_functions_with_a_variable_that_is_unset():
+    def start(is_scaled):
+        if is_scaled:
+            scale = 2.0
+        return Parameters((np.zeros(2), lambda x: scale * x), "params")
+
+    assert start(False).is_like(start(False)) and not start(False).is_like(start(True))
 
 
 def test_jax_tells_where_a_function_was_written():

@@ -6,6 +6,7 @@ import pytest
 
 import quantumdyn as qd
 from quantumdyn.errors import BEST_TO_WORST, in_sequence, worse
+from quantumdyn.parallel.datasets import named_nodes
 
 TIMES, DOWN, KET = [0.0, 1.0], qd.destroy(2), np.array([0.0, 1.0])
 CHAIN = qd.tensor(qd.sigmax(), qd.sigmax())
@@ -29,6 +30,7 @@ SOLVERS = {
     "ssesolve": lambda H: qd.ssesolve(H, KET, TIMES, measured=[DOWN], **drawn()),
     "filter_record": lambda H: qd.filter_record(H, KET, TIMES, measured=[DOWN], record=[[0.1]]),
     "steadystate": lambda H: qd.steadystate(H, [DOWN]),
+    "decay_modes": lambda H: qd.decay_modes(H, [DOWN], 2),
     "eigenstates": lambda H: qd.eigenstates(H, 1),
     "floquet": lambda H: qd.floquet(H, 1.0),
     "correlation": lambda H: qd.correlation(H, KET, TIMES, [DOWN], DOWN.dag(), DOWN),
@@ -51,7 +53,17 @@ def test_every_solver_returns_an_outcome(name):
     assert isinstance(result, qd.results.Outcome)
     assert {x.shape for x in (result.error, result.tol, result.status, ok)} == {()}
     assert (result.status.dtype, ok.dtype) == (np.int32, bool)
-    assert result.stats["engine"] in ("native", "xla") and result.stats["method"]
+    assert result.stats["engine"] in ("native", "xla", "host") and result.stats["method"]
+
+
+@pytest.mark.parametrize("name", ["mcsolve", "floquet", "eigenstates", "grid.relax"])
+def test_steps_are_counted_and_stay_out_of_datasets(name):
+    types = jax.eval_shape(SOLVERS[name], qd.sigmax())
+    assert types.stats["steps"].shape == () and types.stats["steps"].dtype == np.int32
+    assert ("rejected" in types.stats) == (name in ("mcsolve", "floquet"))
+    result = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), types)
+    stored = [place for place, _ in named_nodes(result)]
+    assert "error" in stored and not [x for x in stored if "steps" in x or "rejected" in x]
 
 
 def test_a_failure_is_worse_than_any_values_and_the_first_one_is_the_cause():

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import scipy.sparse
 from references import X, Z, frobenius_error, largest_error, random_hermitian, random_ket
+from test_methods import METHOD_NAMES
 
 import quantumdyn as qd
 from quantumdyn import signals as s
@@ -12,7 +13,7 @@ from quantumdyn.verify import closed_forms
 
 pytestmark = [pytest.mark.optimised, pytest.mark.usefixtures("single"), pytest.mark.both_engines]
 
-NAMES = sorted(set(qd.methods.__all__) - {"Attempt", "Method", "MixedPrecision"})
+NAMES = sorted(METHOD_NAMES - {"MixedPrecision"})
 SPLIT = [name for name in NAMES if name.startswith("Split")]
 DRIVEN = ["Magnus4", "Magnus6", "CommutatorFree4", "CommutatorFree6"]
 

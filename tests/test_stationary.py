@@ -28,7 +28,8 @@ BOTH_SOLVERS = pytest.mark.parametrize("direct", [True, False])
 
 
 @BOTH_SOLVERS
-def test_random_steady_states(direct):
+@pytest.mark.parametrize("engine", ["host", pytest.param("xla", marks=pytest.mark.xla)])
+def test_random_steady_states(direct, engine):
     for seed in range(5):
         rng = np.random.default_rng(seed)
         H, L, unit = (
@@ -39,7 +40,7 @@ def test_random_steady_states(direct):
         steady = qd.steadystate(unit * H, [L], rates=[unit], direct=direct)
         expected = null_space(lindbladian(H, [L]))[:, 0].reshape(6, 6).T
         assert frobenius_error(steady.state, expected / np.trace(expected)) <= steady.error + 1e-13
-        assert steady.residual < 1e-13 * unit
+        assert steady.residual < 1e-13 * unit and steady.stats["engine"] == engine
 
 
 def test_a_slow_mode_that_a_symmetry_leaves_empty_does_not_alarm():
@@ -54,10 +55,15 @@ def test_a_slow_mode_that_a_symmetry_leaves_empty_does_not_alarm():
     assert steady.ok and np.linalg.norm(steady.state - exact.reshape(30, 30).T) <= steady.error
 
 
+@pytest.mark.xla
 def test_a_large_steady_state_needs_no_superoperator():
     a = qd.destroy(42)
     H, rates = 0.5 * qd.number(42) + (a + a.dag()), [1.5, 0.5]
-    solve = jax.jit(lambda H: qd.steadystate(H, [a, a.dag()], rates=rates)).lower(H).compile()
+    solve = (
+        jax.jit(lambda H: qd.steadystate(H, [a, a.dag()], rates=rates, direct=False))
+        .lower(H)
+        .compile()
+    )
     steady, turn = solve(H), expm(np.asarray((-1 - 1j) * a.dag() - (-1 + 1j) * a))
     assert steady.ok and solve.memory_analysis().temp_size_in_bytes < 16 * 42**4 / 10
     assert frobenius_error(steady.state, turn @ qd.thermal_dm(42, 0.5) @ turn.conj().T) < 1e-6
@@ -112,7 +118,7 @@ def test_a_steady_state_needs_a_constant_hermitian_model():
         qd.steadystate(s.Cosine(1, 1) * X, [DOWN])
     with pytest.raises(ValueError, match="must be Hermitian"):
         qd.steadystate(1j * N, [DOWN])
-    with pytest.raises(qd.TooLargeError, match="direct=False"):
+    with pytest.raises(qd.TooLargeError, match="direct=False"), qd.engine("xla"):
         qd.steadystate(qd.number(3000), [qd.destroy(3000)], direct=True)
 
 

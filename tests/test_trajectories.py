@@ -74,6 +74,7 @@ def test_waiting_times_and_channels_in_resonance_fluorescence():
     channels = np.asarray(result.jump_channels)
     assert stats.binomtest((channels == 0).sum(), (channels >= 0).sum(), 0.25).pvalue > 0.01
     assert_array_equal((channels >= 0).sum(1), result.jump_counts)
+    assert result.stats["steps"] > result.jump_counts.max()  # Every jump ends a step.
 
     # With the same random numbers, pure decay tells the thresholds that located these jumps.
     decay = qd.mcsolve(
@@ -115,6 +116,14 @@ def test_the_gradient_of_a_mean_is_unbiased():
     [
         (jax.hessian(lambda x: excited([x, 1.0]).expect["n"][-1]), "first derivatives only"),
         (jax.grad(lambda x: excited([x, 1.0]).samples["n"][0, -1]), "only `expect`"),
+        (
+            jax.grad(
+                lambda x: (
+                    qd.mcsolve(x * X, [0, 1], [0, 1], [DOWN], key=KEY, ntraj=2).final[0, 0].real
+                )
+            ),
+            "only `expect`",
+        ),
         (jax.grad(lambda x: excited([1.0, s.Cosine(x, 0.1)]).expect["n"][-1]), "by a signal"),
     ],
 )

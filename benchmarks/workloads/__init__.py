@@ -4,6 +4,7 @@ from .closed import Chain, Packet
 from .gradient import Gradient
 from .labframe import LabFrame
 from .lindblad import DampedQubits, Kerr, KerrGradient, Spins
+from .periodic import Periodic
 from .rydberg import Rydberg
 from .sweeps import Ladder, Qubit
 
@@ -16,6 +17,7 @@ WORKLOADS = {
     "spins": Spins(),
     "damped-sweep": DampedQubits(),
     "kerr-gradient": KerrGradient(),
+    "periodic": Periodic(),
     "chain": Chain(),
     "rydberg": Rydberg(),
     "packet": Packet(),

@@ -41,8 +41,8 @@ class AdjointLoop : Columns {
 
   // Returns the lanes that failed.
   Mask run(Group group) {
-    Position position = pass(group, true);
-    if (chebyshev_.has_misjudged()) position = pass(group, false);
+    Position position;
+    until_it_stands([&](const Chances& chances) { position = pass(group, chances); });
     for_each_lane(~pacer_.has_failed(), [&](int i) { finish(i, position); });
     return pacer_.has_failed();
   }
@@ -65,8 +65,8 @@ class AdjointLoop : Columns {
   }
 
   // Returns the first position.
-  Position pass(Group group, bool may_estimate) {
-    const Position position = start(group, may_estimate);
+  Position pass(Group group, const Chances& chances) {
+    const Position position = start(group, chances);
     gradients_.clear();
     for (int i = 0; i < count_; ++i) {
       std::ranges::fill(sums_.of_column(first_ + i), 0.0);
@@ -131,6 +131,11 @@ class AdjointLoop : Columns {
         algebra_->write(state_, i, flat_);
       }
     });
+    for_each_lane(stride.is_active & stride.is_implicit, [&](int i) {
+      algebra_->read(state_, i, flat_);
+      implicit_.advance(stride, i, flat_);
+      algebra_->write(state_, i, flat_);
+    });
     taylor_->advance(stride, state_);
   }
 
@@ -156,6 +161,11 @@ class AdjointLoop : Columns {
         write_both(i);
       }
       step.pull_back(slope, changes_, gradients_[first]);
+    });
+    for_each_lane(stride.is_active & stride.is_implicit, [&](int i) {
+      read_both(i);
+      implicit_.pull_back(stride, i, flat_, other_flat_, changes_, gradients_[i]);
+      write_both(i);
     });
     if (any(stride.is_active & stride.is_chebyshev)) {
       chebyshev_.prepare(stride, flat_);

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "chebyshev_steps.h"
+#include "implicit_steps.h"
 #include "kicks.h"
 #include "saves.h"
 #include "squared_step.h"
@@ -55,6 +56,7 @@ class Columns {
         algebra_(std::move(algebra)),
         pacer_(setting, algebra_->width() == 1),
         chebyshev_(setting, *algebra_, pacer_),
+        implicit_(setting, *algebra_, pacer_),
         kicks_(problem_, variation_, setting.partials),
         changes_(setting.moving_signals.size()),
         flat_(problem_.dimension()),
@@ -62,16 +64,43 @@ class Columns {
         state_(algebra_->take()),
         other_(algebra_->take()) {}
 
+  // What a pass over the steps may take a chance on.
+  struct Chances {
+    Lanes margins{};           // how far implicit steps keep from the ends of a segment
+    bool may_estimate = true;  // a spectral radius, for a Chebyshev series
+  };
+
+  // Calls `pass(chances)` again for as long as one of the chances goes wrong.
+  template <class Pass>
+  void until_it_stands(const Pass& pass) {
+    Chances chances;
+    for (bool is_open = true; is_open;) {
+      pass(chances);
+      const bool has_misjudged = chances.may_estimate && chebyshev_.has_misjudged();
+      is_open = has_misjudged || any(implicit_.have_given_up());
+      chances.may_estimate &= !has_misjudged;
+      // A state rings after an edge and an adjoint before a save, and series bridge that.
+      Lanes wider = max(4 * chances.margins, implicit_.time_lost());
+      wider = (wider > 0) & (8 * wider < pacer_.span()) ? wider : filled(kInfinity);
+      chances.margins = implicit_.have_given_up() ? wider : chances.margins;
+      // Lanes that share their squaring must take the same steps.
+      for (int i = 0; Grouping(problem_, algebra_->width()).is_by_member() && i < count_; ++i)
+        chances.margins = max(chances.margins, filled(chances.margins[i]));
+    }
+    implicit_.start(members_);  // which frees the factorisations
+  }
+
   // Both states are zero after it.
-  Position start(Group group, bool may_estimate) {
+  Position start(Group group, const Chances& chances) {
     first_ = group.first;
     count_ = group.count;
     for (int i = 0; i < kLanes; ++i)
       members_[i] = (first_ + std::min(i, count_ - 1)) / problem_.columns;
     algebra_->assemble(members_);
-    chebyshev_.start(may_estimate);
+    chebyshev_.start(chances.may_estimate);
+    implicit_.start(members_);
     const Mask has_a_column = lanes_of([](int i) { return 1.0 * i; }) < 1.0 * count_;
-    return pacer_.start(members_, has_a_column, algebra_->scales(Setting::kWhole));
+    return pacer_.start(members_, has_a_column, chances.margins, algebra_->scales(Setting::kWhole));
   }
 
   Saves saves(int lane) const { return {problem_, variation_, first_ + lane}; }
@@ -155,6 +184,7 @@ class Columns {
   std::unique_ptr<Algebra> algebra_;
   Pacer pacer_;
   ChebyshevSteps chebyshev_;
+  ImplicitSteps implicit_;
   Kicks kicks_;
   SignalChanges changes_;  // or in reverse mode, the moments
   Members members_{};

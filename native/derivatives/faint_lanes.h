@@ -15,7 +15,7 @@ namespace quantumdyn {
 class FaintLanes {
  public:
   FaintLanes(const Problem& problem, Algebra& algebra)
-      : problem_(problem), algebra_(algebra), witnesses_(problem.observables.size(), kNoElement) {}
+      : problem_(problem), algebra_(algebra), faint_parts_(problem) {}
 
   Mask of(const double* y) {
     // One column of a propagator may be dark, however strong the drive.
@@ -41,7 +41,7 @@ class FaintLanes {
     }
     Mask is_faint = largest > (1 - kFaint) * total;
     Mask is_in_doubt{};
-    for (const Element witness : witnesses_) {
+    for (const Element witness : faint_parts_.witnesses()) {
       const Lanes read = witness.row < 0 ? Lanes{} : population(witness.column);
       is_in_doubt |= read <= kFaint * kFaint * total;
     }
@@ -55,35 +55,13 @@ class FaintLanes {
   bool has_faint_parts(const double* y, int lane) {
     flat_.resize(problem_.dimension());
     algebra_.read(y, lane, flat_);
-    const Index n = problem_.levels;
-    const auto population = [&](Index i) { return size_of({i, i}); };
-    const Populations populations(n, population);
-    if (populations.is_barely_excited()) return true;
-    const double faint = (problem_.is_matrix ? kFaint : kFaint * kFaint) * populations.total;
-    const auto is_bright = [&](Element element) { return size_of(element) > faint; };
-    for (std::size_t i = 0; i < witnesses_.size(); ++i) {
-      Element& witness = witnesses_[i];
-      if (witness.row >= 0 && is_bright(witness)) continue;
-      // Members of a batch have their elements in the same places.
-      witness = first_element(problem_.observables[i], n, 0, is_bright);
-      if (witness.row < 0) return true;
-    }
-    return false;
-  }
-
-  // Of what an observable's element acts on: about |ρ_ji|, or |ψ_j|².
-  double size_of(Element element) const {
-    const auto [i, j] = element;
-    const Index n = problem_.levels;
-    if (problem_.is_matrix) return (std::abs(flat_[i * n + j]) + std::abs(flat_[j * n + i])) / 2;
-    return flat_[2 * j] * flat_[2 * j] + flat_[2 * j + 1] * flat_[2 * j + 1];
+    return faint_parts_.are_present(flat_);
   }
 
   const Problem& problem_;
   Algebra& algebra_;
   std::vector<double> flat_;
-  // For each observable, the element that last read something bright, and most likely still does.
-  std::vector<Element> witnesses_;
+  FaintParts faint_parts_;
 };
 
 }  // namespace quantumdyn

@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "../controller.h"
+#include "../implicit.h"
 #include "../squaring.h"
 #include "../survey.h"
 #include "blur.h"
@@ -51,8 +52,10 @@ struct Stride {
   Mask is_constant{};  // known only in a step that is long
   Mask is_squared{};
   Mask is_chebyshev{};
+  Mask is_implicit{};
+  Lanes explicit_seconds{};  // of an implicit step: what the other methods would take
 
-  Mask is_taylor() const { return is_active & ~is_squared & ~is_chebyshev; }
+  Mask is_taylor() const { return is_active & ~is_squared & ~is_chebyshev & ~is_implicit; }
 };
 
 // From c(s) to -c(1 - s), by Horner's rule for a shifted polynomial.
@@ -90,6 +93,11 @@ class Pacer {
     const double passes = takes_chebyshev_ ? 1.5 : (is_large ? 5 : 8);
     const double series = passes * (products_in_an_action(problem_) + 4 * n + 40);
     const double squaring = 180 * (n * n * n / 6 + 2 * n * n + 200);
+    series_seconds_ = 3 * series * seconds_in_a_cycle_of_a_series(is_large);
+    squaring_seconds_ = squaring * kSecondsInACycle;
+    if (may_be_implicit(problem_) && !setting.variation.is_unitary) {
+      least_implicit_ = std::max(kLeastImplicitSize, kLeastSecondsForImplicit / series_seconds_);
+    }
     if (problem_.dimension() <= kLargestSquared) least_squared_ = std::max(squaring / series, 30.0);
     if (problem_.dimension() <= kLargestSquaredWithDrive && problem_.contracts) {
       least_squared_with_drive_ = 2 * kSamples * least_squared_;
@@ -105,10 +113,14 @@ class Pacer {
   // What a step of this length may add to the error of a state, and relatively to that of a change.
   Lanes allowance(Lanes h) const { return budget_ * max(h / span_, filled(1e-6)); }
   Lanes tol() const { return tol_; }
+  Lanes span() const { return span_; }
+  Lanes margins() const { return margins_; }
 
   // The saves up to `next_save` lie at the first time.
-  Position start(const Members& members, Mask has_a_column, const std::vector<Scale>& scales) {
+  Position start(const Members& members, Mask has_a_column, Lanes margins,
+                 const std::vector<Scale>& scales) {
     members_ = members;
+    margins_ = margins;
     const auto of_members = [&](const Array& x, Index i = 0) {
       return lanes_of([&](int lane) { return x.at(members[lane], i); });
     };
@@ -192,6 +204,8 @@ class Pacer {
  private:
   static constexpr double kStepsForEachOfTheSolve = 8;
   static constexpr double kLongestChebyshev = 1000;
+  // An implicit step is not tried for one that takes less than this without it.
+  static constexpr double kLeastSecondsForImplicit = 0.1;
   // A step may overshoot the size that it aimed for by this much.
   static constexpr double kLenience = 1.15;
 
@@ -263,8 +277,11 @@ class Pacer {
     if (varies_) {
       wanted = min(wanted, lanes_of([&](int i) { return position.controllers[i].longest_fit(); }));
     }
-    const Lanes least_long = position.was_constant ? filled(takes_chebyshev_ ? 1 : least_squared_)
-                                                   : filled(least_squared_with_drive_);
+    Lanes least_long = position.was_constant ? filled(takes_chebyshev_ ? 1 : least_squared_)
+                                             : filled(least_squared_with_drive_);
+    // How long an implicit step could be, which keeps off both ends of the segment.
+    const Lanes room = stride.offset >= margins_ ? length - margins_ - stride.offset : Lanes{};
+    least_long = room > 0 ? min(least_long, filled(least_implicit_)) : least_long;
     const Lanes size = wanted * position.rate;
     wanted = (size > position.taylor_size) & (size <= least_long)
                  ? position.taylor_size / position.rate
@@ -280,7 +297,7 @@ class Pacer {
       make_fit(stride);
       fail(is_open & ~(fit_.size + abs(fit_.phase) < kInfinity));
       wanted = min(longest_for_signals(position, stride, is_open & ~is_forced, halvings),
-                   longest_for_method(position, stride, is_open));
+                   longest_for_method(position, stride, is_open, room));
       is_open &= (wanted < stride.h) & ~is_forced & ~has_failed_;
       wanted = min(wanted, 0.9 * stride.h);
     }
@@ -288,7 +305,9 @@ class Pacer {
     // Where only series can serve, the constant terms alone may plainly need too many of them.
     const bool has_long_steps = takes_chebyshev_ || least_squared_ < kInfinity;
     const Lanes ahead = fit_.steady_size * (length - end) / stride.h / position.taylor_size;
-    fail(stride.is_active & (position.spare_steps < (has_long_steps ? Lanes{} : ahead)));
+    const Mask is_brief = stride.is_implicit | ((margins_ > 0) & (length > 2 * margins_));
+    const Lanes needed = has_long_steps ? Lanes{} : (is_brief ? Lanes{} : ahead);
+    fail(stride.is_active & (position.spare_steps < needed));
     return end;
   }
 
@@ -378,11 +397,12 @@ class Pacer {
   }
 
   // Chooses the method of the `lanes`. The result is infinite where that can take the step.
-  Lanes longest_for_method(Position& position, Stride& stride, Mask lanes) const {
+  Lanes longest_for_method(Position& position, Stride& stride, Mask lanes, Lanes room) const {
     const Lanes size = size_for_a_series();
     position.rate = lanes ? size / stride.h : position.rate;
     stride.is_squared &= ~lanes;
     stride.is_chebyshev &= ~lanes;
+    stride.is_implicit &= ~lanes;
     Lanes longest = filled(kInfinity);
     lanes &= size > 1;
     if (!any(lanes)) return longest;
@@ -394,11 +414,12 @@ class Pacer {
     for (int i = 0; i < std::ssize(surveyors_); ++i) {
       if (lanes[i] == 0) continue;
       double most = position.taylor_size[i] = taylor_size(allowances[i]);
+      double seconds = series_seconds_ * size[i];
       if (is_constant[i] != 0 && size[i] > least_squared_) {
         stride.is_squared[i] = -1;
-        continue;
-      }
-      if (is_constant[i] != 0 && takes_chebyshev_) {
+        most = kInfinity;
+        seconds = squaring_seconds_;
+      } else if (is_constant[i] != 0 && takes_chebyshev_) {
         stride.is_chebyshev[i] = -1;
         most = kLongestChebyshev;
       } else if (size[i] > least_squared_with_drive_) {
@@ -408,7 +429,21 @@ class Pacer {
         while (DrivenSquaring::error(fit_, i, 2 * fraction) > fraction * allowed && fraction > 1e-9)
           fraction *= 0.7;
         stride.is_squared[i] = fraction == 1 ? -1 : 0;
-        if (fraction * size[i] > least_squared_with_drive_) most = fraction * size[i];
+        if (fraction * size[i] > least_squared_with_drive_) {
+          most = fraction * size[i];
+          seconds = kSamples * squaring_seconds_ / fraction;
+        }
+      }
+      if (room[i] > 0 && fit_.decay[i] > 0 && size[i] > least_implicit_ &&
+          seconds > kLeastSecondsForImplicit) {
+        if (margins_[i] > 0 && stride.h[i] > room[i]) {
+          longest[i] = std::min(room[i], stride.h[i] / 2);
+          continue;
+        }
+        stride.is_squared[i] = 0;
+        stride.is_implicit[i] = -1;
+        stride.explicit_seconds[i] = seconds;
+        continue;
       }
       if (size[i] > kLenience * most) longest[i] = stride.h[i] * most / size[i];
     }
@@ -482,6 +517,7 @@ class Pacer {
   Lanes span_{};
   Lanes turn_{};  // the time scales that a step may cover
   Mask has_failed_{};
+  Lanes margins_{};  // the time at either end of a segment that is left to explicit steps
   const Setting& setting_;
   const Problem& problem_;
   Members members_{};
@@ -493,6 +529,9 @@ class Pacer {
   // The ‖hA‖ from which squaring is cheaper than a series.
   double least_squared_ = kInfinity;
   double least_squared_with_drive_ = kInfinity;
+  double least_implicit_ = kInfinity;
+  double series_seconds_;  // for each unit of ‖hA‖
+  double squaring_seconds_;
   bool takes_chebyshev_;
   bool has_backward_series_;
   bool varies_ = false;

@@ -13,14 +13,13 @@ class TangentLoop : Columns {
 
   // Returns the lanes that failed.
   Mask run(Group group) {
-    pass(group, true);
-    if (chebyshev_.has_misjudged()) pass(group, false);
+    until_it_stands([&](const Chances& chances) { pass(group, chances); });
     return pacer_.has_failed();
   }
 
  private:
-  void pass(Group group, bool may_estimate) {
-    Position position = start(group, may_estimate);
+  void pass(Group group, const Chances& chances) {
+    Position position = start(group, chances);
     change_of_phase_ = Lanes{};
     load_initial_states();
     for_each_lane(~pacer_.has_failed(), [&](int i) {
@@ -63,6 +62,11 @@ class TangentLoop : Columns {
         step.advance(flat_);
         write_both(i);
       }
+    });
+    for_each_lane(stride.is_active & stride.is_implicit, [&](int i) {
+      read_both(i);
+      implicit_.advance_with_tangent(stride, i, changes_, flat_, other_flat_);
+      write_both(i);
     });
     if (any(stride.is_active & stride.is_chebyshev)) {
       chebyshev_.prepare(stride, flat_);

@@ -8,7 +8,6 @@ several, each run of `minimize` waits in a thread of its own.
 """
 
 import contextlib
-import functools
 import queue
 import threading
 from collections.abc import Callable, Generator, Sequence
@@ -16,16 +15,14 @@ from typing import NamedTuple
 
 import numpy as np
 from scipy.optimize import minimize
-from threadpoolctl import LibController, ThreadpoolController
+
+from ..devices.blas import BlasLimit
 
 # A run ends only when it finds no lower point. An ill-conditioned gate needs a long memory.
 _OPTIONS = {"maxcor": 40, "ftol": 0, "gtol": 0, "maxiter": 2**31 - 1, "maxfun": 2**31 - 1}
 
 # A value and its gradient.
 Answer = tuple[float, np.ndarray]
-
-# The number of BLAS threads is the whole process's, so one caller at a time may change it.
-_blas_lock = threading.Lock()
 
 
 class Told(NamedTuple):
@@ -50,7 +47,7 @@ class _Stopped(Exception):
 
 def serve(search: Client, starts: int) -> str:
     """Answer `search` until it returns."""
-    limit = _BlasLimit()
+    limit = BlasLimit()
     try:
         return (_serve_one if starts == 1 else _serve_several)(search, limit)
     except StopIteration as end:
@@ -59,7 +56,7 @@ def serve(search: Client, starts: int) -> str:
         limit.lift()
 
 
-def _serve_one(search: Client, limit: "_BlasLimit") -> str:
+def _serve_one(search: Client, limit: BlasLimit) -> str:
     _, told = next(search)
     reason = None
 
@@ -81,7 +78,7 @@ def _serve_one(search: Client, limit: "_BlasLimit") -> str:
     return reason
 
 
-def _serve_several(search: Client, limit: "_BlasLimit") -> str:
+def _serve_several(search: Client, limit: BlasLimit) -> str:
     runs: dict[int, _ThreadedRun] = {}
     try:
         start, told = next(search)
@@ -151,35 +148,3 @@ class _ThreadedRun:
         if (answer := self.answers.get()) is None:
             raise _Stopped
         return answer
-
-
-class _BlasLimit:
-    """One BLAS thread while SciPy works, but not while the loss does. It must be lifted.
-
-    OpenBLAS shares out even L-BFGS-B's small triangular solves. On a busy machine, waiting for its
-    threads makes a step ten times slower.
-    """
-
-    def __init__(self) -> None:
-        self._counts: list[tuple[LibController, int]] | None = None
-
-    def impose(self) -> None:
-        libraries = _blas_libraries()
-        _blas_lock.acquire()
-        self._counts = []
-        for library in libraries:
-            if (count := library.get_num_threads()) != 1:
-                self._counts.append((library, count))
-                library.set_num_threads(1)
-
-    def lift(self) -> None:
-        if self._counts is not None:
-            for library, count in self._counts:
-                library.set_num_threads(count)
-            self._counts = None
-            _blas_lock.release()
-
-
-@functools.cache
-def _blas_libraries() -> list[LibController]:
-    return ThreadpoolController().select(user_api="blas").lib_controllers

@@ -5,7 +5,7 @@ import itertools
 import math
 import operator
 from collections.abc import Sequence
-from types import FunctionType
+from types import CellType, FunctionType
 from typing import Any
 
 import equinox as eqx
@@ -148,7 +148,7 @@ def _alike(a: Any, b: Any) -> bool:
     def contents(f: Any) -> Any:
         if isinstance(f, functools.partial):
             return f.func, f.args, f.keywords
-        cells = [c.cell_contents for c in f.__closure__ or () if c.cell_contents is not f]
+        cells = [_held(cell, f) for cell in f.__closure__ or ()]
         return f.__code__, f.__defaults__, f.__kwdefaults__, cells
 
     def same(x: Any, y: Any) -> bool:
@@ -157,6 +157,14 @@ def _alike(a: Any, b: Any) -> bool:
         return x is y or bool(np.array_equal(x, y) if eqx.is_array(x) else x == y)
 
     return operator.eq(structure, other_structure) and all(map(same, own, others))
+
+
+def _held(cell: CellType, owner: FunctionType) -> list[object]:
+    """What a function captured: nothing, if that is itself or a variable that is still unset."""
+    try:
+        return [] if cell.cell_contents is owner else [cell.cell_contents]
+    except ValueError:
+        return []
 
 
 def real_parts(x: Numbers) -> Numbers:

@@ -11,6 +11,7 @@ from ..operators.composite import Local, Product, Scaled
 from ..operators.explicit import Banded
 from ..operators.fusion import expanded
 from ..operators.kernel import Entries, Kernel
+from ..operators.structure import nonzero
 
 
 class Factor(NamedTuple):
@@ -52,7 +53,7 @@ def action_of(kernel: Kernel) -> Action:
 
     def factor(before: int, matrix: Kernel) -> Factor:
         if id(matrix) not in known:
-            known[id(matrix)] = _nonzero(matrix.entries())
+            known[id(matrix)] = nonzero(matrix.entries())
         return Factor(before, matrix.size, known[id(matrix)])
 
     terms, parts = [], expanded(kernel)
@@ -73,13 +74,6 @@ def action_of(kernel: Kernel) -> Action:
 
 def _is_concrete(values: Split) -> bool:
     return all(isinstance(part, np.ndarray) for part in values.parts)
-
-
-def _nonzero(entries: Entries) -> Entries:
-    if not _is_concrete(entries.values):
-        return entries
-    filled = entries.values.abs() != 0
-    return entries if filled.all() else entries.select(filled)
 
 
 def _band(offset: int, diagonal: Split) -> Factor:
@@ -118,5 +112,5 @@ def sandwiched(left: Action | None, right: Action | None, levels: int) -> Action
 
 def whole_matrix(kernel: Kernel) -> Action:
     """As one term, which suits a side of a sandwich: the terms of the two sides multiply."""
-    entries = _nonzero(kernel.entries())
+    entries = nonzero(kernel.entries())
     return [Term((), (Factor(1, kernel.size, entries),))] if len(entries.rows) else []

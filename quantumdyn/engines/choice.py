@@ -9,11 +9,11 @@ from ..devices.naming import default_device
 from .native import library
 from .problem import NotNative
 
-Engine = Literal["native", "xla"]
+Engine = Literal["native", "xla", "host"]
 
 
 @contextmanager
-def engine(name: Engine) -> Iterator[None]:
+def engine(name: Literal["native", "xla"]) -> Iterator[None]:
     """A scope, local to the thread, in which the solvers of motion and trajectories use one engine.
 
     Without it they use the native engine where that can serve, and else XLA. With `"native"`, a
@@ -34,6 +34,11 @@ def engine(name: Engine) -> Iterator[None]:
 def may_be_native() -> bool:
     """Whether a program for a CPU may call the native engine."""
     return forced_engine.value != "xla" and library.is_built()
+
+
+def may_use_the_host() -> bool:
+    """Whether NumPy and SciPy may do work that XLA would otherwise do on the default device."""
+    return forced_engine.value != "xla" and default_device().platform == "cpu"
 
 
 def require_native_device() -> None:

@@ -77,16 +77,16 @@ class Start(Pytree):
         """Those of the whole matrix, from the `(times, columns)` values of its `columns`."""
         pairs = zip(observables.names, observables.operators, strict=True)
         return {
-            name: by_column[name][:, 0] if self._gives_real(a) else joined(by_column[name])
+            name: by_column[name][:, 0] if self.gives_real(a) else joined(by_column[name])
             for name, a in pairs
         }
 
-    def _gives_real(self, observable: TimeOperator) -> bool:
+    def gives_real(self, observable: TimeOperator) -> bool:
         return self.hermitian is not False and observable.hermitian
 
     def is_as_trusted(self, observables: Observables, tol: Numbers) -> Numbers:
         """False if it is not Hermitian, though that was asserted or real values rest on it."""
-        trusted = self.asserted is not None or any(map(self._gives_real, observables.operators))
+        trusted = self.asserted is not None or any(map(self.gives_real, observables.operators))
         return self.is_hermitian(tol) if trusted else np.True_
 
     def is_hermitian(self, tol: Numbers) -> Numbers:
@@ -118,6 +118,13 @@ def joined(columns: Numbers) -> Numbers:
         return columns.reshape(columns.shape[:-1])
     parts = columns.astype(complex_dtype())
     return parts[..., 0] + 1j * parts[..., 1]
+
+
+def population_scale(stacked: Numbers, n: int) -> Numbers:
+    """For `(n², k)` stacked matrices, one over each trace, or over the norm if that is more."""
+    xp = namespace(stacked)
+    sizes = xp.maximum(xp.abs(stacked[:: n + 1]).sum(0), xp.linalg.norm(stacked, axis=0))
+    return 1 / xp.where(sizes > 0, sizes, 1)
 
 
 def as_start(

@@ -13,58 +13,24 @@ from .._arrays import (
     Numbers,
     all_finite,
     all_true,
-    as_numbers,
     is_traced,
     without_derivatives,
 )
 from .._precision import is_double, real_dtype
-from ..errors import BadValueError, Status, worse
+from ..errors import Status, worse
 from ..linalg.split import Split
 from ..operators import structure
-from ..operators.constant import is_number
 from ..operators.driven import Term, TimeOperator, signal_product
 from ..operators.jumps import Jump
 from ..operators.kernel import Kernel
-from ..operators.superoperator import Sandwich, Superoperator, for_matrices
+from ..operators.superoperator import PackedGenerator, Sandwich, for_matrices
 from ..signals import Signal
-from ..solvers.arguments import as_like, terms_status, worst_failed
+from ..signals.signs import is_never_negative
+from ..solvers.arguments import terms_status, worst_failed
 from ..solvers.cutoff.envelopes import with_checked_envelopes
 from ..solvers.prepare import ComplexDrive, Equation
 
 _I = Split(None, np.ones(()))
-
-
-def as_jumps(jumps: Any, rates: Any, H: TimeOperator, name: str = "jumps") -> tuple[Jump, ...]:
-    is_stack = getattr(jumps, "ndim", None) == 3
-    if not is_stack and not isinstance(jumps, list | tuple):
-        raise ValueError(f"`{name}` must be a list of operators, got {type(jumps).__name__}")
-    operators = [as_like(jump, f"{name}[{i}]", H) for i, jump in enumerate(jumps)]
-    if len({a.dims for a in operators if a._dims}) > 1:
-        raise ValueError(f"`{name}` must have the same dims, got {[a.dims for a in operators]}")
-    for first, second in itertools.combinations([a._tags for a in operators if a._tags.axes], 2):
-        first.require_same_grid(second, f"`{name}`")
-    if rates is None:
-        rates = [1.0] * len(operators)
-    listed = isinstance(rates, list | tuple) or getattr(rates, "ndim", 0) > 0
-    if not listed or len(rates) != len(operators):
-        got = f"{len(rates)}" if listed else f"a single {type(rates).__name__}"
-        raise ValueError(
-            f"`rates` must list one rate for each of the {len(operators)} `{name}`, got {got}"
-        )
-    return tuple(Jump(a, _as_rate(rates[i], f"rates[{i}]")) for i, a in enumerate(operators))
-
-
-def _as_rate(rate: Any, name: str) -> Any:
-    if isinstance(rate, Signal):
-        if not rate.is_real:
-            raise ValueError(f"`{name}` must be real, got a complex signal")
-        return rate
-    if callable(rate) and not is_number(rate):
-        raise ValueError(f"`{name}` must be a number or a signal. Use `qd.signals.Function`")
-    rate = as_numbers(rate, name, real=True, ndim=0)
-    if not is_traced(rate) and rate < 0:
-        raise BadValueError(f"`{name}` must not be negative, got {rate}", Status.BAD_RATE)
-    return rate
 
 
 class Part(NamedTuple):
@@ -95,6 +61,17 @@ def _dissipator(signal: Signal | None, weight: Numbers, a: Kernel, b: Kernel | N
     return Part(signal, structure.scale(Split(None, -weight / 2), loss), sandwiches)
 
 
+def by_size(jumps: Sequence[Jump]) -> tuple[Jump, ...]:
+    """For the watch and other checks, to which a negative rate is as strong as a positive one."""
+    return tuple(Jump(L, rate if isinstance(rate, Signal) else abs(rate)) for L, rate in jumps)
+
+
+def _may_be_negative(rate: Numbers | Signal) -> bool:
+    if isinstance(rate, Signal):
+        return not is_never_negative(rate)
+    return is_traced(rate) or bool(rate < 0)
+
+
 class Model(eqx.Module):
     """A master equation. It is built before any `jit` of ours, so that NumPy can do the algebra."""
 
@@ -104,9 +81,15 @@ class Model(eqx.Module):
     driven: tuple[Part, ...]
     dissipating: tuple[Part, ...]  # whose signals are rates
     offset: Numbers  # a common energy that `steady` lacks
+    # Whether rates may be negative on purpose. `jumps` then has them `by_size`.
+    has_negative_rates: bool = eqx.field(static=True)
 
-    def __init__(self, H: TimeOperator, jumps: Sequence[Jump]) -> None:
-        self.hamiltonian, self.jumps = H, tuple(jumps)
+    def __init__(
+        self, H: TimeOperator, jumps: Sequence[Jump], *, negative_rates: bool = False
+    ) -> None:
+        self.has_negative_rates = negative_rates and any(_may_be_negative(r) for _, r in jumps)
+        self.hamiltonian = H
+        self.jumps = by_size(jumps) if self.has_negative_rates else tuple(jumps)
         centred, offset = H._without_offset()
         self.offset = np.float64(offset)
         others = [Part(signal, a._kernel) for signal, a in centred._terms]
@@ -125,6 +108,9 @@ class Model(eqx.Module):
                 if not both.is_real:
                     turned = structure.scale(_I, a._kernel)
                     others.append(_dissipator(both.imag, weight, turned, b._kernel))
+        if self.has_negative_rates:
+            # The engines then take their signals for drives, which may have either sign.
+            others, rated = others + rated, []
         steady = [part for part in others + rated if part.signal is None]
         self.steady = sum(steady[1:], steady[0]).explicit() if steady else None
         self.driven, self.dissipating = (
@@ -140,6 +126,15 @@ class Model(eqx.Module):
     def dims(self) -> tuple[int, ...] | None:
         operators = [self.hamiltonian, *(jump.operator for jump in self.jumps)]
         return next((a._dims for a in operators if a._dims), None)
+
+    @property
+    def contracts(self) -> bool:
+        """Whether the motion is known to have no gain."""
+        return self.hamiltonian.hermitian and not self.has_negative_rates
+
+    @property
+    def keeps_hermitian(self) -> bool:
+        return True
 
     @property
     def parts(self) -> list[Part]:
@@ -168,15 +163,15 @@ class Model(eqx.Module):
         operators = (self.hamiltonian, self.jumps)
         return with_checked_envelopes(status, operators, times, kets=kets, densities=densities)
 
-    def superoperator(self) -> Superoperator:
+    def superoperator(self) -> PackedGenerator:
         """That of the terms without a signal."""
         assert self.steady is not None
         return self._superoperator(self.steady)
 
-    def _superoperator(self, part: Part) -> Superoperator:
+    def _superoperator(self, part: Part) -> PackedGenerator:
         # A common energy drops out of the commutator, but would round.
         lowered, _ = structure.touching_zero(part.hamiltonian)
-        return Superoperator(self.size**2, lowered, part.sandwiches)
+        return PackedGenerator(self.size**2, lowered, part.sandwiches)
 
     def _forces(self, kernel: Any) -> list[ComplexDrive]:
         forces = []
@@ -199,7 +194,7 @@ class Model(eqx.Module):
         if self.steady is not None and not is_double():
             # It turns no phase here, but the levels were rounded along with it.
             shift = structure.touching_zero(self.steady.hamiltonian)[1]
-        return Equation(forces, status, shift, False, self.hamiltonian.hermitian, real=True)
+        return Equation(forces, status, shift, False, self.contracts, real=True)
 
     def between_jumps(self, status: Array) -> Equation:
         """The motion of a ket under H - (i/2) Σ rate · L†L."""

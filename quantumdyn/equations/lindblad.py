@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.typing import ArrayLike
 
 from ..devices.meshes import unfixed
 from ..engines.xla.primitive import solve
@@ -15,7 +16,6 @@ from ..errors import Status, worse
 from ..linalg import planes, shards
 from ..linalg.split import Split
 from ..methods import Method
-from ..operators.driven import as_time_operator
 from ..operators.explicit import Sparse
 from ..operators.kernel import Entries
 from ..operators.superoperator import plane_shape, unpack
@@ -36,7 +36,9 @@ from ..solvers.result import Result, new_result
 from ..solvers.truncation import watch_during
 from ..watch.readings import Watch
 from .densities import Start, Trace, as_start, joined, require_room, traces_of
-from .dissipation import Model, as_jumps
+from .dissipation import Model
+from .general import GeneralModel, solve_general
+from .generators import as_generator, as_model, space_of
 from .native_densities import (
     finish_channel,
     finish_density,
@@ -44,6 +46,8 @@ from .native_densities import (
     state_density,
     trace_drift,
 )
+from .periodic.motions import Densities
+from .periodic.runs import evolve
 
 
 def mesolve(
@@ -53,6 +57,8 @@ def mesolve(
     jumps: Sequence[Any] = (),
     *,
     rates: Any = None,
+    negative_rates: bool = False,
+    period: ArrayLike | None = None,
     observables: Mapping[Any, Any] | None = None,
     tol: Any = None,
     method: Method | None = None,
@@ -63,11 +69,14 @@ def mesolve(
     """Evolve dρ/dt = -i(Hρ - ρH†) + Σ rate · (LρL† - L†Lρ/2 - ρL†L/2).
 
     Args:
-        H: An operator, a matrix, or a sum of signal × operator.
+        H: An operator, a matrix, or a sum of signal × operator. Or a `Superoperator` S, or one
+            of QuTiP's, for dρ/dt = Sρ plus the jumps' terms.
         rho0: The state at `times[0]`: a ket, a density matrix, or any other square matrix.
         times: The times to save at, sorted.
-        jumps: The operators L, constant or not.
+        jumps: The operators L, constant or not. A superoperator among them is added as it is.
         rates: For each jump a number or a real signal, at least 0. The default is 1.
+        negative_rates: Whether rates may be below 0, as in a time-local non-Markovian equation.
+            `error` then follows any gain, and ρ need not stay positive.
         observables: Operators by name, whose tr(Aρ) go in `result.expect`.
         tol: The largest Frobenius error of ρ over all `times`, relative to its initial norm.
         devices: Those to split the rows of ρ over. Their number must divide the levels.
@@ -81,17 +90,32 @@ def mesolve(
         >>> print(f"{result.expect['n'][-1]:.4f}", result.ok)
         0.1353 True
     """
-    H = as_time_operator(H, "H")
+    generator = as_generator(H, jumps, rates, negative_rates=negative_rates)
+    H = space_of(generator)
     options = as_options(times, tol, method, save_states, max_steps)
     options = replace(options, sharding=as_sharding(devices, H.shape[0], matrix=True))
-    named, jumps = as_observables(observables, H), as_jumps(jumps, rates, H)
+    named = as_observables(observables, H)
     require_room(H, options)
-    model = Model(H, jumps)
+    model = as_model(generator, negative_rates=negative_rates)
+    if options.sharding is not None and isinstance(model, GeneralModel):
+        raise ValueError("`devices` can split ρ only under a Lindblad form. Leave `devices` out")
     start = as_start(rho0, H, sharding=options.sharding)
     options = replace(options, initial_rounding=start.rounding)
     if options.sharding is not None:
         model, named, options = unfixed((model, named, options))
-    return noted(run_compiled(solve_density, model, start, named, options), H)
+    motion = Densities(densities_of, model, start)
+    return noted(run_compiled(evolve, motion, named, options, period), H)
+
+
+def densities_of(
+    model: Model | GeneralModel, start: Start | None, observables: Observables, options: Options
+) -> Result:
+    """`mesolve` on converted arguments, with no warning. Without a `start`, it gives channels."""
+    if isinstance(model, GeneralModel):
+        return solve_general(model, start, observables, options)
+    if start is None:
+        return solve_channel(model, options)
+    return solve_density(model, start, observables, options)
 
 
 def _for_xla(model: Model, *others: Any) -> tuple[Any, ...]:

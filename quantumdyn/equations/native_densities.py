@@ -59,7 +59,7 @@ def _stated(
     kind: Kind,
 ) -> Stated:
     """`initial` holds packed matrices, with the columns last. Their traces are measured last."""
-    n, contracts = model.size, model.hamiltonian.hermitian
+    n, contracts = model.size, model.contracts
     measurements = [Measurement(action(a._kernel), a.hermitian) for _, a in observables.terms]
     own_status = model.status(observables.terms, finite=False)
     problem = Problem(

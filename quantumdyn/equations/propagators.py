@@ -3,14 +3,17 @@
 from collections.abc import Sequence
 from typing import Any
 
+from jax.typing import ArrayLike
+
 from ..methods import Method
-from ..operators.driven import as_time_operator
 from ..solvers.arguments import MAX_STEPS, Observables, as_options
 from ..solvers.calling import run_compiled
 from ..solvers.result import Result
 from .densities import require_room
-from .dissipation import Model, as_jumps
-from .lindblad import solve_channel
+from .generators import as_generator, as_model, has_superoperators, space_of
+from .lindblad import densities_of
+from .periodic.motions import Densities
+from .periodic.runs import evolve
 from .schrodinger import evolve_kets
 
 
@@ -20,6 +23,8 @@ def propagator(
     jumps: Sequence[Any] = (),
     *,
     rates: Any = None,
+    negative_rates: bool = False,
+    period: ArrayLike | None = None,
     tol: Any = None,
     method: Method | None = None,
     save_states: bool = True,
@@ -27,21 +32,24 @@ def propagator(
 ) -> Result:
     """The propagators from `times[0]`, in `result.states` and `result.final`.
 
-    Without `jumps` they are `(n, n)` and act on kets. With them they are `(n², n²)` and act on
-    the column-stacked density matrix, `rho.T.ravel()`.
+    Without `jumps` they are `(n, n)` and act on kets. With them, or with a superoperator, they
+    are `(n², n²)` and act on the column-stacked density matrix, `rho.T.ravel()`.
 
     Args:
-        H: An operator, a matrix, or a sum of signal × operator.
+        H: An operator, a matrix, or a sum of signal × operator, or a superoperator.
         times: The times to save at, sorted.
         jumps: The operators L of `mesolve`, constant or not.
         rates: For each jump a number or a real signal, at least 0. The default is 1.
+        negative_rates: Whether rates may be below 0, as in `mesolve`.
         tol: The largest error of each column.
 
     The other options are those of `sesolve`.
     """
-    H = as_time_operator(H, "H")
+    generator = as_generator(H, jumps, rates, negative_rates=negative_rates)
+    space = space_of(generator)
     options = as_options(times, tol, method, save_states, max_steps)
-    if not (jumps := as_jumps(jumps, rates, H)):
-        return evolve_kets(H, None, Observables(), options)
-    require_room(H, options, matrices=H.shape[0] ** 2)
-    return run_compiled(solve_channel, Model(H, jumps), options)
+    if len(jumps) == 0 and not has_superoperators(H, jumps):
+        return evolve_kets(space, None, Observables(), options, period)
+    require_room(space, options, matrices=space.shape[0] ** 2)
+    motion = Densities(densities_of, as_model(generator, negative_rates=negative_rates), None)
+    return run_compiled(evolve, motion, Observables(), options, period)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import ArrayLike
 
 from .._arrays import Numbers, is_traced
 from .._precision import complex_dtype, is_double, real_dtype
@@ -38,6 +39,8 @@ from ..solvers.result import Result, new_result
 from ..solvers.truncation import watch_during
 from ..states import require_dims
 from .native_kets import finish_kets, state_kets
+from .periodic.motions import Kets
+from .periodic.runs import evolve
 
 
 def sesolve(
@@ -45,6 +48,7 @@ def sesolve(
     psi0: Any,
     times: Any,
     *,
+    period: ArrayLike | None = None,
     observables: Mapping[Any, Any] | None = None,
     tol: Any = None,
     method: Method | None = None,
@@ -58,6 +62,8 @@ def sesolve(
         H: An operator, a matrix, or a sum of signal × operator.
         psi0: The state at `times[0]`: a ket `(n,)`, or k kets as the columns of `(n, k)`.
         times: The times to save at, sorted.
+        period: With it, `H` from 0 to `period` repeats for ever, as in `floquet`, and a long run
+            takes powers of one period's map. Tones of concrete frequencies need none for that.
         observables: Operators by name, constant or not, whose ⟨ψ|A|ψ⟩ go in `result.expect`.
             A `qd.Overlap` among them gives an amplitude instead.
         tol: The largest error of the state over all `times`, relative to its initial norm. The
@@ -87,14 +93,18 @@ def sesolve(
     named = as_observables(observables, H, kets=True)
     options = as_options(times, tol, method, save_states, max_steps)
     options = replace(options, sharding=sharding, initial_rounding=initial_rounding(given, psi0))
-    return evolve_kets(H, psi0, named, options)
+    return evolve_kets(H, psi0, named, options, period)
 
 
 def evolve_kets(
-    H: TimeOperator, psi0: Numbers | None, observables: Observables, options: Options
+    H: TimeOperator,
+    psi0: Numbers | None,
+    observables: Observables,
+    options: Options,
+    period: ArrayLike | None = None,
 ) -> Result:
     """`sesolve` on converted arguments. Without `psi0`, it evolves the identity."""
-    return noted(run_compiled(kets_of, H, psi0, observables, options), H)
+    return noted(run_compiled(evolve, Kets(kets_of, H, psi0), observables, options, period), H)
 
 
 def kets_of(

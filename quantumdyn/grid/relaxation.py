@@ -48,5 +48,11 @@ def relax(
     found = lowest_from(H, psi0, keep_sector, tol, max_steps)
     first = (found.energies[0], found.states[:, 0], found.residuals[0])
     return Relaxed(
-        found.error, found.status, found.tol, *first, _seen=found._seen, _method=found._method
+        found.error,
+        found.status,
+        found.tol,
+        *first,
+        _seen=found._seen,
+        _step_counts=found._step_counts,
+        _method=found._method,
     )

@@ -18,7 +18,7 @@ import numpy as np
 from jax import Array, lax
 
 from .._arrays import Numbers, namespace
-from . import shards
+from . import platform, shards
 
 # π and ln 2, each as head + tail. A head has few bits, so that its integer multiples are exact.
 _PI_HEAD, _PI_TAIL = 3.140625, 9.67653589793238462643e-4
@@ -58,6 +58,15 @@ def computed_once(x: Array) -> Array:
 def decided_once(flag: Array, like: Array) -> Array:
     """`computed_once` for a boolean array, which passes through the dtype of `like`."""
     return computed_once(flag.astype(like.dtype)) > 0
+
+
+def not_before(x: Array, earlier: Array) -> Array:
+    """`x`, whose last axis is the lanes, once the finite `(lanes,)` numbers `earlier` are known.
+
+    XLA starts all work as early as it can, even outside a loop, and holds the results meanwhile.
+    """
+    one = 1 + 0 * lax.stop_gradient(earlier).astype(x.dtype)
+    return x * lax.expand_dims(one, range(x.ndim - 1))
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
@@ -204,6 +213,8 @@ def transposed_apart(x: Array, axis: int) -> Array:
     """
     if shards.current():
         return shards.split(jnp.swapaxes(shards.split(x, axis), axis, axis + 1), axis)
+    if platform.is_accelerator():  # where a `cond` would wait for the host
+        return jnp.swapaxes(x, axis, axis + 1)
 
     def swap(x: Array) -> Array:
         # Flat, or XLA would only relabel the axes.

@@ -126,6 +126,13 @@ def column_norms(y: Array) -> Array:
     return (largest * jnp.sqrt(_sum_of_squares(rows, 1 / largest))).reshape(y.shape[2:])
 
 
+def plain_column_norms(y: Array) -> Array:
+    """`column_norms` for work that is done seldom: slower to run, and quicker to compile."""
+    tiny = jnp.finfo(y.dtype).tiny
+    largest = jnp.clip(jnp.abs(y).max((0, 1)), tiny, 1 / tiny)
+    return largest * jnp.sqrt(jnp.square(y / largest[None, None]).sum((0, 1)))
+
+
 def reciprocal(norms: Array) -> Array:
     """1/`norms`, and zero for a column of zeros."""
     return jnp.where(norms > jnp.finfo(norms.dtype).tiny, 1 / norms, 0)

@@ -10,11 +10,11 @@ See Skeel, Math. Comp. 35, 817 (1980).
 
 from collections.abc import Callable
 
-import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
 
+from .._arrays import Numbers, namespace
 from .._precision import roundoff
+from .either import while_loop
 
 # The limit on the rounds of refinement. Each gains at least three digits, unless the equation is so
 # ill-conditioned that it is flagged anyway.
@@ -33,13 +33,13 @@ def deepest() -> float:
 
 
 def refined(
-    apply: Callable[[Array], Array],
-    terms: Callable[[Array], Array],
-    inverse: Callable[[Array], Array],
-    b: Array,
-    guess: Array,
-    depth: Array | float,
-) -> Array:
+    apply: Callable[[Numbers], Numbers],
+    terms: Callable[[Numbers], Numbers],
+    inverse: Callable[[Numbers], Numbers],
+    b: Numbers,
+    guess: Numbers,
+    depth: Numbers | float,
+) -> Numbers:
     """The x with `apply(x) = b`, or NaN if `inverse` gives that.
 
     Args:
@@ -50,25 +50,28 @@ def refined(
         guess: Where to start.
         depth: A residual of this share of the largest element is not worth another round.
     """
+    xp = namespace(b, guess)
 
-    def significant_residual(x: Array, rounds: Array) -> Array:
+    def significant_residual(x: Numbers, rounds: Numbers) -> Numbers:
         """b - Ax, with zero in the rows where it is no more than rounding."""
         residual = b - apply(x)
-        allowed = (_ROUNDINGS_OF_A_ROW * roundoff()) * (terms(x) + jnp.abs(b))
-        return jnp.where(jnp.abs(residual) <= allowed * rounds.astype(allowed.dtype), 0, residual)
+        allowed = (_ROUNDINGS_OF_A_ROW * roundoff()) * (terms(x) + xp.abs(b))
+        return xp.where(
+            xp.abs(residual) <= allowed * xp.asarray(rounds, allowed.dtype), 0, residual
+        )
 
-    def unfinished(carry: tuple[Array, Array, Array]) -> Array:
+    def unfinished(carry: tuple[Numbers, Numbers, Numbers]) -> Numbers:
         rounds, x, residual = carry
-        largest = jnp.maximum(jnp.abs(x).max(), jnp.abs(b).max())
-        return (rounds < _MOST_ROUNDS) & (jnp.abs(residual).max() > depth * largest)
+        largest = xp.maximum(xp.abs(x).max(), xp.abs(b).max())
+        return (rounds < _MOST_ROUNDS) & (xp.abs(residual).max() > depth * largest)
 
-    def improve(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+    def improve(carry: tuple[Numbers, Numbers, Numbers]) -> tuple[Numbers, Numbers, Numbers]:
         rounds, x, residual = carry
         # At unit size, so that no square underflows on the way.
-        size = jnp.abs(residual).max().astype(x.dtype)
-        x += size * inverse(residual / size)
+        size = xp.abs(residual).max().astype(x.dtype)
+        x = x + size * inverse(residual / size)
         return rounds + 1, x, significant_residual(x, rounds + 1)
 
-    start = (jnp.int32(0), guess, significant_residual(guess, jnp.int32(1)))
-    _, x, residual = lax.while_loop(unfinished, improve, start)
-    return jnp.where(jnp.isfinite(residual).all(), x, np.nan)
+    start = (np.int32(0), guess, significant_residual(guess, np.int32(1)))
+    _, x, residual = while_loop(unfinished, improve, start)
+    return xp.where(xp.isfinite(residual).all(), x, np.nan)

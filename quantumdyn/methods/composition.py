@@ -9,6 +9,7 @@ state shows whether the drive's carrier is resolved. So each run also finds a *p
 by a trial perturbation that turns as fast as the fastest signal, and those are compared too.
 """
 
+import functools
 from collections.abc import Callable
 from typing import ClassVar, NamedTuple
 
@@ -19,6 +20,7 @@ from jax import Array, lax
 
 from .._precision import roundoff
 from ..linalg import chebyshev, planes
+from ..linalg.elementary import not_before
 from .base import FixedStepOption
 from .faint import faint_norms, faint_ratio
 from .generator import Generator, Interval
@@ -33,8 +35,11 @@ _SAFETY = 2.0
 _ASYMPTOTIC = 3.0
 # No faint part asks for a step that turns by less.
 _RESOLVING_TURN = 0.1
-# A run that reverse mode cannot resolve in this many times its steps gives a gradient of NaN.
+# Reverse mode halves the steps of a run until it is accurate, and else gives a gradient of NaN. It
+# may go on until it has this many times the forward run's steps,
 _MOST_REFINEMENT = 1 << 12
+# or else until their ‖h H‖ is this, which suits any cotangent, within so many steps.
+_FINEST_SIZE, _MOST_STEPS = 0.1, 1 << 20
 
 
 class ReversedRun(NamedTuple):
@@ -79,14 +84,40 @@ def _overlap_with_tangents(generator: Generator, error: Array, y: Array) -> Arra
     return largest
 
 
-def _both_runs(run: Callable[[Array], Tree], counts: tuple[Array, Array]) -> tuple[Tree, Tree]:
-    """`run` for each of two numbers of steps, in a loop so that it is compiled only once."""
+def _relative_norm(x: Array, y: Array) -> Array:
+    """√(Σ ‖x‖² / ‖y‖²) over the columns in which `y` is not zero."""
+    inverse = planes.reciprocal(planes.plain_column_norms(y))
+    return jnp.sqrt(jnp.square(x * inverse[None, None]).sum((0, 1, 2)))
+
+
+def _if_undone(run: ReversedRun, before: Array, goal: Goal) -> ReversedRun:
+    """NaN in the lanes where the state has not come back to `before`, as the cotangent sees it.
+
+    A fixed step may damp a part of the state to below rounding, and nothing can undo that.
+    """
+    missed, weights = (jnp.sqrt(jnp.square(x).sum(1)) for x in (run.y - before, run.cotangent))
+    norms = (planes.plain_column_norms(before) * planes.plain_column_norms(run.cotangent)).sum(0)
+    is_lost = (missed * weights).sum((0, 1)) > jnp.maximum(goal.tol, roundoff() ** 0.5) * norms
+    factor = jnp.where(is_lost, np.nan, 1).astype(before.dtype)
+    cotangent, gradient = jax.tree.map(
+        functools.partial(planes.scale, factor), (run.cotangent, run.gradient)
+    )
+    return run._replace(cotangent=cotangent, gradient=gradient)
+
+
+def _both_runs(
+    run: Callable[..., Tree], counts: tuple[Array, Array], *states: Array
+) -> tuple[Tree, Tree]:
+    """`run(count, *states)` for each of two counts, in a loop so that it is compiled only once."""
     # Without a cache JAX would trace it a second time, for its shapes alone.
     run = jax.jit(run)
-    blank = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), jax.eval_shape(run, counts[0]))
+    types = jax.eval_shape(run, counts[0], *states)
+    blank = jax.tree.map(lambda x: not_before(jnp.zeros(x.shape, x.dtype), counts[0]), types)
 
     def one(i: Array, latest: tuple[Tree, Tree]) -> tuple[Tree, Tree]:
-        return latest[1], run(jnp.where(i == 0, *counts))
+        count = jnp.where(i == 0, *counts)
+        # A run's own form of the states would otherwise be kept beside them.
+        return latest[1], run(count, *(not_before(x, count) for x in states))
 
     return lax.fori_loop(np.int32(0), np.int32(2), one, (blank, blank))
 
@@ -178,10 +209,12 @@ class Composition(FixedStepOption):
         counts = self._counts(interval, goal)
         if self.dt is not None and goal.derivatives:
             return _unchecked(self._run(generator, interval, counts[0], goal, state), interval)
-        after, other = _both_runs(lambda n: self._run(generator, interval, n, goal, state), counts)
+        after, other = _both_runs(
+            lambda count, y: self._run(generator, interval, count, goal, y), counts, state
+        )
         # A further column may follow the growth of errors, and is no part of the state.
         y, moved, difference = (x[:, :, : generator.columns] for x in (state, after, after - other))
-        distance = planes.relative_norm(y)(difference)
+        distance = _relative_norm(difference, y)
         comparison = self._compared(generator, interval, goal, counts, y, distance)
         attempt, share = comparison.in_all(), comparison.share
         if goal.faint is not None:
@@ -202,14 +235,14 @@ class Composition(FixedStepOption):
         """The errors of the first run in the state and the cotangent, and in the gradient."""
         (generator, interval), goal, (run, other) = step.now(), step.goal, runs
         length, difference = jnp.abs(interval.h), run.cotangent - other.cotangent
-        norms = (planes.column_norms(run.y) * planes.column_norms(cotangent)).sum(0)
-        distance = whole_distance = planes.relative_norm(cotangent)(difference)
+        norms = (planes.plain_column_norms(run.y) * planes.plain_column_norms(cotangent)).sum(0)
+        distance = whole_distance = _relative_norm(difference, cotangent)
         if (resolving := self._resolving_size(step)) is not None:
             overlap = _overlap_with_tangents(generator, difference, run.y)
             distance = overlap * planes.reciprocal(norms)
         # A state that is not unitary is taken from a checkpoint after the run.
         if generator.hermitian:
-            distance = jnp.hypot(distance, planes.relative_norm(y)(run.y - other.y))
+            distance = jnp.hypot(distance, _relative_norm(run.y - other.y, y))
         comparison = self._compared(generator, interval, goal, counts, y, distance)
         share, rounding = comparison.share, comparison.attempt.rounding
 
@@ -230,7 +263,7 @@ class Composition(FixedStepOption):
         own, interval = step.by_lane(y.shape[-1]), step.now()[1]
         counts = self._counts(interval, step.goal)
         if self.dt is None:
-            runs = _both_runs(lambda n: self._reverse_run(own, n, y, cotangent), counts)
+            runs = _both_runs(functools.partial(self._reverse_run, own), counts, y, cotangent)
             run = runs[0]
             attempt = self._compared_in_reverse(step, counts, runs, y, cotangent).in_all()
         else:
@@ -257,7 +290,7 @@ class Composition(FixedStepOption):
         if self.dt is None:
             run = self._refined_run(own, count, after, cotangent, accepted)
         else:
-            run = self._reverse_run(own, count, after, cotangent)
+            run = _if_undone(self._reverse_run(own, count, after, cotangent), before, step.goal)
         cotangent = select(accepted, run.cotangent, cotangent)
         return Reversed(before, cotangent, step.gathered(run.gradient, accepted), scratches)
 
@@ -268,8 +301,15 @@ class Composition(FixedStepOption):
 
         The forward run took `count` steps, but knew nothing of the cotangent.
         """
-        length, first = jnp.abs(step.now()[1].h), -(-count // 2)
-        run_of = jax.jit(lambda n: self._reverse_run(step, n, y, cotangent))
+        generator, (t, _, h) = step.now()
+        length, first = jnp.abs(h), -(-count // 2)
+        finest = jnp.fmin(generator.constant_norm(t) * length / _FINEST_SIZE, _MOST_STEPS)
+        most = jnp.maximum(_MOST_REFINEMENT * first, lax.stop_gradient(finest).astype(np.int32))
+        most = jnp.where(jnp.isfinite(cotangent).all((0, 1, 2)), most, 0)
+
+        @jax.jit
+        def run_of(n: Array) -> ReversedRun:
+            return self._reverse_run(step, n, not_before(y, n), not_before(cotangent, n))
 
         def refine(carry: tuple[Array, Array, ReversedRun]) -> tuple[Array, Array, ReversedRun]:
             n, goes_on, coarse = carry
@@ -279,10 +319,10 @@ class Composition(FixedStepOption):
             # The forward pass has judged how rough the signals are, which no refinement changes.
             found = self._compared_in_reverse(own, counts, (run, coarse), y, cotangent).attempt
             # The run's share of `tol`. `per_time` is far less wherever the motion may have gain.
-            allowed = step.goal.tol * length / step.now()[0].span + found.rounding
+            allowed = step.goal.tol * length / generator.span + found.rounding
             passes = found.trusted & (found.error <= allowed) & (found.other_ratio <= 1)
             passes &= n > first
-            is_hopeless = ~passes & (n >= _MOST_REFINEMENT * first)
+            is_hopeless = ~passes & (n >= most)
             run = select(is_hopeless, jax.tree.map(lambda x: x * np.nan, run), run)
             return 2 * n, goes_on & ~passes & ~is_hopeless, select(goes_on, run, coarse)
 

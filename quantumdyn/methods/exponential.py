@@ -15,9 +15,10 @@ from .._arrays import scrambled
 from .._precision import roundoff
 from ..linalg import planes, shards
 from . import algebras
+from .effort import Effort, Scales
 from .generator import Generator, Interval
 from .reverse import Reversed, ReverseStep, exponential_vjp
-from .series import Expansion, series_vjp
+from .series import Expansion, series_vjp, sum_then_branch
 from .step import Attempt, Goal, Plan, Scratch, State, added, select
 from .taylor import LARGEST_SQUARED, LEAST_SQUARED_SIZE, SeriesPlan, Taylor
 
@@ -121,7 +122,8 @@ class Exponential(Taylor):
     ) -> tuple[State, Scratch]:
         if not isinstance(plan, SeriesPlan):
             return select(accepted, algebras.Qubit().advance(plan, state), state), scratch
-        state, scratch = super().advance(plan, state, scratch, accepted)
+        if not can_square(state.shape):
+            return super().advance(plan, state, scratch, accepted)
         squared = accepted & (plan.size > LEAST_SQUARED_SIZE)
 
         def square(y: Array) -> Array:
@@ -129,9 +131,8 @@ class Exponential(Taylor):
             propagator = planes.expm(exponent_matrix(plan.series.expansion, squared, y.shape), norm)
             return select(squared, planes.matmul(propagator, y), y)
 
-        if can_square(state.shape):
-            state = lax.cond(squared.any(), square, lambda y: y, state)
-        return state, scratch
+        series = plan.series.where(accepted)
+        return sum_then_branch(series, state, scratch, squared.any(), square, lambda y: y)
 
     def undo(
         self, step: ReverseStep, y: Array, cotangent: Array, scratch: Scratch
@@ -160,6 +161,17 @@ class Exponential(Taylor):
         _, history = super().advance(attempt.plan, before, scratches[0], accepted)
         cotangent, by_inputs = _transposed(attempt.plan, before, cotangent, history, accepted)
         return Reversed(before, cotangent, to_gradient(by_inputs), (history, scratches[1]))
+
+    def effort(self, generator: Generator, scales: Scales, goal: Goal) -> Effort:
+        if generator.is_qubit:
+            return Effort((scales.length.sum(1) > 0).sum(0))
+        sizes = (scales.rate * scales.length).sum(1)
+        is_squared = sizes > squaring_threshold(generator)
+        rest = scales._replace(length=jnp.where(is_squared[:, None], 0, scales.length))
+        series = super().effort(generator, rest, goal)
+        # A series of matrices comes before the squarings themselves.
+        products = jnp.where(is_squared, 18 + jnp.log2(jnp.maximum(sizes, 1)), 0)
+        return series._replace(steps=series.steps + is_squared.sum(0), squarings=products.sum(0))
 
 
 def _transposed(

@@ -32,6 +32,8 @@ _PIECE_SIZE, _MOST_PIECES = 2.0, 1000
 
 # The `(levels, lanes)` diagonals of a potential, by their offsets. Any but 0 couples surfaces.
 Bands: TypeAlias = dict[int, Split]
+# The rows of a state and of its cotangent. Two transforms are quicker than one of both.
+Pair: TypeAlias = tuple[Array, Array]
 
 
 def phase_factors(energies: Split, h: Array) -> Array:
@@ -79,6 +81,13 @@ class Motion:
         terms = [(drive.at(self.t, dt), kernel) for drive, kernel in self.varying if kernel]
         return self._summed(terms, self._fixed)
 
+    def exponent(self, dt: Array, h: Array) -> Bands:
+        """h V. The gradient by a signal is then one product of its kernel with the cotangent."""
+        terms = [
+            (planes.scale(h, d.at(self.t, dt)), kernel) for d, kernel in self.varying if kernel
+        ]
+        return self._summed(terms, {i: weighted(h, band) for i, band in self._fixed.items()})
+
     def kick(self, dt: Array, h: Array) -> Callable[[Array], Array]:
         """The action of exp(-ihV) on rows, with V at the time `dt`."""
         bands = self.potential(dt)
@@ -109,43 +118,39 @@ def _coupled_kick(potential: Banded, h: Array, rows: Array) -> Array:
     )
 
 
-def undo_kick(exponent: Bands, layout: Layout, both: Array) -> tuple[Array, Bands]:
-    """Rows after a kick exp(-iK) backward in time, and the cotangent of K.
-
-    The first half of the columns are the state's, and the second half its cotangent's.
-    """
+def undo_kick(exponent: Bands, layout: Layout, both: Pair) -> tuple[Pair, Bands]:
+    """Both after a kick exp(-iK) backward in time, and the cotangent of K."""
     if set(exponent) != {0}:
         return _undo_coupled_kick(exponent, layout.points, both)
     both, by_diagonal = _undo_diagonal(exponent[0], both)
     return both, {0: by_diagonal}
 
 
-def undo_drift(exponent: Split, layout: Layout, both: Array) -> tuple[Array, Split]:
+def undo_drift(exponent: Split, layout: Layout, both: Pair) -> tuple[Pair, Split]:
     """`undo_kick`, for a K that is diagonal in momentum."""
-    waves, by_diagonal = _undo_diagonal(exponent, layout.transform(both))
+    waves, by_diagonal = _undo_diagonal(exponent, jax.tree.map(layout.transform, both))
+    both = jax.tree.map(functools.partial(layout.transform, inverse=True), waves)
     # The forward transform is not normalised.
-    return layout.transform(waves, inverse=True), by_diagonal.map(lambda x: x / layout.points)
+    return both, by_diagonal.map(lambda x: x / layout.points)
 
 
-def _undo_diagonal(exponent: Split, both: Array) -> tuple[Array, Split]:
-    y, cotangent = jnp.split(both, 2, axis=1)
+def _undo_diagonal(exponent: Split, both: Pair) -> tuple[Pair, Split]:
+    y, cotangent = both
     z = (cotangent.conj() * y).sum(1).T
     # The stage runs against time, which gives the gradient the other sign.
     by_exponent = Split(
         None if exponent.re is None else -z.imag, None if exponent.im is None else -z.real
     )
-    one = jnp.ones(len(both), z.real.dtype)
+    one = jnp.ones(len(y), z.real.dtype)
     phases = phase_factors(exponent, one)
-    if exponent.im is None:
-        return phases * both, by_exponent
     # Under loss the state grows on the way back, and the cotangent decays.
-    decayed = phase_factors(exponent.conj(), one) * cotangent
-    return jnp.concatenate([phases * y, decayed], 1), by_exponent
+    its_phases = phases if exponent.im is None else phase_factors(exponent.conj(), one)
+    return (phases * y, its_phases * cotangent), by_exponent
 
 
-def _undo_coupled_kick(exponent: Bands, points: int, both: Array) -> tuple[Array, Bands]:
+def _undo_coupled_kick(exponent: Bands, points: int, both: Pair) -> tuple[Pair, Bands]:
     """By the exponential of a small matrix among the surfaces. Each point of the grid is a lane."""
-    lanes, surfaces = len(both), both.shape[-1] // points
+    lanes, surfaces = len(both[0]), both[0].shape[-1] // points
 
     def by_point(x: Array) -> Array:
         x = jnp.moveaxis(x.reshape(surfaces, points, *x.shape[1:]), 1, 3)
@@ -162,7 +167,7 @@ def _undo_coupled_kick(exponent: Bands, points: int, both: Array) -> tuple[Array
 
     matrix, vjp = jax.vjp(forward_matrix, exponent)
     norm = jnp.abs(matrix).sum((0, 1, 2))
-    y, cotangent = jnp.split(by_point(to_planes(both)), 2, axis=2)
+    y, cotangent = (by_point(to_planes(x)) for x in both)
     y = planes.matmul(planes.expm(-matrix, norm), y)
     cotangent, by_matrix = exponential_vjp(matrix, norm, y, cotangent)
-    return to_rows(by_level(jnp.concatenate([y, cotangent], 2))), vjp(by_matrix)[0]
+    return (to_rows(by_level(y)), to_rows(by_level(cotangent))), vjp(by_matrix)[0]

@@ -4,6 +4,7 @@ With an orthonormal basis V of y, Hy, H²y, ... and the small matrix T = V†hHV
 ‖y‖ V exp(-isT) e₁ for every s up to 1 (Park and Light, J. Chem. Phys. 85, 5870).
 """
 
+import functools
 from collections.abc import Callable
 from typing import ClassVar, NamedTuple
 
@@ -19,13 +20,19 @@ from ..linalg.krylov import Space, krylov_space
 from ..linalg.spectral import matmul
 from ..linalg.tables import row
 from .base import Method, affordable_states
+from .chebyshev import polynomial_effort
+from .effort import Effort, Scales
+from .exponential import can_square
 from .generator import Generator, Interval
-from .reverse import Derivative, Reversed, ReverseStep
+from .reverse import Derivative, Parameters, Reversed, ReverseStep
 from .series import Expansion, constant_expansion
 from .step import Attempt, Goal, Plan, Scratch, State, added, select
 
 # The save times that one space may serve.
 _MOST_SAVES = 16
+# The bound on ‖h H‖ in a gradient's step by `Arnoldi`. A state at rest would allow any step, but
+# its cotangent crosses that in many parts, which `max_steps` does not count.
+_LONGEST_REVERSED = 1024.0
 
 
 class KrylovPlan(NamedTuple):
@@ -60,12 +67,17 @@ def _mean_products(of_cotangent: Array, of_state: Array) -> Array:
 
 def _by_squaring(matrix: Array, fractions: Array) -> Array:
     """The same for any matrix. It is slower, but rounds small elements by their own size."""
-    generator, norm = planes.from_complex(-1j * matrix)[..., None], jnp.linalg.norm(matrix)
+    generator, norm = -1j * matrix, jnp.linalg.norm(matrix)
+    return jax.vmap(lambda s: _expm(s.astype(generator.dtype) * generator, s * norm)[:, 0])(
+        fractions
+    )
 
-    def column(s: Array) -> Array:
-        return planes.to_complex(planes.expm(s * generator, (s * norm)[None])[..., 0])[:, 0]
 
-    return jax.vmap(column)(fractions)
+def _expm(matrix: Array, norm: Array) -> Array:
+    """The exponential of a small complex matrix, given a bound on its norm."""
+    return planes.to_complex(
+        planes.expm(planes.from_complex(matrix)[..., None], norm[None])[..., 0]
+    )
 
 
 class Krylov(Method):
@@ -143,6 +155,15 @@ class Krylov(Method):
         states = 8 + self._dimension(generator) + 4 * self.saves_in_a_step(generator)
         return states * generator.numbers
 
+    def effort(self, generator: Generator, scales: Scales, goal: Goal) -> Effort:
+        # By a fit, it takes 1.5 times the actions of a series over the energies that a state feels.
+        felt = jnp.minimum(
+            scales.constant, 1.7 * jnp.sqrt(scales.constant * scales.constant_spread)
+        )
+        saves = self.saves_in_a_step(generator)
+        actions = 1.5 * polynomial_effort(scales._replace(constant=felt), goal, saves).actions
+        return Effort(actions / self._most_vectors, actions)
+
 
 class Lanczos(Krylov):
     """exp(-iHt) in a Krylov space, for a Hermitian H that is constant or piecewise constant.
@@ -203,3 +224,104 @@ class Arnoldi(Krylov):
 
     _hermitian = False
     _most_vectors = 24
+
+    def for_derivative(self, generator: Generator, derivative: Derivative) -> Method | None:
+        # Squaring is cheaper for a small matrix, and a unitary motion needs no checkpoints.
+        suits = not generator.hermitian and not can_square(generator.shape)
+        return self if suits and derivative.is_a_gradient else None
+
+    def longest_step(self, generator: Generator, t: Array, left: Array, goal: Goal) -> Array:
+        if not goal.derivatives:
+            return super().longest_step(generator, t, left, goal)
+        return _LONGEST_REVERSED / generator.constant_norm(t)
+
+    def pull_back(
+        self,
+        step: ReverseStep,
+        ends: tuple[Array, Array],
+        cotangent: Array,
+        scratches: tuple[Scratch, Scratch],
+        accepted: Array,
+    ) -> Reversed:
+        """With A = -ihH, the step adds ∫⟨λ(s)|δA|y(s)⟩ds to the loss, where λ' = -A†λ.
+
+        The state's Krylov space gives y(s) over the whole step. Its length says nothing of the
+        cotangent, which goes back in *parts*, each as long as a space of its own allows.
+        """
+        (generator, interval), before = step.now(), ends[0]
+        attempt, most = (
+            self.attempt(generator, interval, step.goal, before),
+            self._dimension(generator),
+        )
+        of_state, adjoint = attempt.plan.space, constant_expansion(generator, interval).transposed()
+
+        def undo_part(carry: tuple[Array, Array, Parameters]) -> tuple[Array, Array, Parameters]:
+            left, cotangent, gradient = carry
+            is_active = left > 0
+            # Each part may leave its share of the error that the state's space was allowed.
+            allowed = jnp.where(is_active, attempt.truncation * left, 1)
+            of_cotangent = krylov_space(
+                lambda v: planes.times_i(planes.scale(left, adjoint.apply(lambda j: v))),
+                cotangent,
+                most,
+                allowed,
+                hermitian=False,
+            )
+            # A shorter part has the same basis, and a bound that falls as its length to the `most`.
+            excess = of_cotangent.log_error.max(0) - jnp.log(allowed)
+            share = jnp.where(jnp.isfinite(excess) & (excess > 0), jnp.exp(-excess / (most - 1)), 1)
+            # The part is rounded so that it ends exactly where the next begins.
+            start = left - share * left
+            share = jnp.where(is_active, (left - start) / left, 0)
+
+            S, T = (_matrices(space, is_active) for space in (of_cotangent, of_state))
+            by_lane = jax.vmap(jax.vmap(_over_a_part, (2, 2, None, None, None), -1), -1, -1)
+            weights, products = by_lane(S, T, share, start, left - start)
+            bras = of_cotangent.norms[None, None, None] * of_cotangent.vectors
+            bras, kets = (_side_by_side(x, is_active) for x in (bras, of_state.combine(products)))
+            to_gradient = step.vjp(functools.partial(_acted, y=kets))[1]
+            earlier = select(is_active, of_cotangent.combine(weights[None])[0], cotangent)
+            # A part that is lost in rounding would repeat for ever.
+            is_stuck = is_active & (start == left)
+            earlier = select(is_stuck, earlier * np.nan, earlier)
+            return jnp.where(is_stuck, 0, start), earlier, added(gradient, to_gradient(bras))
+
+        zeros = [jnp.zeros_like(x) for x in step.parameters]
+        start = accepted.astype(before.dtype), cotangent, zeros
+        _, cotangent, gradient = lax.while_loop(lambda own: (own[0] > 0).any(), undo_part, start)
+        return Reversed(before, cotangent, gradient, scratches)
+
+
+def _acted(generator: Generator, interval: Interval, y: Array) -> Array:
+    """-ihH y."""
+    return constant_expansion(generator, interval).apply(lambda j: y)
+
+
+def _matrices(space: Space, lanes: Array) -> Array:
+    """The complex `(dimension, dimension, k, lanes)` matrices T, and zeros in the other lanes."""
+    parts = (select(lanes, part, jnp.zeros_like(part)) for part in space.matrix.parts)
+    return jnp.swapaxes(lax.complex(*parts), 0, 1)
+
+
+def _side_by_side(states: Array, lanes: Array) -> Array:
+    """A stack of states as the columns of one, so that one matrix product serves them all."""
+    columns = jnp.moveaxis(states, 0, 2).reshape(*states.shape[1:3], -1, states.shape[-1])
+    return select(lanes, columns, jnp.zeros_like(columns))
+
+
+def _over_a_part(
+    of_cotangent: Array, of_state: Array, share: Array, start: Array, length: Array
+) -> tuple[Array, Array]:
+    """u(0) and M[a, b] = ∫ u_a(x)* v_b(x) ds, where s = `start` + x·`length` for x from 0 to 1.
+
+    Here u = exp(-i(1 - x)·`share`·S) e₁ and v = exp(-isT) e₁, for the cotangent's matrix S and the
+    state's T. Such an integral is a corner of one exponential of twice the size (Van Loan, IEEE
+    Trans. Automat. Control 23, 395).
+    """
+    size, (share, span) = len(of_state), (x.astype(of_state.dtype) for x in (share, length))
+    first = _by_squaring(of_state, start[None])[0]
+    corner = jnp.zeros_like(of_state).at[0].set(first)
+    left, right = (-1j * share * of_cotangent).conj(), (-1j * span * of_state).T
+    both = jnp.block([[left, corner], [jnp.zeros_like(corner), right]])
+    exponential = _expm(both, jnp.linalg.norm(both))
+    return exponential[:size, 0].conj(), span * exponential[:size, size:]

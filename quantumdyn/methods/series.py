@@ -22,7 +22,7 @@ from ..linalg.split import Split, plus, total
 from ..linalg.tables import row, with_row
 from ..operators.kernel import Kernel
 from .generator import Generator, Interval
-from .step import Scratch, added
+from .step import Scratch, Tree, added
 
 # In a state of this many numbers, it pays to skip the rest of a history with few terms.
 _LONG_ROW, _FEW_TERMS = 512, 16
@@ -33,6 +33,9 @@ _TINY_STATE, _TERMS_AT_ONCE = 16, 6
 # A GPU reports to the host at each turn of a loop whose length is unknown. Below this many numbers
 # that takes longer than a term, so it runs a known number of terms between two checks.
 _QUICKER_THAN_A_REPORT, _TERMS_BETWEEN_REPORTS = 1 << 18, 8
+# Without a smooth drive, so many terms finish most series that end by the state. A GPU runs them
+# before its first report.
+_TERMS_BEFORE_A_REPORT = 12
 # g³ is of this order in a weak drive.
 FAINTEST_ORDER = 6
 
@@ -116,6 +119,14 @@ class Summed(NamedTuple):
     terms: Array  # how many each lane took
 
 
+class _Begun(NamedTuple):
+    """A sum that may need more terms."""
+
+    finish: Callable[[], Summed]
+    so_far: Summed | None = None  # if any terms have been taken
+    goes_on: Array | bool = True
+
+
 def new_history(y: Array, degree: int, terms: int) -> Array:
     """Room for this many terms. With none, it is a ring of those that the next one needs."""
     # The terms past the last one, which are zero, all go in a spare row.
@@ -144,7 +155,32 @@ def _weight(m: Array, terms: Array, like: Array) -> Array:
 def sum_series(
     series: Series, y: Array, history: Array | None, *, complete: bool = False
 ) -> Summed:
-    """y + y_1 + y_2 + ... The history has the last term only if `complete`.
+    """y + y_1 + y_2 + ... The history has the last term only if `complete`."""
+    return _begun(series, y, history, complete).finish()
+
+
+def sum_then_branch(
+    series: Series,
+    y: Array,
+    history: Array | None,
+    is_rare: Array,
+    rare: Callable[[Array], Tree],
+    usual: Callable[[Array], Tree],
+) -> tuple[Tree, Scratch]:
+    """`lax.cond` on the sum, and the history. On a GPU one report usually serves for both."""
+    begun = _begun(series, y, history, complete=False)
+
+    def in_full() -> tuple[Tree, Scratch]:
+        summed = begun.finish()
+        return lax.cond(is_rare, rare, usual, summed.state), summed.history
+
+    if (so_far := begun.so_far) is None:
+        return in_full()
+    return lax.cond(is_rare | begun.goes_on, in_full, lambda: (usual(so_far.state), so_far.history))
+
+
+def _begun(series: Series, y: Array, history: Array | None, complete: bool) -> _Begun:
+    """The sum, after the terms that are taken with no check.
 
     Ending at y_M leaves in the equation the products of earlier terms with h H_j that would have
     gone into later ones. Without gain, their integral over the step bounds the error.
@@ -182,19 +218,30 @@ def sum_series(
         done = sum(leftover) <= (m + 1).astype(y.dtype) * tail
         return m, jnp.where(done, jnp.minimum(terms, m), terms), leftover, history, term, change
 
-    def several_terms(carry: _Partial) -> _Partial:
-        return lax.fori_loop(0, _TERMS_BETWEEN_REPORTS, lambda _, own: next_term(own), carry)
+    def several_terms(carry: _Partial, count: int = _TERMS_BETWEEN_REPORTS) -> _Partial:
+        return lax.fori_loop(0, count, lambda _, own: next_term(own), carry)
 
+    def goes_on(carry: _Partial) -> Array:
+        # One more turn records the last term. Doing that after the loop would copy the history.
+        return carry[0] < carry[1].max() + int(complete)
+
+    def summed(carry: _Partial) -> Summed:
+        turns, terms, _, history, term, change = carry
+        if sizes is None:
+            change += jnp.where(turns > 0, term, 0)
+        return Summed(y + change, history, terms)
+
+    start: _Partial = (np.int32(0), terms, sizes, history, y, jnp.zeros_like(y))
     reports_seldom = platform.is_accelerator() and y.size < _QUICKER_THAN_A_REPORT
-    # One more turn records the last term. Doing that after the loop would copy the history.
-    turns, terms, _, history, term, change = lax.while_loop(
-        lambda carry: carry[0] < carry[1].max() + int(complete),
-        several_terms if reports_seldom else next_term,
-        (np.int32(0), terms, sizes, history, y, jnp.zeros_like(y)),
-    )
-    if sizes is None:
-        change += jnp.where(turns > 0, term, 0)
-    return Summed(y + change, history, terms)
+
+    def finish(carry: _Partial) -> Summed:
+        turn = several_terms if reports_seldom else next_term
+        return summed(lax.while_loop(goes_on, turn, carry))
+
+    if not reports_seldom or sizes is None or complete or expansion.varying:
+        return _Begun(functools.partial(finish, start))
+    start = several_terms(start, _TERMS_BEFORE_A_REPORT)
+    return _Begun(functools.partial(finish, start), summed(start), goes_on(start))
 
 
 def evaluate(summed: Summed, degree: int, points: np.ndarray) -> Array:

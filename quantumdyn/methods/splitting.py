@@ -19,17 +19,18 @@ from .._precision import is_double, roundoff
 from ..linalg import planes
 from ..linalg.split import Split
 from ..linalg.tables import row
+from ..operators.fourier import Fourier
 from ..operators.kernel import Kernel
 from ..operators.pointwise import parts_of
 from .base import Method
 from .chebyshev import Chebyshev
 from .composition import Composition, ReversedRun, trial_signal
+from .effort import Effort, Scales, spread
 from .generator import Generator, Interval
 from .kicks import Bands, Motion, undo_drift, undo_kick
 from .reverse import Derivative, ReverseStep
 from .rows import parts_on_lanes, to_planes, to_rows, weighted
 from .step import Goal, added, select
-from .taylor import Taylor
 
 # The radians by which a drift of `Split2` may turn the highest kinetic energy: less than 2π.
 _LONGEST_DRIFT = 5.0
@@ -102,9 +103,7 @@ class Splitting(Composition):
             return None
         if generator.hermitian and not generator.varying:
             return SplitOrChebyshev()
-        if derivative.by_signals_alone:
-            return Split6()
-        return _SplitOrTaylor() if generator.hermitian else None
+        return Split6()
 
     def longest_run(self, generator: Generator, t: Array, goal: Goal) -> Array | float:
         if generator.hermitian or not goal.reverse:
@@ -170,29 +169,23 @@ class Splitting(Composition):
 
             def exponents(generator: Generator, interval: Interval) -> tuple[Bands, Split]:
                 (_, dt, h), own = interval, Motion(generator, interval.t)
-                bands = own.potential(dt + h * passed)
-                of_kick = {offset: weighted(kick * h, band) for offset, band in bands.items()}
-                return of_kick, weighted(drift * h, own.kinetic)
+                return own.exponent(dt + h * passed, kick * h), weighted(drift * h, own.kinetic)
 
             (of_kick, of_drift), to_gradient = step.vjp(exponents)
-            both, by_kick = undo_kick(of_kick, motion.layout, run.y)
+            both, by_kick = undo_kick(of_kick, motion.layout, (run.y, run.cotangent))
             both, by_drift = undo_drift(of_drift, motion.layout, both)
-            # The probe is the gradient by the potential at each point, under the trial signal.
             weight = kick * interval.h * trial(passed)
-            probe = added(run.probe, jax.tree.map(lambda x: weight[None] * x, by_kick))
+            probe = added(run.probe, [weight[None] * x for x in _probed(step, by_kick)])
             gradient = added(run.gradient, to_gradient((by_kick, by_drift)))
-            return ReversedRun(both, run.cotangent, gradient, probe)
+            return ReversedRun(*both, gradient, probe)
 
-        # Inside the loop `y` holds the rows of both, which share their transforms.
-        both = to_rows(jnp.concatenate([y, cotangent], axis=2))
         blank = jnp.zeros((len(y), len(count)), y.dtype)
-        probe = jax.tree.map(lambda _: blank, motion.potential(interval.dt))
-        start = ReversedRun(
-            both, jnp.zeros(()), [jnp.zeros_like(x) for x in step.parameters], probe
-        )
+        by_no_kick = jax.tree.map(lambda _: blank, motion.potential(interval.dt))
+        probe = [jnp.zeros_like(x) for x in _probed(step, by_no_kick)]
+        gradient = [jnp.zeros_like(x) for x in step.parameters]
+        start = ReversedRun(to_rows(y), to_rows(cotangent), gradient, probe)
         run = lax.fori_loop(np.int32(0), last.max() + 1, after_stage, start)
-        y, cotangent = jnp.split(to_planes(run.y), 2, axis=2)
-        return run._replace(y=y, cotangent=cotangent)
+        return run._replace(y=to_planes(run.y), cotangent=to_planes(run.cotangent))
 
     def _resolving_size(self, step: ReverseStep) -> Array | None:
         if not step.derivative.by_signals_alone or not step.now()[0].varying:
@@ -201,20 +194,10 @@ class Splitting(Composition):
         # order 6 follows them to `tol`, up to a quarter of the grid's whole range of energies.
         return jnp.minimum(1.8 * (step.goal.tol / 1e-8) ** (1 / 6), 3)
 
-    def _gradient_error(self, step: ReverseStep, difference: Bands, scale: Array) -> Array:
-        generator, interval = step.now()
-        inverse = planes.reciprocal(scale)
-        if not step.derivative.by_signals_alone:
-            # The potential may change in any way, so the error at every point counts.
-            return inverse * sum(jnp.abs(x).sum(0) for x in jax.tree.leaves(difference))
-        # Only signals change, and each of those multiplies a known potential.
-        errors = [jnp.zeros_like(interval.h)]
-        for drive in generator.drives:
-            if drive.signal is not None and (potential := parts_on_lanes(drive.kernel).position):
-                pairs = [(band, difference[offset]) for offset, band in potential.bands.items()]
-                overlap = sum((a.conj() * b).parts[0].sum(0) for a, b in pairs)
-                errors.append(inverse * jnp.abs(overlap) * planes.reciprocal(drive.bound))
-        return functools.reduce(jnp.maximum, errors)
+    def _gradient_error(self, step: ReverseStep, difference: list[Array], scale: Array) -> Array:
+        errors = [jnp.abs(x).sum(0) for x in difference]
+        combine = jnp.maximum if step.derivative.by_signals_alone else jnp.add
+        return planes.reciprocal(scale) * functools.reduce(combine, errors, jnp.zeros_like(scale))
 
     def _overheads(
         self, generator: Generator, interval: Interval, goal: Goal, y: Array, rounding: Array
@@ -233,6 +216,33 @@ class Splitting(Composition):
                 rounding += 2 * roundoff() * (jnp.abs(t) + generator.clock_offset) * rate
         stages = self._scheme(motion).stages * jnp.asarray(goal.steps, h.dtype)
         return rounding + (4 + (6 if motion.coupled else 3) * stages) * roundoff(), 0 * h
+
+    def effort(self, generator: Generator, scales: Scales, goal: Goal) -> Effort:
+        # Splitting errs by the potential's curvature, which a packet's kinetic energy shows.
+        whole, y = scales.constant_spread + scales.driven_spread, scales.initial
+        nodes = jax.tree.leaves(generator.constant, is_leaf=lambda x: isinstance(x, Fourier))
+        waves = [x for x in nodes if isinstance(x, Fourier) and x.size == len(y)]
+        kinetic = spread(waves[0], y, real=False) if waves else whole
+        frequency = 8**0.5 * kinetic**0.8 * whole**0.2 + 1 / scales.time_scale
+        # By a fit to counts, a radian takes 0.19 steps at an error of one a radian.
+        steps = self._expected_steps(generator, scales, goal, 0.19 * frequency, frequency).sum(0)
+        # Each run of steps is checked by a coarser one, and the first is too long.
+        stages = (steps + 2) * self._nystrom.stages * (1.15 + 1 / self.coarsening)
+        return Effort(steps, stages=stages)
+
+
+def _probed(step: ReverseStep, by_kick: Bands) -> list[Array]:
+    """From the cotangent of a kick, the gradients by each way in which the potential may change."""
+    if not step.derivative.by_signals_alone:
+        return jax.tree.leaves(by_kick)  # `(levels, lanes)`, since it may change at any point
+    # Only signals change, and each multiplies a known potential. So each gives `(1, lanes)`.
+    gradients = []
+    for drive in step.now()[0].drives:
+        if drive.signal is not None and (potential := parts_on_lanes(drive.kernel).position):
+            pairs = [(band, by_kick[offset]) for offset, band in potential.bands.items()]
+            overlap = sum((a.conj() * b).parts[0].sum(0) for a, b in pairs)
+            gradients.append((overlap * planes.reciprocal(drive.bound))[None])
+    return gradients
 
 
 class Split2(Splitting):
@@ -327,16 +337,8 @@ class SplitOrChebyshev(Split6):
         actions = 1.1 * generator.constant_norm(left) * left + 12
         return Chebyshev(), actions < self._nystrom.stages * steps
 
-
-class _SplitOrTaylor(Split6):
-    """For a gradient by the potential or the initial state, which needs all of the cotangent.
-
-    A sharp observable, such as the probability beyond a point, gives that the grid's highest
-    energies. A series resolves those with fewer transforms than split steps do.
-    """
-
-    def alternative(
-        self, generator: Generator, left: Array, proposal: Array
-    ) -> tuple[Method, Array]:
-        # A split step with its check takes about 33 pairs of transforms, and a radian of series 18.
-        return Taylor(), 18 * generator.constant_norm(left) * proposal < 33
+    def effort(self, generator: Generator, scales: Scales, goal: Goal) -> Effort:
+        split = super().effort(generator, scales, goal)
+        actions = Chebyshev().effort(generator, scales, goal).actions
+        splits = split.stages < actions
+        return Effort(split.steps, jnp.where(splits, 0, actions), stages=splits * split.stages)

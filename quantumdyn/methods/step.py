@@ -13,6 +13,9 @@ Scratch: TypeAlias = Any
 
 Tree = TypeVar("Tree")
 
+# Dense output pays only where one step can serve at least this many save times.
+FEWEST_SAVES_PASSED = 6
+
 
 class Goal(NamedTuple):
     """The accuracy that the loop asks of a step."""

@@ -359,6 +359,12 @@ def as_constant(x: Any, name: str) -> Operator:
     """`x` as an operator, or a `ValueError` that calls it `name`."""
     if isinstance(x, Operator):
         return x
+    if hasattr(x, "_lindblad_form") or (is_qutip(x) and x.issuper):
+        raise ValueError(
+            f"`{name}` must be an operator here, got a superoperator. Only the solvers of a master "
+            "equation, such as `qd.mesolve` and `qd.steadystate`, take one for `H` or among "
+            "`jumps`. Use those, or pass the Hamiltonian and the jump operators themselves"
+        )
     if isinstance(x, Module) or _holds_a_function(x):
         raise ValueError(
             f"`{name}` must be an operator or a matrix here, got {type(x).__name__}. "
@@ -366,7 +372,7 @@ def as_constant(x: Any, name: str) -> Operator:
         )
     dims = None
     if is_qutip(x):
-        if x.dims[0] != x.dims[1] or x.issuper:
+        if x.dims[0] != x.dims[1]:
             raise ValueError(f"`{name}` must be a square operator, got a QuTiP {x.type} {x.dims}")
         dims = tuple(x.dims[0])
         x = x.to("csr").data_as("csr_matrix")

@@ -272,7 +272,3 @@ def exact_cut(
         factors = [factors[as_integer(site, "sites", below=len(factors))] for site in listed]
     mark = Tags(exact=tuple(factors))
     return simplest(moving._map(lambda a: dataclasses.replace(a, _tags=a._tags.times(mark))))
-
-
-# `signal * operator` is defined here, since `signals` may not import `operators`.
-Signal._modulate = lambda signal, x: as_moving(x, "the factor of a signal") * signal

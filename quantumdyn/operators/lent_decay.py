@@ -20,9 +20,10 @@ from typing import NamedTuple
 import numpy as np
 
 from .._arrays import Numbers, namespace
+from ..linalg.either import while_loop
 from .carriers import Role, Table
 from .couplings import Couplings, bands_of, entries_of
-from .lookups import gathered, largest, rows, while_loop
+from .lookups import gathered, largest, rows
 from .resonances import CORRECTION, MATTERS, UNSEEN_HOPS
 
 # Of a dense jump operator, only this many of the strongest diagonals lend rates.

@@ -4,15 +4,12 @@ With these, the check of a rotating-wave approximation runs both on the host and
 program.
 """
 
-from collections.abc import Callable, Sequence
-from typing import TypeVar
+from collections.abc import Sequence
 
 import numpy as np
 from jax import lax
 
 from .._arrays import Numbers, namespace
-
-_State = TypeVar("_State")
 
 
 def rows(table: Numbers, index: Numbers) -> Numbers:
@@ -70,14 +67,3 @@ def from_each_row(table: Numbers, places: Numbers) -> Numbers:
     xp = namespace(table, places)
     offsets = table.shape[1] * xp.arange(len(table), dtype=np.int32)[:, None]
     return rows(table.reshape(-1, table.shape[-1]), offsets + places)
-
-
-def while_loop(
-    goes_on: Callable[[_State], Numbers], step: Callable[[_State], _State], state: _State
-) -> _State:
-    """`lax.while_loop`, or a Python loop if the state holds only NumPy arrays."""
-    if namespace(state) is not np:
-        return lax.while_loop(goes_on, step, state)
-    while goes_on(state):
-        state = step(state)
-    return state

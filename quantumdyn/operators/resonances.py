@@ -25,6 +25,7 @@ import numpy as np
 from jax import lax
 
 from .._arrays import Numbers, namespace
+from ..linalg.either import while_loop
 from .carriers import Tones
 from .couplings import Couplings
 from .dropped import FOR_EVER
@@ -37,7 +38,6 @@ from .lookups import (
     packed,
     rows,
     unpacked,
-    while_loop,
 )
 
 # The amplitude that matters, a population of 1e-3.

@@ -85,6 +85,14 @@ def from_entries(size: int, entries: Entries) -> Kernel:
     return Sparse.of(size, entries)
 
 
+def nonzero(entries: Entries) -> Entries:
+    """Without the elements that are zero, if they are on the host."""
+    if not all(isinstance(part, np.ndarray) for part in entries.values.parts):
+        return entries
+    filled = entries.values.abs() != 0
+    return entries if filled.all() else entries.select(filled)
+
+
 def merged(size: int, entries: Entries) -> Entries:
     """The same matrix with repeated positions summed, sorted by row and then by column."""
     positions, slot = np.unique(

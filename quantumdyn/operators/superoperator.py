@@ -15,6 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from .._arrays import Numbers
 from .._precision import real_dtype
 from ..linalg import planes, shards
 from ..linalg.split import Split, minus
@@ -29,20 +30,21 @@ from .structure import from_entries, merged
 _LARGEST_DENSE = 9
 
 
-def pack(rho: Array) -> Array:
+def pack(rho: Numbers) -> Numbers:
     """A Hermitian `(..., n, n)` matrix as `(..., n²)` real numbers."""
     return (rho.real + rho.imag).reshape(*rho.shape[:-2], -1)
 
 
-def unpack(packed: Array) -> Array:
+def unpack(packed: Numbers) -> Numbers:
     """The inverse of `pack`. It is linear, so complex numbers give a general matrix."""
     n = round(packed.shape[-1] ** 0.5)
     square = packed.reshape(*packed.shape[:-1], n, n)
     even, odd = (square + square.mT) / 2, (square - square.mT) / 2
-    return even + 1j * odd if jnp.iscomplexobj(packed) else lax.complex(even, odd)
+    is_complex = isinstance(packed, np.ndarray) or jnp.iscomplexobj(packed)
+    return even + 1j * odd if is_complex else lax.complex(even, odd)
 
 
-def pack_general(matrix: Array) -> Array:
+def pack_general(matrix: Numbers) -> Numbers:
     """The complex `(..., n²)` numbers that `unpack` turns into any `(..., n, n)` matrix."""
     return ((0.5 - 0.5j) * matrix + (0.5 + 0.5j) * matrix.mT).reshape(*matrix.shape[:-2], -1)
 
@@ -59,7 +61,7 @@ class Sandwich(NamedTuple):
         return self.left, self.left if self.right is None else self.right
 
 
-class Superoperator(Kernel):
+class PackedGenerator(Kernel):
     """i𝓛, for the generator 𝓛ρ = -i(Hρ - ρH†) + Σ sandwiches, which must keep ρ Hermitian.
 
     The factor i gives a master equation the form of Schrödinger's, dρ/dt = -i (i𝓛) ρ. It acts on
@@ -85,10 +87,10 @@ class Superoperator(Kernel):
         transposed = minus(direct.im, mirrored.re)
         return Split(transposed, upright).map(lambda part: part.reshape(*y.shape[:-1], -1))
 
-    def dag(self) -> "Superoperator":
+    def dag(self) -> "PackedGenerator":
         # The factor i changes sign, and so does that before H.
         sandwiches = (Sandwich(-w, a.dag(), b and b.dag()) for w, a, b in self.sandwiches)
-        return Superoperator(self.size, self.hamiltonian.dag(), tuple(sandwiches))
+        return PackedGenerator(self.size, self.hamiltonian.dag(), tuple(sandwiches))
 
     def dense(self) -> Split:
         acted = with_lane(self).act(planes.identity(self.size, 1))
@@ -118,7 +120,7 @@ def plane_shape(n: int) -> tuple[int, int]:
 
 def fastest_form(kernel: Kernel) -> Kernel:
     """The kernel in the form that the time loop applies: dense, if a very small superoperator."""
-    if not isinstance(kernel, Superoperator):
+    if not isinstance(kernel, PackedGenerator):
         return for_shards(kernel)
     if kernel.size <= _LARGEST_DENSE and not shards.current():
         return Dense(kernel.size, kernel.dense())

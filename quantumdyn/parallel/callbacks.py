@@ -14,7 +14,7 @@ from .._tracing import all_equations, custom_call_targets, digest
 from ..solvers.inspection import SOLVES
 from .axes import Axes
 from .local import CPU_CHUNK_BYTES, blocks_of, padded
-from .program import Program
+from .program import Program, lowered_for_a_cpu
 
 _PRIMITIVES = {"pure_callback", "io_callback", "buffer_callback", "ffi_call"}
 _CALLBACK = re.compile(r"xla\w*_python_\w*callback")
@@ -70,7 +70,7 @@ def digest_of_readings(program: Program, grid: Axes, stop: Callable[[], bool]) -
         return jax.core.eval_jaxpr(needed, constants, *jax.tree.leaves(point))
 
     first = jax.tree.map(lambda x: x[0], grid.points(np.zeros(1, int)))
-    lowered = jax.jit(readings).trace(program.constants, first).lower(lowering_platforms=("cpu",))
+    lowered = lowered_for_a_cpu(jax.jit(readings), program.constants, first)
     if _callback_count(lowered) < _callback_count(program.lowered):
         return None
     size = min(grid.size, _POINTS_AT_ONCE, max(CPU_CHUNK_BYTES // program.bytes_per_point, 1))

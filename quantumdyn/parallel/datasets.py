@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from .._arrays import Numbers
-from ..solvers.result import Result
+from ..solvers.result import Result, StepCounts
 
 # The names of an array's axes, and the array.
 Variable = tuple[tuple[str, ...], np.ndarray]
@@ -23,9 +23,13 @@ def times_if_equal(prefix: str, result: Result) -> np.ndarray | None:
 
 
 def named_nodes(values: Any) -> list[tuple[str, Any]]:
-    """Each result and array by its place, with dots between levels. A result's ends in a dot."""
+    """Each result and array by its place, with dots between levels. A result's ends in a dot.
+
+    Counts of steps are left out, as those of a `Result` are: they differ from engine to engine.
+    """
     named = []
-    for path, node in jax.tree.leaves_with_path(values, is_leaf=lambda x: isinstance(x, Result)):
+    nodes = jax.tree.leaves_with_path(values, is_leaf=lambda x: isinstance(x, Result | StepCounts))
+    for path, node in nodes:
         name = jax.tree_util.keystr(path, simple=True, separator=".")
         if isinstance(node, Result):
             named.append((f"{name}." if name else "", node))

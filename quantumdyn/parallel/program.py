@@ -16,10 +16,10 @@ from .._arrays import Numbers, fresh
 from .._tracing import all_equations, custom_call_targets, digest, fingerprint, inner_arrays
 from ..devices.meshes import lending
 from ..engines.choice import may_be_native
+from ..engines.hosted import MOST_OF_A_SWEEP, calling_back
 from ..engines.native import library
 from ..engines.primitive import either_p
 from ..engines.xla.primitive import solve_p
-from ..solvers.cutoff.primitive import MOST_OF_A_SWEEP, calling_back
 from ..solvers.inspection import working_numbers
 from .axes import Axes
 from .integers import arithmetic_on_integers, becomes_a_float
@@ -109,13 +109,33 @@ class Program:
         run = jax.jit(leaves, keep_unused=True)
         # A callback of ours would pass for a user's, whose values a resumed job must compute again.
         with calling_back(most_members=0):
-            return run.trace(self.constants, self._point).lower(lowering_platforms=("cpu",))
+            return lowered_for_a_cpu(run, self.constants, self._point)
 
     def digest(self) -> str:
         """It changes with what is computed, and not with how the source is written."""
         # JAX 0.12 passes the constants of inner programs apart from the text.
         arrays = [*self.constants, *inner_arrays(self.computation.jaxpr)]
         return digest(self.lowered.as_text(), arrays)
+
+
+def lowered_for_a_cpu(run: jax.stages.Wrapped, *arguments: object) -> jax.stages.Lowered:
+    """`run`, for arguments of these types, wherever they lie and whatever the default device is.
+
+    JAX lowers a callback with the back end of the arguments' device, or else of the default one,
+    and raises if that is not the platform that it lowers for.
+    """
+
+    def type_of(x: Numbers) -> Numbers:
+        if not isinstance(x, jax.Array) or len(x.devices()) > 1:
+            return x
+        return jax.ShapeDtypeStruct(x.shape, x.dtype, weak_type=x.weak_type)
+
+    try:
+        cpu = jax.local_devices(backend="cpu")[0]
+    except RuntimeError:  # Without a CPU, JAX runs no callback.
+        cpu = None
+    with jax.default_device(cpu):
+        return run.trace(*jax.tree.map(type_of, arguments)).lower(lowering_platforms=("cpu",))
 
 
 def may_factorise(lowered: jax.stages.Lowered) -> bool:

@@ -15,7 +15,7 @@ from ..methods.series import Expansion, Series, new_history, sum_series
 from ..operators.blocks import Block, Stack
 from ..operators.fourier import Fourier
 from ..operators.kernel import Kernel
-from ..operators.superoperator import Superoperator
+from ..operators.superoperator import PackedGenerator
 from .counting import counted
 from .roofline import Work
 
@@ -62,7 +62,7 @@ class Action(NamedTuple):
 
 def _name(kernels: Any, driven: bool) -> str:
     kinds: dict[type, str] = {
-        Superoperator: "superoperator",
+        PackedGenerator: "superoperator",
         Fourier: "transforms",
         Block: "blocks",
         Stack: "blocks",

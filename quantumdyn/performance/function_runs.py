@@ -13,7 +13,9 @@ from .._precision import Precision, get_precision, precision
 from ..devices.plans import Configuration
 from ..engines.choice import engine
 from ..engines.xla.primitive import lane_count
+from ..equations.periodic.runs import every_step
 from ..errors import TooLargeError
+from ..methods import Effort
 from ..parallel.axes import Axes
 from ..parallel.local import sized_shares
 from ..parallel.program import Program, one_point_of, require_representable
@@ -21,7 +23,6 @@ from ..solvers.marks import chain_effort_p
 from . import passes
 from .chains import ChainSolve
 from .counting import counted
-from .effort import Effort
 from .estimates import Estimate, Part, Seat, parts_of, seats_of, side_by_side, slowdown, total
 from .inspection import Findings, change_in_outputs, inspected, sample_of, solves_in
 from .machine import Machine
@@ -61,8 +62,8 @@ class FunctionRuns:
             ) from None
 
     def _described(self, name: Precision) -> _Description:
-        # The model is that of the XLA engine.
-        with precision(name), engine("xla"):
+        # The model is that of the XLA engine, and of its steps.
+        with precision(name), engine("xla"), every_step(True):
             grid = Axes({"unused": [0.0]} if self.axes is None else self.axes)
             program, sample = self._traced(grid), sample_of(grid)
             require_representable(program, grid)

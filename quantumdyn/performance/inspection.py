@@ -12,11 +12,12 @@ from jax.extend import core
 from .._arrays import fresh
 from .._tracing import all_equations
 from ..engines.xla.primitive import lane_count, solve_p
+from ..methods import Effort
 from ..parallel.axes import Axes
 from ..parallel.program import Computation, Program
 from ..parallel.statuses import replay
 from ..solvers.marks import chain_effort_p
-from .effort import Effort, effort_of, scales_of
+from .scales import effort_of, scales_of
 
 _RANDOM_POINTS, _MOST_CORNERS = 32, 16
 # For each step, term or radian, on the high side.
@@ -76,13 +77,11 @@ def _inspector(computation: Computation) -> Any:
                 found.append(Findings(Effort(2 * leaves[0].ravel()), np.inf, 0.0, 1.0, np.inf))
                 return leaves
             problem = jax.tree.unflatten(eqn.params["structure"], leaves).problem
-            scales = scales_of(problem, lane_count(leaves))
+            scales, signature = scales_of(problem, lane_count(leaves))
             radians = (scales.length * (scales.rate + abs(problem.generator.shift))).sum((0, 1))
             limits = problem.tol, problem.max_steps + problem.segment_count
             found.append(
-                Findings(
-                    effort_of(problem, scales), radians, scales.length * scales.signature, *limits
-                )
+                Findings(effort_of(problem, scales), radians, scales.length * signature, *limits)
             )
             return [jnp.ones(v.aval.shape, v.aval.dtype) for v in eqn.outvars]
 
@@ -91,8 +90,8 @@ def _inspector(computation: Computation) -> Any:
             raise ValueError(
                 "the model takes a `Circuit`, or a function that calls `sesolve`, `mesolve`, "
                 "`propagator` or `mps.evolve` outside JAX's loops and branches, with no `devices` "
-                "and no loop of unknown length. For anything else, measure with "
-                "`qd.performance.timed`"
+                "and no loop of unknown length, as a repeated pulse has. For anything "
+                "else, measure with `qd.performance.timed`"
             )
         return found, outputs
 

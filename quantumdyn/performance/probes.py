@@ -23,7 +23,7 @@ from ..operators.composite import Sum
 from ..operators.explicit import Banded
 from ..operators.fourier import Fourier, Layout
 from ..operators.library import sigmax, sigmay, sigmaz
-from ..operators.superoperator import Sandwich, Superoperator
+from ..operators.superoperator import PackedGenerator, Sandwich
 from ..operators.tensor import embed
 from . import passes
 from .actions import Action, split_stage, split_work
@@ -181,10 +181,10 @@ def of_dynamics() -> Iterator[Probe]:
         yield _acting(Action("series", 10, 48), (levels, 2, 1, lanes), diagonal, drive)
     for n in (24, 96, 384):
         decay = (Sandwich(jnp.ones(()), _bands(n, (1,))),)
-        steady = Superoperator(n * n, _bands(n, (-1, 0, 1), damped=True), decay)
+        steady = PackedGenerator(n * n, _bands(n, (-1, 0, 1), damped=True), decay)
         yield _acting(watched, (n, n, 1, 1), steady)
         if n < 50:
-            pump = Superoperator(n * n, _bands(n, (-1, 1)))
+            pump = PackedGenerator(n * n, _bands(n, (-1, 1)))
             yield _acting(Action("watched series", 6, 48), (n, n, 1, 1), steady, pump)
     for sites, terms in ((12, 48), (15, 48), (17, 16), (19, 12)):
         yield _acting(Action("polynomial", terms=terms), (2**sites, 2, 1, 1), _ladder(sites))

@@ -5,19 +5,18 @@ from typing import Any, NamedTuple
 
 import jax
 
-from ..engines.xla.loop import FEWEST_SAVES_PASSED
 from ..engines.xla.problem import Problem
 from ..engines.xla.stepping import Cursor, Mode, judge, propose
 from ..engines.xla.tiles import tile_width
-from ..methods import Chebyshev, MixedPrecision, Taylor
+from ..methods import Chebyshev, Effort, MixedPrecision, Taylor
 from ..methods.magnus import Magnus
 from ..methods.splitting import Splitting
+from ..methods.step import FEWEST_SAVES_PASSED
 from ..methods.taylor import fit_degree
 from ..operators.pointwise import layouts
 from . import passes
 from .actions import Action, split_work
 from .counting import counted
-from .effort import Effort
 from .roofline import Work
 
 _STEP_LAUNCHES = 200
@@ -98,11 +97,10 @@ def _terms(problem: Problem, y: Any, effort: Effort) -> list[Work]:
         y.shape[-1],
     )
     works, steady = [], [drive.kernel for drive in generator.constant]
-    if effort.polynomial_terms:
+    if effort.actions:
         kernels = [drive.kernel for drive in generator.drives]
-        works.append(Action("polynomial").work(y, kernels, []).times(effort.polynomial_terms))
+        works.append(Action("polynomial").work(y, kernels, []).times(effort.actions))
     if effort.terms:
-        assert isinstance(method, Taylor)
         degree = fit_degree(generator) if generator.varying else 0
         varying = [
             (
@@ -111,7 +109,8 @@ def _terms(problem: Problem, y: Any, effort: Effort) -> list[Work]:
             )
             for d in generator.varying
         ]
-        form = "watched series" if method.ends_by_the_state(generator) else "series"
+        ends_early = isinstance(method, Taylor) and method.ends_by_the_state(generator)
+        form = "watched series" if ends_early else "series"
         works.append(Action(form, degree, 48).work(y, steady, varying).times(effort.terms))
     return works
 
@@ -137,7 +136,7 @@ def described(problem: Problem, lanes: int, effort: Effort, points: int) -> Solv
     shared *= shared >= FEWEST_SAVES_PASSED
     if shared:
         mixing = Work("product 4", 4 * size, 2 * shared * size, 2 * shared * y.size)
-        works.append(mixing.times(effort.terms + effort.polynomial_terms))
+        works.append(mixing.times(effort.terms + effort.actions))
     saving = problem.time_count * (problem.save_states + 3 * len(problem.observables))
     works.append(passes.copy(size).times(saving + 4 * effort.steps * (not generator.is_qubit)))
     return Solve(problem, lanes, width, works, _states(problem, shared))

@@ -1,5 +1,6 @@
 """The arguments that solvers share, converted and checked."""
 
+import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
 from operator import add
@@ -147,7 +148,14 @@ def as_hermitian(H: TimeOperator, solver: str) -> TimeOperator:
                 f"`H` must be Hermitian for `{solver}`, term by term. Write A + A† as "
                 "`qd.plus_hc(A)`, and a loss as one of `jumps`"
             )
-    return H._map(lambda a: asoperator(a, hermitian=True))
+    # What was seen on the host needs no check when the solve runs.
+    return H._map(
+        lambda a: (
+            asoperator(a, hermitian=True)
+            if is_traced(a)
+            else dataclasses.replace(a, hermitian=True)
+        )
+    )
 
 
 def worst_failed(checks: dict[Status, Numbers]) -> Numbers:

@@ -5,10 +5,11 @@ import functools
 import weakref
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from .._arrays import fresh, is_traced
@@ -16,6 +17,8 @@ from .._precision import complex_dtype, get_precision, real_dtype
 from .._programs import bounded_jit
 
 _LARGEST_FOLDED = 4096
+
+_Tree = TypeVar("_Tree")
 
 
 class Notes(NamedTuple):
@@ -40,6 +43,27 @@ def compiled(f: Callable[..., Any]) -> Callable[..., Any]:
         return cached(*fresh(arguments))
 
     return call
+
+
+def fetched(tree: _Tree) -> _Tree:
+    """With NumPy's arrays, on which work compiles nothing, unless one is traced."""
+    return tree if is_traced(tree) else jax.tree.map(np.asarray, tree)
+
+
+@contextlib.contextmanager
+def numpy_rules() -> Iterator[None]:
+    """For code that runs on NumPy's arrays and on JAX's alike, whatever a user has configured.
+
+    JAX then promotes types and ranks as NumPy does, and multiplies matrices in full precision.
+    NumPy passes over a NaN as JAX does, since the status reports it.
+    """
+    with (
+        jax.numpy_dtype_promotion("standard"),
+        jax.numpy_rank_promotion("allow"),
+        jax.default_matmul_precision("highest"),
+        np.errstate(all="ignore"),
+    ):
+        yield
 
 
 def run_compiled(f: Callable[..., Any], *arguments: Any) -> Any:

@@ -177,7 +177,7 @@ def as_arrays(result: _Outcome) -> _Outcome:
     """With JAX arrays of the working precision in place of NumPy's, whose memory they take over."""
     leaves, structure = jax.tree.flatten(result)
     places = [i for i, x in enumerate(leaves) if not isinstance(x, jax.Array)]
-    dtypes = {"f": real_dtype(), "c": complex_dtype(), "i": np.dtype(np.int32)}
+    dtypes = {"f": real_dtype(), "c": complex_dtype(), "i": np.dtype(np.int32), "b": np.dtype(bool)}
     typed = [np.asarray(leaves[i], dtypes[leaves[i].dtype.kind]).view() for i in places]
     for i, array in zip(places, jax.device_put(typed, may_alias=True), strict=True):
         leaves[i] = array
@@ -220,6 +220,21 @@ def gauges_of(watch: Watch | None, column_weights: Callable[[Watch], Numbers]) -
     if watch is not None and watch.grid is not None:
         raise NotNative("it lacks grids")
     return None if watch is None else Gauges(watch.exits, column_weights(watch), TOP_SHARE)
+
+
+def with_checked_cutoff(result: Result, model: object, times: Numbers, initial: Numbers) -> Result:
+    """With `FAST_ENVELOPE` if an approximation behind the `model` fails in a run of several solves.
+
+    `initial` is as the native engine takes it, though of a matrix only magnitudes count.
+    """
+    if not records_in(model):
+        return result
+    if is_traced(result):
+        status = _CHECKS_OF_ENVELOPES[result._kind](result, model, times, initial)
+    else:
+        states = initial, result.final, result.states
+        status = checked_on_host(result._kind, result.status, model, times, states)
+    return as_arrays(dataclasses.replace(result, status=status))
 
 
 @compiled

@@ -1,7 +1,7 @@
 """What a solver returns."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self
 
 import equinox as eqx
 import numpy as np
@@ -23,6 +23,13 @@ SINGLE_START = (
 )
 
 
+class StepCounts(NamedTuple):
+    """Entries of `stats`, in the unit that the solver's `max_steps` limits. No job stores them."""
+
+    steps: Array
+    rejected: Array | None = None  # for a solver that can reject a step
+
+
 class Outcome(eqx.Module):
     """The base of every solver's result: a pytree of values, and of how well they are known.
 
@@ -32,6 +39,7 @@ class Outcome(eqx.Module):
 
     # What the watch on a truncated space read, if there was one. See `truncation.py`.
     _seen: Seen | None = eqx.field(default=None, kw_only=True)
+    _step_counts: StepCounts | None = eqx.field(default=None, kw_only=True)
     _method: str = eqx.field(static=True, kw_only=True)
     _engine: Engine = eqx.field(static=True, default="xla", kw_only=True)
 
@@ -62,7 +70,9 @@ class Outcome(eqx.Module):
     @property
     def _numbers(self) -> Mapping[str, Array | int]:
         """The entries of `stats` that are not names."""
-        return {} if self._seen is None else self._seen.stats
+        counts = {} if self._step_counts is None else self._step_counts._asdict()
+        numbers = {name: count for name, count in counts.items() if count is not None}
+        return numbers if self._seen is None else {**numbers, **self._seen.stats}
 
     def check(self) -> Self:
         """Raise or warn as a plain call would have, for the worst member. Returns the result."""

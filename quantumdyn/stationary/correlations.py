@@ -14,13 +14,15 @@ from .._precision import complex_dtype, roundoff
 from ..engines.status import status_of_run
 from ..engines.xla.problem import replace
 from ..equations.densities import Start, as_start, require_room
-from ..equations.dissipation import Model, as_jumps
-from ..equations.lindblad import solve_density
+from ..equations.dissipation import Model
+from ..equations.general import GeneralModel
+from ..equations.generators import as_generator, as_model, space_of
+from ..equations.lindblad import densities_of
 from ..errors import in_sequence, worse, worst_of
+from ..linalg.either import norm
 from ..linalg.spectral import matmul
 from ..methods import Method
-from ..operators.driven import TimeOperator, as_time_operator
-from ..operators.superoperator import unpack
+from ..operators.driven import TimeOperator
 from ..solvers.arguments import (
     MAX_STEPS,
     Observables,
@@ -34,10 +36,10 @@ from ..solvers.calling import compiled, run_compiled
 from ..solvers.marks import marked
 from ..solvers.result import Outcome
 from ..solvers.truncation import Seen, judged
-from .resolvent import Liouvillian, norm
+from .arguments import Stationary, as_constant_model, as_stationary
 from .selection_rules import never_reaches
 from .small_values import drowned, relative
-from .steady import LARGEST_DIRECT, Stationary, as_stationary, settle
+from .steady import LARGEST_DIRECT, settle
 
 # Values below this share of the largest that the operators allow call for a tighter solve. It is
 # tightened at most by these factors, and never below so many roundings.
@@ -99,7 +101,7 @@ def correlation(
     """⟨A(t + τ) B(t)⟩, or with `C` ⟨C(t) A(t + τ) B(t)⟩, under the master equation of `mesolve`.
 
     Args:
-        H: An operator, a matrix, or a sum of signal × operator.
+        H: An operator, a matrix, or a sum of signal × operator, or a superoperator.
         rho0: The state at the first of `times`, or None for the steady state.
         delays: The values of τ, sorted and at least 0.
         jumps: The operators L of `mesolve`, with their `rates`.
@@ -117,7 +119,8 @@ def correlation(
         >>> print(f"{g1.values[1].real:.4f}")
         0.3679
     """
-    H = as_time_operator(H, "H")
+    generator = as_generator(H, jumps, rates)
+    space = space_of(generator)
     options = as_options([0.0] if times is None else times, tol, method, True, max_steps)
     if np.ndim(delays) == 0:
         raise ValueError(f"`delays` must be a list of times, got {delays!r}")
@@ -127,15 +130,16 @@ def correlation(
             "`delays` must be sorted and at least 0. For an earlier A, conjugate ⟨B†(t + τ) A†(t)⟩"
         )
     operators = [
-        x if x is None else as_like(x, name, H) for x, name in zip((A, B, C), "ABC", strict=True)
+        x if x is None else as_like(x, name, space)
+        for x, name in zip((A, B, C), "ABC", strict=True)
     ]
-    require_room(H, options, matrices=2 * min(len(options.times), 16))
+    require_room(space, options, matrices=2 * min(len(options.times), 16))
     start: Start | Stationary
     if rho0 is None:
-        start = as_stationary(H, jumps, rates, None, options.tol, None, LARGEST_DIRECT, "rho0=None")
-        model = start.model
+        model = as_constant_model(H, jumps, rates, "rho0=None")
+        start = as_stationary(model, None, options.tol, None, LARGEST_DIRECT)
     else:
-        start, model = as_start(rho0, H), Model(H, as_jumps(jumps, rates, H))
+        start, model = as_start(rho0, space), as_model(generator)
     tightest = _TIGHTEST_UNDER_SIGNALS if model.signals else _TIGHTEST
     # A method of the user's may be of low order, for which a tighter solve would cost too much.
     tightest = np.float64(tightest if method is None else 1)
@@ -203,13 +207,17 @@ def _tightened(tol: Array, share: Array, tightest: Array) -> Array:
 
 
 def _earlier(
-    model: Model, start: Start | Stationary, probes: Probes, options: Options, tightest: Array
+    model: Model | GeneralModel,
+    start: Start | Stationary,
+    probes: Probes,
+    options: Options,
+    tightest: Array,
 ) -> Earlier:
     times = options.times
     if isinstance(start, Stationary):
-        liouvillian = Liouvillian(model.superoperator(), start.direct)
+        liouvillian = start.liouvillian()
         steady = settle(replace(start, tol=options.tol), liouvillian)
-        both = (unpack(steady.packed), steady.element_errors())
+        both = (liouvillian.as_matrix(steady.state), steady.element_errors(liouvillian))
         states, errors = (jnp.broadcast_to(x, (len(times), *x.shape)) for x in both)
         return Earlier(states, errors, steady.error, steady.status, steady.seen)
     sizes = jnp.abs(lax.stop_gradient(start.matrix()))
@@ -222,7 +230,7 @@ def _earlier(
     share = probes.read_sizes(times, kicked) / functools.reduce(jnp.multiply, operators)
     tol = _tightened(options.tol, share, tightest)
     tighter = replace(options, tol=tol, initial_rounding=start.rounding)
-    first = solve_density(model, start, Observables(), tighter)
+    first = densities_of(model, start, Observables(), tighter)
     assert first.states is not None
     # A level that the motion never reaches has no error either.
     errors = jnp.minimum(first.error * norm(sizes), jnp.abs(lax.stop_gradient(first.states)))
@@ -231,7 +239,7 @@ def _earlier(
 
 @compiled
 def _correlate(
-    model: Model,
+    model: Model | GeneralModel,
     start: Start | Stationary,
     operators: list[TimeOperator],
     delays: Array,
@@ -271,12 +279,15 @@ def _correlate(
         saves = t + saves if clock_matters else saves
         interval = replace(options, times=saves, tol=tol, save_states=False)
         measured = Observables(("A",), (probes.A,))
-        return solve_density(model, Start(matrix, False), measured, interval)
+        return densities_of(model, Start(matrix, False), measured, interval)
 
     second = jax.vmap(onward)(times, moving)
     read, final = second.expect["A"][:, 1:], jnp.abs(lax.stop_gradient(second.final))
     is_read = _magnitudes(probes.A, later.ravel()).T != 0
-    is_forbidden = never_reaches(model, (moving_sizes != 0).any(0), is_read)
+    # A general model evolves each element by itself, and so keeps its zeros with no help.
+    is_forbidden = jnp.bool_(False)
+    if isinstance(model, Model):
+        is_forbidden = never_reaches(model, (moving_sizes != 0).any(0), is_read)
     # A parameter that breaks the rule still has its derivative.
     read -= jnp.where(is_forbidden, lax.stop_gradient(read), 0)
     values = at_rest + units.astype(at_rest.dtype)[:, None] * read
@@ -298,9 +309,11 @@ def _correlate(
     if second._seen is not None:
         # The watch saw shares of the moving part, and what matters is the share of the whole.
         readings = second._seen.readings * jnp.minimum(moving_shares, 1)[:, None]
-        seen = Seen(readings, second._seen.gauges).peak().merged(seen)
+        later_seen = Seen(readings, second._seen.gauges).peak()
+        # A steady state from elsewhere may have had another watch.
+        seen = later_seen.merged(seen if seen and seen.gauges == later_seen.gauges else None)
     given = terms_status([term for x in probes[1:] if x is not None for term in x._terms])
     status = in_sequence(worse(given, earlier.status), worst_of(second.status))
-    status = judged(status_of_run(status, error, options.tol), seen)
+    status = judged(judged(status_of_run(status, error, options.tol), seen), earlier.seen)
     fields = times, delays, values, noise, error, marked(status), options.tol
     return Correlation(*fields, _seen=seen, _method=second._method, _engine=second._engine)

@@ -24,7 +24,7 @@ from ..operators.symmetry import seen_hermitian
 from ..solvers.arguments import as_tol, terms_status, worst_failed
 from ..solvers.calling import compiled, run_compiled
 from ..solvers.marks import marked
-from ..solvers.result import Outcome
+from ..solvers.result import Outcome, StepCounts
 from ..solvers.truncation import judged, watch_for
 from ..states import require_dims, state_array
 from .levels import MAX_ACTIONS, Eigenpairs, Request, find_levels
@@ -52,6 +52,8 @@ class Levels(Outcome):
 
 class Eigenstates(Levels):
     """What `eigenstates` returns. The `"method"` in `stats` is `"Dense"` or `"ChebyshevFilter"`.
+
+    Its `"steps"` are the filter's actions of H on the block of states, and so 0 for `"Dense"`.
 
     Attributes:
         energies: `(k,)` values, lowest first, a degenerate level as often as it has states.
@@ -187,7 +189,9 @@ def _search(problem: _Problem) -> Eigenstates:
     values, vectors = nan_where_failed(status[None], (values + problem.offset, vectors))
     status = marked(judged(status, seen))
     method = "Dense" if request.by_matrix else "ChebyshevFilter"
-    return Eigenstates(error, status, tol, values, vectors, residuals, _seen=seen, _method=method)
+    fields = error, status, tol, values, vectors, residuals
+    counts = StepCounts(found.actions.astype(np.int32))
+    return Eigenstates(*fields, _seen=seen, _step_counts=counts, _method=method)
 
 
 def _nearest(problem: _Problem, found: Eigenpairs, start: Array) -> tuple[Array, Array]:

@@ -13,6 +13,7 @@ from .._staging import is_staging
 from ..devices.naming import default_device
 from ..engines.status import nan_where_failed
 from ..engines.xla.problem import replace
+from ..equations.periodic.periods import all_repeat
 from ..equations.schrodinger import kets_of
 from ..errors import Status, failure, has_failed, worse
 from ..linalg.elementary import phase_factor
@@ -34,10 +35,9 @@ from ..solvers.arguments import (
 from ..solvers.calling import compiled, run_compiled
 from ..solvers.dispatch import as_arrays
 from ..solvers.marks import marked
-from ..solvers.result import Outcome
+from ..solvers.result import Outcome, StepCounts
 from ..solvers.truncation import judged
 from .levels import levels_of_cayley
-from .periods import all_repeat
 from .splitting_levels import lowest_members
 
 # Two modes mix by the propagator's error over the gap between them. So that is solved to this
@@ -46,7 +46,7 @@ _FOR_SMALL_GAPS, _FEWEST_ROUNDINGS = 1e-5, 1000
 
 
 class Floquet(Outcome):
-    """What `floquet` returns. `stats` names the engine and the method that found the propagator.
+    """What `floquet` returns. Its `stats` are those of the propagator over one period.
 
     Attributes:
         quasienergies: `(n,)` values from -π/period to π/period, lowest first.
@@ -161,6 +161,7 @@ def _solve(H: TimeOperator, period: Numbers, times: Numbers, options: Options) -
         tol,
         mixing,
         _seen=result._seen,
+        _step_counts=StepCounts(result.stats["steps"], result.stats["rejected"]),
         _method=result._method,
         _engine=result._engine,
     )

@@ -9,16 +9,18 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from .._precision import roundoff
+from ..linalg.either import norm
 from ..linalg.spectral import matmul
 from ..operators.superoperator import unpack
-from .resolvent import AIM, Liouvillian, Resolvent, norm
+from .liouvillian import AIM, Liouvillian
+from .resolvent import Resolvent
 
 _STEPS = 12
 
 
 def noise_of_steps(liouvillian: Liouvillian) -> float:
     """What all the steps together leave in 𝓛x, for an x of norm one."""
-    return roundoff() * (_STEPS if liouvillian.matrix is not None else 5 * AIM)
+    return roundoff() * (_STEPS if liouvillian.factorises else 5 * AIM)
 
 
 def slowest_rate(liouvillian: Liouvillian, tol: Array) -> Array:
@@ -34,7 +36,7 @@ def step_resolvent(liouvillian: Liouvillian, tol: Array) -> Resolvent:
 def _step(resolvent: Resolvent, x: Array, tol: Array, transposed: bool) -> Array:
     liouvillian, rate = resolvent.liouvillian, resolvent.shift
     # GMRES is spared a solve once the state is at rest. A factorisation rounds less from zero.
-    guess = (lambda b: b / rate) if liouvillian.matrix is None else None
+    guess = None if liouvillian.factorises else (lambda b: b / rate)
     return resolvent.solve(rate * x, liouvillian.depth(x, tol), guess=guess, transposed=transposed)
 
 

@@ -32,6 +32,7 @@ class Eigenpairs(NamedTuple):
     # Of the wanted states alone.
     residuals: Array
     error: Array
+    actions: Array  # those of the filters, as a real number so that every field has a tangent
 
 
 class Request(NamedTuple):
@@ -108,9 +109,8 @@ def _levels(
         rest = (values[width:], vectors[:, width:])
         widths = jnp.append(low.widths, jnp.full_like(rest[0], ritz.rough_width(values) / 2))
         values, vectors = jnp.append(low.values, rest[0]), jnp.hstack([low.vectors, rest[1]])
-        return Eigenpairs(
-            values, vectors, widths, low.residuals[:k], ritz.errors(low, k, tol, rest).max()
-        )
+        error = ritz.errors(low, k, tol, rest).max()
+        return Eigenpairs(values, vectors, widths, low.residuals[:k], error, jnp.zeros_like(error))
 
     assert start is not None
     centred, shift = structure.centred(kernel)
@@ -123,7 +123,8 @@ def _levels(
     error = search.error + ritz.errors(low, k, tol, None).max()
     # An energy is off by the square of its residual over the gap.
     widths = low.widths + search.error * low.residuals[:k].max()
-    return Eigenpairs(low.values, low.vectors, widths, low.residuals[:k], error)
+    actions = search.actions.astype(error.dtype)
+    return Eigenpairs(low.values, low.vectors, widths, low.residuals[:k], error, actions)
 
 
 @_levels.defjvp
@@ -172,7 +173,7 @@ def levels_of_cayley(matrix: Array, error: Array) -> Eigenpairs:
     values, vectors = jnp.linalg.eigh(matrix)
     # An eigenvalue is -cot(θ/2), for the angle θ of one of U.
     widths = (1 + values**2) * error + ritz.rough_width(values) * len(values) ** 0.5
-    return Eigenpairs(values, vectors, widths, jnp.zeros_like(values), error)
+    return Eigenpairs(values, vectors, widths, jnp.zeros_like(values), error, jnp.zeros_like(error))
 
 
 @levels_of_cayley.defjvp

@@ -25,13 +25,14 @@ from jax import Array, lax
 from .._arrays import Numbers, scrambled
 from .._precision import complex_dtype, real_dtype, roundoff
 from ..equations.dissipation import Model
+from ..linalg.either import norm
 from ..linalg.linear import linear_map
 from ..linalg.spectral import matmul
 from ..operators.coefficients import Written, as_written, nan_where_larger
 from ..operators.constant import Operator
 from ..operators.superoperator import unpack
 from .implicit_steps import commutators, conserved_and_decaying, conserved_part, step_resolvent
-from .resolvent import Liouvillian, norm
+from .liouvillian import Liouvillian, Plan
 
 
 class Parameters(NamedTuple):
@@ -56,27 +57,27 @@ def _operators(model: Model) -> list[Operator]:
     return [a(0.0) for a in (model.hamiltonian, *(jump.operator for jump in model.jumps))]
 
 
-def _by_steps(direct: bool, model: Model, initial: Array, tol: Array) -> tuple[Array, Array]:
-    return conserved_part(Liouvillian(model.superoperator(), direct), initial, tol)
+def _by_steps(plan: Plan, model: Model, initial: Array, tol: Array) -> tuple[Array, Array]:
+    return conserved_part(Liouvillian.of(model, plan), initial, tol)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def limit(
-    direct: bool, model: Model, parameters: Parameters, initial: Array, tol: Array
+    plan: Plan, model: Model, parameters: Parameters, initial: Array, tol: Array
 ) -> tuple[Array, Array]:
     """`conserved_part` of a state, with these derivatives."""
-    return _by_steps(direct, model, initial, tol)
+    return _by_steps(plan, model, initial, tol)
 
 
 @limit.defjvp
 def _limit_jvp(
-    direct: bool, primals: _Inputs, tangents: _Inputs
+    plan: Plan, primals: _Inputs, tangents: _Inputs
 ) -> tuple[tuple[Array, Array], tuple[Array, Array]]:
     model, parameters, initial, tol = primals
-    steps = functools.partial(_by_steps, direct, tol=lax.stop_gradient(tol))
+    steps = functools.partial(_by_steps, plan, tol=lax.stop_gradient(tol))
     (x, changes), (moved, _) = jax.jvp(steps, (model, initial), (tangents[0], tangents[2]))
     point = (lax.stop_gradient(model), parameters, *lax.stop_gradient((x, norm(initial), tol)))
-    forward, backward = (functools.partial(f, direct) for f in (_forward, _backward))
+    forward, backward = (functools.partial(f, plan) for f in (_forward, _backward))
     moved = linear_map(forward, backward, point, (moved, *tangents[:2]))
     return (x, changes), (moved, jnp.zeros_like(changes))
 
@@ -87,14 +88,14 @@ def _generic(size: int) -> tuple[Array, Array, Array]:
     return first, second, third
 
 
-def _forward(direct: bool, point: Point, tangents: tuple[Array, Model, Parameters]) -> Array:
+def _forward(plan: Plan, point: Point, tangents: tuple[Array, Model, Parameters]) -> Array:
     (model, parameters, x, size, tol), (moved, change, nudges) = lax.stop_gradient(
         (point, tangents)
     )
     start, probe, _ = _generic(len(x))
 
     def laws(model: Model, state: Array) -> tuple[tuple[Array, ...], tuple[Array, Array]]:
-        liouvillian = Liouvillian(model.superoperator(), direct)
+        liouvillian = Liouvillian.of(model, plan)
         observable, _ = conserved_part(liouvillian, start, tol, transposed=True)
         broken = matmul(commutators(liouvillian.jumps(), observable), unpack(state)[None])
         drift = (lax.stop_gradient(observable) * liouvillian(x)).sum()
@@ -107,12 +108,12 @@ def _forward(direct: bool, point: Point, tangents: tuple[Array, Model, Parameter
     breaks |= norm(broken) > slack * (size * (norm(typical) + norm(turned)) + norm(moved))
 
     # The drift at second order, along the straight line of the change.
-    values, steps = jax.jvp(_numbers, (model,), (change,))
+    values, steps = jax.jvp(matrices_and_rates, (model,), (change,))
 
     def slope(t: Array) -> Array:
         def drift(t: Array) -> Array:
             at = jax.tree.map(lambda a, b: a + t.astype(a.dtype) * b, (values, x), (steps, moved))
-            return _drift(at[0][0], at[0][1], observable, at[1]) / scale
+            return drift_of(at[0][0], at[0][1], observable, at[1]) / scale
 
         return jax.jvp(drift, (t,), (jnp.ones_like(t),))[1]
 
@@ -124,10 +125,10 @@ def _forward(direct: bool, point: Point, tangents: tuple[Array, Model, Parameter
     return tangents[0] * jnp.where(breaks, np.nan, 1).astype(x.dtype)
 
 
-def _backward(direct: bool, point: Point, cotangent: Array) -> tuple[Array, Model, Parameters]:
+def _backward(plan: Plan, point: Point, cotangent: Array) -> tuple[Array, Model, Parameters]:
     model, parameters, x, size, tol = lax.stop_gradient(point)
-    liouvillian = Liouvillian(model.superoperator(), direct)
-    (matrices, rates), slack = _numbers(model), roundoff() ** 0.5
+    liouvillian = Liouvillian.of(model, plan)
+    (matrices, rates), slack = matrices_and_rates(model), roundoff() ** 0.5
     start, any_state, other = _generic(len(x))
     # Generic weights for the elements of [H, J]ρ and of each [L, J]ρ, in the units of 𝓛.
     units = jnp.append(1 / liouvillian.scale, jnp.sqrt(rates / liouvillian.scale))
@@ -149,12 +150,12 @@ def _backward(direct: bool, point: Point, cotangent: Array) -> tuple[Array, Mode
     _, by_observable = conserved_and_decaying(resolvent, source, tol)
 
     def gradient(probes: Array, observables: Array, states: Array) -> Parameters:
-        """That of `_commuted` for the first J and ρ, plus `_drift` for the other pairs."""
+        """That of `_commuted` for the first J and ρ, plus `drift_of` for the other pairs."""
 
         def law(changed: Parameters) -> Array:
-            moving = _traced_matrices(changed.operators, model.size)
+            moving = traced_matrices(changed.operators, model.size)
             moved = matrices + (moving - lax.stop_gradient(moving))
-            drift = functools.partial(_drift, moved, jnp.asarray(changed.rates, x.dtype))
+            drift = functools.partial(drift_of, moved, jnp.asarray(changed.rates, x.dtype))
             drifts = jax.vmap(drift)(observables[1:], states[1:]).sum() / liouvillian.scale
             return drifts + _commuted(probes, moved, observables[0], states[0])
 
@@ -203,18 +204,18 @@ def _where_off(parameters: Parameters, values: Parameters) -> Parameters:
     return jax.tree.map(kept, parameters, values)
 
 
-def _numbers(model: Model) -> tuple[Array, Array]:
+def matrices_and_rates(model: Model) -> tuple[Array, Array]:
     """The matrices of H and then the jumps, and the rates."""
     matrices = jnp.stack([a.to_dense() for a in _operators(model)])
     return matrices, jnp.asarray([jump.rate for jump in model.jumps], real_dtype())
 
 
-def _traced_matrices(written: Written, n: int) -> Array:
+def traced_matrices(written: Written, n: int) -> Array:
     zero = jnp.zeros((n, n), complex_dtype())
     return jnp.stack([zero if k is None else Operator(k).to_dense() for k in written.parts()])
 
 
-def _drift(matrices: Array, rates: Array, observable: Array, x: Array) -> Array:
+def drift_of(matrices: Array, rates: Array, observable: Array, x: Array) -> Array:
     """tr(J 𝓛ρ), which is ⟨i[H, J]⟩ + Σ rate · Re⟨L†[J, L]⟩."""
     acted = matmul(commutators(matrices, observable), unpack(x)[None])
     decays = (matrices[1:].conj() * acted[1:]).real.sum((1, 2))

@@ -6,11 +6,12 @@ from jax import Array, lax
 from .._arrays import scrambled
 from .._precision import complex_dtype, roundoff
 from ..equations.dissipation import Model
+from ..linalg.either import norm
 from ..linalg.spectral import matmul
 from ..operators.superoperator import unpack
 from .implicit_steps import commutators, conserved_part, noise_of_steps, slowest_rate
 from .limit_derivatives import Parameters, limit
-from .resolvent import Liouvillian, norm
+from .liouvillian import Liouvillian, Plan
 
 # A commutator counts as a decay when it is this many times what rounding explains.
 _CLEARLY = 10
@@ -19,11 +20,11 @@ _ROUNDINGS = 4
 
 
 def judged_limit(
-    model: Model, parameters: Parameters, direct: bool, initial: Array, tol: Array
+    model: Model, parameters: Parameters, plan: Plan, initial: Array, tol: Array
 ) -> tuple[Array, Array, Array]:
     """The packed limit from `initial`, its relative error, and the longest lifetime seen."""
-    x, changes = limit(direct, model, parameters, initial, tol)
-    liouvillian = Liouvillian(lax.stop_gradient(model).superoperator(), direct)
+    x, changes = limit(plan, model, parameters, initial, tol)
+    liouvillian = Liouvillian.of(lax.stop_gradient(model), plan)
     found, initial, changes = lax.stop_gradient((x, initial, changes))
     size = jnp.maximum(norm(found), norm(initial))
     size = jnp.where(size > 0, size, 1)

@@ -13,7 +13,7 @@ from ..linalg.spectral import matmul
 from ..operators.superoperator import unpack
 from .implicit_steps import conserved_part, slowest_rate
 from .limit_derivatives import Parameters, limit
-from .resolvent import Liouvillian
+from .liouvillian import Liouvillian
 
 # Without a matrix to square, the wait is this many doublings of a Taylor step of ‖h𝓛‖ = 3.
 _STEP, _TERMS, _MOST_DOUBLINGS = 3.0, 24, 13
@@ -45,11 +45,11 @@ def split_off_lines(
     source: Array,
     tol: Array,
 ) -> Lines:
-    direct = liouvillian.matrix is not None
-
     # The second pass removes the rounding of the first, which the pole at ω = 0 would magnify.
     def remove(rest: Array, _: None) -> tuple[Array, Array]:
-        lasting = _by_parts(lambda part: limit(direct, model, parameters, part, tol), rest)
+        lasting = _by_parts(
+            lambda part: limit(liouvillian.plan, model, parameters, part, tol), rest
+        )
         return rest - lasting, (reader * lasting).sum().real
 
     source, weights = lax.scan(remove, source, length=2)
@@ -76,9 +76,9 @@ def _lasting_weight(liouvillian: Liouvillian, rho: Array, observable: Array, tol
         return lax.fori_loop(np.int32(0), np.int32(_TERMS), horner, x)
 
     power, most = None, jnp.int32(_MOST_DOUBLINGS)
-    if liouvillian.matrix is not None:
+    if liouvillian.plan.is_dense:
         # The Cayley transform, which neither damps nor amplifies an oscillation.
-        half, eye = liouvillian.matrix.T / 2, jnp.eye(len(observable), dtype=tol.dtype)
+        half, eye = liouvillian.dense().T / 2, jnp.eye(len(observable), dtype=tol.dtype)
         power = jnp.linalg.solve(eye - half, eye + half)
         most = jnp.log2(_LIFETIMES / slowest_rate(liouvillian, tol)).astype(np.int32) + 1
 

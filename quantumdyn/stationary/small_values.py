@@ -4,14 +4,16 @@ Under a weak drive they are many orders smaller than the state, so a small error
 little. Their noise is estimated from the magnitudes of the terms that they are summed from.
 """
 
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
+
+from .._arrays import namespace
 
 
 def relative(noise: Array, size: Array) -> Array:
     """noise / size, up to one. A value that a selection rule makes zero has no noise either."""
-    return jnp.where(noise == 0, 0, jnp.minimum(noise / size, 1))
+    xp = namespace(noise, size)
+    return xp.where(noise == 0, 0, xp.minimum(noise / size, 1))
 
 
 def drowned(values: Array, noise: Array, missed: np.ndarray) -> str:

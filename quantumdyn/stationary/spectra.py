@@ -1,30 +1,30 @@
 """Emission spectra, from the resolvent of the Lindbladian."""
 
-from collections.abc import Sequence
-from typing import Any
-
-import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
+from jax.typing import ArrayLike
 
-from .._arrays import all_finite, as_numbers
+from .._arrays import all_finite, as_numbers, namespace, without_derivatives
 from .._precision import roundoff
-from ..engines.status import nan_where_failed
+from ..equations.dissipation import Model
 from ..errors import Status, in_sequence, worse
-from ..linalg.batches import map_in_batches
+from ..linalg.either import matmul
 from ..linalg.refinement import deepest
-from ..linalg.spectral import matmul
-from ..operators.constant import Operator, as_constant, common_dims
+from ..operators.constant import Operator, OperatorLike, as_constant, common_dims
 from ..operators.driven import Term
-from ..operators.dropped import FOR_EVER
-from ..operators.superoperator import pack_general, unpack
+from ..operators.inputs import NumbersLike
+from ..operators.jumps import Rates
+from ..operators.liouvillians import GeneratorLike, JumpsLike
 from ..solvers.arguments import terms_status, worst_failed
-from ..solvers.calling import compiled, run_compiled
 from ..solvers.marks import marked
+from .arguments import Stationary, as_constant_model, as_stationary, solver
 from .lines import split_off_lines
-from .resolvent import AIM, SHALLOWEST, Liouvillian, Resolvent, fullest_level, norm
+from .liouvillian import AIM, SHALLOWEST
+from .resolvent import fullest_level
+from .responses import Probe, responses
 from .small_values import drowned, relative
-from .steady import LinearOutcome, Stationary, as_stationary, settle
+from .steady import LinearOutcome, settle, unless_failed, with_checked_cutoff
+from .unique import drifts_by_rounding
 
 # Lower than for one steady state, since each frequency needs a factorisation of its own.
 _LARGEST_DIRECT_SPECTRUM = 20
@@ -33,7 +33,7 @@ _LEAST_WIDTH = 1000
 
 
 class Spectrum(LinearOutcome):
-    """What `spectrum` returns. The `"method"` in `stats` is `"LU"` or `"GMRES"`.
+    """What `spectrum` returns. Its `stats` are like those of a `SteadyState`.
 
     Attributes:
         omegas: The angular frequencies.
@@ -79,27 +79,27 @@ class Spectrum(LinearOutcome):
 
 
 def spectrum(
-    H: Any,
-    omegas: Any,
-    jumps: Sequence[Any],
-    A: Any,
+    H: GeneratorLike,
+    omegas: NumbersLike,
+    jumps: JumpsLike,
+    A: OperatorLike,
     *,
-    rates: Any = None,
-    rho0: Any = None,
-    tol: Any = None,
+    rates: Rates | None = None,
+    rho0: ArrayLike | None = None,
+    tol: ArrayLike | None = None,
     direct: bool | None = None,
 ) -> Spectrum:
     """The emission spectrum ∫ exp(-iωτ) ⟨δA†(τ) δA(0)⟩ dτ in the steady state, with δA = A - ⟨A⟩.
 
     Args:
-        H: A constant Hermitian operator.
-        omegas: The angular frequencies ω. Each is one linear equation, so they may be any list.
+        H: A constant Hermitian operator, or a constant superoperator.
+        omegas: The angular frequencies ω. They may be any list.
         jumps: Constant operators, with their `rates`.
         A: The constant operator that emits.
         rates: For each jump a number, at least 0. The default is 1.
         rho0: As for `steadystate`, where that is not unique.
         tol: The error, relative to the largest value, above which the result is not `ok`.
-        direct: As for `steadystate`, but the default only up to 20 levels.
+        direct: As for `steadystate`.
 
     Examples:
         >>> a = qd.destroy(2)
@@ -107,76 +107,86 @@ def spectrum(
         >>> print(f"{line.values[0]:.4f}")
         1.0000
     """
-    problem = as_stationary(
-        H, jumps, rates, rho0, tol, direct, _LARGEST_DIRECT_SPECTRUM, "spectrum"
-    )
+    model = as_constant_model(H, jumps, rates, "spectrum")
+    problem = as_stationary(model, rho0, tol, direct, _LARGEST_DIRECT_SPECTRUM)
     A = as_constant(A, "A")
-    common_dims(problem.model.hamiltonian, A, "`H` and `A`")
-    return run_compiled(_emit, problem, A, as_numbers(omegas, "omegas", real=True, ndim=1))
+    common_dims(model.hamiltonian, A, "`H` and `A`")
+    return _emit(problem, A, as_numbers(omegas, "omegas", real=True, ndim=1))
 
 
-@compiled
+@solver
 def _emit(problem: Stationary, A: Operator, omegas: Array) -> Spectrum:
-    liouvillian = Liouvillian(problem.model.superoperator(), problem.direct)
-    steady, tol = settle(problem, liouvillian), lax.stop_gradient(problem.tol)
-    trace = (liouvillian.identity * steady.packed).sum()
-    rho, matrix = unpack(steady.packed / trace), A.to_dense()
-    mean = jnp.trace(A @ rho)
-    fluctuation = matrix - mean * jnp.eye(len(matrix), dtype=matrix.dtype)
-    reader, source = pack_general(fluctuation).conj(), pack_general(matmul(fluctuation, rho))
-    variance = jnp.abs(lax.stop_gradient(reader * source).sum())
+    liouvillian, tol = problem.liouvillian(), without_derivatives(problem.tol)
+    xp, steady = namespace(liouvillian.scale), settle(problem, liouvillian)
+    rho = liouvillian.as_matrix(steady.state)
+    trace = xp.trace(rho)
+    rho, matrix = rho / trace, np.asarray(A) if liouvillian.on_host else A.to_dense()
+    mean = (matrix.T * rho).sum()
+    fluctuation = matrix - mean * xp.eye(len(matrix), dtype=matrix.dtype)
+    source = liouvillian.as_vector(matmul(fluctuation, rho))
+    # ⟨A†⟩ is not the conjugate of ⟨A⟩ if the state is not Hermitian.
+    of_adjoint = mean.conj() if liouvillian.is_lindblad else (matrix.conj() * rho).sum()
+    reader = liouvillian.as_vector(
+        matrix - of_adjoint.conj() * xp.eye(len(matrix), dtype=matrix.dtype)
+    ).conj()
+    variance = abs(without_derivatives(reader * source).sum())
 
-    coherent, oscillating, width = (mean * mean.conj()).real, jnp.zeros_like(tol), 0.0
+    coherent, oscillating = (mean * of_adjoint).real, xp.zeros_like(tol)
     if problem.parameters is not None:
+        assert isinstance(problem.model, Model)
         lines = split_off_lines(
             problem.model, problem.parameters, liouvillian, rho, reader, source, tol
         )
         reader, source, at_zero, oscillating = lines
-        coherent, width = coherent + at_zero, _LEAST_WIDTH * roundoff()
+        coherent += at_zero
 
     # Under a weak drive ⟨A†A⟩ and |⟨A⟩|² nearly cancel, and their errors stay.
-    sizes = jnp.abs(lax.stop_gradient(fluctuation))
-    source_noise = (sizes * matmul(sizes, steady.element_errors() / jnp.abs(trace))).sum()
+    sizes = abs(without_derivatives(fluctuation))
+    errors = steady.element_errors(liouvillian) / abs(without_derivatives(trace))
+    source_noise = (sizes * matmul(sizes, errors)).sum()
     # The rounding of the mean enters squared.
-    source_noise += jnp.where(source_noise > 0, jnp.square(4 * roundoff() * jnp.abs(mean)), 0)
-    largest = jnp.abs(lax.stop_gradient(source)).max()
-    unit = jnp.where(largest > 0, largest, 1)
+    source_noise += xp.where(source_noise > 0, xp.square(4 * roundoff() * abs(mean)), 0)
+    largest = abs(without_derivatives(source)).max()
+    unit = xp.where(largest > 0, largest, 1)
     source /= unit.astype(source.dtype)
     # Emission starts from levels that the steady state may leave empty.
-    times, kicked = jnp.array([0, FOR_EVER], tol.dtype), jnp.abs(source)[:, None, None]
-    checked = problem.model.with_checked_envelopes(steady.status, times, [kicked])
-    depth: Array | float = deepest()
-    if not problem.direct:
-        share = jnp.nan_to_num(AIM * variance / (sizes.max() * unit)).clip(roundoff(), 1)
-        depth = SHALLOWEST * roundoff() * share
+    checked = with_checked_cutoff(problem, steady.status, abs(source))
+    share = xp.clip(xp.nan_to_num(AIM * variance / (sizes.max() * unit)), roundoff(), 1)
+    depth = xp.maximum(SHALLOWEST * roundoff() * share, deepest())
 
-    def at(omega: Array) -> tuple[Array, Array]:
-        shift = lax.complex(jnp.full_like(omega, width), omega / liouvillian.scale)
-        resolvent = Resolvent(liouvillian, shift, bordered=True)
-        answer = resolvent.solve(source, depth, pin=fullest_level(steady.packed))
-        value = (reader * answer).sum()
-        gain = norm(answer) / jnp.maximum(norm(source), 1)
-        rounding = roundoff() * (2 + (4 if problem.direct else AIM) * gain)
-        noise = gain * source_noise + rounding * jnp.abs(value) * unit
-        return value.real * unit, lax.stop_gradient(noise)
+    has_poles = problem.parameters is not None or not liouvillian.is_lindblad
+    shifts = (
+        1j * (omegas / liouvillian.scale).astype(source.dtype)
+        + has_poles * _LEAST_WIDTH * roundoff()
+    )
+    # A narrow line may be far brighter in the state's error than in the state.
+    is_unique = problem.parameters is None
+    drifts = drifts_by_rounding(liouvillian, steady.state) if is_unique else 0 * rho[None]
+    source_errors = liouvillian.as_vector(matmul(fluctuation[None], drifts))
+    source_errors = without_derivatives(source_errors) / unit.astype(source.dtype)
+    pin = fullest_level(steady.state)
+    probe = Probe(source, source_errors, reader, without_derivatives(depth), pin, tol)
+    found, gains, misses, inherited = responses(liouvillian, probe, shifts)
+    values = 2 * found.real * unit / liouvillian.scale
+    # The first two both estimate what the rounding of the state does.
+    noise = xp.maximum(gains * source_noise, inherited * unit) + misses * unit
+    noise = without_derivatives(2 * noise / liouvillian.scale)
 
-    both = map_in_batches(at, omegas, max(2**16 // liouvillian.size**4, 1))
-    values, noise = (2 * x / liouvillian.scale for x in both)
-    heights = jnp.abs(lax.stop_gradient(values))
-    noise += lax.stop_gradient(steady.error) * heights
-    error = jnp.maximum(
+    heights = abs(without_derivatives(values))
+    noise += steady.error * heights
+    error = xp.maximum(
         relative(noise.max(initial=0), heights.max(initial=0)),
         relative(noise, heights).max(initial=0) ** 2,
     )
-    error = lax.stop_gradient(jnp.maximum(steady.error, error) + relative(oscillating, variance))
+    error = without_derivatives(xp.maximum(steady.error, error) + relative(oscillating, variance))
 
-    unsolved = Status.NOT_FINITE if problem.direct else Status.STEP_LIMIT
-    found = worst_failed({Status.INACCURATE: error <= tol, unsolved: all_finite(values)})
+    unsolved = Status.NOT_FINITE if liouvillian.factorises else Status.STEP_LIMIT
+    of_values = worst_failed({Status.INACCURATE: error <= tol, unsolved: all_finite(values)})
     given = worse(
         terms_status([Term(None, A)]), worst_failed({Status.BAD_OPTION: all_finite(omegas)})
     )
-    status = in_sequence(worse(checked, given), found)
-    results = (nan_where_failed(status[None], values), coherent, oscillating, noise, error)
-    return Spectrum(
-        omegas, *results, marked(status), problem.tol, _seen=steady.seen, _method=problem.method
-    )
+    status = in_sequence(worse(checked, given), of_values)
+    (values,) = unless_failed(status, [values])
+    engine, method = problem.labels(liouvillian)
+    results = omegas, values, coherent, oscillating, noise, error, marked(status), problem.tol
+    return Spectrum(*results, _seen=steady.seen, _method=method, _engine=engine)

@@ -16,15 +16,17 @@ from numpy.typing import ArrayLike
 
 from .._arrays import Numbers, all_true, as_numbers, is_traced, namespace, without_derivatives
 from .._pytree import Pytree
-from ..equations.dissipation import Jump, Model, as_jumps
+from ..equations.dissipation import Model
 from ..errors import Status, worse
 from ..linalg import planes
 from ..linalg.split import Split, total
 from ..operators.driven import TimeOperator
+from ..operators.jumps import Jump, as_jumps
 from ..operators.kernel import Kernel, with_lane
 from ..signals import Signal
 from ..solvers.arguments import Observables, terms_status, worst_failed
 from ..solvers.prepare import Equation
+from ..solvers.result import StepCounts
 from .conditioned import Form
 from .rare_jumps import Channels
 
@@ -44,6 +46,7 @@ class Jumped(NamedTuple):
     measured: tuple[Numbers, ...]  # `(times, ntraj)` for each term of the observables
     error: Numbers
     status: Numbers
+    step_counts: StepCounts  # the most of any one trajectory
     record: Record
     looks: tuple[Numbers, Numbers] | None  # `held` and `pushed`, as in `Looks`
     channels: Channels | None

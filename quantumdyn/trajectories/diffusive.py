@@ -19,10 +19,10 @@ from ..engines.choice import Engine
 from ..engines.status import status_of_run
 from ..engines.xla.problem import Report, replace
 from ..equations.densities import require_room
-from ..equations.dissipation import as_jumps
 from ..errors import BadValueError, Status, worse
 from ..linalg import planes
 from ..operators.driven import as_time_operator
+from ..operators.jumps import as_jumps
 from ..solvers.arguments import (
     MAX_STEPS,
     Observables,

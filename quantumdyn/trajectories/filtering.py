@@ -15,9 +15,9 @@ from .._arrays import Numbers, all_finite, as_numbers, is_traced
 from ..engines.status import nan_where_failed, status_of_run
 from ..engines.xla.problem import Report, replace
 from ..equations.densities import require_room
-from ..equations.dissipation import as_jumps
 from ..errors import BadValueError, Status, has_failed, in_sequence, worse
 from ..operators.driven import as_time_operator
+from ..operators.jumps import as_jumps
 from ..solvers.arguments import (
     MAX_STEPS,
     Observables,

@@ -19,11 +19,12 @@ from ..operators.kernel import with_lane
 from ..solvers.arguments import Observables, Options
 from ..solvers.calling import compiled
 from ..solvers.prepare import prepare
+from ..solvers.result import StepCounts
 from ..solvers.truncation import watch_during
 from .conditioned import Starts
 from .counting import Counting, Counts, Jumped
 from .ensembles import chunked_keys, in_threads, unchunked
-from .jump_loop import unravel
+from .jump_event import unravel
 
 _NUMBERS_IN_A_CHUNK = {"cpu": 4096}
 _NUMBERS_ELSEWHERE = 1 << 22
@@ -125,6 +126,7 @@ def _gathered(outputs: Numbers, counting: Counting, times: Array, counts: Counts
         tuple(x[..., 0].T for x in measured),
         report.error.max(),
         worst_of(report.status),
+        StepCounts(report.steps.max(), report.rejected.max()),
         record,
         looks,
         jax.tree.map(lambda x: x.sum(0), outputs[1]),

@@ -5,7 +5,8 @@ through each trajectory's state, and through the probability of its record.
 """
 
 import functools
-from typing import Any, NamedTuple
+from collections.abc import Hashable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,88 +15,31 @@ from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 
 from .._arrays import all_true
-from ..engines.xla.primitive import solve
-from ..engines.xla.problem import replace
-from ..methods import Taylor
-from ..methods.step import select
-from ..operators.kernel import with_lane
 from ..signals import Signal
-from ..solvers.arguments import Observables, Options
-from ..solvers.marks import covered, refused
-from ..solvers.prepare import prepare
-from .conditioned import Starts
-from .counting import Counting, Record
+from ..solvers.marks import refused
+from .counting import Record
+from .jump_replay import Inputs, Replayed, replayed
 
-_SAVE, _NOTHING = -1, -2
 _SINGLE = (
     "of the results of jump trajectories, only `expect` has a derivative: a single one jumps "
     "differently when a parameter changes"
 )
 
 
-class Inputs(NamedTuple):
-    counting: Counting
-    starts: Starts
-    observables: Observables
-    options: Options
-
-
-def _replayed(inputs: Inputs, record: Record) -> dict[Any, Array]:
+def _surrogates(inputs: Inputs, trajectories: Replayed) -> dict[Hashable, Array]:
     """Numbers whose derivatives, at fixed records, are unbiased for those of the means."""
-    counting, starts, observables, options = inputs
-    form, times, (count, most) = counting.form, options.times, record.times.shape
-    happened = record.channels >= 0
-    moments = jnp.hstack(
-        [jnp.tile(times, (count, 1)), jnp.where(happened, record.times, times[-1])]
-    )
-    kinds = jnp.where(happened, record.channels, _NOTHING)
-    kinds = jnp.hstack([jnp.full((count, len(times)), _SAVE, np.int32), kinds])
-    order = jnp.argsort(moments, axis=1, stable=True)
-    moments, kinds = (jnp.take_along_axis(x, order, 1) for x in (moments, kinds))
-    measured = with_lane(form.measured(observables))
-    equation = counting.equation(jnp.int32(0))
-
-    @covered
-    def drift(y: Array, start: Array, end: Array) -> Array:
-        stretch = replace(
-            options, times=jnp.stack([start, end]), save_states=False, method=Taylor()
-        )
-        return solve(prepare(equation, y, (), stretch))[0].final
-
-    def happen(y: Array, start: Array, end: Array, kind: Array) -> tuple[Array, Array]:
-        y = drifted = jax.vmap(drift, (-1, 0, 0), -1)(y, start, end)
-        weight = jnp.ones_like(end)
-        for k, (rate, acted) in enumerate(counting.after_jumps(drifted, end)):
-            y, weight = select(kind == k, (acted, rate), (y, weight))
-        left = form.weight(y)
-        return form.normalised(y, left), jnp.log(weight * left)
-
-    @jax.checkpoint
-    def event(carry: tuple[Array, ...], now: tuple[Array, Array]) -> tuple[Any, Any]:
-        (y, start, log_weight), (end, kind) = carry, now
-        idle = (kind == _NOTHING).all()
-        y, gain = lax.cond(idle, lambda y, t, *_: (y, 0 * t), happen, y, start, end, kind)
-        log_weight += gain
-        return (y, end, log_weight), (log_weight, [o.measure(y) for o in measured])
-
-    y, zero = form.in_lanes(starts.states, record.starts), jnp.zeros(count)
-    _, seen = lax.scan(event, (y, zero + times[0], zero), (moments.T, kinds.T))
-    saves = jnp.argsort(order, axis=1)[:, : len(times)]
-    log_weights, by_term = jax.vmap(
-        lambda seen, saves: jax.tree.map(lambda x: x[saves], seen), (-1, 0)
-    )(seen, saves)
-    samples = jax.vmap(observables.combine, (0, None))(by_term, times)
+    log_weights, measured = trajectories
+    combine = jax.vmap(inputs.observables.combine, (0, None), axis_size=len(log_weights))
+    samples = combine(measured, inputs.options.times)
 
     def surrogate(values: Array) -> Array:
         # The mean of the other trajectories is taken off, which lowers the variance for free.
-        others = (values.sum(0, keepdims=True) - values) / max(count - 1, 1)
+        others = (values.sum(0, keepdims=True) - values) / max(len(values) - 1, 1)
         return (
             values + lax.stop_gradient(values - others) * log_weights.astype(values.dtype)
         ).mean(0)
 
-    # A record that was cut short would leave a plausible, wrong derivative.
-    whole = jnp.where((record.counts <= most).all(), 1, np.nan)
-    return {name: surrogate(x[..., 0]) * whole.astype(x.dtype) for name, x in samples.items()}
+    return {name: surrogate(x)[..., 0] for name, x in samples.items()}
 
 
 @jax.custom_jvp
@@ -135,18 +79,20 @@ def _slopes_jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[An
             "`mcsolve` has no derivative by a density matrix that it starts from. Use `mesolve` or "
             "`jsmesolve`"
         )
-    (leaves, structure), changes = jax.tree.flatten(inputs), jax.tree.leaves(tangents[0])
+    changes = jax.tree.leaves(tangents[0])
     moving = {i: changes[i] for i, flag in enumerate(jax.tree.leaves(moves)) if flag}
-
-    def of_moving(some: dict[int, Array]) -> Any:
-        merged = [some.get(i, x) for i, x in enumerate(leaves)]
-        return _replayed(jax.tree.unflatten(structure, merged), record)
-
-    leaves = _first_order(leaves)
-    _, change = jax.jvp(of_moving, ({i: leaves[i] for i in moving},), (moving,))
+    inputs = _first_order(inputs)
+    trajectories, their_change = replayed(inputs, record, moving)
+    _, change = jax.jvp(
+        lambda some, own: _surrogates(inputs.with_leaves(some), own),
+        (inputs.leaves_like(moving), trajectories),
+        (moving, their_change),
+    )
     # Jumps at a rate of zero never happen, so no record tells what they would do.
     rates, flags = ([*(r for _, r in x.channels), *x.dark_counts] for x in (inputs[0], moves[0]))
     valid = all_true(rate != 0 for rate, flag in zip(rates, flags, strict=True) if flag is True)
+    # A record that was cut short would leave a plausible, wrong derivative.
+    valid &= (record.counts <= record.times.shape[1]).all()
     change = {
         name: x * jnp.where(valid & jnp.isfinite(means[name]), 1, np.nan).astype(x.dtype)
         for name, x in change.items()

@@ -15,9 +15,9 @@ from .._staging import is_staging
 from ..devices.meshes import traced_devices, unfixed
 from ..devices.resources import require_memory
 from ..engines.choice import Engine
-from ..equations.dissipation import as_jumps
 from ..methods import Taylor
 from ..operators.driven import as_time_operator
+from ..operators.jumps import as_jumps
 from ..solvers.arguments import MAX_STEPS, as_hermitian, as_observables, as_options
 from ..solvers.calling import run_compiled
 from ..solvers.choice import general_method
@@ -30,7 +30,8 @@ from .counting import Counting, Counts, Jumped, Record
 from .draws import seed_of
 from .ensembles import Ensemble, as_counts, as_key, standard_error
 from .jump_chunks import Team, jump_on_xla
-from .jump_derivatives import Inputs, slopes
+from .jump_derivatives import slopes
+from .jump_replay import Inputs
 from .jump_tallies import ensemble_readings
 from .native import finish_jumps, state_jumps
 from .rare_jumps import Channels, jump_stderr
@@ -40,6 +41,8 @@ _SOLVER = TrajectorySolver(state_jumps, finish_jumps, jump_on_xla)
 
 class JumpTrajectories(Ensemble):
     """What `mcsolve` and `jsmesolve` return. Single trajectories come first, and times second.
+
+    `stats` has the most `"steps"` that any one trajectory took, and the most that one `"rejected"`.
 
     Attributes:
         times: The save times.
@@ -270,7 +273,13 @@ def _summary(jumped: Jumped, inputs: Inputs, engine: Engine = "xla") -> JumpTraj
     outcome = jumped.error, marked(status), options.tol, record._replace(times=singles[-1])
     method = general_method(counting.model.signals) if engine == "native" else Taylor()
     fields = times, means, *singles[:-1], *outcome, starts.rounding
-    return JumpTrajectories(*fields, _seen=seen, _method=type(method).__name__, _engine=engine)
+    return JumpTrajectories(
+        *fields,
+        _seen=seen,
+        _step_counts=jumped.step_counts,
+        _method=type(method).__name__,
+        _engine=engine,
+    )
 
 
 _native_summary = functools.partial(_summary, engine="native")

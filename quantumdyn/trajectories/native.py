@@ -27,6 +27,7 @@ from ..operators.driven import TimeOperator, signal_product
 from ..operators.fourier import is_on_grid
 from ..solvers.arguments import Observables, Options
 from ..solvers.dispatch import SHARE_OF_TOL, SHARE_WITH_GAIN, action, gauges_of
+from ..solvers.result import StepCounts
 from ..solvers.truncation import watch_during
 from .conditioned import Starts
 from .counting import Counting, Counts, Jumped, Record
@@ -145,7 +146,8 @@ def finish_jumps(solution: Solution, counting: Counting, *_: object) -> Jumped:
     channels = kicks = None
     if counting.channels and solution.measured:
         channels, kicks = Channels(notes.tallies[..., 0], notes.tallies[..., 1]), notes.kicks.max(0)
-    report = solution.error, solution.status, Record(*notes[:4])
+    counts = StepCounts(solution.steps, solution.rejected)
+    report = solution.error, solution.status, counts, Record(*notes[:4])
     return Jumped(*_states(solution), solution.measured, *report, looks, channels, kicks)
 
 

@@ -16,7 +16,7 @@ from ..measures import expect
 from ..operators import constant
 from ..operators.constant import asoperator
 from ..operators.kernel import Kernel, with_lane
-from ..operators.superoperator import Sandwich, Superoperator, pack, unpack
+from ..operators.superoperator import PackedGenerator, Sandwich, pack, unpack
 from ..operators.tensor import embed, tensor
 from .arithmetic import USES, arithmetic_report, full_bits
 from .checks import (
@@ -102,7 +102,7 @@ def _lindbladian(draw: Draw) -> tuple[Any, ...]:
     H, jump, rho = draw(6, 6), _banded(draw, 6), draw(6, 6)
     rho = rho + rho.conj().T
     sandwich = Sandwich(jnp.ones(()), asoperator(jump)._kernel)
-    found = _rate_of_change(Superoperator(36, asoperator(H)._kernel, (sandwich,)), rho)
+    found = _rate_of_change(PackedGenerator(36, asoperator(H)._kernel, (sandwich,)), rho)
     return found, -1j * (H @ rho - rho @ H.conj().T) + jump @ rho @ jump.conj().T
 
 

@@ -10,13 +10,19 @@ import numpy as np
 from ..errors import Status, worst_of
 from ..parallel.swept import Swept
 from ..solvers.result import Outcome, Result
+from ..stationary.decay import DecayModes
 from ..stationary.eigen import Eigenstates
 from ..stationary.floquet import Floquet
 
 # These say how a solve went, and are not its answer.
 _DIAGNOSTICS = {"error", "status", "tol", "residual", "times", "delays", "omegas"}
 # Their phases, and their basis at a degeneracy, are arbitrary.
-_EIGENVECTORS = {(Eigenstates, "states"), (Floquet, "modes")}
+_EIGENVECTORS = {
+    (Eigenstates, "states"),
+    (Floquet, "modes"),
+    (DecayModes, "modes"),
+    (DecayModes, "left_modes"),
+}
 _ROUNDINGS_OF_A_ZERO = 100
 
 

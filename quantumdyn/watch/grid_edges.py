@@ -1,25 +1,22 @@
 """Watch for probability at the edges of a grid, where a packet would wrap around unnoticed."""
 
+import functools
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from .._arrays import Numbers
-from ..linalg import planes, shards
-from ..linalg.elementary import computed_once, cos_and_sin
-from ..methods.generator import Generator
+from ..linalg import shards
+from ..methods.rows import to_rows
 from ..operators.kernel import Kernel
 from ..operators.pointwise import layouts
 from .seen import Gauge
 
 # An edge is one part in this many of an axis, at each end.
-_PARTS_OF_AN_AXIS = 64
-# In a time 1/ΔE a packet moves by at most twice its width, and a look at its flank is enough.
-_UNSEEN_RADIANS = 3.0
+PARTS_OF_AN_AXIS = 64
 
 
 class Axis(NamedTuple):
@@ -55,32 +52,19 @@ class Axis(NamedTuple):
         projector = packed[(apart[:, None] - apart[None]) % self.points]
         return jnp.abs((self.lines(y).sum(2) * projector[..., None, None]).sum((0, 1)))
 
-    def count_within(self, y: Array, rank: Callable[[Numbers], Numbers], limit: float) -> Array:
-        """How many points, in the order of their `rank`, together hold no more than `limit`."""
-        if not shards.current():
-            weights = jnp.square(y).reshape(self.before, self.points, -1, *y.shape[2:]).sum((0, 2))
-            in_order = weights[np.argsort(rank(np.arange(self.points)))]
-            return (jnp.cumsum(in_order, 0) <= limit).sum(0, dtype=np.int32)
-        ranks = _column(rank(self.places(len(y))))
+    def marginal(self, populations: Array) -> Array:
+        """Of `(levels, k, lanes)` probabilities, the sum at each point of this axis."""
+        return populations.reshape(self.before, self.points, -1, *populations.shape[1:]).sum((0, 2))
 
-        # By bisection, since a running sum would gather the state.
-        def refine(i: Array, count: Array) -> Array:
-            more = count + (np.int32(2 ** self.points.bit_length()) >> (i + 1))
-            fits = (_weight(y, ranks < more[None, None]) <= limit) & (more <= self.points)
-            return jnp.where(fits, more, count)
-
-        start = jnp.zeros(y.shape[2:], np.int32)
-        return lax.fori_loop(np.int32(0), np.int32(self.points.bit_length()), refine, start)
-
-    def depth(self, place: Numbers) -> Numbers:
-        """How far a point lies from the nearer end."""
-        return abs(self.points - 1 - abs(2 * place - self.points + 1)) // 2
-
-    def from_the_ends(self, place: Numbers) -> Numbers:
-        return 2 * self.depth(place) + (2 * place >= self.points)
-
-    def from_the_middle(self, place: Numbers) -> Numbers:
-        return abs(2 * place - self.points + 1) - (2 * place < self.points - 1)
+    def within(self, populations: Array, *ranges: tuple[int, int]) -> Array:
+        """The `(k, lanes)` probability at the points in these half-open ranges."""
+        if shards.current():  # a marginal would gather the state
+            places = self.places(len(populations))[:, None, None]
+            parts = [jnp.where((a <= places) & (places < b), populations, 0) for a, b in ranges]
+        else:
+            marginal = self.marginal(populations)
+            parts = [marginal[a:b] for a, b in ranges]
+        return functools.reduce(jnp.add, [part.sum(0) for part in parts])
 
 
 class Edges(NamedTuple):
@@ -91,87 +75,41 @@ class Edges(NamedTuple):
     def gauges(self) -> list[Gauge]:
         return [Gauge("position_edge", self.limit), Gauge("momentum_edge", self.limit)]
 
+    def spectra(self, y: Array) -> list[Array]:
+        """For each axis, the `(levels, k, lanes)` probabilities of kets, with momenta along it.
+
+        A transform along another axis changes no marginal of this one, by Parseval's theorem. So
+        one transform serves all the axes of a grid that is the last factor of the space.
+        """
+        shape, ends = [x.points for x in self.axes], [x.before * x.points for x in self.axes]
+        if shards.current() or ends != [*(x.before for x in self.axes[1:]), len(y)]:
+            return [populations_of(axis.transform(y)) for axis in self.axes]
+        rows = to_rows(y)
+        unfolded = rows.reshape(*rows.shape[:2], -1, *shape)
+        waves = jnp.fft.fftn(unfolded, axes=range(-len(shape), 0)).reshape(rows.shape)
+        return [((waves.real**2 + waves.imag**2) / math.prod(shape)).T] * len(shape)
+
     def probabilities(self, y: Array, populations: Array, density: bool) -> Array:
         """`(2, k, lanes)`: the most at an edge of any axis, in position and in momentum."""
         position = momentum = jnp.zeros_like(populations[0])
-        for axis in self.axes:
-            n, places = axis.points, _column(axis.places(len(populations)))
-            width = max(n // _PARTS_OF_AN_AXIS, 1)
+        spectra = [] if density else self.spectra(y)
+        for i, axis in enumerate(self.axes):
+            n, width = axis.points, max(axis.points // PARTS_OF_AN_AXIS, 1)
             if not axis.periodic:
-                outer = (axis.depth(places) < width).astype(y.dtype)
-                position = jnp.maximum(position, _summed(populations, outer))
+                outer = axis.within(populations, (0, width), (n - width, n))
+                position = jnp.maximum(position, outer)
+            waves = (n + 1) // 2 - width, n // 2 + width + 1
             if density:
-                fastest = axis.in_waves(y, np.arange((n + 1) // 2 - width, n // 2 + width + 1))
+                fastest = axis.in_waves(y, np.arange(*waves))
             else:
-                chosen = (places >= (n + 1) // 2 - width) & (places <= n // 2 + width)
-                fastest = _weight(axis.transform(y), chosen)
+                fastest = axis.within(spectra[i], waves)
             momentum = jnp.maximum(momentum, fastest)
         return jnp.stack([position, momentum])
 
-    def longest_unseen(
-        self, generator: Generator, t: Array, dt: Array, left: Array, y: Array
-    ) -> Array:
-        """How long the state may move before it is looked at again."""
-        y, _ = planes.unit_columns(y)
 
-        def act(y: Array, later: Array | float = 0.0) -> Array:
-            """H y, with H as it is this much later."""
-            return planes.times_i(generator.act(t, dt + later, y))
-
-        def spread(later: Array | float) -> Array:
-            moved = act(y, later)
-            return planes.column_norms(
-                moved - planes.column_products(y, moved)[None, None] * y
-            ).max(0)
-
-        rate = spread(0.0) / _UNSEEN_RADIANS
-        if generator.varying:
-            ahead = jnp.minimum(jnp.minimum(left, 4 * generator.time_scale(t)), 1 / rate)
-            for share in (0.5, 1.0):
-                rate = jnp.maximum(rate, spread(share * ahead) / _UNSEEN_RADIANS)
-        for axis in self.axes:
-            if not axis.periodic:
-                rate = jnp.maximum(
-                    rate, self._arrival_rate(axis, act, y[:, :, : generator.columns])
-                )
-        return jnp.where(rate > 0, 1 / rate, np.inf)
-
-    def _arrival_rate(self, axis: Axis, act: Callable[[Array], Array], y: Array) -> Array:
-        """The speed of the fastest part that matters, over the distance of the outermost one.
-
-        A small, fast part, such as a freed electron, hardly shows in the spread of energies.
-        """
-        n, places, waves = axis.points, _column(axis.places(len(y))), axis.transform(y)
-        empty = axis.count_within(y, axis.from_the_ends, self.limit).astype(y.dtype) / (2 * n)
-        count = axis.count_within(waves, axis.from_the_middle, self.limit)[None, None]
-        # One point more, so that the tail is never empty.
-        before, after = (axis.from_the_middle((places + by) % n) < count for by in (1, -1))
-        tail = axis.transform(
-            jnp.where(before | after | (places == n // 2), waves, 0), inverse=True
-        )
-        # For U = exp(2πix/L), ‖[H, U]ψ‖ is 2π/L times the speed.
-        cosine, sine = map(computed_once, cos_and_sin(places.astype(y.dtype) * (2 * np.pi / n)))
-
-        def turned(y: Array) -> Array:
-            return cosine * y + sine * planes.times_i(y)
-
-        change = planes.column_norms(act(turned(tail)) - turned(act(tail)))
-        size = planes.column_norms(tail)
-        speed = jnp.where(size > 0, change / size, 0) / (2 * np.pi)
-        return (speed / (empty + 2 / _PARTS_OF_AN_AXIS)).max(0)
-
-
-def _column(values: Array) -> Array:
-    return values[:, None, None, None]
-
-
-def _weight(y: Array, chosen: Array) -> Array:
-    """`(k, lanes)` probabilities of the `chosen` levels."""
-    return planes.column_products(y, jnp.where(chosen, y, 0))
-
-
-def _summed(populations: Array, weights: Array) -> Array:
-    return planes.column_products(populations[:, None], weights)
+def populations_of(y: Array) -> Array:
+    """The `(levels, k, lanes)` probabilities of kets."""
+    return y[:, 0] ** 2 + y[:, 1] ** 2
 
 
 def edges_of(kernels: Iterable[Kernel]) -> Edges | None:

@@ -17,7 +17,8 @@ from ..linalg import planes, shards
 from ..methods.generator import Generator
 from ..operators.kernel import Kernel, with_lane
 from ..operators.superoperator import pack_general
-from .grid_edges import Edges
+from . import pacing
+from .grid_edges import Edges, populations_of
 from .resolution import Resolution
 from .seen import Gauge, Seen
 
@@ -92,7 +93,7 @@ class Watch(Pytree):
     ) -> "Watch":
         """The watch for a motion from these planes, which have no lanes."""
         y = lax.stop_gradient(initial if columns is None else initial[:, :, np.array(columns)])
-        sizes = planes.column_norms(y[..., None])[:, 0]
+        sizes = planes.plain_column_norms(y[..., None])[:, 0]
         if density:
             # The trace, or the norm if that is more. Two columns are the parts of one matrix.
             traces = jnp.abs(_diagonal(y[..., None])).sum(0)[:, 0]
@@ -113,7 +114,7 @@ class Watch(Pytree):
 
     def read_chosen(self, y: Array) -> Array:
         """`read`, for planes that `chosen` gave."""
-        populations = jnp.abs(_diagonal(y)) if self.density else y[:, 0] ** 2 + y[:, 1] ** 2
+        populations = jnp.abs(_diagonal(y)) if self.density else populations_of(y)
         readings, total = [], None
         if self.exits is not None:
             weights = jnp.concatenate([jnp.ones_like(self.exits[:, :1]), self.exits], 1)
@@ -153,7 +154,7 @@ class Watch(Pytree):
     ) -> Array:
         """How long the state may move before it is looked at again."""
         if self.grid is not None and self.paces_a_packet:
-            unseen = self.grid.longest_unseen(generator, t, dt, left, y)
+            unseen = pacing.longest_unseen(self.grid, generator, t, dt, left, self.chosen(y))
             if self.resolution is None:
                 return unseen
             return self.resolution.shortened(unseen, generator, t + dt, left)

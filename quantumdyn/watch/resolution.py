@@ -7,7 +7,6 @@ import equinox as eqx
 import jax.numpy as jnp
 from jax import Array, lax
 
-from ..linalg import planes
 from ..methods.generator import Generator, on_lanes
 from ..scalar.bounds import BoundOptions
 from ..signals import Signal
@@ -52,8 +51,7 @@ class Resolution(eqx.Module):
         """The `(gauges, k, lanes)` readings of planes."""
         rates = []
         if self.aliased is not None:
-            shift = planes.column_products(populations[:, None], self.aliased[:, None, None])
-            rates.append(jnp.abs(shift))
+            rates.append(jnp.abs((populations * self.aliased[:, None]).sum(0)))
         if self.absorbers:
             pairs = zip(self.axes, self.absorbers, strict=True)
             rates.append(

@@ -26,8 +26,7 @@ BOUNDS = {
     paths.sweep: (Bounds(10, 230, 7), Bounds(10, 470, 17)),
     paths.master_equation: (Bounds(20, 650, 17), Bounds(22, 2900, 67)),
     paths.stiff_sweep: (Bounds(18, 3500, 205),),
-    # The gradient has a turn for each of the 256 jumps that a record can hold, and each save time.
-    paths.trajectories: (Bounds(14, 105, 85), Bounds(18, 700_000, 2950, turns=259)),
+    paths.trajectories: (Bounds(14, 105, 85), Bounds(18, 2750, 2950)),
     paths.chain: (Bounds(40, 280, 1850), Bounds(114, 810, 3860)),
     paths.sweep_of_chains: (Bounds(19, 205, 260),),
     paths.packet: (Bounds(9, 520, 21), Bounds(17, 950, 335)),

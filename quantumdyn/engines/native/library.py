@@ -15,6 +15,7 @@ import numpy as np
 
 from ..._progress import progress_bar
 from ...errors import TooLargeError
+from ..implicit.service import serve
 
 TARGET, DERIVATIVE_TARGET = "quantumdyn_native", "quantumdyn_native_derivative"
 
@@ -72,6 +73,7 @@ def loaded(level: str | None = None) -> ctypes.CDLL:
     library = ctypes.CDLL(str(built_levels()[level or list(built_levels())[-1]]))
     pointer, size = ctypes.c_void_p, ctypes.c_size_t
     library.quantumdyn_solve.argtypes = (pointer, size, pointer, size, size, pointer, pointer, size)
+    library.quantumdyn_set_implicit_service(serve)
     return library
 
 

@@ -15,14 +15,16 @@ from ...errors import Status
 from ...linalg.tables import row, with_row
 from ...methods.step import Scratch
 from .adjoint_state import AdjointState, ParametrisedSegment
-from .checkpoints import Checkpoints
+from .checkpoints import Checkpoints, Store
 from .loop import Progress, initial_planes, take_step
 from .problem import Problem
 from .stepping import Cursor, Mode, Taken, propose
 
-# The bits in a digit of the checkpoints, by the most numbers in a state: 187 or 71 are kept, for
-# fewer passes than with the 31 of a larger state.
-_DIGIT_BITS = {1 << 12: 5, 1 << 16: 3}
+# The checkpoints that are kept, by the most numbers in a state. With 64, 24 or 16 of them, one more
+# pass reverses about 2000, 300 or 130 iterations, and two reverse 45,000, 2600 or 800.
+_SLOTS = {1 << 12: 64, 1 << 16: 24, np.inf: 16}
+# A method that takes a run of steps in each iteration has fewer of those, and keeps this many.
+_MOST_SLOTS_FOR_RUNS = 24
 
 
 class _Snapshot(NamedTuple):
@@ -39,13 +41,13 @@ class _Place(NamedTuple):
     iteration: Array
     segment: Array
     cursor: Cursor
-    store: _Snapshot  # the checkpoints, along a first axis
+    store: Store[_Snapshot]
     is_astray: Array  # whether a lane's repeated steps failed to meet
 
 
 # The forward pass: the iterations so far in all and in each segment, the snapshot after them, the
 # checkpoints and the scratch space.
-_Forward = tuple[Array, Array, _Snapshot, _Snapshot, Scratch]
+_Forward = tuple[Array, Array, _Snapshot, Store[_Snapshot], Scratch]
 
 
 class Checkpointed:
@@ -54,8 +56,10 @@ class Checkpointed:
     def __init__(self, problem: Problem, lanes: int, mode: Mode) -> None:
         self.problem, self.lanes, self.mode = problem, lanes, mode
         numbers = problem.generator.numbers * lanes
-        bits = next((bits for most, bits in _DIGIT_BITS.items() if numbers <= most), 1)
-        self.checkpoints = Checkpoints(self._iterate, bits)
+        slots = next(slots for most, slots in _SLOTS.items() if numbers <= most)
+        if problem.method.steps_in_a_run > 1:
+            slots = min(slots, _MOST_SLOTS_FOR_RUNS)
+        self.checkpoints = Checkpoints(self._iterate, slots)
 
     def _at_next_step(self, index: Array, cursor: Cursor, y: Array) -> _Snapshot:
         """Move on to the first segment in which some lane has a step to take."""

@@ -1,7 +1,7 @@
 """What happens beside the steps of a solve: saving, watching a truncation, and following gain.
 
-An event is a pytree that holds its own record. The loop carries it along, and lets it cap each step
-and see the outcome.
+An event is a pytree that holds its own record. The loop carries it along, and lets it cap each
+step, and see and change the outcome. The jumps of trajectories are one too, in `trajectories/`.
 """
 
 from typing import NamedTuple, Self
@@ -17,6 +17,7 @@ from ...linalg.tables import with_slots
 from ...methods import Exponential
 from ...methods.step import State, select
 from . import gain
+from .dense_output import StepSeries
 from .problem import Problem, Segment, replace
 from .stepping import Cursor, Mode, Verdict
 
@@ -29,6 +30,7 @@ class StepOutcome(NamedTuple):
     state: State
     inside: Array | None = None  # the states at `StatesInside.fractions` of the step
     peaks: Array | None = None  # the watch's highest readings inside a step taken by squaring
+    series: StepSeries | None = None  # the state at any time of the step, for `Events.jumps`
 
 
 class Event(eqx.Module):
@@ -36,8 +38,8 @@ class Event(eqx.Module):
         """How long the state may move before this event must see it again."""
         return np.inf
 
-    def after_step(self, local: Problem, outcome: StepOutcome) -> tuple[Self, State]:
-        """The event with its record brought up to date, and the state to go on with."""
+    def after_step(self, local: Problem, outcome: StepOutcome) -> tuple[Self, StepOutcome]:
+        """The event with its record brought up to date, and the outcome to go on with."""
         raise NotImplementedError
 
 
@@ -46,12 +48,12 @@ class FollowingGain(Event):
 
     amplified: gain.Amplified
 
-    def after_step(self, local: Problem, outcome: StepOutcome) -> tuple[Self, State]:
+    def after_step(self, local: Problem, outcome: StepOutcome) -> tuple[Self, StepOutcome]:
         accepted, error, _ = outcome.verdict
         norms = planes.column_norms(local.initial)
         updated = gain.update(outcome.state, self.amplified, error, norms)
         state, amplified = select(accepted, updated, (outcome.state, self.amplified))
-        return replace(self, amplified=amplified), state
+        return replace(self, amplified=amplified), outcome._replace(state=state)
 
 
 class Watching(Event):
@@ -77,7 +79,7 @@ class Watching(Event):
             watch = replace(watch, elapsed=elapsed)
         return watch.longest_unseen(local.generator, *cursor.position(local.segment, Mode()), state)
 
-    def after_step(self, local: Problem, outcome: StepOutcome) -> tuple[Self, State]:
+    def after_step(self, local: Problem, outcome: StepOutcome) -> tuple[Self, StepOutcome]:
         watch, peaks = local.watch, outcome.peaks
         assert watch is not None
         start, end = outcome.before.offset, outcome.verdict.cursor.offset
@@ -90,7 +92,7 @@ class Watching(Event):
         latest = watch.read(local.method.as_planes(local.generator, outcome.state, local.initial))
         latest = latest if peaks is None else jnp.maximum(latest, peaks)
         readings = watch.updated(self.readings, latest, end - start)
-        return replace(self, readings=readings), outcome.state
+        return replace(self, readings=readings), outcome
 
 
 class StatesInside(Event):
@@ -107,17 +109,18 @@ class StatesInside(Event):
         ahead, size = self.offsets - before.offset[None], (after.offset - before.offset)[None]
         return jnp.where(ahead < 0, 0, jnp.where(ahead < size, jnp.maximum(ahead, 0) / size, 1))
 
-    def after_step(self, local: Problem, outcome: StepOutcome) -> tuple[Self, State]:
+    def after_step(self, local: Problem, outcome: StepOutcome) -> tuple[Self, StepOutcome]:
         assert outcome.inside is not None
         # A time beyond the step gets the state at its end, which a later step overwrites.
         is_ahead = outcome.verdict.accepted[None] & (self.offsets >= outcome.before.offset[None])
         states = jnp.where(is_ahead[:, None, None, None], outcome.inside, self.states)
-        return replace(self, states=states), outcome.state
+        return replace(self, states=states), outcome
 
 
 class Events(NamedTuple):
     """Those of one solve, in the order in which they see a step."""
 
+    jumps: Event | None = None  # may end a step early, at a time that it finds on the step's series
     inside: StatesInside | None = None
     gain: FollowingGain | None = None
     watch: Watching | None = None
@@ -128,13 +131,12 @@ class Events(NamedTuple):
             longest = jnp.minimum(longest, event.longest_step(local, cursor, state))
         return longest
 
-    def after_step(self, local: Problem, outcome: StepOutcome) -> tuple["Events", State]:
+    def after_step(self, local: Problem, outcome: StepOutcome) -> tuple["Events", StepOutcome]:
         updated = {}
         for name, event in self._asdict().items():
             if event is not None:
-                updated[name], state = event.after_step(local, outcome)
-                outcome = outcome._replace(state=state)
-        return self._replace(**updated), outcome.state
+                updated[name], outcome = event.after_step(local, outcome)
+        return self._replace(**updated), outcome
 
 
 class Saves(NamedTuple):

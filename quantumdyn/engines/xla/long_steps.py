@@ -9,8 +9,9 @@ import numpy as np
 from jax import Array, lax
 
 from ...linalg import planes
-from ...methods import Exponential, Taylor
+from ...methods import Exponential
 from ...methods.exponential import can_square, exponent_matrix
+from ...methods.series import sum_then_branch
 from ...methods.step import select
 from ...methods.taylor import LEAST_SQUARED_SIZE, SeriesPlan
 from ...watch.readings import Watch
@@ -33,7 +34,6 @@ def advance_watched(
     watch: Watch, plan: SeriesPlan, state: Array, scratch: Array | None, accepted: Array
 ) -> tuple[Array, Array | None, Array]:
     """What `Exponential` makes of a plan, and the highest readings inside the step."""
-    state, scratch = Taylor().advance(plan, state, scratch, accepted)
     squared = accepted & (plan.size > LEAST_SQUARED_SIZE)
     nothing = jnp.zeros((len(watch.gauges), len(accepted)), state.dtype)
 
@@ -43,7 +43,9 @@ def advance_watched(
         propagator, readings = _squared(watch, matrix, norm, watch.chosen(y), nothing)
         return select(squared, planes.matmul(propagator, y), y), readings
 
-    state, readings = lax.cond(squared.any(), square, lambda y: (y, nothing), state)
+    (state, readings), scratch = sum_then_branch(
+        plan.series.where(accepted), state, scratch, squared.any(), square, lambda y: (y, nothing)
+    )
     return state, scratch, readings
 
 

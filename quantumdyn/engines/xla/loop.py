@@ -10,16 +10,15 @@ from jax import Array, lax
 
 from ...linalg import shards
 from ...linalg.tables import row
-from ...methods.step import Plan, Scratch, State
+from ...methods.step import FEWEST_SAVES_PASSED, Plan, Scratch, State
 from ..status import final_status, nan_where_failed
 from . import gain, long_steps
+from .dense_output import StepSeries
 from .events import Events, FollowingGain, Saves, StatesInside, StepOutcome, Watching
 from .problem import Problem, Report, Values, replace
 from .stepping import Cursor, Mode, Verdict, judge, propose
 from .walk import Stepper
 
-# Dense output pays only where one step can serve at least this many save times.
-FEWEST_SAVES_PASSED = 6
 # After a step by its alternative, a method is credited with steps that are longer by this factor.
 # The state may turn smoother, and so the method gets another try in time.
 _RETRY_GROWTH = 1.03
@@ -46,16 +45,19 @@ def take_step(local: Problem, progress: Progress, mode: Mode) -> Progress:
     """One attempt at a step, in the segment that the problem is `local` to."""
     before, state, scratch, events = progress
     longest = events.longest_step(local, before, state)
+    # The steps between jumps answer to `tol` alone, with no care for a state's faint parts.
+    resolved = None if events.jumps else state
 
     def step(own: Problem, cursor: Cursor) -> tuple[Cursor, tuple[StepOutcome, Scratch]]:
-        proposal = propose(own, cursor, mode, state, longest_unseen=longest)
+        proposal = propose(own, cursor, mode, resolved, longest_unseen=longest)
         attempt = own.method.attempt(*proposal.step_of(own), proposal.goal, state)
         verdict = judge(own, proposal, attempt)
         return verdict.cursor, _advanced(own, progress, attempt.plan, verdict)
 
     cursor, (outcome, scratch) = by_the_cheaper_method(local, before, step)
-    events, after = events.after_step(local, outcome)
-    return Progress(cursor, after, scratch, events)
+    outcome = outcome._replace(verdict=outcome.verdict._replace(cursor=cursor))
+    events, outcome = events.after_step(local, outcome)
+    return Progress(outcome.verdict.cursor, outcome.state, scratch, events)
 
 
 def _advanced(
@@ -64,6 +66,9 @@ def _advanced(
     """Carry out a plan, and keep what the events need to see of the inside of the step."""
     before, state, scratch, events = progress
     arguments = plan, state, scratch, verdict.accepted
+    if events.jumps:
+        series = StepSeries.of(*arguments)
+        return StepOutcome(before, verdict, series.end, series=series), series.summed.history
     if events.watch and long_steps.is_watched_inside(local, plan, state):
         assert local.watch is not None
         state, scratch, peaks = long_steps.advance_watched(local.watch, *arguments)
@@ -166,10 +171,11 @@ def evolve(problem: Problem, lanes: int, mode: Mode) -> tuple[Values, Report]:
     else:
         count = problem.segment_count
         progress, saves = _stepper(mode).walk(count, problem.at, save, progress, saves)
-    return _reported(problem, progress, Values(planes_of(progress), *saves))
+    return reported(problem, progress, Values(planes_of(progress), *saves))
 
 
-def _reported(problem: Problem, progress: Progress, values: Values) -> tuple[Values, Report]:
+def reported(problem: Problem, progress: Progress, values: Values) -> tuple[Values, Report]:
+    """The `values` of a finished walk, which are NaN in a failed lane, and its report."""
     cursor, events = progress.cursor, progress.events
     error, readings = cursor.error, None
     if events.gain:

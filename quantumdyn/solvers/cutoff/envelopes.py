@@ -30,8 +30,8 @@ from ...signals.envelopes import Extent, Factor
 from ..arguments import MAX_STEPS
 from ..calling import compiled
 from ..marks import marked
+from .compiled import fails_when_run
 from .packet_motion import drives_the_motion, within_reach
-from .primitive import fails_when_run
 
 # From this many rises and falls, a variation about the mean is taken for a carrier.
 _SWINGS = 6

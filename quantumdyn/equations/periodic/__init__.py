@@ -1,0 +1,1 @@
+"""Long runs under a periodic drive, by powers of one period's map."""

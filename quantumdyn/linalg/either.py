@@ -1,0 +1,54 @@
+"""Loops and products that run at once on NumPy's arrays, and are traced for JAX's.
+
+With these, one algorithm serves a plain call, which then compiles nothing, and a GPU.
+"""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+import jax
+import numpy as np
+from jax import lax
+
+from .._arrays import Numbers, namespace, scrambled
+from . import spectral
+
+Carry = TypeVar("Carry")
+Output = TypeVar("Output")
+
+
+def matmul(a: Numbers, b: Numbers) -> Numbers:
+    return a @ b if namespace(a, b) is np else spectral.matmul(a, b)
+
+
+def norm(x: Numbers) -> Numbers:
+    return namespace(x).sqrt((x * x.conj()).real.sum())
+
+
+def generic_like(x: Numbers) -> Numbers:
+    """Fixed values in [-1, 1) that no symmetry shares, with the length and the type of a vector."""
+    if namespace(x) is np:
+        return np.random.default_rng(0).uniform(-1, 1, len(x)).astype(x.dtype)
+    return scrambled(len(x)).astype(x.dtype)
+
+
+def while_loop(
+    goes_on: Callable[[Carry], Numbers], body: Callable[[Carry], Carry], carry: Carry
+) -> Carry:
+    if namespace(carry) is not np:
+        return lax.while_loop(goes_on, body, carry)
+    while goes_on(carry):
+        carry = body(carry)
+    return carry
+
+
+def scan(
+    body: Callable[[Carry, Numbers], tuple[Carry, Output]], carry: Carry, steps: np.ndarray
+) -> tuple[Carry, Output]:
+    if namespace(carry) is not np:
+        return lax.scan(body, carry, steps)
+    outputs = []
+    for step in steps:
+        carry, output = body(carry, step)
+        outputs.append(output)
+    return carry, jax.tree.map(lambda *each: np.stack(each), *outputs)

@@ -1,0 +1,48 @@
+"""The product of a concrete kernel and an array in NumPy, for calls that are to compile nothing."""
+
+import numpy as np
+
+from .._arrays import Numbers, is_traced
+from .composite import Local, Product, Scaled, Sum
+from .constant import applied
+from .explicit import Banded, Dense
+from .fourier import Fourier
+from .fusion import fused
+from .kernel import Kernel
+
+
+def acted(kernel: Kernel, y: Numbers) -> Numbers:
+    """A y for `(size, k)` columns: by NumPy if they are NumPy's and A is concrete, else by JAX."""
+    if isinstance(y, np.ndarray) and not is_traced(kernel):
+        return _acted(kernel, y.astype(complex, copy=False))
+    return applied(fused(kernel), y)
+
+
+def _acted(kernel: Kernel, y: np.ndarray) -> np.ndarray:
+    match kernel:
+        case Sum():
+            return sum((_acted(term, y) for term in kernel.terms), np.zeros_like(y))
+        case Scaled():
+            return np.asarray(kernel.factor.join()) * _acted(kernel.kernel, y)
+        case Product():
+            return _acted(kernel.left, _acted(kernel.right, y))
+        case Local():
+            for left, factor in kernel.placed.items():
+                moved = y.reshape(left, factor.size, -1).swapaxes(0, 1)
+                product = _acted(factor, moved.reshape(factor.size, -1))
+                y = product.reshape(moved.shape).swapaxes(0, 1).reshape(y.shape)
+            return y
+        case Dense():
+            return np.asarray(kernel.matrix.join()) @ y
+        case Banded():
+            # A diagonal is zero where it runs out of the matrix, so nothing wraps around.
+            bands = kernel.bands.items()
+            terms = (np.asarray(d.join())[:, None] * np.roll(y, -offset, 0) for offset, d in bands)
+            return sum(terms, np.zeros_like(y))
+        case Fourier():
+            waves = kernel.layout.transform(y.T) * np.asarray(kernel.symbol.join())
+            return kernel.layout.transform(waves, inverse=True).T
+    rows, columns, values = kernel.entries()
+    product = np.zeros_like(y)
+    np.add.at(product, rows, np.asarray(values.join())[:, None] * y[columns])
+    return product
