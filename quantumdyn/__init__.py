@@ -3,7 +3,7 @@
 import importlib as _importlib
 import typing as _typing
 
-from . import _kept_programs, channels, methods, results, signals
+from . import _hints, _kept_programs, channels, methods, models, results, signals
 from ._precision import get_precision, precision, set_precision
 from ._version import __version__ as __version__
 from .engines.choice import engine
@@ -18,14 +18,22 @@ from .errors import (
     StepLimitError,
     TooLargeError,
 )
-from .measures import entropy, expect, fidelity, ptrace, purity, trace_distance
+from .interop import to_qutip
+from .measures.distances import fidelity, trace_distance
+from .measures.entanglement import concurrence, entropy, mutual_information, negativity, purity
+from .measures.factors import permute, ptrace
+from .measures.moments import expect, variance
+from .measures.phase_space import qfunc, wigner
+from .named_states import bell, cat, ghz, spin_coherent, squeezed
 from .operators.constant import Operator, asoperator
 from .operators.driven import TimeOperator, exact_cut, plus_hc
 from .operators.frames import RotatingFrame
+from .operators.functions import commutator, expm, funm
 from .operators.library import (
     create,
     destroy,
     eye,
+    fdestroy,
     jmat,
     momentum,
     number,
@@ -51,11 +59,12 @@ from .operators.unitaries import displace, squeeze
 from .parallel.job import Job
 from .parallel.sweep import sweep
 from .parallel.swept import Swept
-from .phase_space import wigner
+from .random_states import random_dm, random_ket, random_unitary
 from .solvers.result import Result
-from .states import Overlap, basis, coherent, ket2dm, thermal_dm
+from .states import Overlap, basis, coherent, ket2dm, thermal_dm, unit
 from .stationary.correlations import correlation
 from .stationary.decay import decay_modes
+from .stationary.dressed import dressed
 from .stationary.eigen import eigenstates
 from .stationary.floquet import floquet
 from .stationary.spectra import spectrum
@@ -75,7 +84,7 @@ else:
 
     def __getattr__(name: str) -> _typing.Any:
         if name not in _WORKFLOWS:
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+            raise _hints.missing_attribute(f"module {__name__!r}", name, _hints.OF_THE_PACKAGE)
         return _importlib.import_module(f"{__name__}.{name}")
 
 
@@ -101,26 +110,35 @@ __all__ = [
     "asoperator",
     "assuperoperator",
     "basis",
+    "bell",
+    "cat",
     "channels",
     "circuits",
     "coherent",
+    "commutator",
+    "concurrence",
     "control",
     "correlation",
     "create",
     "decay_modes",
     "destroy",
     "displace",
+    "dressed",
     "eigenstates",
     "embed",
     "engine",
     "entropy",
     "exact_cut",
     "expect",
+    "expm",
     "eye",
+    "fdestroy",
     "fidelity",
     "filter_record",
     "floquet",
+    "funm",
     "get_precision",
+    "ghz",
     "grid",
     "jmat",
     "jsmesolve",
@@ -129,11 +147,15 @@ __all__ = [
     "mcsolve",
     "mesolve",
     "methods",
+    "models",
     "momentum",
     "mps",
+    "mutual_information",
+    "negativity",
     "number",
     "parity",
     "performance",
+    "permute",
     "plot",
     "plus_hc",
     "position",
@@ -142,6 +164,10 @@ __all__ = [
     "propagator",
     "ptrace",
     "purity",
+    "qfunc",
+    "random_dm",
+    "random_ket",
+    "random_unitary",
     "results",
     "sesolve",
     "set_precision",
@@ -153,16 +179,21 @@ __all__ = [
     "signals",
     "smesolve",
     "spectrum",
+    "spin_coherent",
     "spost",
     "spre",
     "sprepost",
     "squeeze",
+    "squeezed",
     "ssesolve",
     "steadystate",
     "sweep",
     "tensor",
     "thermal_dm",
+    "to_qutip",
     "trace_distance",
+    "unit",
+    "variance",
     "verify",
     "wigner",
 ]

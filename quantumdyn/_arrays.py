@@ -4,10 +4,11 @@ Concrete values stay on the host in double precision: they can then be inspected
 and they are rounded once, by the solve that uses them.
 """
 
+import contextlib
 import functools
 import operator
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, TypeAlias
 
 import jax
@@ -35,6 +36,22 @@ def _holds(kind: type, tree: Any) -> bool:
         if type(leaf) is not np.ndarray and isinstance(leaf, kind):
             return True
     return False
+
+
+@contextlib.contextmanager
+def numpy_rules() -> Iterator[None]:
+    """For code that runs on NumPy's arrays and on JAX's alike, whatever a user has configured.
+
+    JAX then promotes types and ranks as NumPy does, and multiplies matrices in full precision.
+    NumPy passes over a NaN as JAX does, since the status reports it.
+    """
+    with (
+        jax.numpy_dtype_promotion("standard"),
+        jax.numpy_rank_promotion("allow"),
+        jax.default_matmul_precision("highest"),
+        np.errstate(all="ignore"),
+    ):
+        yield
 
 
 def fresh(tree: Any) -> Any:

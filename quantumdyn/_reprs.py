@@ -30,3 +30,11 @@ def call(name: str, *values: Any, **options: Any) -> str:
 def public_fields(module: Any) -> dict[str, Any]:
     names = (field.name for field in dataclasses.fields(module))
     return {name: getattr(module, name) for name in names if not name.startswith("_")}
+
+
+def matrix_text(matrix: np.ndarray) -> str:
+    """With four digits of its largest element, and without imaginary parts if it has none."""
+    largest = np.abs(matrix[np.isfinite(matrix)]).max(initial=0)
+    is_real = not np.abs(matrix.imag).max() > 1e-15 * largest
+    shown = (matrix.real if is_real else matrix) + 0.0  # which turns -0.0 into 0.0
+    return np.array2string(shown, 160, precision=4, suppress_small=bool(0.01 < largest < 1e5))

@@ -6,7 +6,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
 from ._arrays import Numbers
-from ._precision import complex_dtype
+from ._precision import complex_dtype, real_dtype
 
 # The elements up to which a state is worked out on the host even inside a recorded program. A
 # larger constant would make the program slow to compile.
@@ -30,3 +30,13 @@ def as_jax(state: Numbers) -> jax.Array:
         return state.astype(complex_dtype())
     with jax.ensure_compile_time_eval():
         return jax.device_put(state.astype(complex_dtype(), copy=False), may_alias=True)
+
+
+def as_working(values: Numbers) -> jax.Array:
+    """The same, except that real values stay real."""
+    if values.dtype.kind == "c":
+        return as_jax(values if isinstance(values, jax.Array) else np.asarray(values))
+    if isinstance(values, jax.Array):
+        return values.astype(real_dtype())
+    with jax.ensure_compile_time_eval():
+        return jax.device_put(np.asarray(values, real_dtype()))

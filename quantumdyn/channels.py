@@ -1,4 +1,4 @@
-"""A channel in Choi, Kraus and Pauli-transfer form.
+"""A channel in Choi, process-matrix, Kraus and Pauli-transfer form.
 
 A *channel* Φ is an `(n², n²)` array on the column-stacked `rho.T.ravel()`, as from `qd.propagator`.
 A result of that, a `Superoperator` or one of QuTiP's may stand for it.
@@ -6,10 +6,11 @@ A result of that, a `Superoperator` or one of QuTiP's may stand for it.
 | Form | Definition |
 | --- | --- |
 | Choi | J = Σ \\|i⟩⟨j\\| ⊗ Φ(\\|i⟩⟨j\\|), of trace n if Φ keeps the trace |
+| process matrix χ | Φ(ρ) = Σ χ_ij P_i ρ P_j, of trace 1 if Φ keeps the trace |
 | Kraus | Φ(ρ) = Σ K ρ K† |
 | Pauli transfer | R_ij = tr(P_i Φ(P_j)) / n, in the order I, X, Y, Z on each qubit |
 
-The first two are QuTiP's. Its `to_superpauli` has -Y in place of Y.
+The Choi and Kraus forms are QuTiP's. Its `to_superpauli` has -Y in place of Y.
 """
 
 import functools
@@ -23,7 +24,15 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from ._arrays import Numbers, as_numbers, is_qutip, is_traced, namespace, without_derivatives
+from ._arrays import (
+    Numbers,
+    as_numbers,
+    is_qutip,
+    is_traced,
+    namespace,
+    numpy_rules,
+    without_derivatives,
+)
 from ._precision import complex_dtype, real_dtype, roundoff
 from ._staging import as_jax
 from .linalg.spectral import matmul, with_fixed_phases
@@ -31,10 +40,9 @@ from .operators.constant import OperatorLike, as_constant
 from .operators.inputs import NumbersLike, QutipObject
 from .operators.liouvillians import Superoperator, as_superoperator
 from .solvers.arguments import as_tol
-from .solvers.calling import numpy_rules
 from .solvers.result import Result
 
-__all__ = ["from_choi", "from_kraus", "from_pauli", "to_choi", "to_kraus", "to_pauli"]
+__all__ = ["from_choi", "from_kraus", "from_pauli", "to_chi", "to_choi", "to_kraus", "to_pauli"]
 
 ChannelLike: TypeAlias = NumbersLike | Result | Superoperator | QutipObject
 
@@ -157,6 +165,16 @@ def to_pauli(channel: ChannelLike, *, tol: ArrayLike | None = None) -> Array:
             "is the error of a solve, pass its `tol`. `to_choi` takes any map"
         )
     return jax.device_put(transfer.real.astype(real_dtype()))
+
+
+@numpy_rules()
+def to_chi(channel: ChannelLike) -> Array:
+    """The process matrix χ of a map on qubits, ordered as in `to_pauli`. Leading axes are kept."""
+    matrix = _as_channel(channel)
+    basis = _pauli_basis(matrix, "channel")
+    return as_jax(
+        _product(_product(basis.conj().T, _reshuffled(matrix)), basis) / len(basis) ** 0.5
+    )
 
 
 def from_pauli(transfer: NumbersLike) -> Array:

@@ -36,6 +36,7 @@ class Status(IntEnum):
     TRUNCATED = 14
     FAST_ENVELOPE = 15
     NOT_PERIODIC = 16
+    AMBIGUOUS = 17
 
     @property
     def has_values(self) -> bool:
@@ -55,6 +56,7 @@ _WITH_VALUES = (
     Status.BOND_LIMIT,
     Status.TRUNCATED,
     Status.FAST_ENVELOPE,
+    Status.AMBIGUOUS,
 )
 _FAILURES_FROM = np.int32(64)
 
@@ -87,14 +89,18 @@ _MESSAGES = {
     Status.BAD_OPERATOR: (
         "`H`, a jump or an observable holds a NaN or an infinity. Check its coefficients, and that "
         "they are finite in the current precision. A traced `displace` or `squeeze` is NaN if it "
-        "does not fit its levels: use more, or pass `exact_cut=True`"
+        "does not fit its levels: use more, or pass `exact_cut=True`. So is a traced circuit of "
+        "`qd.models` that needs more `levels` for its flux, or a larger `basis`"
     ),
     Status.BAD_STATE: (
         "the initial state, `psi0` or `rho0`, holds a NaN or an infinity, as a traced packet does "
         "if it does not fit its grid. So does a traced `coherent` or `thermal_dm` that does not "
         "fit its levels: use more, or pass `exact_cut=True`"
     ),
-    Status.BAD_TIMES: "`times` must be finite (no NaN) and sorted in increasing order",
+    Status.BAD_TIMES: (
+        "`times` must be finite (no NaN) and sorted in increasing order. Only `sesolve` and a "
+        "closed system's `propagator` take decreasing ones, with no absorber and no `period`"
+    ),
     Status.BAD_OPTION: (
         "a `period`, `tol` and a method's `dt` must be positive and finite, and `omegas` finite"
     ),
@@ -125,6 +131,11 @@ _MESSAGES = {
     Status.NOT_PERIODIC: (
         "a tone in `H` does not repeat after `period`, which must be a multiple of 2π/omega. To "
         "cut the tone off there on purpose, multiply it by `qd.signals.Piecewise([0, period], [1])`"
+    ),
+    Status.AMBIGUOUS: (
+        "a dressed state's label is ambiguous, since bare levels are mixed about equally, as at an "
+        "avoided crossing. Pass only the `labels` that you use to `qd.dressed`, or move off "
+        "resonance"
     ),
 }
 

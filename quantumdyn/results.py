@@ -7,6 +7,7 @@ from .parallel.summary import JobSummary
 from .solvers.result import Outcome
 from .stationary.correlations import Correlation
 from .stationary.decay import DecayModes
+from .stationary.dressed import Dressed
 from .stationary.eigen import Eigenstates
 from .stationary.floquet import Floquet
 from .stationary.periodic import PeriodicSteadyState
@@ -20,6 +21,7 @@ __all__ = [
     "Correlation",
     "DecayModes",
     "DiffusiveTrajectories",
+    "Dressed",
     "Eigenstates",
     "Filtered",
     "Floquet",

@@ -17,13 +17,15 @@ from ._arrays import (
     is_scipy_sparse,
     is_traced,
     namespace,
+    without_derivatives,
 )
 from ._precision import complex_dtype, real_dtype
 from ._staging import LARGEST_CONSTANT, as_jax, is_staging
 from .devices.resources import require_memory
 from .linalg.split import Split
-from .operators.constant import Operator, as_dims
+from .operators.constant import Operator, OperatorLike, as_dims
 from .operators.explicit import Banded
+from .operators.inputs import NumbersLike
 from .operators.rounding import as_coarse_as
 from .operators.tails import coherent_tail, if_it_fits, log_factorials, thermal_tail
 
@@ -31,7 +33,7 @@ from .operators.tails import coherent_tail, if_it_fits, log_factorials, thermal_
 def state_array(x: Any, name: str) -> Numbers:
     """`x` as a 1-d or 2-d array, or a `ValueError` that calls it `name`."""
     if isinstance(x, Operator):
-        return x.to_dense()
+        return x.to_dense() if is_traced(x) else np.asarray(x)
     if is_qutip(x):
         if not (x.isket or x.isoper):
             raise ValueError(f"`{name}` must be a ket or an operator, got a QuTiP {x.type}")
@@ -47,10 +49,10 @@ def state_array(x: Any, name: str) -> Numbers:
 
 def ket_or_dm(x: Any, name: str) -> Array:
     """`x` as a ket `(n,)` or a density matrix `(n, n)`."""
-    return jnp.asarray(_ket_or_dm(x, name), complex_dtype())
+    return jnp.asarray(host_ket_or_dm(x, name), complex_dtype())
 
 
-def _ket_or_dm(x: Any, name: str) -> Numbers:
+def host_ket_or_dm(x: Any, name: str) -> Numbers:
     """The same, still on the host if it is concrete."""
     array = state_array(x, name)
     if array.shape[1:] == (1,):
@@ -58,7 +60,7 @@ def _ket_or_dm(x: Any, name: str) -> Numbers:
     if array.ndim == 2 and array.shape[0] != array.shape[1]:
         raise ValueError(
             f"`{name}` must be a ket (n,) or a density matrix (n, n), got shape {array.shape}. "
-            "For states at several times, use `jax.vmap`"
+            "For states at several times, pass the result itself, or use `jax.vmap`"
         )
     return array
 
@@ -105,8 +107,13 @@ def coherent(n: int, alpha: Any, *, exact_cut: bool = False) -> Array:
     `alpha` gives NaN. With `exact_cut`, the cut state is what is meant.
     """
     n, alpha = as_integer(n, "n", least=1), as_numbers(alpha, "alpha", ndim=0)
+    ket = as_jax(coherent_amplitudes(n, alpha))
+    return ket if exact_cut else if_it_fits(ket, n, coherent_tail, alpha, "the coherent state")
+
+
+def coherent_amplitudes(n: int, alpha: Numbers) -> Numbers:
+    """αᵏ/√k! for k below `n`, normalised. A concrete state is worked out on the host."""
     require_memory({f"a ket of {n} levels": 12 * n})
-    # A concrete state is worked out on the host in double precision, and so rounded only once.
     xp, z = namespace(alpha), alpha + 0j
     levels = xp.arange(n, dtype=z.real.dtype)
     # Products overflow for a large alpha, and logarithms have no derivative at zero.
@@ -117,8 +124,7 @@ def coherent(n: int, alpha: Any, *, exact_cut: bool = False) -> Array:
         logs = levels.astype(z.dtype) * xp.log(xp.where(small, 1, z))
         logs -= (log_factorials(n) / 2).astype(z.dtype)
         ket = xp.where(small, products, xp.exp(logs - logs.real.max().astype(z.dtype)))
-        ket = as_jax(ket / xp.sqrt((ket.conj() * ket).sum()))
-    return ket if exact_cut else if_it_fits(ket, n, coherent_tail, alpha, "the coherent state")
+        return ket / xp.sqrt((ket.conj() * ket).sum())
 
 
 def thermal_dm(n: int, mean: Any, *, exact_cut: bool = False) -> Array:
@@ -163,9 +169,32 @@ class Overlap(eqx.Module):
 
 def ket2dm(ket: Any) -> Array:
     """|ket⟩⟨ket|. A density matrix is returned as it is."""
-    state = _ket_or_dm(ket, "ket")
+    state = host_ket_or_dm(ket, "ket")
     if state.ndim == 2:
         return as_jax(state)
     require_memory({f"a density matrix of {len(state)} levels": 2 * len(state) ** 2})
     xp = namespace(state) if state.size**2 <= LARGEST_CONSTANT or not is_staging() else jnp
     return as_coarse_as(as_jax(xp.outer(state, state.conj())), [ket])
+
+
+def unit(state: NumbersLike | OperatorLike) -> Array | Operator:
+    """A ket over its norm, or a density matrix over its trace. An `Operator` stays one.
+
+    Examples:
+        >>> print(qd.unit([3, 4j]))
+        [0.6+0.j  0. +0.8j]
+    """
+    if isinstance(state, Operator):
+        return state / _nonzero(state.trace(), "trace")
+    array = host_ket_or_dm(state, "state")
+    if array.ndim == 2:
+        return as_jax(array / _nonzero(array.trace(), "trace"))
+    # Scaled first, so that the squares neither overflow nor vanish.
+    array = array / _nonzero(abs(without_derivatives(array)).max(), "norm").astype(array.dtype)
+    return as_jax(array / (array.conj() * array).sum() ** 0.5)
+
+
+def _nonzero(size: Numbers, name: str) -> Numbers:
+    if not is_traced(size) and not 0 < abs(np.asarray(size)) < np.inf:
+        raise ValueError(f"`state` must have a finite {name} that is not zero, got {size}")
+    return size

@@ -80,12 +80,15 @@ def test_a_small_fast_part_is_seen_along_the_shorter_axis_of_any_hamiltonian(for
     assert result.stats["position_edge"] < 1e-4 and result.stats["momentum_edge"] < 1e-9
 
 
-def test_a_small_part_that_a_cross_term_carries_round_is_seen():
+@pytest.mark.parametrize("with_a_spin", [False, True])
+def test_a_small_part_that_a_cross_term_carries_round_is_seen(with_a_spin):
     """Under pₓp_y the speed along x is p_y, which the marginal of pₓ does not show."""
     strip = g.Grid(x=(-20, 20, 64), y=(0, 2 * np.pi, 16), periodic="y")
     x, y = np.meshgrid(*(np.ravel(strip.coords[axis]) for axis in "xy"), indexing="ij")
     psi = (np.exp(-(x**2) / 16) * (1 + 0.01 * np.exp(5j * y))).ravel()
     H = g.kinetic(strip, 1e5) + g.momentum(strip, "x") @ g.momentum(strip, "y")
+    if with_a_spin:
+        H, psi = qd.tensor(H, qd.eye(2)), np.kron(psi, [1, 0])
     with pytest.warns(qd.AccuracyWarning, match="ends of the grid"):
         qd.sesolve(H, psi / np.linalg.norm(psi), [0, 24.0], tol=1e-4)
 

@@ -11,7 +11,7 @@ from jax import Array
 from jax.sharding import Mesh
 
 from .._arrays import Numbers, all_finite
-from ..measures import expect
+from ..measures.moments import expect
 from ..operators.constant import as_constant
 from .circuit import as_indices
 from .kernels import squares

@@ -18,6 +18,7 @@ from ..devices.naming import as_devices, default_device
 from ..devices.plans import as_configuration
 from ..devices.resources import require_memory
 from ..errors import Status, TooLargeError, has_failed
+from ..linalg.draws import as_key
 from ..linalg.shards import Sharding
 from ..solvers.arguments import as_tol, worst_failed
 from ..solvers.calling import compiled, run_compiled
@@ -25,7 +26,6 @@ from ..solvers.initial import initial_rounding
 from ..solvers.marks import marked
 from ..solvers.placing import split_rows
 from ..states import state_array
-from ..trajectories.ensembles import as_key
 from .circuit import Circuit, as_circuit
 from .elements import Values
 from .evolution import evolved, forward

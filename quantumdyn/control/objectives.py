@@ -9,9 +9,10 @@ import numpy as np
 from jax import Array, lax
 
 from .._arrays import as_numbers, is_traced
+from .._hints import tracing_users_code
 from .._precision import default_tol, real_dtype
 from ..devices.meshes import map_over, traced_devices
-from ..measures import fidelity
+from ..measures.distances import fidelity
 from ..parallel.axes import Axes
 from ..solvers.result import Result
 from ..states import ket_or_dm
@@ -193,7 +194,8 @@ def roughness(pulse: Pulse) -> Array:
 def _members(fn: Callable[..., Any], axes: Mapping[Any, Any], devices: Any) -> Array:
     grid = Axes(axes)
     points = grid.points(np.arange(grid.size))
-    values = map_over(jax.vmap(lambda point: fn(**point)), points, traced_devices(devices))
+    with tracing_users_code("a value of the ensemble"):
+        values = map_over(jax.vmap(lambda point: fn(**point)), points, traced_devices(devices))
     if getattr(values, "shape", None) != (grid.size,):
         raise ValueError("`fn` must return one number for each member of the ensemble")
     return values.reshape(grid.shape)

@@ -14,6 +14,7 @@ import numpy as np
 from jax import Array
 
 from .._arrays import Numbers, as_integer
+from .._hints import tracing_users_code
 from .._precision import default_tol
 from .._progress import progress_bar
 from .._pytree import Module
@@ -244,9 +245,9 @@ def _landscape(loss: Callable[[Any], Any], search: _Search) -> Landscape:
 
     def scalar(varied: Sequence[Array], own: Sequence[Array]) -> Array:
         given = dict(zip(traced, own, strict=True))
-        value = loss(
-            search.parameters.build(varied, [given.get(i, x) for i, x in enumerate(leaves)])
-        )
+        params = search.parameters.build(varied, [given.get(i, x) for i, x in enumerate(leaves)])
+        with tracing_users_code("a parameter"):
+            value = loss(params)
         if not eqx.is_array_like(value) or jnp.shape(value) != () or jnp.iscomplexobj(value):
             kind = jax.typeof(value) if eqx.is_array_like(value) else type(value).__name__
             raise ValueError(f"`loss` must return one real number, got {kind}")

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from .._arrays import as_integer
-from .._state_checks import state_dims
+from ..measures.arguments import state_dims
 from ..solvers.result import Result
 
 Dims = tuple[int, ...]

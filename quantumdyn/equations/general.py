@@ -16,7 +16,7 @@ import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 
-from .._arrays import Numbers, namespace, without_derivatives
+from .._arrays import Numbers, namespace, numpy_rules, without_derivatives
 from .._precision import complex_dtype
 from .._pytree import Pytree
 from ..engines.problem import Gauges
@@ -33,7 +33,7 @@ from ..operators.liouvillians import Superoperator
 from ..operators.vectorised import Sides, restacked
 from ..signals import Constant, Signal
 from ..solvers.arguments import Observables, Options, terms_status, worst_failed
-from ..solvers.calling import compiled, fetched, numpy_rules
+from ..solvers.calling import compiled, fetched
 from ..solvers.choice import general_method
 from ..solvers.dispatch import Solver, Stated, summarised, with_checked_cutoff
 from ..solvers.marks import marked

@@ -30,6 +30,7 @@ from ..solvers.arguments import (
 from ..solvers.calling import compiled, noted, run_compiled
 from ..solvers.choice import general_method
 from ..solvers.dispatch import Solver
+from ..solvers.foreign import public_solver
 from ..solvers.placing import as_sharding
 from ..solvers.prepare import prepare
 from ..solvers.result import Result, new_result
@@ -50,6 +51,7 @@ from .periodic.motions import Densities
 from .periodic.runs import evolve
 
 
+@public_solver()
 def mesolve(
     H: Any,
     rho0: Any,

@@ -20,6 +20,7 @@ from ..solvers.dispatch import (
 )
 from ..solvers.truncation import watch_during
 from ..watch.readings import Watch
+from .backward import forward
 
 # A constant H of moderate size is solved all but exactly, which takes only a few more terms.
 _SHARE_WHEN_CHEAP = 1e-5
@@ -32,6 +33,7 @@ def state_kets(
     n = H.shape[0]
     if is_on_grid(H, observables):
         raise NotNative("it lacks grids")
+    H, options = forward(H, options)
     initial = np.eye(n) if psi0 is None else psi0
     space = Space(n, initial.size // n)
     drives = [

@@ -8,6 +8,7 @@ from jax.typing import ArrayLike
 from ..methods import Method
 from ..solvers.arguments import MAX_STEPS, Observables, as_options
 from ..solvers.calling import run_compiled
+from ..solvers.foreign import public_solver
 from ..solvers.result import Result
 from .densities import require_room
 from .generators import as_generator, as_model, has_superoperators, space_of
@@ -17,6 +18,7 @@ from .periodic.runs import evolve
 from .schrodinger import evolve_kets
 
 
+@public_solver()
 def propagator(
     H: Any,
     times: Any,
@@ -37,7 +39,7 @@ def propagator(
 
     Args:
         H: An operator, a matrix, or a sum of signal × operator, or a superoperator.
-        times: The times to save at, sorted.
+        times: The times to save at, sorted. Without `jumps` they may fall, for the motion backward.
         jumps: The operators L of `mesolve`, constant or not.
         rates: For each jump a number or a real signal, at least 0. The default is 1.
         negative_rates: Whether rates may be below 0, as in `mesolve`.

@@ -32,17 +32,20 @@ from ..solvers.choice import method_for_kets
 from ..solvers.cutoff.envelopes import with_checked_envelopes
 from ..solvers.cutoff.grid_detunings import with_bounding_terms
 from ..solvers.dispatch import Solver
+from ..solvers.foreign import public_solver
 from ..solvers.initial import initial_rounding, refuse_density_matrix
 from ..solvers.placing import as_sharding, as_state, split_rows, with_split_diagonals
 from ..solvers.prepare import prepare, schrodinger_equation
 from ..solvers.result import Result, new_result
 from ..solvers.truncation import watch_during
 from ..states import require_dims
+from .backward import direction_of, forward
 from .native_kets import finish_kets, state_kets
 from .periodic.motions import Kets
 from .periodic.runs import evolve
 
 
+@public_solver()
 def sesolve(
     H: Any,
     psi0: Any,
@@ -61,7 +64,7 @@ def sesolve(
     Args:
         H: An operator, a matrix, or a sum of signal × operator.
         psi0: The state at `times[0]`: a ket `(n,)`, or k kets as the columns of `(n, k)`.
-        times: The times to save at, sorted.
+        times: The times to save at, sorted. If they fall, the motion runs backward.
         period: With it, `H` from 0 to `period` repeats for ever, as in `floquet`, and a long run
             takes powers of one period's map. Tones of concrete frequencies need none for that.
         observables: Operators by name, constant or not, whose ⟨ψ|A|ψ⟩ go in `result.expect`.
@@ -104,6 +107,11 @@ def evolve_kets(
     period: ArrayLike | None = None,
 ) -> Result:
     """`sesolve` on converted arguments. Without `psi0`, it evolves the identity."""
+    direction = direction_of(H, options.times)
+    if period is None:
+        options = replace(options, direction=direction)
+    elif direction is not None and not is_traced(direction):
+        raise ValueError("with a `period`, `times` must rise. Take the adjoint of a propagator")
     return noted(run_compiled(evolve, Kets(kets_of, H, psi0), observables, options, period), H)
 
 
@@ -168,7 +176,8 @@ def _evolved(
     observables: Observables,
     options: Options,
 ) -> Result:
-    n, times = H.shape[0], options.times
+    given, saved_at, (H, forth) = H, options.times, forward(H, options)
+    n, times = H.shape[0], forth.times
     # The columns of a propagator fill a grid to its edges from the start.
     watch = watch_during(times, H, grids=psi0 is not None)
     if psi0 is None:
@@ -181,7 +190,8 @@ def _evolved(
     status = terms_status(H._terms, observables.terms)
     equation = schrodinger_equation(H, status, centred=options.method.centres_energies)
     if common is not None:
-        equation = equation._replace(shift=equation.shift + common.energy)
+        energy = common.energy if options.direction is None else options.direction * common.energy
+        equation = equation._replace(shift=equation.shift + energy)
     measured = [
         (Amplitude if name in observables.overlaps else Observable)(
             for_shards(a._kernel), a.hermitian
@@ -189,12 +199,14 @@ def _evolved(
         for name, observable in zip(observables.names, observables.operators, strict=True)
         for _, a in observable._terms
     ]
-    problem = prepare(equation, initial, measured, options, watch)
+    problem = prepare(equation, initial, measured, forth, watch)
     if common is not None:
         problem = problem.with_input_error(common.rounding)
     values, report = solve(problem.with_input_error(options.initial_rounding))
     kets = (initial, values.final, values.states)
-    status = with_checked_envelopes(report.status, with_bounding_terms(H), times, kets=kets)
+    status = with_checked_envelopes(
+        report.status, with_bounding_terms(given), options.rising_times, kets=kets
+    )
     report = report._replace(status=status)
 
     phases = phase_factor(equation.shift * (times[0] - times))
@@ -205,7 +217,7 @@ def _evolved(
     if values.states is not None:
         states = (phases[:, None, None] * planes.to_complex(values.states)).reshape(-1, *psi0.shape)
         states = shards.split(states, 1)
-    expect = observables.combine(values.expect, times)
+    expect = observables.combine(values.expect, saved_at)
     expect |= {name: phases[:, None] * expect[name] for name in observables.overlaps}
     expect = {name: x.reshape(-1, *psi0.shape[1:]) for name, x in expect.items()}
     return new_result(options, states, shards.split(final), expect, report, H._dims, watch=watch)

@@ -217,7 +217,7 @@ def _moving(
         ones = np.multiply.outer(place, np.ones(grid._layout.shape))
         # The first term carries the δV of the whole matrix.
         own = missed if i == j == 0 else None
-        field = Field(signals, frozen, resolution, missed=own)
+        field = Field(signals, frozen, resolution=resolution, missed=own)
         return Term(field, pointwise(grid, ones))
 
     pairs = list(itertools.combinations_with_replacement(range(m), 2))

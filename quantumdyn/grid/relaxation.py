@@ -4,6 +4,7 @@ from typing import Any
 
 from jax import Array
 
+from ..measures.arguments import Held
 from ..stationary.eigen import Levels, lowest_from
 from ..stationary.levels import MAX_ACTIONS
 
@@ -23,6 +24,9 @@ class Relaxed(Levels):
     energy: Array
     state: Array
     residual: Array
+
+    def _held(self, name: str) -> Held:
+        return Held(self.state, self.status.ndim, False, self._dims)
 
     @property
     def _contents(self) -> str:
@@ -55,4 +59,5 @@ def relax(
         _seen=found._seen,
         _step_counts=found._step_counts,
         _method=found._method,
+        _dims=found._dims,
     )

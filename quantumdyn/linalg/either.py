@@ -52,3 +52,26 @@ def scan(
         carry, output = body(carry, step)
         outputs.append(output)
     return carry, jax.tree.map(lambda *each: np.stack(each), *outputs)
+
+
+def safe_sqrt(x: Numbers) -> Numbers:
+    """√x, with a derivative of zero at zero, where a norm has its least value."""
+    xp = namespace(x)
+    return xp.where(x == 0, 0, xp.sqrt(xp.where(x == 0, 1, x)))
+
+
+def scaled_powers(base: Numbers, exponents: np.ndarray) -> tuple[Numbers, Numbers]:
+    """(m, l) with baseᵏ = m · exp(l) along a new last axis of exponents k, where l is real.
+
+    So a high power neither overflows nor vanishes. The first two factors stay outside the
+    logarithm, which keeps two derivatives at zero.
+    """
+    xp, base = namespace(base), base[..., None]
+    is_zero, more = base == 0, np.maximum(exponents - 2, 0)
+    safe = xp.where(is_zero, 1, base)
+    low = xp.where(exponents > 0, base, 1) * xp.where(exponents > 1, base, 1)
+    if base.dtype.kind == "c":
+        turn = xp.exp(1j * more * xp.angle(safe))
+    else:
+        turn = xp.where((safe < 0) & (more % 2 == 1), -1, 1)
+    return low * turn, xp.where(is_zero & (more > 0), -np.inf, more * xp.log(abs(safe)))

@@ -9,12 +9,12 @@ together with the rounding of H itself.
 from collections.abc import Callable
 from typing import NamedTuple
 
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from .._arrays import namespace
 from .._precision import roundoff
-from .spectral import matmul
+from .either import matmul
 
 # Two levels count as one if each is within this many roundings, of the terms in its own energy,
 # of their midpoint.
@@ -42,31 +42,33 @@ class Ritz(NamedTuple):
     @property
     def residuals(self) -> Array:
         """‖Hψ - Eψ‖ for each state."""
-        return jnp.linalg.norm(self.misses, axis=0)
+        return namespace(self).linalg.norm(self.misses, axis=0)
 
     @property
     def terms(self) -> Array:
         """The size of the terms that each energy is summed from."""
-        return jnp.maximum(jnp.linalg.norm(self.noise, axis=0) / roundoff(), jnp.abs(self.values))
+        xp = namespace(self)
+        return xp.maximum(xp.linalg.norm(self.noise, axis=0) / roundoff(), abs(self.values))
 
     @property
     def widths(self) -> Array:
         """How far rounding may have moved each energy."""
-        return _CLOSE * roundoff() * (self.terms + jnp.ptp(self.values) / 4)
+        return _CLOSE * roundoff() * (self.terms + namespace(self).ptp(self.values) / 4)
 
 
 def rough_width(values: Array) -> Array:
     """How far rounding may have moved these eigenvalues, if they were not polished."""
-    return _ROUGH * roundoff() * jnp.abs(values).max()
+    return _ROUGH * roundoff() * abs(values).max()
 
 
 def same_level(values: Array, widths: Array) -> Array:
     """For each pair of states, whether they belong to one degenerate level."""
-    return jnp.abs(values[:, None] - values[None]) <= widths[:, None] + widths[None]
+    return abs(values[:, None] - values[None]) <= widths[:, None] + widths[None]
 
 
 def rayleigh_ritz(act: NoisyAction, values: Array, vectors: Array) -> Ritz:
     """Diagonalise H once more in the span of `vectors`."""
+    xp = namespace(values, vectors)
 
     def measured(values: Array, vectors: Array) -> Ritz:
         acted, noise = act(vectors)
@@ -74,8 +76,8 @@ def rayleigh_ritz(act: NoisyAction, values: Array, vectors: Array) -> Ritz:
 
     # Built from the residuals, it takes no error from columns that are not quite orthonormal.
     coupling = matmul(vectors.conj().T, measured(values, vectors).misses)
-    above_lowest = jnp.diag(values - values[0]).astype(coupling.dtype)
-    shifts, rotation = jnp.linalg.eigh(above_lowest + (coupling + coupling.conj().T) / 2)
+    above_lowest = xp.diag(values - values[0]).astype(coupling.dtype)
+    shifts, rotation = xp.linalg.eigh(above_lowest + (coupling + coupling.conj().T) / 2)
     return measured(values[0] + shifts, matmul(vectors, rotation))
 
 
@@ -85,45 +87,46 @@ def errors(ritz: Ritz, wanted: int, tol: Array, rest: tuple[Array, Array] | None
     `rest` holds the rough values and vectors of all higher levels, if those are known. If not,
     what the search left of them is for the caller to add.
     """
-    tiny = jnp.finfo(ritz.values.dtype).tiny
+    xp = namespace(ritz)
+    tiny = np.finfo(ritz.values.dtype).tiny
     values = ritz.values[:wanted]
     terms = ritz.terms[:wanted] + tiny
 
     def couplings(vectors: Array) -> tuple[Array, Array]:
         """|⟨j|δH|i⟩| of the residuals alone, and with the rounding."""
         found, sample = (
-            jnp.abs(matmul(vectors.conj().T, x[:, :wanted])) for x in (ritz.misses, ritz.noise)
+            abs(matmul(vectors.conj().T, x[:, :wanted])) for x in (ritz.misses, ritz.noise)
         )
-        return found, jnp.hypot(found, sample)
+        return found, xp.hypot(found, sample)
 
     def admixtures(found: Array, coupled: Array, gaps: Array, apart: Array) -> Array:
         """The amplitude of each level j in each wanted state i, to first order."""
         # Within a level any mixture will do, provided that it has the level's energy.
-        return jnp.where(apart, coupled / gaps, found / terms[None])
+        return xp.where(apart, coupled / gaps, found / terms[None])
 
     # A residual r moves an energy by up to r² over the distance to the levels that it lies in.
     headroom = ritz.values[-1] - ritz.values
-    unsettled = ritz.residuals * (ritz.residuals / jnp.maximum(headroom, ritz.residuals + tiny))
+    unsettled = ritz.residuals * (ritz.residuals / xp.maximum(headroom, ritz.residuals + tiny))
 
     found, coupled = couplings(ritz.vectors)
     # One element of the sample may be small by chance, but not all those of a state.
-    typical = jnp.linalg.norm(coupled / terms[None], axis=0) * terms / len(coupled) ** 0.5
-    coupled = _SAFETY * jnp.hypot(coupled, typical[None])
-    gaps = jnp.abs(ritz.values[:, None] - values[None])
+    typical = xp.linalg.norm(coupled / terms[None], axis=0) * terms / len(coupled) ** 0.5
+    coupled = _SAFETY * xp.hypot(coupled, typical[None])
+    gaps = abs(ritz.values[:, None] - values[None])
     apart = ~same_level(ritz.values, ritz.widths + unsettled)[:, :wanted]
     is_wanted = (np.arange(len(gaps)) < wanted)[:, None]
     apart &= ~(is_wanted & (gaps < _MULTIPLET * terms[None]) & (coupled > tol / 4 * gaps))
-    inside = jnp.linalg.norm(admixtures(found, coupled, gaps, apart), axis=0)
+    inside = xp.linalg.norm(admixtures(found, coupled, gaps, apart), axis=0)
 
     if rest is not None:
         higher_values, higher_vectors = rest
         found, coupled = couplings(higher_vectors)
         gaps = higher_values[:, None] - values[None]
-        apart = gaps > rough_width(jnp.append(ritz.values, higher_values))
-        outside = 2 * jnp.linalg.norm(admixtures(found, coupled, gaps, apart), axis=0)
+        apart = gaps > rough_width(xp.append(ritz.values, higher_values))
+        outside = 2 * xp.linalg.norm(admixtures(found, coupled, gaps, apart), axis=0)
     else:
-        outside = _SAFETY * typical / jnp.where(apart[-1], headroom[:wanted], terms)
+        outside = _SAFETY * typical / xp.where(apart[-1], headroom[:wanted], terms)
         if len(ritz.values) > 1:
             # A range so wide that the search cannot tell any low levels apart shows only here.
-            outside += jnp.minimum(unsettled[:wanted], jnp.abs(values)) / terms
+            outside += xp.minimum(unsettled[:wanted], abs(values)) / terms
     return inside + outside + 8 * roundoff()

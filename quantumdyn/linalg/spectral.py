@@ -25,19 +25,19 @@ matmul = functools.partial(jnp.matmul, precision="highest")
 
 
 def noise_level(values: Array) -> Array:
-    """How far rounding may have moved these eigenvalues."""
-    return 4 * math.sqrt(len(values)) * roundoff() * jnp.abs(values).max()
+    """How far rounding may have moved the eigenvalues along the last axis."""
+    return 4 * math.sqrt(values.shape[-1]) * roundoff() * abs(values).max(-1, keepdims=True)
 
 
 def is_resolved(values: Array) -> Array:
-    """Which eigenvalues are more than rounding.
+    """Which eigenvalues along the last axis are more than rounding.
 
     Rounding has either sign and leaves the trace alone. So many small eigenvalues that add up to
     more than the noise are real, as those of a little white noise on a pure state are.
     """
     noise = noise_level(values)
-    large = jnp.abs(values) > noise
-    return large | (jnp.abs(jnp.where(large, 0, values).sum()) > noise)
+    large = abs(values) > noise
+    return large | (abs(namespace(values).where(large, 0, values).sum(-1, keepdims=True)) > noise)
 
 
 def with_fixed_phases(vectors: Array) -> Array:
@@ -94,24 +94,55 @@ def _eigh_jvp(
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _function(f: Callable[[Array], Array], matrix: Array) -> Array:
-    """The matrix function f(A), for an `f` that acts on each eigenvalue by itself."""
+def function(f: Callable[..., Array], matrix: Array, *parameters: Array) -> Array:
+    """The matrix function f(A), where `f(values, *parameters)` maps each eigenvalue by itself."""
     values, vectors = eigh(matrix)
-    return matmul(vectors * f(values).astype(vectors.dtype)[None], vectors.conj().T)
+    return _with_eigenvalues(vectors, f(values, *parameters))
 
 
-@_function.defjvp
+def _with_eigenvalues(vectors: Array, values: Array) -> Array:
+    dtype = np.result_type(vectors.dtype, values.dtype)
+    return matmul(
+        vectors.astype(dtype) * values.astype(dtype)[None], vectors.astype(dtype).conj().T
+    )
+
+
+@function.defjvp
 def _function_jvp(
-    f: Callable[[Array], Array], primals: tuple[Array], tangents: tuple[Array]
+    f: Callable[..., Array], primals: tuple[Array, ...], tangents: tuple[Array, ...]
 ) -> tuple[Array, Array]:
-    values, vectors = eigh(*primals)
-    f_values, f_derivatives = jax.jvp(f, (values,), (jnp.ones_like(values),))
+    (matrix, *parameters), (moved, *moved_parameters) = primals, tangents
+    values, vectors = eigh(matrix)
+    result = function(f, *primals)
+
+    def with_slopes(values: Array, own: list[Array] = parameters) -> tuple[Array, Array]:
+        return jax.jvp(lambda x: f(x, *own), (values,), (jnp.ones_like(values),))
+
+    (mapped, slopes), (_, curvatures) = jax.jvp(with_slopes, (values,), (jnp.ones_like(values),))
     gaps = values[None] - values[:, None]
-    apart = jnp.abs(gaps) > roundoff() ** (1 / 3) * jnp.abs(values)[None] + noise_level(values)
-    divided = (f_values[None] - f_values[:, None]) / jnp.where(apart, gaps, 1)
-    divided = jnp.where(apart, divided, (f_derivatives[None] + f_derivatives[:, None]) / 2)
-    change = divided.astype(vectors.dtype) * _in_basis(vectors, *tangents)
-    return _function(f, *primals), _in_basis(vectors.conj().T, change)
+    apart = (
+        jnp.abs(gaps) > roundoff() ** (1 / 3) * jnp.abs(values)[None] + noise_level(values)[None]
+    )
+    inverse = (1 / jnp.where(apart, gaps, 1)).astype(mapped.dtype)
+    divided = (mapped[None] - mapped[:, None]) * inverse
+    divided = jnp.where(apart, divided, (slopes[None] + slopes[:, None]) / 2)
+    change = _in_basis(vectors, moved).astype(result.dtype)
+
+    # `eigh` does not follow how a change mixes a degenerate level. That is left in the elements of
+    # V†AV within the level, which are zero but have a derivative. With the slopes of F_jk by λ_j
+    # they make the second derivative right too.
+    within = jnp.where(apart | np.eye(len(gaps), dtype=bool), 0, _in_basis(vectors, matrix))
+    within = (within - jax.lax.stop_gradient(within)).astype(result.dtype)
+    bends = jnp.where(apart, (divided - slopes[:, None]) * inverse, curvatures[:, None] / 2)
+    bends = jax.lax.stop_gradient(jnp.where(jnp.isfinite(bends), bends, 0)).astype(result.dtype)
+    mixed = bends * matmul(within, change) + bends.T * matmul(change, within)
+    change = divided.astype(result.dtype) * change + mixed
+    if parameters:
+        of_parameters = functools.partial(with_slopes, values)
+        by_parameters, of_slopes = jax.jvp(of_parameters, (parameters,), (moved_parameters,))[1]
+        change += jnp.diag(by_parameters).astype(result.dtype)
+        change += of_slopes.astype(result.dtype)[None] * within
+    return result, _in_basis(vectors.conj().T.astype(result.dtype), change)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
@@ -124,5 +155,5 @@ def trace_of_function(f: Callable[[Array], Array], matrix: Array) -> Array:
 def _trace_of_function_jvp(
     f: Callable[[Array], Array], primals: tuple[Array], tangents: tuple[Array]
 ) -> tuple[Array, Array]:
-    gradient = _function(jax.grad(lambda values: f(values).sum()), *primals)
+    gradient = function(jax.grad(lambda values: f(values).sum()), *primals)
     return trace_of_function(f, *primals), (gradient.conj() * tangents[0]).sum().real

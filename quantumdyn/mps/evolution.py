@@ -21,6 +21,7 @@ from ..signals.checks import positive
 from ..solvers.arguments import as_names, as_options, worst_failed
 from ..solvers.calling import compiled, run_compiled
 from ..solvers.cutoff.envelopes import with_checked_envelopes
+from ..solvers.foreign import public_solver
 from ..solvers.marks import ChainSizes, chain_effort, chain_limits
 from ..solvers.result import Result
 from ..solvers.truncation import Sites, watched_sites
@@ -92,6 +93,7 @@ class _Options(eqx.Module):
     watched: Sites = eqx.field(static=True)
 
 
+@public_solver(needs_hermitian=True)
 def evolve(
     H: Any,
     psi0: MPS,

@@ -13,9 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from .. import measures
 from .._arrays import Numbers, all_finite, all_true, namespace
 from ..errors import Status
+from ..measures import entanglement
 from ..operators.constant import Operator, as_constant
 from ..operators.driven import TimeOperator, as_time_operator
 from ..operators.structure import MULTIPLIED_OUT
@@ -151,7 +151,7 @@ class Entropy(Observable):
         # In right-canonical form, a left environment is the bond's density matrix, transposed.
         def of_a_bond(left: Array) -> Array:
             # At bond dimension 1 it is padded to 2 × 2.
-            return measures.entropy(jnp.pad(left / jnp.trace(left), (0, len(left) == 1)))
+            return entanglement.entropy(jnp.pad(left / jnp.trace(left), (0, len(left) == 1)))
 
         return lax.map(of_a_bond, environments.lefts[1:])
 

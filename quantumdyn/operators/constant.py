@@ -8,10 +8,10 @@ import dataclasses
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any, Protocol, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, NoReturn, Protocol, TypeAlias
 
 import equinox as eqx
-import jax.numpy as jnp
+import jax
 import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
@@ -26,37 +26,39 @@ from .._arrays import (
     is_traced,
     namespace,
 )
-from .._precision import complex_dtype, roundoff
-from .._programs import bounded_jit
+from .._hints import OF_AN_OPERATOR, missing_attribute
+from .._precision import roundoff
 from .._pytree import Module, Pytree
+from .._reprs import matrix_text
+from .._staging import as_jax, as_working
 from ..devices.resources import require_memory
-from ..linalg import planes
 from ..linalg.split import Split
-from . import structure
+from . import elements, structure
 from .fourier import is_on_grid
 from .fusion import fused
 from .inputs import NumbersLike, QutipObject, ScipySparse
-from .kernel import Entries, Kernel, with_lane
+from .kernel import Entries, Kernel
 from .ladders import read_tags
+from .on_host import acted_soonest
 from .origins import multiplied_from
 from .symmetry import DOUBLE_ROUNDOFF, seen_hermitian
 from .tags import Tags
 
-# A notebook prints the matrix of an operator with up to this many levels.
-_MOST_LEVELS_SHOWN = 8
-
-
-class _Printer(Protocol):
-    """IPython's pretty printer."""
-
-    def text(self, obj: str) -> None: ...
+# The repr of an operator with up to this many levels shows its matrix.
+_MOST_LEVELS_SHOWN = 16
 
 
 class Operator(Pytree):
     """A square matrix that keeps its structure. Build one with `asoperator` or a constructor.
 
     `A + B`, `c * A`, `A @ B`, `A ** 2` and `A.dag()` give operators, and `A @ psi` an array.
-    Adding a number adds that multiple of the identity.
+    Adding a number adds that multiple of the identity. `A[i, j]` is an element, for indices or
+    for labels such as `(1, 0)` with a level for each factor. Slices give a block.
+
+    Examples:
+        >>> A = qd.tensor(qd.number(3), qd.sigmax())
+        >>> print(A[(2, 0), (2, 1)], A.trace())
+        (2+0j) 0.0
     """
 
     _kernel: Kernel
@@ -73,6 +75,7 @@ class Operator(Pytree):
     _aliased: Kernel | None = None
 
     __array_ufunc__ = None
+    __iter__ = None  # Python would otherwise iterate through `__getitem__`.
 
     def __post_init__(self) -> None:
         if not isinstance(self._kernel, Kernel):
@@ -121,25 +124,61 @@ class Operator(Pytree):
 
     def to_dense(self) -> Array:
         """The matrix, as a complex array."""
-        matrix = self._matrix()
-        if namespace(matrix) is np:
-            return jnp.asarray(np.asarray(matrix.join(), complex_dtype()))
-        return matrix.map(lambda part: jnp.asarray(part, complex_dtype())).join()
+        return as_working(self._matrix().join() + 0j)
+
+    def __getitem__(self, index: tuple[elements.Index, elements.Index]) -> Array:
+        if not isinstance(index, tuple) or len(index) != 2:
+            raise IndexError(f"an operator takes a row and a column, as in A[0, 1], got {index!r}")
+        rows, columns = (elements.as_indices(each, self.dims) for each in index)
+        shape = rows.shape + columns.shape
+        require_memory({f"a block of shape {shape}": 8 * math.prod(shape)})
+        pairs = np.repeat(rows, columns.size), np.tile(columns.ravel(), rows.size)
+        return as_working(elements.at(self._kernel, *pairs).reshape(shape) + 0j)
+
+    def diagonal(self) -> Array:
+        """The `(n,)` elements of its diagonal, which are real if it is known to be Hermitian."""
+        require_memory({f"a diagonal of {self.shape[0]} levels": 8 * self.shape[0]})
+        return self._real_if_hermitian(elements.diagonal(self._kernel))
+
+    def trace(self) -> Array:
+        """tr A, which is real if it is known to be Hermitian. No matrix is formed."""
+        return self._real_if_hermitian(elements.trace(self._kernel))
+
+    def _real_if_hermitian(self, values: Numbers) -> Array:
+        return as_working(values.real if self.hermitian and not self._asserted else values + 0j)
+
+    def norm(self, kind: Literal["trace", "frobenius", "spectral"] = "trace") -> Array:
+        """The sum of its singular values as in QuTiP, their root sum of squares, or the largest.
+
+        The Frobenius norm forms no matrix, so it serves for a space of any size.
+        """
+        if kind == "frobenius":
+            return as_working(elements.frobenius_norm(self._kernel))
+        if kind not in ("trace", "spectral"):
+            raise ValueError(f"`kind` must be 'trace', 'frobenius' or 'spectral', got {kind!r}")
+        values = elements.singular_values(self._kernel)
+        return as_working(values.sum() if kind == "trace" else values.max())
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
         return np.asarray(self._matrix().join(), dtype or complex)
 
     def __repr__(self) -> str:
         kind = type(self._kernel).__name__.lower()
-        return f"Operator(dims={self.dims}, structure={kind}, hermitian={self.hermitian})"
+        head = f"Operator(dims={self.dims}, structure={kind}, hermitian={self.hermitian})"
+        leaves = jax.tree.leaves(self._kernel)
+        has_values = all(isinstance(x, np.ndarray | np.generic | Array) for x in leaves)
+        if self.shape[0] > _MOST_LEVELS_SHOWN or is_traced(self) or not has_values:
+            return head
+        try:
+            matrix = np.asarray(jax.tree.map(np.asarray, self))
+        except (ValueError, IndexError):  # A batch from `vmap` has an axis more in each array.
+            return head
+        return f"{head}\n{matrix_text(matrix)}"
 
-    def _repr_pretty_(self, printer: _Printer, cycle: bool) -> None:
-        """In a notebook, a small operator also shows its matrix."""
-        printer.text(repr(self))
-        if self.shape[0] <= _MOST_LEVELS_SHOWN and not is_traced(self):
-            matrix = np.asarray(self)
-            matrix = matrix if matrix.imag.any() else matrix.real
-            printer.text("\n" + np.array2string(matrix, precision=4, max_line_width=120))
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> NoReturn:
+            raise missing_attribute("an `Operator`", name, OF_AN_OPERATOR)
 
     def __add__(self, other: Any) -> "Operator":
         if _is_time_dependent(other):
@@ -208,7 +247,7 @@ class Operator(Pytree):
             return NotImplemented
         if not _is_matrix_object(other):
             state = _operand_array(other, self._kernel.size, 0)
-            return applied(fused(self._kernel), state)
+            return as_jax(_times(self._kernel, state))
         other = as_constant(other, "the other operand")
         dims = common_dims(self, other)
         a, b = self._kernel, other._kernel
@@ -226,7 +265,7 @@ class Operator(Pytree):
             return as_constant(other, "the other operand") @ self
         rows = _operand_array(other, self._kernel.size, -1)
         # x A = (A† x†)†
-        return applied(fused(self._kernel.dag()), rows.conj().T).conj().T
+        return as_jax(_times(self._kernel.dag(), rows.conj().T).conj().T)
 
 
 # What a user may pass for a constant operator. `as_constant` converts it.
@@ -256,12 +295,8 @@ def _operand_array(x: Any, size: int, axis: int) -> Numbers:
     return array
 
 
-@bounded_jit
-def applied(kernel: Kernel, state: Array) -> Array:
-    """The product of a kernel and a complex state of shape `(n,)` or `(n, k)`."""
-    columns = planes.from_complex(state.astype(complex_dtype()).reshape(len(state), -1))
-    product = planes.collapse(with_lane(kernel).act(columns[..., None]))
-    return planes.to_complex(product[..., 0]).reshape(state.shape)
+def _times(kernel: Kernel, state: Numbers) -> Numbers:
+    return acted_soonest(kernel, state.reshape(len(state), -1)).reshape(state.shape)
 
 
 def identity(size: int, dims: tuple[int, ...] | None) -> Operator:

@@ -18,6 +18,7 @@ from ..signals.field import missed_by
 from . import structure
 from .constant import Operator, OperatorLike, as_constant, common_dims, identity, is_number
 from .explicit import Banded
+from .from_qutip import is_qutip_form, listed_terms
 from .offsets import without_offset
 from .tags import Tags, factors_of
 
@@ -195,6 +196,11 @@ def as_moving(x: object, name: str) -> TimeOperator:
     """`x` as a `TimeOperator`. Unlike `as_time_operator`, it accepts moving potentials."""
     if isinstance(x, TimeOperator):
         return x
+    if is_qutip_form(x):
+        terms = [
+            as_moving(a, name) * s if s else as_moving(a, name) for s, a in listed_terms(x, name)
+        ]
+        return functools.reduce(operator.add, terms)
     return TimeOperator((Term(None, as_constant(x, name)),))
 
 

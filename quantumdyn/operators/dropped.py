@@ -176,6 +176,11 @@ def with_records_of_factors(product: Operator, factors: Sequence[Operator]) -> O
     return _approximate(product, records)
 
 
+def with_mapped_records(image: Operator, a: Operator, f: Callable[[Kernel], Kernel]) -> Operator:
+    """`image`, which is f(a) for a linear map `f`, with the records of `a` mapped alike."""
+    return _approximate(image, [record.mapped(f) for record in _records_of(a)])
+
+
 def held_by(A: TimeOperator) -> list[Dropped]:
     """The records on the terms of `A`, each multiplied by its term's signal."""
     return [record.under(signal) for signal, a in A._terms for record in _records_of(a)]

@@ -1,17 +1,19 @@
 """The usual operators, with QuTiP's names and matrices."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Sequence
 
 import numpy as np
 
-from .._arrays import as_integer
+from .._arrays import as_integer, is_traced
 from ..devices.resources import require_memory
 from ..linalg.split import Split
 from .constant import Operator, as_dims, identity
 from .explicit import Banded
 from .tags import ladder_tags
+from .tensor import embed
 
 
 def _band(offset: int, values: np.ndarray) -> Operator:
@@ -106,11 +108,16 @@ def projection(n: int, i: int, j: int) -> Operator:
     return upper if i <= j else upper.dag()
 
 
+def levels_of_spin(j: float) -> int:
+    """2j + 1, for a user's `j`."""
+    if is_traced(j) or not 0 <= j < math.inf or 2 * j != int(2 * j):
+        raise ValueError(f"`j` must be a whole or half-integer number, at least 0, got {j}")
+    return _levels(int(2 * j) + 1)
+
+
 def jmat(j: float, which: str) -> Operator:
     """The component `"x"`, `"y"`, `"z"`, `"+"` or `"-"` of a spin `j`. Level 0 has m = j."""
-    if j < 0 or 2 * j != int(2 * j):
-        raise ValueError(f"`j` must be a whole or half-integer number, at least 0, got {j}")
-    m = j - np.arange(float(_levels(int(2 * j) + 1)))
+    m = j - np.arange(float(levels_of_spin(j)))
     up = _band(1, np.sqrt(j * (j + 1) - m[1:] * (m[1:] + 1)))
     down = up.dag()
     components = {
@@ -123,3 +130,22 @@ def jmat(j: float, which: str) -> Operator:
     if which not in components:
         raise ValueError(f"`which` must be one of {list(components)}, got {which!r}")
     return components[which]
+
+
+def fdestroy(modes: int, mode: int) -> Operator:
+    """The annihilation operator of one of several fermionic modes, each a factor of two levels.
+
+    It is Z ⊗ … ⊗ Z ⊗ a ⊗ 1 ⊗ … ⊗ 1 (Jordan and Wigner), so level 1 is occupied, and the operators
+    of different modes anticommute. The creation operator is its `dag()`.
+
+    Examples:
+        >>> c, d = qd.fdestroy(3, 0), qd.fdestroy(3, 2)
+        >>> print(qd.commutator(c, d.dag(), anti=True).norm())
+        0.0
+    """
+    modes = as_integer(modes, "modes", least=1)
+    mode = as_integer(mode, "mode", below=modes)
+    factors = [*[sigmaz()] * mode, destroy(2)]
+    return functools.reduce(
+        Operator.__matmul__, (embed(a, i, (2,) * modes) for i, a in enumerate(factors))
+    )

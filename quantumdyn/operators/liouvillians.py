@@ -29,6 +29,7 @@ from ..signals.signs import is_never_negative
 from . import structure
 from .constant import Operator, OperatorLike, as_dims, asoperator, common_dims, identity, is_number
 from .driven import TimeOperator, TimeOperatorLike, as_moving, as_time_operator
+from .from_qutip import is_qutip_form, listed_terms
 from .inputs import NumbersLike, QutipObject, ScipySparse
 from .jumps import Jump, Rates, as_jumps, as_listed
 from .kernel import Entries
@@ -275,16 +276,30 @@ def _as_matrix(x: Numbers, n: int) -> Numbers:
     )
 
 
-def is_superoperator(x: object) -> bool:
-    """Whether `x` is one of ours or of QuTiP's."""
-    return isinstance(x, Superoperator) or (is_qutip(x) and cast(Numbers, x).issuper)
+def is_superoperator(x: Numbers) -> bool:
+    """Whether `x` is one of ours or of QuTiP's, which may be in a form that depends on time."""
+    if is_qutip_form(x):
+        return any(map(is_superoperator, x)) if isinstance(x, list | tuple) else bool(x.issuper)
+    return isinstance(x, Superoperator) or (is_qutip(x) and x.issuper)
 
 
 def as_superoperator(x: object) -> Superoperator | None:
     """`x` as a `Superoperator` if it is one of ours or of QuTiP's, and otherwise None."""
     if isinstance(x, Superoperator):
         return x
-    return _from_qutip(x) if is_superoperator(x) else None
+    if not is_superoperator(x):
+        return None
+    return cast(Superoperator, of_qutip_form(x, "x")) if is_qutip_form(x) else _from_qutip(x)
+
+
+def of_qutip_form(
+    x: object, name: str, times: Numbers | None = None
+) -> TimeOperator | Superoperator:
+    """A `QobjEvo` or a list `[H0, [H1, f]]`. Beside a superoperator, an operator is an H."""
+    terms = listed_terms(x, name, times)
+    is_super = any(is_superoperator(a) for _, a in terms)
+    converted = [(s, liouvillian(a) if is_super else as_moving(a, name)) for s, a in terms]
+    return functools.reduce(operator.add, [a * s if s else a for s, a in converted])
 
 
 def _from_qutip(x: Numbers) -> Superoperator:

@@ -1,14 +1,38 @@
-"""The product of a concrete kernel and an array in NumPy, for calls that are to compile nothing."""
+"""The product of a kernel and an array: in NumPy, for calls that are to compile nothing, or JAX."""
 
 import numpy as np
+from jax import Array
 
 from .._arrays import Numbers, is_traced
+from .._precision import complex_dtype
+from .._programs import bounded_jit
+from .._staging import LARGEST_CONSTANT, is_staging
+from ..linalg import planes
 from .composite import Local, Product, Scaled, Sum
-from .constant import applied
 from .explicit import Banded, Dense
 from .fourier import Fourier
 from .fusion import fused
-from .kernel import Kernel
+from .kernel import Kernel, with_lane
+
+# NumPy passes over the state once for each term. Above this many levels, compiling the few passes
+# of a fused sum is quicker.
+_LARGEST_SUM_IN_NUMPY = 1 << 14
+
+
+@bounded_jit
+def applied(kernel: Kernel, state: Array) -> Array:
+    """The product of a kernel and a complex state of shape `(n,)` or `(n, k)`."""
+    columns = planes.from_complex(state.astype(complex_dtype()).reshape(len(state), -1))
+    product = planes.collapse(with_lane(kernel).act(columns[..., None]))
+    return planes.to_complex(product[..., 0]).reshape(state.shape)
+
+
+def acted_soonest(kernel: Kernel, y: Numbers) -> Numbers:
+    """`acted`, except by JAX for a large sum, and for a large state in a program being recorded."""
+    is_large_sum = isinstance(kernel, Sum | Product) and kernel.size > _LARGEST_SUM_IN_NUMPY
+    if is_large_sum or (y.size > LARGEST_CONSTANT and is_staging()):
+        return applied(fused(kernel), y)
+    return acted(kernel, y)
 
 
 def acted(kernel: Kernel, y: Numbers) -> Numbers:

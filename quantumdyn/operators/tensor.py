@@ -1,5 +1,6 @@
 """Tensor (Kronecker) products of operators and of kets, and operators embedded in larger spaces."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Sequence
@@ -8,15 +9,17 @@ from typing import Any, overload
 import jax.numpy as jnp
 import numpy as np
 
-from .._arrays import Numbers, as_integer, as_numbers, is_qutip, is_scipy_sparse, namespace
+from .._arrays import Numbers, as_numbers, is_qutip, is_scipy_sparse, namespace
 from .._precision import complex_dtype
 from .._staging import LARGEST_CONSTANT, as_jax, is_staging
 from ..devices.resources import require_memory
 from . import structure
 from .constant import Operator, OperatorLike, as_dims, derived, identity, with_aliased
 from .driven import TimeOperator, TimeOperatorLike, as_time_operator, bilinear, simplest
-from .dropped import with_records_of_factors
+from .dropped import with_mapped_records, with_records_of_factors
+from .fourier import is_on_grid
 from .rounding import as_coarse_as
+from .sites import Sites, as_sites, is_a_run, placed, placed_tags
 from .tags import Tags
 
 
@@ -85,22 +88,44 @@ def _kron(*operators: Operator) -> Operator:
 
 
 @overload
-def embed(A: OperatorLike, site: int, dims: Sequence[int]) -> Operator: ...
+def embed(A: OperatorLike, site: Sites, dims: Sequence[int]) -> Operator: ...
 @overload
-def embed(A: TimeOperator, site: int, dims: Sequence[int]) -> Operator | TimeOperator: ...
-def embed(A: TimeOperatorLike, site: int, dims: Sequence[int]) -> Operator | TimeOperator:
-    """`A` on tensor factor `site` of a space with these `dims`, and the identity on the others.
+def embed(A: TimeOperator, site: Sites, dims: Sequence[int]) -> Operator | TimeOperator: ...
+def embed(A: TimeOperatorLike, site: Sites, dims: Sequence[int]) -> Operator | TimeOperator:
+    """`A` on some tensor factors of a space with these `dims`, and the identity on the others.
 
-    An operator with several factors of its own covers that many sites, from `site` on.
+    Args:
+        A: An operator, constant or not, or a matrix.
+        site: One for each factor of `A`, in the order of those. Or one alone, from which its
+            factors follow in a row.
+        dims: The sizes of all the factors.
+
+    Examples:
+        >>> A = qd.embed(qd.tensor(qd.number(3), qd.sigmax()), (2, 0), (2, 5, 3))
+        >>> print(A[(0, 4, 2), (1, 4, 2)])
+        (2+0j)
     """
-    dims = as_dims(dims)
-    site = as_integer(site, "site", below=len(dims))
-    local = as_time_operator(A, "A")
-    end = site + len(local.dims)
-    if local.dims != dims[site:end]:
+    dims, local = as_dims(dims), as_time_operator(A, "A")
+    sites = as_sites(site, "site", dims)
+    if np.ndim(site) == 0:
+        sites = tuple(range(sites[0], sites[0] + len(local.dims)))
+    own = tuple(dims[i] for i in sites if i < len(dims))
+    is_bare = local._dims is None and np.ndim(site) > 0
+    if (math.prod(own) != local.shape[0]) if is_bare else (local.dims != own):
         raise ValueError(
-            f"`A` must have dims {dims[site:end]} to act at site {site} of dims {dims}, "
-            f"got dims {local.dims}"
+            f"`A` must have dims {own} to act at site {site} of dims {dims}, got dims {local.dims}"
         )
-    before, after = ([identity(math.prod(d), d)] if d else [] for d in (dims[:site], dims[end:]))
-    return simplest(local._map(lambda a: _kron(*before, a, *after)))
+    return simplest(local._map(lambda a: _embedded(a, sites, dims)))
+
+
+def _embedded(a: Operator, sites: tuple[int, ...], dims: tuple[int, ...]) -> Operator:
+    if is_a_run(sites):
+        outside = dims[: sites[0]], dims[sites[-1] + 1 :]
+        before, after = ([identity(math.prod(d), d)] if d else [] for d in outside)
+        return _kron(*before, dataclasses.replace(a, _dims=dims[sites[0] : sites[-1] + 1]), *after)
+    if a._tags.axes or is_on_grid(a):
+        raise ValueError("the factors of an operator on a grid must stay together, and in order")
+    place = functools.partial(placed, sites=sites, dims=dims)
+    tags = placed_tags(a._tags, sites, dims)
+    moved = Operator(place(a._kernel), dims, a.hermitian, a._asserted, _tags=tags)
+    return with_mapped_records(moved, a, place)

@@ -2,21 +2,18 @@
 
 import dataclasses
 
-import jax.numpy as jnp
-import jax.scipy.linalg
 import numpy as np
-from jax import Array, lax
 from jax.typing import ArrayLike
 
 from .._arrays import Numbers, as_integer, as_numbers, is_traced
 from ..devices.resources import require_memory
-from ..linalg.spectral import matmul
+from ..linalg.matrix_functions import exponential
 from .constant import Operator, asoperator
 from .library import create, destroy
 from .tags import ladder_tags
 from .tails import coherent_tail, if_it_fits, squeezed_tail
 
-# The fixed length of the loop of squarings. A generator with a 1-norm above 2¹⁶ gives NaN.
+# A traced generator with a 1-norm above 2 to this power gives NaN.
 _MOST_SQUARINGS = 16
 
 
@@ -59,28 +56,6 @@ def _finite(value: ArrayLike, name: str) -> Numbers:
 
 def _exponential(half: Operator) -> Operator:
     """exp(half − half†)."""
-    generator = half - half.dag()
-    if is_traced(generator):
-        matrix = _by_squaring(generator.to_dense())
-    else:
-        from scipy.linalg import expm
-
-        matrix = expm(np.asarray(generator))
+    matrix = exponential((half - half.dag())._matrix().join(), _MOST_SQUARINGS)
     tags = ladder_tags(half.shape[0], -2, 2)
     return dataclasses.replace(asoperator(matrix), _dims=half.dims, _tags=tags)
-
-
-def _by_squaring(generator: Array) -> Array:
-    """exp(generator) by scaling to a 1-norm of at most one, and squaring.
-
-    JAX's own `expm` squares too seldom, and loses five digits at some norms.
-    """
-    norm = jnp.abs(lax.stop_gradient(generator)).sum(0).max()
-    count = jnp.ceil(jnp.log2(jnp.maximum(norm, 1)))
-    scale = jnp.where(count <= _MOST_SQUARINGS, 0.5**count, np.nan).astype(generator.dtype)
-
-    def squared(i: Array, matrix: Array) -> Array:
-        return lax.cond(i < count, lambda: matmul(matrix, matrix), lambda: matrix)
-
-    root = jax.scipy.linalg.expm(scale * generator, max_squarings=0)
-    return lax.fori_loop(0, _MOST_SQUARINGS, squared, root)

@@ -13,6 +13,7 @@ from jax import Array
 from jax.extend import core
 
 from .._arrays import Numbers, fresh
+from .._hints import tracing_users_code
 from .._tracing import all_equations, custom_call_targets, digest, fingerprint, inner_arrays
 from ..devices.meshes import lending
 from ..engines.choice import may_be_native
@@ -38,7 +39,8 @@ class Program:
         self, fn: Callable[..., Any], point: dict[str, Any], *, watch_integers: bool = False
     ) -> None:
         def numeric_part(point: dict[str, Array]) -> Any:
-            numbers, self.labels = eqx.partition(fn(**point), eqx.is_array_like)
+            with tracing_users_code("a swept value"):
+                numbers, self.labels = eqx.partition(fn(**point), eqx.is_array_like)
             return numbers
 
         closed, self.output_types = jax.make_jaxpr(numeric_part, return_shape=True)(point)

@@ -5,21 +5,26 @@ Further keywords go to the matplotlib function that draws, such as `cmap` or `li
 
 from .curves import expect, populations
 from .maps import sweep
+from .matrices import fock, hinton, process
 from .packets import animate, density
 from .pulses import pulse, pulse_spectrum
 from .reports import history, precision, roofline
-from .states import bloch, wigner
+from .states import bloch, qfunc, wigner
 
 __all__ = [
     "animate",
     "bloch",
     "density",
     "expect",
+    "fock",
+    "hinton",
     "history",
     "populations",
     "precision",
+    "process",
     "pulse",
     "pulse_spectrum",
+    "qfunc",
     "roofline",
     "sweep",
     "wigner",

@@ -1,13 +1,15 @@
 """States on the Bloch sphere and in phase space."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from jax import Array
 
-from .. import phase_space
 from .._reports import require_values
+from ..measures import phase_space
 from ..solvers.result import Outcome
-from ..states import ket_or_dm
+from ..states import host_ket_or_dm
 from .canvas import Axes, axes_for, legend, mesh, styled
 from .saved import saved_states
 from .text import readable
@@ -39,7 +41,7 @@ def bloch(
         states, are_densities = saved_states(result, column)
     else:
         require_values(result, "qd.plot")
-        states = np.asarray(ket_or_dm(result, "result"))[None, None]
+        states = host_ket_or_dm(result, "result")[None, None]
         are_densities = states.ndim == 4
     pair, size = list(levels), states.shape[2]
     if len(set(pair)) != 2 or len(pair) != 2 or not set(pair) <= set(range(size)):
@@ -96,18 +98,39 @@ def wigner(
         x: Positions. By default they span the occupied levels and resolve their fringes.
         p: Momenta. By default as `x`.
     """
-    require_values((state, x, p), "qd.plot")
-    state = np.asarray(ket_or_dm(state, "state"))
-    if x is None:
-        weights = np.abs(state) ** 2 if state.ndim == 1 else np.abs(np.diag(state))
-        top = np.searchsorted(np.cumsum(weights), 0.99 * weights.sum())
-        reach = np.sqrt(2 * top + 1) + 1.5
-        x = np.linspace(-reach, reach, int(np.clip(6 * reach**2, 150, 600)) | 1)
-    p = x if p is None else p
-    values = np.asarray(phase_space.wigner(state, x, p))
+    x, p, values = _in_phase_space(phase_space.wigner, state, x, p, 1.5)
     largest = np.abs(values).max()
     limits = {} if "norm" in style else {"vmin": -largest, "vmax": largest}
+    return _drawn(x, p, values, "Wigner function", ax, {"cmap": "RdBu_r"} | limits | style)
+
+
+def qfunc(
+    state: Any, x: Any = None, p: Any = None, *, ax: Axes | None = None, **style: Any
+) -> Axes:
+    """The Husimi function of one oscillator, with the arguments of `wigner`."""
+    x, p, values = _in_phase_space(phase_space.qfunc, state, x, p, 2.5)
+    return _drawn(x, p, values, "Husimi function", ax, {"cmap": "Blues"} | style)
+
+
+def _in_phase_space(
+    f: Callable[..., Array], state: Any, x: Any, p: Any, margin: float
+) -> tuple[Any, Any, np.ndarray]:
+    """The axes, which by default pass the occupied levels by a `margin`, and the values of `f`."""
+    require_values((state, x, p), "qd.plot")
+    array = host_ket_or_dm(state, "state")
+    if x is None:
+        weights = np.abs(array) ** 2 if array.ndim == 1 else np.abs(np.diag(array))
+        top = np.searchsorted(np.cumsum(weights), 0.99 * weights.sum())
+        reach = np.sqrt(2 * top + 1) + margin
+        x = np.linspace(-reach, reach, int(np.clip(6 * reach**2, 150, 600)) | 1)
+    p = x if p is None else p
+    return x, p, np.asarray(f(state, x, p))
+
+
+def _drawn(
+    x: Any, p: Any, values: np.ndarray, label: str, ax: Axes | None, style: dict[str, Any]
+) -> Axes:
     ax = axes_for(ax, (4.8, 3.8))
-    mesh(ax, x, p, values, "Wigner function", {"cmap": "RdBu_r"} | limits | style)
+    mesh(ax, x, p, values, label, style)
     ax.set(xlabel="x", ylabel="p", aspect="equal")
     return ax

@@ -1,5 +1,6 @@
 """Scalar functions of time, as data. Multiply one by an operator to drive it."""
 
+from .applied import apply
 from .base import Constant, Signal
 from .function import Function
 from .sampled import Cubic, Linear, Piecewise
@@ -19,4 +20,5 @@ __all__ = [
     "Piecewise",
     "Sech",
     "Signal",
+    "apply",
 ]

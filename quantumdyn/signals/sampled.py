@@ -12,6 +12,9 @@ from ..linalg.elementary import horner
 from .base import Edges, Signal, Table
 from .checks import sorted_times
 
+# Samples that hold their end values do so for this many times their own span.
+_HELD_FOR_SPANS = 1e9
+
 
 def _rows(values: Array, piece: Array, outside: float = 0.0) -> Array:
     """Each piece's entry of `values`, which has none for the two pieces outside the edges."""
@@ -125,6 +128,28 @@ class Cubic(Samples):
         slopes = _spline_slopes(widths, rises / widths)
         left, right = slopes[:-1] * widths, slopes[1:] * widths
         return [self.values[:-1], left, 3 * rises - 2 * left - right, left + right - 2 * rises]
+
+
+class _Given(Samples):
+    """Polynomials whose coefficients are the rows of `values`."""
+
+    def __init__(self, times: np.ndarray, values: np.ndarray) -> None:
+        self.times, self.values = times, values
+
+    def _coefficients(self) -> list[Array]:
+        return list(self.values)
+
+
+def held_polynomials(knots: np.ndarray, polynomials: np.ndarray) -> Signal:
+    """Σ_k `polynomials[k, i]` (t - `knots[i]`)ᵏ after each knot, held constant beyond the ends."""
+    far = _HELD_FOR_SPANS * (knots[-1] - knots[0] or 1.0)
+    times = np.concatenate([[knots[0] - far], knots, [knots[-1] + far]])
+    if len(polynomials) == 1:
+        return Piecewise(times, np.append(polynomials[0, 0], polynomials[0]))
+    scaled = polynomials[:, :-1] * np.diff(knots) ** np.arange(len(polynomials))[:, None]
+    coefficients = np.pad(scaled, ((0, 0), (1, 1)))
+    coefficients[0, [0, -1]] = polynomials[0, [0, -1]]
+    return _Given(times, coefficients)
 
 
 def _spline_slopes(widths: Array, chords: Array) -> Array:

@@ -14,22 +14,22 @@ _UNKNOWN = (-math.inf, math.inf)
 
 def is_never_negative(signal: Signal) -> bool:
     """False means that it may or may not be, as with a `Function` or a traced amplitude."""
-    return signal.is_real and _range(signal)[0] >= 0
+    return signal.is_real and value_range(signal)[0] >= 0
 
 
-def _range(signal: Signal) -> _Range:
+def value_range(signal: Signal) -> _Range:
     """Bounds on its values at all times."""
     # A user's subclass of a named signal need not have its formula.
     if not signal.is_real or not type(signal).__module__.startswith("quantumdyn."):
         return _UNKNOWN
     match signal:
         case Sum():
-            lows, highs = zip(*map(_range, signal.operands), strict=True)
+            lows, highs = zip(*map(value_range, signal.operands), strict=True)
             return sum(lows), sum(highs)
         case Product():
             return _range_of_product(signal.operands)
         case Shifted():
-            return _range(signal.operands[0])
+            return value_range(signal.operands[0])
         case Constant() if not is_traced(signal.value):
             return float(signal.value), float(signal.value)
         case Cosine() | Chirp() if not is_traced(signal.amplitude):
@@ -49,7 +49,7 @@ def _range_of_product(factors: tuple[Signal, ...]) -> _Range:
 
     ranges = []
     for factor in {id(x): x for x in factors}.values():
-        count, own = sum(x is factor for x in factors), _range(factor)
+        count, own = sum(x is factor for x in factors), value_range(factor)
         square = (0.0, times(own, own)[1])
         ranges += [square] * (count // 2) + [own] * (count % 2)
     return functools.reduce(times, ranges)

@@ -46,6 +46,14 @@ class Options(Pytree):
     sharding: Sharding | None = eqx.field(static=True, default=None)
     # The error that the initial state has from single precision, if it may have one.
     initial_rounding: Numbers | None = None
+    # -1 if the times fall, 1 if they rise, or None if they must. See `equations/backward.py`.
+    direction: Numbers | None = None
+
+    @property
+    def rising_times(self) -> Numbers:
+        """The save times, from the earliest on."""
+        times, sign = self.times, self.direction
+        return times if sign is None else namespace(times, sign).where(sign > 0, times, times[::-1])
 
     def or_method(self, default: Method) -> "Options":
         return replace(self, method=default) if self.method is None else self

@@ -50,22 +50,6 @@ def fetched(tree: _Tree) -> _Tree:
     return tree if is_traced(tree) else jax.tree.map(np.asarray, tree)
 
 
-@contextlib.contextmanager
-def numpy_rules() -> Iterator[None]:
-    """For code that runs on NumPy's arrays and on JAX's alike, whatever a user has configured.
-
-    JAX then promotes types and ranks as NumPy does, and multiplies matrices in full precision.
-    NumPy passes over a NaN as JAX does, since the status reports it.
-    """
-    with (
-        jax.numpy_dtype_promotion("standard"),
-        jax.numpy_rank_promotion("allow"),
-        jax.default_matmul_precision("highest"),
-        np.errstate(all="ignore"),
-    ):
-        yield
-
-
 def run_compiled(f: Callable[..., Any], *arguments: Any) -> Any:
     """`f`'s outcome, which in a plain call raises or warns as its status says."""
     if (notes := _notes.get()) is not None:

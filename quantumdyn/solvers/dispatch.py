@@ -98,12 +98,16 @@ class Solver:
             both = self.finish, _outputs_of(self.on_xla), self.for_xla(*arguments)
             found = solve_traced(encoded, *both, options.tol, working)
         if is_plain and records_in(arguments[0]):
-            seen = arguments[0], options.times, (stated.problem.initial, found.final, found.states)
+            seen = (
+                arguments[0],
+                options.rising_times,
+                (stated.problem.initial, found.final, found.states),
+            )
             found = found._replace(status=checked_on_host(stated.kind, found.status, *seen))
         elif records_in(arguments[0]):
             check = _CHECKS_OF_ENVELOPES[stated.kind]
             found = found._replace(
-                status=check(found, arguments[0], options.times, stated.problem.initial)
+                status=check(found, arguments[0], options.rising_times, stated.problem.initial)
             )
         states, final, expect, error, status, steps, rejected, readings, stats = found
         report = Report(error, status, steps, rejected, readings)
@@ -191,7 +195,7 @@ def _outputs_of(on_xla: Callable[..., Result]) -> Callable[..., Solved]:
         counts, readings = result._counts, result._seen and result._seen.readings
         stats = {name: counts[name] for name in ("trace_drift",) if name in counts}
         report = result.error, result.status, counts["steps"], counts["rejected"], readings
-        return Solved(result.states, result.final, result.expect, *report, stats)
+        return Solved(result.states, result.final, dict(result.expect), *report, stats)
 
     return outputs
 

@@ -1,16 +1,19 @@
 """What a solver returns."""
 
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, NoReturn, Self
 
 import equinox as eqx
+import jax
 import numpy as np
 from jax import Array
 
 from .._arrays import is_traced
+from .._hints import OF_A_RESULT, missing_attribute
 from ..engines.choice import Engine
 from ..engines.xla.problem import Report
 from ..errors import Status, failure, warn_inaccurate, worst_of
+from ..measures.arguments import Held
 from ..watch.readings import Watch
 from ..watch.seen import Seen
 from .arguments import Options
@@ -30,6 +33,23 @@ class StepCounts(NamedTuple):
     rejected: Array | None = None  # for a solver that can reject a step
 
 
+@jax.tree_util.register_pytree_with_keys_class
+class ByName(dict[Any, Array]):
+    """A dict of each observable's values, which tells the names when it is asked for another."""
+
+    def __missing__(self, key: object) -> NoReturn:
+        cure = f"one of {list(self)}" if self else 'as given in `observables={"name": A}`'
+        raise KeyError(f"`expect` has no {key!r}. It goes by an observable's name, {cure}")
+
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[object, Array]], tuple[object, ...]]:
+        names = tuple(sorted(self))
+        return [(jax.tree_util.DictKey(name), self[name]) for name in names], names
+
+    @classmethod
+    def tree_unflatten(cls, names: tuple[object, ...], values: Iterable[Array]) -> Self:
+        return cls(zip(names, values, strict=True))
+
+
 class Outcome(eqx.Module):
     """The base of every solver's result: a pytree of values, and of how well they are known.
 
@@ -42,6 +62,8 @@ class Outcome(eqx.Module):
     _step_counts: StepCounts | None = eqx.field(default=None, kw_only=True)
     _method: str = eqx.field(static=True, kw_only=True)
     _engine: Engine = eqx.field(static=True, default="xla", kw_only=True)
+    # Those of its states, or None if the operators were bare matrices.
+    _dims: tuple[int, ...] | None = eqx.field(static=True, default=None, kw_only=True)
 
     if TYPE_CHECKING:
         # Fields of each subclass. A job stores a result's arrays in the order of its fields.
@@ -52,10 +74,17 @@ class Outcome(eqx.Module):
         @property
         def tol(self) -> Array: ...
 
+    else:
+
+        def __getattr__(self, name: str) -> NoReturn:
+            raise missing_attribute(f"a `{type(self).__name__}`", name, OF_A_RESULT)
+
     @property
     def ok(self) -> Array:
         """Whether there are values and `error` is within `tol`."""
-        return self.status == 0
+        if is_traced(self.status) or not getattr(self.status, "is_fully_addressable", False):
+            return self.status == 0
+        return jax.device_put(np.asarray(self.status) == 0)  # which compiles nothing
 
     @property
     def stats(self) -> dict[str, Any]:
@@ -93,6 +122,12 @@ class Outcome(eqx.Module):
             faults.append(self._shortfall(missed))
         warn_inaccurate(where + " Also, ".join(faults))
         return self
+
+    def _held(self, name: str) -> Held:
+        """Its states, for a measure that calls it `name`."""
+        raise ValueError(
+            f"`{name}` must be a state, got a `{type(self).__name__}`. Pick one from it"
+        )
 
     def _misses_tol(self, members: np.ndarray) -> bool:
         """Whether `error` exceeds `tol` in one of these members."""
@@ -154,14 +189,19 @@ class Result(Outcome):
     times: Array
     states: Array | None
     final: Array
-    expect: dict[Any, Array]
+    expect: dict[Any, Array] = eqx.field(converter=ByName)
     error: Array
     status: Array
     tol: Array
     _counts: dict[str, Array]
     _fixed_steps: bool = eqx.field(static=True)
     _kind: Kind = eqx.field(static=True, default="kets")
-    _dims: tuple[int, ...] | None = eqx.field(static=True, default=None)
+
+    def _held(self, name: str) -> Held:
+        if self._kind == "channel":
+            raise ValueError(f"`{name}` holds channels. Evolve a state with `qd.mesolve`")
+        states, leading = saved(self.states, name), self.status.ndim + 1
+        return Held(states, leading, self._kind == "density", self._dims, self.times)
 
     @property
     def _numbers(self) -> Mapping[str, Array | int]:
@@ -178,8 +218,8 @@ class Result(Outcome):
 
     @property
     def _contents(self) -> str:
-        saved = "no states" if self.states is None else f"states {self.states.shape}"
-        return f"{self._method}, final {self.final.shape}, {saved}, expect {list(self.expect)}"
+        states = "no states" if self.states is None else f"states {self.states.shape}"
+        return f"{self._method}, final {self.final.shape}, {states}, expect {list(self.expect)}"
 
 
 def new_result(
@@ -208,7 +248,20 @@ def new_result(
     fixed = not native and options.method.fixed_step is not None
     values = (options.times, states, final, expect, error, status, options.tol)
     engine: Engine = "native" if native else "xla"
-    return Result(*values, counts, fixed, kind, dims, _seen=seen, _method=name, _engine=engine)
+    return Result(
+        *values, counts, fixed, kind, _dims=dims, _seen=seen, _method=name, _engine=engine
+    )
+
+
+def saved(states: Array | None, name: str) -> Array:
+    """A result's `states`, for a measure that calls it `name`."""
+    if states is None:
+        raise ValueError(
+            f"`{name}` has no states. Solve with `save_states=True`, or pass its `final`"
+        )
+    if not eqx.is_array(states):
+        raise ValueError(f"`{name}` holds matrix product states, whose measures are in `qd.mps`")
+    return states
 
 
 def locate(statuses: np.ndarray, status: Status) -> str:

@@ -33,6 +33,7 @@ from ..solvers.arguments import (
     terms_status,
 )
 from ..solvers.calling import compiled, run_compiled
+from ..solvers.foreign import public_solver
 from ..solvers.marks import marked
 from ..solvers.result import Outcome
 from ..solvers.truncation import Seen, judged
@@ -83,6 +84,7 @@ class Correlation(Outcome):
         )
 
 
+@public_solver(samples_at=None)
 def correlation(
     H: Any,
     rho0: Any,

@@ -11,6 +11,7 @@ from ..errors import Status, StepLimitError, in_sequence, worse
 from ..operators.jumps import Rates
 from ..operators.liouvillians import GeneratorLike, JumpsLike
 from ..solvers.arguments import as_tol, worst_failed
+from ..solvers.foreign import public_solver
 from ..solvers.marks import marked
 from ..solvers.result import Outcome
 from ..solvers.truncation import Seen, Watch, judged
@@ -82,6 +83,7 @@ class DecayModes(Outcome):
         )
 
 
+@public_solver(needs_hermitian=True, samples_at=None)
 def decay_modes(
     H: GeneratorLike,
     jumps: JumpsLike = (),

@@ -7,27 +7,42 @@ import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.typing import ArrayLike
 
-from .._arrays import Numbers, all_finite, as_integer, is_traced
+from .._arrays import (
+    Numbers,
+    all_finite,
+    as_integer,
+    is_traced,
+    namespace,
+    numpy_rules,
+    without_derivatives,
+)
 from .._precision import complex_dtype, is_double, roundoff
+from .._staging import is_staging
 from ..devices.resources import require_memory
+from ..engines.choice import may_use_the_host
 from ..engines.status import nan_where_failed
-from ..errors import Status, worse
+from ..errors import Status, failure, worse
 from ..linalg.ritz import same_level
 from ..linalg.spectral import matmul, with_fixed_phases
+from ..measures.arguments import Held
 from ..operators.coefficients import Written, as_written
-from ..operators.constant import Operator, as_constant, asoperator
-from ..operators.driven import Term, TimeOperator
+from ..operators.constant import Operator, OperatorLike, as_constant, asoperator
+from ..operators.driven import Term, TimeOperator, as_moving, simplest
+from ..operators.fourier import is_on_grid
+from ..operators.from_qutip import is_qutip_form
 from ..operators.fusion import fused
 from ..operators.offsets import without_offset
 from ..operators.symmetry import seen_hermitian
 from ..solvers.arguments import as_tol, terms_status, worst_failed
-from ..solvers.calling import compiled, run_compiled
+from ..solvers.calling import compiled, fetched, run_compiled
+from ..solvers.dispatch import as_arrays
 from ..solvers.marks import marked
 from ..solvers.result import Outcome, StepCounts
-from ..solvers.truncation import judged, watch_for
+from ..solvers.truncation import Seen, Watch, judged, watch_for
 from ..states import require_dims, state_array
-from .levels import MAX_ACTIONS, Eigenpairs, Request, find_levels
+from .levels import MAX_ACTIONS, Eigenpairs, Request, find_levels, levels_in_numpy
 from .splitting_levels import lowest_members
 
 _LARGEST_DENSE, _FEWEST_GUARDS = 512, 4
@@ -68,13 +83,24 @@ class Eigenstates(Levels):
     states: Array
     residuals: Array
 
+    def _held(self, name: str) -> Held:
+        return Held(self.states, self.status.ndim, False, self._dims)
+
     @property
     def _contents(self) -> str:
         return f"states {self.states.shape}"
 
 
-def eigenstates(H: Any, k: int, *, tol: Any = None, max_steps: int = MAX_ACTIONS) -> Eigenstates:
-    """The lowest `k` levels of a constant Hermitian `H`. Above 512 levels no matrix is formed.
+def eigenstates(
+    H: OperatorLike,
+    k: int | None = None,
+    *,
+    tol: ArrayLike | None = None,
+    max_steps: int = MAX_ACTIONS,
+) -> Eigenstates:
+    """All levels of a constant Hermitian `H`, or the lowest `k`.
+
+    For a few of more than 512 levels, no matrix is formed.
 
     The states are watched for the top of an oscillator and the edges of a grid. If `k` asks for
     every level, the upper ones are those of the cut model, and only the lowest is watched.
@@ -85,7 +111,8 @@ def eigenstates(H: Any, k: int, *, tol: Any = None, max_steps: int = MAX_ACTIONS
 
     Args:
         H: An operator or a matrix.
-        k: The number of states. A degenerate level counts as often as it has states.
+        k: The number of states, by default all. A degenerate level counts as often as it has
+            states.
         tol: The error of the states, as in `sesolve`. That of the energies is in `residuals`.
         max_steps: The most actions of `H` on the block of states.
 
@@ -94,9 +121,10 @@ def eigenstates(H: Any, k: int, *, tol: Any = None, max_steps: int = MAX_ACTIONS
         >>> print(f"{levels.energies[0]:.4f}")
         -0.1250
     """
-    H = _as_hermitian(H)
+    H = as_hermitian_operator(H)
     n = H.shape[0]
-    return _solve(H, _request(n, as_integer(k, "k", least=1, below=n + 1)), None, tol, max_steps)
+    k = n if k is None else as_integer(k, "k", least=1, below=n + 1)
+    return _solve(H, _request(n, k), None, tol, max_steps)
 
 
 def _request(n: int, k: int) -> Request:
@@ -113,7 +141,7 @@ def lowest_from(H: Any, psi0: Any, keep_sector: bool, tol: Any, max_steps: int) 
     """
     if not isinstance(keep_sector, bool | np.bool_):
         raise ValueError(f"`keep_sector` must be True or False, got {keep_sector!r}")
-    H = _as_hermitian(H)
+    H = as_hermitian_operator(H)
     require_dims(psi0, "psi0", H)
     psi0, n = state_array(psi0, "psi0"), H.shape[0]
     if psi0.shape not in ((n,), (n, 1)):
@@ -124,16 +152,16 @@ def lowest_from(H: Any, psi0: Any, keep_sector: bool, tol: Any, max_steps: int) 
     return _solve(H, request, psi0.reshape(n, 1), tol, max_steps)
 
 
-def _as_hermitian(H: Any) -> Operator:
+def as_hermitian_operator(H: Any) -> Operator:
     if isinstance(H, TimeOperator):
         raise ValueError("`H` must be constant to have levels. Take it at one time, as `H(t)`")
-    H = as_constant(H, "H")
+    H = as_constant(simplest(as_moving(H, "H")), "H") if is_qutip_form(H) else as_constant(H, "H")
     if not (H.hermitian or is_traced(H) or seen_hermitian(H._kernel)):
         raise ValueError(
             "`H` must be finite and Hermitian to have levels. Leave out an absorber, and write "
             "A + A† as `qd.plus_hc(A)`"
         )
-    return asoperator(H, hermitian=True)
+    return asoperator(H, hermitian=True) if is_traced(H) else dataclasses.replace(H, hermitian=True)
 
 
 class _Problem(eqx.Module):
@@ -155,11 +183,14 @@ def _solve(
     else:
         numbers = 2 * _BLOCKS_HELD * n * request.width
         require_memory({f"{request.width} states of {n} levels": numbers})
+    most = np.int32(min(as_integer(max_steps, "max_steps", least=1), 2**29))
+    is_plain = not is_traced((H, tol)) and not is_staging() and may_use_the_host()
+    if is_plain and request.by_matrix and start is None and not (is_on_grid(H) or H._asserted):
+        return run_compiled(_in_numpy, fetched(H), request, as_tol(tol))
     written = as_written([H._kernel]) if request.by_matrix else as_written([H._kernel], fused)
     if not is_double():
         kernel, offset = without_offset(H._kernel)
         H = dataclasses.replace(H, _kernel=kernel)
-    most = np.int32(min(as_integer(max_steps, "max_steps", least=1), 2**29))
     H = H if request.by_matrix else H._fused()
     problem = _Problem(H, written, np.float64(offset), start, as_tol(tol), most, request)
     return run_compiled(_search, problem)
@@ -177,21 +208,55 @@ def _search(problem: _Problem) -> Eigenstates:
         values, vectors = lowest_members(request.wanted, False, H._kernel, problem.written, found)
     else:
         values, vectors = _nearest(problem, found, start)
-    error, residuals = lax.stop_gradient((found.error, found.residuals))
+    status = worst_failed({Status.BAD_STATE: all_finite(lax.stop_gradient(start))})
+    vectors = vectors.astype(complex_dtype())
+    return _outcome(
+        H, found._replace(values=values + problem.offset, vectors=vectors), status, request, tol
+    )
 
-    checks = {Status.INACCURATE: error <= tol, Status.NOT_FINITE: all_finite(values)}
-    checks |= {Status.BAD_STATE: all_finite(start), Status.BAD_OPTION: (tol > 0) & (tol < np.inf)}
-    status = worse(terms_status([Term(None, H)]), worst_failed(lax.stop_gradient(checks)))
-    vectors = with_fixed_phases(vectors.astype(complex_dtype()))
-    watch = watch_for(H)
-    watched = vectors if request.wanted < H.shape[0] else vectors[:, 0]
-    seen = None if watch is None else watch.look(watched)
-    values, vectors = nan_where_failed(status[None], (values + problem.offset, vectors))
-    status = marked(judged(status, seen))
-    method = "Dense" if request.by_matrix else "ChebyshevFilter"
-    fields = error, status, tol, values, vectors, residuals
-    counts = StepCounts(found.actions.astype(np.int32))
-    return Eigenstates(*fields, _seen=seen, _step_counts=counts, _method=method)
+
+@numpy_rules()
+def _in_numpy(H: Operator, request: Request, tol: Numbers) -> Eigenstates:
+    if not all_finite(H):
+        raise failure(Status.BAD_OPERATOR)
+    found, k = levels_in_numpy(request, H._kernel, tol), request.wanted
+    found = found._replace(values=found.values[:k], vectors=found.vectors[:, :k] + 0j)
+    return as_arrays(_outcome(H, found, np.int32(0), request, tol))
+
+
+def _outcome(
+    H: Operator, found: Eigenpairs, status: Numbers, request: Request, tol: Numbers
+) -> Eigenstates:
+    """Of the wanted levels alone, on NumPy's arrays or on JAX's."""
+    error, residuals = without_derivatives((found.error, found.residuals))
+    checks = {Status.INACCURATE: error <= tol, Status.NOT_FINITE: all_finite(found.values)}
+    checks[Status.BAD_OPTION] = (tol > 0) & (tol < np.inf)
+    status = worse(
+        worse(status, terms_status([Term(None, H)])), worst_failed(without_derivatives(checks))
+    )
+    vectors, watch = with_fixed_phases(found.vectors), watch_for(H)
+    seen = look_at_kets(watch, vectors if request.wanted < H.shape[0] else vectors[:, :1])
+    values, on_host = found.values, namespace(vectors) is np
+    if not on_host:
+        values, vectors = nan_where_failed(status[None], (values, vectors))
+    fields = error, marked(judged(status, seen)), tol, values, vectors, residuals
+    return Eigenstates(
+        *fields,
+        _seen=seen,
+        _step_counts=StepCounts(found.actions.astype(np.int32)),
+        _method="Dense" if request.by_matrix else "ChebyshevFilter",
+        _engine="host" if on_host else "xla",
+        _dims=H._dims,
+    )
+
+
+def look_at_kets(watch: Watch | None, kets: Numbers) -> Seen | None:
+    """What the watch, if there is one, sees in the worst of these normalised columns."""
+    if watch is None:
+        return None
+    if namespace(kets, watch) is not np or watch.grid is not None or watch.exits is None:
+        return watch.look(kets)
+    return watch.seen((watch.exits.T @ abs(kets) ** 2).max(1))
 
 
 def _nearest(problem: _Problem, found: Eigenpairs, start: Array) -> tuple[Array, Array]:

@@ -34,6 +34,7 @@ from ..solvers.arguments import (
 )
 from ..solvers.calling import compiled, run_compiled
 from ..solvers.dispatch import as_arrays
+from ..solvers.foreign import public_solver
 from ..solvers.marks import marked
 from ..solvers.result import Outcome, StepCounts
 from ..solvers.truncation import judged
@@ -78,6 +79,7 @@ class Floquet(Outcome):
         return f"modes {self.modes.shape}"
 
 
+@public_solver(needs_hermitian=True, samples_at=None)
 def floquet(
     H: Any,
     period: Any,

@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array, lax
 from jax.scipy.sparse.linalg import cg
 
-from .._arrays import scrambled
+from .._arrays import Numbers, namespace, scrambled
 from .._precision import complex_dtype, real_dtype, roundoff
 from ..linalg import planes, ritz, subspace
 from ..linalg.spectral import matmul, tilted
@@ -97,20 +97,34 @@ def find_levels(
     return _levels(request, kernel, *lax.stop_gradient((start, tol)), most_actions)
 
 
+def _of_matrix(
+    matrix: Numbers, product: ritz.NoisyAction, request: Request, tol: Numbers
+) -> Eigenpairs:
+    xp, (k, width, _) = namespace(matrix), request
+    values, vectors = xp.linalg.eigh(matrix)
+    low = ritz.rayleigh_ritz(product, values[:width], vectors[:, :width])
+    rest = (values[width:], vectors[:, width:])
+    widths = xp.append(low.widths, xp.full_like(rest[0], ritz.rough_width(values) / 2))
+    values, vectors = xp.append(low.values, rest[0]), xp.hstack([low.vectors, rest[1]])
+    error = ritz.errors(low, k, tol, rest).max()
+    return Eigenpairs(values, vectors, widths, low.residuals[:k], error, xp.zeros_like(error))
+
+
+def levels_in_numpy(request: Request, kernel: Kernel, tol: Numbers) -> Eigenpairs:
+    """`find_levels` from the matrix of a concrete kernel, with nothing to compile."""
+    matrix = np.asarray(kernel.dense().join())
+    nudges = roundoff() * np.random.default_rng(0).uniform(-1, 1, matrix.shape) * matrix
+    return _of_matrix(matrix, lambda columns: (matrix @ columns, nudges @ columns), request, tol)
+
+
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _levels(
     request: Request, kernel: Kernel, start: Array | None, tol: Array, most_actions: Array
 ) -> Eigenpairs:
-    k, width, by_matrix = request
+    k, _, by_matrix = request
     noisy_product = functools.partial(_noisy_product, request, kernel)
     if by_matrix:
-        values, vectors = jnp.linalg.eigh(_matrix(kernel))
-        low = ritz.rayleigh_ritz(noisy_product, values[:width], vectors[:, :width])
-        rest = (values[width:], vectors[:, width:])
-        widths = jnp.append(low.widths, jnp.full_like(rest[0], ritz.rough_width(values) / 2))
-        values, vectors = jnp.append(low.values, rest[0]), jnp.hstack([low.vectors, rest[1]])
-        error = ritz.errors(low, k, tol, rest).max()
-        return Eigenpairs(values, vectors, widths, low.residuals[:k], error, jnp.zeros_like(error))
+        return _of_matrix(_matrix(kernel), noisy_product, request, tol)
 
     assert start is not None
     centred, shift = structure.centred(kernel)

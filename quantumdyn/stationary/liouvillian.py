@@ -25,9 +25,9 @@ from ..linalg.refinement import deepest
 from ..linalg.split import Split
 from ..operators import structure
 from ..operators.composite import Sum, terms_of
-from ..operators.constant import applied
 from ..operators.explicit import Banded
 from ..operators.kernel import Entries, Kernel, with_lane
+from ..operators.on_host import applied
 from ..operators.superoperator import PackedGenerator, pack, pack_general, unpack
 
 if TYPE_CHECKING:

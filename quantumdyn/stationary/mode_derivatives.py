@@ -25,7 +25,7 @@ from ..equations.general import GeneralModel
 from ..linalg.linear import linear_map
 from ..linalg.spectral import matmul
 from ..operators.coefficients import Written, as_written, nan_where_larger
-from ..operators.constant import applied
+from ..operators.on_host import applied
 from .eigenmodes import (
     SPARE,
     Eigenmodes,

@@ -16,7 +16,15 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from .._arrays import Numbers, all_finite, as_numbers, is_traced, namespace, without_derivatives
+from .._arrays import (
+    Numbers,
+    all_finite,
+    as_numbers,
+    is_traced,
+    namespace,
+    numpy_rules,
+    without_derivatives,
+)
 from .._precision import roundoff
 from .._pytree import Pytree
 from .._staging import is_staging
@@ -37,6 +45,7 @@ from ..equations.periodic.schedule import split_times
 from ..equations.periodic.tones import frequencies_of, nearest_period
 from ..equations.schrodinger import kets_of
 from ..errors import BadValueError, Status, StepLimitError, failure, has_failed, in_sequence
+from ..measures.arguments import Held
 from ..operators import structure
 from ..operators.composite import Sum, terms_of
 from ..operators.constant import Operator
@@ -45,7 +54,7 @@ from ..operators.inputs import NumbersLike
 from ..operators.jumps import Rates
 from ..operators.liouvillians import GeneratorLike, JumpsLike, Superoperator
 from ..solvers.arguments import MAX_STEPS, Options, as_hermitian, as_options, worst_failed
-from ..solvers.calling import compiled, fetched, numpy_rules, run_compiled
+from ..solvers.calling import compiled, fetched, run_compiled
 from ..solvers.dispatch import as_arrays, with_checked_cutoff
 from ..solvers.marks import covered, marked, tied
 from ..solvers.result import Outcome
@@ -84,6 +93,9 @@ class PeriodicSteadyState(Outcome):
     error: Array
     status: Array
     tol: Array
+
+    def _held(self, name: str) -> Held:
+        return Held(self.states, self.times.ndim, True, self._dims, self.times)
 
     def _failure(self, status: Status, where: str) -> Exception:
         if status == Status.NOT_UNIQUE:
@@ -257,7 +269,9 @@ def _solve(problem: _Problem) -> PeriodicSteadyState:
     fields = state, times, states, mean, errors[0], status, options.tol
     method = "LU" if direct else "GMRES"
     return as_arrays(
-        PeriodicSteadyState(*fields, _seen=seen, _method=method, _engine=orbit._engine)
+        PeriodicSteadyState(
+            *fields, _seen=seen, _method=method, _engine=orbit._engine, _dims=orbit._dims
+        )
     )
 
 

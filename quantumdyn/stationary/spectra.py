@@ -16,6 +16,7 @@ from ..operators.inputs import NumbersLike
 from ..operators.jumps import Rates
 from ..operators.liouvillians import GeneratorLike, JumpsLike
 from ..solvers.arguments import terms_status, worst_failed
+from ..solvers.foreign import public_solver
 from ..solvers.marks import marked
 from .arguments import Stationary, as_constant_model, as_stationary, solver
 from .lines import split_off_lines
@@ -78,6 +79,7 @@ class Spectrum(LinearOutcome):
         )
 
 
+@public_solver(needs_hermitian=True, samples_at=None)
 def spectrum(
     H: GeneratorLike,
     omegas: NumbersLike,

@@ -12,12 +12,14 @@ from .._precision import roundoff
 from ..equations.dissipation import Model
 from ..errors import BadValueError, Status, StepLimitError, has_failed, in_sequence, worse
 from ..linalg.either import norm
+from ..measures.arguments import Held
 from ..operators.dropped import FOR_EVER, records_in
 from ..operators.inputs import NumbersLike
 from ..operators.jumps import Rates
 from ..operators.liouvillians import GeneratorLike, JumpsLike
 from ..solvers.arguments import worst_failed
 from ..solvers.cutoff.envelopes import checked_on_host, with_checked_envelopes
+from ..solvers.foreign import public_solver
 from ..solvers.marks import marked
 from ..solvers.result import Outcome
 from ..solvers.truncation import Seen, Watch, judged
@@ -83,6 +85,9 @@ class SteadyState(LinearOutcome):
     tol: Array
     _is_too_dim: Array
 
+    def _held(self, name: str) -> Held:
+        return Held(self.state, self.status.ndim, True, self._dims)
+
     def _shortfall(self, missed: np.ndarray) -> str:
         if not np.asarray(self._is_too_dim)[missed].any():
             return super()._shortfall(missed)
@@ -118,6 +123,7 @@ def steadystate(
     period: ArrayLike,
     times: NumbersLike | None = None,
 ) -> PeriodicSteadyState: ...
+@public_solver(needs_hermitian=True, samples_at=None)
 def steadystate(
     H: GeneratorLike,
     jumps: JumpsLike = (),
@@ -172,7 +178,9 @@ def _solve(problem: Stationary) -> SteadyState:
     status = worse(status, worst_failed({Status.INACCURATE: ~is_dim}))
     values = liouvillian.as_matrix(x), residual, error, marked(status), problem.tol, is_dim
     engine, method = problem.labels(liouvillian)
-    return SteadyState(*values, _seen=seen, _method=method, _engine=engine)
+    return SteadyState(
+        *values, _seen=seen, _method=method, _engine=engine, _dims=problem.model.dims
+    )
 
 
 class Settled(NamedTuple):

@@ -21,6 +21,7 @@ from ..engines.xla.problem import Report, replace
 from ..equations.densities import require_room
 from ..errors import BadValueError, Status, worse
 from ..linalg import planes
+from ..linalg.draws import as_key, seed_of
 from ..operators.driven import as_time_operator
 from ..operators.jumps import as_jumps
 from ..solvers.arguments import (
@@ -34,19 +35,12 @@ from ..solvers.arguments import (
 from ..solvers.calling import compiled, run_compiled
 from ..solvers.choice import general_method
 from ..solvers.dispatch import TrajectorySolver, summarised
+from ..solvers.foreign import public_solver
 from ..solvers.marks import marked
 from ..solvers.truncation import watch_during
 from .conditioned import Form, Starts, ket_start, matrix_start, with_checked_frames
-from .draws import normal, seed_of
-from .ensembles import (
-    Ensemble,
-    as_counts,
-    as_key,
-    chunked_keys,
-    mean_readings,
-    standard_error,
-    unchunked,
-)
+from .draws import normal
+from .ensembles import Ensemble, as_counts, chunked_keys, mean_readings, standard_error, unchunked
 from .frozen_steps import error_of_frozen_steps, probes_of
 from .homodyne import COMPARED, Bins, Detection, Diffused, PastBin
 from .native import finish_diffusion, state_diffusion
@@ -103,6 +97,7 @@ class DiffusiveTrajectories(Ensemble):
         return BadValueError(f"{super()._failure(status, where)} {cure}", status)
 
 
+@public_solver(needs_hermitian=True)
 def smesolve(
     H: Any,
     rho0: Any,
@@ -154,6 +149,7 @@ def smesolve(
     return _solve(detection, matrix_start(rho0, H), named, key, options, *sizes)
 
 
+@public_solver(needs_hermitian=True)
 def ssesolve(
     H: Any,
     psi0: Any,
@@ -348,7 +344,9 @@ def _summary(
     values = times, means, errors, samples, states, final, error, status, options.tol
     records = detection.as_records(currents), _edges(times, bins.substeps)
     method = type(general_method(detection.model.signals)).__name__
-    return DiffusiveTrajectories(*values, *records, _seen=seen, _method=method, _engine=engine)
+    return DiffusiveTrajectories(
+        *values, *records, _seen=seen, _method=method, _engine=engine, _dims=detection.model.dims
+    )
 
 
 _native_summary = functools.partial(_summary, engine="native")

@@ -10,19 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from .._arrays import Numbers, is_traced
+from .._arrays import Numbers
 from .._precision import real_dtype
 
 _THREEFRY = "threefry2x32"
-
-
-def seed_of(key: Array) -> Numbers:
-    """Two 32-bit words, on the host unless the key is traced."""
-    with jax.ensure_compile_time_eval():
-        words = jax.random.key_data(key)
-        if words.shape != (2,):
-            words = jax.random.bits(key, (2,), np.uint32)
-    return words if is_traced(words) else np.asarray(words)
 
 
 def keys_of(seed: Array, trajectories: Numbers) -> Array:

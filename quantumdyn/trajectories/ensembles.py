@@ -4,16 +4,18 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import equinox as eqx
 import jax
 import numpy as np
 from jax import Array
 
-from .._arrays import as_integer, namespace
+from .._arrays import as_integer, is_traced, namespace
 from .._programs import bounded_jit
 from ..devices.balance import Worker, share_out
 from ..devices.naming import name_of
 from ..devices.resources import even_chunk
-from ..solvers.result import Outcome
+from ..measures.arguments import Held
+from ..solvers.result import ByName, Outcome, saved
 from .draws import keys_of
 
 
@@ -21,7 +23,7 @@ class Ensemble(Outcome):
     """Random trajectories and their means."""
 
     times: Array
-    expect: dict[Any, Array]
+    expect: dict[Any, Array] = eqx.field(converter=ByName)
     stderr: dict[Any, Array]
     samples: dict[Any, Array]
     states: Array | None
@@ -30,19 +32,15 @@ class Ensemble(Outcome):
     status: Array
     tol: Array
 
+    def _held(self, name: str) -> Held:
+        states, leading = saved(self.states, name), self.times.ndim + 1
+        times = self.times if is_traced(self.times) else np.asarray(self.times)
+        return Held(states, leading, states.ndim == leading + 2, self._dims, times[..., None, :])
+
     @property
     def _contents(self) -> str:
-        saved = "no states" if self.states is None else f"states {self.states.shape}"
-        return f"final {self.final.shape}, {saved}, expect {list(self.expect)}"
-
-
-def as_key(key: Any) -> Array:
-    if getattr(key, "shape", None) == (2,) and key.dtype == np.uint32:
-        key = jax.random.wrap_key_data(key)
-    is_key = hasattr(key, "dtype") and jax.dtypes.issubdtype(key.dtype, jax.dtypes.prng_key)
-    if not is_key or key.shape:
-        raise ValueError(f"`key` must be one random key, like `jax.random.key(0)`, got {key!r}")
-    return key
+        states = "no states" if self.states is None else f"states {self.states.shape}"
+        return f"final {self.final.shape}, {states}, expect {list(self.expect)}"
 
 
 def as_counts(ntraj: Any, chunk_size: Any, default: int, workers: int = 1) -> tuple[int, int]:

@@ -30,6 +30,7 @@ from ..solvers.arguments import (
 from ..solvers.calling import compiled, run_compiled
 from ..solvers.choice import general_method
 from ..solvers.dispatch import TrajectorySolver, summarised
+from ..solvers.foreign import public_solver
 from ..solvers.marks import marked
 from ..solvers.result import Result, new_result
 from ..solvers.truncation import watch_during
@@ -49,6 +50,7 @@ class Filtered(Result):
     log_likelihood: Array = eqx.field(kw_only=True)
 
 
+@public_solver(needs_hermitian=True)
 def filter_record(
     H: Any,
     rho0: Any,

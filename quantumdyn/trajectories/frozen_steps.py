@@ -13,10 +13,10 @@ import numpy as np
 from scipy import sparse
 
 from .._arrays import Numbers, namespace, without_derivatives
-from ..operators.constant import applied
 from ..operators.driven import TimeOperator
 from ..operators.fourier import is_on_grid
 from ..operators.kernel import Kernel
+from ..operators.on_host import applied
 from ..signals.tones import tones
 
 # Up to these phases and decays in one step, the comparison with double steps sees the error.

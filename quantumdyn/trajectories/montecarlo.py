@@ -15,6 +15,7 @@ from .._staging import is_staging
 from ..devices.meshes import traced_devices, unfixed
 from ..devices.resources import require_memory
 from ..engines.choice import Engine
+from ..linalg.draws import as_key, seed_of
 from ..methods import Taylor
 from ..operators.driven import as_time_operator
 from ..operators.jumps import as_jumps
@@ -22,13 +23,13 @@ from ..solvers.arguments import MAX_STEPS, as_hermitian, as_observables, as_opti
 from ..solvers.calling import run_compiled
 from ..solvers.choice import general_method
 from ..solvers.dispatch import TrajectorySolver, summarised
+from ..solvers.foreign import public_solver
 from ..solvers.marks import marked
 from ..solvers.result import SINGLE_START
 from ..solvers.truncation import judged, watch_during
 from .conditioned import ket_start, matrix_start, with_checked_frames
 from .counting import Counting, Counts, Jumped, Record
-from .draws import seed_of
-from .ensembles import Ensemble, as_counts, as_key, standard_error
+from .ensembles import Ensemble, as_counts, standard_error
 from .jump_chunks import Team, jump_on_xla
 from .jump_derivatives import slopes
 from .jump_replay import Inputs
@@ -92,6 +93,7 @@ class JumpTrajectories(Ensemble):
         return table
 
 
+@public_solver(needs_hermitian=True)
 def mcsolve(
     H: Any,
     psi0: Any,
@@ -143,6 +145,7 @@ def mcsolve(
     return _solve(inputs, key, ntraj, max_jumps, chunk_size, devices)
 
 
+@public_solver(needs_hermitian=True)
 def jsmesolve(
     H: Any,
     rho0: Any,
@@ -279,6 +282,7 @@ def _summary(jumped: Jumped, inputs: Inputs, engine: Engine = "xla") -> JumpTraj
         _step_counts=jumped.step_counts,
         _method=type(method).__name__,
         _engine=engine,
+        _dims=counting.model.dims,
     )
 
 

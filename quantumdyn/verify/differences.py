@@ -9,7 +9,7 @@ import numpy as np
 
 from .._precision import precision
 from .._programs import bounded_jit
-from ..measures import expect
+from ..measures.moments import expect
 from ..operators.driven import TimeOperator
 from ..solvers.result import Result
 from .outputs import gaps, ratio, save_times, saved_states, state_distances

@@ -12,8 +12,8 @@ from scipy import sparse
 from .. import grid
 from .._precision import get_precision
 from ..linalg import elementary, planes
-from ..measures import expect
-from ..operators import constant
+from ..measures.moments import expect
+from ..operators import on_host
 from ..operators.constant import asoperator
 from ..operators.kernel import Kernel, with_lane
 from ..operators.superoperator import PackedGenerator, Sandwich, pack, unpack
@@ -108,7 +108,7 @@ def _lindbladian(draw: Draw) -> tuple[Any, ...]:
 
 def _fused_and_plain(operator: Any, matrix: Any, draw: Draw) -> tuple[Any, ...]:
     kets = draw(matrix.shape[0], 1)
-    return operator @ kets, constant.applied(operator._kernel, kets), matrix @ kets
+    return operator @ kets, on_host.applied(operator._kernel, kets), matrix @ kets
 
 
 def _chain(draw: Draw) -> tuple[Any, ...]:

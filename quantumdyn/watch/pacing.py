@@ -57,10 +57,10 @@ def longest_unseen(
             tails = _tails_by_marginals(axes, spectra, motion, y, limit)
             borrowed = jnp.stack([_borrowed_speed(x, spectra[x], motion, limit) for x in axes])
         else:
-            each = []
+            each, probe = [], _highest_momenta(edges.axes, y, limit)
             for axis in axes:
-                each.append(_tail_by_actions(axis, generator, t, dt, y, limit))
-                y, limit = (not_before(x, each[-1].change[0]) for x in (y, limit))
+                each.append(_tail_by_actions(axis, generator, t, dt, y, probe, limit))
+                y, probe, limit = (not_before(x, each[-1].change[0]) for x in (y, probe, limit))
             tails = _Tails(*map(jnp.stack, zip(*each, strict=True)))
         # Both are in units of the length of the axis.
         speed = (jnp.sqrt(tails.change * planes.reciprocal(tails.size)) + borrowed) / (2 * np.pi)
@@ -171,25 +171,39 @@ def _borrowed_speed(axis: Axis, spectrum: Array, motion: Motion, limit: Array) -
     )
 
 
+def _highest_momenta(axes: Sequence[Axis], y: Array, limit: Array) -> Array:
+    """The sum of the tails of all axes, each with a norm of one.
+
+    Under a term such as pₓ·p_y, it is the tail of one axis that is fast along another.
+    """
+    total = jnp.zeros_like(y)
+    for axis in axes:
+        places, waves = _places(axis, y, limit)[:, None], axis.transform(y)
+        count = _count_within(axis, waves, _from_the_middle, limit)[None, None]
+        in_the_tail = _from_the_middle(axis, places) < (count + _MARGIN).astype(y.dtype)
+        tail = axis.transform(jnp.where(in_the_tail, waves, 0), inverse=True)
+        size = _products(tail, tail)
+        total += tail * jnp.sqrt(planes.reciprocal(size))[None, None]
+        y, limit = (not_before(x, size[0]) for x in (y, limit))
+    return total
+
+
 def _tail_by_actions(
-    axis: Axis, generator: Generator, t: Array, dt: Array, y: Array, limit: Array
+    axis: Axis, generator: Generator, t: Array, dt: Array, y: Array, tail: Array, limit: Array
 ) -> _Tails:
-    """That of one axis, for any H."""
-    places, waves = _places(axis, y, limit)[:, None], axis.transform(y)
+    """That of one axis, for any H, given the `_highest_momenta`."""
+    places = _places(axis, y, limit)[:, None]
     empty = _count_within(axis, y, _from_the_ends, limit)
-    count = _count_within(axis, waves, _from_the_middle, limit)[None, None]
-    in_the_tail = _from_the_middle(axis, places) < (count + _MARGIN).astype(y.dtype)
-    tail = axis.transform(jnp.where(in_the_tail, waves, 0), inverse=True)
     angles = places * (2 * np.pi / axis.points)
     cosine, sine = map(computed_once, cos_and_sin(angles))
 
     def turned(y: Array) -> Array:
         return cosine * y + sine * planes.times_i(y)
 
-    size, moved = _products(tail, tail), turned(generator.act(t, dt, tail))
+    moved = turned(generator.act(t, dt, tail))
     tail = not_before(tail, _products(moved, moved)[0])
     change = generator.act(t, dt, turned(tail)) - moved
-    return _Tails(empty, size, _products(change, change))
+    return _Tails(empty, jnp.ones_like(limit), _products(change, change))
 
 
 def _places(axis: Axis, y: Array, limit: Array) -> Array:

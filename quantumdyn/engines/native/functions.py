@@ -6,7 +6,7 @@ Each slot of its `Program` becomes a NumPy array of nodes, or a `Split` of two f
 import functools
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax
@@ -18,7 +18,7 @@ from ...errors import Status
 from ...linalg.split import Split
 from ...scalar import bounds
 from ...scalar.program import WITH_RULE, Instruction
-from ...signals.function import Function
+from ...signals.frozen import Frozen
 from ..problem import NotNative
 from .expressions import Node, Operation, Writer
 from .operations import REARRANGING, Options, apply, chosen, of_complex, of_real, rearranged
@@ -34,23 +34,25 @@ class _Table(NamedTuple):
 _UNCHANGED = frozenset({"copy", "name", "pvary", "stop_gradient", "optimization_barrier"})
 
 
-def is_differentiable(signal: Function) -> bool:
+def is_differentiable(frozen: Frozen) -> bool:
     """Whether its derivative is that of its nodes, whose switches the engine can all locate."""
-    program = signal._f.program
+    program = frozen.program
     has_own_rule = any(x.operation in (WITH_RULE, "stop_gradient") for x in program.instructions)
     return not (has_own_rule or bounds.unbounded(program))
 
 
-def write_function(writer: Writer, signal: Function, clock: Node) -> Split:
-    frozen = signal._f
+def write_function(
+    writer: Writer, frozen: Frozen, variables: Sequence[Node], inputs: Sequence[Numbers] = ()
+) -> Split:
+    """The nodes of `frozen(variables, inputs)`."""
     if frozen._traced.precision != get_precision():
         raise NotNative("a `Function` was built in another precision")
     program = frozen.program
     slots = _Slots(writer, program.types)
-    slots.values[0] = Split(np.array(clock))
+    slots.values |= {slot: Split(np.array(node)) for slot, node in enumerate(variables)}
 
     scalars = iter(range(len(frozen._scalars)))
-    given = [*frozen._others, *frozen.tracers, *jax.tree.leaves(signal.args)]
+    given = [*frozen._others, *frozen.tracers, *inputs]
     for slot, numbers in zip(program.parameters, given, strict=True):
         if numbers is None:
             view = writer.arrays.add_real(frozen._scalars, Status.BAD_SIGNAL)

@@ -9,13 +9,15 @@ import math
 import operator
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 
 from ..._arrays import Numbers, is_traced
 from ...errors import Status
 from ...linalg.split import Split
-from ...signals import base, sampled, shapes
+from ...signals import applied, base, sampled, shapes
 from ...signals.function import Function
+from ...signals.mirrored import Mirrored, mirrored_edges
 from ..problem import NotNative
 from .expressions import Node, Operation, Writer
 from .functions import is_differentiable, write_function
@@ -28,6 +30,7 @@ class Time(NamedTuple):
     offset: Node
     clock: Node
     delays: tuple[Numbers, ...] = ()
+    sign: Numbers | None = None  # what the engine's time was multiplied by, before those delays
 
     def since(self, moment: Node) -> Node:
         return (self.start - moment) + self.offset
@@ -68,7 +71,7 @@ class SignalWriter:
             writer.node, (Operation.START, Operation.OFFSET, Operation.CLOCK)
         )
         self._now = Time(start, offset, clock)
-        self._known: dict[tuple[int, int], tuple[base.Signal, Written]] = {}
+        self._known: dict[tuple[int, int, int], tuple[base.Signal, Written]] = {}
         self.surveyed: list[Node] = []
         self.rounds_time = self.rounds_edges = False
         # Whether a number that times a signal has passed through JAX, which may have rounded it.
@@ -77,7 +80,7 @@ class SignalWriter:
 
     def write(self, signal: base.Signal, time: Time | None = None) -> Written:
         time = time or self._now
-        key = id(signal), time.start.index
+        key = id(signal), time.start.index, time.clock.index
         if key not in self._known:
             self.rounds_time |= signal.rounds_time
             self._known[key] = signal, self._write(signal, time)
@@ -113,6 +116,10 @@ class SignalWriter:
                 return self._samples(signal, time)
             case Function():
                 return self._function(signal, time)
+            case applied.OfValues() if not signal.is_field:
+                return self._applied(signal, time)
+            case Mirrored():
+                return self._mirrored(signal, time)
         raise NotNative(f"it lacks the signal {type(signal).__name__}")
 
     def _real(self, number: Numbers) -> Node:
@@ -123,7 +130,12 @@ class SignalWriter:
         (edges,) = signal.edge_sets()
         self.rounds_edges |= bool(time.delays)
         self.has_traced_timing |= is_traced(edges.times)
-        return self._writer.piece(functools.reduce(operator.add, time.delays[::-1], edges.times))
+        times = functools.reduce(operator.add, time.delays[::-1], edges.times)
+        if time.sign is None:
+            return self._writer.piece(times)
+        # Backward, the pieces are counted from the other end.
+        passed, sign = self._writer.piece(mirrored_edges(times, time.sign)), self._real(time.sign)
+        return sign * passed + (1 - sign) * (len(times) / 2)
 
     def _combination(self, signal: base.Sum | base.Product, time: Time) -> Written:
         values, scales, offsets = zip(*(self.write(s, time) for s in signal.operands), strict=True)
@@ -149,9 +161,33 @@ class SignalWriter:
         start = time.start - delay
         kept = start - time.start
         lost = (time.start - (start - kept)) - (delay + kept)
-        local = Time(start, time.offset + lost, time.clock - delay, (*time.delays, signal.delay))
+        delays = *time.delays, signal.delay
+        local = Time(start, time.offset + lost, time.clock - delay, delays, time.sign)
         inner = self.write(signal.operands[0], local)
         return inner._replace(clock_offset=abs(delay) + (inner.clock_offset or 0.0))
+
+    def _mirrored(self, signal: Mirrored, time: Time) -> Written:
+        assert time is self._now
+        sign = self._real(signal.sign)
+        mirrored = Time(sign * time.start, sign * time.offset, sign * time.clock, (), signal.sign)
+        return self.write(signal.operands[0], mirrored)
+
+    def _applied(self, signal: applied.OfValues, time: Time) -> Written:
+        self.is_differentiable &= is_differentiable(signal.f)
+        written = operands = [self.write(s, time) for s in signal.operands]
+        is_surveyed = signal.needs_survey
+        if is_surveyed:
+            # A survey bounds a function of one time, so the operands are written in the clock
+            # alone.
+            self.rounds_time = True
+            whole = time._replace(start=self._writer.literal(0.0), offset=time.clock)
+            operands = [self.write(s, whole) for s in signal.operands]
+        variables = [x.value.re or self._writer.literal(0.0) for x in operands]
+        value = write_function(self._writer, signal.f, variables)
+        if is_surveyed:
+            self.surveyed += value.parts
+        offset = largest([x.clock_offset for x in written])
+        return Written(value, least([x.time_scale for x in written]), offset)
 
     def _gaussian(self, signal: shapes.Gaussian, time: Time) -> Written:
         center, sigma = self._real(signal.center), self._real(signal.sigma)
@@ -214,10 +250,10 @@ class SignalWriter:
 
     def _function(self, signal: Function, time: Time) -> Written:
         self.has_traced_timing = True
-        self.is_differentiable &= is_differentiable(signal)
+        self.is_differentiable &= is_differentiable(signal._f)
         if signal.edges is not None:
             self._piece(signal, time)
-        value = write_function(self._writer, signal, time.clock)
+        value = write_function(self._writer, signal._f, [time.clock], jax.tree.leaves(signal.args))
         if signal.needs_survey:
             self.surveyed += value.parts
         if signal.resolution is None:

@@ -9,6 +9,7 @@ from jax import Array, lax
 
 from ..._arrays import Numbers, all_true, is_traced
 from ..._precision import is_double, roundoff
+from ...signals.applied import OfValues
 from ...signals.base import Combination, Constant, Product, Shifted, Signal, Sum
 from ...signals.sampled import Piecewise, Samples
 from ...signals.shapes import Chirp, FlatTop, Gaussian, Sech, Tone
@@ -41,6 +42,8 @@ def _has_ended(signal: Signal, t: float) -> bool:
             return any(_has_ended(operand, t) for operand in signal.operands)
         case Shifted():
             return not is_traced(signal.delay) and _has_ended(signal.operands[0], t - signal.delay)
+        case OfValues():
+            return False  # f(0) need not be zero.
         case Combination():
             return all(_has_ended(operand, t) for operand in signal.operands)
         case Gaussian() if not is_traced((signal.center, signal.sigma)):

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from ..._arrays import Numbers, all_finite, is_traced, without_derivatives
+from ..._arrays import Numbers, all_finite, is_traced, numpy_rules, without_derivatives
 from ..._precision import is_double, roundoff
 from ..._pytree import Pytree
 from ..._staging import is_staging
@@ -21,7 +21,7 @@ from ...errors import Status, failure, has_failed, in_sequence
 from ...operators.fourier import is_on_grid
 from ...signals.checks import positive
 from ...solvers.arguments import Observables, Options, worst_failed
-from ...solvers.calling import compiled, fetched, numpy_rules
+from ...solvers.calling import compiled, fetched
 from ...solvers.marks import covered, marked, tied
 from ...solvers.result import Result
 from ...solvers.truncation import Seen, Watch

@@ -11,7 +11,8 @@ import numpy as np
 
 from ..._arrays import Numbers, namespace, without_derivatives
 from ..._precision import roundoff
-from ...signals.base import Constant, Mapped, Product, Shifted, Signal, Sum
+from ...signals.applied import Applied, Stepped
+from ...signals.base import Combination, Constant, Mapped, Product, Shifted, Signal, Sum
 from ...signals.shapes import Cosine, Phasor
 
 # Frequencies count as harmonics within this many roundings, as 0.1 and 0.3 do. Forming ωt in
@@ -29,8 +30,8 @@ def frequencies_of(signals: Iterable[Signal]) -> list[Numbers] | None:
         if type(signal) in (Cosine, Phasor):
             assert isinstance(signal, Cosine | Phasor)
             found.append(signal.omega)
-        elif type(signal) in (Sum, Product, Mapped, Shifted):
-            assert isinstance(signal, Sum | Product | Mapped | Shifted)
+        elif type(signal) in (Sum, Product, Mapped, Shifted, Applied, Stepped):
+            assert isinstance(signal, Combination)
             if (inner := frequencies_of(signal.operands)) is None:
                 return None
             found += inner
