@@ -66,6 +66,7 @@ nav:
       - Conventions: conventions.md
       - Coming from QuTiP or dynamiqs: migrating.md
       - Operators and states: operators.md
+      - Devices and dressed states: devices.md
       - Signals and frames: signals.md
       - Solving: solving.md
       - The two engines: engines.md
@@ -97,6 +98,7 @@ nav:
       - Sweeps and jobs: api/sweeps.md
       - Precision and errors: api/errors.md
       - qd.signals: api/signals.md
+      - qd.models: api/models.md
       - qd.methods: api/methods.md
       - qd.results: api/results.md
       - qd.channels: api/channels.md

@@ -59,8 +59,8 @@ def test_every_solver_takes_them():
 
     H = listed(jnp)
     own = qd.sigmaz() + qd.plus_hc(qd.signals.Phasor(1.0, 1.0) * qd.sigmam())
-    fading = [LOWER, np.exp(-TIMES)]
-    L = qt.liouvillian(qt.QobjEvo(listed(np)), [qt.QobjEvo(fading, tlist=TIMES)])
+    fading = [LOWER, lambda t: 1 / (1 + t)]
+    L = qt.liouvillian(qt.QobjEvo(listed(np)), [qt.QobjEvo(fading)])
     expected = qt.mesolve(L, UP, TIMES, options=TIGHT).final_state.full()
     assert_allclose(qd.mesolve(H, UP, TIMES, [fading]).final, expected, atol=2e-8)
     assert_allclose(qd.mesolve(L, UP, TIMES).final, expected, atol=2e-8)

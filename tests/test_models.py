@@ -54,6 +54,26 @@ def test_a_fluxonium_agrees_with_another_basis(circuit):
     assert_allclose(qd.commutator(qubit.H, qubit.phi), -8j * circuit[1] * qubit.n, atol=1e-7)
 
 
+def test_values_that_scqubits_gives():
+    """From scqubits 5.0, in converged bases: three energies, |n₀₁| and |n₁₂|."""
+    for qubit, expected in [
+        (
+            models.transmon(20, 0.25, ng=0.3, flux=0.2, asymmetry=0.3, levels=4),
+            [5.492696229, 10.7045386939, 15.6069734189, 1.1716293164, 1.6134819939],
+        ),
+        (
+            models.fluxonium(8.9, 2.5, 0.5, flux=0.33, levels=4),
+            [3.0711760276, 10.2218611584, 13.8617513263, 0.0566262318, 0.2643204882],
+        ),
+    ]:
+        found = [*np.asarray(qubit.energies)[1:], *np.abs(np.diag(np.asarray(qubit.n), 1))[:2]]
+        assert_allclose(found, expected, atol=1e-9)
+    qubit, a = models.transmon(14, 0.25, levels=4), qd.destroy(14)
+    H = qd.tensor(qubit.H, qd.eye(14)) + 7 * qd.tensor(qd.eye(4), a.dag() @ a)
+    energies = np.asarray(qd.dressed(H + 0.1 * qd.tensor(qubit.n, a + a.dag())).energies)
+    assert_allclose(energies[:3, 3] - energies[0, 0], [21.015901846, 26.0300604398, 30.7633750026])
+
+
 def test_another_flux_in_the_idle_levels():
     for make, idle, moved in [
         (lambda x, n: models.transmon(20.0, 0.25, flux=x, asymmetry=0.3, levels=n), 0.05, 0.25),

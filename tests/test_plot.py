@@ -386,3 +386,23 @@ def test_a_roofline(ax):
     assert_allclose(point.get_offsets()[0], expected)
     with pytest.raises(ValueError, match="`device` must be one of"):
         plot.roofline(machine, device="gpu:9")
+
+
+def test_hinton_diagrams_and_bars():
+    ax = qd.plot.hinton(qd.tensor(qd.sigmaz(), qd.number(3)))
+    (squares,) = ax.collections
+    assert squares.get_array().tolist() == [1, 2, -1, -2]
+    sides = [np.ptp(path.vertices[:, 0]) for path in squares.get_paths()]
+    assert np.isclose((sides[1] / sides[0]) ** 2, 2)
+    assert [x.get_text() for x in ax.get_yticklabels()] == ["00", "01", "02", "10", "11", "12"]
+
+    ax = qd.plot.process(qd.channels.from_kraus([qd.expm(-0.25j * np.pi * qd.sigmay())]))
+    centres = [path.vertices[:4].mean(0).round().tolist() for path in ax.collections[0].get_paths()]
+    assert centres == [[0, 0], [2, 0], [0, 2], [2, 2]]
+    assert np.allclose(ax.collections[0].get_array(), [0, np.pi / 2, -np.pi / 2, 0])
+
+    bars = qd.plot.fock(qd.thermal_dm(20, 1.0)).patches
+    assert np.allclose([bar.get_height() for bar in bars[:3]], [0.5, 0.25, 0.125], atol=1e-5)
+    assert np.isclose(qd.plot.qfunc(qd.basis(5, 0)).collections[0].get_array().max(), 0.5 / np.pi)
+    with pytest.raises(ValueError, match="up to 256 levels"):
+        qd.plot.hinton(qd.eye((2,) * 24))

@@ -23,11 +23,11 @@ from ..linalg.split import Split
 from ..operators import structure
 from ..operators.constant import Operator, as_constant
 from ..operators.driven import TimeOperator
-from ..signals.peaks import peak
 from ..operators.explicit import Banded
 from ..operators.kernel import Kernel
 from ..operators.tags import Factor, Tags
 from ..signals import Signal
+from ..signals.peaks import peak
 from ..signals.signs import value_range
 
 _LARGEST_BASIS = 3000
@@ -141,8 +141,8 @@ def at_flux(
         return H * jnp.where(shift > _MOST_TRACED_SHIFT * true.max(initial=0), np.nan, 1)
     if shift > _MOST_SHIFT * true.max(initial=0):
         warn_inaccurate(
-            f"at a flux of {furthest:.4g}, the lowest transitions are off by {shift:.2g}, since its "
-            "states need higher levels of the idle circuit. Use more `levels`."
+            f"at a flux of {furthest:.4g}, the lowest transitions are off by {shift:.2g}, since "
+            "its states need higher levels of the idle circuit. Use more `levels`."
         )
     return H
 
