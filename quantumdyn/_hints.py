@@ -51,7 +51,7 @@ OF_AN_OPERATOR = {
     "permute": "`qd.permute(A, order)`",
     "ptrace": "`qd.ptrace(A, keep)`",
     "sinm": "`qd.funm(A, jnp.sin)`",
-    "sqrtm": "`qd.funm(A, jnp.sqrt)`",
+    "sqrtm": "`qd.funm(A, jnp.sqrt)`, or for negative eigenvalues `lambda x: jnp.sqrt(x + 0j)`",
     "to_jax": "`A.to_dense()`",
     "tr": "`A.trace()`",
     "unit": "`qd.unit(A)`",

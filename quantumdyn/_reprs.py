@@ -37,4 +37,8 @@ def matrix_text(matrix: np.ndarray) -> str:
     largest = np.abs(matrix[np.isfinite(matrix)]).max(initial=0)
     is_real = not np.abs(matrix.imag).max() > 1e-15 * largest
     shown = (matrix.real if is_real else matrix) + 0.0  # which turns -0.0 into 0.0
-    return np.array2string(shown, 160, precision=4, suppress_small=bool(0.01 < largest < 1e5))
+    # Fixed decimals may hide rounding, but no element that is meant.
+    least = np.abs(shown)[np.abs(shown) > 1e-13 * largest].min(initial=1)
+    return np.array2string(
+        shown, 160, precision=4, suppress_small=bool(least > 1e-3 and largest < 1e5)
+    )

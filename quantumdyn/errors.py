@@ -98,8 +98,9 @@ _MESSAGES = {
         "fit its levels: use more, or pass `exact_cut=True`"
     ),
     Status.BAD_TIMES: (
-        "`times` must be finite (no NaN) and sorted in increasing order. Only `sesolve` and a "
-        "closed system's `propagator` take decreasing ones, with no absorber and no `period`"
+        "`times` must be finite (no NaN) and sorted in increasing order. Only `sesolve`, and "
+        "`mesolve` and `propagator` with no jumps, take decreasing ones, if there is no absorber "
+        "or `period`"
     ),
     Status.BAD_OPTION: (
         "a `period`, `tol` and a method's `dt` must be positive and finite, and `omegas` finite"

@@ -56,7 +56,8 @@ def to_qutip(x: StateLike | Superoperator, dims: Sequence[int] | None = None) ->
         return _nested(
             [to_qutip(convert(U, dims=dims or x._dims)) for U in flat], matrices.shape[:-2]
         )
-    if not isinstance(x, HoldsStates) and (array := state_array(x, "x")).shape == (len(array),) * 2:
+    is_one = not isinstance(x, HoldsStates) and len(getattr(x, "shape", ())) <= 2
+    if is_one and (array := state_array(x, "x")).shape == (len(array),) * 2:
         return qutip.Qobj(array, dims=[list(asoperator(array, dims=dims).dims)] * 2)
     stack = as_stack(x, "x", any_matrix=True)
     sizes = list(stack.factors(dims or stack.dims or [stack.levels]))

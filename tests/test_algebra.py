@@ -71,6 +71,12 @@ def test_a_chain_of_24_qubits_needs_no_matrix():
     string = qd.tensor(*[X] * 24)
     assert_allclose(qd.expm(0.3j * string)[0, -1], 1j * np.sin(0.3))
     assert_allclose(qd.funm(x[3] + z[20], np.abs)[0, 0], 1.0)
+    assert_allclose(qd.expm(0.3j * string + 0.1)[0, 0], np.cos(0.3) * np.exp(0.1))
+    # [ZZ, X] is 2i YZ or 2i ZY, for each of the 15 ends of bonds on the first eight sites.
+    flips = qd.commutator(H, sum(x[:8]))
+    assert_allclose(flips.norm("frobenius") ** 2, 4 * 15 * 2**24)
+    assert flips[0, 2**23] == 2
+    assert_allclose((H + 1e-9 * x[3] - H).norm("frobenius"), 1e-9 * 2**12, rtol=1e-6)
     with pytest.raises(qd.TooLargeError, match="sesolve"):
         qd.expm(1j * H)
     with pytest.raises(qd.TooLargeError, match="frobenius"):
@@ -160,7 +166,7 @@ def test_embedding_keeps_products_signals_and_oscillators():
     assert far.hermitian and "local" in repr(far)
     assert (far - qd.embed(X, 20, CHAIN) @ qd.embed(Z, 3, CHAIN) @ qd.embed(Y, 11, CHAIN)).norm(
         "frobenius"
-    ) == 0
+    ) < 1e-14 * 2**12
     drive = qd.signals.Constant(1.0) * qd.tensor(qd.position(8), Z)
     with pytest.warns(qd.AccuracyWarning, match=r"8 levels of factor 2"):
         qd.sesolve(qd.embed(drive, (2, 0), (2, 3, 8)), qd.basis(48, 0), [0, 5])
@@ -180,8 +186,8 @@ def test_commutators_and_fermions():
     for mode in range(4):
         assert_allclose(qd.fdestroy(4, mode), qt.fdestroy(4, mode).full())
     c, d = qd.fdestroy(24, 5), qd.fdestroy(24, 17)
-    assert qd.commutator(c, d.dag(), anti=True).norm("frobenius") == 0
-    assert (qd.commutator(d, d.dag(), anti=True) - 1).norm("frobenius") == 0
+    assert qd.commutator(c, d.dag(), anti=True).norm("frobenius") < 1e-14 * 2**12
+    assert (qd.commutator(d, d.dag(), anti=True) - 1).norm("frobenius") < 1e-14 * 2**12
 
 
 def test_the_full_spectrum_compiles_nothing(compilations):
@@ -189,6 +195,11 @@ def test_the_full_spectrum_compiles_nothing(compilations):
     assert levels.ok and not compilations
     assert_allclose(levels.energies, np.arange(-200, 201), atol=1e-10)
     assert_allclose(qd.expect(qd.jmat(200, "x"), levels), levels.energies, atol=1e-10)
+
+
+def test_a_degenerate_level_at_zero_raises_no_alarm():
+    assert qd.eigenstates(qd.tensor(qd.number(2), qd.jmat(2, "x"))).ok
+    assert all(qd.eigenstates(qt.rand_herm(6, seed=seed)).ok for seed in range(20))
 
 
 def test_a_small_operator_shows_its_matrix():

@@ -47,6 +47,13 @@ def test_the_direction_of_traced_times_and_their_derivatives():
         assert_allclose([slopes[i][0], slopes[[0, 2, 1][i]][1]], (ahead - behind) / 2e-4, atol=3e-6)
 
 
+@pytest.mark.both_engines
+def test_a_closed_density_matrix_runs_backward():
+    H, rho = signals.Gaussian(1.0, 1.0, 0.5) * X + Z, np.diag([0.8, 0.2])
+    U = np.asarray(qd.propagator(H, [0, 2]).final)
+    assert_allclose(qd.mesolve(H, U @ rho @ U.conj().T, [2, 0]).final, rho, atol=3e-8)
+
+
 def test_what_cannot_run_backward_is_refused():
     with pytest.raises(qd.BadValueError, match="sorted"):
         qd.sesolve(X, qd.basis(2, 0), [2, 0, 1])

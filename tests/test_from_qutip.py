@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import qutip as qt
 from numpy.testing import assert_allclose
+from scipy.interpolate import CubicSpline
 
 import quantumdyn as qd
 
@@ -40,6 +41,8 @@ def forms():
         "array": [Z, [X, samples], [qt.sigmay(), "sin(t)"]],
         "args": qt.QobjEvo([Z, [X, by_name], [qt.sigmay(), by_dict]], args=args),
         "algebra": (turning + turning.dag()) * tone + qt.QobjEvo([Z, tone + tone]),
+        "spline": qt.QobjEvo([Z, [X, qt.coefficient(CubicSpline(TIMES, samples))]]),
+        "table": qt.QobjEvo([Z, [X, lambda t: np.interp(t, [0, 2, 5], [0, 1, 0])]]),
         "held": qt.QobjEvo([Z, [X, np.cos(inner)]], tlist=inner),
         "steps": qt.QobjEvo([Z, [X, qt.coefficient(np.cos(inner), tlist=inner, order=0)]]),
     }
@@ -84,10 +87,19 @@ def test_a_coefficient_that_cannot_be_traced_is_rewritten():
         ([Z, [X, by_dict]], "argument 'w'"),
         ([Z, [X, "cos(w * t)"]], "argument 'w'"),
         ([Z, [X, np.ones(5)]], "a sample for each"),
+        ([Z, [X, lambda t: (t > 1) + (t > 2)]], "comparisons"),
+        ([Z, [X, "(t > 1) - (t > 2)"]], "comparisons"),
+        (qt.QobjEvo([X, lambda t: math.remainder(t, 2)]), "rounds its quotient"),
+        (qt.QobjEvo([X, by_name], args={"w": qt.SESolver.ExpectFeedback(Z, 1.0)}), "feedback"),
         (qt.QobjEvo(lambda t: t * X), "returns an operator"),
     ]:
         with pytest.raises(ValueError, match=cause):
             qd.sesolve(H, UP, TIMES)
+
+
+def test_a_logical_or_is_kept():
+    H = [[Z, lambda t: (t < 1) | (t > 2.5)]]
+    assert_allclose(qd.sesolve(H, UP, TIMES).final[0], np.exp(-1.5j), atol=1e-8)
 
 
 def test_no_hamiltonian():

@@ -89,6 +89,25 @@ def test_another_flux_in_the_idle_levels():
             make(idle, 3).H_at(pulse)
 
 
+def test_both_ends_of_a_pulse_are_checked_and_nothing_beyond_its_samples():
+    qubit, pulse = models.transmon(20, 0.2, flux=0.22, levels=7), qd.signals.FlatTop
+    with pytest.warns(qd.AccuracyWarning, match="flux of 0.42"):
+        qubit.H_at(0.22 + pulse(0.2, 0, 5, 1) - pulse(0.21, 5, 10, 1))
+    samples = qd.signals.Linear([0, 1, 2], [0.5, 0.52, 0.5])
+    assert models.fluxonium(4, 1, 1, flux=0.5, levels=10).H_at(samples).hermitian
+
+
+def test_single_precision_hides_no_coupling_and_no_splitting(single):
+    dims = (3, 3, 20)
+    a, b, c = (qd.embed(qd.destroy(n), i, dims) for i, n in enumerate(dims))
+    H = 5 * a.dag() @ a + 5.005 * b.dag() @ b + 7 * c.dag() @ c + 0.002 * qd.plus_hc(a.dag() @ b)
+    system = qd.dressed(H, labels=[(1, 0, 0)])
+    assert_allclose(system.overlaps[1, 0, 0], 0.5 + 0.5 * 5 / 41**0.5, rtol=1e-5)
+    heavy = jax.jit(lambda EJ: models.fluxonium(EJ, 0.5, 0.3, flux=0.5, levels=3).energies[1])
+    assert np.isnan(heavy(8.0))
+    assert_allclose(heavy(2.0), models.fluxonium(2, 0.5, 0.3, flux=0.5, levels=3).energies[1], 2e-3)
+
+
 def test_a_traced_flux_that_needs_more_levels_is_nan():
     qubit = models.transmon(20.0, 0.25, levels=4)
 

@@ -166,6 +166,11 @@ def test_measures_follow_the_axes_of_any_result():
     )
     assert_allclose(qd.expect(observables["A"], drawn), drawn.samples["A"], atol=1e-12)
     assert qd.ptrace(drawn, 0).shape == (5, 4, 2, 2)
+    halves = qd.ptrace(drawn, 0)
+    assert_allclose(2 * qd.entropy(halves), qd.mutual_information(drawn, 0, 1), atol=1e-10)
+    assert_allclose(qd.purity(qd.to_qutip(halves)[2]), qd.purity(halves)[2])
+    with pytest.raises(ValueError, match="look like kets"):
+        qd.expect(A, drawn.states)
     steady = qd.steadystate(H, [JUMP, A])
     assert_allclose(qd.ptrace(steady, 1), qd.ptrace(steady.state, 1, (2, 2)))
     # The second member fails, and leaves the first alone.

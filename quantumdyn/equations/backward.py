@@ -1,4 +1,4 @@
-"""Times that run backward. With s = -t, the ket follows dψ/ds = -i(-H(-s))ψ, and s rises."""
+"""Times that run backward. With s = -t, a closed system moves under -H(-s), and s rises."""
 
 import dataclasses
 
@@ -8,9 +8,18 @@ from ..operators.constant import Operator
 from ..operators.driven import Term, TimeOperator
 from ..signals.mirrored import Mirrored
 from ..solvers.arguments import Options
+from .dissipation import Model
 
 
-def direction_of(H: TimeOperator, times: Numbers) -> Numbers | None:
+def with_direction(options: Options, H: TimeOperator, period: object) -> Options:
+    """The options of a closed system, whose times may fall unless it has a `period`."""
+    direction = _direction_of(H, options.times)
+    if period is not None and direction is not None and not is_traced(direction):
+        raise ValueError("with a `period`, `times` must rise. Take the adjoint of a propagator")
+    return replace(options, direction=direction) if period is None else options
+
+
+def _direction_of(H: TimeOperator, times: Numbers) -> Numbers | None:
     """-1 for falling times. Traced ones get 1 or -1, and None stands for times known to rise.
 
     An absorber would turn into gain, so under one the times must rise.
@@ -35,3 +44,11 @@ def forward(H: TimeOperator, options: Options) -> tuple[TimeOperator, Options]:
 
     terms = tuple(mirrored(*term) for term in H._terms)
     return TimeOperator(terms), replace(options, times=sign * options.times, direction=None)
+
+
+def forward_model(model: Model, options: Options) -> tuple[Model, Options]:
+    """The same for a master equation, which has a direction only if it has no jumps."""
+    if options.direction is None:
+        return model, options
+    H, options = forward(model.hamiltonian, options)
+    return Model(H, ()), options

@@ -36,6 +36,7 @@ from ..solvers.prepare import prepare
 from ..solvers.result import Result, new_result
 from ..solvers.truncation import watch_during
 from ..watch.readings import Watch
+from .backward import forward_model, with_direction
 from .densities import Start, Trace, as_start, joined, require_room, traces_of
 from .dissipation import Model
 from .general import GeneralModel, solve_general
@@ -74,7 +75,7 @@ def mesolve(
         H: An operator, a matrix, or a sum of signal × operator. Or a `Superoperator` S, or one
             of QuTiP's, for dρ/dt = Sρ plus the jumps' terms.
         rho0: The state at `times[0]`: a ket, a density matrix, or any other square matrix.
-        times: The times to save at, sorted.
+        times: The times to save at, sorted. Without `jumps` they may fall, for the motion backward.
         jumps: The operators L, constant or not. A superoperator among them is added as it is.
         rates: For each jump a number or a real signal, at least 0. The default is 1.
         negative_rates: Whether rates may be below 0, as in a time-local non-Markovian equation.
@@ -105,6 +106,8 @@ def mesolve(
     options = replace(options, initial_rounding=start.rounding)
     if options.sharding is not None:
         model, named, options = unfixed((model, named, options))
+    if isinstance(model, Model) and not model.jumps:
+        options = with_direction(options, H, period)
     motion = Densities(densities_of, model, start)
     return noted(run_compiled(evolve, motion, named, options, period), H)
 
@@ -135,12 +138,15 @@ def _evolve(
     """The values, with states as `(n², k)`, the report, and the columns' traces at each time."""
     n = model.size
     diagonal = Entries(np.arange(n), np.arange(n), Split(jnp.ones(n, initial.dtype)))
-    equation = model.master_equation(worse(status, model.status(observables.terms)))
+    moving, forth = forward_model(model, options)
+    equation = moving.master_equation(worse(status, model.status(observables.terms)))
     initial = initial.reshape(*plane_shape(n), -1)
     measured = [*traces_of(observables), Trace(Sparse.of(n, diagonal), True, is_check=True)]
-    problem = prepare(equation, initial, measured, options, watch)
+    problem = prepare(equation, initial, measured, forth, watch)
     values, report = solve(problem.with_input_error(options.initial_rounding))
-    status = model.with_checked_envelopes(report.status, options.times, [initial, *values[:2]])
+    status = model.with_checked_envelopes(
+        report.status, options.rising_times, [initial, *values[:2]]
+    )
     report = report._replace(status=status)
     final, states = jax.tree.map(lambda y: y.reshape(*y.shape[:-3], n**2, -1), values[:2])
     return Values(final, states, values.expect[:-1]), report, values.expect[-1]
@@ -160,7 +166,7 @@ def _evolved_density(
     initial, growth = start.columns(), start.growth()
     status = worst_failed({Status.NOT_HERMITIAN: start.is_as_trusted(observables, options.tol)})
     tighter = replace(options, tol=options.tol / growth)
-    if watch := watch_during(options.times, model.hamiltonian, model.jumps):
+    if watch := watch_during(options.rising_times, model.hamiltonian, model.jumps):
         watch = watch.for_states(initial.reshape(*plane_shape(model.size), -1), density=True)
     values, report, traces = _evolve(model, initial, observables, tighter, status, watch)
 

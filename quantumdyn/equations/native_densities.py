@@ -22,6 +22,7 @@ from ..solvers.dispatch import (
 from ..solvers.result import Kind
 from ..solvers.truncation import watch_during
 from ..watch.readings import Watch
+from .backward import forward_model
 from .densities import Start, joined
 from .dissipation import Model, Part
 
@@ -87,6 +88,7 @@ def _watch(model: Model, observables: Observables, options: Options) -> Watch | 
 
 
 def state_density(model: Model, start: Start, observables: Observables, options: Options) -> Stated:
+    model, options = forward_model(model, options)
     watch, columns = _watch(model, observables, options), start.columns()[:, 0]
     weights = np.ones(1)
     if watch and start.array.ndim == 2:

@@ -39,7 +39,7 @@ from ..solvers.prepare import prepare, schrodinger_equation
 from ..solvers.result import Result, new_result
 from ..solvers.truncation import watch_during
 from ..states import require_dims
-from .backward import direction_of, forward
+from .backward import forward, with_direction
 from .native_kets import finish_kets, state_kets
 from .periodic.motions import Kets
 from .periodic.runs import evolve
@@ -107,11 +107,7 @@ def evolve_kets(
     period: ArrayLike | None = None,
 ) -> Result:
     """`sesolve` on converted arguments. Without `psi0`, it evolves the identity."""
-    direction = direction_of(H, options.times)
-    if period is None:
-        options = replace(options, direction=direction)
-    elif direction is not None and not is_traced(direction):
-        raise ValueError("with a `period`, `times` must rise. Take the adjoint of a propagator")
+    options = with_direction(options, H, period)
     return noted(run_compiled(evolve, Kets(kets_of, H, psi0), observables, options, period), H)
 
 

@@ -10,7 +10,7 @@ from jax import Array, lax
 from jax.extend import core
 
 from .._arrays import Numbers, is_traced, namespace
-from .._precision import complex_dtype, real_dtype, roundoff
+from .._precision import complex_dtype, is_double, real_dtype, roundoff
 from . import spectral
 
 # A function of each of an array of eigenvalues.
@@ -20,16 +20,18 @@ ScalarFunction = Callable[[Numbers], Numbers]
 _WORST_CONDITION = 1e6
 
 
-def exponential(matrix: Numbers, most_squarings: int) -> Numbers:
+def exponential(matrix: Numbers, most_squarings: int | None = None) -> Numbers:
     """exp(matrix). A traced one gives NaN if its 1-norm is above 2 to the `most_squarings`.
 
-    That is scaled to a norm of at most one, and its Padé approximant is squared. JAX's own `expm`
-    squares too seldom, and loses five digits at some norms.
+    By default that is where rounding has taken about half of the digits.
+    The matrix is scaled to a norm of at most one, and its Padé approximant is squared. JAX's own
+    `expm` squares too seldom, and loses five digits at some norms.
     """
     if not is_traced(matrix):
         from scipy.linalg import expm
 
         return expm(np.asarray(matrix))
+    most_squarings = most_squarings or (30 if is_double() else 14)
     norm = jnp.abs(lax.stop_gradient(matrix)).sum(0).max()
     count = jnp.ceil(jnp.log2(jnp.maximum(norm, 1)))
     scale = jnp.where(count <= most_squarings, 0.5**count, np.nan).astype(matrix.dtype)
@@ -44,6 +46,8 @@ def exponential(matrix: Numbers, most_squarings: int) -> Numbers:
 
 def mapped(f: ScalarFunction, values: Numbers) -> Numbers:
     """`f(values)`, checked. It is on the host unless it is traced."""
+    if not is_traced(values) and getattr(jnp, name := getattr(f, "__name__", ""), None) is f:
+        f = getattr(np, name, f)  # which compiles nothing
     try:
         with np.errstate(all="ignore"), jax.ensure_compile_time_eval():
             found = f(values)

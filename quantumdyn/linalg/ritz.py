@@ -102,7 +102,7 @@ def errors(ritz: Ritz, wanted: int, tol: Array, rest: tuple[Array, Array] | None
     def admixtures(found: Array, coupled: Array, gaps: Array, apart: Array) -> Array:
         """The amplitude of each level j in each wanted state i, to first order."""
         # Within a level any mixture will do, provided that it has the level's energy.
-        return xp.where(apart, coupled / gaps, found / terms[None])
+        return xp.where(apart, coupled / gaps, found / (terms[None] + xp.ptp(ritz.values) / 4))
 
     # A residual r moves an energy by up to r² over the distance to the levels that it lies in.
     headroom = ritz.values[-1] - ritz.values

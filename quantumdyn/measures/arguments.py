@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from .._arrays import Numbers, is_qutip, is_traced, namespace
+from .._arrays import Numbers, as_numbers, is_qutip, is_traced, namespace
 from .._precision import complex_dtype
 from .._staging import as_working
 from ..devices.resources import require_memory
@@ -92,14 +92,19 @@ def is_far_from_hermitian(matrix: np.ndarray) -> bool:
 
 
 def as_stack(state: StateLike, name: str, *, any_matrix: bool = False) -> Stack:
-    """One ket or density matrix, or those of a result. With `any_matrix`, any square one."""
+    """A ket, a density matrix or a stack of those, or the states of a result.
+
+    With `any_matrix`, a matrix need not be Hermitian.
+    """
     if hasattr(state, "coords") and isinstance(getattr(state, "values", None), HoldsStates):
         raise ValueError(f"`{name}` is a sweep. Pass the results in it, as `swept.values`")
-    stack = (
-        _of_result(state._held(name))
-        if isinstance(state, HoldsStates)
-        else _of_one(state, name, any_matrix)
-    )
+    if isinstance(state, HoldsStates):
+        stack = _of_result(state._held(name))
+    elif isinstance(state, list | tuple) and state and all(map(is_qutip, state)):
+        values = np.stack([host_ket_or_dm(x, name) for x in state])
+        stack = Stack(values, (len(state),), state_dims(state[0]))
+    else:
+        stack = _of_array(state, name, any_matrix)
     matrices = stack.is_density and not is_traced(stack.values)
     if matrices and not any_matrix and is_far_from_hermitian(stack.values):
         raise ValueError(
@@ -149,12 +154,17 @@ def _of_result(held: Held) -> Stack:
     return Stack(states.reshape(-1, *states.shape[leading:]), shape, dims, times)
 
 
-def _of_one(state: Numbers, name: str, any_matrix: bool) -> Stack:
+def _of_array(state: Numbers, name: str, any_matrix: bool) -> Stack:
     """The kets of `result.states` form a square too, if there are as many times as levels.
 
     Concrete values give that away.
     """
-    if len(shape := getattr(state, "shape", ())) == 2:
+    shape: tuple[int, ...] = getattr(state, "shape", ())
+    if len(shape) > 2 and shape[-1] == shape[-2] and math.prod(shape) > 0:
+        stack = _of_result(Held(as_numbers(state, name), len(shape) - 2, True, None))
+        _of_array(stack.values[0], name, any_matrix)
+        return stack
+    if len(shape) == 2:
         require_memory({f"`{name}`, a matrix of shape {shape}": 4 * math.prod(shape)})
     array = state_array(state, name)
     is_square = array.ndim == 2 and array.shape[0] == array.shape[1] > 1

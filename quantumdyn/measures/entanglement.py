@@ -102,10 +102,10 @@ def concurrence(state: StateLike) -> Array:
         0.7000
     """
     stack = as_stack(state, "state")
-    if stack.levels != 4:
+    if stack.levels != 4 or 4 in (stack.dims or ()):
         raise ValueError(
-            f"`state` must be that of two qubits, got {stack.levels} levels. Reduce it with "
-            "`qd.ptrace`, or use `qd.negativity`"
+            f"`state` must be that of two qubits, got dims {stack.dims or (stack.levels,)}. Reduce "
+            "it with `qd.ptrace`, or use `qd.negativity`"
         )
     x = stack.values
     if not stack.is_density:

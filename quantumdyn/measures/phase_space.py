@@ -23,6 +23,8 @@ _MARGIN = 7.0
 _NUMBERS_AT_ONCE = 1 << 20
 # Beyond this many values of wave functions, compiling their recurrence is quicker than NumPy.
 _MOST_IN_NUMPY = 1 << 26
+# Double precision holds exp(-x) up to about this x.
+_LARGEST_EXPONENT = 700
 
 
 def wigner(state: StateLike, x: NumbersLike, p: NumbersLike) -> Array:
@@ -134,20 +136,27 @@ def _hermite_functions(count: int, x: Numbers) -> Numbers:
 
 @numpy_rules()
 def _husimi(states: Numbers, x: Numbers, p: Numbers) -> Numbers:
-    n, xp = states.shape[1], namespace(x)
+    n = states.shape[1]
 
     def values(x: Numbers) -> Numbers:
         """`(positions, states, momenta)`."""
-        # Each α*ᵏ exp(-|α|²/2)/√k! of a bra ⟨α| comes from its logarithm.
-        powers, logs = either.scaled_powers((x[:, None] - 1j * p) / math.sqrt(2), np.arange(n))
-        logs -= log_factorials(n) / 2 + (x[:, None] ** 2 + p**2)[..., None] / 4
-        bras = powers * xp.exp(logs)
+        bras = _coherent_bras((x[:, None] - 1j * p) / math.sqrt(2), n)
         if states.ndim == 2:
             amplitudes = states @ bras.swapaxes(1, 2)
             return amplitudes.real**2 + amplitudes.imag**2
         return ((bras[:, None] @ states) * bras[:, None].conj()).real.sum(-1)
 
     return _for_each(values, x, len(states) * n * max(len(p), 1)).transpose(1, 2, 0) / (2 * math.pi)
+
+
+def _coherent_bras(conjugates: Numbers, n: int) -> Numbers:
+    """α*ᵏ exp(-|α|²/2)/√k! along a last axis: by products, or by logarithms lest they vanish."""
+    halves = (conjugates.real**2 + conjugates.imag**2)[..., None] / 2
+    if namespace(halves) is np and halves.max(initial=0) < _LARGEST_EXPONENT:
+        steps = conjugates[..., None] * np.arange(1, n) ** -0.5
+        return np.concatenate([np.exp(-halves), steps], -1).cumprod(-1)
+    powers, logs = either.scaled_powers(conjugates, np.arange(n))
+    return powers * namespace(logs).exp(logs - log_factorials(n) / 2 - halves)
 
 
 def _in_working_precision(f: Callable[..., Numbers]) -> Callable[..., Array]:

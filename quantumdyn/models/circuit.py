@@ -8,6 +8,7 @@ it does not suffice.
 from collections.abc import Callable
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -27,10 +28,13 @@ from ..operators.explicit import Banded
 from ..operators.kernel import Kernel
 from ..operators.tags import Factor, Tags
 from ..signals import Signal
-from ..signals.peaks import peak
+from ..signals.peaks import extremes
+from ..signals.sampled import Piecewise, Samples
 from ..signals.signs import value_range
 
 _LARGEST_BASIS = 3000
+# A traced lowest transition must be this many roundings of the whole Hamiltonian.
+_ROUNDINGS_IN_A_GAP = 100
 # At another flux, the share of a transition's frequency that the cut may lose before a warning.
 # Traced numbers cannot warn, and become NaN at a higher limit.
 _MOST_SHIFT, _MOST_TRACED_SHIFT = 1e-3, 1e-2
@@ -90,7 +94,11 @@ def lowest_levels(
         least = (2.0**-53 if is_concrete else roundoff()) ** 0.45
         has_converged = basis.at_the_edges(without_derivatives(vectors)) <= least
         if not is_concrete:
-            mask = jnp.where(has_converged, 1, np.nan).astype(values.dtype)
+            # Single precision can lose the splitting of a deep double well.
+            noise = _ROUNDINGS_IN_A_GAP * roundoff() * abs(basis.hamiltonian).sum(0).max()
+            mask = jnp.where(has_converged & (values[1:2] > noise).all(), 1, np.nan).astype(
+                values.dtype
+            )
             return values * mask, _with_fixed_signs(vectors, basis.coordinate) * mask, basis
         if has_converged:
             return values, _with_fixed_signs(vectors, basis.coordinate), basis
@@ -125,33 +133,45 @@ def as_operator(matrix: Numbers) -> Operator:
 def at_flux(
     in_the_cut: Callable[[Signal | Numbers], Operator | TimeOperator],
     exact: Callable[..., Circuit],
-    idle: Numbers,
     flux: Signal | ArrayLike,
 ) -> Operator | TimeOperator:
-    """`in_the_cut(flux)`, checked against the `exact` circuit at the furthest flux from `idle`."""
+    """`in_the_cut(flux)`, checked against the `exact` circuit where that is hardest."""
     if isinstance(flux, Signal) and not flux.is_real:
         raise ValueError("`flux` must be real, got a complex signal")
     given = flux if isinstance(flux, Signal) else as_parameter(flux, "flux")
-    H, furthest = in_the_cut(given), without_derivatives(_furthest(given, idle))
-    matrix = without_derivatives(as_constant(in_the_cut(furthest), "H")._matrix().join())
-    xp = namespace(matrix)
-    true = xp.diff(without_derivatives(exact(flux=furthest).H._matrix().join().diagonal()[:3]))
-    shift = abs(xp.diff(xp.linalg.eigvalsh(matrix)[:3]) - true).max(initial=0)
-    if is_traced(shift):
-        return H * jnp.where(shift > _MOST_TRACED_SHIFT * true.max(initial=0), np.nan, 1)
-    if shift > _MOST_SHIFT * true.max(initial=0):
-        warn_inaccurate(
-            f"at a flux of {furthest:.4g}, the lowest transitions are off by {shift:.2g}, since "
-            "its states need higher levels of the idle circuit. Use more `levels`."
-        )
+    H, fluxes = in_the_cut(given), without_derivatives(_hardest(given))
+
+    def shifts(flux: Numbers) -> Numbers:
+        """The error of the two lowest transitions, and the larger of their frequencies."""
+        cut = as_constant(in_the_cut(flux), "H")._matrix().join()
+        cut, true = without_derivatives((cut, exact(flux=flux).H._matrix().join().diagonal()))
+        xp = namespace(cut, true)
+        found, true = xp.diff(xp.linalg.eigvalsh(cut)[:3]), xp.diff(true[:3])
+        return abs(found - true).max(initial=0), true.max(initial=0)
+
+    if is_traced((H, fluxes)):
+        errors, frequencies = jax.vmap(shifts)(jnp.asarray(fluxes))
+        return H * jnp.where((errors > _MOST_TRACED_SHIFT * frequencies).any(), np.nan, 1)
+    for extreme in np.unique(fluxes):
+        error, frequency = shifts(extreme)
+        if error > _MOST_SHIFT * frequency:
+            warn_inaccurate(
+                f"at a flux of {extreme:.4g}, the lowest transitions are off by {error:.2g}, since "
+                "its states need higher levels of the idle circuit. Use more `levels`. If that "
+                "flux is not meant, write the pulse as the idle flux plus a signal."
+            )
+            break
     return H
 
 
-def _furthest(flux: Signal | Numbers, idle: Numbers) -> Numbers:
+def _hardest(flux: Signal | Numbers) -> Numbers:
+    """The ends of its range, and the point in between that is nearest to half a flux quantum."""
     if not isinstance(flux, Signal):
-        return flux
-    # A concrete formula gives its range with nothing to compile.
-    if not is_traced(idle) and np.isfinite(extremes := np.array(value_range(flux))).all():
-        return extremes[abs(extremes - idle).argmax()]
-    excursion = peak(flux - idle)
-    return idle + (excursion if is_traced(excursion) else np.asarray(excursion, float))
+        return flux[None]
+    if isinstance(flux, Piecewise | Samples):
+        # They are zero outside their times, where a solve is not meant to go.
+        ends = namespace(flux.values).stack([flux.values.min(), flux.values.max()])
+    elif not np.isfinite(ends := np.array(value_range(flux))).all():
+        ends = extremes(flux)
+    xp = namespace(ends)
+    return xp.append(ends, xp.clip(xp.floor(ends.mean()) + 0.5, ends[0], ends[1]))

@@ -36,7 +36,7 @@ class Fluxonium(Circuit):
         """
         own = self._parameters
         exact = functools.partial(fluxonium, **own, levels=self.H.shape[0])
-        return at_flux(self._at, exact, own["flux"], flux)
+        return at_flux(self._at, exact, flux)
 
     def _at(self, flux: Signal | Numbers) -> Operator | TimeOperator:
         own = self._parameters

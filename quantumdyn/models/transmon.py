@@ -40,7 +40,7 @@ class Transmon(Circuit):
         """
         own = self._parameters
         exact = functools.partial(transmon, **own, levels=self.H.shape[0])
-        return at_flux(self._at, exact, own["flux"], flux)
+        return at_flux(self._at, exact, flux)
 
     def _at(self, flux: Signal | Numbers) -> Operator | TimeOperator:
         EJ, asymmetry, idle = (self._parameters[name] for name in ("EJ", "asymmetry", "flux"))

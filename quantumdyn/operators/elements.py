@@ -4,7 +4,6 @@ Concrete kernels are read by NumPy, and traced ones by JAX.
 """
 
 import functools
-import itertools
 import math
 import operator
 from collections.abc import Sequence
@@ -21,6 +20,7 @@ from .explicit import Banded, Dense, Sparse
 from .fourier import Fourier
 from .kernel import Kernel
 from .on_host import acted_soonest
+from .product_sums import listed, multiplied_out, norm_of_products
 
 # A row or a column by its number, or by a label with a level for each factor; or a range of them.
 Index: TypeAlias = int | Sequence[int] | slice
@@ -75,7 +75,9 @@ def at(kernel: Kernel, rows: np.ndarray, columns: np.ndarray) -> Numbers:
             )
             places = np.minimum(np.searchsorted(present, wanted), len(present) - 1)
             return entries.values.join()[places] * (present[places] == wanted)
-    # A product or a Fourier transform shows its columns by acting on basis states.
+        case Product() if (terms := multiplied_out(kernel)) is not None:
+            return sum(at(term, rows, columns) for term in terms)
+    # Any other product, or a Fourier transform, shows its columns by acting on basis states.
     needed, places = np.unique(columns, return_inverse=True)
     require_memory({f"{len(needed)} columns of a product": 6 * kernel.size * len(needed)})
     return acted_soonest(kernel, 1.0 * (np.arange(kernel.size)[:, None] == needed))[rows, places]
@@ -97,10 +99,10 @@ def diagonal(kernel: Kernel) -> Numbers:
         case Fourier():
             points = kernel.layout.points
             return kernel.symbol.join().reshape(-1, points).mean(1).repeat(points)
-        case Product() if (terms := _multiplied_out(kernel)) is not None:
+        case Product() if (terms := multiplied_out(kernel)) is not None:
             return sum(map(diagonal, terms))
         case Product():
-            kernel = _listed(kernel)
+            kernel = listed(kernel)
     return at(kernel, np.arange(kernel.size), np.arange(kernel.size))
 
 
@@ -129,66 +131,18 @@ def trace(kernel: Kernel) -> Numbers:
         case Local():
             identities = np.float64(kernel.size // math.prod(f.size for f in kernel.factors))
             return functools.reduce(operator.mul, map(trace, kernel.factors), identities)
-        case Product() if (terms := _multiplied_out(kernel)) is not None:
+        case Product() if (terms := multiplied_out(kernel)) is not None:
             return sum(map(trace, terms))
     return diagonal(kernel).sum()
 
 
-def _multiplied_out(kernel: Kernel) -> list[Kernel] | None:
-    """Its terms, with every product of sums expanded. None if a product stays in its factors."""
-    match kernel:
-        case Sum():
-            each = list(map(_multiplied_out, kernel.terms))
-            return None if any(x is None for x in each) else [t for x in each for t in x or ()]
-        case Scaled():
-            terms = _multiplied_out(kernel.kernel)
-            return terms and [structure.scale(kernel.factor, term) for term in terms]
-        case Product():
-            left, right = _multiplied_out(kernel.left), _multiplied_out(kernel.right)
-            terms = [_product(*pair) for pair in itertools.product(left or (), right or ())]
-            bare = (term.kernel if isinstance(term, Scaled) else term for term in terms)
-            return terms if terms and not any(isinstance(x, Product) for x in bare) else None
-    return [kernel]
-
-
-def _product(a: Kernel, b: Kernel) -> Kernel:
-    """`structure.matmul`, which multiplies Kronecker products out where their factors overlap."""
-    whole = structure.matmul(a, b)
-    product = whole.kernel if isinstance(whole, Scaled) else whole
-    if not isinstance(product, Product):
-        return whole
-    left, right = product.left, product.right
-    if not (isinstance(left, Local) and isinstance(right, Local)):
-        return whole
-    runs: list[tuple[int, int]] = []
-    for start, end in sorted((x, x * f.size) for k in (left, right) for x, f in k.placed.items()):
-        if runs and start < runs[-1][1]:
-            runs[-1] = math.gcd(runs[-1][0], start), math.lcm(runs[-1][1], end)
-        else:
-            runs.append((start, end))
-
-    def on_runs(kernel: Local) -> Kernel:
-        merged = {}
-        for start, end in runs:
-            inner = {x // start: f for x, f in kernel.placed.items() if start <= x < end}
-            merged[start] = _listed(Local.of(end // start, inner))
-        return Local.of(kernel.size, merged)
-
-    merged = structure.matmul(on_runs(left), on_runs(right))
-    return structure.scale(whole.factor, merged) if isinstance(whole, Scaled) else merged
-
-
-def _listed(kernel: Kernel) -> Kernel:
-    """As an explicit kernel."""
-    require_memory({f"the elements of {kernel.size} levels": 8 * kernel.size * kernel.width})
-    return structure.from_entries(kernel.size, kernel.entries())
-
-
 @numpy_rules()
 def frobenius_norm(kernel: Kernel) -> Numbers:
-    """√tr(A†A): from its elements if those are few, and otherwise from its terms."""
+    """√tr(A†A): from its terms if it is large, and from its elements if those are few."""
+    if kernel.size > structure.MULTIPLIED_OUT and (norm := norm_of_products(kernel)) is not None:
+        return np.float64(norm)
     if kernel.size * kernel.width <= structure.MULTIPLIED_OUT**2 * 4:
-        kernel = _listed(kernel)
+        kernel = listed(kernel)
     if not isinstance(kernel, Banded | Dense | Sparse):
         square = trace(Product(kernel.size, kernel.dag(), kernel)).real
         return safe_sqrt(namespace(square).maximum(square, 0))

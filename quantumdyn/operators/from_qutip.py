@@ -21,19 +21,20 @@ import numpy as np
 from .._arrays import Numbers, as_numbers, is_qutip, is_traced
 from ..signals import Constant, Cubic, Function, Signal
 from ..signals.sampled import held_polynomials
-from .numpy_as_jax import with_jax_numpy
+from .numpy_as_jax import AsJax, with_jax_numpy
 
-# What QuTiP's strings may use.
+OfTime = Callable[[Numbers], Numbers]
+
+# What QuTiP's strings may use, beside `np` and `spe`.
 _SAME_NAMES = "sin cos tan sinh cosh tanh exp log log10 sqrt real imag conj abs pi"
-_IN_STRINGS: dict[str, object] = {name: getattr(jnp, name) for name in _SAME_NAMES.split()} | {
-    **{f"a{name}": getattr(jnp, f"arc{name}") for name in _SAME_NAMES.split()[:6]},
-    "erf": jax.scipy.special.erf,
-    "norm": lambda z: jnp.real(z * jnp.conj(z)),
-    "arg": jnp.angle,
-    "np": jnp,
-    "spe": jax.scipy.special,
-    "__builtins__": {},
-}
+_OTHER_NAMES = {f"a{name}": f"arc{name}" for name in _SAME_NAMES.split()[:6]}
+_OTHER_NAMES |= {"arg": "angle", "max": "maximum", "min": "minimum"}
+# Fractions of a span of times that share no symmetry with a pulse.
+_GENERIC = np.arange(1, 257) * (5**0.5 - 1) / 2 % 1
+_COMPARISONS = (
+    "a coefficient adds or subtracts comparisons, which JAX does not count as numbers. Multiply "
+    "each by 1.0, as in `1.0 * (t > 1) + 1.0 * (t > 2)`"
+)
 _NEEDS_ARGS = (
     "a coefficient needs the argument {name}. Give it a value with "
     "`qutip.QobjEvo(H, args=args)`, or write `qd.signals.Function(f, value) * V`"
@@ -67,6 +68,10 @@ def listed_terms(
     x: Numbers, name: str, times: Numbers | None = None
 ) -> list[tuple[Signal | None, Numbers]]:
     """Each signal with its operator, as that was given. Arrays of samples belong to `times`."""
+    if getattr(x, "_feedback_functions", None) or getattr(x, "_solver_only_feedback", None):
+        raise ValueError(
+            f"`{name}` depends on the state through feedback, which no solver here takes"
+        )
     # Terms with one coefficient get one signal, so that they merge, as a and a† must.
     signals: dict[int, Signal] = {}
     terms: list[tuple[Signal | None, Numbers]] = []
@@ -88,17 +93,24 @@ def listed_terms(
     return terms
 
 
+def telling_times(times: Numbers | None) -> np.ndarray:
+    """Generic times within concrete `times`, or if there are none, on every scale of time."""
+    if times is None or is_traced(times):
+        return 10.0 ** (16 * _GENERIC - 12)
+    return np.asarray(np.min(times) + np.ptp(times) * _GENERIC)
+
+
 def _as_signal(coefficient: Numbers, name: str, times: Numbers | None) -> Signal:
     if isinstance(coefficient, Signal):
         return coefficient
     if _is_a(coefficient, "Coefficient"):
-        return _of_coefficient(coefficient, name)
+        return _of_coefficient(coefficient, name, times)
     if isinstance(coefficient, str):
-        return _of_string(coefficient, {})
+        return _of_string(coefficient, {}, times)
     if callable(coefficient) and not is_qutip(coefficient):
-        return _of_function(
-            coefficient, {}, list(inspect.signature(coefficient).parameters) == ["t", "args"]
-        )
+        takes_a_dict = list(inspect.signature(coefficient).parameters) == ["t", "args"]
+        of_time = _of_time(coefficient, {}, takes_a_dict)
+        return _traced(of_time, of_time, coefficient, times)
     values = _real_if_possible(as_numbers(coefficient, f"a coefficient in {name}"))
     if values.ndim == 0:
         return Constant(values)
@@ -119,13 +131,13 @@ def _real_if_possible(values: Numbers) -> Numbers:
     return values if is_traced(values) or values.imag.any() else values.real
 
 
-def _of_coefficient(coefficient: Numbers, name: str) -> Signal:
+def _of_coefficient(coefficient: Numbers, name: str, times: Numbers | None) -> Signal:
     kind = type(coefficient).__name__
     if kind == "ConstantCoefficient":
         return Constant(_real_if_possible(np.asarray(coefficient(0.0))))
     _, arguments, *state = coefficient.__reduce__()
     held = [*arguments, *(state[0] if state and isinstance(state[0], tuple) else ())]
-    inner = [_of_coefficient(x, name) for x in held if _is_a(x, "Coefficient")]
+    inner = [_of_coefficient(x, name, times) for x in held if _is_a(x, "Coefficient")]
     args = next((x for x in held if isinstance(x, dict)), {})
     match kind:
         case "SumCoefficient":
@@ -137,14 +149,15 @@ def _of_coefficient(coefficient: Numbers, name: str) -> Signal:
         case "NormCoefficient":
             return (inner[0] * inner[0].conj()).real
         case "StrFunctionCoefficient":
-            return _of_string(next(x for x in held if isinstance(x, str)), args)
+            return _of_string(next(x for x in held if isinstance(x, str)), args, times)
         case "FunctionCoefficient":
             f = next(x for x in held if callable(x) and not isinstance(x, type))
             takes_a_dict = not next(x for x in held if isinstance(x, bool))
-            try:
-                return _of_function(with_jax_numpy(f), args, takes_a_dict)
-            except AttributeError as error:  # It uses a name that `jax.numpy` lacks.
-                raise ValueError(_rewrite(f)) from error
+
+            def with_jax(t: jax.Array) -> Numbers:
+                return _of_time(with_jax_numpy(f), args, takes_a_dict)(t)
+
+            return _traced(with_jax, coefficient, f, times)
         case "InterCoefficient":
             knots, polynomials = (x for x in held if isinstance(x, np.ndarray))
             return held_polynomials(knots, _real_if_possible(polynomials[::-1]))
@@ -155,19 +168,23 @@ def _of_coefficient(coefficient: Numbers, name: str) -> Signal:
     )
 
 
-def _of_string(formula: str, args: Mapping[str, object]) -> Signal:
+def _of_string(formula: str, args: Mapping[str, object], times: Numbers | None) -> Signal:
     try:
         code = compile(formula.strip(), "<coefficient>", "eval")
     except SyntaxError as error:
         raise ValueError(f"the coefficient {formula!r} is not a formula: {error.msg}") from None
+    names = {name: getattr(jnp, name) for name in _SAME_NAMES.split()}
+    names |= {name: getattr(jnp, own) for name, own in _OTHER_NAMES.items()}
+    names |= {"erf": jax.scipy.special.erf, "norm": lambda z: jnp.real(z * jnp.conj(z))}
+    names |= {"np": AsJax("numpy"), "spe": AsJax("scipy.special"), "__builtins__": {}, **args}
 
-    def coefficient(t: jax.Array) -> Numbers:
+    def coefficient(t: Numbers) -> Numbers:
         try:
-            return eval(code, {**_IN_STRINGS, **args, "t": t})
+            return eval(code, names | {"t": t})
         except NameError as error:
             raise ValueError(_NEEDS_ARGS.format(name=repr(error.name))) from None
 
-    return _traced(coefficient, formula)
+    return _traced(coefficient, coefficient, formula, times)
 
 
 class _Args(dict[str, object]):
@@ -175,29 +192,45 @@ class _Args(dict[str, object]):
         raise ValueError(_NEEDS_ARGS.format(name=repr(name)))
 
 
-def _of_function(
-    f: Callable[..., Numbers], args: Mapping[str, object], takes_a_dict: bool
-) -> Signal:
+def _of_time(f: Callable[..., Numbers], args: Mapping[str, object], takes_a_dict: bool) -> OfTime:
+    """`f` with its arguments, which it takes as one dict or by their names."""
     if takes_a_dict:
-        return _traced(lambda t: f(t, _Args(args)), f)
-    signature = inspect.signature(f)
-    if not any(x.kind is x.VAR_KEYWORD for x in signature.parameters.values()):
-        args = {key: value for key, value in args.items() if key in signature.parameters}
-    for key, parameter in list(signature.parameters.items())[1:]:
+        return lambda t: f(t, _Args(args))
+    parameters = inspect.signature(f).parameters
+    if not any(x.kind is x.VAR_KEYWORD for x in parameters.values()):
+        args = {key: value for key, value in args.items() if key in parameters}
+    for key, parameter in list(parameters.items())[1:]:
         is_one = parameter.kind not in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL)
         if is_one and parameter.default is parameter.empty and key not in args:
             raise ValueError(_NEEDS_ARGS.format(name=repr(key)))
-    return _traced(lambda t: f(t, **args), f)
+    return lambda t: f(t, **args)
 
 
-def _traced(f: Callable[[jax.Array], Numbers], written: Callable[..., Numbers] | str) -> Signal:
+def _traced(
+    f: OfTime, original: OfTime, written: Callable[..., Numbers] | str, times: Numbers | None
+) -> Signal:
+    """The signal of `f`, where QuTiP would call the `original` with Python's numbers."""
     f.__name__ = getattr(written, "__name__", "coefficient")
     try:
-        return Function(f)
+        signal = Function(f)
+    except (TypeError, AttributeError) as error:
+        cure = _COMPARISONS if "bool" in str(error) else _rewrite(written)
+        raise ValueError(f"{cure}\n\nTracing it gave: {error}") from error
     except ValueError as error:
         if not isinstance(error.__cause__, jax.errors.JAXTypeError):
             raise
         raise ValueError(_rewrite(written)) from error.__cause__
+    # In Python True + True is 2. JAX takes it for a logical "or".
+    if not is_traced(signal) and any(x.operation == "or" for x in signal._f.program.instructions):
+        moments = telling_times(times).astype(np.float32).astype(float)
+        with jax.ensure_compile_time_eval():
+            found, meant = (
+                np.asarray(signal(moments)),
+                np.array([original(t) for t in moments.tolist()]),
+            )
+        if (abs(found - meant) > 0.01 * abs(meant).max()).any():
+            raise ValueError(_COMPARISONS)
+    return signal
 
 
 def _rewrite(written: Callable[..., Numbers] | str) -> str:

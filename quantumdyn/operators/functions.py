@@ -22,7 +22,7 @@ from ..linalg import matrix_functions
 from ..linalg.matrix_functions import ScalarFunction, mapped
 from ..linalg.split import Split
 from . import elements, structure
-from .composite import Local, Scaled
+from .composite import Local
 from .constant import Operator, OperatorLike, as_constant
 from .driven import TimeOperator, TimeOperatorLike, as_time_operator, plus_hc, simplest
 from .explicit import Banded
@@ -30,13 +30,11 @@ from .fourier import Fourier
 from .fusion import expanded
 from .kernel import Kernel
 from .liouvillians import Superoperator, as_superoperator, assuperoperator
+from .product_sums import unscaled
 from .sites import placed
 from .symmetry import acts_hermitian, seen_hermitian
 from .tags import Tags
 
-# A traced exponent with a 1-norm above 2 to this power gives NaN. Rounding has taken half of the
-# digits by then.
-_MOST_SQUARINGS = 30
 # The real numbers held for each element of a matrix while a function of it is taken.
 _WORKING_NUMBERS = 16
 
@@ -49,7 +47,8 @@ def expm(A: OperatorLike | Superoperator) -> Operator | Superoperator:
     """The exponential Σ Aᵏ/k! of a constant operator or superoperator.
 
     It forms matrices only on the sites that terms of `A` join. To evolve a state of a large,
-    interacting system, use `sesolve`. A traced `A` with a norm above 1e9 gives NaN.
+    interacting system, use `sesolve`. A traced `A` with a norm above 1e9, or 1e4 in single
+    precision, gives NaN.
 
     Examples:
         >>> turn = qd.expm(-0.5j * qd.embed(qd.sigmax(), 7, (2,) * 24))
@@ -58,14 +57,14 @@ def expm(A: OperatorLike | Superoperator) -> Operator | Superoperator:
     """
     if (S := as_superoperator(A)) is not None:
         matrix = S.to_dense() if is_traced(S) else np.asarray(S)
-        return assuperoperator(matrix_functions.exponential(matrix, _MOST_SQUARINGS), S._dims)
+        return assuperoperator(matrix_functions.exponential(matrix), S._dims)
     A = _as_argument(A)
 
     def exp(values: Numbers) -> Numbers:
         return namespace(values).exp(values)
 
     def of_matrix(matrix: Numbers) -> Numbers:
-        return matrix_functions.exponential(matrix, _MOST_SQUARINGS)
+        return matrix_functions.exponential(matrix)
 
     factors = (group.function(exp, of_matrix) for group in _groups(A._kernel, apart=True))
     return _as_result(functools.reduce(structure.matmul, factors), A, A.hermitian)
@@ -143,7 +142,7 @@ class _Group(NamedTuple):
     def function(self, f: ScalarFunction, of_matrix: Callable[[Numbers], Numbers]) -> Kernel:
         """f of it on the whole space, given f for an array of eigenvalues and for a matrix."""
         kernel, n = self.kernel, self.kernel.size
-        scale, bare = _unscaled(kernel)
+        scale, bare = unscaled(kernel)
         if n > structure.MULTIPLIED_OUT and _squares_to_one(bare):
             # Its eigenvalues are ±scale, with the projectors (1 ± P)/2.
             up, down = f(scale * np.array([1.0, -1.0]))
@@ -162,10 +161,6 @@ class _Group(NamedTuple):
         return placed(found, self.sites, self.dims)
 
 
-def _unscaled(kernel: Kernel) -> tuple[Numbers, Kernel]:
-    return (kernel.factor.join(), kernel.kernel) if isinstance(kernel, Scaled) else (1.0, kernel)
-
-
 def _squares_to_one(kernel: Kernel) -> bool:
     """Whether it is a product of small concrete factors that do so, as a Pauli string is."""
     if not isinstance(kernel, Local) or is_traced(kernel):
@@ -179,7 +174,7 @@ def _squares_to_one(kernel: Kernel) -> bool:
 def _groups(kernel: Kernel, *, apart: bool) -> list[_Group]:
     """Its terms on their joint support, or if `apart` in as many disjoint groups as there are."""
     whole = [_Group(kernel, [0], (kernel.size,))]
-    terms = [_unscaled(term) for term in expanded(kernel)]
+    terms = [unscaled(term) for term in expanded(kernel)]
     products = [bare for _, bare in terms if isinstance(bare, Local)]
     if len(products) < len(terms):
         return whole
@@ -203,13 +198,16 @@ def _groups(kernel: Kernel, *, apart: bool) -> list[_Group]:
         }
         size, members = math.prod(dims[site] for site in sites), []
         for (scale, _), bare, own in zip(terms, products, supports, strict=True):
-            # A multiple of the identity goes with the first group.
-            if own & support or (not own and support is joined[0]):
+            if own & support or not (own or apart):
                 moved = Local.of(size, {left_of[left]: f for left, f in bare.placed.items()})
                 members.append(structure.scale(Split.of(scale * np.ones(())), moved))
         return _Group(functools.reduce(structure.add, members), sites, dims)
 
-    return list(map(group, joined))
+    groups = list(map(group, joined))
+    if apart and (offsets := [x for (x, _), own in zip(terms, supports, strict=True) if not own]):
+        # A multiple of the identity is a group of its own, on any site.
+        groups.append(_Group(Banded.of({0: Split.of(sum(offsets) * np.ones(dims[0]))}), [0], dims))
+    return groups
 
 
 def commutator(

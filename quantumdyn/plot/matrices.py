@@ -16,7 +16,7 @@ from ..states import state_array
 from .canvas import Axes, axes_for, legend, styled
 from .text import readable
 
-_MOST_LEVELS, _MOST_LABELS, _MOST_BARS = 256, 32, 10_000
+_MOST_LEVELS, _MOST_LABELS, _MOST_BARS, _MOST_POPULATIONS = 256, 32, 150, 100_000
 
 
 def hinton(
@@ -38,7 +38,9 @@ def hinton(
     """
     require_values(matrix, "qd.plot")
     if isinstance(matrix, HoldsStates):
-        raise ValueError("`matrix` must be one state, such as `result.final`, and not a result")
+        raise ValueError(
+            "`matrix` must be one state, such as `result.final` or `steady.state`, and not a result"
+        )
     _require_few_levels(max(getattr(matrix, "shape", ()), default=0))
     values = state_array(matrix, "matrix")
     _require_few_levels(len(values))
@@ -105,7 +107,7 @@ def _squares(
     is_real = np.abs(values.imag).max() <= 1e-6 * largest
     reach = largest if is_real else np.pi
     defaults = {
-        "cmap": "RdBu_r" if is_real else "twilight_shifted",
+        "cmap": "RdBu_r" if is_real else "twilight",
         "edgecolor": "0.3",
         "linewidth": 0.4,
     }
@@ -118,7 +120,7 @@ def _squares(
     ax.figure.colorbar(drawn, ax=ax, label=label)
     ticks = range(0, n, -(-n // _MOST_LABELS))
     names = [readable(labels[i]) for i in ticks]
-    ax.set_xticks(ticks, names, rotation=90 if len(names) * max(map(len, names)) > 36 else 0)
+    ax.set_xticks(ticks, names, rotation=90 if len(names) * max(map(len, names)) > 24 else 0)
     ax.set_yticks(ticks, names)
     ax.set(xlim=(-0.5, n - 0.5), ylim=(n - 0.5, -0.5), aspect="equal", facecolor="0.95")
     return ax
@@ -133,14 +135,20 @@ def fock(state: StateLike, *, ax: Axes | None = None, **style: Any) -> Axes:
     stack = as_stack(state, "state")
     if stack.shape:
         raise ValueError("`state` must be one state. For a result, use `qd.plot.populations`")
-    if stack.levels > _MOST_BARS:
+    if stack.levels > _MOST_POPULATIONS:
         raise ValueError(
-            f"bars are for up to {_MOST_BARS} levels, got {stack.levels}. Use `qd.ptrace`"
+            f"{stack.levels} levels are too many to draw. Reduce `state` with `qd.ptrace`"
         )
     (values,) = stack.values
     populations = values.diagonal().real if stack.is_density else np.abs(values) ** 2
     ax = axes_for(ax)
-    ax.bar(np.arange(len(populations)), populations, **styled(style, width=0.8))
+    if stack.levels <= _MOST_BARS:
+        ax.bar(np.arange(stack.levels), populations, **styled(style, width=0.8))
+    else:
+        # Bars thinner than a pixel would vanish in places, but an outline does not.
+        colour = style.get("color", "C0")
+        outlined = styled(style, fill=True, linewidth=0.8, edgecolor=colour)
+        ax.stairs(populations, np.arange(stack.levels + 1) - 0.5, **outlined)
     ax.locator_params(axis="x", integer=True)
     ax.set(xlabel="level", ylabel="population")
     if "label" in style:

@@ -32,3 +32,11 @@ def peak(signal: Signal, during: tuple[Numbers, Numbers] | None = None) -> Array
     with jax.ensure_compile_time_eval():
         values = jnp.nan_to_num(signal(times))
         return values[jnp.argmax(jnp.abs(values))]
+
+
+def extremes(signal: Signal) -> Numbers:
+    """About the least and the largest value of a real signal. They are on the host if concrete."""
+    with jax.ensure_compile_time_eval():
+        values: Numbers = jnp.nan_to_num(signal(_telling_times(signal)))
+    values = values if is_traced(values) else np.asarray(values, float)
+    return namespace(values).stack([values.min(), values.max()])

@@ -142,6 +142,10 @@ class _Given(Samples):
 
 def held_polynomials(knots: np.ndarray, polynomials: np.ndarray) -> Signal:
     """Σ_k `polynomials[k, i]` (t - `knots[i]`)ᵏ after each knot, held constant beyond the ends."""
+    if polynomials.shape[1] < len(knots):
+        # SciPy's splines have none for the last knot, which gets the value that they end with.
+        end = np.polynomial.polynomial.polyval(knots[-1] - knots[-2], polynomials[:, -1])
+        polynomials = np.column_stack([polynomials, np.full(len(polynomials), end)])
     far = _HELD_FOR_SPANS * (knots[-1] - knots[0] or 1.0)
     times = np.concatenate([[knots[0] - far], knots, [knots[-1] + far]])
     if len(polynomials) == 1:

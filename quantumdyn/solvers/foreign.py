@@ -15,14 +15,11 @@ from .._arrays import Numbers, is_traced
 from .._hints import OF_A_SOLVER
 from .._precision import roundoff
 from ..operators.driven import TimeOperator, as_moving, plus_hc
-from ..operators.from_qutip import is_qutip_form
+from ..operators.from_qutip import is_qutip_form, telling_times
 from ..operators.liouvillians import liouvillian, of_qutip_form
 
 Arguments = ParamSpec("Arguments")
 Output = TypeVar("Output")
-
-# Fractions of the span of times that share no symmetry with a pulse.
-_GENERIC = np.arange(1, 257) * (5**0.5 - 1) / 2 % 1
 
 
 def public_solver(
@@ -100,10 +97,7 @@ def _as_hermitian_if_it_is(H: TimeOperator, times: Numbers | None) -> TimeOperat
     """
     if is_traced((H, times)):
         return H
-    if times is None:
-        moments = 10.0 ** (24 * _GENERIC - 15)
-    else:
-        moments = np.append(times, np.min(times) + np.ptp(times) * _GENERIC)
+    moments = telling_times(times) if times is None else np.append(times, telling_times(times))
     left, right = np.random.default_rng(0).normal(size=(2, H.shape[0], 2)) @ np.array([1, 1j])
     there = back = sizes = np.zeros(len(moments))
     for signal, a in as_moving(H, "H")._terms:

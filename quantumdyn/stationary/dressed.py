@@ -308,8 +308,12 @@ def _error(matrix: Numbers, values: Numbers, vectors: Numbers, wanted: np.ndarra
 
     Rounding the elements of H adds to that what a rounding of each term of ⟨j|H|k⟩ would.
     """
-    own = vectors[:, wanted]
-    couplings = abs(vectors.conj().T @ (matrix @ own - own * values[wanted]))
-    couplings += roundoff() * (abs(vectors).T @ (abs(matrix) @ abs(own)))
-    admixtures = couplings * _inverse_gaps(values)[:, wanted]
+    xp, own, inverse = namespace(matrix), vectors[:, wanted], _inverse_gaps(values)[:, wanted]
+    found = abs(vectors.conj().T @ (matrix @ own - own * values[wanted]))
+    eps, terms = float(np.finfo(values.dtype).eps), abs(matrix) @ abs(own)
+    noise = eps / 2 * (abs(vectors).T @ terms)
+    # A coupling between states that passed for degenerate may mix them fully.
+    is_other = np.arange(len(values))[:, None] != wanted
+    is_hidden = (inverse == 0) & is_other & (found > 8 * eps * terms.sum(0))
+    admixtures = xp.where(is_hidden, 0.5, (found + noise) * inverse)
     return 2 * (admixtures**2).sum(0).max() ** 0.5 + 8 * roundoff()

@@ -31,8 +31,12 @@ class Labelled(NamedTuple):
 
 
 def degenerate_within(values: Numbers) -> Numbers:
-    """The gap up to which rounding cannot tell these eigenvalues apart."""
-    return 64 * math.sqrt(len(values)) * roundoff() * abs(values).max()
+    """The gap up to which rounding cannot tell these eigenvalues apart, in their own precision.
+
+    Double precision can afford a wide margin. In single precision that would hide real couplings.
+    """
+    share = max(32 * math.sqrt(len(values)) * np.finfo(float).eps, 2 * np.finfo(values.dtype).eps)
+    return float(share) * abs(values).max()
 
 
 @dataclasses.dataclass(frozen=True)
