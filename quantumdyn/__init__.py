@@ -3,9 +3,12 @@
 import importlib as _importlib
 import typing as _typing
 
-from . import _kept_programs, channels, methods, results, signals
+from . import _kept_programs, baths, channels, methods, results, signals
 from ._precision import get_precision, precision, set_precision
 from ._version import __version__ as __version__
+from .bath_solvers.floquet_markov import fmmesolve
+from .bath_solvers.heom import heomsolve
+from .bath_solvers.redfield import brmesolve
 from .engines.choice import engine
 from .equations.lindblad import mesolve
 from .equations.propagators import propagator
@@ -67,10 +70,10 @@ from .trajectories.montecarlo import jsmesolve, mcsolve
 _kept_programs.keep_programs()
 
 # These load on first use, which keeps importing quick.
-_WORKFLOWS = ("circuits", "control", "grid", "mps", "performance", "plot", "verify")
+_WORKFLOWS = ("circuits", "control", "grid", "mps", "noise", "performance", "plot", "verify")
 
 if _typing.TYPE_CHECKING:
-    from . import circuits, control, grid, mps, performance, plot, verify
+    from . import circuits, control, grid, mps, noise, performance, plot, verify
 else:
 
     def __getattr__(name: str) -> _typing.Any:
@@ -101,6 +104,8 @@ __all__ = [
     "asoperator",
     "assuperoperator",
     "basis",
+    "baths",
+    "brmesolve",
     "channels",
     "circuits",
     "coherent",
@@ -120,8 +125,10 @@ __all__ = [
     "fidelity",
     "filter_record",
     "floquet",
+    "fmmesolve",
     "get_precision",
     "grid",
+    "heomsolve",
     "jmat",
     "jsmesolve",
     "ket2dm",
@@ -131,6 +138,7 @@ __all__ = [
     "methods",
     "momentum",
     "mps",
+    "noise",
     "number",
     "parity",
     "performance",

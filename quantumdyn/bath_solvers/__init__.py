@@ -1,0 +1,1 @@
+"""The equations of a system that is coupled to baths."""

@@ -1,0 +1,2 @@
+def fmmesolve():
+    raise NotImplementedError

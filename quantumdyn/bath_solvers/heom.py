@@ -1,0 +1,2 @@
+def heomsolve():
+    raise NotImplementedError

@@ -1,0 +1,2 @@
+def brmesolve():
+    raise NotImplementedError

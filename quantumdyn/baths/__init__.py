@@ -1,0 +1,1 @@
+"""Thermal baths of oscillators."""

@@ -1,0 +1,1 @@
+"""Classical Gaussian noise."""
