@@ -1,0 +1,96 @@
+"""A user's list `[(A, bath), ...]`, checked. Each pair adds A ⊗ B for a bath of its own."""
+
+import dataclasses
+import sys
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeAlias
+
+from jax.typing import ArrayLike
+
+from .._arrays import is_traced
+from ..operators.constant import Operator, asoperator, common_dims
+from ..operators.driven import TimeOperator, TimeOperatorLike, as_time_operator
+from ..operators.symmetry import seen_hermitian
+from .base import Bath
+from .custom import Exponentials, Spectrum
+from .thermal import DrudeLorentz, Ohmic, Underdamped
+
+# A bath, a function S(ω), or one of QuTiP's bosonic environments.
+BathLike: TypeAlias = Bath | Callable[..., ArrayLike] | object
+CouplingsLike: TypeAlias = Sequence[tuple[TimeOperatorLike, BathLike]]
+
+
+class Coupling(NamedTuple):
+    """A Hermitian operator of the system, and the bath that it couples to."""
+
+    operator: TimeOperator
+    bath: Bath
+
+
+def as_couplings(couplings: CouplingsLike, H: TimeOperator) -> tuple[Coupling, ...]:
+    """A traced operator is asserted to be Hermitian, which `terms_status` then checks."""
+    if not isinstance(couplings, list | tuple):
+        raise ValueError(
+            f"`couplings` must be a list of pairs `(A, bath)`, got {type(couplings).__name__}"
+        )
+    if len(couplings) == 2 and any(map(_is_bath, couplings)):
+        raise ValueError("`couplings` must be a list of pairs. Write one as `[(A, bath)]`")
+    return tuple(_as_coupling(pair, f"couplings[{i}]", H) for i, pair in enumerate(couplings))
+
+
+def _as_coupling(pair: tuple[TimeOperatorLike, BathLike], name: str, H: TimeOperator) -> Coupling:
+    if not isinstance(pair, list | tuple) or len(pair) != 2:
+        raise ValueError(f"`{name}` must be a pair `(A, bath)`, got {type(pair).__name__}")
+    if _is_bath(pair[0]):
+        raise ValueError(f"`{name}` must be `(A, bath)`, with the operator first")
+    A = as_time_operator(pair[0], f"{name}[0]")
+    common_dims(H, A, f"`H` and `{name}[0]`")
+    for signal, a in A._terms:
+        is_hermitian = a.hermitian or is_traced(a) or seen_hermitian(a._kernel)
+        if not is_hermitian or not (signal is None or signal.is_real):
+            raise ValueError(
+                f"`{name}[0]` must be Hermitian, term by term. For an exchange of quanta through "
+                "`a`, couple to `a + a.dag()`"
+            )
+    return Coupling(A._map(_as_hermitian), as_bath(pair[1], f"{name}[1]"))
+
+
+def _as_hermitian(a: Operator) -> Operator:
+    return asoperator(a, hermitian=True) if is_traced(a) else dataclasses.replace(a, hermitian=True)
+
+
+def _is_bath(x: object) -> bool:
+    qutip = sys.modules.get("qutip")
+    return isinstance(x, Bath) or (qutip is not None and isinstance(x, qutip.BosonicEnvironment))
+
+
+def as_bath(x: BathLike, name: str = "bath") -> Bath:
+    """A bath from one of ours, from a function S(ω), or from one of QuTiP's environments."""
+    if isinstance(x, Bath):
+        return x
+    if _is_bath(x):
+        return _from_qutip(x, name)
+    if callable(x) and not hasattr(x, "shape"):
+        return Spectrum(x)
+    raise ValueError(
+        f"`{name}` must be a bath from `qd.baths`, a function S(omega) or one of QuTiP's bosonic "
+        f"environments, got {type(x).__name__}"
+    )
+
+
+def _from_qutip(environment: object, name: str) -> Bath:
+    qutip, given = sys.modules["qutip"], vars(environment)
+    if isinstance(environment, qutip.ExponentialBosonicEnvironment):
+        terms = given["exponents"]
+        return Exponentials([own.coefficient for own in terms], [own.exponent for own in terms])
+    named = qutip.DrudeLorentzEnvironment, qutip.UnderDampedEnvironment, qutip.OhmicEnvironment
+    if isinstance(environment, named) and given["T"] is None:
+        raise ValueError(f"`{name}` has no temperature. Give the environment its `T`")
+    if isinstance(environment, qutip.DrudeLorentzEnvironment):
+        return DrudeLorentz(given["lam"], given["gamma"], given["T"])
+    if isinstance(environment, qutip.UnderDampedEnvironment):
+        return Underdamped(abs(given["lam"]), given["gamma"], given["w0"], given["T"])
+    if isinstance(environment, qutip.OhmicEnvironment):
+        return Ohmic(given["alpha"], given["wc"], given["T"], power=given["s"])
+    assert isinstance(environment, qutip.BosonicEnvironment)
+    return Spectrum(environment.power_spectrum)
