@@ -4,6 +4,7 @@ from .bases import Fourier, Slices, Spline
 from .channels import channel_infidelity, process_infidelity
 from .files import load_pulse, save_pulse
 from .fitting import Fitted, fit
+from .noise import noise_infidelity
 from .objectives import (
     forbidden_population,
     gate_infidelity,
@@ -34,6 +35,7 @@ __all__ = [
     "gate_infidelity",
     "load_pulse",
     "mean_over",
+    "noise_infidelity",
     "observable_error",
     "optimize",
     "power",
