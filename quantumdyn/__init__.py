@@ -8,7 +8,7 @@ from ._precision import get_precision, precision, set_precision
 from ._version import __version__ as __version__
 from .bath_solvers.floquet_markov import fmmesolve
 from .bath_solvers.heom import heomsolve
-from .bath_solvers.redfield import brmesolve
+from .bath_solvers.redfield import brmesolve, redfield
 from .engines.choice import engine
 from .equations.lindblad import mesolve
 from .equations.propagators import propagator
@@ -150,6 +150,7 @@ __all__ = [
     "propagator",
     "ptrace",
     "purity",
+    "redfield",
     "results",
     "sesolve",
     "set_precision",

@@ -113,10 +113,19 @@ class SignalWriter:
                 return self._samples(signal, time)
             case Function():
                 return self._function(signal, time)
+            case base.Combination() if hasattr(signal, "of_values"):
+                # Arithmetic on real signals, which it can do on nodes as well as on arrays.
+                inner = [self.write(operand, time) for operand in signal.operands]
+                value = signal.of_values([x.value.re for x in inner], self._number)
+                scale = least([x.time_scale for x in inner])
+                return Written(Split(value), scale, largest([x.clock_offset for x in inner]))
         raise NotNative(f"it lacks the signal {type(signal).__name__}")
 
     def _real(self, number: Numbers) -> Node:
         self.has_traced_timing |= is_traced(number)
+        return self._number(number)
+
+    def _number(self, number: Numbers) -> Node:
         return self._writer.element(self._writer.arrays.add_real(number, Status.BAD_SIGNAL))
 
     def _piece(self, signal: base.Signal, time: Time) -> Node:
