@@ -1,7 +1,19 @@
 """Baths of oscillators, for `brmesolve`, `fmmesolve` and `heomsolve`."""
 
 from .base import Bath
+from .fourier import correlation
 from .custom import Exponentials, Spectrum
+from .expansion import Expansion, expand
 from .thermal import DrudeLorentz, Ohmic, Underdamped
 
-__all__ = ["Bath", "DrudeLorentz", "Exponentials", "Ohmic", "Spectrum", "Underdamped"]
+__all__ = [
+    "Bath",
+    "DrudeLorentz",
+    "Expansion",
+    "Exponentials",
+    "Ohmic",
+    "Spectrum",
+    "Underdamped",
+    "correlation",
+    "expand",
+]

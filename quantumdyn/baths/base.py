@@ -7,6 +7,7 @@ spectral density J and the Bose function n. A frequency ω > 0 is emission into 
 """
 
 import abc
+from typing import Self
 
 import equinox as eqx
 import jax
@@ -45,7 +46,11 @@ class Bath(eqx.Module):
     def _is_in_range(self) -> Numbers:
         return np.True_
 
-    def _fetched(self) -> "Bath":
+    def _corners(self) -> np.ndarray:
+        """The frequencies at which a concrete spectrum is known not to be smooth."""
+        return np.zeros(0)
+
+    def _fetched(self) -> Self:
         """With NumPy's arrays where it can. A bath that has passed through `jit` holds JAX's."""
         return jax.tree.map(lambda x: x if is_traced(x) else as_numbers(x, "a parameter"), self)
 
@@ -62,7 +67,6 @@ class ThermalBath(Bath):
         """J(ω), element by element, continued to negative ω as an odd function."""
         omega = as_numbers(omega, "omega", real=True)
         xp, bath = namespace(omega, self._fetched()), self._fetched()
-        assert isinstance(bath, ThermalBath)
         friction = bath._friction(omega)
         return omega * xp.where(xp.isinf(friction), 0, friction)
 

@@ -69,6 +69,9 @@ class Spectrum(Bath):
         omegas, values = self.args
         return (omegas[1:] > omegas[:-1]).all() & (values >= 0).all()
 
+    def _corners(self) -> np.ndarray:
+        return np.asarray(self.args[0]) if self._function is _interpolated else np.zeros(0)
+
     def _spectrum(self, omega: Numbers) -> Numbers:
         values = _evaluated(self._function, omega, self.args)
         values = as_numbers(values, "the value of `S`", real=True)

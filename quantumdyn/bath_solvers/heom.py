@@ -1,2 +1,0 @@
-def heomsolve():
-    raise NotImplementedError

@@ -1,0 +1,285 @@
+"""A bath's correlation function as a sum of exponentials, which is what a hierarchy needs.
+
+    C(t) ≈ Σ (a_k + i b_k) exp(−ν_k t) + 2Δ δ(t),        C(t)* ≈ Σ (a_k − i b_k) exp(−ν_k t) + 2Δ* δ(t)
+
+The rates come from `rates.py`, and the coefficients from least squares on the `Samples`. The
+remainder Δ stands for all that is too fast for the system to follow.
+"""
+
+import functools
+
+import jax
+import numpy as np
+from jax.typing import ArrayLike
+
+from .._arrays import Numbers, as_integer, is_traced, namespace, without_derivatives
+from .._precision import complex_dtype, roundoff
+from .._pytree import Pytree
+from .base import Bath, parameter
+from .couplings import BathLike, as_bath
+from .custom import Exponentials
+from .rates import NARROW_RATIO, WIDE_RATIO, are_crowded, fitted_rates, pade_rates, poles_of_density
+from .samples import Samples, Window, sampled
+
+MOST_EXPONENTS = 24
+# Tikhonov's damping in the derivative of fitted rates. Less would let them move far, in
+# directions that hardly change the fit.
+_DAMPING_OF_RATES = 1e-5
+
+
+class Expansion(Pytree):
+    """C(t) ≈ Σ `coefficients` · exp(−`rates` · t), and a remainder with no memory.
+
+    Attributes:
+        rates: The ν_k. A complex one comes with its conjugate.
+        real: The coefficients a_k of Re C.
+        imag: The coefficients b_k of Im C.
+        remainder: Δ = ∫ C dt for the rest. Its real part is white noise, and its imaginary part
+            shifts the energies by A² Im Δ.
+        error: About how much the misfit may change ρ over the duration, for a coupling operator
+            whose eigenvalues span 1. It grows with the square of that span.
+    """
+
+    rates: Numbers
+    real: Numbers
+    imag: Numbers
+    remainder: Numbers
+    error: Numbers
+
+    @property
+    def coefficients(self) -> Numbers:
+        """The c_k = a_k + i b_k."""
+        return self.real + 1j * self.imag
+
+    def spectrum(self, omega: ArrayLike) -> Numbers:
+        """The S(ω) that it amounts to."""
+        xp = namespace(self, omega)
+        poles = self.coefficients / (self.rates - 1j * xp.asarray(omega)[..., None])
+        return 2 * (poles.sum(-1) + self.remainder).real
+
+
+def expand(
+    bath: BathLike,
+    duration: ArrayLike,
+    frequency: ArrayLike,
+    *,
+    tol: ArrayLike = 1e-4,
+    exponents: int | None = None,
+) -> Expansion:
+    """The fewest exponentials whose `error` is within `tol`, or the best of up to 24.
+
+    Args:
+        bath: Any bath.
+        duration: How long the system is followed.
+        frequency: The highest frequency of the system, as the span of its energies.
+        tol: The `error` to reach.
+        exponents: Their number, in place of `tol`. It is needed under `jit` and `vmap`.
+
+    Examples:
+        >>> bath = qd.baths.DrudeLorentz(0.1, 0.5, 1.0)
+        >>> expansion = qd.baths.expand(bath, 20.0, 1.0, tol=1e-2)
+        >>> print(len(expansion.rates), f"{expansion.rates[0]:.2f}")
+        1 0.50
+    """
+    window = Window(parameter(duration, "duration"), parameter(frequency, "frequency"))
+    expander = Expander(as_bath(bath), window)
+    if exponents is not None:
+        return expander.traced(as_integer(exponents, "exponents", below=MOST_EXPONENTS + 1))
+    if not expander.is_concrete or is_traced(tol):
+        raise ValueError("under `jit` or `vmap`, pass the number of `exponents` in place of `tol`")
+    return expander.traced(expander.count_for(parameter(tol, "tol")))
+
+
+class Expander:
+    """The expansions of one bath, by their number of exponents."""
+
+    def __init__(self, bath: Bath, window: Window, name: str = "bath") -> None:
+        self.bath, self.window = bath._fetched(), on_host(window)
+        self.is_exact = isinstance(bath, Exponentials)
+        self.is_concrete = not is_traced(without_derivatives((self.bath, window)))
+        self._samples = sampled(self.bath, self.window)
+        self._known: dict[int, Expansion] = {}
+        if self.is_concrete:
+            self._values = on_host(self._samples)
+            _require_expandable(self._values, name)
+            if is_traced(self.bath) and not self.is_exact and not self._values.even.any():
+                self._values = _with_a_faint_coupling(self.bath, self.window, name)
+
+    @functools.cached_property
+    def effect(self) -> float:
+        """That of the whole of a concrete bath, on the scale of an expansion's `error`."""
+        return float(self._values.effect(self._values.even, self._values.odd))
+
+    @property
+    def exact_count(self) -> int:
+        """The number of exponents of a bath that `is_exact`."""
+        return len(self.traced(0).rates)
+
+    def concrete(self, count: int) -> Expansion:
+        """On the host, with no derivative."""
+        if count not in self._known:
+            self._known[count] = (
+                on_host(_exact(self.bath))
+                if isinstance(self.bath, Exponentials)
+                else _best_fit(self._values, count)
+            )
+        return self._known[count]
+
+    def count_for(self, error: float) -> int:
+        """The fewest exponents that reach this error, or else those that come nearest."""
+        if self.is_exact:
+            return self.exact_count
+        counts = range(MOST_EXPONENTS + 1)
+        for count in counts:
+            if self.concrete(count).error <= error:
+                return count
+        return min(counts, key=lambda count: self.concrete(count).error)
+
+    def traced(self, count: int) -> Expansion:
+        """With the derivatives by the bath's parameters."""
+        if isinstance(self.bath, Exponentials):
+            return _exact(self.bath)
+        if self.is_concrete and not is_traced(self.bath):
+            return self.concrete(count)
+        if self.is_concrete:
+            return _following_fit(self._samples, self.concrete(count).rates)
+        if (poles := poles_of_density(self.bath)) is not None and count >= poles:
+            return _traced_fit(self._samples, pade_rates(self.bath, count, self.window.duration))
+        return _following_fit(self._samples, _rates_from_the_host(self._samples, count))
+
+
+def on_host(tree: Numbers) -> Numbers:
+    """With no derivatives, and with NumPy's arrays in double precision unless it is traced."""
+
+    def fetched(x: Numbers) -> Numbers:
+        if is_traced(x):
+            return x
+        x = np.asarray(x)
+        return x.astype(np.result_type(x, float), copy=False) if x.dtype.kind in "fc" else x
+
+    return jax.tree.map(fetched, without_derivatives(tree))
+
+
+def _require_expandable(samples: Samples, name: str) -> None:
+    if not (is_finite := np.isfinite(samples.even)).all():
+        omega = samples.omegas[~is_finite][-1]
+        raise ValueError(
+            f"the spectrum of `{name}` must be finite, and grow more slowly than 1/ω towards "
+            f"ω = 0. It does not at ω = ±{omega:.3g}"
+        )
+    if not samples.decays:
+        raise ValueError(
+            f"the spectrum of `{name}` does not fall off by ω = {samples.omegas[-1]:.3g}, so it "
+            "has no correlation function to expand. Give it a cutoff, or use `qd.brmesolve`"
+        )
+
+
+def _with_a_faint_coupling(bath: Bath, window: Window, name: str) -> Samples:
+    """A spectrum of zero has no rates to find, but its derivative by the coupling has."""
+    if not hasattr(bath, "coupling"):
+        raise ValueError(
+            f"the spectrum of `{name}` is zero, so nothing shows the shape of its derivative. "
+            "Differentiate at a small coupling instead"
+        )
+    concrete = on_host(bath)
+    faint = jax.tree.map(lambda x: x + 1e-12 if x is concrete.coupling else x, concrete)
+    return sampled(concrete, window).of(faint)
+
+
+def _exact(bath: Exponentials) -> Expansion:
+    """Re C and Im C have each rate and its conjugate. Concrete rates that are equal are merged."""
+    xp, c, rates = namespace(bath), bath.coefficients, bath.rates
+    real, imag = c.real, c.imag
+    if rates.dtype.kind == "c":
+        rates = namespace(rates).concatenate([rates, rates.conj()])
+        real, imag = xp.concatenate([c, c.conj()]) / 2, xp.concatenate([c, -c.conj()]) / 2j
+    if not is_traced(rates):
+        rates, places = np.unique(rates, return_inverse=True)
+        merging = 1.0 * (np.arange(len(rates))[:, None] == places)
+        real, imag = merging @ real, merging @ imag
+        if not rates.imag.any():
+            rates, real, imag = rates.real, real.real, imag.real
+    return Expansion(rates, real, imag, np.zeros((), complex), np.zeros(()))
+
+
+def _least_squares(columns: Numbers, target: Numbers, damping: float) -> Numbers:
+    """For columns that are scaled to one norm, with Tikhonov's damping."""
+    xp, count = namespace(columns, target), columns.shape[1]
+    if count == 0:
+        return xp.zeros(0, columns.dtype)
+    norms = without_derivatives(xp.linalg.norm(columns, axis=0))
+    norms = xp.where(norms > 0, norms, 1)
+    q, r = xp.linalg.qr(xp.concatenate([columns / norms, damping * np.eye(count)]))
+    return xp.linalg.solve(r, q[: len(target)].conj().T @ target) / norms
+
+
+def _fit(samples: Samples, rates: Numbers) -> Expansion:
+    """The best coefficients for these rates. Conjugate rates get conjugate ones by themselves."""
+    xp, damping = namespace(samples, rates), 100 * roundoff() if is_traced(samples) else 1e-14
+    even, odd = samples.shapes(rates)
+    even = xp.concatenate([even, xp.full((len(even), 1), 2.0)], axis=1)
+
+    def solved(shapes: Numbers, values: Numbers, odd: bool) -> tuple[Numbers, Numbers]:
+        target = samples.rows(values[:, None], odd=odd)[:, 0]
+        found = _least_squares(samples.rows(shapes, odd=odd), target, damping)
+        return found, values - (shapes @ found).real
+
+    real, even_rest = solved(even, samples.even, False)
+    imag, odd_rest = solved(odd, samples.odd, True)
+    # What is missing of J(ω) above the system's frequencies only shifts its energies.
+    omegas, highest = samples.omegas, samples.window.frequency
+    shift = -(samples.widths * omegas / (omegas**2 + highest**2)) @ odd_rest / np.pi
+    error = samples.effect(even_rest, odd_rest) + abs(odd_rest[-1]) * samples.window.duration
+    error = xp.where(samples.decays, without_derivatives(error), np.inf)
+    return Expansion(rates, real[:-1], imag, real[-1].real + 1j * shift, error)
+
+
+def _best_fit(samples: Samples, count: int) -> Expansion:
+    """Rates come close to each other only where that gains much, as at a double pole."""
+    wide = _fit(samples, fitted_rates(samples, count, WIDE_RATIO))
+    if not are_crowded(wide.rates):
+        return wide
+    narrow = _fit(samples, fitted_rates(samples, count, NARROW_RATIO))
+    return narrow if 5 * narrow.error < wide.error else wide
+
+
+def _precisely(samples: Samples, rates: Numbers) -> Expansion:
+    with jax.default_matmul_precision("highest"):
+        return _fit(samples, rates)
+
+
+_traced_fit = jax.jit(_precisely)
+
+
+@jax.jit
+def _following_fit(samples: Samples, rates: Numbers) -> Expansion:
+    """For fitted rates, whose derivative is the Gauss–Newton step for the change of the spectrum."""
+    xp, fixed, count = namespace(samples), without_derivatives(samples), len(rates)
+    found = _precisely(fixed, rates)
+    even, odd = fixed.shapes(rates)
+    # ∂/∂ν of 1 / (ν² + ω²) is that times −2ν / (ν² + ω²), which is minus the even shape.
+    even_slope, odd_slope = found.real * even * (1 / rates - even), -found.imag * odd * even
+    none, white = xp.zeros_like(even), xp.ones((len(even), 1))
+    columns = [
+        fixed.rows(xp.concatenate([even_slope, even, none, white], axis=1), odd=False),
+        fixed.rows(xp.concatenate([odd_slope, none, odd, 0 * white], axis=1), odd=True),
+    ]
+    changes = [
+        fixed.rows((samples.even - fixed.even)[:, None], odd=False),
+        fixed.rows((samples.odd - fixed.odd)[:, None], odd=True),
+    ]
+    damping = max(_DAMPING_OF_RATES, 1e4 * roundoff())
+    with jax.default_matmul_precision("highest"):
+        step = _least_squares(xp.concatenate(columns), xp.concatenate(changes)[:, 0], damping)
+    return _precisely(samples, rates + step[:count])
+
+
+def _rates_from_the_host(samples: Samples, count: int) -> Numbers:
+    dtype = complex_dtype()
+
+    def fitted(samples: Samples) -> np.ndarray:
+        with np.errstate(all="ignore"):
+            return _best_fit(on_host(samples), count).rates.astype(dtype)
+
+    shape = jax.ShapeDtypeStruct((count,), dtype)
+    return jax.pure_callback(fitted, shape, without_derivatives(samples), vmap_method="sequential")
