@@ -14,7 +14,6 @@ import math
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from scipy.fft import next_fast_len
 
 from .._arrays import Numbers, namespace, without_derivatives
 
@@ -42,6 +41,8 @@ def at_angles(x: Numbers, values: Numbers, thetas: Numbers, extent: int) -> Numb
     `x` is `(panels, nodes)` within ±`extent` / 2, and rises along a panel by at most 1. `values` is
     real, and `(panels, nodes, columns)`.
     """
+    from scipy.fft import next_fast_len  # It takes a while to import.
+
     # On a grid four times as fine, the angles are within π/4.
     last = _PANEL * extent // 2 + _PANEL + _REACH + 1
     size = next_fast_len(8 * last)

@@ -36,7 +36,7 @@ class Infidelity(Outcome):
     Attributes:
         value: The mean infidelity, to second order in the noises.
         contributions: The part of it from each noise.
-        error: An estimate, on the high side, of the relative error of `value`. A value below 1e-12,
+        error: An estimate, on the high side, of the relative error of `value`. A value below 1e-10,
             or 1e-6 in single precision, counts as that large. Higher orders in the noise are no
             part of it.
         status: A `Status` code.
@@ -121,7 +121,7 @@ def infidelity(
         ]
         xp = namespace(integrals)
         parts, errors = (xp.stack(column) for column in zip(*integrals, strict=True))
-        size = xp.maximum(without_derivatives(parts).sum(), 1e-12 if is_double() else 1e-6)
+        size = xp.maximum(without_derivatives(parts).sum(), 1e-10 if is_double() else 1e-6)
         (value, parts), error, status, tol = finished(
             [parts.sum(), parts], errors.sum() / size, wanted, status
         )

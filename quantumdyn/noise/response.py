@@ -145,10 +145,9 @@ def _levels_as_kets(subspace: Levels | None, dims: tuple[int, ...]) -> np.ndarra
             return as_integer(level, "subspace", below=n)
         if np.shape(level) != (len(dims),):
             raise ValueError(f"a label in `subspace` needs a level for each of {dims}, got {level}")
-        label = zip(np.asarray(level), dims, strict=True)
-        return int(
-            np.ravel_multi_index([as_integer(k, "subspace", below=m) for k, m in label], dims)
-        )
+        pairs = zip(np.asarray(level), dims, strict=True)
+        label = [as_integer(k, "subspace", below=size) for k, size in pairs]
+        return int(np.ravel_multi_index(label, dims))
 
     levels = [index(level) for level in subspace] if np.iterable(subspace) else []
     if not levels or len(set(levels)) < len(levels):
@@ -180,8 +179,7 @@ def responses(gate: Gate, slices: int, tol: Numbers) -> tuple[list[Response], Re
     places = (times[nodes] - gate.start) * (slices / gate.duration) - slices / 2
     # Across a jump that no edge announces, the error can be twice the difference of the rules.
     weights = (widths * _KRONROD).ravel(), (2 * widths * (_KRONROD - _LOBATTO)).ravel()
-    # Each column of U errs by `solve_error`, and U†AUP holds all n of them on one side and d on
-    # the other.
+    # Each column of U errs by `solve_error`, and U†AUP has n columns on the left, d on the right.
     relative_error = (n**0.5 + d**0.5) * solve_error + ACCURACY + 16 * roundoff()
 
     # The solve's error is counted in that, so only its other findings stand.
@@ -202,13 +200,12 @@ def responses(gate: Gate, slices: int, tol: Numbers) -> tuple[list[Response], Re
 def _breaks(gate: Gate, slices: int) -> Numbers:
     """The ends of the panels: an even grid, and the edges of all signals."""
     start, end = gate.start, gate.start + gate.duration
-    even = start + gate.duration * np.concatenate(
-        [[0.0], (np.arange(slices) + OFFSET) / slices, [1]]
-    )
+    fractions = np.concatenate([[0.0], (np.arange(slices) + OFFSET) / slices, [1.0]])
+    even = start + gate.duration * fractions
     terms = [term for x in (gate.H, *gate.operators.values()) for term in x._terms]
-    signals = [signal for signal, _ in terms if signal is not None]
+    listed = [e.times for signal, _ in terms if signal is not None for e in signal.edge_sets()]
     # The controls of one pulse share their edges.
-    edges = {id(e.times): fetched(e.times) for signal in signals for e in signal.edge_sets()}
+    edges = {id(times): fetched(times) for times in listed}
     xp = namespace(even, edges)
     clipped = [xp.where(x >= end, end, xp.where(x > start, x, start)) for x in edges.values()]
     breaks = xp.concatenate([even, *clipped])
