@@ -1,9 +1,9 @@
 """Baths of oscillators, for `brmesolve`, `fmmesolve` and `heomsolve`."""
 
 from .base import Bath
-from .fourier import correlation
 from .custom import Exponentials, Spectrum
 from .expansion import Expansion, expand
+from .fourier import correlation
 from .thermal import DrudeLorentz, Ohmic, Underdamped
 
 __all__ = [

@@ -1,6 +1,7 @@
 """A bath's correlation function as a sum of exponentials, which is what a hierarchy needs.
 
-    C(t) ≈ Σ (a_k + i b_k) exp(−ν_k t) + 2Δ δ(t),        C(t)* ≈ Σ (a_k − i b_k) exp(−ν_k t) + 2Δ* δ(t)
+    C(t)  ≈ Σ (a_k + i b_k) exp(−ν_k t) + 2Δ δ(t)
+    C(t)* ≈ Σ (a_k − i b_k) exp(−ν_k t) + 2Δ* δ(t)
 
 The rates come from `rates.py`, and the coefficients from least squares on the `Samples`. The
 remainder Δ stands for all that is too fast for the system to follow.
@@ -12,7 +13,7 @@ import jax
 import numpy as np
 from jax.typing import ArrayLike
 
-from .._arrays import Numbers, as_integer, is_traced, namespace, without_derivatives
+from .._arrays import Numbers, as_integer, fresh, is_traced, namespace, without_derivatives
 from .._precision import complex_dtype, roundoff
 from .._pytree import Pytree
 from .base import Bath, parameter
@@ -101,8 +102,9 @@ class Expander:
         self._known: dict[int, Expansion] = {}
         if self.is_concrete:
             self._values = on_host(self._samples)
+        if self.is_concrete and not self.is_exact:
             _require_expandable(self._values, name)
-            if is_traced(self.bath) and not self.is_exact and not self._values.even.any():
+            if is_traced(self.bath) and not self._values.even.any():
                 self._values = _with_a_faint_coupling(self.bath, self.window, name)
 
     @functools.cached_property
@@ -142,9 +144,9 @@ class Expander:
         if self.is_concrete and not is_traced(self.bath):
             return self.concrete(count)
         if self.is_concrete:
-            return _following_fit(self._samples, self.concrete(count).rates)
+            return _following_fit(*fresh((self._samples, self.concrete(count).rates)))
         if (poles := poles_of_density(self.bath)) is not None and count >= poles:
-            return _traced_fit(self._samples, pade_rates(self.bath, count, self.window.duration))
+            return _pade_fit(*fresh((self._samples, self.bath)), count)
         return _following_fit(self._samples, _rates_from_the_host(self._samples, count))
 
 
@@ -243,19 +245,18 @@ def _best_fit(samples: Samples, count: int) -> Expansion:
     return narrow if 5 * narrow.error < wide.error else wide
 
 
-def _precisely(samples: Samples, rates: Numbers) -> Expansion:
-    with jax.default_matmul_precision("highest"):
-        return _fit(samples, rates)
-
-
-_traced_fit = jax.jit(_precisely)
+@functools.partial(jax.jit, static_argnums=2)
+@jax.default_matmul_precision("highest")
+def _pade_fit(samples: Samples, bath: Bath, count: int) -> Expansion:
+    return _fit(samples, pade_rates(bath, count, samples.window.duration))
 
 
 @jax.jit
+@jax.default_matmul_precision("highest")
 def _following_fit(samples: Samples, rates: Numbers) -> Expansion:
-    """For fitted rates, whose derivative is the Gauss–Newton step for the change of the spectrum."""
+    """For fitted rates, whose derivative is the Gauss–Newton step for a change of S."""
     xp, fixed, count = namespace(samples), without_derivatives(samples), len(rates)
-    found = _precisely(fixed, rates)
+    found = _fit(fixed, rates)
     even, odd = fixed.shapes(rates)
     # ∂/∂ν of 1 / (ν² + ω²) is that times −2ν / (ν² + ω²), which is minus the even shape.
     even_slope, odd_slope = found.real * even * (1 / rates - even), -found.imag * odd * even
@@ -269,9 +270,8 @@ def _following_fit(samples: Samples, rates: Numbers) -> Expansion:
         fixed.rows((samples.odd - fixed.odd)[:, None], odd=True),
     ]
     damping = max(_DAMPING_OF_RATES, 1e4 * roundoff())
-    with jax.default_matmul_precision("highest"):
-        step = _least_squares(xp.concatenate(columns), xp.concatenate(changes)[:, 0], damping)
-    return _precisely(samples, rates + step[:count])
+    step = _least_squares(xp.concatenate(columns), xp.concatenate(changes)[:, 0], damping)
+    return _fit(samples, rates + step[:count])
 
 
 def _rates_from_the_host(samples: Samples, count: int) -> Numbers:

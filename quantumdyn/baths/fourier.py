@@ -26,7 +26,7 @@ def correlation(bath: BathLike, times: ArrayLike) -> Numbers:
     """C(t) = ⟨B(t) B(0)⟩, element by element, with C(−t) = C(t)*.
 
     C(0) is infinite if S falls no faster than 1/ω, as a Drude–Lorentz bath's does. The bath may be
-    traced. Under `jit` or `vmap`, a resonance narrower than about a tenth of its frequency gives NaN.
+    traced. Under `jit` or `vmap` the quadrature cannot follow a narrow resonance, and gives NaN.
 
     Args:
         bath: Any bath.
@@ -55,7 +55,7 @@ def correlation(bath: BathLike, times: ArrayLike) -> Numbers:
     xp, ends = namespace(values), np.array([lowest, 10 * lowest, highest])
     at_ends = bath.spectrum(np.stack([ends, -ends]))
 
-    flat, series = times.ravel(), (values @ panels.TO_SERIES).reshape(2, -1)
+    flat, series = times.ravel(), panels.series(values).reshape(2, -1)
     parts = []
     for chunk in np.array_split(flat, len(flat) // _TIMES_AT_ONCE + 1):
         kernel = _transforms(edges, chunk)

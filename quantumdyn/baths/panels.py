@@ -7,13 +7,12 @@ a panel is halved until the polynomial through its nodes follows S(ω) and S(−
 import numpy as np
 from numpy.polynomial import legendre
 
-from .._arrays import Numbers, namespace
+from .._arrays import Numbers, fresh, namespace
 from .base import Bath
 
 NODES = 8
 _POINTS, _WEIGHTS = legendre.leggauss(NODES)
-# From a panel's values to the coefficients of its Legendre series.
-TO_SERIES = legendre.legvander(_POINTS, NODES - 1) * _WEIGHTS[:, None] * (np.arange(NODES) + 0.5)
+_TO_SERIES = legendre.legvander(_POINTS, NODES - 1) * _WEIGHTS[:, None] * (np.arange(NODES) + 0.5)
 # Noise in a user's function must not refine a panel for ever.
 _MOST_HALVINGS, _MOST_PANELS = 30, 4000
 
@@ -25,12 +24,17 @@ def log_edges(lowest: Numbers, highest: Numbers, panels: int) -> Numbers:
 def nodes_and_weights(edges: Numbers) -> tuple[Numbers, Numbers]:
     """Both have the shape `(panels, NODES)`."""
     half = namespace(edges).diff(edges)[:, None] / 2
-    return edges[:-1, None] + half * (1 + _POINTS), half * _WEIGHTS
+    return edges[:-1, None] + half * (1 + _POINTS), half * fresh(_WEIGHTS)
+
+
+def series(values: Numbers) -> Numbers:
+    """The Legendre coefficients of each panel, from its values."""
+    return values @ fresh(_TO_SERIES)
 
 
 def unresolved(values: Numbers) -> Numbers:
     """For each panel, about how far the polynomial through its values is from the function."""
-    return abs(values @ TO_SERIES[:, -2:]).sum(-1)
+    return abs(series(values)[..., -2:]).sum(-1)
 
 
 def refined(bath: Bath, edges: np.ndarray, accuracy: float) -> np.ndarray:

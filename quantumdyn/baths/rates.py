@@ -32,7 +32,7 @@ def pade_rates(bath: Bath, count: int, duration: Numbers) -> Numbers:
     own = xp.reshape(bath.cutoff, 1) if isinstance(bath, DrudeLorentz) else _resonance(bath)
     # A temperature below 1 / duration cannot be told from zero, at which all the poles would meet.
     temperature = xp.maximum(bath.temperature, 0.3 / duration)
-    thermal = temperature * _bose_poles(count - len(own))
+    thermal = temperature * _bose_poles(count - len(own)).copy()
     for rate in own:
         is_near = abs(thermal - rate) < (NARROW_RATIO - 1) * abs(rate)
         apart = rate.real * NARROW_RATIO ** xp.where(thermal < rate.real, -1.0, 1.0)
@@ -61,7 +61,7 @@ def fitted_rates(samples: Samples, count: int, ratio: float) -> np.ndarray:
     """By vector fitting (Gustavsen and Semlyen, IEEE Trans. Power Deliv. 14, 1052).
 
     S₊ and S₋/ω are rational in x = ω², with common poles at −ν². Each round solves the linear
-    problem σ·f ≈ p, for a σ and p with the present poles, and takes the zeros of σ as the next ones.
+    problem σ·f ≈ p, for a σ and p with the present poles, and takes the zeros of σ as the next.
     """
     samples = samples.thinned()
     (duration, unit), omegas = samples.window, samples.omegas

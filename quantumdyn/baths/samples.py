@@ -14,12 +14,13 @@ import math
 from typing import NamedTuple
 
 import equinox as eqx
+import jax
 import numpy as np
 
-from .._arrays import Numbers, is_traced, namespace, without_derivatives
+from .._arrays import Numbers, fresh, is_traced, namespace, without_derivatives
 from .._pytree import Pytree
 from . import panels
-from .base import Bath
+from .base import Bath, ThermalBath
 
 # The range of ω·t in which only moments count, and the panels that it starts with.
 _LOWEST, _SLOW_BELOW, _SLOW_PANELS = 1e-6, 2.0, 32
@@ -117,4 +118,10 @@ def sampled(bath: Bath, window: Window) -> Samples:
         for own in panels.nodes_and_weights(xp.concatenate([slow[:-1], fast]))
     )
     count = 1 + panels.NODES * (len(slow) - 1)
-    return Samples(omegas, widths, None, None, window, count).of(bath)
+    nodes = Samples(omegas, widths, None, None, window, count)
+    # One program compiles sooner than its many operations. A user's function may be new each time.
+    is_compiled = is_traced((bath, window)) and isinstance(bath, ThermalBath)
+    return _compiled_samples(*fresh((nodes, bath))) if is_compiled else nodes.of(bath)
+
+
+_compiled_samples = jax.jit(Samples.of)

@@ -1,5 +1,18 @@
-"""The hierarchical equations of motion, which are exact for baths of oscillators."""
+"""The hierarchical equations of motion, which are exact for baths of oscillators.
+
+`equation.py` states them, on the auxiliary operators of `indices.py`, and `motion.py` runs them.
+`scales.py`, `levels.py` and `search.py` choose the truncations and measure their errors.
+`evolution.py` and `steady.py` are the solvers, and `outcomes.py` has what those share.
+"""
 
 from .evolution import HierarchyResult, heomsolve
+from .outcomes import Auxiliaries
+from .steady import HierarchySteadyState, heom_steady_state
 
-__all__ = ["HierarchyResult", "heomsolve"]
+__all__ = [
+    "Auxiliaries",
+    "HierarchyResult",
+    "HierarchySteadyState",
+    "heom_steady_state",
+    "heomsolve",
+]

@@ -20,7 +20,8 @@ from collections.abc import Sequence
 import equinox as eqx
 import numpy as np
 
-from ..._arrays import Numbers, namespace, without_derivatives
+from ..._arrays import Numbers, fresh, is_traced, namespace, without_derivatives
+from ..._programs import bounded_jit
 from ..._pytree import Pytree
 from ...baths.couplings import Coupling
 from ...baths.expansion import Expansion
@@ -58,12 +59,21 @@ class System(Pytree):
             minus, plus = _listed(left - right), _listed(left + right)
             return Sides(minus, plus, _listed(minus @ minus), _listed(minus @ plus))
 
-        lindbladian = _listed(1j * lindblad_map(H, jumps).on_vectors)
+        # One program compiles sooner than its many operations.
+        build = _compiled_lindbladian if is_traced((H, jumps)) else _lindbladian
+        lindbladian = build(*fresh((H, tuple(jumps))))
         return cls(lindbladian, tuple(sides(A) for A, _ in couplings))
 
     @property
     def levels(self) -> int:
         return math.isqrt(self.lindbladian.shape[0])
+
+
+def _lindbladian(H: TimeOperator, jumps: Sequence[Jump]) -> TimeOperator:
+    return _listed(1j * lindblad_map(H, jumps).on_vectors)
+
+
+_compiled_lindbladian = bounded_jit(_lindbladian)
 
 
 def _listed(superoperator: TimeOperator) -> TimeOperator:

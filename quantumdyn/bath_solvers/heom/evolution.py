@@ -1,4 +1,4 @@
-"""`heomsolve`: the motion of a system that is coupled to baths, with no Born or Markov approximation."""
+"""`heomsolve`: the motion of a system with baths, with no Born or Markov approximation."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
@@ -9,17 +9,16 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from ..._arrays import Numbers, all_finite, all_true, is_traced, namespace, without_derivatives
-from ..._pytree import Pytree
-from ...baths.couplings import Coupling, CouplingsLike, as_couplings
+from ...baths.couplings import CouplingsLike, as_couplings
 from ...baths.expansion import on_host
 from ...devices.resources import require_memory
 from ...engines.xla.problem import Report, replace
 from ...equations.densities import Start, as_start, require_room
 from ...equations.native_densities import trace_drift
-from ...errors import Status, failure, has_failed, in_sequence, worse
+from ...errors import Status, worse
 from ...operators.constant import OperatorLike, asoperator
 from ...operators.driven import TimeOperator, TimeOperatorLike, as_time_operator
-from ...operators.jumps import Jump, Rates, as_jumps
+from ...operators.jumps import Rates, as_jumps
 from ...signals import Signal
 from ...signals.signs import is_never_negative
 from ...solvers.arguments import (
@@ -36,22 +35,22 @@ from ...solvers.calling import numpy_rules, run_compiled
 from ...solvers.dispatch import summarised
 from ...solvers.marks import marked, tied
 from ...solvers.result import Result, new_result
-from ...solvers.truncation import Watch, judged
+from ...solvers.truncation import Watch
 from . import outcomes
 from .equation import System, Truncation
 from .levels import Levels
 from .motion import Run, evolve
-from .outcomes import Auxiliaries, Exponents
+from .outcomes import Auxiliaries, Exponents, Model
 from .scales import scales_in
-from .search import Choice, Finding, Limits, checked, default_choice, search
+from .search import Choice, Limits, checked, default_choice, search
 
 # Runs are compared at this many times at least, since they may agree at one by chance.
-_FEWEST_LOOKS = 24
+_FEWEST_LOOKS, _LOOKS_IN_A_SEARCH = 24, 64
 # The share of `tol` for the steps. It is small, since the hierarchy may amplify their errors.
 _SHARE_OF_STEPS = 0.03
 # By default a search stops at a stack of this many elements.
 _MOST_ELEMENTS = 4_000_000
-# A stand-in for a traced model must meet this share of `tol`, so that the model itself meets it too.
+# A stand-in for a traced model aims for this share of `tol`, so that the model meets `tol` too.
 _SHARE_OF_A_PILOT = 0.1
 
 
@@ -101,7 +100,7 @@ def heomsolve(
         H: A Hermitian operator, or a sum of signal × operator.
         rho0: The state at `times[0]`: a ket, a density matrix, or any other square matrix.
         times: The times to save at, sorted.
-        couplings: Pairs `(A, bath)` of a Hermitian operator, constant or not, and a bath of its own.
+        couplings: Pairs `(A, bath)` of a Hermitian operator, constant or not, and its own bath.
         jumps: Lindblad operators that act beside the baths, as in `mesolve`.
         rates: Those of the jumps.
         observables: Operators by name, whose tr(Aρ) go in `result.expect`.
@@ -125,8 +124,8 @@ def heomsolve(
         0.044 True
     """
     H = as_hermitian(as_time_operator(H, "H"), "heomsolve")
-    coupled, lindblad = as_couplings(couplings, H), as_jumps(jumps, rates, H)
-    outcomes.require_checkable(H, lindblad, coupled)
+    model = Model(H, as_jumps(jumps, rates, H), as_couplings(couplings, H))
+    model.require_checkable()
     outcomes.require_flags(save_auxiliaries=save_auxiliaries)
     tol, planned_tol = outcomes.as_hierarchy_tol(tol)
     options = as_options(times, tol, None, save_states, max_steps)
@@ -134,22 +133,15 @@ def heomsolve(
     start, named = as_start(rho0, H), as_observables(observables, H)
     options = replace(options, initial_rounding=start.rounding)
     limits = outcomes.as_limits(H.shape[0], depth, max_auxiliaries, _MOST_ELEMENTS)
-    counts = outcomes.as_exponents(exponents, coupled)
-    model = _Model(H, lindblad, coupled, start)
+    counts = outcomes.as_exponents(exponents, model.couplings)
     settings = planned_tol, counts, limits, bool(save_auxiliaries)
-    return run_compiled(_solve, model, named, options, *settings)
-
-
-class _Model(Pytree):
-    H: TimeOperator
-    jumps: tuple[Jump, ...]
-    couplings: tuple[Coupling, ...]
-    start: Start
+    return run_compiled(_solve, model, start, named, options, *settings)
 
 
 @numpy_rules()
 def _solve(
-    model: _Model,
+    model: Model,
+    start: Start,
     observables: Observables,
     options: Options,
     tol: float,
@@ -158,14 +150,12 @@ def _solve(
     save_auxiliaries: bool,
 ) -> HierarchyResult:
     looks = _with_more_looks(options)
-    status = _status(model, observables, looks)
-    if not is_traced(status) and has_failed(status):
-        raise outcomes.hierarchy_failure(Status(int(status)), "")
+    status = outcomes.unless_refused(_status(model, start, observables, looks))
     duration = options.times[-1] - options.times[0]
     duration = namespace(duration).where(duration > 0, duration, 1.0)
     scales = scales_in(model.H, model.jumps, model.couplings, duration)
     levels = Levels(scales, tol, exponents, first_tier=save_auxiliaries)
-    system, rho0 = System.of(model.H, model.jumps, model.couplings), model.start.matrix()
+    system, rho0 = System.of(model.H, model.jumps, model.couplings), start.matrix()
 
     def solve(truncation: Truncation, is_kept: bool) -> Run:
         if not is_kept:
@@ -176,24 +166,30 @@ def _solve(
             require_memory({"the auxiliary operators at all `times`. Save at fewer": numbers})
         return evolve(system, truncation, rho0, replace(looks, save_states=save_auxiliaries))
 
-    is_concrete = not is_traced(on_host((model, looks)))
+    is_concrete = not is_traced(on_host((model, start, looks)))
     if is_concrete:
+        fixed_system, fixed_start, few = on_host((system, rho0, _with_fewer_looks(looks)))
         with jax.ensure_compile_time_eval():
-            finding = search(levels, limits, lambda truncation: solve(truncation, False))
-        if is_traced((model, looks)) or save_auxiliaries:
+            finding = search(
+                levels, limits, lambda own: evolve(fixed_system, own, fixed_start, few)
+            )
+        if (
+            is_traced((model, start, looks))
+            or save_auxiliaries
+            or len(few.times) < len(looks.times)
+        ):
             kept = levels.differentiable(finding.choice.level, finding.truncation)
             finding = finding._replace(truncation=kept, run=solve(kept, True))
     else:
-        choice = _from_a_pilot(model, looks, levels, limits) or default_choice(levels, limits)
+        choice = _from_a_pilot(model, start, looks, levels, limits) or default_choice(
+            levels, limits
+        )
         finding = checked(levels, choice, limits, solve)
 
-    watch = outcomes.watch_of(model.H, model.jumps, model.couplings, duration)
     was_searched = is_concrete and limits.depth is None and all(x is None for x in exponents)
-    labels = _Labels(model.H._dims, was_searched)
-    found = finding.run, finding.truncation, outcomes.stats_of(finding)
-    if is_traced((found, status)):
-        found = jax.tree.map(jax.numpy.asarray, found)
-    result = summarised(_summary, found, model.start, observables, options, watch, status, labels)
+    labels, watch = outcomes.Labels(model.H._dims, was_searched), model.watch(duration)
+    found = outcomes.found_in(finding)
+    result = summarised(_summary, found, start, observables, options, watch, status, labels)
     return tied(result, result.status) if is_traced(result) else result
 
 
@@ -207,31 +203,45 @@ def _with_more_looks(options: Options) -> Options:
     return replace(options, times=looks, tol=tol, save_states=False)
 
 
+def _with_fewer_looks(options: Options) -> Options:
+    """For a search. Every time ends a step, so many times would make each of its runs slow."""
+    count = len(options.times)
+    if count <= 2 * _LOOKS_IN_A_SEARCH:
+        return options
+    # They are denser at the start, where the motion is fastest, and so in step with no period.
+    places = np.round((count - 1) * np.linspace(0, 1, _LOOKS_IN_A_SEARCH) ** 1.5).astype(int)
+    return replace(options, times=options.times[np.unique(places)])
+
+
 def _parts_of_an_interval(times: int) -> int:
     return -(-_FEWEST_LOOKS // max(times - 1, 1))
 
 
-def _status(model: _Model, observables: Observables, options: Options) -> Numbers:
+def _status(model: Model, start: Start, observables: Observables, options: Options) -> Numbers:
     """What is wrong with the inputs. A rate that is a signal is seen only at the times."""
-    model, observables, options = on_host((model, observables, options))
+    model, start, observables, options = on_host((model, start, observables, options))
     times = options.times
     doubtful = [r for _, r in model.jumps if isinstance(r, Signal) and not is_never_negative(r)]
     checks = {
         Status.BAD_TIMES: all_finite(times) & (times[1:] >= times[:-1]).all(),
-        Status.BAD_STATE: all_finite(model.start.array),
+        Status.BAD_STATE: all_finite(start.array),
         Status.BAD_RATE: all_true((rate(times) >= 0).all() for rate in doubtful),
-        Status.NOT_HERMITIAN: model.start.is_as_trusted(observables, options.tol),
+        Status.NOT_HERMITIAN: start.is_as_trusted(observables, options.tol),
     }
-    of_model = outcomes.status_of_model(model.H, model.jumps, model.couplings)
+    of_model = model.status(options.tol)
     return worse(worse(of_model, terms_status((), observables.terms)), worst_failed(checks))
 
 
-def _from_a_pilot(model: _Model, looks: Options, levels: Levels, limits: Limits) -> Choice | None:
+def _from_a_pilot(
+    model: Model, start: Start, looks: Options, levels: Levels, limits: Limits
+) -> Choice | None:
     """What a search finds for a stand-in of a traced model, if the couplings are concrete.
 
     The stand-in has the concrete terms. A hopping between neighbouring levels replaces the others.
     """
-    model, looks = on_host((model, replace(looks, tol=np.asarray(levels.tol * _SHARE_OF_STEPS))))
+    model, start, looks = on_host(
+        (model, start, replace(looks, tol=np.asarray(levels.tol * _SHARE_OF_STEPS)))
+    )
     if is_traced((model.couplings, looks)) or not levels.are_concrete:
         return None
     n, frequency = model.H.shape[0], levels.scales.window.frequency
@@ -241,36 +251,25 @@ def _from_a_pilot(model: _Model, looks: Options, levels: Levels, limits: Limits)
         H = H if is_traced(term) else H + TimeOperator((term,))
     jumps = [jump for jump in model.jumps if not is_traced(jump)]
     ket = np.exp(1j * np.arange(n)) * (np.arange(n) < 2) / 2**0.5
-    rho0 = (Start(ket, True) if is_traced(model.start) else model.start).matrix()
+    rho0 = (Start(ket, True) if is_traced(start) else start).matrix()
+    few = _with_fewer_looks(looks)
     with jax.ensure_compile_time_eval():
         system, tighter = System.of(H, jumps, model.couplings), levels.aiming(_SHARE_OF_A_PILOT)
-        return search(tighter, limits, lambda own: evolve(system, own, rho0, looks)).choice
-
-
-class _Labels(Pytree):
-    dims: tuple[int, ...] | None = eqx.field(static=True)
-    was_searched: bool = eqx.field(static=True)
+        return search(tighter, limits, lambda own: evolve(system, own, rho0, few)).choice
 
 
 @numpy_rules()
 def _summary(
-    found: tuple[Run, Truncation, dict[str, Numbers]],
+    found: outcomes.Found,
     start: Start,
     observables: Observables,
     options: Options,
     watch: Watch | None,
     status: Numbers,
-    labels: _Labels,
+    labels: outcomes.Labels,
 ) -> HierarchyResult:
     (run, truncation, stats), xp = found, namespace(found)
-    error = without_derivatives(run.error + stats["depth_error"] + stats["bath_error"])
-    status = in_sequence(status, outcomes.status_of_fits(truncation))
-    status = in_sequence(status, xp.where(has_failed(run.status), run.status, 0))
-    status = worse(status, worst_failed({Status.INACCURATE: error <= options.tol}))
-    seen = outcomes.seen_in(watch, run.states)
-    status = judged(status, seen)
-    mask = xp.where(has_failed(status), np.nan, 1.0)
-
+    error, status, seen, mask = outcomes.judged_run(found, options.tol, watch, status)
     saved = slice(None, None, _parts_of_an_interval(len(options.times)))
     states = run.states[saved] * mask
     if start.hermitian:
@@ -281,15 +280,14 @@ def _summary(
 
     drift = trace_drift(without_derivatives(xp.trace(states, axis1=1, axis2=2))[:, None])
     counts = run.counts["steps"], run.counts["rejected"], seen and seen.readings
-    report = Report(error * mask, marked(status), *counts)
+    report = Report(error, marked(status), *counts)
     kept = states if options.save_states else None
     names = labels.dims, stats | drift, "density", watch, run.method
     result = new_result(options, kept, states[-1], expect, report, *names)
     fields = {own.name: getattr(result, own.name) for own in dataclasses.fields(result)}
-    auxiliaries = None
-    if run.stack is not None:
-        quanta = truncation.hierarchy.quanta.astype(np.int32)
-        auxiliaries = Auxiliaries(run.stack[saved] * mask, quanta, truncation.expansions)
+    auxiliaries = (
+        None if run.stack is None else outcomes.auxiliaries(run.stack[saved] * mask, truncation)
+    )
     extras = {"auxiliaries": auxiliaries, "_was_searched": labels.was_searched}
     return HierarchyResult(**fields | {"_engine": run.engine} | extras)
 

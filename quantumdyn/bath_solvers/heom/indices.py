@@ -12,8 +12,7 @@ import numpy as np
 
 from ..._tracing import Fingerprint, value_key
 
-
-# An exponent is weak if its x is below this. Only then does a child that is left out follow its parent.
+# An exponent is weak if its x is below this. Only then can a child be eliminated adiabatically.
 WEAK = 0.05
 
 
@@ -75,4 +74,6 @@ def hierarchy_of(
         parents, own = kept.nonzero()
         quanta = np.column_stack([quanta[parents], own.astype(np.int16)])
         tiers, weights = next_tiers[kept], next_weights[kept]
+    # Tier by tier, neighbours lie at the same distance for long runs, which the engines vectorise.
+    quanta = quanta[np.lexsort([*quanta.T[::-1], tiers])]
     return Hierarchy(quanta, depth, occupations < WEAK)

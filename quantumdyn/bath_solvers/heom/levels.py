@@ -20,6 +20,8 @@ from .indices import WEAK, hierarchy_of
 from .scales import Scales
 
 _FALL_OF_MISFIT, _FALL_OF_WEIGHT = 3, 10
+# A misfit is usually at least this many times the error that it causes.
+_OVERSTATEMENT = 3
 # A bath whose misfit cannot add more than this share of `tol` is not refined, nor compared.
 _NEGLIGIBLE = 0.03
 # What a misfit is multiplied by, where a drive or a traced value hides the sizes that it rests on.
@@ -58,8 +60,8 @@ class Levels:
         """The same levels, for this share of `tol`."""
         return Levels(self.scales, share * self.tol, self._fixed, self._first_tier)
 
-    def first(self, misfit: float) -> Level:
-        """That whose misfits are about this, if ρ forgets its errors as it relaxes."""
+    def first(self, aim: float) -> Level:
+        """A guess of the level that has this error, if ρ forgets its errors as it relaxes."""
 
         def count(i: int) -> int:
             expander, fixed = self.scales.expanders[i], self._fixed[i]
@@ -70,9 +72,11 @@ class Levels:
             if not expander.is_concrete:
                 return _DEFAULT_PADE if poles_of_density(expander.bath) else _DEFAULT_FITTED
             strength = self._strength(i)
-            return expander.count_for(misfit * (1 + strength * expander.effect) / strength)
+            return expander.count_for(
+                _OVERSTATEMENT * aim * (1 + strength * expander.effect) / strength
+            )
 
-        return Level(tuple(map(count, self._baths)), self.tol if self._prunes else 0.0)
+        return Level(tuple(map(count, self._baths)), aim if self._prunes else 0.0)
 
     def finer(self, level: Level) -> Level | None:
         """None if no bath can be fitted better, though one needs to be."""
@@ -107,8 +111,8 @@ class Levels:
     def error(self, fine: Truncation, coarse: Truncation, change: Numbers) -> Numbers:
         """That of a level, from the change in ρ between it and its `coarser` one.
 
-        If the error falls by a ratio q, what remains is change · q / (1 − q). The misfits give q, to
-        within a factor of three. Where a misfit has not fallen, its own estimate is added instead.
+        If the error falls by a ratio q, what remains is change · q / (1 − q). The misfits give q,
+        to within a factor of three. Where a misfit has not fallen, its own estimate is added.
         """
         xp, ratio, unmeasured = namespace(fine, coarse), 1 / _FALL_OF_WEIGHT, 0.0
         for i in self._baths:

@@ -88,7 +88,7 @@ def _state(generator: TimeOperator, initial: Numbers, options: Options) -> State
 
 
 def _elements_plus_trace(elements: int, operators: int) -> list[Measurement]:
-    """Each ρ_ij + tr ρ. An element alone may be faint, and the engine would resolve it at a cost."""
+    """Each ρ_ij + tr ρ. An element alone may be faint, which the engine resolves at a cost."""
     n = round(elements**0.5)
 
     def of(element: int) -> Measurement:
@@ -131,7 +131,7 @@ def _on_xla(generator: TimeOperator, initial: Numbers, options: Options) -> Resu
     measured = [] if options.save_states else [first]
     values, report = solve(prepare(equation._replace(contracting=True), y, measured, options))
     states = None if values.states is None else planes.to_complex(values.states)[..., 0]
-    expect = {"rho": planes.to_complex(x) for x in values.expect}
+    expect = {} if options.save_states else {"rho": planes.to_complex(values.expect[0])}
     return new_result(
         options, states, planes.to_complex(values.final)[..., 0], expect, report, None
     )

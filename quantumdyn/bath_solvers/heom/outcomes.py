@@ -1,8 +1,8 @@
-"""What the results of a hierarchy share: the checks of their options, `stats` and messages."""
+"""What the motion and the steady state of a hierarchy share: checks, statuses and messages."""
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import equinox as eqx
 import numpy as np
@@ -19,18 +19,20 @@ from ..._arrays import (
     without_derivatives,
 )
 from ..._precision import is_double
+from ..._pytree import Pytree
 from ...baths.couplings import Coupling
 from ...baths.custom import Exponentials
 from ...baths.expansion import MOST_EXPONENTS, Expansion, on_host
-from ...errors import BadValueError, Status, failure, worse
+from ...errors import BadValueError, Status, failure, has_failed, in_sequence, worse
 from ...operators.driven import Term, TimeOperator
 from ...operators.dropped import records_in
 from ...operators.jumps import Jump
-from ...signals import Constant
+from ...signals import Constant, Signal
 from ...signals.checks import positive
 from ...solvers.arguments import terms_status, worst_failed
-from ...solvers.truncation import Seen, Watch, watch_for
+from ...solvers.truncation import Seen, Watch, judged, watch_for
 from .equation import Truncation
+from .motion import Run
 from .search import DEEPEST, Finding, Limits
 
 # The cost of a hierarchy grows too steeply for the default of the other solvers.
@@ -100,70 +102,100 @@ def require_flags(**flags: object) -> None:
             raise ValueError(f"`{name}` must be True or False, got {flag!r}")
 
 
-def require_checkable(
-    H: TimeOperator, jumps: Sequence[Jump], couplings: Sequence[Coupling]
-) -> None:
-    """Refuse the approximations in a model that a hierarchy cannot check."""
-    coupled = [A for A, _ in couplings]
-    if any(x._tags.axes for x in (H, *coupled, *(L for L, _ in jumps))):
-        raise ValueError(
-            "a hierarchy cannot watch a grid. Keep the lowest eigenstates as a basis, or to go "
-            "unwatched, pass matrices, as `np.asarray(H)`"
-        )
-    if records_in((H, tuple(jumps), tuple(coupled))):
-        raise ValueError(
-            "a bath may be resonant with what a `RotatingFrame` dropped, and a hierarchy cannot "
-            "check that. Leave `cutoff` out, or to go unchecked, pass matrices, as `np.asarray(H)`"
-        )
+class Model(Pytree):
+    H: TimeOperator
+    jumps: tuple[Jump, ...]
+    couplings: tuple[Coupling, ...]
+
+    @property
+    def operators(self) -> tuple[TimeOperator, ...]:
+        return self.H, *(L for L, _ in self.jumps), *(A for A, _ in self.couplings)
+
+    def require_checkable(self) -> None:
+        """Refuse the approximations that a hierarchy cannot check."""
+        if any(A._tags.axes for A in self.operators):
+            raise ValueError(
+                "a hierarchy cannot watch a grid. Keep the lowest eigenstates as a basis, or to go "
+                "unwatched, pass matrices, as `np.asarray(H)`"
+            )
+        if records_in(self.operators):
+            raise ValueError(
+                "a bath may be resonant with what a `RotatingFrame` dropped, and a hierarchy "
+                "cannot check that. Leave `cutoff` out, or to go unchecked, pass matrices"
+            )
+
+    def status(self, tol: Numbers) -> Numbers:
+        """What is wrong with its numbers and with `tol`, if anything."""
+        model, tol = on_host((self, tol))
+        rates = [rate for _, rate in model.jumps]
+        valid = [x.is_valid() if isinstance(x, Signal) else (x >= 0) & (x < np.inf) for x in rates]
+        checks = {
+            Status.BAD_RATE: all_true([*valid, *(bath.is_valid() for _, bath in model.couplings)]),
+            Status.BAD_OPTION: (tol > 0) & (tol < np.inf),
+        }
+        of_terms = terms_status([term for A in model.operators for term in A._terms])
+        return worse(of_terms, worst_failed(checks))
+
+    def watch(self, duration: Numbers = math.inf) -> Watch | None:
+        """A bath moves an oscillator as a signal of unknown strength on its operator would."""
+        kicks = (Term(Constant(1.0), a) for A, _ in self.couplings for _, a in A._terms)
+        return watch_for(TimeOperator((*self.H._terms, *kicks)), self.jumps, duration=duration)
 
 
-def status_of_model(
-    H: TimeOperator, jumps: Sequence[Jump], couplings: Sequence[Coupling]
-) -> Numbers:
-    operators = (H, *(L for L, _ in jumps), *(A for A, _ in couplings))
-    rates = [on_host(rate) for _, rate in jumps if hasattr(rate, "dtype")]
-    valid = [*(bath.is_valid() for _, bath in couplings), *((x >= 0) & (x < np.inf) for x in rates)]
-    of_terms = terms_status([term for x in operators for term in x._terms])
-    return worse(of_terms, worst_failed({Status.BAD_RATE: all_true(valid)}))
+def unless_refused(status: Numbers) -> Numbers:
+    """Concrete inputs that are bad raise now, before anything is planned from them."""
+    if not is_traced(status) and has_failed(status):
+        raise hierarchy_failure(Status(int(status)), "")
+    return status
 
 
-def status_of_fits(truncation: Truncation) -> Numbers:
-    """A traced spectrum that is not finite shows in its coefficients."""
-    numbers = [(own.rates, own.real, own.imag, own.remainder) for own in truncation.expansions]
-    return worst_failed({Status.BAD_RATE: all_finite(without_derivatives(numbers))})
+class Labels(Pytree):
+    dims: tuple[int, ...] | None = eqx.field(static=True)
+    was_searched: bool = eqx.field(static=True)
 
 
-def watch_of(
-    H: TimeOperator,
-    jumps: Sequence[Jump],
-    couplings: Sequence[Coupling],
-    duration: Numbers = math.inf,
-) -> Watch | None:
-    """A bath moves an oscillator as a signal of unknown strength on its coupling operator would."""
-    kicks = (Term(Constant(1.0), a) for A, _ in couplings for _, a in A._terms)
-    return watch_for(TimeOperator((*H._terms, *kicks)), jumps, duration=duration)
+class Found(NamedTuple):
+    run: Run
+    truncation: Truncation
+    stats: dict[str, Numbers]
 
 
-def seen_in(watch: Watch | None, states: Numbers) -> Seen | None:
-    """The peaks of the watch over `(times, n, n)` states."""
-    if watch is None:
-        return None
-    states = without_derivatives(states)
-    xp = namespace(states, watch)
-    populations = abs(xp.diagonal(states, axis1=1, axis2=2))
-    whole = xp.maximum(populations[0].sum(), xp.linalg.norm(states[0]))
-    return watch.seen((populations @ watch.exits).max(0) / xp.where(whole > 0, whole, 1))
-
-
-def stats_of(finding: Finding) -> dict[str, Numbers]:
+def found_in(finding: Finding) -> Found:
     xp = namespace(finding.depth_error, finding.bath_error)
-    return {
+    stats = {
         "depth": np.int32(finding.choice.depth),
         "exponents": np.array(finding.choice.level.counts, np.int32),
         "auxiliaries": np.int32(len(finding.truncation.hierarchy) - 1),
         "depth_error": xp.asarray(finding.depth_error),
         "bath_error": xp.asarray(finding.bath_error),
     }
+    return Found(finding.run, finding.truncation, stats)
+
+
+def judged_run(
+    found: Found, tol: Numbers, watch: Watch | None, status: Numbers
+) -> tuple[Numbers, Numbers, Seen | None, Numbers]:
+    """The error, the status, what the watch saw, and a factor that is NaN after a failure."""
+    (run, truncation, stats), xp = without_derivatives(found), namespace(found, status)
+    error = run.error + stats["depth_error"] + stats["bath_error"]
+    # A traced spectrum that is not finite shows in its coefficients.
+    fits = [(own.rates, own.real, own.imag, own.remainder) for own in truncation.expansions]
+    status = in_sequence(status, worst_failed({Status.BAD_RATE: all_finite(fits)}))
+    # The steps aim far below `tol`, so it does not count if they missed their own aim.
+    status = in_sequence(status, xp.where(has_failed(run.status), run.status, 0))
+    status = worse(status, worst_failed({Status.INACCURATE: error <= tol}))
+    seen = None
+    if watch is not None:
+        populations = abs(xp.diagonal(run.states, axis1=1, axis2=2))
+        whole = xp.maximum(populations[0].sum(), xp.linalg.norm(run.states[0]))
+        seen = watch.seen((populations @ watch.exits).max(0) / xp.where(whole > 0, whole, 1))
+    mask = xp.where(has_failed(status), np.nan, 1.0)
+    return error * mask, judged(status, seen), seen, mask
+
+
+def auxiliaries(stack: Numbers, truncation: Truncation) -> Auxiliaries:
+    quanta: Numbers = truncation.hierarchy.quanta.astype(np.int32)
+    return Auxiliaries(stack, quanta, truncation.expansions)
 
 
 def cure(stats: Mapping[str, Array | int], error: Array, was_searched: bool) -> str | None:
@@ -183,16 +215,16 @@ def cure(stats: Mapping[str, Array | int], error: Array, was_searched: bool) -> 
     sharp = " A spectrum with a step has no accurate expansion: round it off." * (name != "depth")
     return (
         f"Most of it is from `{name}` = {value}, and the hierarchy that `tol` needs is out of "
-        f"reach.{sharp} Use a larger `tol`, a shorter time or a larger `max_auxiliaries`, or move a "
-        "strongly coupled mode into the system"
+        f"reach.{sharp} Use a larger `tol`, a shorter time or a larger `max_auxiliaries`, or move "
+        "a strongly coupled mode into the system"
     )
 
 
 def hierarchy_failure(status: Status, where: str) -> Exception:
     if status == Status.BAD_RATE:
         cause = (
-            "a bath's parameter or a rate is negative or not finite, or a spectrum is not finite. A "
-            "cutoff, a width and a frequency must be positive"
+            "a bath's parameter or a rate is negative or not finite, or a spectrum is not finite. "
+            "A cutoff, a width and a frequency must be positive"
         )
     elif status == Status.NOT_FINITE:
         cause = (

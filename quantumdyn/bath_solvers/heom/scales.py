@@ -16,6 +16,8 @@ from ...signals import Signal
 
 # Above this many levels, Gershgorin's discs stand in for the eigenvalues.
 _MOST_DIAGONALISED = 200
+# A steady state is taken to be reached after so many lifetimes, and within this range of Ω·t.
+_RELAXATIONS, _FEWEST_PERIODS, _MOST_PERIODS = 10, 100, 1e6
 
 
 class Size(NamedTuple):
@@ -74,7 +76,7 @@ def scales_in(
     if not is_known:
         # The system may then be as fast as the baths that were chosen for it.
         own = [sampled(on_host(bath), window).typical_frequency for _, bath in couplings]
-        window = Window(duration, namespace(own).stack([window.frequency, *own]).max())
+        window = Window(duration, namespace(window, own).stack([window.frequency, *own]).max())
     # The sites of a molecule often have one kind of bath, which is then fitted once.
     shared: dict[int, Expander] = {}
     for i, (_, bath) in enumerate(couplings):
@@ -83,3 +85,18 @@ def scales_in(
     sizes = tuple(size_of(A) for A, _ in couplings)
     expanders = tuple(shared[id(bath)] for _, bath in couplings)
     return Scales(window, is_known, sizes, expanders, tuple(map(is_traced, couplings)))
+
+
+def relaxation_time(H: TimeOperator, jumps: Sequence[Jump], couplings: Sequence[Coupling]) -> float:
+    """A time in which the model comes to rest, by the golden rule, or else many of its periods.
+
+    It tells how finely a steady state resolves a spectrum.
+    """
+    frequency, _ = highest_frequency(H, jumps)
+    concrete = [on_host(pair) for pair in couplings if not is_traced(on_host(pair))]
+    if frequency == 0:
+        frequency = 1.0
+    omegas = frequency * np.geomspace(0.1, 1, 8)
+    rate = sum(size_of(A).span ** 2 * abs(bath.spectrum(omegas)).mean() for A, bath in concrete)
+    periods = _RELAXATIONS * frequency / rate if 0 < rate < np.inf else 0
+    return float(np.clip(periods, _FEWEST_PERIODS, _MOST_PERIODS)) / frequency

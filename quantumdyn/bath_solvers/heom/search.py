@@ -1,8 +1,8 @@
 """Choose the truncations of a hierarchy, and measure their errors by comparing runs.
 
 The error of the depth comes from the change since a shallower run. That of the baths comes from the
-change, at the shallower depth, since a coarser `Level`. With concrete values, `search` raises one or
-the other until both fit `tol`. A traced solve has one choice, which `checked` runs in three ways.
+change, at the shallower depth, since a coarser `Level`. With concrete values, `search` raises one
+or the other until both fit `tol`. A traced solve has one choice, which `checked` runs three ways.
 """
 
 import math
@@ -20,12 +20,12 @@ from .levels import Level, Levels
 from .motion import Run
 
 DEEPEST = 200
-# The first level aims for this multiple of `tol`, since a misfit overstates its effect.
-_FIRST_MISFIT = 3
+_COARSEST_AIM, _USUAL_DEPTH = 1e-2, 7
 # The share of `tol` that the baths' truncation may take.
 _SHARE_OF_BATHS = 0.45
-# Without concrete baths, the depth is the largest up to this whose stack has at most these elements.
+# Without concrete baths, the depth is the largest up to this that gives at most these elements.
 _DEFAULT_DEPTH, _DEFAULT_ELEMENTS = 8, 8000
+_TINY_STACK = 300  # elements
 # Bytes for each element of the stack in an engine's vectors, and for each link between operators.
 _BYTES_OF_AN_ELEMENT, _BYTES_OF_A_LINK = 320, 400
 
@@ -85,7 +85,7 @@ def _stride(levels: Levels, choice: Choice) -> int:
 
 
 def default_choice(levels: Levels, limits: Limits) -> Choice:
-    level = levels.first(levels.tol)
+    level = levels.first(levels.tol / 10)
     exponents, most = sum(level.counts), _DEFAULT_ELEMENTS / limits.levels**2
     fitting = [d for d in range(_DEFAULT_DEPTH + 1) if d <= 2 or full_size(exponents, d) <= most]
     return Choice(level, limits.depth or fitting[-1])
@@ -121,8 +121,14 @@ def search(levels: Levels, limits: Limits, solve: Callable[[Truncation], Run]) -
 class _Search:
     def __init__(self, levels: Levels, limits: Limits, solve: Callable[[Truncation], Run]) -> None:
         self.levels, self.limits, self.solve, self.tol = levels, limits, solve, levels.tol
-        self.level = levels.first(_FIRST_MISFIT * self.tol)
-        self.depths = [1, 2]
+        # If the baths that `tol` needs leave no room for depth, they are refined as that grows.
+        aim = self.tol
+        while aim < _COARSEST_AIM and not self.fits(
+            levels.first(aim), limits.depth or _USUAL_DEPTH
+        ):
+            aim *= 10
+        self.level = levels.first(aim)
+        self.depths = [2, 4] if self.is_tiny(4) else [1, 2]
         if limits.depth is not None:
             stride = _stride(levels, Choice(self.level, limits.depth))
             self.depths = [limits.depth - stride, limits.depth]
@@ -172,10 +178,15 @@ class _Search:
 
     def fits(self, level: Level, depth: int) -> bool:
         exponents = sum(level.counts)
-        most = min(self.limits.most, self.limits.most_that_fit(exponents))
+        most = min(self.limits.most + 1, self.limits.most_that_fit(exponents))
         return full_size(exponents, depth) <= most or bool(
             self.levels.truncation(level, depth, most)
         )
+
+    def is_tiny(self, depth: int) -> bool:
+        """Whether a run costs little more than to set it up, so that tiers may be skipped."""
+        most = min(_TINY_STACK // self.limits.levels**2, self.limits.most)
+        return self.levels.truncation(self.level, depth, most) is not None
 
     def depth_error(self) -> float:
         """What the changes still to come add up to, if they keep falling as the last one did."""
@@ -195,11 +206,13 @@ class _Search:
         return float(self.levels.error(fine, coarse, moved))
 
     def deeper(self, error: float) -> int | None:
-        """The next depth. None if it does not fit, or if the one that `tol` needs plainly will not."""
+        """The next depth. None if it does not fit, or if that which `tol` needs will not."""
         depth = self.depths[-1]
         deeper = depth + _stride(self.levels, Choice(self.level, depth))
         if self.limits.depth is not None or deeper > DEEPEST:
             return None
+        if self.is_tiny(leap := min(max(deeper, depth + depth // 2), DEEPEST)):
+            return leap
         is_cheap = 100 * len(self.truncation(self.level, depth).hierarchy) < self.limits.most
         if is_cheap or error <= self.tol:
             return deeper if self.fits(self.level, deeper) else None
