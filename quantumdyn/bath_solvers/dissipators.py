@@ -32,6 +32,9 @@ from ..operators.vectorised import GeneralMap, sandwich
 from ..signals import Constant, Signal
 from .eigenbasis import Eigenbasis, dagger, rounding_of, weighted
 
+# Up to this many levels a tensor acts as quickly as its factors, and is far quicker to compile.
+_LARGEST_MULTIPLIED_OUT = 6
+
 
 class Pair(NamedTuple):
     """A real signal times D(X, Y). None is the constant 1."""
@@ -74,9 +77,10 @@ def partners(couplings: Sequence[Coupling]) -> list[Numbers]:
     return [matrix_of(a) for A, _ in couplings for _ in A._terms for _, a in A._terms]
 
 
-def watched_jumps(couplings: Sequence[Coupling]) -> tuple[Jump, ...]:
-    """For the watch, to which a coupling operator is a jump of unknown rate."""
-    return tuple(Jump(A, Constant(1.0)) for A, _ in couplings)
+def as_watched(H: TimeOperator, couplings: Sequence[Coupling]) -> TimeOperator:
+    """H for the watch and other checks, to which a coupling is a drive of unknown strength."""
+    terms = [term for A, _ in couplings for term in A._terms]
+    return TimeOperator((*H._terms, *(Term(s or Constant(1.0), a) for s, a in terms)))
 
 
 class RedfieldModel(Model):
@@ -101,7 +105,7 @@ class RedfieldModel(Model):
         parts = [part.explicit() for part in by_signal.values()]
         self.steady = next((part for part in parts if part.signal is None), None)
         self.driven = (*self.driven, *(part for part in parts if part.signal is not None))
-        self.jumps = (*self.jumps, *watched_jumps(couplings))
+        self.hamiltonian = as_watched(H, couplings)
 
     @property
     def contracts(self) -> bool:
@@ -116,7 +120,11 @@ def as_operator(matrix: Numbers, signal: Signal | None = None) -> TimeOperator:
 def products_of(pairs: Sequence[Pair]) -> list[Term]:
     """The dissipators on `rho.ravel()`, as Kronecker products."""
     terms = []
-    for signal, X, Y in pairs:
+    for pair in pairs:
+        signal, X, Y = pair
+        if len(X) <= _LARGEST_MULTIPLIED_OUT:
+            terms += as_operator(tensor_of(pair).reshape(X.size, X.size), signal)._terms
+            continue
         loss = -matmul(dagger(Y), X)
         for sides in ((X, dagger(Y)), (Y, dagger(X)), (loss, None), (None, dagger(loss))):
             left, right = (None if side is None else as_operator(side) for side in sides)

@@ -2,8 +2,8 @@
 
     dρ/dt = -i[H(t), ρ] - Σ (AΛ(t)ρ - Λ(t)ρA + h.c.),   Λ(t) = ∫₀^∞ C(τ) U(t, t-τ) A U(t, t-τ)† dτ
 
-without the Lamb shift. Λ(t) is periodic, and `sidebands.py` finds it from the Floquet modes (Kohler,
-Dittrich and Hänggi, Phys. Rev. E 55, 300). The whole equation is solved in the lab's basis.
+without the Lamb shift. Λ(t) is periodic, and `sidebands.py` finds it from the Floquet modes.
+The whole equation is solved in the lab's basis.
 
 The secular one keeps the terms that stand still in the interaction picture, where it is then a
 constant Lindblad equation. Those are the rates between modes, and also the terms that join two
@@ -24,7 +24,6 @@ from .._staging import is_staging
 from ..baths.couplings import Coupling, CouplingsLike
 from ..engines.xla.problem import Report, replace
 from ..equations.densities import Start, as_start, require_room
-from ..equations.dissipation import Model
 from ..equations.general import GeneralModel
 from ..equations.lindblad import densities_of
 from ..equations.periodic.motions import Densities, Kets
@@ -72,13 +71,13 @@ from .markov_results import (
 from .sidebands import (
     Modes,
     Sidebands,
-    aliasing,
-    grid_sizes,
+    grids,
     largest_rate,
     mixing,
     modes_of,
     padded,
     propagated,
+    unresolved,
 )
 
 # A plain call doubles the sidebands from the first number, while their samples fit in the last.
@@ -107,8 +106,8 @@ class _Dissipator(NamedTuple):
     fine: Numbers
     coarse: Numbers
     error: Numbers  # as a rate
-    aliasing: Numbers  # the part of that which the difference of the two does not show
-    size: Numbers  # a bound on its norm
+    unresolved: Numbers  # a share of the couplings, whose rates are not known
+    size: Numbers  # a bound on its norm, as a rate
     dropped: tuple[Numbers, Numbers] | None  # the slowest terms that are not secular, and how slow
     sidebands: int
     status: Numbers
@@ -185,8 +184,7 @@ def _solve(
     times = without_derivatives(options.times)
     status = first_failure(
         [
-            Model(H, dissipators.watched_jumps(couplings)).status(),
-            terms_status((), observables.terms),
+            terms_status(dissipators.as_watched(H, couplings)._terms, observables.terms),
             status_of_period(Kets(kets_of, H, None), period),
             worst_failed({Status.BAD_TIMES: all_finite(times) & (times[1:] >= times[:-1]).all()}),
         ]
@@ -195,6 +193,7 @@ def _solve(
     found = _converged(problem, sidebands)
     raise_if_failed(status := first_failure([status, found.status]))
     result, stats = (_secular if secular else _whole)(problem, found)
+    stats["expansion_error"] = stats["expansion_error"] + found.unresolved
     stats["sidebands"] = np.int32(found.sidebands)
     return concluded(result, status, start, options, max_negativity, stats)
 
@@ -213,26 +212,25 @@ def _converged(problem: _Problem, sidebands: int | None) -> _Dissipator:
         return _dissipator(problem, sidebands or _TRACED_SIDEBANDS)
     found, most = _dissipator(problem, _FIRST_SIDEBANDS), _MOST_NUMBERS / problem.H.shape[0] ** 2
     while found.status == 0 and 2 * found.sidebands <= min(_MOST_SIDEBANDS, most / 4):
-        # No more sidebands can cure the propagator's own error.
-        if not found.error > max(_aim(problem, found.size), 4 * found.modes.error * found.size):
-            break
-        if not problem.secular and found.sidebands >= _SIDEBANDS_TO_A_HARMONIC * _MOST_HARMONICS:
+        # No more sidebands can cure the propagator's own error, or that of too many harmonics.
+        aim = max(_aim(problem, found.size), 4 * found.modes.error * found.size)
+        is_full = not problem.secular and len(found.fine) > 2 * _MOST_HARMONICS
+        if (is_full or not found.error > aim) and not found.unresolved > problem.options.tol / 8:
             break
         found = _dissipator(problem, 2 * found.sidebands)
     return found
 
 
 def _dissipator(problem: _Problem, sidebands: int) -> _Dissipator:
-    sizes, n = grid_sizes(sidebands), problem.H.shape[0]
-    shares = np.concatenate([*(np.arange(size) / size for size in sizes), [1.0]])
+    (dense, sparse), n = grids(sidebands), problem.H.shape[0]
+    shares = np.concatenate([dense, sparse, [1.0]])
     order = np.argsort(shares)
     run = propagated(problem.H, problem.period * shares[order], problem.options)
     raise_if_failed(run.status)
     U = run.states[np.argsort(order)]
     modes = modes_of(U[-1], problem.period, run.error)
-    fine, coarse = (
-        Sidebands.of(modes, own, problem.couplings) for own in (U[: sizes[0]], U[sizes[0] : -1])
-    )
+    fine = Sidebands.of(modes, dense, U[: len(dense)], problem.couplings)
+    coarse = Sidebands.of(modes, sparse, U[len(dense) : -1], problem.couplings)
     size, dropped = without_derivatives(largest_rate(fine)), None
     if problem.secular:
         (tensor, speeds), (rough, _) = fine.slowest_terms(modes), coarse.slowest_terms(modes)
@@ -242,12 +240,11 @@ def _dissipator(problem: _Problem, sidebands: int) -> _Dissipator:
         error = bound(both[0] - both[1])
     else:
         both, error = _harmonics(problem, fine, coarse, size)
-    misplaced = aliasing(fine, coarse)
     of_baths = worst_failed({Status.BAD_RATE: all_finite(without_derivatives(fine.Lambdas))})
-    failed = namespace(run.status).where(run.status == Status.INACCURATE, 0, run.status)
-    failed = namespace(failed).where(failed == Status.TRUNCATED, 0, failed)
-    status = first_failure([failed, of_baths])
-    return _Dissipator(modes, *both, error + misplaced, misplaced, size, dropped, sidebands, status)
+    status, share = first_failure([run.status, of_baths]), unresolved(fine, coarse)
+    return _Dissipator(
+        modes, both[0], both[1], error + share * size, share, size, dropped, sidebands, status
+    )
 
 
 def _width(modes: Modes) -> Numbers:
@@ -272,24 +269,24 @@ def _harmonics(
         kept = min(int((tails > enough).sum()), _MOST_HARMONICS)
     own = slice(middle - kept, middle + kept + 1)
     error = tails[kept] + (bound(series - rough) * weights)[own].sum()
-    # One harmonic fewer lets a steady state show what dropping them does.
-    fewer = abs(np.arange(-kept, kept + 1)) < max(kept, 1)
-    return [series[own], rough[own] * fewer[:, None, None, None]], error
+    # With two harmonics more, a steady state shows what dropping them does.
+    wider = slice(max(middle - kept - 2, 0), middle + kept + 3)
+    return [series[own], rough[wider]], error
 
 
 def _secular(problem: _Problem, found: _Dissipator) -> tuple[Result, dict[str, Numbers]]:
     """Solve in the interaction picture, and turn to the lab's basis."""
     H, couplings, period, start, observables, options, _ = problem
     modes, n = found.modes, H.shape[0]
-    watch = watch_for(H, dissipators.watched_jumps(couplings))
+    watch = watch_for(dissipators.as_watched(H, couplings))
     times, stride = with_looks(options.times, watch)
     periods = namespace(times, period).floor(without_derivatives(times / period))
     within = times - periods * period
     within = within - without_derivatives(within * (within < 0))
     run = propagated(H, within, options)
 
-    # The picture turns at the quasienergies as they are, in units of Ω. What a derivative moves them
-    # by stays in the equation, so that the secular terms stand still even as a level splits.
+    # The picture turns at the quasienergies as they are, in units of Ω. A derivative's change of
+    # them stays in the equation, so that the secular terms stand still even as a level splits.
     turning = without_derivatives(modes.basis.energies * period) / period
     xp = namespace(turning, times)
     frames = modes.at(within, run.states) * xp.exp(-1j * times[:, None, None] * turning)
@@ -324,18 +321,18 @@ def _secular(problem: _Problem, found: _Dissipator) -> tuple[Result, dict[str, N
     given = start or Start(np.eye(n), True)
     result = in_the_lab(result, states, stride, H, given, observables, options, watch)
     trusted = worst_failed({Status.NOT_HERMITIAN: given.is_as_trusted(observables, options.tol)})
-    status = first_failure([run.status * (run.status != Status.TRUNCATED), result.status, trusted])
+    status = first_failure([run.status, result.status, trusted])
     result = replace(result, error=result.error + rounding, status=status)
     stats = {"expansion_error": error, "secular_error": _secular_error(found, sizes, duration)}
     return result, stats
 
 
 def _secular_error(found: _Dissipator, sizes: Numbers, duration: Numbers) -> Numbers:
-    """To first order. A dropped term acts until it has turned by a radian, or has decayed."""
+    """To first order. A dropped term acts until it has turned half a cycle, or has decayed."""
     assert found.dropped is not None
     (rates, speeds), n = found.dropped, sizes.shape[-1]
     decays = abs(without_derivatives(found.fine).diagonal()).reshape(n, n, 1, 1)
-    slowness = speeds + decays + 1 / duration
+    slowness = speeds / 2 + decays + 1 / duration
     changes = rates / namespace(slowness).where(slowness > 0, slowness, 1)
     return norm((changes * sizes.max(0)).sum((2, 3)))
 
@@ -404,7 +401,7 @@ def _at_rest(
             raise BadValueError(NOT_UNIQUE, Status.NOT_UNIQUE) from None
     xp = namespace(states, rough, found.size)
     apart = xp.sqrt((abs(without_derivatives(states - rough)) ** 2).sum((1, 2))).max()
-    apart = apart + found.aliasing / xp.where(found.size > 0, found.size, 1)
+    apart = apart + found.error / xp.where(found.size > 0, found.size, 1)
     report = Report(steady.error, steady.status, np.int32(0), np.int32(0), None)
     options = replace(problem.options, method=None)
     result = new_result(

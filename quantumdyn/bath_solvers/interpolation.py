@@ -7,7 +7,7 @@ For H(t) = H₀ + Σ_j s_j(t) H_j, scale each signal to a variable x_j in [-1, 1
 in Chebyshev polynomials, from values on a grid of their zeros. The signals themselves stay exact,
 with their edges and their derivatives, and the cost does not grow with the duration. If F is
 analytic, as Λ is for a thermal bath, the F_k fall exponentially. Those that are dropped give the
-error (Trefethen, Approximation Theory and Approximation Practice, chapters 4 and 8).
+error.
 """
 
 import functools
@@ -35,8 +35,8 @@ from .signal_ranges import Disc, signal_range
 # The total degree for one, two and more signals, where it cannot follow from `tol`.
 _TRACED_DEGREES = (16, 7, 4, 3, 2)
 # A plain call doubles the grid from about this many points, up to these limits.
-_FIRST_POINTS, _MOST_POINTS, _MOST_ON_AN_AXIS, _MOST_NUMBERS = 24, 2**15, 400, 2**24
-_MOST_TERMS = 400
+_FIRST_POINTS, _MOST_POINTS, _MOST_ON_AN_AXIS, _MOST_NUMBERS = 48, 2**17, 400, 2**24
+_MOST_TERMS, _MOST_SIGNALS = 400, 6
 # The grid shows a third of all that is dropped if the F_k fall as slowly as after a kink, as 1/k².
 _SAFETY = 3
 
@@ -120,8 +120,7 @@ def interpolated(
     times = without_derivatives(options.times)
     duration = times[-1] - times[0]
     fixed = sum((matrix_of(a) for s, a in H._terms if s is None), np.zeros(H.shape))
-    signals = [s for s, _ in H._terms if s is not None]
-    matrices = [matrix_of(a) for s, a in H._terms if s is not None]
+    signals, matrices = _drives(H)
     ranges = [_range(s, a, fixed, times) for s, a in zip(signals, matrices, strict=True)]
     count = len(signals)
 
@@ -153,7 +152,7 @@ def interpolated(
         is_kept = _largest(costs, is_trusted, _aim(costs, options.tol))
     else:
         degree = _TRACED_DEGREES[min(count, 5) - 1] if degree is None else degree
-        degrees, found, costs = coefficients_on(degree + 3 + degree // 2)
+        degrees, found, costs = coefficients_on(degree + 2 + max(degree // 2, count < 4))
         is_kept = degrees.sum(1) <= degree
 
     error = costs[np.flatnonzero(~is_kept)].sum()
@@ -168,6 +167,27 @@ def interpolated(
         )
 
     return Expansion([(signal_of(degrees[k]), found[k]) for k in np.flatnonzero(is_kept)], error)
+
+
+def _drives(H: TimeOperator) -> tuple[list[Signal], list[Numbers]]:
+    """The signals and their matrices. Signals of one concrete matrix are summed, and count once."""
+    signals: dict[bytes | int, Signal] = {}
+    matrices: dict[bytes | int, Numbers] = {}
+    for i, (signal, a) in enumerate(H._terms):
+        if signal is not None:
+            matrix = matrix_of(a)
+            key = i if is_traced(matrix) else (matrix + 0j).tobytes()
+            signals[key], matrices[key] = (
+                signals[key] + signal if key in signals else signal,
+                matrix,
+            )
+    if len(signals) > _MOST_SIGNALS:
+        raise ValueError(
+            f"`H` has {len(signals)} signals on different operators, and the dissipator can follow "
+            f"at most {_MOST_SIGNALS}. If the drives are weak, add the dissipator of the undriven "
+            "H₀ to `qd.mesolve`: `qd.redfield(H0, couplings) + qd.liouvillian(drives)`"
+        )
+    return list(signals.values()), list(matrices.values())
 
 
 def _range(signal: Signal, matrix: Numbers, fixed: Numbers, times: Numbers) -> Disc:

@@ -78,9 +78,9 @@ class MarkovResult(Result):
         if np.any((np.asarray(self._counts["negativity"]) > self._negativity_limit) & missed):
             cure = "`secular=True`" if "sidebands" in self._counts else "`universal=True`"
             faults.append(
-                f"ρ has an eigenvalue of -{worst('negativity'):.1e}, since Redfield's equation does "
-                f"not keep it positive. Use {cure}, which does, or `qd.heomsolve` for a strong "
-                "coupling. To accept so much, pass `max_negativity`."
+                f"ρ has an eigenvalue of -{worst('negativity'):.1e}, since Redfield's equation "
+                f"does not keep it positive. Use {cure}, which does, or `qd.heomsolve` for a "
+                "strong coupling. To accept so much, pass `max_negativity`."
             )
         if worst("secular_error") > SECULAR_LIMIT:
             faults.append(
@@ -175,7 +175,7 @@ def with_half_of_tol(options: Options) -> Options:
 
 
 def with_looks(times: Numbers, watch: Watch | None) -> tuple[Numbers, int]:
-    """More times between these if there is a watch, and the stride that picks out the given ones."""
+    """More times between these if there is a watch, and the stride of the given ones."""
     if watch is None or len(times) == 1:
         return times, 1
     stride = math.ceil(_LOOKS / (len(times) - 1))

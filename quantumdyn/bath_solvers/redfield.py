@@ -87,7 +87,7 @@ class _Equation(NamedTuple):
 
     def status(self) -> Numbers:
         """What is wrong with the operators, the signals and the rates."""
-        return Model(self.H, (*self.jumps, *dissipators.watched_jumps(self.couplings))).status()
+        return Model(dissipators.as_watched(self.H, self.couplings), self.jumps).status()
 
     def basis(self, H: Numbers | None = None) -> Eigenbasis:
         """That of a stack of matrices, or else of its own constant H."""
@@ -315,8 +315,8 @@ def _in_the_eigenbasis(
     H = as_operator(basis.hamiltonian)
     model = GeneralModel.of(dissipators.superoperator(equation.levels, terms, H, jumps))
 
-    watched = (*equation.jumps, *dissipators.watched_jumps(equation.couplings))
-    watch = watch_during(options.times, equation.H, watched)
+    watched = dissipators.as_watched(equation.H, equation.couplings)
+    watch = watch_during(options.times, watched, equation.jumps)
     times, stride = with_looks(options.times, watch)
     own = replace(options, times=times, save_states=True)
     require_room(equation.H, own)

@@ -4,9 +4,9 @@ By Floquet's theorem U(t) = P(t) exp(-iεt) P(0)†, with periodic modes P(t). F
 
     P(t)† A P(t) = Σ_k A^k exp(-ikΩt),    Λ^k_mn = A^k_mn S(ε_n - ε_m + kΩ) / 2.
 
-So each transition has *sidebands* k, which exchange k quanta with the drive. They come from samples
-of P over one period. A second, coarser grid shows the error. The two have coprime sizes, so that no
-sideband is aliased to the same place on both.
+So each transition has *sidebands* k, which exchange k quanta with the drive. They come from
+samples of P over one period. A second, coarser grid shows the error. The two have coprime sizes
+and no point in common, so that they never agree on a sideband that they alias.
 """
 
 import math
@@ -20,6 +20,7 @@ from .._precision import roundoff
 from ..baths.couplings import Coupling
 from ..engines.xla.problem import replace
 from ..equations.schrodinger import kets_of
+from ..errors import has_failed
 from ..linalg.either import matmul, norm
 from ..operators.driven import TimeOperator
 from ..solvers.arguments import Observables, Options
@@ -29,7 +30,9 @@ from .eigenbasis import Eigenbasis, dagger, eigenbasis, weighted
 from .markov_results import on_host
 
 # A propagator's error returns in every period, so it is solved to this many roundings.
-_ROUNDINGS_OF_A_PERIOD = 256
+_ROUNDINGS_OF_A_PERIOD = 16
+# The coarse grid begins at this irrational share of its spacing.
+_OFFSET = (3 - math.sqrt(5)) / 2
 
 
 class Modes(NamedTuple):
@@ -66,7 +69,9 @@ def propagated(H: TimeOperator, times: Numbers, options: Options) -> Result:
     own = replace(options, times=saves, tol=tol, save_states=True, initial_rounding=None)
     result = on_host(kets_of(H, None, Observables(), own))
     states = namespace(result.states, order).asarray(result.states)
-    return replace(result, states=states[1:][xp.argsort(order)])
+    # Only a failure counts, since the caller judges the error and watches the state itself.
+    status = namespace(result.status).where(has_failed(result.status), result.status, 0)
+    return replace(result, states=states[1:][xp.argsort(order)], status=status)
 
 
 def modes_of(U: Numbers, period: Numbers, error: Numbers) -> Modes:
@@ -96,28 +101,29 @@ def modes_of(U: Numbers, period: Numbers, error: Numbers) -> Modes:
     return Modes(Eigenbasis(energies, vectors, splitting, noise), period, error)
 
 
-def grid_sizes(sidebands: int) -> tuple[int, int]:
-    """The odd numbers of samples on the fine grid and on the coarse one."""
+def grids(sidebands: int) -> tuple[np.ndarray, np.ndarray]:
+    """The fine grid and the coarse one: odd numbers of even times, as shares of the period."""
     fine, coarse = 2 * sidebands + 1, 2 * (2 * sidebands // 3) + 1
     while math.gcd(fine, coarse) > 1:
         coarse -= 2
-    return fine, coarse
+    return np.arange(fine) / fine, (np.arange(coarse) + _OFFSET) / coarse
 
 
-def _orders(samples: int) -> np.ndarray:
-    return np.arange(samples) - samples // 2
+def _orders(grid: np.ndarray) -> np.ndarray:
+    """The k from -K to K that its 2K + 1 times resolve, along the first of three axes."""
+    return (np.arange(len(grid)) - len(grid) // 2)[:, None, None]
 
 
-def series(samples: Numbers) -> Numbers:
-    """The X^k from -K to K, given Σ X^k exp(-ikΩt) at 2K + 1 even times."""
-    fft = namespace(samples).fft
-    return fft.fftshift(fft.ifft(samples, axis=0), axes=0)
+def _series(samples: Numbers, grid: np.ndarray) -> Numbers:
+    """The X^k, given Σ X^k exp(-ikΩt) on the grid."""
+    fft, delay = namespace(samples).fft, np.exp(2j * np.pi * grid[0] * _orders(grid))
+    return fft.fftshift(fft.ifft(samples, axis=0), axes=0) * delay
 
 
-def _sampled(terms: Numbers) -> Numbers:
-    """The inverse of `series`."""
-    fft = namespace(terms).fft
-    return fft.fft(fft.ifftshift(terms, axes=0), axis=0)
+def _sampled(terms: Numbers, grid: np.ndarray) -> Numbers:
+    """The inverse of `_series`."""
+    fft, delay = namespace(terms).fft, np.exp(2j * np.pi * grid[0] * _orders(grid))
+    return fft.fft(fft.ifftshift(terms / delay, axes=0), axis=0)
 
 
 def padded(terms: Numbers, size: int) -> Numbers:
@@ -129,27 +135,29 @@ def padded(terms: Numbers, size: int) -> Numbers:
 class Sidebands(NamedTuple):
     """Of each coupling, from one grid."""
 
+    grid: np.ndarray
     samples: Numbers  # P(t)
     As: list[Numbers]  # `(2K + 1, n, n)`
     Lambdas: list[Numbers]
 
     @classmethod
-    def of(cls, modes: Modes, propagators: Numbers, couplings: Sequence[Coupling]) -> "Sidebands":
-        count = len(propagators)
-        P = modes.at(modes.period * (np.arange(count) / count), propagators)
+    def of(
+        cls, modes: Modes, grid: np.ndarray, propagators: Numbers, couplings: Sequence[Coupling]
+    ) -> "Sidebands":
+        P, shifts = modes.at(modes.period * grid, propagators), _orders(grid) * modes.omega
         operators = [sum(matrix_of(a) for _, a in A._terms) for A, _ in couplings]
-        As = [series(matmul(dagger(P), matmul(A, P))) for A in operators]
-        shifts = _orders(count)[:, None, None] * modes.omega
+        As = [_series(matmul(dagger(P), matmul(A, P)), grid) for A in operators]
         Lambdas = [
             weighted(modes.basis, A, bath, shifts=shifts)
             for A, (_, bath) in zip(As, couplings, strict=True)
         ]
-        return cls(P, As, Lambdas)
+        return cls(grid, P, As, Lambdas)
 
     def in_the_lab(self) -> list[Numbers]:
         """For each coupling, the series of Λ(t) = P(t) Σ Λ^k exp(-ikΩt) P(t)†."""
-        P = self.samples
-        return [series(matmul(P, matmul(_sampled(own), dagger(P)))) for own in self.Lambdas]
+        grid, P = self.grid, self.samples
+        inside = [_sampled(own, grid) for own in self.Lambdas]
+        return [_series(matmul(P, matmul(own, dagger(P))), grid) for own in inside]
 
     def slowest_terms(self, modes: Modes) -> tuple[Numbers, Numbers]:
         """The Redfield tensor R_abcd of the terms that turn most slowly, and their frequencies.
@@ -169,19 +177,16 @@ class Sidebands(NamedTuple):
         return completed(gain), abs(apart - quanta * omega)
 
 
-def aliasing(fine: Sidebands, coarse: Sidebands) -> Numbers:
-    """A rate for the sidebands that the grids put in different places.
+def unresolved(fine: Sidebands, coarse: Sidebands) -> Numbers:
+    """The largest share of a coupling's weight Σ|A^k|² that the grids put in different sidebands.
 
-    Their rates may agree, as where the spectrum is flat, while the true frequency has another.
+    The rates alone may not show it: they agree where the spectrum is flat or zero, while the true
+    frequency may meet a peak.
     """
-    rate: Numbers = 0.0
-    for A, rough, Lambda in without_derivatives(
-        list(zip(fine.As, coarse.As, fine.Lambdas, strict=True))
-    ):
-        misplaced = norm(A - padded(rough, len(A))) ** 2
-        whole = norm(A)
-        rate = rate + misplaced * norm(Lambda) / namespace(whole).where(whole > 0, whole, 1)
-    return rate
+    xp, shares = namespace(fine, coarse), []
+    for A, rough in zip(*without_derivatives((fine.As, coarse.As)), strict=True):
+        shares.append(norm(A - padded(rough, len(A))) / xp.where(norm(A) > 0, norm(A), 1))
+    return xp.stack(shares).max() ** 2
 
 
 def mixing(modes: Modes, populations: Numbers, width: Numbers) -> Numbers:
