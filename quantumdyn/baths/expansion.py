@@ -100,6 +100,7 @@ class Expander:
         self.is_concrete = not is_traced(without_derivatives((self.bath, window)))
         self._samples = sampled(self.bath, self.window)
         self._known: dict[int, Expansion] = {}
+        self._traced: dict[int, Expansion] = {}
         if self.is_concrete:
             self._values = on_host(self._samples)
         if self.is_concrete and not self.is_exact:
@@ -139,6 +140,11 @@ class Expander:
 
     def traced(self, count: int) -> Expansion:
         """With the derivatives by the bath's parameters."""
+        if count not in self._traced:
+            self._traced[count] = self._differentiable(count)
+        return self._traced[count]
+
+    def _differentiable(self, count: int) -> Expansion:
         if isinstance(self.bath, Exponentials):
             return _exact(self.bath)
         if self.is_concrete and not is_traced(self.bath):

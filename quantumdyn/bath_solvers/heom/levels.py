@@ -20,6 +20,11 @@ from .indices import WEAK, hierarchy_of
 from .scales import Scales
 
 _FALL_OF_MISFIT, _FALL_OF_WEIGHT = 3, 10
+# A comparison tells something about a misfit only if that has fallen to this share.
+_LEAST_FALL = 0.6
+# An error may have fallen this many times less than the misfit. Random models set it, with closed
+# forms and much finer runs as their references.
+_MARGIN = 4
 # A misfit is usually at least this many times the error that it causes.
 _OVERSTATEMENT = 3
 # A bath whose misfit cannot add more than this share of `tol` is not refined, nor compared.
@@ -112,15 +117,34 @@ class Levels:
         """That of a level, from the change in ρ between it and its `coarser` one.
 
         If the error falls by a ratio q, what remains is change · q / (1 − q). The misfits give q,
-        to within a factor of three. Where a misfit has not fallen, its own estimate is added.
+        to within a margin. Where a misfit has not fallen, its own estimate is added.
         """
         xp, ratio, unmeasured = namespace(fine, coarse), 1 / _FALL_OF_WEIGHT, 0.0
         for i in self._baths:
             own, other = fine.expansions[i].error, coarse.expansions[i].error
-            has_fallen = own < 0.6 * other
+            has_fallen = own < _LEAST_FALL * other
             ratio = xp.maximum(ratio, xp.where(has_fallen, own / xp.where(other > 0, other, 1), 0))
             unmeasured += xp.where(has_fallen, 0, own * self._cautious_strength(i))
-        return without_derivatives(change * 3 * ratio / (1 - ratio) + unmeasured)
+        return without_derivatives(change * _MARGIN * ratio / (1 - ratio) + unmeasured)
+
+    def second_coarser(self, level: Level) -> Level:
+        """Another to compare with, which has fewer exponents still."""
+        coarser = self.coarser(level)
+        return Level(self.coarser(coarser).counts, coarser.faintest)
+
+    def second_error(self, fine: Truncation, coarse: Truncation, change: Numbers) -> Numbers:
+        """From the change since the `second_coarser` level.
+
+        A misfit oscillates in ω, and a system may see only one frequency. There the `coarser` level
+        may be as good as this one by chance, but hardly both.
+        """
+        xp, ratio = namespace(fine, coarse), 0.0
+        for mine, theirs in zip(fine.expansions, coarse.expansions, strict=True):
+            has_fallen = mine.error < _LEAST_FALL * theirs.error
+            own = mine.error / xp.where(has_fallen, theirs.error, 1)
+            ratio = xp.maximum(ratio, xp.where(has_fallen, own, 0))
+        # A run that was unstable tells nothing.
+        return without_derivatives(xp.where(change < 2, _MARGIN * ratio * change, 0))
 
     def truncation(self, level: Level, depth: int, most: float) -> Truncation | None:
         """None if it has more than `most` operators. It has no derivative if all is concrete."""

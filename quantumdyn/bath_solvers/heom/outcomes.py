@@ -212,7 +212,7 @@ def cure(stats: Mapping[str, Array | int], error: Array, was_searched: bool) -> 
             f"Most of it is from `{name}` = {value}: raise that. A plain call without `depth` and "
             "`exponents` finds both, and shows them in its `stats`"
         )
-    sharp = " A spectrum with a step has no accurate expansion: round it off." * (name != "depth")
+    sharp = " A step or a corner in a spectrum is slow to fit: round it off." * (name != "depth")
     return (
         f"Most of it is from `{name}` = {value}, and the hierarchy that `tol` needs is out of "
         f"reach.{sharp} Use a larger `tol`, a shorter time or a larger `max_auxiliaries`, or move "

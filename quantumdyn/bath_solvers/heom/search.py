@@ -5,6 +5,7 @@ change, at the shallower depth, since a coarser `Level`. With concrete values, `
 or the other until both fit `tol`. A traced solve has one choice, which `checked` runs three ways.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from typing import NamedTuple
@@ -91,26 +92,51 @@ def default_choice(levels: Levels, limits: Limits) -> Choice:
     return Choice(level, limits.depth or fitting[-1])
 
 
+def bath_error_of(
+    levels: Levels,
+    level: Level,
+    truncation: Callable[[Level], Truncation],
+    run: Callable[[Level], Run],
+    *,
+    twice: bool,
+) -> Numbers:
+    """From one or two coarser levels, given the truncation and the run of any level at one depth."""
+    coarser, second = levels.coarser(level), levels.second_coarser(level)
+    fine, coarse, own = truncation(level), truncation(coarser), run(level)
+    moved = 0.0 if coarse.hierarchy == fine.hierarchy else change(own, run(coarser))
+    # What both levels leave out shows in no comparison. Its weight overstates it about tenfold.
+    error = levels.error(fine, coarse, moved) + fine.hierarchy.is_pruned * level.faintest / 10
+    if not twice or second == coarser:
+        return error
+    other = levels.second_error(fine, truncation(second), change(own, run(second)))
+    return namespace(error, other).maximum(error, other)
+
+
 def checked(
-    levels: Levels, choice: Choice, limits: Limits, solve: Callable[[Truncation, bool], Run]
+    levels: Levels,
+    choice: Choice,
+    limits: Limits,
+    solve: Callable[[Truncation, bool], Run],
+    *,
+    twice: bool = False,
 ) -> Finding:
-    """`solve` is told whether a run is the one that is kept."""
+    """`solve` is told whether a run is the one that is kept. `twice` is as in `bath_error_of`."""
     shallower = choice.depth - max(choice.depth // 4, 1)
+
+    @functools.cache
+    def truncation(level: Level, depth: int) -> Truncation:
+        return without_derivatives(truncation_of(levels, Choice(level, depth), limits))
+
+    @functools.cache
+    def run(level: Level, depth: int) -> Run:
+        return solve(truncation(level, depth), False)
+
     kept = levels.differentiable(choice.level, truncation_of(levels, choice, limits))
-    fine, coarse = (
-        without_derivatives(truncation_of(levels, Choice(level, max(shallower, 1)), limits))
-        for level in (choice.level, levels.coarser(choice.level))
-    )
-    run, of_fine = solve(kept, True), solve(fine, False)
-    is_same = coarse.hierarchy == fine.hierarchy
-    bath_error = levels.error(
-        fine, coarse, 0.0 if is_same else change(of_fine, solve(coarse, False))
-    )
-    if shallower == 0:
-        bare = truncation_of(levels, Choice(choice.level, 0), limits)
-        of_fine = solve(without_derivatives(bare), False)
+    found, depth = solve(kept, True), max(shallower, 1)
+    at_one_depth = (lambda level: truncation(level, depth)), (lambda level: run(level, depth))
+    bath_error = bath_error_of(levels, choice.level, *at_one_depth, twice=twice)
     # Twice the change covers an error that falls by only a third from one depth to the other.
-    return Finding(choice, kept, run, 2 * change(run, of_fine), bath_error)
+    return Finding(choice, kept, found, 2 * change(found, run(choice.level, shallower)), bath_error)
 
 
 def search(levels: Levels, limits: Limits, solve: Callable[[Truncation], Run]) -> Finding:
@@ -200,10 +226,9 @@ class _Search:
         return last * max(3 * ratio / (1 - ratio), 0.5)
 
     def bath_error(self) -> float:
-        coarser, depth = self.levels.coarser(self.level), max(self.depths[-2], 1)
-        moved = change(self.run(self.level, depth), self.run(coarser, depth))
-        fine, coarse = self.truncation(self.level, depth), self.truncation(coarser, depth)
-        return float(self.levels.error(fine, coarse, moved))
+        depth = max(self.depths[-2], 1)
+        at_one_depth = (lambda own: self.truncation(own, depth)), (lambda own: self.run(own, depth))
+        return float(bath_error_of(self.levels, self.level, *at_one_depth, twice=True))
 
     def deeper(self, error: float) -> int | None:
         """The next depth. None if it does not fit, or if that which `tol` needs will not."""

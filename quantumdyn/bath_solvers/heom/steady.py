@@ -151,7 +151,7 @@ def _solve(
             kept = levels.differentiable(finding.choice.level, finding.truncation)
             finding = finding._replace(truncation=kept, run=solve(kept, True))
     else:
-        finding = checked(levels, default_choice(levels, limits), limits, solve)
+        finding = checked(levels, default_choice(levels, limits), limits, solve, twice=True)
     was_searched = is_concrete and limits.depth is None and all(x is None for x in exponents)
     labels = outcomes.Labels(model.H._dims, was_searched)
     return summarised(_summary, outcomes.found_in(finding), tol, model.watch(), status, labels)
