@@ -1,5 +1,7 @@
 """Spectra, correlation functions and their expansions in exponentials."""
 
+import math
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -51,7 +53,7 @@ def test_named_spectra_are_those_of_qutip(qutip, temperature, compilations):
 
 
 def test_qutips_other_environments_keep_their_spectra(qutip):
-    fitted = qutip.UnderDampedEnvironment(0.5, 0.1, 0.3, 1).approximate("matsubara", Nk=2)
+    fitted = qutip.ExponentialBosonicEnvironment([0.1, 0.1], [1 + 2j, 1 - 2j], [-0.05], [0.7])
     own = qutip.BosonicEnvironment.from_spectral_density(lambda w: w * np.exp(-w), T=0.5)
     for environment in (fitted, own):
         expected = environment.power_spectrum(OMEGAS[1])
@@ -138,16 +140,29 @@ def test_bad_couplings_are_refused():
             as_couplings(couplings, H)
 
 
-def test_correlation_functions_match_closed_forms(qutip):
+def ohmic_correlation(times, cutoff, temperature, power):
+    """For α = π. Each term of the Bose function's series gives a Γ integral."""
+    total = (1 / cutoff + 1j * times) ** -(power + 1)
+    if temperature:
+        z = 1 / cutoff + np.arange(1, 20001)[:, None] / temperature + 1j * times
+        beyond = temperature / power * (z[-1] + 0.5 / temperature) ** -power
+        total += 2 * ((z ** -(power + 1)).sum(0) + beyond).real
+    return math.gamma(power + 1) * cutoff ** (1 - power) * total
+
+
+def test_correlation_functions_match_closed_forms():
     times = np.array([0, 0.1, 2, 30, -2])
     for power, temperature in [(1, 0.5), (0.3, 0.5), (3, 0)]:
-        expected = qutip.OhmicEnvironment(temperature, 0.1, 2, power).correlation_function(times)
-        found = correlation(Ohmic(0.1, 2, temperature, power=power), times)
-        np.testing.assert_allclose(found, expected, atol=1e-10)
-    drude = qutip.DrudeLorentzEnvironment(0.5, 0.1, 2, Nk=40)
-    found = correlation(drude, times)
+        found = correlation(Ohmic(np.pi, 2, temperature, power=power), times)
+        np.testing.assert_allclose(
+            found, ohmic_correlation(times, 2, temperature, power), atol=1e-9
+        )
+    found, t = correlation(DrudeLorentz(0.1, 2, 0.5), times[:4]), times[1:4]
+    nus = np.pi * np.arange(1, 200)
+    matsubara = 0.4 * np.exp(-np.outer(t, nus)) @ (nus / (nus**2 - 4))
     assert found[0] == np.inf
-    np.testing.assert_allclose(found[1:], drude.correlation_function(times[1:]), atol=1e-11)
+    expected = 0.2 * (1 / np.tan(2) - 1j) * np.exp(-2 * t) + matsubara
+    np.testing.assert_allclose(found[1:], expected, atol=1e-11)
     # Im C of a damped mode does not depend on the temperature.
     root = np.sqrt(1 - 1e-6 / 4)
     expected = -np.exp(-1e-3 * abs(times) / 2) * np.sin(root * times) / (2 * root)

@@ -75,7 +75,7 @@ def test_a_table_with_corners_is_accurate_as_far_as_its_error_says():
     bath = Spectrum.table([-1, 0, 0.5, 2, 4], [0, 0.05, 0.2, 0.1, 0])
     arguments, exact = (0 * Z, PLUS, TIMES, [(EXCITED, bath)]), dephased(bath, TIMES)
     assert_honest(qd.heomsolve(*arguments, tol=1e-2), exact)
-    with pytest.warns(qd.AccuracyWarning, match="round it off"):
+    with pytest.warns(qd.AccuracyWarning, match="out of reach"):
         result = qd.heomsolve(*arguments, tol=1e-7, max_auxiliaries=500)
     assert distance(result.states, exact) <= result.error
 
@@ -118,7 +118,8 @@ def test_two_baths_and_their_auxiliary_operators_are_those_of_qutip():
     from qutip.solver.heom import HEOMSolver
 
     environments = [
-        qutip.DrudeLorentzEnvironment(T, 0.02, 1.0).approximate("pade", Nk=1) for T in (2.0, 1.0)
+        qutip.ExponentialBosonicEnvironment([c, 0.01], [1.0, 4.0], [-0.02], [1.0])
+        for c in (0.08, 0.04)
     ]
     H, operators = 0.5 * qutip.sigmaz() + 0.2 * qutip.sigmax(), [qutip.sigmax(), qutip.sigmaz()]
     rho0 = qutip.Qobj([[0.7, 0.4j], [0.1, 0.3]])
@@ -139,6 +140,16 @@ def test_two_baths_and_their_auxiliary_operators_are_those_of_qutip():
     for place in np.flatnonzero(quanta.sum(1) <= 2):
         expected = theirs.ado_states[-1].extract(tuple(quanta[place].tolist())).full()
         assert distance(operators[-1, place], expected) < 1e-5 * max(abs(expected).max(), 0.1)
+
+
+@pytest.mark.parametrize("frequency", [1, 60])
+def test_many_saves_are_interpolated_only_where_that_is_accurate(frequency):
+    times, bath = np.linspace(0, 8, 600), Exponentials([0.09], [0.4 + 1j * frequency])
+    result = qd.heomsolve(0 * Z, PLUS, times, [(EXCITED, bath)], tol=1e-6)
+    x = bath.rates[0] * times
+    coherence = np.exp(-0.09 * (x + np.expm1(-x)) / bath.rates[0] ** 2) / 2
+    assert result.ok and abs(np.asarray(result.states)[:, 1, 0] - coherence).max() <= result.error
+    assert (result.stats["steps"] < 200) == (frequency == 1)
 
 
 def test_a_large_stack_is_measured_in_place_of_saved():
@@ -213,9 +224,9 @@ def test_bad_input_is_named(changes, message):
 POINT = np.array([0.25, 0.05, 0.7, 0.6])
 
 
-def solved(p, kind=DrudeLorentz, **options):
+def solved(p, kind=DrudeLorentz, times=TIMES, **options):
     couplings = [(Z, kind(p[1], p[2], p[3]))]
-    return qd.heomsolve(p[0] * Z + 0.5 * X, UP, TIMES, couplings, observables={"z": Z}, **options)
+    return qd.heomsolve(p[0] * Z + 0.5 * X, UP, times, couplings, observables={"z": Z}, **options)
 
 
 def polarisation(p, **options):
@@ -228,8 +239,9 @@ def differences(f, point, step=1e-3):
 
 
 def test_a_plain_gradient_searches_as_a_plain_call_does():
-    value, gradient = jax.value_and_grad(polarisation)(POINT)
-    assert abs(value - polarisation(POINT)) < 1e-6
+    many = {"times": np.linspace(0, 8, 400)}
+    value, gradient = jax.value_and_grad(lambda p: polarisation(p, **many))(POINT)
+    assert abs(value - polarisation(POINT, **many)) < 1e-6
     expected = differences(lambda p: polarisation(p, tol=1e-6), POINT)
     np.testing.assert_allclose(gradient, expected, 2e-3)
 
@@ -320,3 +332,14 @@ def test_the_gradient_of_a_steady_state():
 
     gradient = jax.jit(jax.grad(population))(POINT)
     np.testing.assert_allclose(gradient, differences(population, POINT), atol=1e-4)
+
+
+def test_the_first_tier_gives_the_energy_of_the_coupling():
+    bath = DrudeLorentz(0.05, 0.7, 0.6)
+    result = qd.heomsolve(0 * Z, UP, TIMES, [(Z, bath)], save_auxiliaries=True, tol=1e-6)
+    saved = result.auxiliaries
+    operators, quanta, (expansion,) = saved.operators, saved.quanta, saved.expansions
+    first = np.asarray(operators)[:, np.asarray(quanta).sum(1) == 1].sum(1)
+    energy = first[:, 0, 0] - first[:, 1, 1] + 2 * expansion.remainder.imag
+    # The bath relaxes around the fixed level, and gives up twice the reorganisation energy.
+    np.testing.assert_allclose(energy[1:], 2 * 0.05 * np.expm1(-0.7 * TIMES[1:]), atol=1e-6)

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeAlias
 
+import numpy as np
 from jax.typing import ArrayLike
 
 from .._arrays import is_traced
@@ -81,8 +82,8 @@ def as_bath(x: BathLike, name: str = "bath") -> Bath:
 def _from_qutip(environment: object, name: str) -> Bath:
     qutip, given = sys.modules["qutip"], vars(environment)
     if isinstance(environment, qutip.ExponentialBosonicEnvironment):
-        terms = given["exponents"]
-        return Exponentials([own.coefficient for own in terms], [own.exponent for own in terms])
+        terms = np.array([(own.coefficient, own.exponent) for own in given["exponents"]], complex)
+        return Exponentials(*terms.reshape(-1, 2).T)
     named = qutip.DrudeLorentzEnvironment, qutip.UnderDampedEnvironment, qutip.OhmicEnvironment
     if isinstance(environment, named) and given["T"] is None:
         raise ValueError(f"`{name}` has no temperature. Give the environment its `T`")

@@ -13,6 +13,7 @@ from jax.typing import ArrayLike
 from .._arrays import Numbers, as_numbers, is_traced, namespace
 from .._precision import real_dtype
 from .._reprs import call
+from ..operators.inputs import NumbersLike
 from .base import Bath
 
 _UNTRACEABLE = (jax.errors.TracerArrayConversionError, jax.errors.ConcretizationTypeError)
@@ -45,7 +46,7 @@ class Spectrum(Bath):
         self._function, self.args = _without_captured_tracers(S, args)
 
     @classmethod
-    def table(cls, omegas: ArrayLike, values: ArrayLike) -> "Spectrum":
+    def table(cls, omegas: NumbersLike, values: NumbersLike) -> "Spectrum":
         """The spectrum with these `values` at the increasing `omegas`, and zero outside them.
 
         Between them it is a monotone cubic, which has a continuous slope and never overshoots.
@@ -163,7 +164,7 @@ class Exponentials(Bath):
     coefficients: Numbers
     rates: Numbers
 
-    def __init__(self, coefficients: ArrayLike, rates: ArrayLike) -> None:
+    def __init__(self, coefficients: NumbersLike, rates: NumbersLike) -> None:
         self.coefficients = as_numbers(coefficients, "coefficients", ndim=1)
         self.rates = as_numbers(rates, "rates", ndim=1)
         if len(self.coefficients) != len(self.rates) or len(self.rates) == 0:

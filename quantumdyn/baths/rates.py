@@ -100,7 +100,8 @@ def _zeros_of_sigma(samples: Samples, poles: np.ndarray) -> np.ndarray:
         columns = np.column_stack([numerator, values[:, None] * basis, values])
         # The triangular factor eliminates p, and leaves the equations for σ.
         known = numerator.shape[1]
-        blocks.append(np.linalg.qr(samples.rows(columns, odd=odd), mode="r")[known:, known:])
+        triangle = np.asarray(np.linalg.qr(samples.rows(columns, odd=odd), mode="r"))
+        blocks.append(triangle[known:, known:])
     equations = np.concatenate(blocks)
     norms = np.linalg.norm(equations[:, :-1], axis=0) + np.finfo(float).tiny
     residues = np.linalg.lstsq(equations[:, :-1] / norms, -equations[:, -1], rcond=1e-11)[0] / norms

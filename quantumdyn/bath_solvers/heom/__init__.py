@@ -1,8 +1,8 @@
 """The hierarchical equations of motion, which are exact for baths of oscillators.
 
-`equation.py` states them, on the auxiliary operators of `indices.py`, and `motion.py` runs them.
-`scales.py`, `levels.py` and `search.py` choose the truncations and measure their errors.
-`evolution.py` and `steady.py` are the solvers, and `outcomes.py` has what those share.
+`equation.py` states them, on the auxiliary operators of `indices.py`, and `motion.py` runs them
+to the times of `looks.py`. `scales.py`, `levels.py` and `search.py` choose the truncations and
+measure their errors. `evolution.py` and `steady.py` are the solvers, and share `outcomes.py`.
 """
 
 from .evolution import HierarchyResult, heomsolve

@@ -9,15 +9,17 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from ..._arrays import Numbers, all_finite, all_true, is_traced, namespace, without_derivatives
+from ..._pytree import Pytree
 from ...baths.couplings import CouplingsLike, as_couplings
 from ...baths.expansion import on_host
 from ...devices.resources import require_memory
 from ...engines.xla.problem import Report, replace
 from ...equations.densities import Start, as_start, require_room
 from ...equations.native_densities import trace_drift
-from ...errors import Status, worse
+from ...errors import Status, has_failed, worse
 from ...operators.constant import OperatorLike, asoperator
 from ...operators.driven import TimeOperator, TimeOperatorLike, as_time_operator
+from ...operators.inputs import NumbersLike
 from ...operators.jumps import Rates, as_jumps
 from ...signals import Signal
 from ...signals.signs import is_never_negative
@@ -36,18 +38,17 @@ from ...solvers.dispatch import summarised
 from ...solvers.marks import marked, tied
 from ...solvers.result import Result, new_result
 from ...solvers.truncation import Watch
-from . import outcomes
+from . import looks, outcomes
 from .equation import System, Truncation
 from .levels import Levels
 from .motion import Run, evolve
 from .outcomes import Auxiliaries, Exponents, Model
 from .scales import scales_in
-from .search import Choice, Limits, checked, default_choice, search
+from .search import Choice, Finding, Limits, checked, default_choice, search
 
-# Runs are compared at this many times at least, since they may agree at one by chance.
-_FEWEST_LOOKS, _LOOKS_IN_A_SEARCH = 24, 64
 # The share of `tol` for the steps. It is small, since the hierarchy may amplify their errors.
 _SHARE_OF_STEPS = 0.03
+_SHARE_OF_INTERPOLATION = 0.1
 # By default a search stops at a stack of this many elements.
 _MOST_ELEMENTS = 4_000_000
 # A stand-in for a traced model aims for this share of `tol`, so that the model meets `tol` too.
@@ -78,7 +79,7 @@ class HierarchyResult(Result):
 def heomsolve(
     H: TimeOperatorLike,
     rho0: OperatorLike,
-    times: ArrayLike | Sequence[float],
+    times: NumbersLike,
     couplings: CouplingsLike,
     *,
     jumps: Sequence[TimeOperatorLike] = (),
@@ -129,7 +130,7 @@ def heomsolve(
     outcomes.require_flags(save_auxiliaries=save_auxiliaries)
     tol, planned_tol = outcomes.as_hierarchy_tol(tol)
     options = as_options(times, tol, None, save_states, max_steps)
-    require_room(H, options)
+    require_room(H, replace(options, save_states=True))
     start, named = as_start(rho0, H), as_observables(observables, H)
     options = replace(options, initial_rounding=start.rounding)
     limits = outcomes.as_limits(H.shape[0], depth, max_auxiliaries, _MOST_ELEMENTS)
@@ -149,42 +150,25 @@ def _solve(
     limits: Limits,
     save_auxiliaries: bool,
 ) -> HierarchyResult:
-    looks = _with_more_looks(options)
-    status = outcomes.unless_refused(_status(model, start, observables, looks))
+    of_steps = namespace(options.tol).asarray(options.tol * _SHARE_OF_STEPS)
+    each_run = replace(
+        options, times=looks.more_looks(options.times), tol=of_steps, save_states=False
+    )
+    status = outcomes.unless_refused(_status(model, start, observables, each_run))
     duration = options.times[-1] - options.times[0]
     duration = namespace(duration).where(duration > 0, duration, 1.0)
     scales = scales_in(model.H, model.jumps, model.couplings, duration)
     levels = Levels(scales, tol, exponents, first_tier=save_auxiliaries)
-    system, rho0 = System.of(model.H, model.jumps, model.couplings), start.matrix()
+    system = System.of(model.H, model.jumps, model.couplings)
+    motion = _Motion(system, start.matrix(), each_run, save_auxiliaries)
 
-    def solve(truncation: Truncation, is_kept: bool) -> Run:
-        if not is_kept:
-            fixed_system, fixed_start, fixed_looks = on_host((system, rho0, looks))
-            return evolve(fixed_system, truncation, fixed_start, fixed_looks)
-        if save_auxiliaries:
-            numbers = 6 * len(looks.times) * len(truncation.hierarchy) * rho0.size
-            require_memory({"the auxiliary operators at all `times`. Save at fewer": numbers})
-        return evolve(system, truncation, rho0, replace(looks, save_states=save_auxiliaries))
-
-    is_concrete = not is_traced(on_host((model, start, looks)))
+    is_concrete = not is_traced(on_host((model, start, each_run)))
     if is_concrete:
-        fixed_system, fixed_start, few = on_host((system, rho0, _with_fewer_looks(looks)))
-        with jax.ensure_compile_time_eval():
-            finding = search(
-                levels, limits, lambda own: evolve(fixed_system, own, fixed_start, few)
-            )
-        if (
-            is_traced((model, start, looks))
-            or save_auxiliaries
-            or len(few.times) < len(looks.times)
-        ):
-            kept = levels.differentiable(finding.choice.level, finding.truncation)
-            finding = finding._replace(truncation=kept, run=solve(kept, True))
+        may_interpolate = model.is_constant and not (save_auxiliaries or is_traced(each_run))
+        finding = _searched(motion, levels, limits, may_interpolate)
     else:
-        choice = _from_a_pilot(model, start, looks, levels, limits) or default_choice(
-            levels, limits
-        )
-        finding = checked(levels, choice, limits, solve)
+        choice = _from_a_pilot(model, start, each_run, levels, limits)
+        finding = checked(levels, choice or default_choice(levels, limits), limits, motion.run)
 
     was_searched = is_concrete and limits.depth is None and all(x is None for x in exponents)
     labels, watch = outcomes.Labels(model.H._dims, was_searched), model.watch(duration)
@@ -193,28 +177,45 @@ def _solve(
     return tied(result, result.status) if is_traced(result) else result
 
 
-def _with_more_looks(options: Options) -> Options:
-    """The options of each run, in which every interval is divided evenly."""
-    times, xp = options.times, namespace(options.times)
-    parts = _parts_of_an_interval(len(times))
-    inner = times[:-1, None] + xp.diff(times)[:, None] * (np.arange(parts) / parts)
-    looks = xp.concatenate([inner.ravel(), times[-1:]])
-    tol = namespace(options.tol).asarray(options.tol * _SHARE_OF_STEPS)
-    return replace(options, times=looks, tol=tol, save_states=False)
+class _Motion(Pytree):
+    """What all the runs of one solve share."""
+
+    system: System
+    rho0: Numbers
+    options: Options
+    save_auxiliaries: bool = eqx.field(static=True)
+
+    def run(self, truncation: Truncation, is_kept: bool = False) -> Run:
+        """Only the run that is kept has derivatives, and auxiliary operators if they are wanted."""
+        own, saves = (self if is_kept else on_host(self)), is_kept and self.save_auxiliaries
+        if saves:
+            numbers = 6 * len(own.options.times) * len(truncation.hierarchy) * own.rho0.size
+            require_memory({"the auxiliary operators at all `times`. Save at fewer": numbers})
+        return evolve(own.system, truncation, own.rho0, replace(own.options, save_states=saves))
 
 
-def _with_fewer_looks(options: Options) -> Options:
-    """For a search. Every time ends a step, so many times would make each of its runs slow."""
-    count = len(options.times)
-    if count <= 2 * _LOOKS_IN_A_SEARCH:
-        return options
-    # They are denser at the start, where the motion is fastest, and so in step with no period.
-    places = np.round((count - 1) * np.linspace(0, 1, _LOOKS_IN_A_SEARCH) ** 1.5).astype(int)
-    return replace(options, times=options.times[np.unique(places)])
+def _searched(motion: _Motion, levels: Levels, limits: Limits, may_interpolate: bool) -> Finding:
+    """The search runs at once, on concrete values. Its choice is run again if more is wanted."""
+    options, frequency = on_host(motion.options), levels.scales.window.frequency
+    degrees = looks.degrees_to_try(options.times, frequency) if may_interpolate else []
+    tries = [replace(motion, options=looks.at_chebyshev_points(options, own)) for own in degrees]
+    first = tries[0] if tries else replace(motion, options=looks.fewer_looks(options))
+    with jax.ensure_compile_time_eval():
+        finding = search(levels, limits, first.run)
+    kept = levels.differentiable(finding.choice.level, finding.truncation)
+    is_repeated = is_traced((motion, kept)) or motion.save_auxiliaries
 
-
-def _parts_of_an_interval(times: int) -> int:
-    return -(-_FEWEST_LOOKS // max(times - 1, 1))
+    for own in [] if has_failed(finding.run.status) else tries:
+        with jax.ensure_compile_time_eval():
+            run = finding.run if own is first else own.run(finding.truncation)
+        if (error := looks.interpolation_error(run)) <= _SHARE_OF_INTERPOLATION * levels.tol:
+            run = own.run(kept, True) if is_repeated else run
+            return finding._replace(
+                truncation=kept, run=looks.interpolated(run, options.times, error)
+            )
+    if is_repeated or len(first.options.times) < len(options.times):
+        return finding._replace(truncation=kept, run=motion.run(kept, True))
+    return finding
 
 
 def _status(model: Model, start: Start, observables: Observables, options: Options) -> Numbers:
@@ -233,16 +234,16 @@ def _status(model: Model, start: Start, observables: Observables, options: Optio
 
 
 def _from_a_pilot(
-    model: Model, start: Start, looks: Options, levels: Levels, limits: Limits
+    model: Model, start: Start, options: Options, levels: Levels, limits: Limits
 ) -> Choice | None:
     """What a search finds for a stand-in of a traced model, if the couplings are concrete.
 
     The stand-in has the concrete terms. A hopping between neighbouring levels replaces the others.
     """
-    model, start, looks = on_host(
-        (model, start, replace(looks, tol=np.asarray(levels.tol * _SHARE_OF_STEPS)))
+    model, start, options = on_host(
+        (model, start, replace(options, tol=np.asarray(levels.tol * _SHARE_OF_STEPS)))
     )
-    if is_traced((model.couplings, looks)) or not levels.are_concrete:
+    if is_traced((model.couplings, options)) or not levels.are_concrete:
         return None
     n, frequency = model.H.shape[0], levels.scales.window.frequency
     hopping = np.diag(np.full(n - 1, np.exp(1j) * frequency / 8), 1)
@@ -252,7 +253,7 @@ def _from_a_pilot(
     jumps = [jump for jump in model.jumps if not is_traced(jump)]
     ket = np.exp(1j * np.arange(n)) * (np.arange(n) < 2) / 2**0.5
     rho0 = (Start(ket, True) if is_traced(start) else start).matrix()
-    few = _with_fewer_looks(looks)
+    few = looks.fewer_looks(options)
     with jax.ensure_compile_time_eval():
         system, tighter = System.of(H, jumps, model.couplings), levels.aiming(_SHARE_OF_A_PILOT)
         return search(tighter, limits, lambda own: evolve(system, own, rho0, few)).choice
@@ -270,7 +271,7 @@ def _summary(
 ) -> HierarchyResult:
     (run, truncation, stats), xp = found, namespace(found)
     error, status, seen, mask = outcomes.judged_run(found, options.tol, watch, status)
-    saved = slice(None, None, _parts_of_an_interval(len(options.times)))
+    saved = slice(None, None, looks.parts_of_an_interval(len(options.times)))
     states = run.states[saved] * mask
     if start.hermitian:
         states = (states + states.swapaxes(1, 2).conj()) / 2
@@ -279,17 +280,17 @@ def _summary(
     expect = _combined(observables, traces, start, options.times)
 
     drift = trace_drift(without_derivatives(xp.trace(states, axis1=1, axis2=2))[:, None])
-    counts = run.counts["steps"], run.counts["rejected"], seen and seen.readings
-    report = Report(error, marked(status), *counts)
-    kept = states if options.save_states else None
-    names = labels.dims, stats | drift, "density", watch, run.method
-    result = new_result(options, kept, states[-1], expect, report, *names)
-    fields = {own.name: getattr(result, own.name) for own in dataclasses.fields(result)}
-    auxiliaries = (
-        None if run.stack is None else outcomes.auxiliaries(run.stack[saved] * mask, truncation)
+    readings = None if seen is None else seen.readings
+    report = Report(error, marked(status), run.counts["steps"], run.counts["rejected"], readings)
+    values = states if options.save_states else None, states[-1], expect
+    result = new_result(
+        options, *values, report, labels.dims, stats | drift, "density", watch, run.method
     )
-    extras = {"auxiliaries": auxiliaries, "_was_searched": labels.was_searched}
-    return HierarchyResult(**fields | {"_engine": run.engine} | extras)
+    fields = {own.name: getattr(result, own.name) for own in dataclasses.fields(result)}
+    fields |= {"_engine": run.engine, "_was_searched": labels.was_searched}
+    if run.stack is not None:
+        fields["auxiliaries"] = outcomes.auxiliaries(run.stack[saved] * mask, truncation)
+    return HierarchyResult(**fields)
 
 
 def _combined(

@@ -83,8 +83,10 @@ _traced = covered(_evolve)
 def _state(generator: TimeOperator, initial: Numbers, options: Options) -> Stated:
     stated = state_kets(generator, None, initial.ravel(), Observables(), options)
     measurements = [] if options.save_states else _elements_plus_trace(*initial.shape)
-    changes = {"contracts": True, "share_of_tol": SHARE_OF_TOL, "measurements": measurements}
-    return stated._replace(problem=stated.problem._replace(**changes), method="Taylor")
+    problem = stated.problem._replace(
+        contracts=True, share_of_tol=SHARE_OF_TOL, measurements=measurements
+    )
+    return stated._replace(problem=problem, method="Taylor")
 
 
 def _elements_plus_trace(elements: int, operators: int) -> list[Measurement]:

@@ -111,6 +111,11 @@ class Model(Pytree):
     def operators(self) -> tuple[TimeOperator, ...]:
         return self.H, *(L for L, _ in self.jumps), *(A for A, _ in self.couplings)
 
+    @property
+    def is_constant(self) -> bool:
+        signals = [signal for A in self.operators for signal, _ in A._terms]
+        return not any(isinstance(x, Signal) for x in (*signals, *(rate for _, rate in self.jumps)))
+
     def require_checkable(self) -> None:
         """Refuse the approximations that a hierarchy cannot check."""
         if any(A._tags.axes for A in self.operators):

@@ -22,8 +22,8 @@ from .motion import Run
 
 DEEPEST = 200
 _COARSEST_AIM, _USUAL_DEPTH = 1e-2, 7
-# The share of `tol` that the baths' truncation may take.
-_SHARE_OF_BATHS = 0.45
+# The share of `tol` for a search, which leaves some for what follows it, and that of it for baths.
+_SHARE_OF_TRUNCATIONS, _SHARE_OF_BATHS = 0.87, 0.45
 # Without concrete baths, the depth is the largest up to this that gives at most these elements.
 _DEFAULT_DEPTH, _DEFAULT_ELEMENTS = 8, 8000
 _TINY_STACK = 300  # elements
@@ -100,7 +100,7 @@ def bath_error_of(
     *,
     twice: bool,
 ) -> Numbers:
-    """From one or two coarser levels, given the truncation and the run of any level at one depth."""
+    """From one or two coarser levels, given the truncation and the run of each at one depth."""
     coarser, second = levels.coarser(level), levels.second_coarser(level)
     fine, coarse, own = truncation(level), truncation(coarser), run(level)
     moved = 0.0 if coarse.hierarchy == fine.hierarchy else change(own, run(coarser))
@@ -170,7 +170,7 @@ class _Search:
             if has_failed(run.status) and run.status != Status.NOT_FINITE:
                 return self.finding(math.nan, math.nan)
             depth_error = self.depth_error()
-            left = max(self.tol - float(np.nan_to_num(run.error)), self.tol / 2)
+            left = max(_SHARE_OF_TRUNCATIONS * self.tol - np.nan_to_num(run.error), self.tol / 2)
             # The baths are measured anew only when they may matter, or decide the end.
             allowed = max(_SHARE_OF_BATHS * left, depth_error / 30)
             deeper = self.deeper(depth_error)

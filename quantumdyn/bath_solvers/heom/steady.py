@@ -22,7 +22,6 @@ from ...baths.expansion import on_host
 from ...errors import BadValueError, Status, has_failed
 from ...operators.driven import TimeOperatorLike, as_time_operator
 from ...operators.jumps import Rates, as_jumps
-from ...signals import Signal
 from ...solvers.arguments import as_hermitian
 from ...solvers.calling import numpy_rules, run_compiled
 from ...solvers.dispatch import summarised
@@ -108,8 +107,7 @@ def heom_steady_state(
     """
     H = as_hermitian(as_time_operator(H, "H"), "a steady state")
     model = Model(H, as_jumps(jumps, rates, H), as_couplings(couplings, H))
-    signals = [signal for A in model.operators for signal, _ in A._terms]
-    if any(isinstance(x, Signal) for x in (*signals, *(rate for _, rate in model.jumps))):
+    if not model.is_constant:
         raise ValueError(
             "a steady state needs a constant `H`, couplings, jumps and rates. Evolve a driven "
             "model with `qd.heomsolve`"
@@ -184,10 +182,8 @@ def _settle(system: System, truncation: Truncation, save_stack: bool) -> Run:
     values = xp.concatenate([values / xp.where(largest > 0, largest, 1), np.ones(n)])
     places = np.r_[rows, 0 * populations], np.r_[columns, populations]
     target = np.eye(1, n * n * count, dtype=complex)[0]
-    if xp is np:
-        x, error, condition = _solved_on_the_host(places, False, values, target)
-    else:
-        x, error, condition = _solved_in_a_program(places, values, target)
+    solve = _solved_in_a_program if is_traced(values) else _solved_on_the_host
+    x, error, condition = solve(places, values, target)
     status = xp.where(condition < _SINGULAR, 0, Status.NOT_UNIQUE).astype(np.int32)
     stack = x.reshape(1, n, n, count).transpose(0, 3, 1, 2)
     saved = unscaled(stack, truncation) if save_stack else None
@@ -200,15 +196,14 @@ _traced = jax.jit(_settle, static_argnums=2)
 
 
 def _solved_on_the_host(
-    places: tuple[np.ndarray, np.ndarray], transposed: bool, values: np.ndarray, b: np.ndarray
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    places: tuple[np.ndarray, np.ndarray], values: np.ndarray, b: np.ndarray
+) -> tuple[Numbers, Numbers, Numbers]:
     """The solution, its error from the rounding of the elements, and about the condition number."""
     from scipy import sparse
     from scipy.sparse.linalg import splu
 
     rounding = np.finfo(values.dtype).eps
     matrix = sparse.csc_array((np.asarray(values, complex), places), shape=(len(b), len(b)))
-    matrix = matrix.T.tocsc() if transposed else matrix
     try:
         # The pattern is nearly symmetric, and the decay rates make good pivots.
         options = {"permc_spec": "MMD_AT_PLUS_A", "diag_pivot_thresh": 0.01}
@@ -224,7 +219,7 @@ def _solved_on_the_host(
 
 def _solved_in_a_program(
     places: tuple[np.ndarray, np.ndarray], values: Array, target: np.ndarray
-) -> tuple[Array, Array, Array]:
+) -> tuple[Numbers, Numbers, Numbers]:
     rows, columns = places
     scalar = jax.ShapeDtypeStruct((), real_dtype())
     types = jax.ShapeDtypeStruct(target.shape, complex_dtype()), scalar, scalar
@@ -232,16 +227,18 @@ def _solved_in_a_program(
     def act(x: Array) -> Array:
         return jax.ops.segment_sum(values * x[columns], rows, len(target))
 
-    def solve(transposed: bool, _: object, b: Array) -> tuple[Array, list[Array]]:
+    def solve(
+        where: tuple[np.ndarray, np.ndarray], _: object, b: Array
+    ) -> tuple[Array, list[Array]]:
         def on_the_host(values: Array, b: Array) -> tuple[np.ndarray, ...]:
-            found = _solved_on_the_host(places, transposed, np.asarray(values), np.asarray(b))
+            found = _solved_on_the_host(where, np.asarray(values), np.asarray(b))
             return tuple(x.astype(own.dtype) for x, own in zip(found, types, strict=True))
 
         fixed = lax.stop_gradient(values)
         x, *rest = jax.pure_callback(on_the_host, types, fixed, b, vmap_method="sequential")
         return x, rest
 
-    solvers = (functools.partial(solve, transposed) for transposed in (False, True))
+    forward, transposed = (functools.partial(solve, own) for own in (places, (columns, rows)))
     b = jnp.asarray(target, complex_dtype())
-    x, (error, condition) = lax.custom_linear_solve(act, b, *solvers, has_aux=True)
+    x, (error, condition) = lax.custom_linear_solve(act, b, forward, transposed, has_aux=True)
     return x, lax.stop_gradient(error) + roundoff(), lax.stop_gradient(condition)
