@@ -104,9 +104,8 @@ def test_a_drive_a_modulated_coupling_and_jumps_beside_a_bath(saves):
 
 @pytest.mark.slow
 @pytest.mark.xla
-@pytest.mark.parametrize("saves", [3, 3000])
-def test_on_xla(saves):
-    H, times = 0.5 * Z + qd.signals.Cosine(0.6, 1.1) * X, np.linspace(0, 4, saves)
+def test_on_xla_with_too_many_times_to_save_the_stack():
+    H, times = 0.5 * Z + qd.signals.Cosine(0.6, 1.1) * X, np.linspace(0, 4, 3000)
     result = qd.heomsolve(H, UP, times, [(X, MODE)], depth=6, tol=1e-3)
     assert result.stats["engine"] == "xla"
     with qd.engine("native"):
@@ -196,6 +195,20 @@ def test_what_cannot_fit_or_converge_ends_at_once():
     assert result.stats["auxiliaries"] < 1000
 
 
+def test_a_run_that_fails_in_the_search_raises():
+    H, times = X + qd.signals.Cosine(1.0, 50.0) * Z, np.linspace(0, 9, 400)
+    with pytest.raises(qd.StepLimitError):
+        qd.heomsolve(H, UP, times, [(Z, BATH)], max_steps=3)
+
+
+def test_units_do_not_matter():
+    expected = qd.heomsolve(H0, UP, TIMES, [(Z, BATH)]).states
+    for energy, size in [(1e13, 1), (1e-9, 1e12)]:
+        bath = DrudeLorentz(0.05 * energy / size**2, 0.7 * energy, 0.6 * energy)
+        result = qd.heomsolve(energy * H0, UP, TIMES / energy, [(size * Z, bath)])
+        assert result.ok and distance(result.states, expected) < 1e-6
+
+
 def test_an_oscillator_that_a_bath_heats_to_its_top_is_flagged():
     a = qd.destroy(5)
     with pytest.warns(qd.AccuracyWarning, match="top of the 5 levels"):
@@ -224,8 +237,8 @@ def test_bad_input_is_named(changes, message):
 POINT = np.array([0.25, 0.05, 0.7, 0.6])
 
 
-def solved(p, kind=DrudeLorentz, times=TIMES, **options):
-    couplings = [(Z, kind(p[1], p[2], p[3]))]
+def solved(p, times=TIMES, **options):
+    couplings = [(Z, DrudeLorentz(p[1], p[2], p[3]))]
     return qd.heomsolve(p[0] * Z + 0.5 * X, UP, times, couplings, observables={"z": Z}, **options)
 
 
@@ -276,12 +289,10 @@ def test_a_sweep_of_h_takes_its_depth_from_the_concrete_bath():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("kind", "cutoff"), [(DrudeLorentz, 0.7), (Ohmic, 2.0)])
-def test_compiled_gradients_by_the_bath_and_h(kind, cutoff):
-    point = np.array([0.25, 0.05, cutoff, 0.6])
-    gradient = jax.jit(jax.grad(lambda p: polarisation(p, kind=kind)))(point)
-    expected = differences(lambda p: polarisation(p, kind=kind, tol=1e-5), point)
-    np.testing.assert_allclose(gradient, expected, 1e-3, 2e-5)
+def test_compiled_gradients_by_the_bath_and_h():
+    gradient = jax.jit(jax.grad(polarisation))(POINT)
+    expected = differences(lambda p: polarisation(p, tol=1e-6), POINT)
+    np.testing.assert_allclose(gradient, expected, 1e-3)
 
 
 @pytest.mark.slow

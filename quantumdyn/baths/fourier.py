@@ -33,6 +33,7 @@ def correlation(bath: BathLike, times: ArrayLike) -> Numbers:
         times: Concrete times, in any shape.
 
     Examples:
+        >>> import numpy as np
         >>> cold = qd.baths.Ohmic(np.pi, 1.0, 0.0)  # C = 1 / (1 + it)²
         >>> print(f"{qd.baths.correlation(cold, 2.0):.4f}")
         -0.1200-0.1600j

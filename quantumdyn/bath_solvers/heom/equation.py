@@ -91,7 +91,7 @@ def scales_of(expansion: Expansion) -> Numbers:
     """The s_k. An exponent of no strength still needs one, for the derivative by that strength."""
     rates, real, imag = without_derivatives((expansion.rates, expansion.real, expansion.imag))
     sizes = abs(real) + abs(imag)
-    return namespace(sizes).where(sizes > 1e-20 * abs(rates) ** 2, sizes, 1e-4 * abs(rates) ** 2)
+    return namespace(sizes).where(sizes > 0, sizes, 1e-4 * abs(rates) ** 2)
 
 
 class Truncation(Pytree):

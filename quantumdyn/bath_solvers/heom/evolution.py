@@ -119,7 +119,7 @@ def heomsolve(
 
     Examples:
         >>> bath = qd.baths.DrudeLorentz(0.025, 0.05, 1 / 0.95)
-        >>> plus = np.ones(2) / np.sqrt(2)
+        >>> plus = [2**-0.5, 2**-0.5]
         >>> result = qd.heomsolve(0 * qd.sigmaz(), plus, [0, 5], [(qd.sigmaz(), bath)])
         >>> print(f"{abs(result.final[0, 1]):.3f}", result.ok)
         0.044 True
@@ -202,10 +202,13 @@ def _searched(motion: _Motion, levels: Levels, limits: Limits, may_interpolate: 
     first = tries[0] if tries else replace(motion, options=looks.fewer_looks(options))
     with jax.ensure_compile_time_eval():
         finding = search(levels, limits, first.run)
+    if has_failed(finding.run.status):
+        states = np.full((len(options.times), *motion.rho0.shape), np.nan + 0j)
+        return finding._replace(run=replace(finding.run, states=states))
     kept = levels.differentiable(finding.choice.level, finding.truncation)
     is_repeated = is_traced((motion, kept)) or motion.save_auxiliaries
 
-    for own in [] if has_failed(finding.run.status) else tries:
+    for own in tries:
         with jax.ensure_compile_time_eval():
             run = finding.run if own is first else own.run(finding.truncation)
         if (error := looks.interpolation_error(run)) <= _SHARE_OF_INTERPOLATION * levels.tol:

@@ -38,6 +38,8 @@ from .equation import System, Truncation, generator, unscaled
 # Up to this many elements at all times together, the whole stack is saved. That is quicker than to
 # measure each element of ρ.
 _SAVED_WHOLE = 1 << 18
+# XLA compiles each measurement, so with more elements of ρ it saves the stack in any case.
+_MOST_MEASURED_ON_XLA = 100
 
 
 class Run(Pytree):
@@ -110,13 +112,13 @@ def _finish(solution: Solution, _: TimeOperator, initial: Numbers, options: Opti
     return solved(solution, lambda x: x.reshape(x.shape[:-1]), expect, {})
 
 
-class _FirstOfStack(Observable):
-    """Every element of ρ itself."""
+class _Element(Observable):
+    """One element of the state."""
 
-    operators: int = eqx.field(static=True)
+    place: int = eqx.field(static=True)
 
     def measure(self, y: Array) -> Array:
-        return jnp.moveaxis(y[:: self.operators, :, 0], 0, 1)
+        return y[self.place]
 
 
 def _for_xla(
@@ -128,15 +130,21 @@ def _for_xla(
 @compiled
 def _on_xla(generator: TimeOperator, initial: Numbers, options: Options) -> Result:
     equation = schrodinger_equation(generator, terms_status(generator._terms), centred=False)
-    first = _FirstOfStack(structure.identity(initial.size), False, initial.shape[1])
     y = planes.from_complex(jnp.asarray(initial, complex_dtype()).reshape(-1, 1))
-    measured = [] if options.save_states else [first]
-    values, report = solve(prepare(equation._replace(contracting=True), y, measured, options))
-    states = None if values.states is None else planes.to_complex(values.states)[..., 0]
-    expect = {} if options.save_states else {"rho": planes.to_complex(values.expect[0])}
-    return new_result(
-        options, states, planes.to_complex(values.final)[..., 0], expect, report, None
-    )
+    elements, operators = initial.shape
+    is_whole = options.save_states or elements > _MOST_MEASURED_ON_XLA
+    places = () if is_whole else range(0, initial.size, operators)
+    measured = [_Element(structure.identity(initial.size), False, place) for place in places]
+    own = replace(options, save_states=is_whole)
+    values, report = solve(prepare(equation._replace(contracting=True), y, measured, own))
+    final = planes.to_complex(values.final)[..., 0]
+    if values.states is None:
+        states, rho = None, jnp.concatenate([planes.to_complex(x) for x in values.expect], axis=1)
+    else:
+        states = planes.to_complex(values.states)[..., 0]
+        rho = states[:, ::operators]
+    saved = (states, final, {}) if options.save_states else (None, final, {"rho": rho})
+    return new_result(options, *saved, report, None)
 
 
 _STACKS = Solver(_state, _finish, _for_xla, _on_xla)
