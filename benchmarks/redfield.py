@@ -1,4 +1,4 @@
-"""`redfield`: the Rabi model on 20 × 2 levels in a Drude–Lorentz bath, with no secular approximation.
+"""`redfield`: the Rabi model on 20 × 2 levels in a Drude–Lorentz bath, not secular.
 
 The time is that of a first call, from building H to NumPy's arrays. The error is the largest of ρ
 over the save times. QuTiP gets the loosest tolerance with which it is within the allowed error.
@@ -17,8 +17,8 @@ from .measure import in_new_process, peak_megabytes, verdict
 
 LEVELS, TIMES = 20, np.linspace(0, 50, 101)
 COUPLING, CUTOFF, TEMPERATURE = 0.02, 5.0, 0.3
-ALLOWED_ERROR, TARGET = 1e-6, 10
-QUTIP_TOLERANCES = (1e-6, 1e-7, 1e-8, 1e-9)
+ALLOWED_ERROR, TARGET = 1e-7, 10
+QUTIP_TOLERANCES = (3e-8, 1e-8, 1e-9)
 
 
 def _model(library):

@@ -94,6 +94,15 @@ def test_with_no_drive_it_is_brmesolve_however_the_quasienergies_fold(levels, se
     assert result.ok and distance(result.states, expected.states) < 1e-8
 
 
+def test_it_meets_the_hierarchy_where_the_instantaneous_eigenbasis_fails():
+    # The drive is fast and strong, and the spectrum differs much between its sidebands.
+    H, times = 0.5 * Z + Cosine(2.4, 4.0) * Z, np.linspace(0, 200, 4)
+    couplings = [(X, qd.baths.DrudeLorentz(0.002, 1.0, 1.0))]
+    exact = qd.heomsolve(H, UP, times, couplings, tol=1e-3).states
+    assert distance(qd.fmmesolve(H, UP, times, couplings, period=np.pi / 2).states, exact) < 5e-3
+    assert distance(qd.brmesolve(H, UP, times, couplings, tol=1e-3).states, exact) > 0.1
+
+
 def both(A):
     return qd.tensor(A, ONE) + qd.tensor(ONE, A)
 
@@ -215,7 +224,7 @@ def test_gradients_hold_even_at_degenerate_quasienergies():
         final = qd.fmmesolve(driven, start, times, couplings, period=PERIOD / omega).final
         return (final * A).sum().real
 
-    gradient = jax.jit(jax.grad(loss))
+    gradient = jax.grad(loss)
     x = np.array([0.1, 0.5, 1.0, 0.3])
     assert np.abs(gradient(x) - np.array(slopes(lambda x: float(loss(x)), x))).max() < 1e-7
 

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import qutip
 from scipy.integrate import solve_ivp
+from scipy.linalg import expm
 
 import quantumdyn as qd
 from quantumdyn.bath_solvers.eigenbasis import eigenbasis, weighted
@@ -110,6 +111,28 @@ def test_complex_operators_with_a_moving_coupling(universal):
     )
     R = qd.redfield(H, couplings, universal=universal)
     assert distance(qd.mesolve(R, rho0, TIMES).states, expected) < 1e-8
+
+
+@pytest.mark.parametrize(("coupling", "is_stable"), [(0.02, True), (1.0, False)])
+def test_error_holds_on_many_levels_with_and_without_gain(coupling, is_stable):
+    H, a, start = hermitian(0, 16), hermitian(1, 16), np.eye(16)[0]
+    couplings = [(a, qd.baths.Underdamped(coupling, 0.1, 1.0, 0.0))]
+    result = qd.brmesolve(H, start, [0, 10], couplings, tol=1e-5, max_negativity=np.inf)
+    tensor = np.asarray(qd.redfield(H, couplings))
+    expected = expm(10 * tensor)[:, 0].reshape(16, 16).T
+    assert (np.linalg.eigvals(tensor).real.max() < 1e-3) == is_stable
+    assert result.ok and distance(result.final, expected) < result.error * max(
+        np.linalg.norm(expected), 1
+    )
+
+
+@pytest.mark.parametrize("universal", [False, True])
+def test_it_meets_the_hierarchy_at_weak_coupling(universal):
+    # Populations, which the Lamb shift leaves alone. They differ by about a rate over a frequency.
+    couplings, times = [(X, qd.baths.DrudeLorentz(0.002, 2.0, 2.0))], np.linspace(0, 100, 5)
+    exact = qd.heomsolve(Z / 2, UP, times, couplings, tol=1e-3)
+    result = qd.brmesolve(Z / 2, UP, times, couplings, universal=universal)
+    assert result.final[0, 0] < 0.6 and distance(result.states, exact.states) < 5e-3
 
 
 def test_a_secular_oscillator_is_the_thermal_lindblad_equation():
@@ -348,7 +371,7 @@ def test_gradients_hold_where_a_level_splits(form, grouped):
 
     x = np.array([0, 0.3])
     expected = slopes(lambda x: float(loss(x, **grouped)), x)
-    assert np.abs(jax.jit(jax.grad(loss))(x) - np.array(expected)).max() < 1e-7
+    assert np.abs(jax.grad(loss)(x) - np.array(expected)).max() < 1e-7
 
 
 def test_the_gradient_by_a_pulse_holds_even_at_zero_height():

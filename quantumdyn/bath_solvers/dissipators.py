@@ -13,6 +13,7 @@ import operator
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import equinox as eqx
 import numpy as np
 
 from .._arrays import Numbers, namespace, without_derivatives
@@ -86,17 +87,23 @@ def as_watched(H: TimeOperator, couplings: Sequence[Coupling]) -> TimeOperator:
 class RedfieldModel(Model):
     """A Lindblad equation plus dissipators D(X, Y). It keeps ρ Hermitian, but may have gain."""
 
+    may_have_gain: bool = eqx.field(static=True)
+
     def __init__(
         self,
         H: TimeOperator,
         jumps: Sequence[Jump],
         couplings: Sequence[Coupling],
         pairs: Sequence[Pair],
+        *,
+        may_have_gain: bool = True,
     ) -> None:
         super().__init__(H, jumps)
+        self.may_have_gain = may_have_gain
         by_signal = {} if self.steady is None else {id(None): self.steady}
+        one: Numbers = np.ones(())
         for signal, X, Y in pairs:
-            x, y, one = structure.from_matrix(X), structure.from_matrix(Y), np.ones(())
+            x, y = structure.from_matrix(X), structure.from_matrix(Y)
             loss = structure.scale(Split(None, -one), structure.from_matrix(matmul(dagger(Y), X)))
             part = Part(signal, loss, (Sandwich(one, x, y), Sandwich(one, y, x)))
             by_signal[id(signal)] = (
@@ -109,7 +116,7 @@ class RedfieldModel(Model):
 
     @property
     def contracts(self) -> bool:
-        return False
+        return not self.may_have_gain
 
 
 def as_operator(matrix: Numbers, signal: Signal | None = None) -> TimeOperator:
@@ -119,7 +126,7 @@ def as_operator(matrix: Numbers, signal: Signal | None = None) -> TimeOperator:
 
 def products_of(pairs: Sequence[Pair]) -> list[Term]:
     """The dissipators on `rho.ravel()`, as Kronecker products."""
-    terms = []
+    terms: list[Term] = []
     for pair in pairs:
         signal, X, Y = pair
         if len(X) <= _LARGEST_MULTIPLIED_OUT:

@@ -86,6 +86,8 @@ def eigenbasis(H: Numbers, *, secular: bool = False) -> Eigenbasis:
     that differ by more than noise, and its derivative must too.
     """
     roundings = _ROUNDINGS_OF_AN_ENERGY * H.shape[-1] ** 0.5
+    energies: Numbers
+    vectors: Numbers
     if namespace(H) is np:
         # The caller's status reports a matrix that is not finite.
         energies, vectors = np.linalg.eigh(np.where(np.isfinite(H), H, 0))

@@ -45,7 +45,7 @@ from ..solvers.arguments import (
     terms_status,
     worst_failed,
 )
-from ..solvers.calling import noted, numpy_rules, run_compiled
+from ..solvers.calling import noted, numpy_rules
 from ..solvers.result import Result, new_result
 from ..solvers.truncation import watch_for
 from ..stationary.periodic import PeriodicSteadyState
@@ -56,7 +56,6 @@ from .eigenbasis import dagger
 from .markov_results import (
     NOT_UNIQUE,
     MarkovResult,
-    answering_for_all,
     as_flag,
     as_limit,
     as_system,
@@ -65,6 +64,7 @@ from .markov_results import (
     in_the_lab,
     on_host,
     raise_if_failed,
+    run_solver,
     with_half_of_tol,
     with_looks,
 )
@@ -173,7 +173,8 @@ def fmmesolve(
     require_room(H, replace(options, save_states=True))
     if secular:
         dissipators.require_tensors(H.shape[0], 3)
-    return noted(run_compiled(answering_for_all, lambda: _solve(problem, sidebands, limit)), H)
+    at_once = is_traced((H, listed, problem.period))
+    return noted(run_solver(_solve, problem, sidebands, limit, as_one_program=at_once), H)
 
 
 @numpy_rules()
@@ -227,6 +228,7 @@ def _dissipator(problem: _Problem, sidebands: int) -> _Dissipator:
     order = np.argsort(shares)
     run = propagated(problem.H, problem.period * shares[order], problem.options)
     raise_if_failed(run.status)
+    assert run.states is not None
     U = run.states[np.argsort(order)]
     modes = modes_of(U[-1], problem.period, run.error)
     fine = Sidebands.of(modes, dense, U[: len(dense)], problem.couplings)
@@ -402,7 +404,8 @@ def _at_rest(
     xp = namespace(states, rough, found.size)
     apart = xp.sqrt((abs(without_derivatives(states - rough)) ** 2).sum((1, 2))).max()
     apart = apart + found.error / xp.where(found.size > 0, found.size, 1)
-    report = Report(steady.error, steady.status, np.int32(0), np.int32(0), None)
+    no_steps: Numbers = np.int32(0)
+    report = Report(steady.error, steady.status, no_steps, no_steps, None)
     options = replace(problem.options, method=None)
     result = new_result(
         options, states, states[-1], {}, report, None, None, "density", None, steady._method

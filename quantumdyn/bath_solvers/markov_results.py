@@ -17,6 +17,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from .._arrays import Numbers, as_numbers, is_traced, namespace, without_derivatives
+from .._pytree import Pytree
 from .._staging import is_staging
 from ..baths.couplings import Coupling, CouplingsLike, as_couplings
 from ..engines.hosted import in_double
@@ -32,6 +33,7 @@ from ..operators.driven import TimeOperator, TimeOperatorLike, as_time_operator
 from ..operators.dropped import held_by
 from ..operators.fourier import is_on_grid
 from ..solvers.arguments import Observables, Options, as_hermitian, worst_failed
+from ..solvers.calling import compiled, run_compiled
 from ..solvers.dispatch import as_arrays
 from ..solvers.marks import covered, marked, tied
 from ..solvers.result import Result
@@ -261,18 +263,48 @@ def concluded(
     return MarkovResult(**own, _max_negativity=max_negativity)
 
 
-def answering_for_all(solve: Callable[[], MarkovResult]) -> MarkovResult:
+def run_solver(
+    solve: Callable[..., MarkovResult], *arguments: object, as_one_program: bool
+) -> MarkovResult:
+    """`solve(*arguments)`, which in a plain call raises or warns as its status says.
+
+    Under `grad` or `vmap` alone, JAX compiles each small operation by itself. `as_one_program`
+    avoids that, at the price of tracing every array among the arguments.
+    """
+    if not as_one_program or is_staging():
+        return run_compiled(_answering_for_all, solve, *arguments)
+    arrays, others = eqx.partition(arguments, eqx.is_array)
+    leaves, structure = jax.tree.flatten(others)
+    return run_compiled(_program, arrays, _Call(solve, tuple(leaves), structure))
+
+
+class _Call(Pytree):
+    """A function, with those of its arguments that are no arrays."""
+
+    solve: Callable[..., MarkovResult] = eqx.field(static=True)
+    leaves: tuple[object, ...] = eqx.field(static=True)
+    structure: jax.tree_util.PyTreeDef = eqx.field(static=True)
+
+
+@compiled
+def _program(arrays: tuple[object, ...], call: _Call) -> MarkovResult:
+    others = jax.tree.unflatten(call.structure, call.leaves)
+    return _answering_for_all(call.solve, *eqx.combine(arrays, others))
+
+
+def _answering_for_all(solve: Callable[..., MarkovResult], *arguments: object) -> MarkovResult:
     """The result, whose status a sweep is to see in place of those of the solves inside."""
     if not is_staging():
-        return as_arrays(solve())
-    result = covered(lambda: as_arrays(solve()))()
+        return as_arrays(solve(*arguments))
+    result = covered(lambda: as_arrays(solve(*arguments)))()
     status = marked(result.status)
     states, final, expect = tied((result.states, result.final, result.expect), status)
     return replace(result, states=states, final=final, expect=expect, status=status)
 
 
 def first_failure(statuses: Sequence[Numbers]) -> Numbers:
-    status = np.int32(0)
+    """Of the stages of a solve, or else the worst of their statuses."""
+    status: Numbers = np.int32(0)
     for later in statuses:
         status = in_sequence(status, later)
     return status

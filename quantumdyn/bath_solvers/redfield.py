@@ -12,6 +12,7 @@ accurate in the coupling, and keeps ρ positive.
 | secular   | a sparse tensor, in the eigenbasis | the tensor is interpolated      |
 """
 
+import functools
 from collections.abc import Hashable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -43,7 +44,7 @@ from ..solvers.arguments import (
     terms_status,
     worst_failed,
 )
-from ..solvers.calling import noted, numpy_rules, run_compiled
+from ..solvers.calling import noted, numpy_rules
 from ..solvers.result import Result
 from ..solvers.truncation import watch_during
 from . import dissipators
@@ -52,7 +53,6 @@ from .eigenbasis import Eigenbasis, dagger, eigenbasis, tidied, weighted
 from .interpolation import interpolated
 from .markov_results import (
     MarkovResult,
-    answering_for_all,
     as_flag,
     as_limit,
     as_system,
@@ -61,13 +61,16 @@ from .markov_results import (
     in_the_lab,
     on_host,
     raise_if_failed,
+    run_solver,
     with_half_of_tol,
     with_looks,
 )
+from .mild_gain import solve_with_mild_gain
 from .signal_ranges import signal_range
 
 # Without `save_states`, up to this many elements of states are still kept to check positivity.
 _MOST_CHECKED = 2**22
+_MOST_LEVELS_TRACED_WHOLE = 16
 
 
 class _Equation(NamedTuple):
@@ -154,11 +157,10 @@ def brmesolve(
     options = replace(options, initial_rounding=start.rounding)
     limit = None if max_negativity is None else as_limit(max_negativity, "max_negativity")
     degree = None if degree is None else as_integer(degree, "degree", least=1)
-
-    def solve() -> MarkovResult:
-        return _solve(equation, start, named, options, limit, degree)
-
-    return noted(run_compiled(answering_for_all, solve), equation.H)
+    # On many levels it pays more that the coupling operators stay concrete, and so sparse.
+    at_once = is_traced(equation.H) and equation.levels <= _MOST_LEVELS_TRACED_WHOLE
+    arguments = equation, start, named, options, limit, degree
+    return noted(run_solver(_solve, *arguments, as_one_program=at_once), equation.H)
 
 
 @numpy_rules()
@@ -267,29 +269,36 @@ def _solve(
         status := first_failure([*checks, worst_failed({Status.BAD_TIMES: are_sorted})])
     )
     is_checked = options.save_states or len(times) * equation.levels**2 <= _MOST_CHECKED
-    own, stats = replace(options, save_states=is_checked), {}
+    own = replace(options, save_states=is_checked)
+    stats: dict[str, Numbers] = {}
 
-    model: Model | GeneralModel | None = None
-    if not equation.couplings:
-        model, of_baths = Model(equation.H, equation.jumps), np.int32(0)
-    elif equation.is_driven:
+    model: Model | GeneralModel
+    if equation.couplings and equation.is_driven:
         own = with_half_of_tol(own)
         model, of_baths, stats = _driven_model(equation, own, degree)
-    elif equation.width is None and equation.universal:
-        listed = _universal_jumps(equation, equation.basis())
+        solve = functools.partial(densities_of, model)
+    elif not equation.couplings or (equation.universal and equation.width is None):
+        listed = _universal_jumps(equation, equation.basis()) if equation.couplings else []
         model, of_baths = Model(equation.H, (*equation.jumps, *listed)), _of_baths(listed)
+        solve = functools.partial(densities_of, model)
     else:
         basis = equation.basis()
         pairs = pairs_in(basis, equation.couplings, equation.universal)
         of_baths = _of_baths(pairs)
         if equation.width is None:
-            pairs = _in_the_lab(pairs, basis, equation)
-            model = RedfieldModel(equation.H, equation.jumps, equation.couplings, pairs)
+            given = (
+                equation.H,
+                equation.jumps,
+                equation.couplings,
+                _in_the_lab(pairs, basis, equation),
+            )
+            solve = functools.partial(
+                solve_with_mild_gain, functools.partial(RedfieldModel, *given)
+            )
+        else:
+            solve = functools.partial(_in_the_eigenbasis, equation, basis, pairs)
     raise_if_failed(status := first_failure([status, of_baths]))
-    if model is None:
-        result = _in_the_eigenbasis(equation, basis, pairs, start, observables, options)
-    else:
-        result = densities_of(model, start, observables, own)
+    result = solve(start, observables, own)
     return concluded(result, status, start, options, max_negativity, stats)
 
 

@@ -126,7 +126,7 @@ def _of_samples(signal: Signal, start: Numbers, end: Numbers) -> Disc:
     for edges, *_ in signal.edge_sets():
         times += [edges[:-1] * (1 - x) + edges[1:] * x for x in np.linspace(0.001, 0.999, 17)]
     xp = namespace(times)
-    values = signal(xp.clip(xp.concatenate(times), start, end))
+    values: Numbers = signal(xp.clip(xp.concatenate(times), start, end))
     values = values if is_traced(values) else np.asarray(values).astype(complex)
     # The solve reports a signal that is not finite.
     centre, radius, _ = _around(namespace(values).nan_to_num(values, posinf=0, neginf=0))
