@@ -3,9 +3,12 @@
 import importlib as _importlib
 import typing as _typing
 
-from . import _hints, _kept_programs, channels, methods, models, results, signals
+from . import _hints, _kept_programs, baths, channels, methods, models, results, signals
 from ._precision import get_precision, precision, set_precision
 from ._version import __version__ as __version__
+from .bath_solvers.floquet_markov import fmmesolve
+from .bath_solvers.heom import heomsolve
+from .bath_solvers.redfield import brmesolve, redfield
 from .engines.choice import engine
 from .equations.lindblad import mesolve
 from .equations.propagators import propagator
@@ -76,10 +79,10 @@ from .trajectories.montecarlo import jsmesolve, mcsolve
 _kept_programs.keep_programs()
 
 # These load on first use, which keeps importing quick.
-_WORKFLOWS = ("circuits", "control", "grid", "mps", "performance", "plot", "verify")
+_WORKFLOWS = ("circuits", "control", "grid", "mps", "noise", "performance", "plot", "verify")
 
 if _typing.TYPE_CHECKING:
-    from . import circuits, control, grid, mps, performance, plot, verify
+    from . import circuits, control, grid, mps, noise, performance, plot, verify
 else:
 
     def __getattr__(name: str) -> _typing.Any:
@@ -110,7 +113,9 @@ __all__ = [
     "asoperator",
     "assuperoperator",
     "basis",
+    "baths",
     "bell",
+    "brmesolve",
     "cat",
     "channels",
     "circuits",
@@ -136,10 +141,12 @@ __all__ = [
     "fidelity",
     "filter_record",
     "floquet",
+    "fmmesolve",
     "funm",
     "get_precision",
     "ghz",
     "grid",
+    "heomsolve",
     "jmat",
     "jsmesolve",
     "ket2dm",
@@ -152,6 +159,7 @@ __all__ = [
     "mps",
     "mutual_information",
     "negativity",
+    "noise",
     "number",
     "parity",
     "performance",
@@ -168,6 +176,7 @@ __all__ = [
     "random_dm",
     "random_ket",
     "random_unitary",
+    "redfield",
     "results",
     "sesolve",
     "set_precision",
