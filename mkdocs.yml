@@ -74,6 +74,10 @@ nav:
       - Stiff master equations: stiff.md
       - Superoperators and channels: superoperators.md
       - Periodic drives: periodic.md
+      - Baths: baths.md
+      - Weakly coupled baths: redfield.md
+      - The hierarchical equations: heom.md
+      - Classical noise: noise.md
       - Trajectories: trajectories.md
       - Many-body and sparse systems: many-body.md
       - Long chains: mps.md
@@ -99,6 +103,8 @@ nav:
       - Precision and errors: api/errors.md
       - qd.signals: api/signals.md
       - qd.models: api/models.md
+      - qd.baths: api/baths.md
+      - qd.noise: api/noise.md
       - qd.methods: api/methods.md
       - qd.results: api/results.md
       - qd.channels: api/channels.md

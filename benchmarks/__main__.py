@@ -27,6 +27,7 @@ from .memory import eleven_spins
 from .pictures import plot_predictions
 from .precision import mixed_precision
 from .prediction import circuit_accuracy, dynamics_accuracy, planner_choice
+from .redfield import REDFIELD
 from .roofline import roofline
 from .scaling import gradient_scaling, smooth_gradients, sweep_scaling
 from .steady import STEADY_STATES
@@ -35,6 +36,7 @@ from .workloads import WORKLOADS
 
 BENCHMARKS = {name: partial(compare, name) for name in WORKLOADS} | {
     **STEADY_STATES,
+    **REDFIELD,
     "cat": stiff_cat,
     "cells": notebook_cells,
     "sweep-scaling": sweep_scaling,

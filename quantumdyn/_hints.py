@@ -6,10 +6,13 @@ from collections.abc import Iterator, Mapping
 import jax
 
 OF_THE_PACKAGE = {
+    "DrudeLorentzEnvironment": "`qd.baths.DrudeLorentz(coupling, cutoff, temperature)`",
+    "HEOMSolver": "`qd.heomsolve(H, rho0, times, [(A, bath)])`",
     "Qobj": "`qd.asoperator(matrix)` for an operator. A state is a plain array",
     "QobjEvo": "`H0 + signal * V`, with a signal from `qd.signals`",
     "asqarray": "`qd.asoperator(matrix)` for an operator. A state is a plain array",
     "bell_state": "`qd.bell(which)`",
+    "bloch_redfield_tensor": "`qd.redfield(H, [(A, bath)])`",
     "coherent_dm": "`qd.ket2dm(qd.coherent(n, alpha))`",
     "correlation_2op_1t": "`qd.correlation(H, rho0, delays, jumps, A, B).values`",
     "dag": "`A.dag()`, or `state.conj().T`",
@@ -70,6 +73,7 @@ OF_A_RESULT = {
 _OBSERVABLES = '`observables={"name": A}`, and read `result.expect["name"]`'
 _TOL = "`tol=`, which bounds the error of the state that is returned"
 OF_A_SOLVER = {
+    "a_ops": "`couplings=[(A, bath)]`",
     "args": (
         "`H0 + qd.signals.Function(f, *args) * V`, or pass `qutip.QobjEvo(H, args=args)` for `H`"
     ),
@@ -82,6 +86,7 @@ OF_A_SOLVER = {
     "options": f"each option as a keyword, such as `save_states=`, `max_steps=` or {_TOL}",
     "rtol": _TOL,
     "sc_ops": "`measured=`",
+    "sec_cutoff": "`secular=`: False for all terms, True, or a width in frequency",
     "seeds": "`key=jax.random.key(seed)`",
     "tlist": "`times=`",
     "tsave": "`times=`",

@@ -3,6 +3,7 @@
 They are for annotations and `isinstance`. Only the solvers build them.
 """
 
+from .bath_solvers.markov_results import MarkovResult
 from .parallel.summary import JobSummary
 from .solvers.result import Outcome
 from .stationary.correlations import Correlation
@@ -27,6 +28,7 @@ __all__ = [
     "Floquet",
     "JobSummary",
     "JumpTrajectories",
+    "MarkovResult",
     "Outcome",
     "PeriodicSteadyState",
     "Spectrum",

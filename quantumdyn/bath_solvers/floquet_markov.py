@@ -54,6 +54,7 @@ from ..solvers.arguments import (
     worst_failed,
 )
 from ..solvers.calling import noted
+from ..solvers.foreign import public_solver
 from ..solvers.result import Result, new_result
 from ..solvers.truncation import watch_for
 from ..stationary.periodic import PeriodicSteadyState
@@ -121,6 +122,7 @@ class _Dissipator(NamedTuple):
     status: Numbers
 
 
+@public_solver(needs_hermitian=True)
 def fmmesolve(
     H: TimeOperatorLike,
     rho0: ArrayLike | OperatorLike | None,

@@ -53,6 +53,7 @@ from ..solvers.arguments import (
     worst_failed,
 )
 from ..solvers.calling import noted
+from ..solvers.foreign import public_solver
 from ..solvers.result import Result
 from ..solvers.truncation import watch_during
 from . import dissipators
@@ -109,6 +110,7 @@ class _Equation(NamedTuple):
         return dissipators.superoperator(self.levels, terms, self.H, self.jumps, self.couplings)
 
 
+@public_solver(needs_hermitian=True)
 def brmesolve(
     H: TimeOperatorLike,
     rho0: ArrayLike | OperatorLike,

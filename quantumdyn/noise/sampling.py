@@ -12,17 +12,15 @@ is first divided by that. The held signal then has the spectrum S up to the band
 
 import math
 
-import jax
 import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
 from .._arrays import Numbers, as_integer, is_traced, namespace, numpy_rules, without_derivatives
-from .._precision import drawn_dtype, real_dtype
 from ..devices.resources import require_memory
+from ..linalg.draws import normal_pairs
 from ..signals import Piecewise
 from ..signals.checks import positive
-from ..solvers.calling import fetched
 from .fourier import at_integers
 from .modes import Modes, modes_above_band, modes_in_band
 from .spectra import NoiseSpectrum, SpectrumLike, as_spectrum
@@ -84,16 +82,9 @@ def sample(
 
 
 def _normal(key: Array, count: int) -> Numbers:
-    """Standard normal numbers, on the host unless the key is traced."""
-    is_typed = isinstance(key, Array) and jax.dtypes.issubdtype(key.dtype, jax.dtypes.prng_key)
-    is_raw = getattr(key, "dtype", None) == np.uint32 and key.shape == (2,)
-    if not (is_raw or (is_typed and key.shape == ())):
-        got = f"shape {key.shape}" if is_typed else repr(key)
-        raise ValueError(
-            f"`key` must be one random key, such as `jax.random.key(0)`, got {got}. For many, use "
-            "`qd.sweep` or `jax.vmap`"
-        )
-    return fetched(jax.random.normal(key, (count,), drawn_dtype())).astype(real_dtype())
+    """An even number of standard normal numbers, on the host unless the key is traced."""
+    pairs = normal_pairs(key, (count // 2,))
+    return namespace(pairs).stack(pairs, 1).ravel()
 
 
 def _slice_count(duration: Numbers, bandwidth: float | None, slices: int | None) -> int:
