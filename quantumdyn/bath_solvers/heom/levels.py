@@ -24,7 +24,7 @@ _FALL_OF_MISFIT, _FALL_OF_WEIGHT = 3, 10
 _LEAST_FALL = 0.6
 # An error may have fallen this many times less than the misfit. Random models set it, with closed
 # forms and much finer runs as their references.
-_MARGIN = 4
+MARGIN = 4
 # A misfit is usually at least this many times the error that it causes.
 _OVERSTATEMENT = 3
 # A bath whose misfit cannot add more than this share of `tol` is not refined, nor compared.
@@ -50,12 +50,18 @@ class Levels:
         tol: The error to aim for.
         exponents: For each bath the user's number, or None.
         first_tier: Whether to keep every operator with one quantum.
+        margin: That of the errors which are found by comparing levels.
     """
 
     def __init__(
-        self, scales: Scales, tol: float, exponents: Sequence[int | None], first_tier: bool
+        self,
+        scales: Scales,
+        tol: float,
+        exponents: Sequence[int | None],
+        first_tier: bool,
+        margin: float = MARGIN,
     ) -> None:
-        self.scales, self.tol = scales, tol
+        self.scales, self.tol, self._margin = scales, tol, margin
         self._fixed, self._first_tier = exponents, first_tier or any(scales.are_differentiated)
         self._baths = range(len(exponents))
         self.are_concrete = all(own.is_concrete for own in scales.expanders)
@@ -63,7 +69,7 @@ class Levels:
 
     def aiming(self, share: float) -> "Levels":
         """The same levels, for this share of `tol`."""
-        return Levels(self.scales, share * self.tol, self._fixed, self._first_tier)
+        return Levels(self.scales, share * self.tol, self._fixed, self._first_tier, self._margin)
 
     def first(self, aim: float) -> Level:
         """A guess of the level that has this error, if ρ forgets its errors as it relaxes."""
@@ -125,7 +131,7 @@ class Levels:
             has_fallen = own < _LEAST_FALL * other
             ratio = xp.maximum(ratio, xp.where(has_fallen, own / xp.where(other > 0, other, 1), 0))
             unmeasured += xp.where(has_fallen, 0, own * self._cautious_strength(i))
-        return without_derivatives(change * _MARGIN * ratio / (1 - ratio) + unmeasured)
+        return without_derivatives(change * self._margin * ratio / (1 - ratio) + unmeasured)
 
     def second_coarser(self, level: Level) -> Level:
         """Another to compare with, which has fewer exponents still."""
@@ -144,7 +150,7 @@ class Levels:
             own = mine.error / xp.where(has_fallen, theirs.error, 1)
             ratio = xp.maximum(ratio, xp.where(has_fallen, own, 0))
         # A run that was unstable tells nothing.
-        return without_derivatives(xp.where(change < 2, _MARGIN * ratio * change, 0))
+        return without_derivatives(xp.where(change < 2, self._margin * ratio * change, 0))
 
     def truncation(self, level: Level, depth: int, most: float) -> Truncation | None:
         """None if it has more than `most` operators. It has no derivative if all is concrete."""

@@ -30,7 +30,7 @@ from ...solvers.result import Outcome
 from ...solvers.truncation import Watch
 from . import outcomes
 from .equation import System, Truncation, generator, unscaled
-from .levels import Levels
+from .levels import MARGIN, Levels
 from .motion import Run
 from .outcomes import Auxiliaries, Exponents, Model
 from .scales import relaxation_time, scales_in
@@ -132,7 +132,8 @@ def _solve(
     status = outcomes.unless_refused(model.status(tol))
     parts = model.H, model.jumps, model.couplings
     scales = scales_in(*parts, relaxation_time(*parts))
-    levels = Levels(scales, planned_tol, exponents, first_tier=save_auxiliaries)
+    # A state at rest sees fewer frequencies of a misfit than a motion does, so chance counts more.
+    levels = Levels(scales, planned_tol, exponents, save_auxiliaries, 2 * MARGIN)
     system = System.of(*parts)
     fixed = on_host(system)
 
