@@ -17,6 +17,7 @@ from .circuit_scaling import circuit_balance, circuit_depth, circuit_memory
 from .circuits import brickwork, fourier_transform, variational
 from .compare import compare
 from .control import rydberg_channel, time_to_solution
+from .heom import hierarchies
 from .homodyne import homodyne_trajectories
 from .imports import import_time
 from .jobs import balance, job_scaling
@@ -37,6 +38,7 @@ from .workloads import WORKLOADS
 BENCHMARKS = {name: partial(compare, name) for name in WORKLOADS} | {
     **STEADY_STATES,
     **REDFIELD,
+    "heom": hierarchies,
     "cat": stiff_cat,
     "cells": notebook_cells,
     "sweep-scaling": sweep_scaling,

@@ -7,7 +7,7 @@ from . import _hints, _kept_programs, baths, channels, methods, models, results,
 from ._precision import get_precision, precision, set_precision
 from ._version import __version__ as __version__
 from .bath_solvers.floquet_markov import fmmesolve
-from .bath_solvers.heom import heomsolve
+from .bath_solvers.heom import heom_steadystate, heomsolve
 from .bath_solvers.redfield import brmesolve, redfield
 from .engines.choice import engine
 from .equations.lindblad import mesolve
@@ -146,6 +146,7 @@ __all__ = [
     "get_precision",
     "ghz",
     "grid",
+    "heom_steadystate",
     "heomsolve",
     "jmat",
     "jsmesolve",

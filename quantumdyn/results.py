@@ -3,6 +3,7 @@
 They are for annotations and `isinstance`. Only the solvers build them.
 """
 
+from .bath_solvers.heom import Auxiliaries, HierarchyResult, HierarchySteadyState
 from .bath_solvers.markov_results import MarkovResult
 from .parallel.summary import JobSummary
 from .solvers.result import Outcome
@@ -19,6 +20,7 @@ from .trajectories.filtering import Filtered
 from .trajectories.montecarlo import JumpTrajectories
 
 __all__ = [
+    "Auxiliaries",
     "Correlation",
     "DecayModes",
     "DiffusiveTrajectories",
@@ -26,6 +28,8 @@ __all__ = [
     "Eigenstates",
     "Filtered",
     "Floquet",
+    "HierarchyResult",
+    "HierarchySteadyState",
     "JobSummary",
     "JumpTrajectories",
     "MarkovResult",

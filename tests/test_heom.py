@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import quantumdyn as qd
-from quantumdyn.bath_solvers.heom import heom_steady_state
+from quantumdyn.bath_solvers.heom import heom_steadystate
 from quantumdyn.baths import DrudeLorentz, Exponentials, Ohmic, Spectrum, Underdamped
 
 X, Z = qd.sigmax(), qd.sigmaz()
@@ -314,7 +314,7 @@ def test_single_precision(single):
 
 
 def test_a_steady_state_is_the_limit_of_the_motion(compilations):
-    steady = heom_steady_state(H0, [(Z, BATH)], tol=1e-5, save_auxiliaries=True)
+    steady = heom_steadystate(H0, [(Z, BATH)], tol=1e-5, save_auxiliaries=True)
     late = qd.heomsolve(H0, UP, [0, 300], [(Z, BATH)], tol=1e-5)
     assert not compilations
     assert steady.ok and distance(steady.state, late.final) < steady.error + late.error
@@ -322,24 +322,24 @@ def test_a_steady_state_is_the_limit_of_the_motion(compilations):
 
 
 def test_a_weak_bath_leaves_the_gibbs_state_and_a_mode_that_of_its_master_equation():
-    weak = heom_steady_state(Z / 2, [(X, Ohmic(1e-6, 3, 0.5))], tol=1e-3)
+    weak = heom_steadystate(Z / 2, [(X, Ohmic(1e-6, 3, 0.5))], tol=1e-3)
     assert weak.ok and distance(weak.state, np.diag(1 + np.tanh([-1, 1])) / 2) < weak.error + 1e-5
-    steady = heom_steady_state(H0, [(Z, MODE)], tol=1e-6)
+    steady = heom_steadystate(H0, [(Z, MODE)], tol=1e-6)
     assert distance(steady.state, with_a_damped_mode(H0, Z, [], [], [0, 400])[-1]) < 1e-6
 
 
 def test_a_steady_state_must_be_unique_and_constant():
     with pytest.raises(qd.BadValueError, match="not unique"):
-        heom_steady_state(Z, [(Z, BATH)])
+        heom_steadystate(Z, [(Z, BATH)])
     with pytest.raises(ValueError, match="constant"):
-        heom_steady_state(qd.signals.Cosine(1.0, 1.0) * Z, [(X, BATH)])
+        heom_steadystate(qd.signals.Cosine(1.0, 1.0) * Z, [(X, BATH)])
 
 
 @pytest.mark.slow
 def test_the_gradient_of_a_steady_state():
     def population(p):
         couplings = [(Z, DrudeLorentz(p[1], p[2], p[3]))]
-        return heom_steady_state(p[0] * Z + 0.5 * X, couplings).state[0, 0].real
+        return heom_steadystate(p[0] * Z + 0.5 * X, couplings).state[0, 0].real
 
     gradient = jax.jit(jax.grad(population))(POINT)
     np.testing.assert_allclose(gradient, differences(population, POINT), atol=1e-4)

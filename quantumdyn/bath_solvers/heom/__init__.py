@@ -7,12 +7,12 @@ measure their errors. `evolution.py` and `steady.py` are the solvers, and share 
 
 from .evolution import HierarchyResult, heomsolve
 from .outcomes import Auxiliaries
-from .steady import HierarchySteadyState, heom_steady_state
+from .steady import HierarchySteadyState, heom_steadystate
 
 __all__ = [
     "Auxiliaries",
     "HierarchyResult",
     "HierarchySteadyState",
-    "heom_steady_state",
+    "heom_steadystate",
     "heomsolve",
 ]

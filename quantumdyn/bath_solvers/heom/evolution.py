@@ -43,6 +43,7 @@ from ...solvers.arguments import (
 )
 from ...solvers.calling import run_compiled
 from ...solvers.dispatch import summarised
+from ...solvers.foreign import public_solver
 from ...solvers.marks import marked, tied
 from ...solvers.result import Result, new_result
 from ...solvers.truncation import Watch
@@ -84,6 +85,7 @@ class HierarchyResult(Result):
         return outcomes.hierarchy_failure(status, where)
 
 
+@public_solver(needs_hermitian=True)
 def heomsolve(
     H: TimeOperatorLike,
     rho0: OperatorLike,

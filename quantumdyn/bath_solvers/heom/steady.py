@@ -20,11 +20,13 @@ from ..._precision import complex_dtype, real_dtype, roundoff
 from ...baths.couplings import CouplingsLike, as_couplings
 from ...baths.expansion import on_host
 from ...errors import BadValueError, Status, has_failed
+from ...measures.arguments import Held
 from ...operators.driven import TimeOperatorLike, as_time_operator
 from ...operators.jumps import Rates, as_jumps
 from ...solvers.arguments import as_hermitian
 from ...solvers.calling import run_compiled
 from ...solvers.dispatch import summarised
+from ...solvers.foreign import public_solver
 from ...solvers.marks import marked
 from ...solvers.result import Outcome
 from ...solvers.truncation import Watch
@@ -76,12 +78,16 @@ class HierarchySteadyState(Outcome):
         cause = "the steady state is not unique, as when every coupling operator commutes with H"
         return BadValueError(f"{where}{cause}. Evolve with `qd.heomsolve` instead.", status)
 
+    def _held(self, name: str) -> Held:
+        return Held(self.state, self.status.ndim, True, self._dims)
+
     @property
     def _contents(self) -> str:
         return f"state {self.state.shape}"
 
 
-def heom_steady_state(
+@public_solver(needs_hermitian=True, samples_at=None)
+def heom_steadystate(
     H: TimeOperatorLike,
     couplings: CouplingsLike,
     *,
@@ -99,9 +105,8 @@ def heom_steady_state(
     The arguments are those of `heomsolve`. By default `max_auxiliaries` allows 20,000 elements.
 
     Examples:
-        >>> from quantumdyn.bath_solvers.heom import heom_steady_state
         >>> bath = qd.baths.DrudeLorentz(1e-4, 1.0, 0.5)
-        >>> steady = heom_steady_state(qd.sigmaz() / 2, [(qd.sigmax(), bath)])
+        >>> steady = qd.heom_steadystate(qd.sigmaz() / 2, [(qd.sigmax(), bath)])
         >>> print(f"{qd.expect(qd.sigmaz(), steady.state):.2f}")  # −tanh 1
         -0.76
     """
