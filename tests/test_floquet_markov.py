@@ -5,6 +5,7 @@ import qutip
 from scipy.linalg import expm
 
 import quantumdyn as qd
+from quantumdyn.bath_solvers.sidebands import modes_of
 from quantumdyn.signals import Cosine, Phasor, Piecewise
 
 X, Z, ONE = qd.sigmax(), qd.sigmaz(), qd.eye(2)
@@ -211,6 +212,16 @@ def test_a_plain_call_compiles_nothing_in_either_precision(rho0, secular, compil
 def slopes(f, x, h=1e-3):
     steps = np.eye(len(x)) * h
     return [(8 * (f(x + d) - f(x - d)) - f(x + 2 * d) + f(x - 2 * d)) / (12 * h) for d in steps]
+
+
+def test_a_second_derivative_is_nan_at_degenerate_quasienergies():
+    def overlap(x, gap):
+        U = np.diag(np.exp(-1j * np.array([0, 1, 1]))) + np.diag([0, 0, 1j]) * gap
+        modes = modes_of(U + 1j * x * np.ones((3, 3)), np.ones(()), np.zeros(()))
+        return modes.basis.outside(modes.basis.hamiltonian).sum().real
+
+    curvature = jax.jit(jax.jacfwd(jax.jacfwd(overlap)))
+    assert np.isnan(curvature(0.0, 0.0)) and np.isfinite(curvature(0.0, 0.1))
 
 
 def test_gradients_hold_even_at_degenerate_quasienergies():

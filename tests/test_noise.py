@@ -129,6 +129,18 @@ def test_a_sweep_over_keys_gives_the_coherence_and_its_slope():
     assert np.isclose(coherence(1.0, keys[5]), values[5], rtol=0, atol=1e-9)
 
 
+def test_a_sample_has_no_derivative_by_a_strength_of_zero():
+    def value(x):
+        S = qd.noise.OneOverF(x[0], 0.1, 5.0) + qd.noise.OrnsteinUhlenbeck(x[1], 1.0)
+        return sample(S, KEY, 2.0, slices=4).values[1]
+
+    # Beyond the cut-off there is no noise, whatever the first strength is.
+    gradient = jax.jit(jax.grad(value))
+    found = gradient(np.array([1.0, 0]))
+    assert np.isclose(found[0], value([1.0, 0]) / 2) and np.isnan(found[1])
+    assert np.isnan(gradient(np.zeros(2))).all() and np.isfinite(gradient(np.array([0, 1.0]))).all()
+
+
 def test_a_traced_sample_is_the_plain_one_or_nan():
     def draw(width, duration):
         return sample(Spectrum(line, width) + OneOverF(1.0, 1e-3, 20.0), KEY, duration, slices=63)

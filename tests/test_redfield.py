@@ -311,12 +311,18 @@ def test_a_bath_that_heats_an_oscillator_to_its_top_is_flagged(form):
         ({"degree": 0}, "`degree`"),
         ({"jumps": [X], "rates": [-1]}, "negative"),
         ({"couplings": [(Z, qd.baths.Ohmic(0.1, 1.0, 1.0, power=0.5))]}, "sub-Ohmic"),
-        ({"couplings": [(X, lambda w: w)], "universal": True}, "S ≥ 0"),
+        ({"couplings": [(X, lambda w: w + 1.9)], "universal": True}, "S ≥ 0"),
+        ({"couplings": [(X, lambda w: w)], "secular": True}, "negative frequencies"),
+        ({"couplings": [(X, qutip.coefficient(lambda t, w: w, args={"w": 0}))]}, "of time"),
     ],
 )
 def test_bad_input_is_named(changes, message):
     with pytest.raises(ValueError, match=message):
         qd.brmesolve(**{"H": Z, "rho0": UP, "times": [0, 1], "couplings": [(X, BATH)]} | changes)
+
+
+def test_a_fitted_spectrum_may_dip_below_zero():
+    assert qd.brmesolve(Z, np.eye(2) / 2, [0, 0.1], [(X, lambda w: w + 1.9)]).ok
 
 
 def test_signals_on_one_operator_count_once():
@@ -357,6 +363,32 @@ def test_the_derivative_of_lambda_holds_at_and_near_a_degeneracy():
     for gap in (0, 1e-14, 1e-9, 1e-8, 2e-8, 1e-6, 1e-2):
         expected = slopes(lambda x, gap=gap: overlap(x, gap), np.zeros(1))
         assert np.abs(gradient(np.zeros(1), gap) - expected[0]) < 1e-9
+
+
+@pytest.mark.parametrize("root", [False, True])
+def test_second_derivatives_hold_at_a_degeneracy_and_are_nan_just_beside_it(root):
+    def overlap(x, gap=0.0):
+        basis = eigenbasis(DEGENERATE + gap * np.diag([0, 0, 1]) + x[0] * V + x[1] * H0)
+        bath = qd.baths.Spectrum(lambda w, b: 0.1 * (2 + b * w + w**2) ** 2, 1 + x[1])
+        X = weighted(basis, basis.inside(A), bath, root=root)
+        return (basis.outside(X) * H0).sum().real
+
+    hessian, x = jax.jit(jax.hessian(overlap)), np.zeros(2)
+    expected = slopes(lambda x: np.array(slopes(overlap, x)), x)
+    assert np.abs(hessian(x, 0.0) - np.array(expected)).max() < 1e-8
+    assert np.isnan(hessian(x, 1e-7)).all()
+
+
+def test_a_universal_jump_has_no_derivative_by_a_coupling_of_zero():
+    def rate(x):
+        basis = eigenbasis(np.diag([0.0, 1]))
+        L = weighted(basis, np.asarray(X).real, qd.baths.DrudeLorentz(*x), root=True)
+        return (L**2).sum()
+
+    gradient = jax.jit(jax.grad(rate))
+    assert np.array_equal(gradient(np.array([0, 1, 0.5])), [np.nan, 0, 0], equal_nan=True)
+    # At T = 0 the upward rate is zero for all nearby parameters.
+    assert np.allclose(gradient(np.array([0.1, 1, 0])), [2, 0, 0])
 
 
 @pytest.mark.parametrize(

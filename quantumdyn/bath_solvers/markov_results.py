@@ -7,6 +7,7 @@ part of `error`. But no physical state is nearer to ρ than that, so it decides 
 
 import dataclasses
 import math
+import sys
 from collections.abc import Callable, Mapping, Sequence
 
 import equinox as eqx
@@ -48,7 +49,8 @@ _LOOKS = 64
 BAD_SPECTRUM = (
     "a rate is negative or not finite. A bath's parameters must be in range, and its spectrum "
     "finite at the frequency of every transition that its operator makes. Dephasing needs S(0), "
-    "which is infinite for a sub-Ohmic bath and for 1/f noise, and `universal=True` needs S ≥ 0. "
+    "which is infinite for a sub-Ohmic bath and for 1/f noise. S ≥ 0 must hold at negative "
+    "frequencies too, strictly so for `universal=True`: at T = 0, multiply it by `(omega > 0)`. "
     f"Every entry of `rates` must be at least 0 at all times. {NEGATIVE_RATES}."
 )
 NOT_UNIQUE = (
@@ -128,6 +130,7 @@ def as_system(
 ) -> tuple[TimeOperator, tuple[Coupling, ...]]:
     """`H` and the `couplings`, checked."""
     H = as_hermitian(as_time_operator(H, "H"), solver)
+    _refuse_coefficients(couplings)
     listed = as_couplings(couplings, H)
     if any(held_by(x) for x in (H, *(A for A, _ in listed))):
         raise ValueError(
@@ -140,6 +143,20 @@ def as_system(
             "of the couplings between its lowest `qd.eigenstates`"
         )
     return on_host((H, listed))
+
+
+def _refuse_coefficients(couplings: CouplingsLike) -> None:
+    """Called as S(ω), one of QuTiP's coefficients would take the frequency for its time."""
+    qutip = sys.modules.get("qutip")
+    if qutip is None or not isinstance(couplings, list | tuple):
+        return
+    for i, pair in enumerate(couplings):
+        spectra = pair[1:] if isinstance(pair, list | tuple) else ()
+        if any(isinstance(S, qutip.Coefficient) for S in spectra):
+            raise ValueError(
+                f"`couplings[{i}][1]` is a QuTiP `Coefficient`, which is a function of time. Pass "
+                "`lambda w: c(0, w=w).real`, or for an array `qd.baths.Spectrum.table`"
+            )
 
 
 def on_host(tree: Numbers) -> Numbers:

@@ -92,7 +92,8 @@ def modes_of(U: Numbers, period: Numbers, error: Numbers) -> Modes:
     cayley = -1j * xp.linalg.solve(eye + turned, eye - turned)
     # The offset gives the thresholds of `eigenbasis` a scale even if all eigenvalues are near zero.
     offset = 1 + xp.abs(without_derivatives(cayley)).sum(0).max()
-    tangents, vectors, splitting, noise = eigenbasis((cayley + dagger(cayley)) / 2 + offset * eye)
+    hermitian = (cayley + dagger(cayley)) / 2 + offset * eye
+    tangents, vectors, splitting, noise = eigenbasis(hermitian, to_first_order=True)
     tangents = tangents - offset
     energies = (2 * xp.arctan(tangents) - phase) / period
     if splitting is not None:

@@ -17,13 +17,14 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from .._arrays import Numbers, as_integer, is_traced, namespace, numpy_rules, without_derivatives
+from ..bath_solvers.roots import nan_slope_if_lifted, root_of
 from ..devices.resources import require_memory
 from ..linalg.draws import normal_pairs
 from ..signals import Piecewise
 from ..signals.checks import positive
 from .fourier import at_integers
 from .modes import Modes, modes_above_band, modes_in_band
-from .spectra import NoiseSpectrum, SpectrumLike, as_spectrum
+from .spectra import NoiseSpectrum, SpectrumLike, as_spectrum, density
 
 _DEFAULT_SLICES = 1024
 _LARGEST_UNCERTAINTY = 1e-4  # of the variance, which takes 1e8 samples to notice
@@ -68,10 +69,10 @@ def sample(
             valid &= _falls_beyond_band(S, duration, count, modes)
 
         variances, angles = modes.variances, modes.omegas * (duration / count)
-        xp = namespace(variances)
-        # The root has no derivative at zero, where a mode is absent.
-        absent = variances == 0
-        amplitudes = xp.where(absent, 0.0, xp.sqrt(xp.where(absent, 1.0, variances)))
+        amplitudes = root_of(variances)
+        if is_traced(variances):
+            absent = (modes.densities == 0) & (modes.weights > 0)
+            amplitudes += nan_slope_if_lifted(lambda w: density(S, w), modes.omegas, absent)
         amplitudes = amplitudes / namespace(angles).sinc(angles / (2 * np.pi))
         normals = _normal(key, 2 * angles.size).reshape(*angles.shape, 2)
         values = at_integers(
