@@ -16,6 +16,7 @@ from jax.custom_derivatives import SymbolicZero
 from jax.extend import core
 
 from .._arrays import Numbers, is_traced, namespace
+from .._precision import real_dtype
 
 
 def root_of(S: Numbers) -> Numbers:
@@ -45,7 +46,7 @@ def nan_slope_if_lifted(S: Callable[[Numbers], Numbers], omega: Numbers, zeros: 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _lost(total: core.Jaxpr, parameters: list[Array], given: tuple[Array, ...]) -> Array:
-    return jnp.zeros((), total.outvars[0].aval.dtype)
+    return jnp.zeros((), real_dtype())
 
 
 @functools.partial(_lost.defjvp, symbolic_zeros=True)
