@@ -62,6 +62,20 @@ def test_qutips_other_environments_keep_their_spectra(qutip):
         as_bath(qutip.DrudeLorentzEnvironment(None, 0.1, 2))
 
 
+def test_qutips_tables_are_neither_extrapolated_nor_transformed_without_end(qutip):
+    grid, exact = np.linspace(0, 20, 400), Ohmic(0.1, 1, 0.5)
+    density = qutip.BosonicEnvironment.from_spectral_density
+    measured = as_bath(density(exact.spectral_density(grid), grid, T=0.5))
+    np.testing.assert_allclose(measured.spectrum(OMEGAS), exact.spectrum(OMEGAS), 1e-3)
+    assert not measured.spectrum([-100, 100]).any()
+
+    mode = qutip.BosonicEnvironment.from_correlation_function(lambda t: np.exp(-t * t), tMax=60)
+    found = as_bath(mode).spectrum([[0, 2, 1e6], [1, 0.5, 0]])
+    np.testing.assert_allclose(
+        found, np.pi**0.5 * np.exp([[0, -1, -99], [-1 / 4, -1 / 16, 0]]), atol=1e-6
+    )
+
+
 def test_derivatives_hold_through_zero_frequency_and_at_zero_temperature():
     def spectrum(omega, temperature):
         return DrudeLorentz(0.5, 1.0, temperature).spectrum(omega)
@@ -119,6 +133,7 @@ def test_a_table_is_scipys_monotone_cubic_inside_and_zero_outside():
         (lambda: Spectrum(lambda w: 1j * w).spectrum(1.0), "must be real"),
         (lambda: Exponentials([1], [1j]), "positive real parts"),
         (lambda: expand(lambda w: 1.0 * (w > 0), 1, 1), "does not fall off"),
+        (lambda: expand(lambda w: w / (1 + w * w), 1, 1), "must not be negative"),
         (lambda: expand(lambda w: 1 / abs(w), 1, 1), "more slowly than 1/ω"),
     ],
 )
@@ -207,3 +222,31 @@ def test_a_traced_expansion_has_the_derivatives_of_its_bath(kind):
     spectra = [[kind(*parameters + s * h).spectrum(omegas) for h in steps] for s in (1, -1)]
     expected = np.subtract(*spectra).T / 2e-6
     np.testing.assert_allclose(jax.jit(jax.jacfwd(fitted))(parameters), expected, atol=3e-4)
+
+
+@pytest.mark.slow
+def test_fitted_rates_follow_a_resonance_to_second_order():
+    omegas = np.array([-1.0, 0.4, 1.0])
+
+    def peak(omega, centre):
+        return 0.01 / ((omega - centre) ** 2 + 0.02)
+
+    def fitted(centre):
+        return expand(Spectrum(peak, centre), 8.0, 1.4, exponents=2).spectrum(omegas)
+
+    spectra = [peak(omegas, 1 + h) for h in (-1e-4, 0, 1e-4)]
+    expected = np.diff(spectra, 2, axis=0)[0] / 1e-8
+    np.testing.assert_allclose(jax.jit(jax.jacfwd(jax.jacfwd(fitted)))(1.0), expected, 1e-4)
+
+
+@pytest.mark.slow
+def test_the_derivative_by_the_height_of_an_absent_peak_is_nan():
+    def spectrum(omega, heights):
+        return heights[0] / (1 + omega**2) + heights[1] * 0.01 / ((omega - 1.1) ** 2 + 0.01)
+
+    def fitted(heights):
+        return expand(Spectrum(spectrum, heights), 8.0, 1.4, exponents=3).spectrum(1.1)
+
+    slopes = jax.jit(jax.grad(fitted))
+    np.testing.assert_allclose(slopes(np.array([0.1, 0.0])), [1 / 2.21, np.nan], 1e-3)
+    np.testing.assert_allclose(slopes(np.array([0.1, 0.05])), [1 / 2.21, 1], 1e-3)

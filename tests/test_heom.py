@@ -1,6 +1,7 @@
 """The hierarchy, against pure dephasing, a damped mode, Gibbs states and QuTiP."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -114,12 +115,10 @@ def test_on_xla_with_too_many_times_to_save_the_stack():
 
 def test_two_baths_and_their_auxiliary_operators_are_those_of_qutip():
     qutip = pytest.importorskip("qutip")
-    from qutip.solver.heom import HEOMSolver
+    from qutip.solver.heom import BosonicBath, HEOMSolver
 
-    environments = [
-        qutip.ExponentialBosonicEnvironment([c, 0.01], [1.0, 4.0], [-0.02], [1.0])
-        for c in (0.08, 0.04)
-    ]
+    terms = [([c, 0.01], [1.0, 4.0], [-0.02], [1.0]) for c in (0.08, 0.04)]
+    environments = [qutip.ExponentialBosonicEnvironment(*own) for own in terms]
     H, operators = 0.5 * qutip.sigmaz() + 0.2 * qutip.sigmax(), [qutip.sigmax(), qutip.sigmaz()]
     rho0 = qutip.Qobj([[0.7, 0.4j], [0.1, 0.3]])
     options = {
@@ -131,7 +130,7 @@ def test_two_baths_and_their_auxiliary_operators_are_those_of_qutip():
     }
     solver = HEOMSolver(H, list(zip(environments, operators, strict=True)), 8, options=options)
     theirs = solver.run(rho0, TIMES)
-    couplings = list(zip(operators, environments, strict=True))
+    couplings = [(operators[0], environments[0]), BosonicBath(operators[1], *terms[1])]
     ours = qd.heomsolve(H, rho0, TIMES, couplings, tol=1e-6, save_auxiliaries=True)
     assert distance(ours.states, [x.full() for x in theirs.states]) < 1e-6
     quanta, operators = np.asarray(ours.auxiliaries.quanta), np.asarray(ours.auxiliaries.operators)
@@ -161,6 +160,33 @@ def test_a_large_stack_is_measured_in_place_of_saved():
     np.testing.assert_allclose(read.expect["first"], np.asarray(whole.states)[:, 0, 0], atol=1e-5)
 
 
+def with_a_spectator(A):
+    """On eight levels, whose stack is laid out operator by operator."""
+    return qd.tensor(A, qd.eye(4))
+
+
+@pytest.mark.parametrize("saves", [5, 120])
+def test_a_spectator_changes_nothing(saves):
+    drive, times = qd.signals.Cosine(0.3, 1.1) * qd.sigmay(), np.linspace(0, 4, saves)
+    spectator, options = np.array([0.6, 0, 0.8j, 0]), {"depth": 8, "save_auxiliaries": saves == 5}
+    alone = qd.heomsolve(H0 + drive, UP, times, [(X, MODE)], **options)
+    arguments = with_a_spectator(H0 + drive), np.kron(UP, spectator), times
+    both = qd.heomsolve(*arguments, [(with_a_spectator(X), MODE)], **options)
+    rho = np.outer(spectator, spectator.conj())
+    assert distance(both.states, np.kron(np.asarray(alone.states), rho)) < 1e-5
+    if saves == 5:
+        expected = np.kron(np.asarray(alone.auxiliaries.operators), rho)
+        assert distance(both.auxiliaries.operators, expected) < 1e-5
+
+
+def test_measures_know_the_factors_of_a_steady_state():
+    alone = heom_steadystate(H0, [(Z, MODE)], depth=5)
+    jumps = [qd.tensor(qd.eye(2), np.eye(4, k=1))]
+    H = np.asarray(with_a_spectator(H0))
+    both = heom_steadystate(H, [(with_a_spectator(Z), MODE)], jumps=jumps, depth=5)
+    assert distance(qd.ptrace(both, 0), alone.state) < 1e-6
+
+
 def test_white_noise_and_no_bath_are_lindblad_equations():
     exact = qd.mesolve(H0, UP, TIMES, [Z], rates=[0.1]).states
     for couplings, jumps in [([(Z, lambda omega: 0.1)], []), ([], [np.sqrt(0.1) * Z])]:
@@ -178,9 +204,10 @@ def test_white_noise_and_no_bath_are_lindblad_equations():
         ({"max_auxiliaries": 5}, "out of reach"),
     ],
 )
-def test_a_short_hierarchy_is_flagged_with_its_cause(options, message):
+def test_a_short_hierarchy_is_flagged_with_its_cause(options, message, compilations):
     with pytest.warns(qd.AccuracyWarning, match=message):
         result = qd.heomsolve(H0, UP, TIMES, [(Z, BATH)], **options)
+    assert not compilations
     exact = qd.heomsolve(H0, UP, TIMES, [(Z, BATH)], tol=1e-6).states
     assert not result.ok and result.tol < distance(result.states, exact) <= result.error
 
@@ -264,6 +291,16 @@ def test_the_derivative_by_a_coupling_of_zero():
     point, step = POINT * [1, 0, 1, 1], np.array([0, 1e-5, 0, 0])
     expected = (polarisation(point + step, tol=1e-9) - polarisation(point, tol=1e-9)) / 1e-5
     assert abs(jax.grad(polarisation)(point)[1] / expected - 1) < 2e-3
+
+
+@pytest.mark.slow
+def test_the_derivative_by_an_exponent_of_no_strength():
+    def population(strength, **options):
+        bath = Exponentials(jnp.array([0.2, strength]), [0.5, 0.1 + 1.1j])
+        return qd.heomsolve(H0, UP, TIMES, [(Z, bath)], **options).final[0, 0].real
+
+    expected = (population(1e-5, tol=1e-8) - population(0.0, tol=1e-8)) / 1e-5
+    assert abs(jax.grad(population)(0.0) / expected - 1) < 2e-3
 
 
 def test_a_traced_batch_takes_defaults_and_judges_each_member():

@@ -20,6 +20,10 @@ from .thermal import DrudeLorentz, Ohmic, Underdamped
 BathLike: TypeAlias = Bath | Callable[..., ArrayLike] | object
 CouplingsLike: TypeAlias = Sequence[tuple[TimeOperatorLike, BathLike]]
 
+# The largest ω·tMax to which QuTiP transforms a correlation function. Its FFT has 2.5 times as
+# many points.
+_MOST_PHASE = 4e4
+
 
 class Coupling(NamedTuple):
     """A Hermitian operator of the system, and the bath that it couples to."""
@@ -34,9 +38,16 @@ def as_couplings(couplings: CouplingsLike, H: TimeOperator) -> tuple[Coupling, .
         raise ValueError(
             f"`couplings` must be a list of pairs `(A, bath)`, got {type(couplings).__name__}"
         )
-    if len(couplings) == 2 and any(map(_is_bath, couplings)):
+    pairs = [_with_its_operator(x) for x in couplings]
+    if len(pairs) == 2 and any(map(_is_bath, pairs)):
         raise ValueError("`couplings` must be a list of pairs. Write one as `[(A, bath)]`")
-    return tuple(_as_coupling(pair, f"couplings[{i}]", H) for i, pair in enumerate(couplings))
+    return tuple(_as_coupling(pair, f"couplings[{i}]", H) for i, pair in enumerate(pairs))
+
+
+def _with_its_operator(x: tuple[TimeOperatorLike, BathLike]) -> tuple[TimeOperatorLike, BathLike]:
+    """A `BosonicBath` of QuTiP's hierarchy holds its operator, and so stands for a pair."""
+    heom = sys.modules.get("qutip.solver.heom")
+    return (x.exponents[0].Q, x) if heom is not None and isinstance(x, heom.BosonicBath) else x
 
 
 def _as_coupling(pair: tuple[TimeOperatorLike, BathLike], name: str, H: TimeOperator) -> Coupling:
@@ -94,4 +105,26 @@ def _from_qutip(environment: object, name: str) -> Bath:
     if isinstance(environment, qutip.OhmicEnvironment):
         return Ohmic(given["alpha"], given["wc"], given["T"], power=given["s"])
     assert isinstance(environment, qutip.BosonicEnvironment)
+    if given.get("tMax"):
+        return Spectrum(_Within(environment.power_spectrum, _MOST_PHASE / given["tMax"]))
+    # A table is held as one of SciPy's splines.
+    if given.get("wMax") and any(hasattr(x, "extrapolate") for x in given.values()):
+        return Spectrum(_Within(environment.power_spectrum, given["wMax"]))
     return Spectrum(environment.power_spectrum)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Within:
+    """A spectrum of QuTiP's, and zero beyond the frequency up to which that means something.
+
+    QuTiP extrapolates a table as a cubic. It transforms a correlation function on a grid that
+    reaches the last frequency that it is given, so the highest one is always put there.
+    """
+
+    spectrum: Callable[[np.ndarray], np.ndarray]
+    highest: float
+
+    def __call__(self, omega: np.ndarray) -> np.ndarray:
+        omega = np.asarray(omega)
+        values = self.spectrum(np.append(omega.clip(-self.highest, self.highest), self.highest))
+        return np.where(abs(omega) <= self.highest, values[:-1].reshape(omega.shape), 0)

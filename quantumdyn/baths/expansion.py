@@ -10,6 +10,7 @@ remainder Δ stands for all that is too fast for the system to follow.
 import functools
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
@@ -18,7 +19,7 @@ from .._precision import complex_dtype, roundoff
 from .._pytree import Pytree
 from .base import Bath, parameter
 from .couplings import BathLike, as_bath
-from .custom import Exponentials
+from .custom import Exponentials, Spectrum
 from .rates import NARROW_RATIO, WIDE_RATIO, are_crowded, fitted_rates, pade_rates, poles_of_density
 from .samples import Samples, Window, sampled
 
@@ -26,6 +27,8 @@ MOST_EXPONENTS = 24
 # Tikhonov's damping in the derivative of fitted rates. Less would let them move far, in
 # directions that hardly change the fit.
 _DAMPING_OF_RATES = 1e-5
+# The share of the spectrum's derivative that a fit may miss.
+_MOST_MISSED = 0.03
 
 
 class Expansion(Pytree):
@@ -149,11 +152,16 @@ class Expander:
             return _exact(self.bath)
         if self.is_concrete and not is_traced(self.bath):
             return self.concrete(count)
+        samples = self._samples
         if self.is_concrete:
-            return _following_fit(*fresh((self._samples, self.concrete(count).rates)))
-        if (poles := poles_of_density(self.bath)) is not None and count >= poles:
-            return _pade_fit(*fresh((self._samples, self.bath)), count)
-        return _following_fit(self._samples, _rates_from_the_host(self._samples, count))
+            rates = self.concrete(count).rates
+        elif (poles := poles_of_density(self.bath)) is not None and count >= poles:
+            return _pade_fit(*fresh((samples, self.bath)), count)
+        else:
+            rates = _rates_from_the_host(samples, count)
+        if isinstance(self.bath, Spectrum):
+            samples = samples.of(_guarded(self.bath, samples, rates))
+        return _following_fit(*fresh((samples, rates)))
 
 
 def on_host(tree: Numbers) -> Numbers:
@@ -174,6 +182,11 @@ def _require_expandable(samples: Samples, name: str) -> None:
         raise ValueError(
             f"the spectrum of `{name}` must be finite, and grow more slowly than 1/ω towards "
             f"ω = 0. It does not at ω = ±{omega:.3g}"
+        )
+    if not samples.is_positive:
+        raise ValueError(
+            f"the spectrum of `{name}` must not be negative, since it is a rate. For a spectral "
+            "density J, pass S(ω) = 2J(ω)(n(ω) + 1)"
         )
     if not samples.decays:
         raise ValueError(
@@ -211,14 +224,14 @@ def _exact(bath: Exponentials) -> Expansion:
 
 
 def _least_squares(columns: Numbers, target: Numbers, damping: float) -> Numbers:
-    """For columns that are scaled to one norm, with Tikhonov's damping."""
+    """For each column of `target`. The `columns` are scaled to one norm, for Tikhonov's damping."""
     xp, count = namespace(columns, target), columns.shape[1]
     if count == 0:
-        return xp.zeros(0, columns.dtype)
+        return xp.zeros((0, target.shape[1]), columns.dtype)
     norms = without_derivatives(xp.linalg.norm(columns, axis=0))
     norms = xp.where(norms > 0, norms, 1)
     q, r = xp.linalg.qr(xp.concatenate([columns / norms, damping * np.eye(count)]))
-    return xp.linalg.solve(r, q[: len(target)].conj().T @ target) / norms
+    return xp.linalg.solve(r, q[: len(target)].conj().T @ target) / norms[:, None]
 
 
 def _fit(samples: Samples, rates: Numbers) -> Expansion:
@@ -228,8 +241,8 @@ def _fit(samples: Samples, rates: Numbers) -> Expansion:
     even = xp.concatenate([even, xp.full((len(even), 1), 2.0)], axis=1)
 
     def solved(shapes: Numbers, values: Numbers, odd: bool) -> tuple[Numbers, Numbers]:
-        target = samples.rows(values[:, None], odd=odd)[:, 0]
-        found = _least_squares(samples.rows(shapes, odd=odd), target, damping)
+        target = samples.rows(values[:, None], odd=odd)
+        found = _least_squares(samples.rows(shapes, odd=odd), target, damping)[:, 0]
         return found, values - (shapes @ found).real
 
     real, even_rest = solved(even, samples.even, False)
@@ -238,7 +251,7 @@ def _fit(samples: Samples, rates: Numbers) -> Expansion:
     omegas, highest = samples.omegas, samples.window.frequency
     shift = -(samples.widths * omegas / (omegas**2 + highest**2)) @ odd_rest / np.pi
     error = samples.effect(even_rest, odd_rest) + abs(odd_rest[-1]) * samples.window.duration
-    error = xp.where(samples.decays, without_derivatives(error), np.inf)
+    error = xp.where(samples.decays & samples.is_positive, without_derivatives(error), np.inf)
     return Expansion(rates, real[:-1], imag, real[-1].real + 1j * shift, error)
 
 
@@ -257,27 +270,98 @@ def _pade_fit(samples: Samples, bath: Bath, count: int) -> Expansion:
     return _fit(samples, pade_rates(bath, count, samples.window.duration))
 
 
+def _slopes(samples: Samples, fit: Expansion) -> Numbers:
+    """Those of the fitted spectrum by its rates, and then by its coefficients, in `both_rows`."""
+    xp, (even, odd) = namespace(samples), samples.shapes(fit.rates)
+    # ∂/∂ν of 1 / (ν² + ω²) is that times −2ν / (ν² + ω²), which is minus the even shape.
+    even_slope, odd_slope = fit.real * even * (1 / fit.rates - even), -fit.imag * odd * even
+    none, white = xp.zeros_like(even), xp.ones((len(even), 1))
+    return samples.both_rows(
+        xp.concatenate([even_slope, even, none, white], axis=1),
+        xp.concatenate([odd_slope, none, odd, 0 * white], axis=1),
+    )
+
+
+def _step(slopes: Numbers, changes: Numbers) -> Numbers:
+    """Gauss and Newton's, for each column of changes in the spectrum."""
+    return _least_squares(slopes, changes, max(_DAMPING_OF_RATES, 1e4 * roundoff()))
+
+
 @jax.jit
 @jax.default_matmul_precision("highest")
 def _following_fit(samples: Samples, rates: Numbers) -> Expansion:
-    """For fitted rates, whose derivative is the Gauss–Newton step for a change of S."""
-    xp, fixed, count = namespace(samples), without_derivatives(samples), len(rates)
+    """For fitted rates, which follow a change of S by two steps: one for each derivative."""
+    fixed, count = without_derivatives(samples), len(rates)
     found = _fit(fixed, rates)
-    even, odd = fixed.shapes(rates)
-    # ∂/∂ν of 1 / (ν² + ω²) is that times −2ν / (ν² + ω²), which is minus the even shape.
-    even_slope, odd_slope = found.real * even * (1 / rates - even), -found.imag * odd * even
-    none, white = xp.zeros_like(even), xp.ones((len(even), 1))
-    columns = [
-        fixed.rows(xp.concatenate([even_slope, even, none, white], axis=1), odd=False),
-        fixed.rows(xp.concatenate([odd_slope, none, odd, 0 * white], axis=1), odd=True),
-    ]
-    changes = [
-        fixed.rows((samples.even - fixed.even)[:, None], odd=False),
-        fixed.rows((samples.odd - fixed.odd)[:, None], odd=True),
-    ]
-    damping = max(_DAMPING_OF_RATES, 1e4 * roundoff())
-    step = _least_squares(xp.concatenate(columns), xp.concatenate(changes)[:, 0], damping)
-    return _fit(samples, rates + step[:count])
+    slopes = _slopes(fixed, found)
+
+    def step(of_even: Numbers, of_odd: Numbers) -> Numbers:
+        """For the change of these parts, which is zero but has derivatives."""
+        changes = ((x - without_derivatives(x))[:, None] for x in (of_even, of_odd))
+        return _step(slopes, fixed.both_rows(*changes))[:, 0]
+
+    first = step(samples.even, samples.odd)
+    shift, real, imag = (first[i * count : (i + 1) * count] for i in range(3))
+    even, odd = fixed.shapes(rates + shift)
+    second = step(
+        samples.even - (even @ (found.real + real) + first[-1]).real,
+        samples.odd - (odd @ (found.imag + imag)).real,
+    )
+    return _fit(samples, rates + shift + second[:count])
+
+
+@jax.jit
+@jax.default_matmul_precision("highest")
+def _marks(samples: Samples, rates: Numbers, changes: Numbers) -> Numbers:
+    """For `(k, 2, nodes)` changes of S(ω) and S(−ω): 1 if the fit can follow one, or else NaN."""
+    emitted, absorbed = changes.transpose(1, 2, 0)
+    rows = samples.both_rows(emitted + absorbed, emitted - absorbed)
+    slopes = _slopes(samples, _fit(samples, rates))
+    missed, whole = (
+        jnp.linalg.norm(x, axis=0) for x in (rows - slopes @ _step(slopes, rows), rows)
+    )
+    return jnp.where(missed <= _MOST_MISSED * whole, 1, np.nan)
+
+
+def _guarded(bath: Bath, samples: Samples, rates: Numbers) -> Bath:
+    """The same bath, with a NaN for the derivative by a parameter that the fit cannot follow.
+
+    The height of a peak is one while it is zero, since no rate has gone to that peak.
+    """
+    leaves, structure = jax.tree.flatten(bath)
+
+    def marks(place: int, is_second: bool, leaves: list[Numbers], *fit: Numbers) -> Numbers:
+        """One for each element of a leaf. A second derivative counts where the first is zero."""
+        x, omegas = leaves[place], fit[0].omegas
+
+        def spectrum(x: Numbers) -> Numbers:
+            moved = jax.tree.unflatten(structure, [*leaves[:place], x, *leaves[place + 1 :]])
+            return moved.spectrum(namespace(omegas).stack([omegas, -omegas]))
+
+        def change(direction: Numbers) -> Numbers:
+            def slope(x: Numbers) -> Numbers:
+                return jax.jvp(spectrum, (x,), (direction,))[1]
+
+            if not is_second:
+                return slope(x)
+            first, second = jax.jvp(slope, (x,), (direction,))
+            return jnp.where(first.any(), 0, second)
+
+        directions = np.eye(x.size, dtype=x.dtype).reshape(-1, *x.shape)
+        changes = jax.vmap(change)(directions) if x.size > 1 else change(directions[0])[None]
+        return _marks(*fresh(fit), changes).astype(x.dtype).reshape(x.shape)
+
+    def guarded(place: int) -> Numbers:
+        same = jax.custom_jvp(lambda x, fixed: x)
+        factor = jax.custom_jvp(lambda x, fixed: marks(place, False, *fixed))
+        same.defjvp(lambda at, dots: (at[0], dots[0] * factor(*at)))
+        factor.defjvp(lambda at, dots: (factor(*at), dots[0] * (marks(place, True, *at[1]) - 1)))
+        return same(leaves[place], without_derivatives((leaves, samples, rates)))
+
+    may_move = [is_traced(x) and jnp.issubdtype(x.dtype, jnp.inexact) for x in leaves]
+    return jax.tree.unflatten(
+        structure, [guarded(i) if may_move[i] else x for i, x in enumerate(leaves)]
+    )
 
 
 def _rates_from_the_host(samples: Samples, count: int) -> Numbers:

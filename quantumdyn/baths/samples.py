@@ -62,6 +62,10 @@ class Samples(Pytree):
         moments = xp.stack(terms) * (self.widths[:slow] * t * t / np.pi)
         return xp.concatenate([moments @ values[:slow], self.weights[:, None] * values[slow:]])
 
+    def both_rows(self, even: Numbers, odd: Numbers) -> Numbers:
+        rows = self.rows(even, odd=False), self.rows(odd, odd=True)
+        return namespace(rows).concatenate(rows)
+
     def thinned(self) -> "Samples":
         """With two nodes in each panel that is not slow, which is enough to find poles from."""
         step, slow = panels.NODES // 2, self.slow
@@ -82,8 +86,7 @@ class Samples(Pytree):
 
     def effect(self, even: Numbers, odd: Numbers) -> Numbers:
         """About how much a spectrum with these parts changes ρ."""
-        rows = self.rows(even[:, None], odd=False), self.rows(odd[:, None], odd=True)
-        return sum((abs(own) ** 2).sum() for own in rows) ** 0.5
+        return (abs(self.both_rows(even[:, None], odd[:, None])) ** 2).sum() ** 0.5
 
     def shapes(self, rates: Numbers) -> tuple[Numbers, Numbers]:
         """The `(nodes, k)` even and odd spectra of exponentials with these rates."""
@@ -102,6 +105,12 @@ class Samples(Pytree):
     def decays(self) -> Numbers:
         """Whether J(ω) has fallen off by the last node. If not, the bath shifts levels for ever."""
         return abs(self.odd[-1]) <= 0.05 * abs(self.odd).max() + 1e-5 * abs(self.even[-1])
+
+    @property
+    def is_positive(self) -> Numbers:
+        """Whether S is a rate at both signs of ω, but for the ripples of a numerical transform."""
+        even, odd = self.even[1:], abs(self.odd[1:])
+        return (even - odd).min() >= -0.01 * (abs(even) + odd).max()
 
 
 def sampled(bath: Bath, window: Window) -> Samples:

@@ -36,6 +36,9 @@ from ...operators.kernel import Entries, Kernel
 from ...operators.vectorised import lindblad_map, sandwich
 from .indices import Hierarchy
 
+# With this many elements, one ρ_n fills the block that the native engine acts on at once.
+_ELEMENTS_OF_A_BLOCK = 64
+
 
 class Sides(Pytree):
     """The superoperators of one coupling operator A, on the row-stacked ρ."""
@@ -102,14 +105,59 @@ class Truncation(Pytree):
     frequency: Numbers  # the system's highest
 
 
+class Layout(Pytree):
+    """The order of the stack's two tensor factors. The engines vectorise along the last one.
+
+    That is the element of ρ_n if there are enough of those, since a superoperator is more regular
+    than the links between operators are. For a few levels it is the index n.
+    """
+
+    levels: int = eqx.field(static=True)
+    operators: int = eqx.field(static=True)
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """That of the stack as a matrix."""
+        elements = self.levels**2
+        return (self.operators, elements) if self._is_by_operator else (elements, self.operators)
+
+    @property
+    def of_rho(self) -> np.ndarray:
+        """The `(n, n)` places of ρ's own elements."""
+        places = np.arange(self.levels**2).reshape(self.levels, -1)
+        return places if self._is_by_operator else places * self.operators
+
+    def product(self, superoperator: Kernel | None, on_index: Kernel | None) -> Kernel:
+        """None is the identity."""
+        first, last = superoperator, on_index
+        if self._is_by_operator:
+            first, last = last, first
+        factors = {1: first, self.shape[0]: last}
+        return Local.of(math.prod(self.shape), {k: x for k, x in factors.items() if x is not None})
+
+    def start(self, rho0: Numbers) -> Numbers:
+        """The flat stack for baths in equilibrium."""
+        stack = namespace(rho0).pad(rho0.reshape(1, -1), ((0, self.operators - 1), (0, 0)))
+        return (stack if self._is_by_operator else stack.T).ravel()
+
+    def stacks(self, flat: Numbers) -> Numbers:
+        """`(times, operators, n, n)`, from flat ones."""
+        matrices = flat.reshape(-1, *self.shape)
+        matrices = matrices if self._is_by_operator else matrices.swapaxes(1, 2)
+        return matrices.reshape(-1, self.operators, self.levels, self.levels)
+
+    @property
+    def _is_by_operator(self) -> bool:
+        return self.levels**2 >= _ELEMENTS_OF_A_BLOCK and self.operators > 1
+
+
 def generator(system: System, truncation: Truncation) -> TimeOperator:
-    """i times the right-hand side, with the auxiliary operator as the last tensor factor."""
+    """i times the right-hand side, on a stack in its `Layout`."""
     expansions, hierarchy = truncation.expansions, truncation.hierarchy
     xp, count = namespace(truncation), len(hierarchy)
-    elements, everywhere = system.levels**2, np.arange(count)
+    layout, everywhere = Layout(system.levels, count), np.arange(count)
     rates = xp.concatenate([np.zeros(0), *(own.rates for own in expansions)])
     decays = 1.0 * hierarchy.quanta @ rates
-    size = elements * count
 
     def on_stack(rows: np.ndarray, columns: np.ndarray, values: Numbers) -> Kernel:
         return Sparse.of(count, structure.nonzero(Entries(rows, columns, Split.of(values))))
@@ -146,13 +194,13 @@ def generator(system: System, truncation: Truncation) -> TimeOperator:
         pairs += product(sides.noise, on_stack(everywhere, everywhere, -1j * noise))
         pairs += product(sides.shift, on_stack(everywhere, everywhere, shift))
 
-    placed = [(s, {1: a._kernel, elements: matrix}) for (s, a), matrix in pairs]
-    placed += [(s, {1: a._kernel}) for s, a in system.lindbladian._terms]
-    kernels = [(s, Local.of(size, own)) for s, own in placed if own[1].width]
+    placed = [*pairs, *((term, None) for term in system.lindbladian._terms)]
+    kernels = [(s, layout.product(a._kernel, own)) for (s, a), own in placed if a._kernel.width]
     damping = Sparse.of(count, Entries(everywhere, everywhere, Split.of(-1j * decays)))
-    constant = [Local.of(size, {elements: damping}), *(own for s, own in kernels if s is None)]
+    constant = [layout.product(None, damping), *(own for s, own in kernels if s is None)]
     driven = (Term(s, Operator(own)) for s, own in kernels if s is not None)
-    return TimeOperator((Term(None, Operator(Sum(size, tuple(constant)))), *driven))
+    summed = Sum(math.prod(layout.shape), tuple(constant))
+    return TimeOperator((Term(None, Operator(summed)), *driven))
 
 
 def unscaled(stack: Numbers, truncation: Truncation) -> Numbers:

@@ -181,7 +181,7 @@ def _solve(
         finding = checked(levels, choice or default_choice(levels, limits), limits, motion.run)
 
     was_searched = is_concrete and limits.depth is None and all(x is None for x in exponents)
-    labels, watch = outcomes.Labels(model.H._dims, was_searched), model.watch(duration)
+    labels, watch = outcomes.Labels(model.dims, was_searched), model.watch(duration)
     found = outcomes.found_in(finding)
     result = summarised(_summary, found, start, observables, options, watch, status, labels)
     return tied(result, result.status) if is_traced(result) else result

@@ -13,6 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..._arrays import Numbers, is_traced, namespace, without_derivatives
+from ...baths.base import ThermalBath
 from ...baths.expansion import MOST_EXPONENTS, Expansion
 from ...baths.rates import poles_of_density
 from .equation import Truncation
@@ -187,11 +188,20 @@ class Levels:
             return np.full(sum(level.counts), np.inf)
         pairs = zip(self.scales.expanders, level.counts, strict=True)
         expansions = [own.concrete(count) for own, count in pairs]
-        couplings = [
-            (abs(own.real) + abs(own.imag) * 2 * size.norm / (size.span or 1)) * self._strength(i)
-            for i, own, size in zip(self._baths, expansions, self.scales.sizes, strict=True)
-        ]
-        return np.concatenate([np.zeros(0), *couplings]) * self._lifetimes(expansions) ** 2
+
+        def of_bath(i: int) -> np.ndarray:
+            own, size = expansions[i], self.scales.sizes[i]
+            coupling = abs(own.real) + abs(own.imag) * 2 * size.norm / (size.span or 1)
+            lifetimes = self._lifetimes([own])
+            quanta = coupling * self._strength(i) * lifetimes**2
+            bath = self.scales.expanders[i].bath
+            if isinstance(bath, ThermalBath) or not is_traced(bath):
+                return quanta
+            # A parameter of a user's own bath may be the strength of this exponent alone.
+            least = _EFFECT_IN_A_DERIVATIVE * lifetimes / self.scales.window.duration
+            return np.maximum(quanta, least)
+
+        return np.concatenate([np.zeros(0), *map(of_bath, self._baths)])
 
     def _lifetimes(self, expansions: Sequence[Expansion]) -> np.ndarray:
         rates = np.concatenate([np.zeros(0), *(own.rates.real for own in expansions)])

@@ -6,6 +6,8 @@ it may raise the norm, and one that is cut too early may be unstable. So the ste
 of `tol`, and what they leave shows in the difference between two runs, whose steps differ.
 """
 
+import math
+
 import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
@@ -33,7 +35,7 @@ from ...solvers.dispatch import SHARE_OF_TOL, Solved, Solver, Stated, solved
 from ...solvers.marks import covered
 from ...solvers.prepare import prepare, schrodinger_equation
 from ...solvers.result import Result, new_result
-from .equation import System, Truncation, generator, unscaled
+from .equation import Layout, System, Truncation, generator, unscaled
 
 # Up to this many elements at all times together, the whole stack is saved. That is quicker than to
 # measure each element of ρ.
@@ -66,12 +68,10 @@ def evolve(system: System, truncation: Truncation, rho0: Numbers, options: Optio
 def _evolve(system: System, truncation: Truncation, rho0: Numbers, options: Options) -> Run:
     n, count = len(rho0), len(truncation.hierarchy)
     is_whole = options.save_states or n**2 * count * len(options.times) <= _SAVED_WHOLE
-    initial = namespace(rho0).pad(rho0.reshape(n**2, 1), ((0, 0), (0, count - 1)))
-    equation = generator(system, truncation)
-    result = fetched(_STACKS(equation, initial, replace(options, save_states=is_whole)))
-    values = result.states if is_whole else result.expect["rho"]
-    assert values is not None
-    stack = values.reshape(len(values), n, n, -1).transpose(0, 3, 1, 2)
+    layout = Layout(n, count)
+    arguments = generator(system, truncation), layout.start(rho0), layout
+    result = fetched(_STACKS(*arguments, replace(options, save_states=is_whole)))
+    stack = layout.stacks(result.states) if is_whole else result.expect["rho"].reshape(-1, 1, n, n)
     saved = unscaled(stack, truncation) if options.save_states else None
     counts = {name: result._counts[name] for name in ("steps", "rejected")}
     report = result.error, result.status, counts, result._engine, result._method
@@ -82,31 +82,33 @@ def _evolve(system: System, truncation: Truncation, rho0: Numbers, options: Opti
 _traced = covered(_evolve)
 
 
-def _state(generator: TimeOperator, initial: Numbers, options: Options) -> Stated:
-    stated = state_kets(generator, None, initial.ravel(), Observables(), options)
-    measurements = [] if options.save_states else _elements_plus_trace(*initial.shape)
+def _state(generator: TimeOperator, initial: Numbers, layout: Layout, options: Options) -> Stated:
+    stated = state_kets(generator, None, initial, Observables(), options)
+    measurements = [] if options.save_states else _elements_plus_trace(layout)
     problem = stated.problem._replace(
         contracts=True, share_of_tol=SHARE_OF_TOL, measurements=measurements
     )
     return stated._replace(problem=problem, method="Taylor")
 
 
-def _elements_plus_trace(elements: int, operators: int) -> list[Measurement]:
+def _elements_plus_trace(layout: Layout) -> list[Measurement]:
     """Each ρ_ij + tr ρ. An element alone may be faint, which the engine resolves at a cost."""
-    n = round(elements**0.5)
+    size, of_rho = math.prod(layout.shape), layout.of_rho
 
-    def of(element: int) -> Measurement:
-        places = np.r_[element, : elements : n + 1] * operators
-        entries = Entries(places, places, Split(np.ones(n + 1)))
-        return Measurement([Term((), (Factor(1, elements * operators, entries),))], False, True)
+    def of(place: int) -> Measurement:
+        places = np.r_[place, of_rho.diagonal()]
+        entries = Entries(places, places, Split(np.ones(len(places))))
+        return Measurement([Term((), (Factor(1, size, entries),))], False, True)
 
-    return [of(element) for element in range(elements)]
+    return [of(place) for place in of_rho.ravel()]
 
 
-def _finish(solution: Solution, _: TimeOperator, initial: Numbers, options: Options) -> Solved:
+def _finish(
+    solution: Solution, _: TimeOperator, initial: Numbers, layout: Layout, options: Options
+) -> Solved:
     expect: dict[object, Numbers] = {}
     if not options.save_states:
-        n = round(len(initial) ** 0.5)
+        n = layout.levels
         sums = namespace(solution.measured).concatenate(solution.measured, axis=1)
         expect["rho"] = sums - sums[:, :: n + 1].sum(1, keepdims=True) / (n + 1)
     return solved(solution, lambda x: x.reshape(x.shape[:-1]), expect, {})
@@ -122,18 +124,19 @@ class _Element(Observable):
 
 
 def _for_xla(
-    generator: TimeOperator, initial: Numbers, options: Options
-) -> tuple[TimeOperator, Numbers, Options]:
-    return generator, initial, options.or_method(general_method(s for s, _ in generator._terms))
+    generator: TimeOperator, initial: Numbers, layout: Layout, options: Options
+) -> tuple[TimeOperator, Numbers, Layout, Options]:
+    method = general_method(s for s, _ in generator._terms)
+    return generator, initial, layout, options.or_method(method)
 
 
 @compiled
-def _on_xla(generator: TimeOperator, initial: Numbers, options: Options) -> Result:
+def _on_xla(generator: TimeOperator, initial: Numbers, layout: Layout, options: Options) -> Result:
     equation = schrodinger_equation(generator, terms_status(generator._terms), centred=False)
     y = planes.from_complex(jnp.asarray(initial, complex_dtype()).reshape(-1, 1))
-    elements, operators = initial.shape
-    is_whole = options.save_states or elements > _MOST_MEASURED_ON_XLA
-    places = () if is_whole else range(0, initial.size, operators)
+    of_rho = layout.of_rho.ravel()
+    is_whole = options.save_states or len(of_rho) > _MOST_MEASURED_ON_XLA
+    places = [] if is_whole else of_rho.tolist()
     measured = [_Element(structure.identity(initial.size), False, place) for place in places]
     own = replace(options, save_states=is_whole)
     values, report = solve(prepare(equation._replace(contracting=True), y, measured, own))
@@ -142,7 +145,7 @@ def _on_xla(generator: TimeOperator, initial: Numbers, options: Options) -> Resu
         states, rho = None, jnp.concatenate([planes.to_complex(x) for x in values.expect], axis=1)
     else:
         states = planes.to_complex(values.states)[..., 0]
-        rho = states[:, ::operators]
+        rho = states[:, of_rho]
     saved = (states, final, {}) if options.save_states else (None, final, {"rho": rho})
     return new_result(options, *saved, report, None)
 

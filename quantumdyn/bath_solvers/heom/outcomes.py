@@ -112,6 +112,10 @@ class Model(Pytree):
         return self.H, *(L for L, _ in self.jumps), *(A for A, _ in self.couplings)
 
     @property
+    def dims(self) -> tuple[int, ...] | None:
+        return next((A._dims for A in self.operators if A._dims), None)
+
+    @property
     def is_constant(self) -> bool:
         signals = [signal for A in self.operators for signal, _ in A._terms]
         return not any(isinstance(x, Signal) for x in (*signals, *(rate for _, rate in self.jumps)))
@@ -208,7 +212,7 @@ def cure(stats: Mapping[str, Array | int], error: Array, was_searched: bool) -> 
     of_depth, of_baths = (np.nan_to_num(stats[x]).max() for x in ("depth_error", "bath_error"))
     if of_depth + of_baths < np.nan_to_num(error).max() / 2:
         return None
-    depth, counts = np.max(stats["depth"]), np.asarray(stats["exponents"])
+    depth, counts = np.asarray(stats["depth"]).max(), np.asarray(stats["exponents"])
     name, value = "depth", f"{depth}"
     if of_baths > of_depth:
         name, value = "exponents", f"{counts.reshape(-1, counts.shape[-1])[0].tolist()}"

@@ -31,7 +31,7 @@ from ...solvers.marks import marked
 from ...solvers.result import Outcome
 from ...solvers.truncation import Watch
 from . import outcomes
-from .equation import System, Truncation, generator, unscaled
+from .equation import Layout, System, Truncation, generator, unscaled
 from .levels import MARGIN, Levels
 from .motion import Run
 from .outcomes import Auxiliaries, Exponents, Model
@@ -157,7 +157,7 @@ def _solve(
     else:
         finding = checked(levels, default_choice(levels, limits), limits, solve, twice=True)
     was_searched = is_concrete and limits.depth is None and all(x is None for x in exponents)
-    labels = outcomes.Labels(model.H._dims, was_searched)
+    labels = outcomes.Labels(model.dims, was_searched)
     return summarised(_summary, outcomes.found_in(finding), tol, model.watch(), status, labels)
 
 
@@ -174,7 +174,9 @@ def _summary(
     state = (run.states[0] + run.states[0].conj().T) / 2 * mask
     saved = None if run.stack is None else outcomes.auxiliaries(run.stack[0] * mask, truncation)
     values = state, saved, error, marked(status), tol, stats, labels.was_searched
-    return HierarchySteadyState(*values, _seen=seen, _method=run.method, _engine=run.engine)
+    return HierarchySteadyState(
+        *values, _dims=labels.dims, _seen=seen, _method=run.method, _engine=run.engine
+    )
 
 
 @numpy_rules()
@@ -183,7 +185,8 @@ def _settle(system: System, truncation: Truncation, save_stack: bool) -> Run:
     ((_, operator),) = generator(system, truncation)._terms
     rows, columns, elements = operator._kernel.entries()
     values = elements.join() + 0j
-    xp, populations = namespace(values), np.arange(0, n * n, n + 1) * count
+    layout, xp = Layout(n, count), namespace(values)
+    populations = layout.of_rho.diagonal()
     largest = without_derivatives(abs(values).max())
     values = xp.concatenate([values / xp.where(largest > 0, largest, 1), np.ones(n)])
     places = np.r_[rows, 0 * populations], np.r_[columns, populations]
@@ -191,7 +194,7 @@ def _settle(system: System, truncation: Truncation, save_stack: bool) -> Run:
     solve = _solved_in_a_program if is_traced(values) else _solved_on_the_host
     x, error, condition = solve(places, values, target)
     status = xp.where(condition < _SINGULAR, 0, Status.NOT_UNIQUE).astype(np.int32)
-    stack = x.reshape(1, n, n, count).transpose(0, 3, 1, 2)
+    stack = layout.stacks(x)
     saved = unscaled(stack, truncation) if save_stack else None
     return Run(
         stack[:, 0], saved, xp.where(has_failed(status), np.nan, error), status, {}, "host", "LU"
