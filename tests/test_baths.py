@@ -107,6 +107,8 @@ def test_a_users_function_may_be_constant_branch_or_capture_a_tracer():
     assert np.isclose(jax.jit(jax.grad(total))(1.0), np.exp(OMEGAS).sum())
     with pytest.raises(ValueError, match="traceable"):
         jax.jit(Spectrum(np.exp).spectrum)(1.0)
+    with pytest.raises(ValueError, match="traceable"):
+        jax.jit(lambda rate: Spectrum(lambda omega: rate * np.exp(omega)))(1.0)
 
 
 def test_a_table_is_scipys_monotone_cubic_inside_and_zero_outside():
@@ -225,18 +227,19 @@ def test_a_traced_expansion_has_the_derivatives_of_its_bath(kind):
 
 
 @pytest.mark.slow
-def test_fitted_rates_follow_a_resonance_to_second_order():
+def test_fitted_rates_follow_a_resonance_to_second_order(monkeypatch):
+    monkeypatch.setattr("quantumdyn.baths.expansion.poles_of_density", lambda bath: None)
     omegas = np.array([-1.0, 0.4, 1.0])
 
-    def peak(omega, centre):
-        return 0.01 / ((omega - centre) ** 2 + 0.02)
+    def fitted(frequency):
+        return expand(Underdamped(0.2, 0.3, frequency, 0.3), 8.0, 1.4, exponents=4).spectrum(omegas)
 
-    def fitted(centre):
-        return expand(Spectrum(peak, centre), 8.0, 1.4, exponents=2).spectrum(omegas)
+    def slope(f):
+        return lambda x: jax.jvp(f, (x,), (1.0,))[1]
 
-    spectra = [peak(omegas, 1 + h) for h in (-1e-4, 0, 1e-4)]
+    spectra = [Underdamped(0.2, 0.3, 1 + h, 0.3).spectrum(omegas) for h in (-1e-4, 0, 1e-4)]
     expected = np.diff(spectra, 2, axis=0)[0] / 1e-8
-    np.testing.assert_allclose(jax.jit(jax.jacfwd(jax.jacfwd(fitted)))(1.0), expected, 1e-4)
+    np.testing.assert_allclose(jax.jit(slope(slope(fitted)))(1.0), expected, 1e-4)
 
 
 @pytest.mark.slow

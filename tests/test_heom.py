@@ -300,7 +300,7 @@ def test_the_derivative_by_an_exponent_of_no_strength():
         return qd.heomsolve(H0, UP, TIMES, [(Z, bath)], **options).final[0, 0].real
 
     expected = (population(1e-5, tol=1e-8) - population(0.0, tol=1e-8)) / 1e-5
-    assert abs(jax.grad(population)(0.0) / expected - 1) < 2e-3
+    assert abs(jax.jvp(population, (0.0,), (1.0,))[1] / expected - 1) < 2e-3
 
 
 def test_a_traced_batch_takes_defaults_and_judges_each_member():
@@ -380,6 +380,16 @@ def test_the_gradient_of_a_steady_state():
 
     gradient = jax.jit(jax.grad(population))(POINT)
     np.testing.assert_allclose(gradient, differences(population, POINT), atol=1e-4)
+
+
+@pytest.mark.slow
+def test_the_second_derivative_of_a_steady_state():
+    def population(bias):
+        H = bias * Z + 0.5 * X
+        return heom_steadystate(H, [(Z, MODE)], depth=3, tol=0.1).state[0, 0].real
+
+    expected = np.diff([float(population(0.25 + h)) for h in (-1e-3, 0, 1e-3)], 2) / 1e-6
+    np.testing.assert_allclose(jax.jit(jax.hessian(population))(0.25), expected[0], 1e-3)
 
 
 def test_the_first_tier_gives_the_energy_of_the_coupling():

@@ -114,7 +114,7 @@ def _without_captured_tracers(
     """`S` and `args`, with any traced value that `S` closes over moved among the arguments."""
     if S is _interpolated or not is_traced(_evaluated(S, np.ones(1), args)):
         return S, args
-    closed = jax.make_jaxpr(lambda omega, *args: S(omega, *args))(np.ones((), real_dtype()), *args)
+    closed = jax.make_jaxpr(functools.partial(_evaluated, S))(np.ones((), real_dtype()), args)
     if not is_traced(closed.consts):
         return S, args
     jaxpr = closed.jaxpr

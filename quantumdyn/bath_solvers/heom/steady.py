@@ -233,21 +233,32 @@ def _solved_in_a_program(
     scalar = jax.ShapeDtypeStruct((), real_dtype())
     types = jax.ShapeDtypeStruct(target.shape, complex_dtype()), scalar, scalar
 
-    def act(x: Array) -> Array:
+    def act(values: Array, x: Array) -> Array:
         return jax.ops.segment_sum(values * x[columns], rows, len(target))
 
-    def solve(
-        where: tuple[np.ndarray, np.ndarray], _: object, b: Array
-    ) -> tuple[Array, list[Array]]:
+    def solve(where: tuple[np.ndarray, np.ndarray], values: Array, b: Array) -> tuple[Array, ...]:
         def on_the_host(values: Array, b: Array) -> tuple[np.ndarray, ...]:
             found = _solved_on_the_host(where, np.asarray(values), np.asarray(b))
             return tuple(x.astype(own.dtype) for x, own in zip(found, types, strict=True))
 
         fixed = lax.stop_gradient(values)
-        x, *rest = jax.pure_callback(on_the_host, types, fixed, b, vmap_method="sequential")
-        return x, rest
+        return jax.pure_callback(on_the_host, types, fixed, b, vmap_method="sequential")
 
-    forward, transposed = (functools.partial(solve, own) for own in (places, (columns, rows)))
-    b = jnp.asarray(target, complex_dtype())
-    x, (error, condition) = lax.custom_linear_solve(act, b, forward, transposed, has_aux=True)
-    return x, lax.stop_gradient(error) + roundoff(), lax.stop_gradient(condition)
+    # JAX cannot batch the derivative of a linear solve that also returns its error.
+    @jax.custom_jvp
+    def solved(values: Array) -> tuple[Array, ...]:
+        return solve(places, values, jnp.asarray(target, complex_dtype()))
+
+    @solved.defjvp
+    def with_changes(at: tuple[Array], changes: tuple[Array]) -> tuple[Numbers, Numbers]:
+        (values,), (x, error, condition) = at, solved(*at)
+        change = lax.custom_linear_solve(
+            functools.partial(act, values),
+            -act(*changes, x),
+            lambda _, b: solve(places, values, b)[0],
+            lambda _, b: solve((columns, rows), values, b)[0],
+        )
+        return (x, error, condition), (change, jnp.zeros_like(error), jnp.zeros_like(condition))
+
+    x, error, condition = solved(values)
+    return x, error + roundoff(), condition
