@@ -38,7 +38,7 @@ def to_qutip(x: StateLike | Superoperator, dims: Sequence[int] | None = None) ->
     try:
         import qutip
     except ImportError as error:
-        raise ImportError("`to_qutip` needs QuTiP: install the package `qutip`") from error
+        raise ImportError("`to_qutip` needs QuTiP: install quantumdyn's `qutip` extra") from error
     if is_traced(x):
         raise ValueError("`to_qutip` needs values. Return them from `jit` or `vmap` first")
     if isinstance(x, TimeOperator):

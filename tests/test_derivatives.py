@@ -232,7 +232,10 @@ def test_a_batch_that_is_already_sharded():
 
 @BOTH_MODES
 def test_a_failed_member_has_no_derivative_and_spoils_no_other(mode):
-    slopes = jax.vmap(mode(lambda end: flipped(Z + X, end)))(np.array([1.0, -1.0]))
+    def at_the_second_time(end):
+        return qd.sesolve(Z + X, [1, 0], [0, end, 2], observables={"n": N}).expect["n"][1]
+
+    slopes = jax.vmap(mode(at_the_second_time))(np.array([1.0, -1.0]))
     assert_allclose(slopes, [np.sin(2 * np.sqrt(2)) / np.sqrt(2), np.nan], atol=1e-8)
 
 

@@ -14,7 +14,7 @@ from quantumdyn.cli import main
 
 ROOT = Path(__file__).parent.parent
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-FOR_USERS = ("plot", "xarray", "jobs", "dask", "qasm")
+FOR_USERS = ("plot", "xarray", "jobs", "dask", "qasm", "qutip")
 # Where a module's name is not its package's.
 PACKAGES = {"PIL": "pillow", "IPython": "ipython"}
 

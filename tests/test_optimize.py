@@ -70,7 +70,7 @@ def test_many_starts():
 
 def test_a_loss_that_turns_nan_stops_with_its_cause():
     def loss(duration):
-        return 1 + duration + 0 * qd.sesolve(X, [1, 0], [0, duration]).final[0].real
+        return 1 + duration + 0 * qd.sesolve(X, [1, 0], [0, duration, 2]).final[0].real
 
     with pytest.warns(RuntimeWarning, match="`times` must be finite"):
         outcome = control.optimize(loss, 1.0, optimizer=optax.sgd(0.3))

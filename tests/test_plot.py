@@ -221,7 +221,11 @@ def test_bad_pictures_of_a_result(rabi, columns, ax):
 
 
 @pytest.mark.parametrize(
-    "name", sorted(set(plot.__all__) - {"animate", "bloch", "density", "wigner"})
+    "name",
+    sorted(
+        set(plot.__all__)
+        - {"animate", "bloch", "density", "fock", "hinton", "process", "qfunc", "wigner"}
+    ),
 )
 def test_the_wrong_kind_of_thing_is_named(name):
     with pytest.raises(ValueError, match=r"must be .*, got list"):

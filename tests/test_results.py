@@ -69,7 +69,7 @@ def test_steps_are_counted_and_stay_out_of_datasets(name):
 def test_a_failure_is_worse_than_any_values_and_the_first_one_is_the_cause():
     codes = np.array(BEST_TO_WORST, np.int32)
     places = np.arange(len(codes))
-    assert [code.has_values for code in BEST_TO_WORST] == list(places < 5)
+    assert [code.has_values for code in BEST_TO_WORST] == list(places < 6)
     assert (worse(codes[:, None], codes[None]) == codes[np.maximum.outer(places, places)]).all()
     assert type(worse(np.int32(0), qd.Status.TRUNCATED)) is np.int32
     assert in_sequence(qd.Status.STEP_LIMIT, qd.Status.BAD_STATE) == qd.Status.STEP_LIMIT

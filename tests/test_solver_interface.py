@@ -95,7 +95,7 @@ def test_a_batch_of_dense_matrices():
         ({"psi0": np.ones((2, 2, 2))}, "`psi0`.*vmap"),
         ({"H": np.ones((2, 3))}, "`H` must be a square"),
         ({"H": lambda t: X}, "`H`.*signal"),
-        ({"H": [Z, [X, np.cos]]}, "`H`.*signal"),
+        ({"H": [Z, [X, np.cos]]}, "cannot trace a coefficient"),
         ({"times": 1.0}, "`times`"),
         ({"times": []}, "`times`"),
         ({"times": [[0, 1]]}, "`times`"),

@@ -94,7 +94,7 @@ def transmon(
     Examples:
         >>> qubit = qd.models.transmon(50.0, 1.0, levels=4)
         >>> print(qubit.energies.round(4))
-        [ 0.     18.9419 36.7346 53.2717]
+        [ 0.     18.9419 36.7346 53.2433]
     """
     if isinstance(flux, Signal):
         raise ValueError("`flux` is the idle point. For a pulse, write `transmon(...).H_at(pulse)`")

@@ -184,13 +184,13 @@ def _solve(
         numbers = 2 * _BLOCKS_HELD * n * request.width
         require_memory({f"{request.width} states of {n} levels": numbers})
     most = np.int32(min(as_integer(max_steps, "max_steps", least=1), 2**29))
-    is_plain = not is_traced((H, tol)) and not is_staging() and may_use_the_host()
-    if is_plain and request.by_matrix and start is None and not (is_on_grid(H) or H._asserted):
-        return run_compiled(_in_numpy, fetched(H), request, as_tol(tol))
     written = as_written([H._kernel]) if request.by_matrix else as_written([H._kernel], fused)
     if not is_double():
         kernel, offset = without_offset(H._kernel)
         H = dataclasses.replace(H, _kernel=kernel)
+    is_plain = not is_traced((H, tol)) and not is_staging() and may_use_the_host()
+    if is_plain and request.by_matrix and start is None and not (is_on_grid(H) or H._asserted):
+        return run_compiled(_in_numpy, fetched(H), offset, request, as_tol(tol))
     H = H if request.by_matrix else H._fused()
     problem = _Problem(H, written, np.float64(offset), start, as_tol(tol), most, request)
     return run_compiled(_search, problem)
@@ -216,11 +216,11 @@ def _search(problem: _Problem) -> Eigenstates:
 
 
 @numpy_rules()
-def _in_numpy(H: Operator, request: Request, tol: Numbers) -> Eigenstates:
+def _in_numpy(H: Operator, offset: float, request: Request, tol: Numbers) -> Eigenstates:
     if not all_finite(H):
         raise failure(Status.BAD_OPERATOR)
     found, k = levels_in_numpy(request, H._kernel, tol), request.wanted
-    found = found._replace(values=found.values[:k], vectors=found.vectors[:, :k] + 0j)
+    found = found._replace(values=found.values[:k] + offset, vectors=found.vectors[:, :k] + 0j)
     return as_arrays(_outcome(H, found, np.int32(0), request, tol))
 
 

@@ -53,9 +53,15 @@ def _draws(integers: bool) -> Draw:
     return draw
 
 
+def _on_the_device(f: Callable[[jax.Array], jax.Array], states: np.ndarray) -> jax.Array:
+    """`f(states)`, traced, since NumPy would do the work for concrete ones."""
+    return jax.jit(f)(states)
+
+
 def _acts(matrix: Any, draw: Draw, operator: Any = None) -> tuple[Any, ...]:
     kets = draw(matrix.shape[0], 2)
-    return (asoperator(matrix) if operator is None else operator) @ kets, matrix @ kets
+    operator = asoperator(matrix) if operator is None else operator
+    return _on_the_device(operator.__matmul__, kets), matrix @ kets
 
 
 def _banded(draw: Draw, n: int = 9) -> np.ndarray:
@@ -75,12 +81,12 @@ def _tensor_product(draw: Draw) -> tuple[Any, ...]:
 
 def _adjoint(draw: Draw) -> tuple[Any, ...]:
     matrix, bras = _banded(draw), draw(2, 9)
-    return bras @ asoperator(matrix), bras @ matrix
+    return _on_the_device(asoperator(matrix).__rmatmul__, bras), bras @ matrix
 
 
 def _expectation(draw: Draw) -> tuple[Any, ...]:
     matrix, ket = _banded(draw), draw(9)
-    return expect(matrix, ket), ket.conj() @ matrix @ ket
+    return _on_the_device(functools.partial(expect, matrix), ket), ket.conj() @ matrix @ ket
 
 
 def _momentum(draw: Draw) -> tuple[Any, ...]:
@@ -89,7 +95,9 @@ def _momentum(draw: Draw) -> tuple[Any, ...]:
     waves = np.array([(1, 2), (-3, 1), (2, -1)])
     modes = np.stack([np.exp(1j * (k * x + q * y)).ravel() for k, q in waves], 1) * draw(3)
     operator = grid.kinetic(plane) + grid.momentum(plane, "y")
-    return operator @ modes.sum(1), modes @ (np.square(waves).sum(1) / 2 + waves[:, 1])
+    return _on_the_device(operator.__matmul__, modes.sum(1)), modes @ (
+        np.square(waves).sum(1) / 2 + waves[:, 1]
+    )
 
 
 @jax.jit
@@ -108,7 +116,8 @@ def _lindbladian(draw: Draw) -> tuple[Any, ...]:
 
 def _fused_and_plain(operator: Any, matrix: Any, draw: Draw) -> tuple[Any, ...]:
     kets = draw(matrix.shape[0], 1)
-    return operator @ kets, on_host.applied(operator._kernel, kets), matrix @ kets
+    fused = _on_the_device(operator.__matmul__, kets)
+    return fused, on_host.applied(operator._kernel, kets), matrix @ kets
 
 
 def _chain(draw: Draw) -> tuple[Any, ...]:
