@@ -83,6 +83,7 @@ OF_A_SOLVER = {
     "e_ops": _OBSERVABLES,
     "exp_ops": _OBSERVABLES,
     "jump_ops": "`jumps=`",
+    "max_depth": "`depth=`, or leave it to `tol`",
     "options": f"each option as a keyword, such as `save_states=`, `max_steps=` or {_TOL}",
     "rtol": _TOL,
     "sc_ops": "`measured=`",

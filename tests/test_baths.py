@@ -87,7 +87,7 @@ def test_derivatives_hold_through_zero_frequency_and_at_zero_temperature():
     central = (spectrum(omegas[:4] + 1e-6, 0.5) - spectrum(omegas[:4] - 1e-6, 0.5)) / 2e-6
     np.testing.assert_allclose(by_omega[:4], central, 1e-8)
     np.testing.assert_allclose(by_omega[4:], [0, 0, 1, -2e-8], atol=1e-14)
-    np.testing.assert_allclose(by_temperature[np.r_[:2, 4:8]], [2, 2, 0, 0, 0, 0], atol=1e-14)
+    np.testing.assert_allclose(by_temperature[np.r_[:2, 4:8]], [2, 2, 0, 0, 2, 0], atol=1e-14)
 
 
 def test_a_sub_ohmic_spectrum_is_infinite_only_at_zero_and_when_warm():

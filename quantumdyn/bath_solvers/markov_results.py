@@ -7,7 +7,6 @@ part of `error`. But no physical state is nearer to ρ than that, so it decides 
 
 import dataclasses
 import math
-import sys
 from collections.abc import Callable, Mapping, Sequence
 
 import equinox as eqx
@@ -130,7 +129,6 @@ def as_system(
 ) -> tuple[TimeOperator, tuple[Coupling, ...]]:
     """`H` and the `couplings`, checked."""
     H = as_hermitian(as_time_operator(H, "H"), solver)
-    _refuse_coefficients(couplings)
     listed = as_couplings(couplings, H)
     if any(held_by(x) for x in (H, *(A for A, _ in listed))):
         raise ValueError(
@@ -143,20 +141,6 @@ def as_system(
             "of the couplings between its lowest `qd.eigenstates`"
         )
     return on_host((H, listed))
-
-
-def _refuse_coefficients(couplings: CouplingsLike) -> None:
-    """Called as S(ω), one of QuTiP's coefficients would take the frequency for its time."""
-    qutip = sys.modules.get("qutip")
-    if qutip is None or not isinstance(couplings, list | tuple):
-        return
-    for i, pair in enumerate(couplings):
-        spectra = pair[1:] if isinstance(pair, list | tuple) else ()
-        if any(isinstance(S, qutip.Coefficient) for S in spectra):
-            raise ValueError(
-                f"`couplings[{i}][1]` is a QuTiP `Coefficient`, which is a function of time. Pass "
-                "`lambda w: c(0, w=w).real`, or for an array `qd.baths.Spectrum.table`"
-            )
 
 
 def on_host(tree: Numbers) -> Numbers:

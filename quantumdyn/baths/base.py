@@ -85,7 +85,8 @@ def emission_factor(omega: Numbers, temperature: Numbers) -> Numbers:
     is_frozen = size >= _FROZEN_BEYOND * temperature
     # Each branch gets arguments that are safe for it, or its NaN would reach the derivatives.
     x = xp.where(is_frozen, 1, size) / xp.where(is_frozen, 1, temperature)
-    is_small = x < _SERIES_BELOW
+    # At ω = 0 it is T, which has its slope at T = 0 too.
+    is_small = (x < _SERIES_BELOW) | (size == 0)
     ratio = xp.where(is_small & ~is_frozen, omega, 0) / xp.where(is_frozen, 1, temperature)
     square = ratio**2
     series = 1 + square * (1 / 12 - square * (1 / 720 - square * (1 / 30240 - square / 1209600)))

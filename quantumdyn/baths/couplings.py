@@ -62,7 +62,8 @@ def _as_coupling(pair: tuple[TimeOperatorLike, BathLike], name: str, H: TimeOper
         if not is_hermitian or not (signal is None or signal.is_real):
             raise ValueError(
                 f"`{name}[0]` must be Hermitian, term by term. For an exchange of quanta through "
-                "`a`, couple to `a + a.dag()`"
+                "`a`, couple to `a + a.dag()`, or under a complex signal to `qd.plus_hc(signal * "
+                "a)`"
             )
     return Coupling(A._map(_as_hermitian), as_bath(pair[1], f"{name}[1]"))
 
@@ -82,6 +83,12 @@ def as_bath(x: BathLike, name: str = "bath") -> Bath:
         return x
     if _is_bath(x):
         return _from_qutip(x, name)
+    if (qutip := sys.modules.get("qutip")) is not None and isinstance(x, qutip.Coefficient):
+        # Called as S(ω), it would take the frequency for its time.
+        raise ValueError(
+            f"`{name}` is a QuTiP `Coefficient`, which is a function of time. Pass "
+            "`lambda w: c(0, w=w).real`, or for an array `qd.baths.Spectrum.table`"
+        )
     if callable(x) and not hasattr(x, "shape"):
         return Spectrum(x)
     raise ValueError(
