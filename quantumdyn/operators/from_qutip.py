@@ -108,7 +108,7 @@ def _as_signal(coefficient: Numbers, name: str, times: Numbers | None) -> Signal
     if isinstance(coefficient, str):
         return _of_string(coefficient, {}, times)
     if callable(coefficient) and not is_qutip(coefficient):
-        takes_a_dict = list(inspect.signature(coefficient).parameters) == ["t", "args"]
+        takes_a_dict = list(_parameters(coefficient)) == ["t", "args"]
         of_time = _of_time(coefficient, {}, takes_a_dict)
         return _traced(of_time, of_time, coefficient, times)
     values = _real_if_possible(as_numbers(coefficient, f"a coefficient in {name}"))
@@ -192,11 +192,18 @@ class _Args(dict[str, object]):
         raise ValueError(_NEEDS_ARGS.format(name=repr(name)))
 
 
+def _parameters(f: Callable[..., Numbers]) -> Mapping[str, inspect.Parameter]:
+    try:
+        return inspect.signature(f).parameters
+    except ValueError:  # A function that is written in C may not tell. It gets the time alone.
+        return {}
+
+
 def _of_time(f: Callable[..., Numbers], args: Mapping[str, object], takes_a_dict: bool) -> OfTime:
     """`f` with its arguments, which it takes as one dict or by their names."""
     if takes_a_dict:
         return lambda t: f(t, _Args(args))
-    parameters = inspect.signature(f).parameters
+    parameters = _parameters(f)
     if not any(x.kind is x.VAR_KEYWORD for x in parameters.values()):
         args = {key: value for key, value in args.items() if key in parameters}
     for key, parameter in list(parameters.items())[1:]:
