@@ -100,7 +100,7 @@ def _on_panels(S: NoiseSpectrum, lower: Numbers, upper: Numbers) -> Modes:
     S, lower, upper, half = without_derivatives((S, lower, upper, half))
     xp = namespace(lower)
     polynomial = legendre.Legendre.basis(_NODES)
-    nodes = np.concatenate([[-1.0], polynomial.deriv().roots(), [1.0]])
+    nodes = np.concatenate([[-1.0], polynomial.deriv().roots().real, [1.0]])
     lobatto_weights = 2 / (_NODES * (_NODES + 1) * polynomial(nodes) ** 2)
     # The ends move just inside, since S may jump at them, or diverge at zero.
     first = xp.where(lower > 0, lower * (1 + 8 * roundoff()), 1e-3 * upper)

@@ -53,7 +53,7 @@ class _Tableau(NamedTuple):
 
 @functools.cache
 def _tableau() -> _Tableau:
-    roots = legendre.legroots(np.append(np.zeros(STAGES - 1), [-1, 1]))
+    roots = legendre.legroots(np.append(np.zeros(STAGES - 1), [-1, 1])).real
     nodes = np.concatenate([[0], (1 + roots[:-1]) / 2, [1]])
     gaps = nodes[:, None] - nodes[None] + np.eye(STAGES + 1)
     weights = 1 / gaps.prod(1)
