@@ -115,6 +115,21 @@ def as_integer(x: Any, name: str, *, least: int = 0, below: int | None = None) -
     return int(x)
 
 
+def as_finite(x: Any, name: str, *, real: bool = False) -> Numbers:
+    """`x` as a scalar, which must be finite if it is concrete."""
+    value = as_numbers(x, name, real=real, ndim=0)
+    if not is_traced(value) and not np.isfinite(value):
+        raise ValueError(f"`{name}` must be finite, got {value}")
+    return value
+
+
+def as_flag(x: object, name: str) -> bool:
+    """`x` as True or False, or a `ValueError` that calls it `name`."""
+    if not isinstance(x, bool | np.bool_):
+        raise ValueError(f"`{name}` must be True or False, got {x!r}")
+    return bool(x)
+
+
 def all_true(flags: Iterable[Numbers]) -> Numbers:
     return functools.reduce(operator.and_, flags, np.True_)
 

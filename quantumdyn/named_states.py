@@ -7,7 +7,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from ._arrays import Numbers, as_integer, as_numbers, is_traced, namespace, numpy_rules
+from ._arrays import as_finite, as_integer, is_traced, namespace, numpy_rules
 from ._precision import complex_dtype
 from ._staging import LARGEST_CONSTANT, as_jax, is_staging
 from .devices.resources import require_memory
@@ -17,13 +17,6 @@ from .operators.tails import coherent_tail, if_it_fits, log_factorials, squeezed
 from .states import coherent_amplitudes
 
 _BELL = {"phi+": (1, 0, 0, 1), "phi-": (1, 0, 0, -1), "psi+": (0, 1, 1, 0), "psi-": (0, 1, -1, 0)}
-
-
-def _finite(value: ArrayLike, name: str, *, real: bool = False) -> Numbers:
-    x = as_numbers(value, name, real=real, ndim=0)
-    if not is_traced(x) and not np.isfinite(x):
-        raise ValueError(f"`{name}` must be finite, got {x}")
-    return x
 
 
 @numpy_rules()
@@ -39,7 +32,7 @@ def cat(n: int, alpha: ArrayLike, parity: int = 1, *, exact_cut: bool = False) -
     """
     if is_traced(parity) or parity not in (1, -1):
         raise ValueError(f"`parity` must be 1 for the even cat or -1 for the odd one, got {parity}")
-    n, alpha = as_integer(n, "n", least=1 if parity == 1 else 2), _finite(alpha, "alpha")
+    n, alpha = as_integer(n, "n", least=1 if parity == 1 else 2), as_finite(alpha, "alpha")
     xp, levels = namespace(alpha), np.arange(n)
     ket = coherent_amplitudes(n, alpha) * (levels % 2 == 0)
     if parity == -1:
@@ -60,7 +53,7 @@ def squeezed(n: int, z: ArrayLike, *, exact_cut: bool = False) -> Array:
         >>> print(f"{qd.variance(qd.position(60), qd.squeezed(60, 0.5)):.4f}")
         0.1839
     """
-    n, z = as_integer(n, "n", least=1), _finite(z, "z")
+    n, z = as_integer(n, "n", least=1), as_finite(z, "z")
     require_memory({f"a ket of {n} levels": 12 * n})
     xp, square = namespace(z), (z * z.conj()).real
     # tanh r / r, by its series where r = |z| has no derivative.
@@ -86,7 +79,7 @@ def spin_coherent(j: float, theta: ArrayLike, phi: ArrayLike) -> Array:
         500.0000
     """
     n = levels_of_spin(j)
-    theta, phi = _finite(theta, "theta", real=True), _finite(phi, "phi", real=True)
+    theta, phi = as_finite(theta, "theta", real=True), as_finite(phi, "phi", real=True)
     xp, levels, logs = namespace(theta, phi), np.arange(n), log_factorials(n)
     up, log_up = scaled_powers(xp.cos(theta / 2), levels[::-1])
     down, log_down = scaled_powers(xp.sin(theta / 2), levels)

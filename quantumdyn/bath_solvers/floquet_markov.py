@@ -21,6 +21,7 @@ from jax.typing import ArrayLike
 from .._arrays import (
     Numbers,
     all_finite,
+    as_flag,
     as_integer,
     is_traced,
     namespace,
@@ -65,7 +66,6 @@ from .eigenbasis import dagger
 from .markov_results import (
     NOT_UNIQUE,
     MarkovResult,
-    as_flag,
     as_limit,
     as_system,
     concluded,

@@ -35,8 +35,8 @@ from ..operators.fourier import is_on_grid
 from ..solvers.arguments import Observables, Options, as_hermitian, worst_failed
 from ..solvers.calling import compiled, run_compiled
 from ..solvers.dispatch import as_arrays
-from ..solvers.marks import covered, marked, tied
-from ..solvers.result import Result
+from ..solvers.marks import covered
+from ..solvers.result import Result, answering_for_all
 from ..solvers.truncation import Watch, judged
 from .eigenbasis import dagger
 
@@ -150,12 +150,6 @@ def on_host(tree: Numbers) -> Numbers:
         return isinstance(x, jax.Array) and not is_traced(x)
 
     return jax.tree.map(lambda x: in_double(x) if is_concrete(x) else x, tree)
-
-
-def as_flag(x: object, name: str) -> bool:
-    if not isinstance(x, bool | np.bool_):
-        raise ValueError(f"`{name}` must be True or False, got {x!r}")
-    return bool(x)
 
 
 def as_limit(x: ArrayLike, name: str) -> Numbers:
@@ -273,7 +267,7 @@ def run_solver(
     avoids that, at the price of tracing every array among the arguments.
     """
     if not as_one_program or is_staging():
-        return run_compiled(_answering_for_all, solve, *arguments)
+        return run_compiled(_as_one_solve, solve, *arguments)
     arrays, others = eqx.partition(arguments, eqx.is_array)
     leaves, structure = jax.tree.flatten(others)
     return run_compiled(_program, arrays, _Call(solve, tuple(leaves), structure))
@@ -290,17 +284,14 @@ class _Call(Pytree):
 @compiled
 def _program(arrays: tuple[object, ...], call: _Call) -> MarkovResult:
     others = jax.tree.unflatten(call.structure, call.leaves)
-    return _answering_for_all(call.solve, *eqx.combine(arrays, others))
+    return _as_one_solve(call.solve, *eqx.combine(arrays, others))
 
 
-def _answering_for_all(solve: Callable[..., MarkovResult], *arguments: object) -> MarkovResult:
+def _as_one_solve(solve: Callable[..., MarkovResult], *arguments: object) -> MarkovResult:
     """The result, whose status a sweep is to see in place of those of the solves inside."""
     if not is_staging():
         return as_arrays(solve(*arguments))
-    result = covered(lambda: as_arrays(solve(*arguments)))()
-    status = marked(result.status)
-    states, final, expect = tied((result.states, result.final, result.expect), status)
-    return replace(result, states=states, final=final, expect=expect, status=status)
+    return answering_for_all(covered(lambda: as_arrays(solve(*arguments)))())
 
 
 def first_failure(statuses: Sequence[Numbers]) -> Numbers:

@@ -22,6 +22,7 @@ from jax.typing import ArrayLike
 from .._arrays import (
     Numbers,
     all_finite,
+    as_flag,
     as_integer,
     is_traced,
     namespace,
@@ -62,7 +63,6 @@ from .eigenbasis import Eigenbasis, dagger, eigenbasis, tidied, weighted
 from .interpolation import interpolated
 from .markov_results import (
     MarkovResult,
-    as_flag,
     as_limit,
     as_system,
     concluded,

@@ -1,7 +1,6 @@
 """The first arguments of a master equation's solvers, which may be superoperators."""
 
-import numpy as np
-
+from .._arrays import as_flag
 from ..operators.driven import TimeOperator, as_time_operator
 from ..operators.jumps import Jump, Rates, as_jumps, require_not_negative
 from ..operators.liouvillians import (
@@ -29,8 +28,7 @@ def as_generator(
 
     A concrete rate below zero is refused, unless `negative_rates` are meant.
     """
-    if not isinstance(negative_rates, bool | np.bool_):
-        raise ValueError(f"`negative_rates` must be True or False, got {negative_rates!r}")
+    negative_rates = as_flag(negative_rates, "negative_rates")
     if not has_superoperators(H, jumps):
         H = as_time_operator(H, "H")
         return H, as_jumps(jumps, rates, H, may_be_negative=negative_rates)

@@ -2,10 +2,9 @@
 
 import dataclasses
 
-import numpy as np
 from jax.typing import ArrayLike
 
-from .._arrays import Numbers, as_integer, as_numbers, is_traced
+from .._arrays import as_finite, as_integer
 from ..devices.resources import require_memory
 from ..linalg.matrix_functions import exponential
 from .constant import Operator, asoperator
@@ -23,7 +22,7 @@ def displace(n: int, alpha: ArrayLike, *, exact_cut: bool = False) -> Operator:
     If even the displaced vacuum does not fit, that is treated as in `coherent`.
     """
     n = _levels(n)
-    amplitude = _finite(alpha, "alpha")
+    amplitude = as_finite(alpha, "alpha")
     if not exact_cut:
         amplitude = if_it_fits(amplitude, n, coherent_tail, amplitude, "the displaced vacuum")
     return _exponential(amplitude * create(n))
@@ -35,7 +34,7 @@ def squeeze(n: int, z: ArrayLike, *, exact_cut: bool = False) -> Operator:
     If even the squeezed vacuum does not fit, that is treated as in `coherent`.
     """
     n = _levels(n)
-    squeezing = _finite(z, "z")
+    squeezing = as_finite(z, "z")
     if not exact_cut:
         squeezing = if_it_fits(squeezing, n, squeezed_tail, squeezing, "the squeezed vacuum")
     return _exponential(squeezing.conj() / 2 * destroy(n) ** 2)
@@ -45,13 +44,6 @@ def _levels(n: int) -> int:
     n = as_integer(n, "n", least=1)
     require_memory({f"the exponential of a matrix of {n} levels": 16 * n**2})
     return n
-
-
-def _finite(value: ArrayLike, name: str) -> Numbers:
-    x = as_numbers(value, name, ndim=0)
-    if not is_traced(x) and not np.isfinite(x):
-        raise ValueError(f"`{name}` must be finite, got {x}")
-    return x
 
 
 def _exponential(half: Operator) -> Operator:

@@ -14,6 +14,7 @@ from .._arrays import (
     Numbers,
     all_finite,
     all_true,
+    as_flag,
     as_integer,
     as_numbers,
     is_traced,
@@ -87,11 +88,10 @@ def as_options(times: Any, tol: Any, method: Any, save_states: Any, max_steps: A
     times = as_times(times)
     if method is not None and (not isinstance(method, Method) or type(method) is Method):
         raise ValueError(f"`method` must be like `qd.methods.Magnus6()`, got {method!r}")
-    if not isinstance(save_states, bool | np.bool_):
-        raise ValueError(f"`save_states` must be True or False, got {save_states!r}")
+    save_states = as_flag(save_states, "save_states")
     if not is_traced(max_steps):
         max_steps = np.int32(min(as_integer(max_steps, "max_steps", least=1), 2**29))
-    return Options(times, as_tol(tol), method, max_steps, bool(save_states))
+    return Options(times, as_tol(tol), method, max_steps, save_states)
 
 
 class Observables(Pytree):

@@ -1,7 +1,7 @@
 """What a solver returns."""
 
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, NoReturn, Self
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, NoReturn, Self, TypeVar
 
 import equinox as eqx
 import jax
@@ -11,14 +11,16 @@ from jax import Array
 from .._arrays import is_traced
 from .._hints import OF_A_RESULT, missing_attribute
 from ..engines.choice import Engine
-from ..engines.xla.problem import Report
+from ..engines.xla.problem import Report, replace
 from ..errors import Status, failure, warn_inaccurate, worst_of
 from ..measures.arguments import Held
 from ..watch.readings import Watch
 from ..watch.seen import Seen
 from .arguments import Options
+from .marks import marked, tied
 
 Kind = Literal["kets", "density", "channel"]
+_Result = TypeVar("_Result", bound="Result")
 
 SINGLE_START = (
     "The initial state was made in single precision, which rounded it: build it again in double "
@@ -251,6 +253,13 @@ def new_result(
     return Result(
         *values, counts, fixed, kind, _dims=dims, _seen=seen, _method=name, _engine=engine
     )
+
+
+def answering_for_all(result: _Result) -> _Result:
+    """With its status marked for a sweep, in place of those of its `covered` solves."""
+    status = marked(result.status)
+    states, final, expect = tied((result.states, result.final, result.expect), status)
+    return replace(result, states=states, final=final, expect=expect, status=status)
 
 
 def saved(states: Array | None, name: str) -> Array:

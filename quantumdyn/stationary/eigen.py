@@ -12,6 +12,7 @@ from jax.typing import ArrayLike
 from .._arrays import (
     Numbers,
     all_finite,
+    as_flag,
     as_integer,
     is_traced,
     namespace,
@@ -139,8 +140,7 @@ def lowest_from(H: Any, psi0: Any, keep_sector: bool, tol: Any, max_steps: int) 
 
     With `keep_sector`, only the levels count that `psi0` has a part in.
     """
-    if not isinstance(keep_sector, bool | np.bool_):
-        raise ValueError(f"`keep_sector` must be True or False, got {keep_sector!r}")
+    keep_sector = as_flag(keep_sector, "keep_sector")
     H = as_hermitian_operator(H)
     require_dims(psi0, "psi0", H)
     psi0, n = state_array(psi0, "psi0"), H.shape[0]

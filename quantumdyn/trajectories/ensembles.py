@@ -14,6 +14,7 @@ from .._programs import bounded_jit
 from ..devices.balance import Worker, share_out
 from ..devices.naming import name_of
 from ..devices.resources import even_chunk
+from ..linalg.either import safe_sqrt
 from ..measures.arguments import Held
 from ..solvers.result import ByName, Outcome, saved
 from .draws import keys_of
@@ -90,6 +91,4 @@ def standard_error(samples: Array) -> Array:
     """Of the mean over the first axis; for complex values, of its modulus. NaN for one sample."""
     deviations = samples - samples.mean(0, keepdims=True)
     variance = (deviations * deviations.conj()).real.sum(0) / (len(samples) - 1) / len(samples)
-    # The square root has no derivative at zero, where all trajectories agree.
-    xp = namespace(samples)
-    return xp.where(variance == 0, 0, xp.sqrt(xp.where(variance == 0, 1, variance)))
+    return safe_sqrt(variance)  # which is zero where all trajectories agree

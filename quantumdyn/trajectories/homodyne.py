@@ -17,7 +17,7 @@ import numpy as np
 from jax import Array, lax
 from numpy.typing import ArrayLike
 
-from .._arrays import Numbers, all_finite, namespace
+from .._arrays import Numbers, all_finite, as_flag, namespace
 from .._pytree import Pytree
 from ..devices.naming import Devices
 from ..engines.status import nan_where_failed
@@ -112,8 +112,7 @@ class Detection(eqx.Module):
         heterodyne: bool,
         form: Form,
     ) -> None:
-        if not isinstance(heterodyne, bool | np.bool_):
-            raise ValueError(f"`heterodyne` must be True or False, got {heterodyne!r}")
+        heterodyne = as_flag(heterodyne, "heterodyne")
         self.heterodyne, self.form = bool(heterodyne), form
         operators = as_measured(measured, H)
         shares = for_each_detector(efficiency, "efficiency", len(operators), 1)

@@ -12,6 +12,7 @@ from ..._arrays import (
     Numbers,
     all_finite,
     all_true,
+    as_flag,
     is_traced,
     namespace,
     numpy_rules,
@@ -137,7 +138,7 @@ def heomsolve(
     H = as_hermitian(as_time_operator(H, "H"), "heomsolve")
     model = Model(H, as_jumps(jumps, rates, H), as_couplings(couplings, H))
     model.require_checkable()
-    outcomes.require_flags(save_auxiliaries=save_auxiliaries)
+    save_auxiliaries = as_flag(save_auxiliaries, "save_auxiliaries")
     tol, planned_tol = outcomes.as_hierarchy_tol(tol)
     options = as_options(times, tol, None, save_states, max_steps)
     require_room(H, replace(options, save_states=True))
@@ -145,7 +146,7 @@ def heomsolve(
     options = replace(options, initial_rounding=start.rounding)
     limits = outcomes.as_limits(H.shape[0], depth, max_auxiliaries, _MOST_ELEMENTS)
     counts = outcomes.as_exponents(exponents, model.couplings)
-    settings = planned_tol, counts, limits, bool(save_auxiliaries)
+    settings = planned_tol, counts, limits, save_auxiliaries
     return run_compiled(_solve, model, start, named, options, *settings)
 
 

@@ -96,12 +96,6 @@ def as_exponents(exponents: Exponents, couplings: Sequence[Coupling]) -> list[in
     ]
 
 
-def require_flags(**flags: object) -> None:
-    for name, flag in flags.items():
-        if not isinstance(flag, bool | np.bool_):
-            raise ValueError(f"`{name}` must be True or False, got {flag!r}")
-
-
 class Model(Pytree):
     H: TimeOperator
     jumps: tuple[Jump, ...]

@@ -15,7 +15,15 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from ..._arrays import Numbers, fresh, is_traced, namespace, numpy_rules, without_derivatives
+from ..._arrays import (
+    Numbers,
+    as_flag,
+    fresh,
+    is_traced,
+    namespace,
+    numpy_rules,
+    without_derivatives,
+)
 from ..._precision import complex_dtype, real_dtype, roundoff
 from ...baths.couplings import CouplingsLike, as_couplings
 from ...baths.expansion import on_host
@@ -118,11 +126,11 @@ def heom_steadystate(
             "model with `qd.heomsolve`"
         )
     model.require_checkable()
-    outcomes.require_flags(save_auxiliaries=save_auxiliaries)
+    save_auxiliaries = as_flag(save_auxiliaries, "save_auxiliaries")
     limits = outcomes.as_limits(H.shape[0], depth, max_auxiliaries, _MOST_ELEMENTS)
     counts = outcomes.as_exponents(exponents, model.couplings)
     tols = outcomes.as_hierarchy_tol(tol)
-    return run_compiled(_solve, model, *tols, counts, limits, bool(save_auxiliaries))
+    return run_compiled(_solve, model, *tols, counts, limits, save_auxiliaries)
 
 
 @numpy_rules()

@@ -23,7 +23,7 @@ from ...signals.checks import positive
 from ...solvers.arguments import Observables, Options, worst_failed
 from ...solvers.calling import compiled, fetched
 from ...solvers.marks import covered, marked, tied
-from ...solvers.result import Result
+from ...solvers.result import Result, answering_for_all
 from ...solvers.truncation import Seen, Watch
 from . import costs
 from .assembly import assembled, nan_if_failed
@@ -273,13 +273,6 @@ def _by_periods(
     return assembled(motion, observables, options, periods.period, run)
 
 
-def _answering_for_all(result: Result) -> Result:
-    """With its status marked for a sweep, in place of those of its `covered` solves."""
-    status = marked(result.status)
-    states, final, expect = tied((result.states, result.final, result.expect), status)
-    return replace(result, states=states, final=final, expect=expect, status=status)
-
-
 @compiled
 def _traced_periods(
     motion: Motion,
@@ -289,12 +282,12 @@ def _traced_periods(
     watch: Watch | None,
 ) -> Result:
     run = covered(_by_periods)
-    return _answering_for_all(run(motion, observables, options, periods, watch))
+    return answering_for_all(run(motion, observables, options, periods, watch))
 
 
 @compiled
 def _traced(motion: Motion, observables: Observables, options: Options, plan: _Plan) -> Result:
-    return _answering_for_all(covered(_by_powers_or_steps)(motion, observables, options, plan))
+    return answering_for_all(covered(_by_powers_or_steps)(motion, observables, options, plan))
 
 
 def _by_powers_or_steps(
