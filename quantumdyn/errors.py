@@ -84,7 +84,8 @@ _MESSAGES = {
     ),
     Status.BAD_SIGNAL: (
         "a signal has a bad parameter. Every parameter must be finite (no NaN), widths "
-        "positive, and edges and sample times sorted"
+        "positive, and edges and sample times sorted. Or `qd.noise.sample` drives a transition "
+        "above its default bandwidth: give it a `bandwidth` above that frequency"
     ),
     Status.BAD_OPERATOR: (
         "`H`, a jump or an observable holds a NaN or an infinity. Check its coefficients, and that "

@@ -286,3 +286,19 @@ def test_single_precision_in_si_units(single):
 def test_bad_input_is_named(call, words):
     with pytest.raises(ValueError, match=words):
         call()
+
+
+@pytest.mark.both_engines
+def test_a_transition_above_the_default_bandwidth_is_refused():
+    white = qd.noise.White(0.01)
+
+    def solve(omega, A=X, S=white, **band):
+        return qd.sesolve(omega * Z / 2 + sample(S, KEY, 1.0, **band) * A, [1, 0], [0, 1])
+
+    for A in (X, Z + 0.1 * X):
+        with pytest.raises(qd.BadValueError, match="default bandwidth"):
+            solve(1e4, A)
+    assert solve(1e4, Z).ok and solve(1e4, S=OneOverF(1e-3, 0.1, 100.0)).ok
+    assert solve(1e4, bandwidth=1.2e4).ok
+    statuses = jax.jit(jax.vmap(lambda omega: solve(omega).status))(np.array([100.0, 1e4]))
+    assert statuses.tolist() == [0, qd.Status.BAD_SIGNAL]

@@ -22,11 +22,13 @@ from ..devices.resources import require_memory
 from ..linalg.draws import normal_pairs
 from ..signals import Piecewise
 from ..signals.checks import positive
+from ..signals.sampled import BandLimited
 from .fourier import at_integers
 from .modes import Modes, modes_above_band, modes_in_band
-from .spectra import NoiseSpectrum, SpectrumLike, as_spectrum, density
+from .spectra import SpectrumLike, as_spectrum, density
 
 _DEFAULT_SLICES = 1024
+_NO_LIMIT = 1e30  # A solver would take an infinity for a bad parameter.
 _LARGEST_UNCERTAINTY = 1e-4  # of the variance, which takes 1e8 samples to notice
 
 
@@ -65,8 +67,12 @@ def sample(
     with numpy_rules():
         modes = modes_in_band(S, duration, count, "S")
         valid = _is_resolved(modes) & (duration > 0)
+        beyond = None
         if bandwidth is None and slices is None:
-            valid &= _falls_beyond_band(S, duration, count, modes)
+            _, beyond = modes_above_band(
+                without_derivatives(S), without_derivatives(duration), count, "S"
+            ).extremes
+            valid &= _falls_beyond_band(beyond, duration, count, modes)
 
         variances, angles = modes.variances, modes.omegas * (duration / count)
         amplitudes = root_of(variances)
@@ -79,7 +85,14 @@ def sample(
             angles, amplitudes * normals[..., 0], amplitudes * normals[..., 1], count
         )
         values = values * namespace(valid).where(valid, 1.0, np.nan)
-        return Piecewise(duration * (np.arange(count + 1) / count), values)
+        edges = duration * (np.arange(count + 1) / count)
+        if beyond is None:
+            return Piecewise(edges, values)
+        # A spectrum that ends within the band lacks nothing, at any frequency.
+        band = np.pi * count / without_derivatives(duration)
+        return BandLimited(
+            edges, values, namespace(beyond, band).where(beyond > 0, band, _NO_LIMIT)
+        )
 
 
 def _normal(key: Array, count: int) -> Numbers:
@@ -116,11 +129,13 @@ def _is_resolved(modes: Modes) -> Numbers:
     return resolved
 
 
-def _falls_beyond_band(S: NoiseSpectrum, duration: Numbers, slices: int, modes: Modes) -> Numbers:
-    """Whether the default band leaves out only a tail, and no peak. If concrete, it must."""
-    S, duration, modes = without_derivatives((S, duration, modes))
+def _falls_beyond_band(beyond: Numbers, duration: Numbers, slices: int, modes: Modes) -> Numbers:
+    """Whether the default band leaves out only a tail, and no peak. If concrete, it must.
+
+    `beyond` is the largest density above the band.
+    """
+    duration, modes = without_derivatives((duration, modes))
     bandwidth = np.pi * slices / duration
-    _, beyond = modes_above_band(S, duration, slices, "S").extremes
     within = namespace(modes).where(modes.omegas > bandwidth / 2, modes.densities, 0.0)
     falls = beyond <= 2 * (within * (modes.weights > 0)).max()
     if not is_traced(falls) and not falls:

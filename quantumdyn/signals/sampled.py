@@ -51,6 +51,16 @@ class Piecewise(Signal):
         return _Levels(Table(_rows(self.values, next(pieces))))
 
 
+class BandLimited(Piecewise):
+    """Sampled noise that lacks a part of its spectrum above a `bandwidth` which no user chose."""
+
+    bandwidth: Numbers
+
+    def __init__(self, edges: Numbers, values: Numbers, bandwidth: Numbers) -> None:
+        super().__init__(edges, values)
+        self.bandwidth = bandwidth
+
+
 class _Levels(Signal):
     table: Table
 

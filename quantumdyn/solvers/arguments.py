@@ -34,6 +34,7 @@ from ..operators.symmetry import acts_hermitian, seen_hermitian
 from ..signals.base import product
 from ..signals.checks import positive, require_resolved
 from ..states import Overlap
+from .bandwidth import noise_reaches_its_transitions
 
 MAX_STEPS = 1_000_000
 
@@ -188,7 +189,9 @@ def terms_status(
     return worst_failed(
         {
             Status.NOT_HERMITIAN: all_true(map(acts_hermitian, asserted)),
-            Status.BAD_SIGNAL: all_finite(unchecked) & all_true(s.is_valid() for s in signals),
+            Status.BAD_SIGNAL: all_finite(unchecked)
+            & all_true(s.is_valid() for s in signals)
+            & noise_reaches_its_transitions(terms),
             Status.BAD_OPERATOR: all_finite(operators if finite else ()),
         }
     )
