@@ -44,12 +44,17 @@ endif()
 
 add_library(common OBJECT
   native/entry.cpp native/problem.cpp native/program.cpp native/survey.cpp native/threads.cpp
-  native/derivatives/kicks.cpp native/derivatives/partials.cpp native/derivatives/request.cpp)
+  native/derivatives/kicks.cpp native/derivatives/partials.cpp native/derivatives/request.cpp
+  native/circuits/circuit.cpp native/circuits/fusion.cpp native/circuits/schedule.cpp)
 set_target_properties(common PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 target_include_directories(common SYSTEM PRIVATE "${jaxlib}/include")
 
+# The gate kernels share nothing with the solvers' kernels, so they compile beside them.
+set_source_files_properties(native/circuits/perform.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+
 foreach(level IN LISTS QUANTUMDYN_LEVELS)
-  add_library(${level} MODULE native/solve.cpp native/derivatives/differentiate.cpp)
+  add_library(${level} MODULE
+    native/solve.cpp native/derivatives/differentiate.cpp native/circuits/perform.cpp)
   target_compile_options(${level} PRIVATE ${${level}_options})
   target_link_libraries(${level} PRIVATE common Threads::Threads)
   set_target_properties(${level} PROPERTIES PREFIX "lib" SUFFIX ".so")

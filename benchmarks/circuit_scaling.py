@@ -14,7 +14,7 @@ from quantumdyn.performance.timer import stopwatch
 from .circuits import as_circuit, brick_gates, fourier_gates
 from .measure import in_new_process, median_seconds, peak_megabytes, verdict
 
-MOST_STATES, OVER_EQUAL, SLOWED = 2.5, 1.5, 3
+MOST_STATES, OVER_EQUAL, SLOWED = 1.2, 1.5, 3
 
 
 def _start(count):

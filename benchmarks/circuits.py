@@ -11,7 +11,7 @@ from quantumdyn.performance.timer import stopwatch
 
 from .measure import in_new_process, median_seconds, verdict
 
-OVER_DOUBLE_PEERS, OF_QSIM = 1.3, 1.5
+OVER_QULACS, OVER_QSIM = 5, 1.2
 
 
 def brick_gates(qubits, layers, turns=("rx", "rz")):
@@ -39,7 +39,9 @@ def as_circuit(qubits, gates):
 
 def _ours(precision, given_state, qubits, gates):
     qd.set_precision(precision)
-    circuit, psi0 = as_circuit(qubits, gates), qd.basis(2**qubits, 0) if given_state else None
+    # A copy, since untouched pages of zeros are quicker to read than a real ket.
+    psi0 = jax.device_put(np.array(qd.basis(2**qubits, 0))) if given_state else None
+    circuit = as_circuit(qubits, gates)
     return {"default": lambda: qd.circuits.simulate(circuit, psi0).state}
 
 
@@ -161,13 +163,15 @@ def brickwork(alone=False):
     if alone:
         return _beside_numpy(22, list(brick_gates(22, 10)))
     rows = _compared(22, list(brick_gates(22, 10)), SIMULATORS)
-    double = min(rows["Aer"]["seconds"], rows["Qulacs"]["seconds"])
     for name, row in rows.items():
         if name.startswith("quantumdyn"):
-            peer = rows["qsim, single"]["seconds"] if "single" in name else double
-            row["speed-up"] = peer / row["seconds"]
-    for name, least in (("quantumdyn", OVER_DOUBLE_PEERS), ("quantumdyn, single", 1 / OF_QSIM)):
-        rows[name] |= verdict(round(least, 2), rows[name]["speed-up"] >= least)
+            peer, least = (
+                ("qsim, single", OVER_QSIM) if "single" in name else ("Qulacs", OVER_QULACS)
+            )
+            # Our first call is set against the peer's later ones.
+            row["speed-up"] = rows[peer]["seconds"] / row["seconds"]
+            row["first call's"] = rows[peer]["seconds"] / row["first s"]
+            row |= verdict(least, min(row["speed-up"], row["first call's"]) >= least)
     return list(rows.values())
 
 

@@ -1,9 +1,10 @@
-// The two ways in: a C function for a plain call, and handlers for XLA's foreign function calls.
+// The two ways in: C functions for plain calls, and handlers for XLA's foreign function calls.
 #include <cstdio>
 #include <new>
 #include <stdexcept>
 #include <string>
 
+#include "circuits/circuit.h"
 #include "derivatives/variation.h"
 #include "implicit_call.h"
 #include "problem.h"
@@ -98,6 +99,26 @@ ffi::Error differentiate_for_xla(Words description, Words request, ffi::Remainin
   });
 }
 
+// A run and its adjoint differ in the `heading` alone, so that a program holds one description.
+ffi::Error run_circuit_for_xla(Words heading, Words circuit, ffi::RemainingArgs operands,
+                               ffi::RemainingRets results) {
+  return run_for_xla(operands, results, [&](const auto& inputs, const auto& outputs) {
+    std::vector<std::int32_t> words;
+    for (const auto part : {as_span(heading), as_span(circuit)}) {
+      words.insert(words.end(), part.begin(), part.end());
+    }
+    circuits::perform(words, inputs, outputs, nullptr);
+  });
+}
+
+template <class Body>
+int run_plainly(char* message, std::size_t room, Body body) {
+  std::string text;
+  const Outcome outcome = guarded(text, body);
+  std::snprintf(message, room, "%s", text.c_str());
+  return static_cast<int>(outcome);
+}
+
 }  // namespace
 }  // namespace quantumdyn
 
@@ -114,18 +135,32 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(quantumdyn_derivative_handler, quantumdyn::differe
                                   .RemainingArgs()
                                   .RemainingRets());
 
+XLA_FFI_DEFINE_HANDLER_SYMBOL(quantumdyn_circuit_handler, quantumdyn::run_circuit_for_xla,
+                              xla::ffi::Ffi::Bind()
+                                  .Arg<quantumdyn::Words>()
+                                  .Arg<quantumdyn::Words>()
+                                  .RemainingArgs()
+                                  .RemainingRets());
+
 // The inputs are the first of the `buffers`, and the outputs follow.
 extern "C" int quantumdyn_solve(const std::int32_t* description, std::size_t length,
                                 const quantumdyn::Buffer* buffers, std::size_t inputs,
                                 std::size_t outputs, quantumdyn::Monitor* monitor, char* message,
                                 std::size_t room) {
-  std::string text;
-  const auto outcome = quantumdyn::guarded(text, [&] {
+  return quantumdyn::run_plainly(message, room, [&] {
     solve(decode({description, length}, std::span(buffers, inputs), {buffers + inputs, outputs}),
           monitor);
   });
-  std::snprintf(message, room, "%s", text.c_str());
-  return static_cast<int>(outcome);
+}
+
+extern "C" int quantumdyn_circuit(const std::int32_t* description, std::size_t length,
+                                  const quantumdyn::Buffer* buffers, std::size_t inputs,
+                                  std::size_t outputs, quantumdyn::Monitor* monitor, char* message,
+                                  std::size_t room) {
+  return quantumdyn::run_plainly(message, room, [&] {
+    quantumdyn::circuits::perform({description, length}, {buffers, inputs},
+                                  {buffers + inputs, outputs}, monitor);
+  });
 }
 
 extern "C" void quantumdyn_set_implicit_service(quantumdyn::ImplicitService service) {

@@ -56,6 +56,13 @@ struct Buffer {
   Index size;
   Type type;
 
+  double get(Index member, Index i) const {
+    const Index place = (members == 1 ? 0 : member) * size + i;
+    if (type == Type::kDouble) return static_cast<const double*>(data)[place];
+    if (type == Type::kSingle) return static_cast<const float*>(data)[place];
+    return static_cast<const std::int32_t*>(data)[place];
+  }
+
   void set(Index member, Index i, double value) const {
     const Index place = member * size + i;
     if (type == Type::kDouble) {

@@ -81,10 +81,11 @@ def pytest_pyfunc_call(pyfuncitem):
         return (yield)
     with (
         mock.patch.object(library, "call", wraps=library.call) as plain,
+        mock.patch.object(library, "call_circuit", wraps=library.call_circuit) as gates,
         mock.patch.object(library, "register", wraps=library.register) as lowered,
     ):
         outcome = yield
-    if plain.called or lowered.called:
+    if plain.called or gates.called or lowered.called:
         test = pyfuncitem.obj
         with qd.engine("xla"):
             test(**{name: pyfuncitem.funcargs[name] for name in inspect.signature(test).parameters})

@@ -23,6 +23,7 @@ from quantumdyn.circuits import Circuit, simulate
 from quantumdyn.circuits import gates as g
 from quantumdyn.circuits.library import GATES
 
+pytestmark = pytest.mark.both_engines
 KEY = jax.random.key(0)
 
 
@@ -117,6 +118,7 @@ def test_a_state_that_starts_small():
     )
 
 
+@pytest.mark.xla
 def test_depth_and_new_angles_add_nothing_to_compile(compilations):
     def program(circuit):
         def value(angles):

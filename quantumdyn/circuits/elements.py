@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from .._arrays import Numbers
 from ..linalg.tables import row as row_of
 from .planning import Program, Rows
 
@@ -22,10 +23,10 @@ class Values(NamedTuple):
 class Record(NamedTuple):
     """The course of a circuit's measurements. An outcome is 1 if its draw is below its chance."""
 
-    draws: Array
-    chances: Array
-    outcomes: Array
-    factors: Array  # 1, and the last measurement's projection for 0 and for 1
+    draws: Numbers
+    chances: Numbers
+    outcomes: Numbers
+    factors: Numbers  # 1, and the last measurement's projection for 0 and for 1
 
 
 def new_record(draws: Array) -> Record:

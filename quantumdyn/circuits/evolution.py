@@ -1,4 +1,4 @@
-"""A whole program on one device or a mesh, with derivatives by the adjoint method."""
+"""A whole program on XLA, on one device or a mesh: forward, its tangent, and its adjoint."""
 
 import functools
 from collections.abc import Callable
@@ -10,7 +10,6 @@ from jax import Array, lax
 from jax.sharding import Mesh
 
 from ..devices.meshes import AXIS, PARTS, WHOLE, on_parts
-from ..linalg.linear import linear_map
 from . import kernels
 from .elements import Context, Record, Values
 from .library import KINDS
@@ -57,9 +56,26 @@ def forward(
     )
 
 
-def _backward(
+def tangent(
+    mesh: Mesh | None,
+    program: Program,
+    values: Values,
+    psi0: Array | None,
+    changes: tuple[Values, Array | None],
+) -> Array:
+    """The change of the final state, given those of the values and of the first state."""
+
+    def final(values: Values, psi0: Array | None) -> Array:
+        return forward(mesh, program, values, psi0, None)[0]
+
+    return jax.jvp(final, (values, psi0), changes)[1]
+
+
+def backward(
     mesh: Mesh | None, program: Program, values: Values, state: Array, cotangent: Array
 ) -> tuple[Values, Array]:
+    """The cotangents of the values and of the first state, from the final `state` and its own."""
+
     def run(place: Any, program: Program, values: Values, state: Array, cotangent: Array) -> Any:
         returns = jnp.argsort(program.last_sources)
         x, of_x = (
@@ -77,26 +93,3 @@ def _backward(
 
     specs = (WHOLE, WHOLE, PARTS, PARTS), (WHOLE, PARTS)
     return on_mesh(mesh, run, *specs)(program, values, state, cotangent)
-
-
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def evolved(mesh: Mesh | None, program: Program, values: Values, psi0: Array | None) -> Array:
-    """The final state of a program that measures nothing."""
-    return forward(mesh, program, values, psi0, None)[0]
-
-
-@evolved.defjvp
-def _evolved_jvp(mesh: Mesh | None, inputs: Any, tangents: Any) -> tuple[Array, Array]:
-    def tangent(known: Any, changes: Any) -> Array:
-        program, values, psi0, _ = known
-        return jax.jvp(
-            lambda v, psi: forward(mesh, program, v, psi, None)[0], (values, psi0), changes
-        )[1]
-
-    def adjoint(known: Any, cotangent: Array) -> Any:
-        program, values, psi0, state = known
-        slopes, of_psi0 = _backward(mesh, program, values, state, cotangent)
-        return slopes, None if psi0 is None else of_psi0
-
-    state = evolved(mesh, *inputs)
-    return state, linear_map(tangent, adjoint, (*inputs, state), tuple(tangents[1:]))

@@ -11,12 +11,13 @@ from typing import Any
 import jax
 import numpy as np
 from jax import Array
+from jax.sharding import SingleDeviceSharding
 
-from .._arrays import as_integer, as_numbers
+from .._arrays import Numbers, as_integer, as_numbers
 from .._precision import complex_dtype
 from ..devices.balance import Worker, apportioned, share_out
 from ..devices.naming import Devices, are_local, as_devices, name_of
-from ..devices.resources import free_bytes
+from ..devices.resources import free_bytes, host_bytes
 from ..errors import TooLargeError
 from .hosts import Hosts
 
@@ -28,6 +29,11 @@ _LEAST_BLOCK_QUBITS = 10
 # Its pieces, itself, the work space and the result.
 BLOCKS_IN_USE = 5
 _MOST_GLOBAL_QUBITS = 16
+# An accelerator has this many blocks in hand, so that one travels while another is worked on.
+BLOCKS_IN_FLIGHT = 2
+# A GPU reads and writes page-locked memory directly, beside its work. XLA's pool of that holds
+# 64 GB by default, and more would starve the host, so what is beyond this goes to ordinary memory.
+_PINNED, _MOST_PINNED_BYTES = "pinned_host", 32e9
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,6 +52,27 @@ class Hybrid:
     memory: Sequence[float | None] | None = None
     shares: Sequence[float] | None = None
     block_qubits: int | None = None
+
+
+def has_own_memory(device: jax.Device) -> bool:
+    return device.platform != "cpu"
+
+
+def _in_flight(device: jax.Device) -> int:
+    return BLOCKS_IN_FLIGHT if has_own_memory(device) else 1
+
+
+def _is_pinned(piece: Numbers) -> bool:
+    return isinstance(piece, Array) and piece.sharding.memory_kind == _PINNED
+
+
+def moved_to(device: jax.Device, pieces: Numbers) -> Numbers:
+    """A tree of pieces in the device's own memory. Those pinned for another go by NumPy."""
+    pieces = jax.tree.map(
+        lambda x: np.asarray(x) if _is_pinned(x) and x.device != device else x, pieces
+    )
+    own = SingleDeviceSharding(device, memory_kind=device.default_memory().kind)
+    return jax.device_put(pieces, own)
 
 
 def _for_each(given: Any, name: str, devices: Devices) -> list[Any]:
@@ -97,12 +124,18 @@ class Team:
             qubits,
             range(widest, 1 + qubits - self.hosts.global_qubits),
             len(devices),
-            self.hosts.gathered(min(self.room.values())).min(),
+            self.hosts.gathered(min(room / _in_flight(d) for d, room in self.room.items())).min(),
         )
         self.blocks = 2 ** (qubits - self.local_qubits)
         self.held, self.most_held, self.done = (Counter[Any]() for _ in range(3))
-        self.workers = {device: Worker(name_of(device), lambda _: None) for device in self.room}
+        self.workers = {
+            Worker(name_of(device), lambda _: None): device
+            for device in self.room
+            for _ in range(_in_flight(device))
+        }
+        self.pinned, self.most_pinned = 0, min(_MOST_PINNED_BYTES, host_bytes() / 4)
         self.lock = threading.Lock()
+        self.compiling = {device: threading.Lock() for device in self.room}
         self.prepared: set[Any] = set()
 
     def stats(self) -> dict[str, Any]:
@@ -116,21 +149,29 @@ class Team:
         """On the device while it has room, and otherwise in the host's memory."""
         size = sum(piece.nbytes for piece in pieces)
         with self.lock:
-            fits = self.held[device] + (1 + BLOCKS_IN_USE) * size <= self.room[device]
+            in_use = _in_flight(device) * BLOCKS_IN_USE
+            fits = self.held[device] + (1 + in_use) * size <= self.room[device]
             self.held[device] += fits * size
             self.most_held[device] = max(self.most_held[device], self.held[device])
+            pins = not fits and has_own_memory(device) and self.pinned + size <= self.most_pinned
+            self.pinned += pins * size
+        if pins:
+            pinned = jax.device_put(pieces, SingleDeviceSharding(device, memory_kind=_PINNED))
+            return jax.block_until_ready(pinned)
         return pieces if fits else jax.device_get(pieces)
 
     def release(self, piece: Any) -> Any:
-        if isinstance(piece, jax.Array):
-            with self.lock:
+        with self.lock:
+            if _is_pinned(piece):
+                self.pinned -= piece.nbytes
+            elif isinstance(piece, jax.Array):
                 self.held[piece.device] -= piece.nbytes
         return piece
 
     def owners(self) -> np.ndarray:
         """The process of each block in the next stage."""
         if self.shares is None:
-            times = [w.seconds_a_block for w in self.workers.values() if w.seconds_a_block]
+            times = [w.seconds_a_block for w in self.workers if w.seconds_a_block]
             speed = sum(1 / seconds for seconds in times)
         else:
             speed = sum(self.shares[device] for device in self.room)
@@ -144,20 +185,25 @@ class Team:
         def run(device: Any, taken: list[int]) -> None:
             for block in taken:
                 process(block, device)
-            self.done[device] += len(taken)
+            with self.lock:
+                self.done[device] += len(taken)
 
         def run_own(device: Any, own: np.ndarray, _: Any) -> None:
             run(device, own.tolist())
 
         if self.shares is None:
-            for device, worker in self.workers.items():
+            for worker, device in self.workers.items():
                 worker.run, worker.prepare = partial(run, device), partial(prepare, device)
-            workers = list(self.workers.values())
+            workers = list(self.workers)
         else:
             counts = apportioned([self.shares[device] for device in self.room], len(blocks))
             parts = zip(self.room, np.split(np.array(blocks, int), np.cumsum(counts)), strict=False)
             # Each has one turn, in which it does all its own.
-            workers = [Worker(name_of(d), partial(run_own, d, own)) for d, own in parts]
+            workers = [
+                Worker(name_of(d), partial(run_own, d, some))
+                for d, own in parts
+                for some in np.array_split(own, _in_flight(d))
+            ]
             blocks = list(range(len(workers)))
         for _ in share_out(blocks, workers):
             pass

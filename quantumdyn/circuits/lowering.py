@@ -256,6 +256,7 @@ class _Lowering:
         )
 
 
+@functools.lru_cache(maxsize=16)
 def lowered(structure: Structure, from_zero: bool) -> Lowered:
     """If it starts `from_zero`, a reset of an untouched qubit is left out."""
     lowering = _Lowering(structure, from_zero)

@@ -72,20 +72,43 @@ class Program(eqx.Module):
     width: int = eqx.field(static=True)
     records: int = eqx.field(static=True)
     pairs: bool = eqx.field(static=True)  # whether an element has two targets
+    words: Any = None  # its description for the native gate kernels, if those may serve
+
+
+class Stage(NamedTuple):
+    """The work on a block between two exchanges. Wires are listed from the lowest bit up."""
+
+    elements: np.ndarray
+    first_order: list[int]
+    last_order: list[int]
+    outer: list[int]
+    measured: int | None  # the wire, if a measurement ends it
 
 
 @dataclass(frozen=True, eq=False)
 class Plan:
-    """Each row's angle is `scale` times the circuit's angle number `angle`, plus `fixed_angle`."""
+    """A `circuit` as a `program`.
 
+    Attributes:
+        elements: The element in each row of the program, or −1 for padding.
+        in_phases: For each row, whether it is part of a pass of phases.
+        roundings: The error of the final state, in units of the roundoff.
+        stages: Those of a run in blocks.
+    """
+
+    circuit: Lowered
     program: Program
-    angle: np.ndarray
-    scale: np.ndarray
-    fixed_angle: np.ndarray
+    elements: np.ndarray
     in_phases: np.ndarray
     roundings: float
-    bit_records: tuple[int, ...]
-    bit_qubits: tuple[int, ...]
+    stages: tuple[Stage, ...]
+
+    @functools.cached_property
+    def rows(self) -> np.ndarray:
+        """The row of each element."""
+        rows = np.zeros(len(self.circuit.condition_of), int)
+        rows[self.elements] = np.arange(len(self.elements))
+        return rows
 
     def tally(self) -> dict[str, int]:
         """The passes over the state, and the swaps of a local qubit with a global one."""
@@ -114,19 +137,27 @@ def _mask(wires: list[int]) -> int:
     return sum(1 << wire for wire in wires if wire >= 0)
 
 
+def _wires_in(order: list[int]) -> list[int]:
+    return [wire for wire in order if wire != _IMAGINARY]
+
+
 class _Planner:
     def __init__(self, circuit: Lowered, width: int, most_swaps: int) -> None:
         self.circuit, self.width, self.most_swaps = circuit, width, most_swaps
+        # Blocks pass between the engines, so between stages they lie as complex numbers do.
+        self.is_in_blocks = most_swaps > 1
         self.wires, self.pending = len(circuit.wires), circuit.nodes[::-1]
         self.segments: list[list[_Step]] = [[]]
         self.sizes: list[int] = []
         # Both list wires from the least significant bit up.
         self.order: list[int] = []
         self.outer: list[int] = []
+        self.first_order: list[int] = []
 
     def begin(self, absent: list[int]) -> None:
         self.order = [wire for wire in reversed(range(self.wires)) if wire not in absent]
         self.sizes.append(len(self.order))
+        self.first_order = list(self.order)
         self.order.insert(self.width, _IMAGINARY)
 
     def emit(self, kind: Kind, elements: list[int], order: list[int] | None = None) -> None:
@@ -138,14 +169,24 @@ class _Planner:
     def with_lowest(self, wires: list[int]) -> list[int]:
         return [*wires, _IMAGINARY, *(w for w in self.order if w >= 0 and w not in wires)]
 
+    def arrange(self, leaving: list[int]) -> list[int]:
+        """Put the `leaving` wires on top, and return the order of the others."""
+        staying = [wire for wire in self.order if wire not in leaving]
+        if self.is_in_blocks:
+            staying = [_IMAGINARY, *sorted(_wires_in(staying), reverse=True)]
+        if staying + leaving != self.order:
+            self.emit(Kind("arrange"), [], staying + leaving)
+        return staying
+
     def fuse(self, block: int, elements: list[int], name: str = "fused") -> None:
-        present = [wire for wire in self.order if wire >= 0]
+        present = _wires_in(self.order)
         spare = [wire for wire in present if not block >> wire & 1]
         block |= _mask(spare[: self.width - block.bit_count()])
         self.emit(Kind(name), elements, self.with_lowest([w for w in present if block >> w & 1]))
 
     def alone(self, node: Node) -> None:
         if node.kind == "weigh":
+            self.arrange([])
             self.emit(Kind("weigh"), node.elements)
         elif node.kind == "wide":
             order = self.with_lowest(list(node.targets[::-1]))
@@ -192,9 +233,7 @@ class _Planner:
         """Put each of these local wires in the global bit of that number."""
         for first in range(0, len(slots), self.most_swaps):
             some, leaving = (x[first : first + self.most_swaps] for x in (slots, wires))
-            staying = [wire for wire in self.order if wire not in leaving]
-            if staying + leaving != self.order:
-                self.emit(Kind("arrange"), [], staying + leaving)
+            staying = self.arrange(leaving)
             self.emit(Kind("exchange", tuple(some)), [])
             self.order = staying + [self.outer[slot] for slot in some]
             moved = dict(zip(some, leaving, strict=True))
@@ -233,7 +272,8 @@ class _Planner:
         self.move_to(last)
 
     def on_one_device(self, from_zero: bool) -> None:
-        if not (from_zero and self.wires >= _LARGE and self.pending and self.start_small()):
+        may_grow = from_zero and self.wires >= _LARGE and not self.is_in_blocks
+        if not (may_grow and self.pending and self.start_small()):
             self.begin([])
         self.run(self.pending)
 
@@ -243,13 +283,28 @@ class _Planner:
             self.fuse(_mask(last[: self.width]), [])
 
 
-def _padded_length(count: int, least: int) -> int:
+def _stages(planner: _Planner, last_order: list[int]) -> tuple[Stage, ...]:
+    stages, elements, order = [], list[int](), planner.first_order
+    for step in planner.segments[0]:
+        if step.kind.name not in ("weigh", "exchange"):
+            elements += step.elements
+            continue
+        masks = [int(np.asarray(planner.circuit.elements.mask)[e]) for e in step.elements]
+        measured, end = masks[0].bit_length() - 1 if masks else None, _wires_in(step.order)
+        stages.append(Stage(np.sort(np.array(elements, int)), order, end, step.outer, measured))
+        arriving = [step.outer[slot] for slot in step.kind.sizes]
+        elements, order = [], end[: len(end) - len(arriving)] + arriving
+    last = np.sort(np.array(elements, int)), order, _wires_in(last_order), planner.outer, None
+    return (*stages, Stage(*last))
+
+
+def padded_length(count: int, least: int) -> int:
     return max(least, 1 << (count - 1).bit_length())
 
 
 def _table(steps: list[_Step], qubits: int, first_row: int) -> Steps:
     kinds = tuple(sorted({step.kind for step in steps}))
-    padding = _padded_length(len(steps) + 1, 64) - len(steps)
+    padding = padded_length(len(steps) + 1, 64) - len(steps)
     sources = np.array([s.sources for s in steps] + [range(qubits + 1)] * padding, np.int32)
     ends = first_row + np.cumsum([0] + [len(s.elements) for s in steps] + [0] * padding)
     return Steps(
@@ -295,7 +350,10 @@ def _rows(circuit: Lowered, steps: list[_Step], chosen: np.ndarray, step_of: np.
 def planned(
     structure: Structure, from_zero: bool, width: int, global_qubits: int, most_swaps: int
 ) -> Plan:
-    """Fused gates span `width` qubits, and an exchange swaps at most `most_swaps`."""
+    """Fused gates span `width` qubits, and an exchange swaps at most `most_swaps`.
+
+    That is 1 on a mesh, and more for a run in blocks.
+    """
     circuit = lowered(structure, from_zero)
     planner = _Planner(circuit, width, most_swaps)
     if global_qubits:
@@ -307,7 +365,7 @@ def planned(
     planner.ease_into(last_order)
     steps = [step for segment in planner.segments for step in segment]
     elements = [element for step in steps for element in step.elements]
-    padding = _padded_length(len(elements) + 1, 256) - len(elements)
+    padding = padded_length(len(elements) + 1, 256) - len(elements)
     chosen = np.array(elements + [-1] * padding)
     step_of = np.repeat(np.arange(len(steps) + 1), [*(len(s.elements) for s in steps), padding])
     firsts = np.cumsum([0] + [sum(len(s.elements) for s in part) for part in planner.segments])
@@ -320,9 +378,9 @@ def planned(
         records=circuit.records,
         pairs=any(op.name == "unitary" and len(op.qubits) == 2 for op in structure.operations),
     )
-    angle, scale, fixed, own = (np.asarray(column)[chosen] for column in circuit.elements[-4:])
+    own = np.asarray(circuit.elements.roundings)[chosen]
     in_phases = np.array([step.kind.name == "phases" for step in steps] + [False])[step_of]
     # A matrix's own rounding may repeat, gate after gate. That of the arithmetic is random.
     roundings = own.sum() + 4 * np.sqrt(1 + len(elements) + 2**width * len(steps))
-    bits = circuit.bit_records, circuit.bit_qubits
-    return Plan(program, angle, scale, fixed, in_phases, roundings, *bits)
+    stages = _stages(planner, last_order) if planner.is_in_blocks else ()
+    return Plan(circuit, program, chosen, in_phases, roundings, stages)

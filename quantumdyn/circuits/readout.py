@@ -1,7 +1,7 @@
 """What is read off a final state: expectations, marginals and samples."""
 
 import itertools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 import equinox as eqx
@@ -21,6 +21,9 @@ from .paulis import PauliSum, as_pauli_sum, pauli_expectation
 # for all would have too few digits in single precision.
 _AT_A_TIME = 4
 
+# The expectations and the marginals, by name.
+Seen = tuple[dict[Hashable, Numbers], dict[Hashable, Numbers]]
+
 
 class Readout(eqx.Module):
     observables: dict[Any, Any]
@@ -30,7 +33,7 @@ class Readout(eqx.Module):
     def is_finite(self) -> Numbers:
         return all_finite(self.observables)
 
-    def __call__(self, state: Array, mesh: Mesh | None) -> tuple[dict[Any, Array], ...]:
+    def __call__(self, state: Array, mesh: Mesh | None) -> Seen:
         return self.expectations(state, mesh), self.probabilities(state)
 
     def expectations(self, state: Array, mesh: Mesh | None) -> dict[Any, Array]:

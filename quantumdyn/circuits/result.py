@@ -51,7 +51,7 @@ class Simulation(Outcome):
     error: Array
     status: Array
     tol: Array
-    _stats: tuple[tuple[str, Any], ...] = eqx.field(static=True)
+    _stats: tuple[tuple[str, Any], ...] = eqx.field(static=True, kw_only=True)
 
     @property
     def stats(self) -> dict[str, Any]:
@@ -69,7 +69,7 @@ class Simulation(Outcome):
             raise ValueError("there are no counts without `shots`. Pass it to `simulate`")
         if is_traced(self.bits) or self.bits.ndim != 2:
             raise ValueError("`counts` needs the values of one run. Under a transform, use `bits`")
-        if has_failed(self.status):
+        if has_failed(np.asarray(self.status)):
             self.check()
         digits = np.ascontiguousarray(np.asarray(self.bits) + np.int8(ord("0")))
         strings, counts = np.unique(digits.view(f"S{digits.shape[1]}"), return_counts=True)

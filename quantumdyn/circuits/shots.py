@@ -10,7 +10,9 @@ import numpy as np
 from jax import Array, lax
 from jax.sharding import Mesh
 
-from .._precision import drawn_dtype, real_dtype
+from .._arrays import Numbers, namespace
+from .._precision import real_dtype
+from ..linalg.draws import uniform_rows
 from ..linalg.tables import row as row_of
 from .elements import Record, new_record
 from .readout import Readout, draws_for_a_sample, sampler
@@ -32,7 +34,7 @@ class Tally(NamedTuple):
 class Shots(eqx.Module):
     """`sources` gives each bit's column among the qubits' values and then the records."""
 
-    key: Array
+    seed: Numbers
     sources: Any
     count: int = eqx.field(static=True)
     qubits: int = eqx.field(static=True)
@@ -48,16 +50,23 @@ class Shots(eqx.Module):
     def _chunks(self) -> int:
         return -(-self.count // self._size)
 
-    def _draws(self, chunk: Array) -> tuple[Array, Array]:
-        """For the records, and for the final sample."""
-        shape = (self._size, 1 + self.records + draws_for_a_sample(self.qubits))
-        draws = jax.random.uniform(jax.random.fold_in(self.key, chunk), shape, drawn_dtype())
-        draws = draws.astype(real_dtype())
+    @property
+    def draws_for_each(self) -> int:
+        return 1 + self.records + draws_for_a_sample(self.qubits)
+
+    def draws(self, numbers: Numbers) -> tuple[Numbers, Numbers]:
+        """Of the shots with these numbers: for the records, and for the final sample."""
+        draws = uniform_rows(self.seed, numbers, self.draws_for_each)
         return draws[:, : 1 + self.records], draws[:, 1 + self.records :]
 
-    def _bits(self, sample: Array, outcomes: Array) -> Array:
-        records = jnp.broadcast_to(outcomes.astype(np.int8), (len(sample), len(outcomes)))
-        return jnp.concatenate([sample, records], 1)[:, self.sources]
+    def bits(self, sample: Numbers, outcomes: Numbers) -> Numbers:
+        """Of shots that share the records' `outcomes`, and differ in their `sample`."""
+        xp = namespace(sample, outcomes)
+        records = xp.broadcast_to(outcomes.astype(np.int8), (len(sample), len(outcomes)))
+        return xp.concatenate([sample, records], 1)[:, self.sources]
+
+    def _draws(self, chunk: Array) -> tuple[Array, Array]:
+        return self.draws(chunk * self._size + jnp.arange(self._size))
 
     def _listed(self, bits: Array) -> Array:
         return bits.reshape(self._chunks * self._size, len(self.sources))[: self.count]
@@ -66,7 +75,7 @@ class Shots(eqx.Module):
         sample = sampler(lax.stop_gradient(state))
 
         def bits(chunk: Array) -> Array:
-            return self._bits(sample(self._draws(chunk)[1]), jnp.zeros(1))
+            return self.bits(sample(self._draws(chunk)[1]), jnp.zeros(1))
 
         return self._listed(lax.map(bits, jnp.arange(self._chunks)))
 
@@ -85,7 +94,7 @@ class Shots(eqx.Module):
         of_records, of_sample = self._draws(tally.chunk)
         agrees = ((of_records < record.chances) == (record.draws < record.chances)).all(1)
         done = tally.waiting & agrees
-        new = self._bits(sampler(state)(of_sample), record.outcomes)
+        new = self.bits(sampler(state)(of_sample), record.outcomes)
         bits = tally.bits.at[tally.chunk].set(
             jnp.where(done[:, None], new, tally.bits[tally.chunk])
         )

@@ -1,59 +1,65 @@
-"""`simulate`: check the arguments, plan, and run on a device, a mesh or a hybrid team."""
+"""`simulate`: check the arguments, plan, and run on the gate kernels, XLA or a hybrid team."""
 
+import contextlib
+import dataclasses
 import functools
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 from jax.sharding import Mesh
 
 from .._arrays import Numbers, as_integer, is_traced
 from .._precision import complex_dtype, get_precision
+from .._staging import is_staging
 from ..devices.meshes import mesh_of, unfixed
 from ..devices.naming import as_devices, default_device
 from ..devices.plans import as_configuration
 from ..devices.resources import require_memory
-from ..errors import Status, TooLargeError, has_failed
-from ..linalg.draws import as_key
+from ..engines.choice import may_be_native, refuse_if_forced, require_native_device
+from ..engines.problem import NotNative
+from ..errors import TooLargeError
+from ..linalg.draws import as_key, seed_of
 from ..linalg.shards import Sharding
-from ..solvers.arguments import as_tol, worst_failed
-from ..solvers.calling import compiled, run_compiled
+from ..solvers.arguments import as_tol
+from ..solvers.calling import fetched, run_compiled
+from ..solvers.dispatch import as_arrays
 from ..solvers.initial import initial_rounding
-from ..solvers.marks import marked
 from ..solvers.placing import split_rows
 from ..states import state_array
 from .circuit import Circuit, as_circuit
-from .elements import Values
-from .evolution import evolved, forward
 from .hybrid import MOST_SWAPS, Hybrid, Team
-from .kernels import squares
-from .planning import Plan, Program, planned
+from .judging import judged, refuse_if_failed, status_of, voided
+from .lowering import Lowered
+from .native import calls
+from .native.description import described
+from .native.plain import natively_planned, run_plainly
+from .planning import Plan, Program, padded_length, planned
 from .readout import Readout, as_readout
-from .result import Simulation, refusal
-from .shots import Shots, in_a_compiled_loop, in_a_plain_loop
-from .stages import run_in_stages
-from .values import bad_leaf, prepared
+from .result import Simulation
+from .runs import Evolution, Reading, by_a_team, in_one_program
+from .shots import Shots
+from .values import prepared, prepared_in_double
 
+_METHOD = "StateVector"
 _FUSION, _MOST_FUSION = 4, 10
 # Up to here a state is no larger than a fused gate's matrix, and takes the gates one by one.
 _UNFUSED_QUBITS = 8
 MOST_QUBITS = {"single": 30, "double": 60}
 
 
-class _Evolution(eqx.Module):
-    program: Program
-    values: Values
-    mesh: Mesh | None = eqx.field(static=True)
+class _Request(NamedTuple):
+    """The arguments of `simulate` that every way to run it takes, the last three unchecked."""
 
-
-class _Reading(eqx.Module):
+    circuit: Circuit
     readout: Readout
-    shots: Shots | None
-    mesh: Mesh | None = eqx.field(static=True)
+    tol: Numbers
+    psi0: Numbers | None
+    shots: int | None
+    key: Array | None
 
 
 def simulate(
@@ -81,7 +87,7 @@ def simulate(
             every qubit at the end.
         key: A random key, for `shots` and for measurements on the way.
         devices: Devices to split the state over, or a `Hybrid`.
-        fusion: The qubits in a fused gate, by default 4.
+        fusion: On XLA, the qubits in a fused gate, by default 4.
         tol: The `error` above which the result is not `ok`. It does not change the work.
         plan: From `qd.performance.plan`, in place of `devices`, `fusion` and the precision.
 
@@ -116,47 +122,131 @@ def _simulated(
     tol: Any,
 ) -> Simulation:
     circuit, tol = as_circuit(circuit), as_tol(tol)
-    qubits = circuit.qubits
-    require_countable(qubits)
-    mesh, team = _placement(devices, qubits, least_local(circuit))
+    require_countable(circuit.qubits)
+    mesh, team = _placement(devices, circuit.qubits, least_local(circuit))
+    readout = as_readout(observables, marginals, circuit.qubits)
+    request = _Request(circuit, readout, tol, psi0, shots, key)
+    as_width(fusion, circuit.qubits)
+    is_alone = team is None and (mesh is None or (mesh.size == 1 and not mesh.is_multi_process))
+    on_its_device = jax.default_device(mesh.devices.flat[0]) if is_alone and mesh else None
+    with on_its_device or contextlib.nullcontext():
+        is_native = _is_native(mesh, team, is_alone)
+        if is_native and is_alone and _is_plain(request):
+            result = run_compiled(_plainly, request)
+            return result if mesh is None else jax.device_put(result, default_device())
+    return run_compiled(_by_a_program, request, mesh, team, fusion, is_native and mesh is None)
+
+
+def _is_native(mesh: Mesh | None, team: Team | None, is_alone: bool) -> bool:
+    """Whether the gate kernels serve the default device, or all those of a team."""
+    try:
+        if team is not None:
+            for device in team.room:
+                with jax.default_device(device):
+                    require_native_device()
+        elif is_alone:
+            require_native_device()
+        else:
+            raise NotNative("it does not split a state over a mesh. Use a `qd.circuits.Hybrid`")
+    except NotNative as reason:
+        refuse_if_forced(reason)
+        return False
+    return True
+
+
+def _is_plain(request: _Request) -> bool:
+    """Whether every value is concrete and at hand, and no program is being traced."""
+    if is_traced(request) or is_staging():
+        return False
+    return getattr(request.psi0, "is_fully_addressable", True)
+
+
+def _plainly(request: _Request) -> Simulation:
+    """On the gate kernels, in place, with nothing compiled."""
+    circuit, readout, tol = fetched((request.circuit, request.readout, request.tol))
+    qubits, given = circuit.qubits, request.psi0
+    _require_room(qubits, 1 + (given is not None), None, None)
+    psi0 = None if given is None else _borrowed_ket(given, qubits)
+    plan = natively_planned(circuit._structure, psi0 is None, get_precision())
+    shots = _as_shots(request, plan.circuit)
+    _require_room(qubits, 1 + (given is not None) + _keeps_the_first(shots), None, None)
+    values, error, fit = prepared_in_double(circuit, plan.circuit, plan.roundings)
+    weight = 1.0
+    if psi0 is not None:
+        weight = calls.marginal(psi0, [])[0]
+        # As in a program, a JAX array of double precision is taken at its word.
+        is_trusted = isinstance(given, Array) and given.dtype in (np.float64, np.complex128)
+        error += 0 if is_trusted else initial_rounding(given, psi0) or 0
+    status = status_of(readout, weight, error, fit, tol)
+    refuse_if_failed(status, circuit, readout)
+    state, seen, bits = run_plainly(plan, values, psi0, readout, shots)
+    stats = ("passes", int(plan.counts["passes"])), ("swaps", 0)
+    bits = None if bits is None else jax.device_put(bits, may_alias=True)
+    numbers: list[Numbers] = [state, *seen, bits, *map(np.asarray, (error, status, tol))]
+    return as_arrays(Simulation(*numbers, _stats=stats, _method=_METHOD, _engine="native"))
+
+
+def _by_a_program(
+    request: _Request, mesh: Mesh | None, team: Team | None, fusion: int | None, is_native: bool
+) -> Simulation:
+    """From a table of steps: under a transform, on an accelerator, or on several devices."""
+    circuit, readout, qubits = request.circuit, request.readout, request.circuit.qubits
     local = team.local_qubits if team else qubits - (mesh.size.bit_length() - 1 if mesh else 0)
     _require_room(qubits, 2, mesh, team)
-    given, psi0 = psi0, _as_ket(psi0, qubits)
-    readout = as_readout(observables, marginals, qubits)
+    psi0 = _as_ket(request.psi0, qubits)
     width, swaps = as_width(fusion, local), MOST_SWAPS if team else 1
     plan = planned(circuit._structure, psi0 is None, width, qubits - local, swaps)
-    shooting = _as_shots(shots, key, circuit, plan, bool(observables or marginals))
-    _require_room(qubits, states_needed(plan, shooting) + (psi0 is not None), mesh, team)
-    values, estimate, fit = prepared(circuit, plan)
-    if psi0 is not None and (rounding := initial_rounding(given, psi0)) is not None:
-        estimate += rounding
-    reading = _Reading(readout, shooting, team.hosts.mesh if team else mesh)
-    task = _Evolution(plan.program, values, mesh), reading
+    shots = _as_shots(request, plan.circuit)
+    _require_room(qubits, states_needed(plan, shots) + (psi0 is not None), mesh, team)
+    values, error, fit = prepared(circuit, plan)
+    if psi0 is not None and (rounding := initial_rounding(request.psi0, psi0)) is not None:
+        error += rounding
+    program, stats = plan.program, plan.tally()
+    if mesh is None and team is None and may_be_native() and not _is_plain(request):
+        # A traced program may yet be compiled for a CPU, whatever the default device is.
+        program = _for_either_engine(plan)
+        if is_native:
+            counts = calls.counted(program.words, qubits, from_zero=psi0 is None)
+            stats["passes"] = int(counts["passes"])
+    task = (
+        Evolution(program, values, mesh),
+        Reading(readout, shots, team.hosts.mesh if team else mesh),
+    )
     if team and is_traced((task, psi0, jnp.zeros(()))):
         raise ValueError(
             "a hybrid run times its devices as it goes, so it cannot be under `jit`, `vmap`, "
             "`grad` or a sweep. There, `devices` must be alike, and a power of two in number"
         )
-    if mesh is not None or team:
-        task = unfixed(task)
-    if mesh is not None:
-        psi0 = None if psi0 is None else split_rows(psi0, Sharding(mesh, 2**qubits))
+    evolution, reading = unfixed(task) if mesh is not None or team else task
+    if mesh is not None and psi0 is not None:
+        psi0 = split_rows(psi0, Sharding(mesh, 2**qubits))
+    error, status, tol = judged(readout, psi0, error, fit, request.tol)
+    refuse_if_failed(status, circuit, readout)
+    if team:
+        found = by_a_team(team, plan, evolution.values, reading, psi0)
+        stats |= team.stats()
+    else:
+        found = in_one_program(evolution, reading, psi0)
+    state, seen, bits = voided(status, found) if is_traced(status) else found
+    return Simulation(
+        state,
+        *seen,
+        bits,
+        error,
+        status,
+        tol,
+        _stats=tuple(stats.items()),
+        _method=_METHOD,
+        _engine="native" if is_native else "xla",
+    )
 
-    def outcome() -> Simulation:
-        error, status, limit = _judged(readout, psi0, estimate, fit, tol)
-        if not is_traced(status) and has_failed(status):
-            raise refusal(Status(int(status)), cause=_bad_value(circuit, readout))
-        if team:
-            state, seen, bits = _by_a_team(team, *task, psi0)
-        else:
-            state, seen, bits = _run(*task, psi0)
-        if is_traced(status):
-            state, seen, bits = _voided(status, (state, seen), bits)
-        stats = plan.tally() | (team.stats() if team else {})
-        values = state, seen[0], seen[1], bits, error, status, limit
-        return Simulation(*values, tuple(stats.items()), _method="StateVector")
 
-    return run_compiled(outcome)
+@functools.lru_cache(maxsize=16)
+def _for_either_engine(plan: Plan) -> Program:
+    """Padded as the tables are, so that circuits of about one size share a compilation."""
+    words = described(plan.circuit, plan.rows)
+    words = np.pad(words, (0, padded_length(len(words), 1 << 13) - len(words)))
+    return dataclasses.replace(plan.program, words=words)
 
 
 def least_local(circuit: Circuit) -> int:
@@ -193,8 +283,12 @@ def _require_room(qubits: int, states: float, mesh: Mesh | None, team: Team | No
 
 def states_needed(plan: Plan, shots: Shots | None) -> int:
     kinds = {kind.name for steps in plan.program.segments for kind in steps.kinds}
-    keeps_the_first = shots is not None and shots.records > 0 and shots.count > 1
-    return 2 + bool(kinds & {"controlled", "wide"}) + keeps_the_first
+    return 2 + bool(kinds & {"controlled", "wide"}) + _keeps_the_first(shots)
+
+
+def _keeps_the_first(shots: Shots | None) -> bool:
+    """Whether the first shot's state stays in memory beside those of later runs."""
+    return shots is not None and shots.records > 0 and shots.count > 1
 
 
 def _placement(devices: Any, qubits: int, widest: int) -> tuple[Mesh | None, Team | None]:
@@ -220,22 +314,33 @@ def as_width(fusion: Any, local: int) -> int:
     return min(local, as_integer(fusion, "fusion", least=2, below=_MOST_FUSION + 1))
 
 
-def _as_ket(psi0: Any, qubits: int) -> Numbers | None:
-    if psi0 is None:
-        return None
-    ket = psi0 if isinstance(psi0, jax.Array) else state_array(psi0, "psi0")
+def _flat_ket(ket: Numbers, qubits: int) -> Numbers:
     if ket.shape not in ((2**qubits,), (2**qubits, 1)):
         raise ValueError(
             f"`psi0` must be a ket of {qubits} qubits, with shape {(2**qubits,)}, got {ket.shape}. "
             "To batch, use `jax.vmap` or `qd.sweep`"
         )
-    return (ket.ravel() if ket.ndim > 1 else ket).astype(
-        complex if isinstance(ket, np.ndarray) else complex_dtype(), copy=False
-    )
+    return ket.ravel() if ket.ndim > 1 else ket
 
 
-def _as_shots(shots: Any, key: Any, circuit: Circuit, plan: Plan, reads: bool) -> Shots | None:
-    qubits, records = circuit.qubits, plan.program.records
+def _as_ket(psi0: Numbers | None, qubits: int) -> Numbers | None:
+    if psi0 is None:
+        return None
+    ket = _flat_ket(psi0 if isinstance(psi0, Array) else state_array(psi0, "psi0"), qubits)
+    return ket.astype(complex if isinstance(ket, np.ndarray) else complex_dtype(), copy=False)
+
+
+def _borrowed_ket(psi0: Numbers, qubits: int) -> np.ndarray:
+    """In the working precision, and not copied if it is so already. The kernels only read it."""
+    is_array = isinstance(psi0, Array) or (type(psi0) is np.ndarray and psi0.dtype.kind in "fc")
+    ket = np.asarray(psi0) if is_array else state_array(psi0, "psi0")
+    with np.errstate(over="ignore"):
+        return np.require(_flat_ket(ket, qubits), complex_dtype(), ["C_CONTIGUOUS", "ALIGNED"])
+
+
+def _as_shots(request: _Request, lowered: Lowered) -> Shots | None:
+    circuit, readout, shots, key = request.circuit, request.readout, request.shots, request.key
+    qubits, records = circuit.qubits, lowered.records
     if shots is None and not records:
         return None
     if key is None:
@@ -245,107 +350,15 @@ def _as_shots(shots: Any, key: Any, circuit: Circuit, plan: Plan, reads: bool) -
             else "this circuit measures or resets on the way"
         )
         raise ValueError(f"{cause}, so `key` is needed, like `jax.random.key(0)`")
-    if shots is None and reads:
+    if shots is None and (readout.observables or readout.marginals):
         raise ValueError(
             "this circuit measures or resets on the way, so `observables` and `marginals` are "
             "means over `shots`. Give their number, or 1 for a single run"
         )
-    pairs = zip(plan.bit_qubits, plan.bit_records, strict=True)
+    pairs = zip(lowered.bit_qubits, lowered.bit_records, strict=True)
     sources = [qubit if qubit >= 0 else qubits + record for qubit, record in pairs]
     if not circuit._structure.measures:
         sources = list(range(qubits))
     count = 1 if shots is None else as_integer(shots, "shots", least=1, below=2**31)
     require_memory({"the bits of the `shots`": count * len(sources) // 2})
-    return Shots(as_key(key), np.array(sources, np.int32), count, qubits, records)
-
-
-@compiled
-def _judged(readout: Readout, psi0: Array | None, error: Array, fit: Array, tol: Array) -> Any:
-    """The error, the status and `tol`."""
-    readout, psi0, tol = lax.stop_gradient((readout, psi0, tol))
-    weight = 1.0 if psi0 is None else squares(psi0).sum()
-    status = worst_failed(
-        {
-            Status.INACCURATE: error <= tol,
-            Status.BAD_OPERATOR: fit & readout.is_finite,
-            Status.BAD_STATE: jnp.isfinite(weight) & (weight > 0),
-            Status.BAD_OPTION: jnp.isfinite(tol) & (tol > 0),
-        }
-    )
-    return jnp.where(has_failed(status), np.nan, error), marked(status), tol
-
-
-def _bad_value(circuit: Circuit, readout: Readout) -> str | None:
-    if is_traced((circuit, readout)):
-        return None
-    return bad_leaf(circuit) or (None if readout.is_finite else "`observables` are not finite")
-
-
-def _voided(status: Array, numbers: Any, bits: Array | None) -> Any:
-    """A factor rather than a choice, so that a failed member's derivatives are NaN too."""
-    failed = has_failed(status)
-    numbers = jax.tree.map(lambda x: x * jnp.where(failed, np.nan, 1).astype(x.real.dtype), numbers)
-    return *numbers, None if bits is None else jnp.where(failed, -1, bits)
-
-
-@compiled
-def _expectations(reading: _Reading, state: Array) -> dict[Any, Array]:
-    return reading.readout.expectations(state, reading.mesh)
-
-
-@compiled
-def _statistics(reading: _Reading, state: Array) -> tuple[dict[Any, Array], Array | None]:
-    bits = None if reading.shots is None else reading.shots.of_one_state(state)
-    return reading.readout.probabilities(state), bits
-
-
-def _read(reading: _Reading, state: Array) -> tuple[Any, Array | None]:
-    """In two programs, since one would hold the work space of both at once."""
-    expect = _expectations(reading, state) if reading.readout.observables else {}
-    is_wanted = reading.readout.marginals or reading.shots is not None
-    marginals, bits = _statistics(reading, state) if is_wanted else ({}, None)
-    return (expect, marginals), bits
-
-
-@compiled
-def _evolved(evolution: _Evolution, psi0: Array | None) -> Array:
-    return evolved(evolution.mesh, evolution.program, evolution.values, psi0)
-
-
-@jax.custom_jvp
-def _measured(evolution: _Evolution, reading: _Reading, psi0: Array | None) -> Any:
-    assert reading.shots is not None
-    run = functools.partial(forward, evolution.mesh, evolution.program, evolution.values, psi0)
-    return in_a_compiled_loop(run, reading.shots, reading.readout, reading.mesh)
-
-
-@_measured.defjvp
-def _measured_jvp(*_: Any) -> Any:
-    raise ValueError(
-        "a circuit that measures or resets on the way has no derivative here, since that of its "
-        "shots would miss the change in their probabilities. Write its conditions as controls, "
-        "and measure at the end"
-    )
-
-
-@compiled
-def _shot_by_shot(evolution: _Evolution, reading: _Reading, psi0: Array | None) -> Any:
-    return _measured(evolution, reading, psi0)
-
-
-def _run(evolution: _Evolution, reading: _Reading, psi0: Any) -> Any:
-    """The state, what is read off it, and the bits."""
-    if evolution.program.records:
-        return _shot_by_shot(evolution, reading, psi0)
-    state = _evolved(evolution, psi0)
-    return state, *_read(reading, state)
-
-
-def _by_a_team(team: Team, evolution: _Evolution, reading: _Reading, psi0: Any) -> Any:
-    psi0 = None if psi0 is None else np.asarray(psi0)
-    run = functools.partial(run_in_stages, team, evolution.program, evolution.values, psi0)
-    if evolution.program.records:
-        assert reading.shots is not None
-        return in_a_plain_loop(run, reading.shots, reading.readout, reading.mesh)
-    state = run(None)[0]
-    return state, *_read(reading, state)
+    return Shots(seed_of(as_key(key)), np.array(sources, np.int32), count, qubits, records)

@@ -15,12 +15,14 @@ from jax import Array
 from .._arrays import fresh
 from .._precision import real_dtype
 from .._programs import bounded_jit
+from ..engines.choice import may_be_native
 from . import steps
 from .elements import Context, Record, Values
 from .evolution import first_reals, last_state
 from .hosts import Pieces
-from .hybrid import Team
-from .planning import Kind, Program
+from .hybrid import Team, has_own_memory, moved_to
+from .native.blocks import NativeStage
+from .planning import Kind, Plan, Program
 
 _BETWEEN_STAGES = ("weigh", "exchange")
 
@@ -56,6 +58,7 @@ class _Stage:
     end: int
     then: Kind
     owners: np.ndarray
+    native: NativeStage | None  # for the CPUs
     pieces: Pieces = dataclasses.field(default_factory=dict)
     weights: dict[int, np.ndarray] = dataclasses.field(default_factory=dict)
 
@@ -81,8 +84,10 @@ class _Stage:
 
     def outputs(self, block: int, device: Any, inputs: Any, end: int) -> tuple[Any, Any]:
         """Its pieces, and its weights for a measurement."""
+        if self.native is not None and not has_own_memory(device):
+            return self.native_outputs(self.native, block, device, inputs)
         context = Context(*self.placed[device], np.int32(block), self.record)
-        inputs = jax.device_put(inputs, device)
+        inputs = moved_to(device, inputs)
         x = _first(context, inputs) if self.before is None else _joined(inputs)
         x = _advanced(context, x, np.int32(self.first), np.int32(end))
         if self.then.name == "finish":
@@ -91,14 +96,26 @@ class _Stage:
             return [x], _weights(context, x, np.int32(end))
         return _cut(x, self.cuts), None
 
+    def native_outputs(
+        self, native: NativeStage, block: int, device: Any, inputs: Any
+    ) -> tuple[list[Array], np.ndarray | None]:
+        state = native.advanced(block, jax.tree.map(np.asarray, inputs))
+        weights = native.weights(block, state) if self.then.name == "weigh" else None
+        is_last = self.then.name == "finish"
+        pieces = [state] if is_last else np.split(state.view(real_dtype()), self.cuts)
+        return jax.device_put(pieces, device, may_alias=True), weights
+
     def prepare(self, device: Any) -> None:
         """Take no steps on a spare block, so that compiling is not taken for slowness."""
+        if self.native is not None and not has_own_memory(device):
+            return
         before = self.before
         shapes = (device, before and before.cuts, self.then.name, self.cuts)
-        if shapes not in self.team.prepared:
-            self.team.prepared.add(shapes)
-            inputs = self.inputs(0) if before is None else [before.blank_piece()] * before.cuts
-            jax.block_until_ready(self.outputs(0, device, inputs, self.first))
+        with self.team.compiling[device]:
+            if shapes not in self.team.prepared:
+                self.team.prepared.add(shapes)
+                inputs = self.inputs(0) if before is None else [before.blank_piece()] * before.cuts
+                jax.block_until_ready(self.outputs(0, device, inputs, self.first))
 
     def process(self, block: int, device: Any) -> None:
         outputs = self.outputs(block, device, self.inputs(block), self.end)
@@ -124,9 +141,10 @@ class _Stage:
 
 
 def run_in_stages(
-    team: Team, program: Program, values: Values, psi0: np.ndarray | None, record: Record | None
+    team: Team, plan: Plan, values: Values, psi0: np.ndarray | None, record: Record | None
 ) -> tuple[Array, Any]:
     """The final state, in the hosts' memory, and the record."""
+    program, parts = plan.program, iter(plan.stages)
     (table,), record = program.segments, jax.device_get(record)
     kinds = [table.kinds[code] for code in table.kind[: table.count]] + [Kind("finish")]
     within = tuple(Kind("skipped") if k.name in _BETWEEN_STAGES else k for k in table.kinds)
@@ -135,7 +153,9 @@ def run_in_stages(
     stage, first = None, 0
     for end, then in enumerate(kinds):
         if then.name in (*_BETWEEN_STAGES, "finish"):
-            stage = _Stage(team, placed, psi0, record, stage, first, end, then, team.owners())
+            native = NativeStage(plan, next(parts), values, record) if may_be_native() else None
+            course = psi0, record, stage, first, end, then
+            stage = _Stage(team, placed, *course, team.owners(), native)
             stage.run()
             first = end + 1
         if stage is not None and then.name == "weigh":

@@ -7,7 +7,7 @@ import importlib.util
 import math
 import os
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import jax
@@ -18,6 +18,7 @@ from ...errors import TooLargeError
 from ..implicit.service import serve
 
 TARGET, DERIVATIVE_TARGET = "quantumdyn_native", "quantumdyn_native_derivative"
+CIRCUIT_TARGET = "quantumdyn_native_circuit"
 
 _LEVELS = ("baseline", "avx2", "avx512")
 _SECONDS_BETWEEN_LOOKS = 0.1
@@ -72,7 +73,8 @@ def loaded(level: str | None = None) -> ctypes.CDLL:
     """The library of an instruction set, by default the widest."""
     library = ctypes.CDLL(str(built_levels()[level or list(built_levels())[-1]]))
     pointer, size = ctypes.c_void_p, ctypes.c_size_t
-    library.quantumdyn_solve.argtypes = (pointer, size, pointer, size, size, pointer, pointer, size)
+    for function in (library.quantumdyn_solve, library.quantumdyn_circuit):
+        function.argtypes = (pointer, size, pointer, size, size, pointer, pointer, size)
     library.quantumdyn_set_implicit_service(serve)
     return library
 
@@ -82,6 +84,8 @@ def register() -> None:
     """Make the targets known to XLA, which must precede compiling a program that calls one."""
     derivative = jax.ffi.pycapsule(loaded().quantumdyn_derivative_handler)
     jax.ffi.register_ffi_target(DERIVATIVE_TARGET, derivative)
+    circuit = jax.ffi.pycapsule(loaded().quantumdyn_circuit_handler)
+    jax.ffi.register_ffi_target(CIRCUIT_TARGET, circuit)
     jax.ffi.register_ffi_target(TARGET, jax.ffi.pycapsule(loaded().quantumdyn_handler))
 
 
@@ -102,29 +106,61 @@ def call(
     columns: int,
 ) -> None:
     """Solve one member into the `outputs`. A long solve shows its progress, and stops on Ctrl-C."""
+    _call(loaded().quantumdyn_solve, description, inputs, outputs, columns)
+
+
+def call_circuit(
+    description: np.ndarray,
+    inputs: Sequence[np.ndarray],
+    outputs: Sequence[np.ndarray],
+    *,
+    is_brief: bool,
+) -> None:
+    """The same for a task of the gate kernels. One that `is_brief` runs in this thread."""
+    _call(loaded().quantumdyn_circuit, description, inputs, outputs, None if is_brief else 1)
+
+
+def _call(
+    function: Callable[..., int],
+    description: np.ndarray,
+    inputs: Sequence[np.ndarray],
+    outputs: Sequence[np.ndarray],
+    columns: int | None,
+) -> None:
     arrays = [*inputs, *outputs]
     buffers = (_Buffer * len(arrays))(*map(_as_buffer, arrays))
     monitor, message, outcomes = _Monitor(), ctypes.create_string_buffer(256), []
-    solve, finished = loaded().quantumdyn_solve, threading.Event()
 
     def run() -> None:
         counts = len(arrays) - len(outputs), len(outputs)
         words = description.ctypes.data, description.size
-        outcomes.append(solve(*words, buffers, *counts, ctypes.byref(monitor), message, 256))
+        outcomes.append(function(*words, buffers, *counts, ctypes.byref(monitor), message, 256))
+
+    if columns is None:
+        run()
+    else:
+        _run_watched(run, monitor, columns)
+    if outcomes[0] == _Outcome.OUT_OF_MEMORY:
+        raise TooLargeError("the states that this solve works with do not fit into the free memory")
+    if outcomes[0] != _Outcome.SOLVED:
+        raise ValueError(f"the native engine refused a problem: {message.value.decode()}")
+
+
+def _run_watched(run: Callable[[], None], monitor: _Monitor, columns: int) -> None:
+    finished = threading.Event()
+
+    def run_to_the_end() -> None:
+        run()
         finished.set()
 
     # Python handles signals only between its own instructions, so the engine gets another thread.
-    threading.Thread(target=run, name="quantumdyn solve").start()
+    threading.Thread(target=run_to_the_end, name="quantumdyn solve").start()
     try:
         if not finished.wait(_SECONDS_BETWEEN_LOOKS):
             _show_progress(finished, monitor, columns)
     finally:
         monitor.stop = 1
         finished.wait()
-    if outcomes[0] == _Outcome.OUT_OF_MEMORY:
-        raise TooLargeError("the states that this solve works with do not fit into the free memory")
-    if outcomes[0] != _Outcome.SOLVED:
-        raise ValueError(f"the native engine refused a problem: {message.value.decode()}")
 
 
 def _as_buffer(array: np.ndarray) -> _Buffer:

@@ -1,0 +1,62 @@
+"""Whether a circuit's values can be run, and whether its error is within `tol`."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from .._arrays import Numbers, is_traced, namespace
+from ..errors import Status, has_failed
+from ..solvers.arguments import worst_failed
+from ..solvers.calling import compiled
+from ..solvers.marks import marked
+from .circuit import Circuit
+from .kernels import squares
+from .readout import Readout
+from .result import refusal
+from .runs import Found
+from .values import bad_leaf
+
+
+def status_of(
+    readout: Readout, weight: Numbers, error: Numbers, fit: Numbers, tol: Numbers
+) -> Numbers:
+    """`weight` is the squared norm of the first state, and `fit` is that of `Prepared`."""
+    xp = namespace(weight, tol)
+    return worst_failed(
+        {
+            Status.INACCURATE: error <= tol,
+            Status.BAD_OPERATOR: fit & readout.is_finite,
+            Status.BAD_STATE: xp.isfinite(weight) & (weight > 0),
+            Status.BAD_OPTION: xp.isfinite(tol) & (tol > 0),
+        }
+    )
+
+
+@compiled
+def judged(
+    readout: Readout, psi0: Array | None, error: Array, fit: Array, tol: Array
+) -> tuple[Array, Array, Array]:
+    """The error, the status and `tol`."""
+    readout, psi0, tol = lax.stop_gradient((readout, psi0, tol))
+    status = status_of(readout, 1.0 if psi0 is None else squares(psi0).sum(), error, fit, tol)
+    return jnp.where(has_failed(status), np.nan, error), marked(status), tol
+
+
+def refuse_if_failed(status: Numbers, circuit: Circuit, readout: Readout) -> None:
+    """In a plain call, before any work."""
+    if is_traced(status) or not has_failed(np.asarray(status)):
+        return
+    cause = None
+    if not is_traced((circuit, readout)):
+        cause = bad_leaf(circuit) or (None if readout.is_finite else "`observables` are not finite")
+    raise refusal(Status(int(status)), cause=cause)
+
+
+def voided(status: Array, found: Found) -> Found:
+    """With NaN for a failed member. It is a factor, so that its derivatives are NaN too."""
+    (*numbers, bits), failed = found, has_failed(status)
+    state, seen = jax.tree.map(
+        lambda x: x * jnp.where(failed, np.nan, 1).astype(x.real.dtype), numbers
+    )
+    return state, seen, None if bits is None else jnp.where(failed, -1, bits)

@@ -1,0 +1,1 @@
+"""Circuits on the native gate kernels, in native/circuits/."""
