@@ -72,6 +72,8 @@ Series sum_chebyshev_series(LargeSpace& space, const Fit& fit, double x, double 
   // Past k = x, these sums bound the integral of the defect that ending before φ_k leaves.
   std::vector<double> tails(bessel.size() + 1);
   for (std::size_t k = bessel.size(); k-- > 0;) tails[k] = tails[k + 1] + 2 * std::abs(bessel[k]);
+  const auto is_needed = [&](double rest) { return 2 * rest > tail; };
+  const auto expected_terms = static_cast<double>(std::ranges::count_if(tails, is_needed) + 1);
 
   Series series;
   series.norm = space.start_series(kState);
@@ -88,7 +90,7 @@ Series sum_chebyshev_series(LargeSpace& space, const Fit& fit, double x, double 
     norm = inverse * space.recur(fit, k - 1, {(k == 1 ? 1 : 2) / x, 1, bessel[0], weight});
     growth += std::abs(weight) * norm;
     series.terms = filled(k);
-    report(std::min(k / x, 1.0));
+    report(std::min(k / expected_terms, 1.0));
     if (is_last && growth <= most_growth) {
       series.truncation = filled(2 * tails[k] * std::max(norm, before));
       series.has_converged = Lanes{} == 0;

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <array>
+#include <chrono>
 #include <memory>
 #include <span>
 #include <vector>
@@ -59,6 +60,7 @@ class Loop {
     }
     has_new_segments_ = true;
     shown_ = 0;
+    covered_ = 0;
 
     while (std::ranges::any_of(lanes_, &Lane::is_active)) {
       has_new_segments_ |= events_.before_steps();
@@ -142,6 +144,7 @@ class Loop {
     if (!problem_.contracts) uniform_tails = filled(kRounding);
     series_ = sum_taylor_series(space_, kState, planner_.fit(), active,
                                 {tails, kMostExcess * growths, uniform_tails, is_faint});
+    terms_ += static_cast<Index>(series_.terms[0]);
     space_.finish_series(kState, series_.has_converged);
     if (!problem_.contracts) {
       sum_taylor_series(space_, kShadow, planner_.fit(), series_.has_converged,
@@ -164,6 +167,7 @@ class Loop {
     const Fit& fit = planner_.fit();
     const double h = lane.step.h;
     ++lane.report.steps;
+    steps_ += i == 0 ? 1 : 0;
     const double share = std::exchange(lane.step.share, 1);
     lane.recorder.add_phase(share == 1 ? fit.phase[i] : phase_until(share, i));
     if (const double rounding = InputRounding::of_edges(problem_); rounding > 0) {
@@ -242,6 +246,7 @@ class Loop {
     const Series series = sum_chebyshev_series(
         space_, fit, std::max(controller.tightness * size, 1.0),
         tail(lane.step.allowance_of_series), kMostExcess * affordable, [&](double fraction) {
+          ++terms_;
           if (monitor_ != nullptr) show_progress(1, fraction * lane.step.h);
         });
     space_.finish_series(kState, series.has_converged);
@@ -411,6 +416,14 @@ class Loop {
     monitor_->throw_if_stopped();
     const Cursor& cursor = lanes_[0].cursor;
     const double share = lanes_[0].is_active ? (cursor.elapsed() + within) / cursor.span() : 1;
+    if (monitor_->until > 0 && count * share > covered_) {
+      const auto now = std::chrono::steady_clock::now().time_since_epoch();
+      monitor_->clock = std::chrono::duration<double>(now).count();
+      monitor_->covered += count * share - std::exchange(covered_, count * share);
+      monitor_->actions += count * std::exchange(terms_, 0);
+      monitor_->steps += count * std::exchange(steps_, 0);
+      if (share > monitor_->until) monitor_->stop = 1;
+    }
     const auto progress = static_cast<Index>(1e6 * count * (share <= 1 ? share : 1));
     if (progress < shown_ + 100 && share < 1) return;
     monitor_->progress.fetch_add(progress - std::exchange(shown_, progress),
@@ -430,6 +443,10 @@ class Loop {
   std::array<std::unique_ptr<ImplicitSession>, S::kWidth> sessions_;
   bool has_new_segments_ = true;
   Index shown_ = 0;
+  // What the monitor has heard of this group's time, and has yet to hear of its first lane's work.
+  double covered_ = 0;
+  Index steps_ = 0;
+  Index terms_ = 0;
 };
 
 }  // namespace quantumdyn

@@ -241,6 +241,13 @@ struct Monitor {
   std::atomic<Index> stop{0};
   std::atomic<Index> progress{0};  // in millionths of a column's span of time
 
+  // For the performance model, which extrapolates from the start of a solve. Sums over columns.
+  double until = 0;                // if above 0, it counts, and stops past this share of the span
+  std::atomic<double> covered{0};  // in spans of time
+  std::atomic<double> clock{0};    // the seconds on a steady clock when that last grew
+  std::atomic<Index> steps{0};
+  std::atomic<Index> actions{0};
+
   void throw_if_stopped() const {
     if (stop.load(std::memory_order_relaxed) != 0) throw Stopped();
   }

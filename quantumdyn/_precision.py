@@ -14,6 +14,8 @@ Precision = Literal["single", "double"]
 _like_single = jax.make_user_context(None)
 # The engine that `qd.engine` has asked for, if any.
 forced_engine = jax.make_user_context(None)
+# Whether solves are only recorded, for the performance model. See `_dry_runs.py`.
+dry_run = jax.make_user_context(False)
 
 
 # Double precision is the default, though JAX's is single. A choice made through JAX's own
@@ -54,7 +56,7 @@ def double_like_single(*, steps: bool) -> Iterator[None]:
 def inherited_scope() -> Callable[[], AbstractContextManager[None]]:
     """A scope that gives another thread the precision, device and engine of this one."""
     name, likeness, device = get_precision(), _like_single.value, jax.default_device.value
-    engine = forced_engine.value
+    engine, is_dry = forced_engine.value, dry_run.value
 
     @contextmanager
     def scope() -> Iterator[None]:
@@ -63,6 +65,7 @@ def inherited_scope() -> Callable[[], AbstractContextManager[None]]:
             _like_single(likeness),
             jax.default_device(device),
             forced_engine(engine),
+            dry_run(is_dry),
         ):
             yield
 

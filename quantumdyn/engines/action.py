@@ -46,6 +46,19 @@ class UnexpandedProduct(Exception):
     """A large product of sums, which has too many terms to multiply out."""
 
 
+def operations_on_an_element(action: Action) -> float:
+    """The real multiplications and additions for each real number of the result.
+
+    The factors of a term are multiplied out, and an element that is real or imaginary takes half.
+    """
+
+    def parts(term: Term) -> int:
+        numbers = [*term.coefficients, *(factor.entries.values for factor in term.factors)]
+        return max((len(x.parts) for x in numbers), default=1)
+
+    return sum(2 * parts(term) * term.width for term in action)
+
+
 def action_of(kernel: Kernel) -> Action:
     """With no arithmetic on traced numbers where that can be helped, since XLA would compile it."""
     # The sites of a chain share their few matrices.

@@ -21,7 +21,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
 from .._arrays import Numbers, fresh
-from .._precision import Precision, forced_engine, get_precision, precision
+from .._precision import Precision, dry_run, forced_engine, get_precision, precision
 from .._primitives import lowered_locally, results_like, varying_alike
 from ..linalg.batches import map_in_batches
 
@@ -48,6 +48,7 @@ class _Task:
     suits_any_batch: bool
     at_once: int
     precision: Precision
+    is_dry: bool
 
     def __call__(self, *leaves: Numbers) -> list[Numbers]:
         arguments = jax.tree.unflatten(self.arguments, leaves)
@@ -74,9 +75,8 @@ def hosted(
     leaves, structure = jax.tree.flatten(arguments)
     outputs, of_outputs = jax.tree.flatten(types)
     shapes = tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in outputs)
-    task = _Task(
-        f, tuple(options.items()), structure, shapes, suits_any_batch, at_once, get_precision()
-    )
+    scope = get_precision(), dry_run.value
+    task = _Task(f, tuple(options.items()), structure, shapes, suits_any_batch, at_once, *scope)
     found = _hosted_p.bind(*varying_alike(fresh(leaves)), task=task, batches=())
     return jax.tree.unflatten(of_outputs, found)
 
@@ -131,7 +131,7 @@ def _on_host(*operands: Numbers, task: _Task, batches: _Batches) -> list[np.ndar
     shape = _shape_of(arrays, batches)
     outputs = [np.empty((*shape, *t.shape), t.dtype) for t in task.types]
     # A callback runs in one of XLA's threads, which has no scope of the caller's.
-    with np.errstate(all="ignore"), precision(task.precision):
+    with np.errstate(all="ignore"), precision(task.precision), dry_run(task.is_dry):
         for member in np.ndindex(shape):
             for output, own in zip(
                 outputs, task(*_of_member(member, arrays, batches)), strict=True

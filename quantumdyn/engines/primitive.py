@@ -15,11 +15,13 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad
 
 from .._arrays import Numbers, fresh
+from .._dry_runs import record
 from .._primitives import results_like, varying_alike
 from .._programs import MOST_PROGRAMS
 from .choice import may_be_native
 from .derivative import first_derivative
 from .native import library
+from .native.cost import NativeCall
 from .native.encoding import Encoded
 from .problem import Solution
 from .route import (
@@ -41,6 +43,10 @@ Arguments = tuple[Numbers, ...]
 def solve_plainly(encoded: Encoded) -> Solution:
     """With concrete numbers, and no JAX at all."""
     types, structure = jax.tree.flatten(encoded.types)
+    if encoded.outline is not None:
+        call = NativeCall(library.TARGET, encoded.description, encoded.outline, encoded.types, 1)
+        solution = record(call, [np.asarray(x)[None] for x in encoded.buffers])
+        return jax.tree.unflatten(structure, [x[0, ...] for x in solution])
     outputs = [library.empty(t.shape, t.dtype) for t in types]
     description = np.frombuffer(encoded.description, np.int32)
     library.call(description, encoded.buffers, outputs, encoded.types.final.shape[-1])
@@ -73,6 +79,7 @@ def solve_traced(
         working_numbers=working_numbers,
         is_differentiable=encoded.is_differentiable,
         is_unitary=encoded.is_unitary,
+        outline=encoded.outline,
     )
     operands = varying_alike([*leaves, *fresh(encoded.buffers)])
     results = either_p.bind(*operands, route=route, batched=(False,) * len(operands))

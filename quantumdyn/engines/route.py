@@ -5,6 +5,7 @@ An operand that is `batched` has a first axis of members, and then so has every 
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Hashable, Sequence
 
 import jax
@@ -15,10 +16,12 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from .._arrays import Numbers
+from .._dry_runs import recorded
 from .._primitives import lowered_locally, varying_alike
 from .._programs import bounded_jit
 from .choice import may_be_native
 from .native import library
+from .native.cost import NativeCall, Outline
 from .problem import Solution
 
 Batched = tuple[bool, ...]
@@ -39,6 +42,7 @@ class Route:
         working_numbers: About how many real numbers a member may need on either engine.
         is_differentiable: Whether the native engine can take its first derivatives.
         is_unitary: Whether the motion is known to be so.
+        outline: In a dry run, what the performance model needs to know.
     """
 
     on_xla: Callable[..., Numbers]
@@ -52,6 +56,7 @@ class Route:
     working_numbers: int
     is_differentiable: bool
     is_unitary: bool
+    outline: Outline | None
 
     @property
     def argument_count(self) -> int:
@@ -102,9 +107,14 @@ def call_engine(
     library.register()
     leaves, structure = jax.tree.flatten(types)
     leaves = [jax.ShapeDtypeStruct((*(members or [1]), *t.shape), t.dtype) for t in leaves]
-    outputs = jax.ffi.ffi_call(target, leaves)(
-        np.frombuffer(route.description, np.int32), *operands
-    )
+    if route.outline is None:
+        description = np.frombuffer(route.description, np.int32)
+        outputs = jax.ffi.ffi_call(target, leaves)(description, *operands)
+    else:
+        given = None if target == library.TARGET else tuple(leaves)
+        count = math.prod(members)
+        call = NativeCall(target, route.description, route.outline, route.types, count, given)
+        outputs = recorded(call, operands)
     return jax.tree.unflatten(structure, outputs if members else [x[0] for x in outputs])
 
 

@@ -3,7 +3,6 @@
 from .base import Method
 from .chebyshev import Chebyshev
 from .commutator_free import CommutatorFree4, CommutatorFree6
-from .effort import Effort, Scales
 from .exponential import Exponential
 from .krylov import Arnoldi, Lanczos
 from .magnus import Magnus4, Magnus6
@@ -18,14 +17,12 @@ __all__ = [
     "Chebyshev",
     "CommutatorFree4",
     "CommutatorFree6",
-    "Effort",
     "Exponential",
     "Lanczos",
     "Magnus4",
     "Magnus6",
     "Method",
     "MixedPrecision",
-    "Scales",
     "Split2",
     "Split4",
     "Split6",

@@ -20,15 +20,12 @@ from jax import Array
 from .._arrays import Numbers
 from .._reprs import call, public_fields
 from ..signals.checks import positive
-from .effort import CAUTION, REACHED, Effort, Scales
 from .generator import Generator, Interval
 from .reverse import Derivative, Reversed, ReverseStep
 from .step import Attempt, Goal, Plan, Scratch, State, select
 
 # The real numbers, 1 GB in double precision, that a method may hold merely to be faster.
 _NUMBERS_TO_SPARE = 1 << 27
-# About the ‖h H‖ up to which an explicit method is stable.
-_STABLE_SIZE = 3.0
 
 
 class Method(eqx.Module):
@@ -77,46 +74,6 @@ class Method(eqx.Module):
     def working_numbers(self, generator: Generator) -> int:
         """About how many real numbers one lane holds during a step. It sizes a sweep's chunks."""
         return 12 * generator.numbers
-
-    def effort(self, generator: Generator, scales: Scales, goal: Goal) -> Effort:
-        """The steps and the actions of H that a solve is likely to take, for `qd.performance`.
-
-        The default is that of a Runge-Kutta method of this `order` that is checked by two half
-        steps, and for an exact method that of one power series in each segment.
-        """
-        if self.order is None:
-            steps = (scales.length.sum(1) > 0).sum(0)
-            # The terms of exp(x) are small from about the e·x-th on.
-            return Effort(steps, math.e * (scales.rate * scales.length).sum((0, 1)) + 10 * steps)
-        reached = REACHED * (scales.constant_spread + scales.driven_spread)
-        frequency = jnp.minimum(scales.rate, reached) + 1 / scales.time_scale
-        # The error of a step is the first term that it leaves out: (frequency·h)^(p+1) / (p+1)!.
-        constant = CAUTION * math.factorial(self.order + 1) ** (-1 / self.order)
-        stable = scales.rate / _STABLE_SIZE
-        steps = self._expected_steps(
-            generator, scales, goal, constant * frequency, frequency, least=stable
-        ).sum(0)
-        return Effort(steps, 3 * self.order * steps)
-
-    def _expected_steps(
-        self,
-        generator: Generator,
-        scales: Scales,
-        goal: Goal,
-        frequency: Array,
-        weight: Array,
-        least: Array | float = 0.0,
-    ) -> Array:
-        """Those in each segment, for an error of `weight`·(`frequency`·h)^order in unit time.
-
-        Their density is at `least` this, and resolves the signals.
-        """
-        if self.fixed_step is not None:
-            return scales.steps(1 / self.fixed_step)
-        assert self.order is not None
-        density = frequency * (weight / goal.per_time) ** (1 / self.order)
-        resolving = 1 / (scales.time_scale * self.time_scales_in_a_step(generator, goal))
-        return scales.steps(jnp.maximum(density, jnp.maximum(least, resolving)))
 
     # Derivatives.
 

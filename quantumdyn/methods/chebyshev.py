@@ -9,7 +9,6 @@ from jax import Array
 from .._precision import roundoff
 from ..linalg.bessel import LARGEST_ARGUMENT, orders_needed
 from .base import Method, affordable_states
-from .effort import Effort, Scales, as_lanes
 from .generator import Generator, Interval
 from .polynomial import Polynomial
 from .reverse import Derivative, Reversed, ReverseStep
@@ -83,18 +82,5 @@ class Chebyshev(Method):
     def working_numbers(self, generator: Generator) -> int:
         return (8 + 6 * self.saves_in_a_step(generator)) * generator.numbers
 
-    def effort(self, generator: Generator, scales: Scales, goal: Goal) -> Effort:
-        return polynomial_effort(scales, goal, self.saves_in_a_step(generator))
 
 
-def polynomial_effort(scales: Scales, goal: Goal, saves_in_a_step: int) -> Effort:
-    """That of Chebyshev series which may each serve so many save times."""
-    sizes, lengths = (scales.constant * scales.length).sum(1), scales.length.sum(1)
-    shared = min(saves_in_a_step, scales.time_count)
-    if shared >= FEWEST_SAVES_PASSED and len(lengths) == scales.time_count:
-        joined = -(-scales.time_count // shared)
-        sizes, lengths = (jnp.stack([x.sum(0) / joined] * joined) for x in (sizes, lengths))
-    steps = jnp.ceil(sizes / LARGEST_ARGUMENT)
-    each = 1 / jnp.maximum(steps, 1)
-    terms = as_lanes(orders_needed, sizes * each, 0.5 * goal.per_time * lengths * each)
-    return Effort(steps.sum(0), (steps * terms).sum(0))

@@ -19,7 +19,6 @@ from ..linalg.bessel import LARGEST_ARGUMENT, orders_needed
 from ..linalg.tables import row
 from .base import Method
 from .composition import Composition, ReversedRun, trial_signal
-from .effort import Effort, Scales, as_lanes
 from .generator import Generator, Interval
 from .polynomial import Polynomial
 from .reverse import Derivative, ReverseStep
@@ -31,8 +30,6 @@ _NODES = 4
 # A cautious figure for the relative error of a gradient, in a step of order 6 in which the fastest
 # transition and the signals together turn by one radian. It is tried on a qubit at zero drive.
 _DERIVATIVE_ERROR = 1e-4
-# The steps for each radian that the state turns, at an error of one a radian, by a fit to counts.
-_STEPS_IN_A_RADIAN = 0.075
 
 
 @functools.cache
@@ -67,16 +64,6 @@ class CommutatorFree(Composition):
 
     def longest_step(self, generator: Generator, t: Array, left: Array, goal: Goal) -> Array:
         return LARGEST_ARGUMENT / 4 / generator.constant_norm(t)
-
-    def effort(self, generator: Generator, scales: Scales, goal: Goal) -> Effort:
-        frequency = scales.constant_spread + scales.driven + 1 / scales.time_scale
-        steps = self._expected_steps(
-            generator, scales, goal, _STEPS_IN_A_RADIAN * frequency, scales.driven
-        )
-        stages, h = len(self._moments), scales.length.sum(1) / jnp.maximum(steps, 1)
-        terms = as_lanes(orders_needed, h * scales.rate.mean(1) / stages, 0.004 * goal.per_time * h)
-        # The run that checks the steps adds 60%.
-        return Effort(steps.sum(0), (1.6 * stages * steps * terms).sum(0))
 
     def allowed_tail(self, interval: Interval, goal: Goal) -> Array:
         """What each exponential of a step may leave."""

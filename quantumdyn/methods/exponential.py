@@ -15,7 +15,6 @@ from .._arrays import scrambled
 from .._precision import roundoff
 from ..linalg import planes, shards
 from . import algebras
-from .effort import Effort, Scales
 from .generator import Generator, Interval
 from .reverse import Reversed, ReverseStep, exponential_vjp
 from .series import Expansion, series_vjp, sum_then_branch
@@ -162,16 +161,6 @@ class Exponential(Taylor):
         cotangent, by_inputs = _transposed(attempt.plan, before, cotangent, history, accepted)
         return Reversed(before, cotangent, to_gradient(by_inputs), (history, scratches[1]))
 
-    def effort(self, generator: Generator, scales: Scales, goal: Goal) -> Effort:
-        if generator.is_qubit:
-            return Effort((scales.length.sum(1) > 0).sum(0))
-        sizes = (scales.rate * scales.length).sum(1)
-        is_squared = sizes > squaring_threshold(generator)
-        rest = scales._replace(length=jnp.where(is_squared[:, None], 0, scales.length))
-        series = super().effort(generator, rest, goal)
-        # A series of matrices comes before the squarings themselves.
-        products = jnp.where(is_squared, 18 + jnp.log2(jnp.maximum(sizes, 1)), 0)
-        return series._replace(steps=series.steps + is_squared.sum(0), squarings=products.sum(0))
 
 
 def _transposed(

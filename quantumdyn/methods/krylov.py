@@ -20,8 +20,6 @@ from ..linalg.krylov import Space, krylov_space
 from ..linalg.spectral import matmul
 from ..linalg.tables import row
 from .base import Method, affordable_states
-from .chebyshev import polynomial_effort
-from .effort import Effort, Scales
 from .exponential import can_square
 from .generator import Generator, Interval
 from .reverse import Derivative, Parameters, Reversed, ReverseStep
@@ -155,14 +153,6 @@ class Krylov(Method):
         states = 8 + self._dimension(generator) + 4 * self.saves_in_a_step(generator)
         return states * generator.numbers
 
-    def effort(self, generator: Generator, scales: Scales, goal: Goal) -> Effort:
-        # By a fit, it takes 1.5 times the actions of a series over the energies that a state feels.
-        felt = jnp.minimum(
-            scales.constant, 1.7 * jnp.sqrt(scales.constant * scales.constant_spread)
-        )
-        saves = self.saves_in_a_step(generator)
-        actions = 1.5 * polynomial_effort(scales._replace(constant=felt), goal, saves).actions
-        return Effort(actions / self._most_vectors, actions)
 
 
 class Lanczos(Krylov):

@@ -20,7 +20,6 @@ from ..linalg.planes import small_product
 from ..linalg.su2 import Components
 from .algebras import Algebra, Matrices, Qubit, algebra_of, combine, constant_part
 from .base import FixedStepOption, Method
-from .effort import Effort, Scales
 from .faint import faint_ratio
 from .generator import Drive, Generator, Interval
 from .reverse import Derivative, Reversed, ReverseStep, exponential_vjp
@@ -35,8 +34,6 @@ _CUSP = 20.0
 # The relative error of a derivative, or of what a weak drive excites, for a step that turns by one
 # radian. It grows as turn⁸.
 _DERIVATIVE_ERROR = 3e-8
-# The steps for each radian that the state turns, at an error of one a radian, by a fit to counts.
-_STEPS_IN_A_RADIAN = 0.09
 
 
 class MagnusPlan(NamedTuple):
@@ -187,16 +184,6 @@ class Magnus(FixedStepOption):
             if generator.is_qubit
             else 2 * generator.size * (24 * generator.size + generator.columns)
         )
-
-    def effort(self, generator: Generator, scales: Scales, goal: Goal) -> Effort:
-        if generator.is_qubit and not generator.varying:
-            return Effort((scales.length.sum(1) > 0).sum(0))
-        frequency = scales.constant + (scales.driven + 1 / scales.time_scale) / 2
-        converging = scales.rate / (0.9 * _LARGEST_SIZE)
-        steps = self._expected_steps(
-            generator, scales, goal, _STEPS_IN_A_RADIAN * frequency, scales.driven, converging
-        )
-        return Effort(steps.sum(0))
 
     def own_state(self, generator: Generator, initial: Array) -> State:
         return algebra_of(generator).start(generator, initial)

@@ -25,7 +25,6 @@ from ..operators.pointwise import parts_of
 from .base import Method
 from .chebyshev import Chebyshev
 from .composition import Composition, ReversedRun, trial_signal
-from .effort import Effort, Scales, spread
 from .generator import Generator, Interval
 from .kicks import Bands, Motion, undo_drift, undo_kick
 from .reverse import Derivative, ReverseStep
@@ -217,18 +216,6 @@ class Splitting(Composition):
         stages = self._scheme(motion).stages * jnp.asarray(goal.steps, h.dtype)
         return rounding + (4 + (6 if motion.coupled else 3) * stages) * roundoff(), 0 * h
 
-    def effort(self, generator: Generator, scales: Scales, goal: Goal) -> Effort:
-        # Splitting errs by the potential's curvature, which a packet's kinetic energy shows.
-        whole, y = scales.constant_spread + scales.driven_spread, scales.initial
-        nodes = jax.tree.leaves(generator.constant, is_leaf=lambda x: isinstance(x, Fourier))
-        waves = [x for x in nodes if isinstance(x, Fourier) and x.size == len(y)]
-        kinetic = spread(waves[0], y, real=False) if waves else whole
-        frequency = 8**0.5 * kinetic**0.8 * whole**0.2 + 1 / scales.time_scale
-        # By a fit to counts, a radian takes 0.19 steps at an error of one a radian.
-        steps = self._expected_steps(generator, scales, goal, 0.19 * frequency, frequency).sum(0)
-        # Each run of steps is checked by a coarser one, and the first is too long.
-        stages = (steps + 2) * self._nystrom.stages * (1.15 + 1 / self.coarsening)
-        return Effort(steps, stages=stages)
 
 
 def _probed(step: ReverseStep, by_kick: Bands) -> list[Array]:
@@ -337,8 +324,3 @@ class SplitOrChebyshev(Split6):
         actions = 1.1 * generator.constant_norm(left) * left + 12
         return Chebyshev(), actions < self._nystrom.stages * steps
 
-    def effort(self, generator: Generator, scales: Scales, goal: Goal) -> Effort:
-        split = super().effort(generator, scales, goal)
-        actions = Chebyshev().effort(generator, scales, goal).actions
-        splits = split.stages < actions
-        return Effort(split.steps, jnp.where(splits, 0, actions), stages=splits * split.stages)

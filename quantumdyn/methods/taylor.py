@@ -21,7 +21,6 @@ from ..linalg.elementary import computed_once, rough_power
 from ..signals import Signal
 from . import driven_squaring, quadrature
 from .base import Method, affordable_states
-from .effort import CAUTION, REACHED, Effort, Scales, as_lanes
 from .generator import Drive, Generator, Interval, at_nodes
 from .reverse import Reversed, ReverseStep
 from .series import Expansion, Series, constant_expansion, new_history, sum_series, terms_needed
@@ -289,36 +288,6 @@ class Taylor(Method):
         )
         return (8 + (kept if generator.varying else 0)) * generator.numbers
 
-    def effort(self, generator: Generator, scales: Scales, goal: Goal) -> Effort:
-        # By a fit to counts: the factor on the error of a signal's polynomial, the rejections for
-        # each step whose length that sets, and the fewest terms of a series.
-        misfit, rejections, fewest_terms = 20.0, 0.5, 7
-        rate, degree = scales.rate, fit_degree(generator) if generator.varying else 0
-        density, rejected = rate / aimed_size(rate, goal), 0 * rate
-        if generator.varying:
-            fit_error = misfit * scales.driven / goal.per_time / math.factorial(degree + 1)
-            fitting = fit_error ** (1 / (degree + 1)) / (4 * scales.time_scale)
-            rejected = (
-                rejections * jnp.where(CAUTION * fitting > density, fitting, 0) * scales.length
-            )
-            resolving = 1 / (scales.time_scale * self.time_scales_in_a_step(generator, goal))
-            density = jnp.maximum(jnp.maximum(density, CAUTION * fitting), resolving)
-        steps = scales.steps(density)
-        h = scales.length.sum(1) / jnp.maximum(steps, 1)
-        ends_early, driven = self.ends_by_the_state(generator), scales.driven
-        if ends_early:
-            driven = jnp.minimum(driven, REACHED * scales.driven_spread)
-            rate = jnp.minimum(scales.constant, REACHED * scales.constant_spread) + driven
-        # Bounds on the drives' Taylor coefficients over a step.
-        turn = h[:, None] / scales.time_scale / 1.6
-        bounds = [rate, *(driven * turn**j / math.factorial(j) for j in range(1, degree + 1))]
-        terms = as_lanes(
-            lambda tail, *sizes: terms_needed(jnp.stack(sizes), tail, tail, 0),
-            self.allowed_tail(generator, h, goal),
-            *(h * bound.mean(1) for bound in bounds),
-        )
-        terms = jnp.clip(terms - 2 * ends_early, fewest_terms, most_terms(generator))
-        return Effort(steps.sum(0), terms=(steps * terms).sum(0), rejected=rejected.sum((0, 1)))
 
 
 def _or_squared(

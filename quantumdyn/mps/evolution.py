@@ -12,6 +12,7 @@ import numpy as np
 from jax import lax
 
 from .._arrays import Numbers, all_finite
+from .._precision import dry_run
 from ..devices.resources import require_memory
 from ..engines.xla.segments import cut_time
 from ..errors import Status
@@ -22,11 +23,12 @@ from ..solvers.arguments import as_names, as_options, worst_failed
 from ..solvers.calling import compiled, run_compiled
 from ..solvers.cutoff.envelopes import with_checked_envelopes
 from ..solvers.foreign import public_solver
-from ..solvers.marks import ChainSizes, chain_effort, chain_limits
+from ..solvers.marks import chain_limits
 from ..solvers.result import Result
 from ..solvers.truncation import Sites, watched_sites
 from .arguments import Hamiltonian, as_bond, as_hamiltonian, as_max_steps, as_tol
 from .bonds import Bonds
+from .cost import recorded_run
 from .derivatives import run_differentiably
 from .gauge import at_constant_rank, in_schmidt_bases, regauged
 from .observables import Observable, as_observable
@@ -34,7 +36,6 @@ from .probes import Directions
 from .splitting import ORDERS
 from .state import MPS, as_state, full_bond
 from .statuses import bond_cure, chain_failure, final_status, input_status
-from .step_control import expected_double_steps
 from .task import Task
 from .top_levels import ChainWatch
 
@@ -207,12 +208,7 @@ def _evolve(
     H: Hamiltonian, state: MPS, observables: tuple[Observable, ...], options: _Options
 ) -> Evolution:
     task, times = _task(H, state, observables, options), options.times
-    saved = len(times) if options.save_states else 1
-    sizes = ChainSizes(
-        len(state.dims), max(state.dims), task.max_bond, task.order, len(times), saved
-    )
-    chain_effort(expected_double_steps(lax.stop_gradient(task)), sizes)
-    saves, report = run_differentiably(task)
+    saves, report = recorded_run(task) if dry_run.value else run_differentiably(task)
 
     seen = None if task.watch is None else task.watch.seen(report.top_shares)
     error, status, nan_mask = final_status(

@@ -21,7 +21,7 @@ from .._tracing import all_equations, bound_call
 from ..engines.xla.primitive import solve_p
 from ..errors import Status, has_failed, worse, worst_of
 from ..solvers.inspection import SOLVES, status_of, tightened
-from ..solvers.marks import COVERED, chain_effort_p
+from ..solvers.marks import COVERED
 from ..solvers.result import Outcome
 from .integers import Watched
 from .nested import RULES, Jaxpr, Outputs, per_device, worst_in
@@ -109,7 +109,7 @@ class _Replay:
     def _equation(
         self, eqn: core.JaxprEqn, operands: list[Array], tighter: Array | None
     ) -> tuple[list[Array], Array | None]:
-        if self.instead is not None and eqn.primitive in (solve_p, chain_effort_p):
+        if self.instead is not None and eqn.primitive is solve_p:
             return self.instead(eqn, operands), None
         name = eqn.primitive.name
         if name in RULES and (name == "jit" or self.instead is None):

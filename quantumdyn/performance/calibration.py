@@ -24,16 +24,16 @@ from .._reports import require_values
 from ..devices.naming import Devices, are_local, as_device, as_devices, name_of
 from ..devices.resources import total_bytes, usable_cores
 from ..linalg.spectral import matmul
-from . import links, passes, probes, whole_calls
-from .fields import built
+from . import links, passes, probes, rates, whole_calls
 from .machine import Cache, Device, Host, Link, Machine, Rates
 from .probes import Probe
 from .roofline import Work, cost, ideal
+from .schema import checked
 from .timer import stopwatch, versions
 
 _PRECISIONS: tuple[Precision, ...] = ("single", "double")
 # Every probe is timed in each round, so that a passing disturbance spoils none of them.
-_ROUNDS, _SAMPLE_SECONDS = 3, 0.03
+_ROUNDS, _SAMPLE_SECONDS = 3, 0.008
 _CPU_CACHES = Path("/sys/devices/system/cpu/cpu0/cache")
 _USUAL_CACHES = {"cpu": [1 << 20, 16 << 20], "gpu": [32 << 20]}
 _CHAIN, _NOTICEABLE_LOAD = 32, 1 / 3
@@ -137,21 +137,21 @@ def _roofline(bench: _Bench) -> Device:
         raise ValueError(f"`devices` must be CPUs or GPUs, got a {platform}")
     caches, is_cpu = _cache_sizes(platform), platform == "cpu"
     side, length = (768, 1 << 12) if is_cpu else (4096, 1 << 24)
-    rates = {}
+    speeds = {}
     for name in _PRECISIONS:
         with precision(name):
             bench.buffers.clear()
             unused = Work("", 1, 1)
             listed = [Probe(unused, _products, (side, side)), Probe(unused, _chain, (length,))]
-            rates[name] = np.array([2 * side**3, 2 * _CHAIN * length]) / bench.seconds(listed)
+            speeds[name] = np.array([2 * side**3, 2 * _CHAIN * length]) / bench.seconds(listed)
     footprints = [size // 2 for size in caches] + [min(max(4 * caches[-1], 1 << 28), memory / 8)]
     with precision("double"):
         *streams, launch = bench.seconds([*map(_streaming, footprints), _streaming(4096)])
     bandwidths = [1.5 * size / seconds for size, seconds in zip(footprints, streams, strict=True)]
-    flops, elementwise = (Rates(*(float(rates[p][i]) for p in _PRECISIONS)) for i in range(2))
+    flops, elementwise = (Rates(*(float(speeds[p][i]) for p in _PRECISIONS)) for i in range(2))
     return Device(
         platform=platform,
-        model=bench.device.device_kind,
+        model=rates.model_of(bench.device),
         source="measured",
         memory=memory,
         bandwidth=bandwidths[-1],
@@ -197,10 +197,7 @@ def _measured(bench: _Bench) -> Device:
     for name in _PRECISIONS:
         with precision(name):
             bench.buffers.clear()
-            listed = [
-                *probes.of_circuits(sizes),
-                *(probes.of_dynamics() if name == "double" else ()),
-            ]
+            listed = list(probes.of_circuits(sizes))
             for probe, seconds in zip(listed, bench.seconds(listed), strict=True):
                 besides = cost(probe.besides, device, name)[0] if probe.besides else 0
                 device = _with_efficiency(
@@ -245,8 +242,9 @@ def _this_host(devices: Devices, alone: bool) -> Host:
     for (platform, _), alike in by_kind.items():
         with jax.default_device(alike[0]):
             measured = _measured(_Bench(alike[0], alone=alone))
-            own, (work, seconds) = whole_calls.measured(alike[0])
-        measured, overheads = _with_efficiency(measured, "double", work, seconds), overheads or own
+            overheads = overheads or whole_calls.measured()
+        if platform == "cpu":
+            measured = dataclasses.replace(measured, native=rates.measured())
         loads, gain = _loads_and_overlap(tuple(alike))
         overlap = gain if platform == "cpu" else overlap
         found |= {
@@ -270,7 +268,7 @@ def _of_every_process(host: Host, network: Link) -> Machine:
     longest = multihost_utils.process_allgather(np.int32(len(text))).max()
     texts = multihost_utils.process_allgather(np.frombuffer(text.ljust(longest), np.uint8))
     hosts: list[Host] = []
-    for own in (built(Host, json.loads(row.tobytes()), "host", {}) for row in texts):
+    for own in (checked(Host, json.loads(row.tobytes())) for row in texts):
         if hosts and _differ_by_noise(hosts[-1], own):
             own = dataclasses.replace(hosts[-1], count=hosts.pop().count + 1)
         hosts.append(own)

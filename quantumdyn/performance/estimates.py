@@ -58,6 +58,7 @@ class Estimate(NamedTuple):
     memory: dict[str, float]
     shares: dict[str, float]
     notes: tuple[str, ...] = ()
+    short_run_seconds: float = 0.0
 
 
 class Workload(Protocol):

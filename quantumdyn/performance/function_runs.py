@@ -1,46 +1,60 @@
-"""The time and memory of a function that solves, alone or over the grid of a sweep."""
+"""The time and memory of a function that solves, alone or over the grid of a sweep.
+
+It is rehearsed on the machine at hand. For that machine the seconds are those of the short runs.
+For another CPU they go by the two machines' measured rates, and else by the roofline.
+"""
 
 import dataclasses
 import functools
+import math
 from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 
-from .._precision import Precision, get_precision, precision
+from .._precision import Precision, dry_run, get_precision, precision
+from ..devices.naming import default_device
 from ..devices.plans import Configuration
-from ..engines.choice import engine
-from ..engines.xla.primitive import lane_count
 from ..equations.periodic.runs import every_step
 from ..errors import TooLargeError
-from ..methods import Effort
 from ..parallel.axes import Axes
-from ..parallel.local import sized_shares
-from ..parallel.program import Program, one_point_of, require_representable
-from ..solvers.marks import chain_effort_p
-from . import passes
-from .chains import ChainSolve
-from .counting import counted
-from .estimates import Estimate, Part, Seat, parts_of, seats_of, side_by_side, slowdown, total
-from .inspection import Findings, change_in_outputs, inspected, sample_of, solves_in
+from ..parallel.local import Share, shares_of, sized_shares
+from ..parallel.program import Program, one_point_of, require_representable, swept_program
+from . import rates
+from .estimates import Estimate, Part, Seat, parts_of, seats_of, side_by_side, total
+from .inspection import rounding_in_single
 from .machine import Machine
+from .native_runs import LARGE, SMALL
+from .rehearsal import Rehearsal, Solve, check_solves, rehearsed
 from .roofline import Work, real_bytes
-from .solves import Solve, described, problem_of
+from .timer import stopwatch
 
-# XLA spreads a kernel over the cores from about this working set on.
-_SHARED_OUT = 1 << 20
-_DISPATCHES = 20
-_OF_CHAINS = "A chain is counted at `max_bond` throughout. It is faster until it needs that."
+# Neighbours in a grid share a vector register, and wait for each other.
+_NEIGHBOURS = 8
+_LARGEST_SAMPLE, _SHARE_RUN_WHOLE = 4096, 1 / 100
+# Choosing and judging a step starts about so many kernels on an accelerator.
+_LAUNCHES_OF_A_STEP = 200
+# For what a short run does not see: the allocator's slack, and the pages of code and of stacks.
+_SLACK, _SLACK_BYTES = 1.03, 4e6
 
 
 class _Description(NamedTuple):
     program: Program
-    solves: list[Solve | ChainSolve]
-    rest: Work  # of one point, apart from its solves
-    findings: list[Findings]
-    outputs: list[Any]  # at the sampled points, with stand-ins for the solves
+    rehearsal: Rehearsal
+    points: int  # those of the rehearsal
+    threads: int  # that would each work on a chunk here
+    calling: float  # the seconds that a sweep takes before its first chunk
+
+
+def _sample(points: int, count: int) -> np.ndarray:
+    """Runs of neighbours, in an order of which any stretch is spread over the whole grid."""
+    runs = -(-points // _NEIGHBOURS)
+    stride = round(runs * (5**0.5 - 1) / 2)
+    stride = next(x for x in range(stride, runs + 2) if math.gcd(x, runs) == 1)
+    firsts = [(runs // 2 + i * stride) % runs for i in range(-(-count // _NEIGHBOURS))]
+    numbers = _NEIGHBOURS * np.array(firsts)[:, None] + np.arange(_NEIGHBOURS)
+    return numbers.ravel()[:count] % points
 
 
 class FunctionRuns:
@@ -53,55 +67,49 @@ class FunctionRuns:
         self.points = 1 if axes is None else Axes(axes).size
         self.described = functools.cache(self._described)
 
-    def _traced(self, grid: Axes) -> Program:
+    def _traced(self) -> tuple[Program, Axes]:
+        grid = Axes({"unused": [0.0]} if self.axes is None else self.axes)
         try:
-            return Program(self.fn if self.axes else lambda unused: self.fn(), one_point_of(grid))
+            program = Program(self.fn if self.axes else lambda unused: self.fn(), one_point_of(grid))
         except TooLargeError as error:
             raise TooLargeError(
-                f"a function is inspected on this machine, where {error}. Describe it by `Sizes`"
+                f"a function is rehearsed on this machine, where {error}. Describe it by `Sizes`"
             ) from None
+        require_representable(program, grid)
+        return program, grid
 
     def _described(self, name: Precision) -> _Description:
-        # The model is that of the XLA engine, and of its steps.
-        with precision(name), engine("xla"), every_step(True):
-            grid = Axes({"unused": [0.0]} if self.axes is None else self.axes)
-            program, sample = self._traced(grid), sample_of(grid)
-            require_representable(program, grid)
-            (findings, outputs), jaxpr = inspected(program, sample), program.computation.jaxpr
-            batched = jax.make_jaxpr(jax.vmap(program.traced))(sample).jaxpr
-            solves: list[Solve | ChainSolve] = []
-            for eqn, of_many, own in zip(
-                solves_in(jaxpr), solves_in(batched), findings, strict=True
-            ):
-                factor = 1 if self.steps is None else self.steps / max(own.usual.steps, 1)
-                usual = Effort(*(factor * x for x in own.usual))
-                if eqn.primitive is chain_effort_p:
-                    strides = eqn.invars[0].aval.size * usual.steps / 2
-                    solves.append(ChainSolve(eqn.params["sizes"], strides, real_bytes(name)))
-                    continue
-                lanes = lane_count([v.aval for v in eqn.invars])
-                solve = described(problem_of(of_many), lanes, usual, self.points)
-                slowest = (
-                    sum(own.worst) / sum(own.usual) if self.steps is None and any(usual) else 1
+        with precision(name):
+            with dry_run(True), every_step(True):
+                program, grid = self._traced()
+            is_steady = check_solves(program)
+            if self.axes is None:
+                return _Description(program, rehearsed(self.fn), 1, 1, 0.0)
+
+            tracing, program = min(
+                (stopwatch(swept_program, self.fn, grid) for _ in range(2)), key=lambda x: x[0]
+            )
+            device, threads, size = shares_of(program, grid.size, (default_device(),), None)[0]
+            count = min(size, _LARGEST_SAMPLE)
+            if not program.solves_natively:
+                # Such solves cannot be stopped, and small steady states run whole in a dry run.
+                least = 1 if is_steady else 8 * _NEIGHBOURS
+                count = min(count, max(round(_SHARE_RUN_WHOLE * grid.size), least))
+            numbers = _sample(grid.size, count)
+            with dry_run(True):
+                dry = swept_program(self.fn, grid)
+                compiling, (run, factorises) = stopwatch(
+                    dry.compiled, dry.placed(grid.points(numbers), device), device
                 )
-                solve = solve._replace(slowest=slowest, scale=self.scale)
-                solves.append(solve.for_a_derivative() if _is_a_derivative(eqn) else solve)
-            rest = counted(jaxpr)
-            work = Work("set-up and outputs", rest.bytes, program.bytes_per_point, *rest[:2], 0)
-            return _Description(program, solves, work, findings, outputs)
+            threads = 1 if factorises else min(threads, -(-grid.size // size))
+            found = rehearsed(
+                lambda: run(dry.placed(grid.points(numbers), device)), grid.size / count, threads
+            )
+            found = found._replace(compile_seconds=found.compile_seconds + compiling)
+            return _Description(program, found, count, threads, tracing)
 
     def single_error(self) -> float:
-        asked = self.described(get_precision())
-        if (rounding := max(own.rounding_in_single() for own in asked.findings)) > 1:
-            return rounding
-        try:
-            single = self.described("single")
-        except ValueError:  # Its axes or its numbers do not fit single precision.
-            return float("inf")
-        pairs = zip(asked.findings, single.findings, strict=True)
-        tol = min(own.tol.min() for own in asked.findings)
-        afterwards = change_in_outputs(asked.outputs, single.outputs) / tol
-        return rounding + max(own.change_in(other) for own, other in pairs) + afterwards
+        return rounding_in_single(self._traced, get_precision())
 
     def variants(self, machine: Machine, placement: Configuration) -> Iterator[Configuration]:
         if self.axes is None and (len(placement.devices) > 1 or placement.hosts > 1):
@@ -112,7 +120,7 @@ class FunctionRuns:
             for size in sorted({usual // 4, min(4 * usual, self.points)} - {0, usual}):
                 yield dataclasses.replace(placement, chunk_size=size)
 
-    def _shares(self, configuration: Configuration, seats: list[Seat]) -> list[Any]:
+    def _shares(self, configuration: Configuration, seats: list[Seat]) -> list[Share]:
         needed = int(self.scale * self.described(configuration.precision).program.bytes_per_point)
         points, shares = -(-self.points // configuration.hosts), []
         for number in dict.fromkeys(seat.number for seat in seats):
@@ -129,76 +137,102 @@ class FunctionRuns:
             raise ValueError("the model takes one device for a function, unless it has `axes`")
         description, memory, each = self.described(name), Counter[str](), []
         shares = self._shares(configuration, seats)
-        if self.axes is None:
-            shares = [shares[0]._replace(threads=1)]
         for seat, threads, size in shares:
-            parts, held = self._on_a_chunk(description, seat, seats, threads, size, name)
-            each.append(parts)
-            memory[seat.memory] += int(min(threads, -(-self.points // size)) * held)
-        workers = np.array([share.threads * share.device.copies for share in shares])
-        sizes, times = (
-            np.array([share.chunk_size for share in shares]),
-            np.array(list(map(total, each))),
-        )
-        taken = np.floor(self.points / (workers * sizes / times).sum() / times)
-        while taken @ (workers * sizes) < self.points:
+            each.append(self._on_a_chunk(description, seat, seats, size, name))
+            at_once = min(threads, -(-self.points // size))
+            memory[seat.memory] += int(self._held(description, seat, size, at_once))
+
+        # Whole chunks go to the device that would end them soonest. The last may be a part of one.
+        copies, sizes = np.array([(share.device.copies, share.chunk_size) for share in shares]).T
+        times = np.array(list(map(total, each)))
+        taken = np.floor(self.points / (copies * sizes / times).sum() / times)
+        while taken @ (copies * sizes) < self.points:
             taken[np.argmin((taken + 1) * times)] += 1
         by_seat = [[p.times(n) for p in own] for own, n in zip(each, taken, strict=True) if n]
         seconds, parts = side_by_side(by_seat)
-        overheads = seats[0].host.overheads
-        calling = len(description.solves) * (overheads.sweep if self.axes else overheads.call)
-        call = Part("host", "call", calling, "overhead")
+        of_the_host = [Part("host", "call", description.calling, "overhead")]
         if self.axes is not None:
-            memory["host"] += self.points * description.program.output_bytes
+            values = self.points * description.program.output_bytes
+            memory["host"] += values
             if machine.network and configuration.hosts > 1:
-                gathering = machine.network.seconds(self.points * description.program.output_bytes)
-                parts.append(Part("host", "network", gathering, "link"))
-                seconds += gathering
-        stopped = any((own.effort.steps > own.max_steps).any() for own in description.findings)
-        remark = "A solve seems to need more than its `max_steps`, and would stop there."
-        done = taken * sizes * [share.threads for share in shares]
+                of_the_host.append(Part("host", "network", machine.network.seconds(values), "link"))
+
+        rehearsal, done = description.rehearsal, taken * sizes / (taken @ (copies * sizes))
+        compiling = rehearsal.compile_seconds
+        if any(seat.platform == "gpu" for seat in seats):
+            compiling = max(compiling, seats[0].host.overheads.compile_solve * len(rehearsal.solves))
+        findings = [solve.finding for solve in rehearsal.solves]
         return Estimate(
-            seconds + call.seconds,
-            overheads.compile_solve * len(description.solves) * len(configuration.devices),
-            [*parts, call],
+            seconds + total(of_the_host),
+            compiling * len(configuration.devices),
+            parts + of_the_host,
             dict(memory),
-            {
-                s.device.name: float(n / (taken @ (workers * sizes)))
-                for s, n in zip(shares, done, strict=True)
-            },
-            (remark,) * stopped
-            + (_OF_CHAINS,) * any(isinstance(s, ChainSolve) for s in description.solves),
+            {share.device.name: float(x) for share, x in zip(shares, done, strict=True)},
+            tuple(dict.fromkeys(note for own in findings for note in own.notes)),
+            sum(own.spent for own in findings),
         )
 
     def _on_a_chunk(
-        self,
-        description: _Description,
-        seat: Seat,
-        seats: list[Seat],
-        threads: int,
-        size: int,
-        name: Precision,
-    ) -> tuple[list[Part], float]:
-        rest, outputs = description.rest, size * self.scale * description.program.output_bytes
-        works, held = [rest._replace(footprint=size * rest.footprint).times(size)], 0.0
-        for solve in description.solves:
-            own, needed = solve.for_a_chunk(size, self.points, tiled=seat.platform == "cpu")
-            works, held = works + own, max(held, needed)
-        held += outputs * (1 + (self.axes is not None))
-        works.append(passes.allocation(held))
-        rivals = threads * sum(other.memory == seat.memory for other in seats) - 1
-        slowed = (seat.host.overheads.threads if rivals else 1) / (1 - seat.device.load)
-        if max(work.footprint for work in works[1:-1]) > _SHARED_OUT:
-            slowed = slowdown(seat, seats) * (1 + (threads - 1) * (2 / seat.host.overlap - 1))
+        self, description: _Description, seat: Seat, seats: list[Seat], size: int, name: Precision
+    ) -> list[Part]:
+        rehearsal, wider = description.rehearsal, size / description.points
+        # The CPU devices of a host share its cores.
+        slowed = sum(other.memory == seat.memory for other in seats) / (1 - seat.device.load)
+        parts = [
+            part
+            for solve in rehearsal.solves
+            for part in self._of_a_solve(solve, seat, wider, name, slowed)
+        ]
+        around = rehearsal.seconds
+        if self.axes is not None:
+            dispatch = seat.host.overheads.dispatch
+            parts.append(Part(seat.name, "dispatch", 4 * dispatch, "overhead"))
+            around *= wider / description.threads if seat.platform == "cpu" else 1
+            if seat.platform == "gpu" and seat.device.transfer:
+                sending = seat.device.transfer.seconds(size * description.program.output_bytes)
+                parts.append(Part(seat.name, "transfer", sending, "link"))
+        return [*parts, Part(seat.name, "set-up and outputs", slowed * around, "overhead")]
+
+    def _of_a_solve(
+        self, solve: Solve, seat: Seat, wider: float, name: Precision, slowed: float
+    ) -> list[Part]:
+        """For `wider` times as many points as were rehearsed."""
+        found, count = solve.finding, solve.count
+        if self.steps is not None and found.steps:
+            count *= self.steps / found.steps
+        is_native, larger = found.kernel in (SMALL, LARGE), wider * self.scale
+        if is_native and seat.platform == "gpu":
+            # The native engine counts in double precision.
+            larger *= real_bytes(name) / 8
+
+        def adapted(work: Work) -> Work:
+            # A CPU takes a few states at a time, and an accelerator all.
+            at_once = min(_NEIGHBOURS if found.kernel == SMALL else 1, wider * found.width)
+            held = larger if seat.platform == "gpu" else self.scale * at_once / found.width
+            launches = 0 if is_native and seat.platform == "cpu" else work.launches
+            numbers = larger * work.bytes, held * work.footprint
+            operations = (wider * self.scale * x for x in (work.flops, work.elementwise))
+            return Work(work.kernel, *numbers, *operations, launches, count * work.calls)
+
+        works = list(map(adapted, found.works))
+        slower = rates.slowness(found.kernel, seat.device) if self.scale == 1 else None
+        if slower is None and seat.platform == "gpu":
+            control = Work("step control", 1, 1, launches=_LAUNCHES_OF_A_STEP)
+            works.append(control.times(count * found.steps))
         parts = parts_of(works, seat, name, slowed)
-        parts.append(
-            Part(seat.name, "dispatch", _DISPATCHES * seat.host.overheads.dispatch, "overhead")
-        )
-        if seat.platform == "gpu" and seat.device.transfer and self.axes is not None:
-            parts.append(Part(seat.name, "transfer", seat.device.transfer.seconds(outputs), "link"))
-        return parts, held
+        if slower is None:
+            return parts
+        factor = slowed * slower * wider * count * found.seconds / max(total(parts), 1e-300)
+        return [dataclasses.replace(part, seconds=factor * part.seconds) for part in parts]
 
-
-def _is_a_derivative(eqn: Any) -> bool:
-    operands = jax.tree.unflatten(eqn.params["structure"], eqn.invars)
-    return eqn.params["wanted"] is not None or bool(operands.directions)
+    def _held(self, description: _Description, seat: Seat, size: int, at_once: int) -> float:
+        """The peak bytes of so many chunks at once."""
+        rehearsal, wider = description.rehearsal, self.scale * size / description.points
+        if seat.platform == "gpu":
+            solves = max((solve.finding.xla_bytes for solve in rehearsal.solves), default=0)
+            return wider * max(solves, rehearsal.peak_bytes) + size * description.program.output_bytes
+        peaks = [
+            wider * (solve.held + solve.finding.batch_bytes) + self.scale * solve.finding.working_bytes
+            for solve in rehearsal.solves
+        ]
+        return _SLACK * at_once * max([wider * rehearsal.peak_bytes, *peaks]) + _SLACK_BYTES

@@ -7,87 +7,107 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
+
+from pydantic import model_validator
 
 from .._reports import Report, Table
-from .fields import FRACTION, NOT_NEGATIVE, built
 from .presets import DEVICES, HOSTS
+from .schema import Count, Fraction, NotNegative, Positive, Strict, checked
 
-FORMAT_VERSION = 1
+# Version 2 adds `native`. A machine without it is saved as version 1, which older releases read.
+FORMAT_VERSIONS = (1, 2)
 
 
 @dataclass(frozen=True)
-class Link:
+class Link(Strict):
     """`bandwidth` is that of one device in one direction."""
 
-    latency: Annotated[float, NOT_NEGATIVE]
-    bandwidth: float
+    latency: NotNegative
+    bandwidth: Positive
 
     def seconds(self, size: float) -> float:
         return self.latency + size / self.bandwidth
 
 
 @dataclass(frozen=True)
-class Cache:
-    size: float
-    bandwidth: float
+class Cache(Strict):
+    size: Positive
+    bandwidth: Positive
 
 
 @dataclass(frozen=True)
-class Rates:
-    single: float
-    double: float
+class Rates(Strict):
+    single: Positive
+    double: Positive
 
 
 @dataclass(frozen=True)
-class Device:
+class Device(Strict):
     """`count` devices that are alike. The manual describes each field."""
 
     platform: Literal["cpu", "gpu"]
-    memory: float
-    bandwidth: float
+    memory: Positive
+    bandwidth: Positive
     flops: Rates
-    launch: float
+    launch: Positive
     model: str = ""
-    count: int = 1
-    load: Annotated[float, FRACTION] = 0.0
-    cores: int = 1
-    lanes: int = 1
+    count: Count = 1
+    load: Fraction = 0.0
+    cores: Count = 1
+    lanes: Count = 1
     caches: tuple[Cache, ...] = ()
     elementwise_flops: Rates | None = None
     transfer: Link | None = None
     source: Literal["measured", "datasheet", "given"] = "given"
     # By precision and kernel: working sets, each with the share of the roofline reached there.
-    efficiency: dict[Literal["single", "double"], dict[str, tuple[tuple[float, float], ...]]] = (
+    efficiency: dict[Literal["single", "double"], dict[str, tuple[tuple[Positive, Positive], ...]]] = (
         field(default_factory=dict)
     )
+    # Of a CPU, by name: the measured rates of the native engine's kernels, and of SciPy's.
+    native: dict[str, Positive] = field(default_factory=dict)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_preset(cls, given: object) -> object:
+        if not isinstance(given, Mapping) or "preset" not in given:
+            return given
+        own = dict(given)
+        if not isinstance(name := own.pop("preset"), str) or name not in DEVICES:
+            raise ValueError(f"`preset` must be one of {list(DEVICES)}, got {name!r:.60}")
+        return DEVICES[name] | own
 
     def __post_init__(self) -> None:
         if self.platform == "gpu" and self.transfer is None:
             raise ValueError("a GPU needs `transfer`, its link to the host")
+        if self.platform == "gpu" and self.native:
+            raise ValueError("only a CPU has `native` rates")
 
 
 @dataclass(frozen=True)
-class Overheads:
-    """What the host spends on a call, and on compiling for one."""
+class Overheads(Strict):
+    """What the host spends on a call, and on compiling for one.
 
-    call: float = 1e-3
-    sweep: float = 2e-2
-    threads: float = 1.0  # the factor by which a sweep's chunks slow each other down
-    dispatch: float = 1e-4
-    compile_circuit: float = 0.5
-    compile_solve: float = 3.0
+    Older files hold `sweep` and `threads`, which a rehearsal now measures for each function.
+    """
+
+    call: Positive = 1e-3
+    sweep: Positive = 2e-2
+    threads: Positive = 1.0
+    dispatch: Positive = 1e-4
+    compile_circuit: Positive = 0.5
+    compile_solve: Positive = 3.0
 
 
 @dataclass(frozen=True)
-class Host:
+class Host(Strict):
     """`count` hosts that are alike. `link` joins the devices of one."""
 
     devices: tuple[Device, ...]
-    count: int = 1
+    count: Count = 1
     link: Link | None = None
     # Its CPU devices share its cores. Two large kernels at once do this much more than one.
-    overlap: float = 1.0
+    overlap: Positive = 1.0
     overheads: Overheads = Overheads()
 
     def __post_init__(self) -> None:
@@ -108,7 +128,7 @@ class Host:
 
 
 @dataclass(frozen=True, repr=False)
-class Machine(Report):
+class Machine(Report, Strict):
     """Hosts and their devices: from `calibrate`, `Machine.load`, `from_dict` or `preset`."""
 
     hosts: tuple[Host, ...]
@@ -130,13 +150,13 @@ class Machine(Report):
         """From what a machine's file holds. An error names the field that is wrong."""
         if not isinstance(fields, Mapping):
             raise ValueError(f"a machine must be an object with fields, got {fields!r:.60}")
-        if (version := fields.get("format_version")) != FORMAT_VERSION or version is True:
+        if (version := fields.get("format_version")) not in FORMAT_VERSIONS or version is True:
             raise ValueError(
-                f"`format_version` must be {FORMAT_VERSION}, got {version!r}. A higher one needs a "
+                f"`format_version` must be 1 or 2, got {version!r}. A higher one needs a "
                 "newer quantumdyn"
             )
         rest = {name: x for name, x in fields.items() if name != "format_version"}
-        return built(cls, rest, "", {Device: DEVICES})
+        return checked(cls, rest)
 
     @classmethod
     def preset(cls, name: str, *, gpus: int = 1, hosts: int = 1) -> "Machine":
@@ -161,7 +181,12 @@ class Machine(Report):
 
     def to_dict(self) -> dict[str, Any]:
         """What `from_dict` takes."""
-        return {"format_version": FORMAT_VERSION} | json.loads(json.dumps(dataclasses.asdict(self)))
+        fields = json.loads(json.dumps(dataclasses.asdict(self)))
+        devices = [device for host in fields["hosts"] for device in host["devices"]]
+        for device in devices:
+            if not device["native"]:
+                del device["native"]
+        return {"format_version": 1 + any("native" in device for device in devices)} | fields
 
     def with_load(self, loads: Mapping[str, float]) -> "Machine":
         """With these shares of each host's devices, like `"gpu:1"`, taken by other work."""

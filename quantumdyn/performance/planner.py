@@ -1,6 +1,7 @@
 """Rank the ways to run a workload, and predict how it scales."""
 
 import dataclasses
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -80,7 +81,11 @@ def _precisions(workload: Workload, given: Any, ruled_out: dict[str, str]) -> li
         return [as_precision(given)]
     if (excess := workload.single_error()) <= 1:
         return ["double", "single"]
-    ruled_out["single precision"] = f"its rounding is {excess:.2g} times `tol`"
+    ruled_out["single precision"] = (
+        f"its rounding is {excess:.2g} times `tol`"
+        if math.isfinite(excess)
+        else "its rounding is not known to be within `tol`"
+    )
     return ["double"]
 
 
@@ -121,7 +126,7 @@ def plan(
     tol: float | None = None,
     precision: Any = None,
 ) -> Plan:
-    """Rank devices, shares, fusion widths, chunk sizes and precisions for `work`, without a run.
+    """Rank devices, shares, fusion widths, chunk sizes and precisions for `work`.
 
     Args:
         work: A `Circuit`, a function that solves, or `Sizes`, as for `predict`.

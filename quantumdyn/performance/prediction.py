@@ -1,4 +1,4 @@
-"""`predict`: a run's time and memory, from formulas on a machine's constants."""
+"""`predict`: a run's time and memory, from a machine's constants and from short runs."""
 
 import dataclasses
 from collections import defaultdict
@@ -39,6 +39,7 @@ class Prediction(Report):
         shares: Each device's share of the state or of the points.
         calibrated: Whether all its devices were measured, and not described by hand or a preset.
         notes: Remarks on what the prediction rests on.
+        short_run_seconds: How long the solves of a function were run to find all this.
     """
 
     configuration: Configuration
@@ -52,6 +53,7 @@ class Prediction(Report):
     shares: dict[str, float]
     calibrated: bool
     notes: tuple[str, ...]
+    short_run_seconds: float = 0.0
 
     def _blocks(self) -> list[str | Table]:
         # Devices that are alike do alike, and the first stands for them.
@@ -131,6 +133,7 @@ def predicted(workload: Workload, machine: Machine, configuration: Configuration
         shares=found.shares,
         calibrated=not sources,
         notes=tuple(notes),
+        short_run_seconds=float(found.short_run_seconds),
     )
 
 
@@ -167,11 +170,12 @@ def predict(
     fusion: int | None = None,
     chunk_size: int | None = None,
 ) -> Prediction:
-    """The time and memory that `work` would take on `machine`. It is not run.
+    """The time and memory that `work` would take on `machine`. A function's solves are only begun.
 
     Args:
-        work: A `Circuit`; a function that calls `sesolve`, `mesolve`, `propagator` or
-            `mps.evolve`; or `Sizes`.
+        work: A `Circuit`; a function that calls `sesolve`, `mesolve`, `propagator`, a trajectory
+            solver, `steadystate` or `mps.evolve`; or `Sizes`. A function is called a few times,
+            with stand-ins for the results of its solves.
         machine: From `calibrate`, `Machine.load` or `Machine.preset`.
         axes: Those of `qd.sweep`, for a function that takes their names.
         batch: How many runs of a circuit, or of `Sizes`, are made at once.

@@ -6,13 +6,16 @@ one InfiniBand port of that generation for each card.
 
 from typing import Any
 
+# JAX takes this share of a card, unless XLA_PYTHON_CLIENT_MEM_FRACTION says otherwise.
+_SHARE_FOR_JAX = 0.75
+
 
 def _card(model: str, bandwidth: float, flops: tuple[float, float], sms: int, pcie: float) -> Any:
     return {
         "platform": "gpu",
         "model": model,
         "source": "datasheet",
-        "memory": 80e9,
+        "memory": _SHARE_FOR_JAX * 80e9,
         "bandwidth": bandwidth,
         "flops": dict(zip(("single", "double"), flops, strict=True)),
         "lanes": 2048 * sms,

@@ -68,27 +68,12 @@ def covered(f: Callable[..., Any]) -> Callable[..., Any]:
     return jax.jit(named)
 
 
-class ChainSizes(NamedTuple):
-    sites: int
-    levels: int
-    bond: int
-    order: int
-    times: int
-    saved_states: int
-
-
 chain_limits_p = _elementwise("quantumdyn_chain_limits", lambda limits, order: limits)
-chain_effort_p = _elementwise("quantumdyn_chain_effort", lambda strides, sizes: strides)
 
 
 def chain_limits(limits: Array, order: int) -> Array:
     """A chain's `tol`, and its `dt` if it has one, where an optimiser can tighten them."""
     return chain_limits_p.bind(limits, order=order)
-
-
-def chain_effort(strides: Array, sizes: ChainSizes) -> None:
-    """For the performance model. Nothing uses it in a run, so it is not compiled."""
-    chain_effort_p.bind(strides, sizes=sizes)
 
 
 _refused_p = _elementwise("quantumdyn_refused", lambda x, why: jnp.full_like(x, jnp.nan))

@@ -48,6 +48,12 @@ class Stationary(eqx.Module):
     def liouvillian(self) -> Liouvillian:
         return Liouvillian.of(self.model, self.plan)
 
+    @property
+    def is_quick_in_a_dry_run(self) -> bool:
+        """SciPy's solves are only recorded there, but XLA's are made."""
+        is_by_scipy = self.plan.calls_back and not is_on_grid(self.model)
+        return is_by_scipy or self.model.size <= _LARGEST_COMPILED
+
     def status(self) -> Numbers:
         """What is wrong with the model, if anything."""
         model = self.model

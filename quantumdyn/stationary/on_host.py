@@ -1,5 +1,6 @@
 """A Liouvillian as SciPy's sparse matrix, with the solvers of its equations."""
 
+import dataclasses
 import functools
 import weakref
 from typing import Protocol, cast
@@ -8,6 +9,8 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse.linalg import LinearOperator
 
+from .._dry_runs import Call, record
+from .._precision import dry_run
 from ..devices.resources import host_bytes, require_memory
 from ..errors import TooLargeError
 from ..linalg.host.ordering import Square
@@ -21,6 +24,8 @@ from ..operators.superoperator import PackedGenerator, pack, unpack
 _FEW_ELEMENTS, _FEW_IN_A_ROW = 300_000, 60
 # The real numbers that listing takes for each element, on the way.
 _NUMBERS_OF_AN_ELEMENT = 12
+# A dry run of the performance model makes such a solve, and only records a longer one.
+_SECONDS_OF_A_QUICK_SOLVE = 0.01
 
 
 class Source(Protocol):
@@ -40,6 +45,16 @@ class Source(Protocol):
     def energies_and_rest(self) -> tuple[np.ndarray, Kernel]: ...
     def drift(self) -> np.ndarray: ...
     def jumps(self) -> np.ndarray: ...
+
+
+@dataclasses.dataclass(frozen=True)
+class LinearCall(Call):
+    """A solve in a dry run. Its operand is the right-hand side."""
+
+    systems: ShiftedSystems
+    shift: complex
+    border: Border | None
+    transposed: bool
 
 
 class HostMatrices:
@@ -105,6 +120,10 @@ class HostMatrices:
         """That of (shift - 𝓛)x + border · tr x · |level⟩⟨level| = b. NaN if nothing can find it."""
         n = self._liouvillian.size
         row = Border(level * (n + 1), range(0, n * n, n + 1), border) if border else None
+        if dry_run.value and self.systems.cost_of(self._liouvillian.identity).of(1) > _SECONDS_OF_A_QUICK_SOLVE:
+            if b.any():
+                record(LinearCall(self.systems, shift, row, transposed), [b])
+            return b * np.nan  # which ends all refinement
         x = self.systems.at(shift, row).solve(b, transposed=transposed, share=share)
         may_factorise = self._direct is None and np.isfinite(b).all()
         if not np.isfinite(x).all() and may_factorise and self.list_if_it_fits():

@@ -1,5 +1,6 @@
 """Steady states."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import NamedTuple, overload
 
@@ -8,7 +9,9 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from .._arrays import Numbers, all_finite, namespace, without_derivatives
-from .._precision import roundoff
+from .._dry_runs import Call, recorded
+from .._precision import dry_run, roundoff
+from .._staging import is_staging
 from ..equations.dissipation import Model
 from ..errors import BadValueError, Status, StepLimitError, has_failed, in_sequence, worse
 from ..linalg.either import norm
@@ -32,6 +35,11 @@ from .unique import unique_state
 
 LARGEST_DIRECT = 40
 _ROUNDINGS_OF_AN_ELEMENT = 4
+
+
+@dataclasses.dataclass(frozen=True)
+class SteadyStateMark(Call):
+    """It tells the performance model that a traced function finds a steady state."""
 
 
 class LinearOutcome(Outcome):
@@ -167,7 +175,10 @@ def steadystate(
     if times is not None:
         raise ValueError("`times` needs a `period`, since a constant model's steady state has none")
     model = as_constant_model(H, jumps, rates, "steadystate")
-    return _solve(as_stationary(model, rho0, tol, direct, LARGEST_DIRECT))
+    problem = as_stationary(model, rho0, tol, direct, LARGEST_DIRECT)
+    if dry_run.value and rho0 is None and is_staging() and problem.is_quick_in_a_dry_run:
+        recorded(SteadyStateMark(), [])
+    return _solve(problem)
 
 
 @solver

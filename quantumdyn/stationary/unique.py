@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from .._arrays import Numbers, all_finite, namespace, without_derivatives
-from .._precision import roundoff
+from .._precision import dry_run, roundoff
 from ..linalg.either import generic_like, matmul, norm, scan
 from .liouvillian import Liouvillian
 from .resolvent import ROUGHLY, Resolvent, fullest_level, on_host_if_planned
@@ -120,6 +120,9 @@ def _find(liouvillian: Liouvillian, tol: Numbers) -> Unique:
     gain, elsewhere = (
         xp.maximum(norm(answers[i]), norm(answers[i + 1])) for i in (_INSIDE, _OUTSIDE)
     )
+
+    if dry_run.value and liouvillian.on_host and not converged[_STATE]:
+        return Unique(eye / n, *np.zeros(3), np.True_)  # The solves were only recorded.
 
     rough = xp.where(converged[_STATE], answers[_STATE], np.nan)
     pinned, pin = _pinned(liouvillian, rough, resolvent)

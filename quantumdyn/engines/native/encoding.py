@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from ..._arrays import Numbers
-from ..._precision import complex_dtype, is_double, real_dtype
+from ..._precision import complex_dtype, dry_run, is_double, real_dtype
 from ...errors import Status
 from ...linalg.split import Split
 from ...signals import Signal
@@ -28,6 +28,7 @@ from ..problem import (
     Trajectories,
 )
 from .arrays import Arrays
+from .cost import Outline
 from .expressions import Node, Operation, Writer
 from .signals import SignalWriter, Written, largest, least
 
@@ -43,6 +44,7 @@ class Encoded(NamedTuple):
     types: Solution  # the shape and dtype of each output
     is_differentiable: bool  # whether the engine can take its first derivatives
     is_unitary: bool
+    outline: Outline | None = None  # in a dry run
 
 
 def encode(problem: Problem) -> Encoded:
@@ -69,7 +71,14 @@ def encode(problem: Problem) -> Encoded:
     )
     body.extend(_complex(arrays.add(problem.initial, Status.BAD_STATE)))
     tol, tol_buffer = arrays.add_apart(problem.tol, Status.BAD_OPTION)
-    body.extend([view(problem.times, Status.BAD_TIMES), tol])
+    outline = None
+    if dry_run.value:
+        # A short run changes the times, and must leave edges alone that are the same array.
+        times, times_buffer = arrays.add_apart(problem.times, Status.BAD_TIMES)
+        outline = Outline.of(problem, times_buffer, tol_buffer)
+    else:
+        times = view(problem.times, Status.BAD_TIMES)
+    body.extend([times, tol])
     numbers = problem.share_of_tol, problem.max_steps, problem.initial_error, problem.status
     watch = (gauges.limit, gauges.weights, gauges.column_weights) if gauges else (None,) * 3
     body.extend(map(view, (*numbers, *watch)))
@@ -102,6 +111,7 @@ def encode(problem: Problem) -> Encoded:
         types=_output_types(problem, gauge_count),
         is_differentiable=signals.is_differentiable and trajectories is None,
         is_unitary=problem.is_unitary,
+        outline=outline,
     )
 
 

@@ -1,5 +1,6 @@
 """Load the C++ engine, and call it: directly, or through XLA's foreign function interface."""
 
+import contextlib
 import ctypes
 import enum
 import functools
@@ -7,7 +8,7 @@ import importlib.util
 import math
 import os
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import jax
@@ -44,8 +45,14 @@ class _Buffer(ctypes.Structure):
     )
 
 
-class _Monitor(ctypes.Structure):
-    _fields_ = (("stop", ctypes.c_int64), ("progress", ctypes.c_int64))
+class Monitor(ctypes.Structure):
+    """As in `native/problem.h`."""
+
+    _fields_ = (
+        *(("stop", ctypes.c_int64), ("progress", ctypes.c_int64)),
+        *((name, ctypes.c_double) for name in ("until", "covered", "clock")),
+        *(("steps", ctypes.c_int64), ("actions", ctypes.c_int64)),
+    )
 
 
 @functools.cache
@@ -85,10 +92,12 @@ def register() -> None:
     jax.ffi.register_ffi_target(TARGET, jax.ffi.pycapsule(loaded().quantumdyn_handler))
 
 
-def empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+def empty(
+    shape: tuple[int, ...], dtype: np.dtype, allocate: Callable[..., np.ndarray] = np.empty
+) -> np.ndarray:
     size = math.prod(shape) * dtype.itemsize
     try:
-        memory = np.empty(size + _ALIGNMENT, np.uint8)
+        memory = allocate(size + _ALIGNMENT, np.uint8)
     except MemoryError:
         raise TooLargeError(f"a result of {size / 1e9:.3g} GB does not fit into memory") from None
     start = -memory.ctypes.data % _ALIGNMENT
@@ -102,13 +111,26 @@ def call(
     columns: int,
 ) -> None:
     """Solve one member into the `outputs`. A long solve shows its progress, and stops on Ctrl-C."""
-    arrays = [*inputs, *outputs]
+    monitor = Monitor()
+    with solving(description, [x[None] for x in (*inputs, *outputs)], len(inputs), monitor) as done:
+        if not done.wait(_SECONDS_BETWEEN_LOOKS):
+            _show_progress(done, monitor, columns)
+
+
+@contextlib.contextmanager
+def solving(
+    description: np.ndarray, arrays: Sequence[np.ndarray], input_count: int, monitor: Monitor
+) -> Iterator[threading.Event]:
+    """A scope in which the engine runs, until the event is set or the scope is left.
+
+    The `arrays` are the inputs and then the outputs, each with a first axis of members.
+    """
     buffers = (_Buffer * len(arrays))(*map(_as_buffer, arrays))
-    monitor, message, outcomes = _Monitor(), ctypes.create_string_buffer(256), []
+    message, outcomes = ctypes.create_string_buffer(256), []
     solve, finished = loaded().quantumdyn_solve, threading.Event()
 
     def run() -> None:
-        counts = len(arrays) - len(outputs), len(outputs)
+        counts = input_count, len(arrays) - input_count
         words = description.ctypes.data, description.size
         outcomes.append(solve(*words, buffers, *counts, ctypes.byref(monitor), message, 256))
         finished.set()
@@ -116,23 +138,22 @@ def call(
     # Python handles signals only between its own instructions, so the engine gets another thread.
     threading.Thread(target=run, name="quantumdyn solve").start()
     try:
-        if not finished.wait(_SECONDS_BETWEEN_LOOKS):
-            _show_progress(finished, monitor, columns)
+        yield finished
     finally:
         monitor.stop = 1
         finished.wait()
     if outcomes[0] == _Outcome.OUT_OF_MEMORY:
         raise TooLargeError("the states that this solve works with do not fit into the free memory")
-    if outcomes[0] != _Outcome.SOLVED:
+    if outcomes[0] == _Outcome.REFUSED:
         raise ValueError(f"the native engine refused a problem: {message.value.decode()}")
 
 
 def _as_buffer(array: np.ndarray) -> _Buffer:
     code = _TYPES[array.dtype.name]
-    return _Buffer(array.ctypes.data, 1, array.nbytes // (4 if code else 8), code)
+    return _Buffer(array.ctypes.data, len(array), array[:1].nbytes // (4 if code else 8), code)
 
 
-def _show_progress(finished: threading.Event, monitor: _Monitor, columns: int) -> None:
+def _show_progress(finished: threading.Event, monitor: Monitor, columns: int) -> None:
     with progress_bar(100, "%", None) as bar:
         while not finished.wait(_SECONDS_BETWEEN_LOOKS):
             bar.update(100 * monitor.progress // (_MILLIONTHS * columns) - bar.n)

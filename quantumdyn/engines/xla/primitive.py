@@ -10,6 +10,7 @@ open slot with a filled one, so the family is closed under both. Batching folds 
 the lanes, which keeps the batch last whoever calls `vmap`.
 """
 
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -21,6 +22,8 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 from jax.tree_util import PyTreeDef
 
+from ..._dry_runs import Call, recorded
+from ..._precision import dry_run
 from ..._primitives import lowered_locally, results_like, varying_alike
 from ..._programs import bounded_jit
 from ...linalg import platform, shards
@@ -50,6 +53,15 @@ class Operands(NamedTuple):
     cotangents: Values | None = None
     # F(x).final, which spares the first adjoint a forward pass. Nothing is differentiated by it.
     final: Array | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class XlaCall(Call):
+    """A call of the primitive in a dry run."""
+
+    structure: PyTreeDef
+    wanted: _Wanted
+    types: tuple[jax.ShapeDtypeStruct, ...]
 
 
 def solve(problem: Problem) -> tuple[Values, Report]:
@@ -129,6 +141,10 @@ def _run(*leaves: Array, structure: PyTreeDef, wanted: _Wanted, on_a_cpu: bool) 
     if lanes == 0:
         return [jnp.zeros(t.shape, t.dtype) for t in types]
     plain = wanted is None and not operands.directions
+    if dry_run.value:
+        outputs = recorded(XlaCall(structure, wanted, tuple(types)), leaves)
+        # The initial state stands in for the final one.
+        return [outputs[0] + operands.problem.initial, *outputs[1:]] if plain else outputs
     width = tile_width(operands.problem, lanes, plain) if on_a_cpu else lanes
 
     def run_tile(leaves: list[Array], fresh: Array) -> list[Array]:

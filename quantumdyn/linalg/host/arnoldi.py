@@ -58,11 +58,11 @@ class Arnoldi:
             self.extend()
 
 
-def gmres(apply: Linear, b: np.ndarray, share: float, most: int) -> tuple[np.ndarray, int]:
+def gmres(apply: Linear, b: np.ndarray, share: float, most: int, watch: Callable[[float], None] | None = None) -> tuple[np.ndarray, int]:
     """One cycle of GMRES from zero, until the residual is this `share` of b. Also its length.
 
     SciPy's orthogonalises only once, and then stalls well above rounding in a nearly singular
-    equation, which a slow decay always gives.
+    equation, which a slow decay always gives. `watch` hears each residual, as a share of b.
     """
     space = Arnoldi(apply, b, most)
     # The residual is |b| / |w| for the vector w with w₀ = 1 and wᵀH = 0.
@@ -72,6 +72,8 @@ def gmres(apply: Linear, b: np.ndarray, share: float, most: int) -> tuple[np.nda
         column = space.hessenberg[:, -1]
         if not space.is_invariant:
             null = np.append(null, -(null @ column[:-1]) / column[-1])
+        if watch is not None:
+            watch(float(1 / np.linalg.norm(null)))
     if not np.isfinite(space.hessenberg).all():
         return b * np.nan, space.size
     target = np.eye(space.size + 1, 1)[:, 0] * space.norm

@@ -30,6 +30,7 @@ _MOST_CYCLES, _LONGEST_CYCLE, _NUMBERS_IN_A_CYCLE = 12, 500, 1 << 26
 # For choosing a method: the iterations of a solve, and the seconds of any call.
 _TYPICAL_ITERATIONS, _PER_CALL = 40, 3e-5
 _BYTES_OF_AN_ELEMENT = 40  # in complex factors, with SuperLU's room to work
+_BYTES_OF_A_REAL_ELEMENT = 12  # with its index
 _KEPT_SHIFTS, _KEPT_ELEMENTS = 8, 3e7
 # Up to this many unknowns, BLAS works on matrices that are too small to share out.
 LARGEST_ON_ONE_THREAD = 160**2
@@ -40,6 +41,7 @@ class Meter:
     """Adds up what the work should have taken, so that no choice depends on a clock."""
 
     seconds: float = 0.0
+    watch: Callable[[float], None] | None = None  # of GMRES, for the performance model
 
 
 class Border(NamedTuple):
@@ -131,6 +133,18 @@ class ShiftedSystems:
     def cost_of(self, x: np.ndarray) -> Cost:
         costs = [part.cost for part in self.parts_of(x)]
         return Cost(sum(c.setup for c in costs), sum(c.solve for c in costs))
+
+    def bytes_of(self, x: np.ndarray, iterations: float) -> float:
+        """What a solve with a real shift holds: copies of the matrix, and factors or a basis."""
+        held = 0.0
+        for part in self.parts_of(x):
+            listed = part.matrix.nnz if sparse.issparse(part.matrix) else 0
+            if part.factorises and part.ordering is not None:
+                held += _BYTES_OF_A_REAL_ELEMENT * (4 * listed + part.ordering.elements)
+            else:
+                vectors = min(iterations, _LONGEST_CYCLE, _NUMBERS_IN_A_CYCLE / len(part.indices))
+                held += _BYTES_OF_A_REAL_ELEMENT * 2 * listed + 8 * (vectors + 40) * len(part.indices)
+        return held
 
     def factorises(self, x: np.ndarray) -> bool:
         return all(part.factorises for part in self.parts_of(x))
@@ -331,7 +345,7 @@ class _PartSolver:
         matrix = self._matrix.T if transposed else self._matrix
         longest = min(_LONGEST_CYCLE, max(_NUMBERS_IN_A_CYCLE // len(b), 20))
         precondition = functools.partial(self._precondition, transposed=transposed)
-        found, iterations = gmres(lambda y: matrix @ precondition(y), b, share, longest)
+        found, iterations = gmres(lambda y: matrix @ precondition(y), b, share, longest, self._meter.watch)
         self._meter.seconds += self._work * iterations * self._part.cost.solve / _TYPICAL_ITERATIONS
         return precondition(found)
 

@@ -1,0 +1,101 @@
+"""Short runs of SciPy's solvers for a steady state: the LU of a corner, or the start of GMRES."""
+
+import contextlib
+import time
+from collections.abc import Sequence
+
+import numpy as np
+from scipy import sparse
+
+from ..linalg.host.arnoldi import ROUNDING
+from ..linalg.host.ordering import Square
+from ..linalg.host.shifted import ShiftedSystems
+from ..stationary.on_host import LinearCall
+from .roofline import Work
+from .short_runs import Budget, Finding
+from .timer import stopwatch
+
+KERNEL = "sparse solves"
+_ROUGH = "A steady state's cost is extrapolated from a small part of it, and may be off twofold."
+# The rounds of refinement, which a dry run leaves out.
+_REFINEMENTS_BY_LU, _REFINEMENTS_BY_GMRES = 2, 1
+_FEWEST_ITERATIONS, _MOST_ITERATIONS = 6, 500
+# Any shift that keeps a corner of the matrix regular.
+_SHIFT = 1e-3
+
+
+class _TimeIsUp(Exception):
+    pass
+
+
+def _lu_seconds(systems: ShiftedSystems, b: np.ndarray) -> tuple[float, float]:
+    """Those of a factorisation and of a solve, each in units of what the solver states."""
+    stated, inverse = systems.cost_of(b), systems.at(_SHIFT)
+    first, again = (stopwatch(inverse.solve, b)[0] for _ in range(2))
+    return max(first - again, first / 2) / stated.setup, again / stated.solve
+
+
+def _by_lu(call: LinearCall, b: np.ndarray, solves: int, budget: Budget) -> float:
+    """The solver's own figures, corrected by its time on the equations of the lowest levels."""
+    stated, square = call.systems.cost_of(b), call.systems.square
+    assert square is not None
+    # The work goes at least as the square of the levels.
+    share = min(budget(stated.of(solves)) / stated.of(solves) / 1.5, 1)
+    kept = max(int(square.levels * share**0.5), min(square.levels, 8))
+    places = (square.levels * np.arange(kept)[:, None] + np.arange(kept)).ravel()
+    corner = ShiftedSystems(
+        call.systems.matrix[places][:, places], square._replace(levels=kept), direct=True
+    )
+    of_setup, of_solve = _lu_seconds(corner, b[places] + np.eye(kept).ravel())
+    return of_setup * stated.setup + solves * of_solve * stated.solve
+
+
+def _by_gmres(call: LinearCall, b: np.ndarray, solves: int, budget: Budget) -> tuple[float, float]:
+    """The seconds, and the iterations of one solve at the rate at which the first ones converge."""
+    start, marks = time.perf_counter(), list[tuple[float, float]]()
+
+    def extrapolated() -> tuple[float, float]:
+        clock, residuals = np.transpose(marks)
+        half = len(marks) // 2
+        gain = max(np.log(residuals[half] / residuals[-1]) / max(len(marks) - 1 - half, 1), 1e-9)
+        count = min(len(marks) + max(np.log(residuals[-1] / ROUNDING), 0) / gain, _MOST_ITERATIONS)
+        each = np.median(np.diff(clock))
+        return clock[0] + solves * count * each, count
+
+    def watch(residual: float) -> None:
+        marks.append((time.perf_counter() - start, max(residual, ROUNDING)))
+        if len(marks) >= _FEWEST_ITERATIONS and marks[-1][0] > budget(extrapolated()[0]):
+            raise _TimeIsUp
+
+    call.systems.meter.watch = watch
+    with contextlib.suppress(_TimeIsUp):
+        call.systems.at(call.shift, call.border).solve(b, transposed=call.transposed)
+        return (time.perf_counter() - start) * solves, len(marks)
+    return extrapolated()
+
+
+def of_steady_states(
+    calls: Sequence[tuple[LinearCall, np.ndarray]], budget: Budget
+) -> tuple[Finding, float]:
+    """Of the first matrix among these solves, and the number of matrices."""
+    start, (call, b) = time.perf_counter(), calls[0]
+    systems, count = call.systems, len({id(own.systems) for own, _ in calls})
+    solves, budget = round(len(calls) / count), budget._replace(repeats=budget.repeats * count)
+    if systems.factorises(b):
+        seconds, iterations = _by_lu(call, b, solves + _REFINEMENTS_BY_LU, budget), 0.0
+    else:
+        seconds, iterations = _by_gmres(call, b, solves + _REFINEMENTS_BY_GMRES, budget)
+    held, spent = systems.bytes_of(b, iterations), time.perf_counter() - start
+    # The solver states its cost in seconds, and no roofline has sparse LU. So where no rate has
+    # been measured, it is taken to move all that it holds once for each iteration and solve.
+    work = Work(KERNEL, held, held, calls=solves * max(iterations, 100))
+    return Finding(KERNEL, seconds, 0, [work], 1, held, 0, held, spent, notes=(_ROUGH,)), count
+
+
+def rate() -> float:
+    """The speed of sparse LU here, in units of what the solver states. It is on a square lattice."""
+    side = 120
+    hops = sparse.diags_array([1.0, -2.0, 0.5], offsets=[-1, 0, 1], shape=(side, side))
+    matrix = sparse.csr_array(sparse.kronsum(hops, hops))
+    fresh = (ShiftedSystems(matrix, Square(side, False), direct=True) for _ in range(2))
+    return 1 / min(_lu_seconds(own, np.ones(side**2))[0] for own in fresh)

@@ -1,0 +1,205 @@
+"""Short runs on the native engine.
+
+A solve is started as it is, and stopped once its time is up. The engine's monitor tells how far it
+got, and with how many steps and terms. A derivative cannot be stopped, and runs in windows of time.
+"""
+
+import math
+import time
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from ..devices.resources import usable_cores
+from ..engines.native import library
+from ..engines.native.cost import NativeCall
+from ..errors import Status, has_failed
+from .roofline import Work
+from .short_runs import Budget, Finding, Memory, Window, by_windows, clipped
+from .timer import stopwatch
+
+SMALL, LARGE = "small systems", "large system"
+TOO_MANY_STEPS = "A solve seems to need more than its `max_steps`, and would stop there."
+
+# The real numbers of a state up to which its time follows the rate of small systems.
+_LARGEST_SMALL = 256
+# From this many finished columns on, they are a fair sample of the whole span of time.
+_FAIR_SAMPLE = 16
+_MOST_STRETCHES, _READINGS = 12, 12
+# A solve that has not moved by then is given up.
+_LONGEST_WAIT = 120.0
+# The states that XLA's series hold on an accelerator, without and with a drive or a derivative.
+_XLA_STATES, _MOST_XLA_STATES = 12, 60
+
+
+class Look(NamedTuple):
+    """How far a run got. All but the seconds are sums over columns, `covered` in spans of time."""
+
+    seconds: float
+    covered: float
+    pace: float  # the seconds that one more span takes
+    steps: float
+    actions: float
+    status: np.ndarray | None  # if it has ended
+
+    def whole(self, columns: int) -> float:
+        ended = self.status is not None
+        return self.seconds + (0 if ended else self.pace * max(columns - self.covered, 0))
+
+
+def look(
+    call: NativeCall,
+    inputs: Sequence[np.ndarray],
+    allowed: Callable[[Look], float],
+    until: float = math.inf,
+    memory: Memory | None = None,
+) -> Look:
+    """Run for the seconds that are `allowed`, or `until` that share of the span."""
+    types, structure = jax.tree.flatten(call.solution)
+    outputs = [library.empty((call.members, *t.shape), t.dtype) for t in types]
+    arrays = [*map(np.ascontiguousarray, inputs), *outputs]
+    monitor, marks = library.Monitor(until=until), list[tuple[float, float]]()
+
+    def so_far() -> Look:
+        seconds, clock, covered = time.perf_counter() - start, monitor.clock, monitor.covered
+        if covered > (marks[-1][1] if marks else 0):
+            marks.append((clock, covered))
+        # The first third holds the set-up, and the cautious steps of the start.
+        (early, before), (late, now) = (marks[len(marks) // 3], marks[-1]) if marks else [(0, 0)] * 2
+        pace = (late - early) / (now - before) if late > early else seconds / max(covered, 1e-300)
+        return Look(seconds, covered, pace, monitor.steps, monitor.actions, None)
+
+    description, start = np.frombuffer(call.description, np.int32), time.perf_counter()
+    with library.solving(description, arrays, len(inputs), monitor) as done:
+        pause = 0.0005
+        while not done.wait(pause):
+            found = so_far()
+            if memory:
+                memory.read()
+            if len(marks) > 2 and found.seconds >= allowed(found):
+                return found
+            if not marks and found.seconds > _LONGEST_WAIT:
+                raise ValueError(f"a solve took no step in {_LONGEST_WAIT:.0f} s. Use `Sizes`")
+            pause = min(max(found.seconds / _READINGS, 0.001), 0.02)
+        found = so_far()
+        is_whole = not monitor.stop
+    return found._replace(status=jax.tree.unflatten(structure, outputs).status if is_whole else None)
+
+
+def _ends(call: NativeCall, inputs: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+    times = inputs[call.outline.times_buffer]
+    return times[:, :1], times[:, -1:]
+
+
+def _forward(
+    call: NativeCall, inputs: Sequence[np.ndarray], budget: Callable[[float], float], memory: Memory
+) -> tuple[float, list[Look]]:
+    """The seconds of a whole solve, and the looks behind them. The first is from the start."""
+    columns = call.members * call.outline.space.columns
+
+    def is_uneven(own: Look) -> bool:
+        return call.outline.varies and own.covered < min(_FAIR_SAMPLE, columns)
+
+    def allowed(own: Look) -> float:
+        seconds = budget(own.whole(columns))
+        return seconds / 5 if is_uneven(own) and own.whole(columns) > seconds else seconds
+
+    first = look(call, inputs, allowed, memory=memory)
+    seconds = first.whole(columns)
+    if first.status is not None and 2 * seconds < budget(seconds):
+        # A repeat finds the caches warm.
+        again = look(call, inputs, lambda _: math.inf)
+        return again.seconds, [first, again]
+    if first.status is not None or not is_uneven(first):
+        return seconds, [first]
+
+    # A pulse may lie anywhere, so the solve is also started at later times.
+    setup = max(first.seconds - first.pace * first.covered, 0)
+    room = budget(seconds) - first.seconds
+    count = int(min(room / (3 * setup + 0.003), _MOST_STRETCHES))
+    if count < 2:
+        return seconds, [first]
+    (begin, end), place, later = _ends(call, inputs), call.outline.times_buffer, list[Look]()
+    for number in range(count):
+        moved = list(inputs)
+        moved[place] = inputs[place] + (number + 0.5) / count * (end - begin)
+        left = (room - sum(own.seconds for own in later)) / (count - number)
+        later.append(look(call, moved, lambda _, left=left: left, 0.5 / count, memory))  # type: ignore[misc]
+    return setup + columns * float(np.mean([own.pace for own in later])), [first, *later]
+
+
+def of_a_solve(call: NativeCall, inputs: Sequence[np.ndarray], budget: Callable[[float], float]) -> Finding:
+    outline, memory = call.outline, Memory()
+    columns = call.members * outline.space.columns
+    seconds, looks = _forward(call, inputs, budget, memory)
+    first, fair = looks[0], [own for own in looks[1:] or looks if own.covered > 0]
+    status = np.zeros(1, int) if first.status is None else first.status
+    if (has_failed(status) & (status != Status.STEP_LIMIT)).all():
+        raise ValueError(f"a solve fails as {Status(int(status.max())).name}, so it has no cost")
+    steps, actions = np.mean(
+        [(own.steps / own.covered, own.actions / own.covered) for own in fair] or [(0, 0)], 0
+    )
+    # Squaring and implicit steps count no terms. Each of their steps stands for one.
+    size, kernel = outline.state_bytes, SMALL if outline.space.dimension <= _LARGEST_SMALL else LARGE
+    traffic, operations = columns * outline.traffic, columns * outline.operations
+    term = Work(kernel, traffic, traffic, 0, operations, 4, max(actions, steps))
+
+    # The pages of the outputs count once they are written: the run has seen some of them.
+    outputs = sum(math.prod(t.shape) * t.dtype.itemsize for t in call.outputs)
+    saved = call.solution.states
+    seen = outputs * first.covered / columns
+    if columns == 1 and first.status is None:
+        saves = 1 + math.floor(first.covered * (saved.shape[0] - 1))
+        seen = saves * math.prod(saved.shape[1:]) * saved.dtype.itemsize * (saved.shape[0] > 0)
+    states = _MOST_XLA_STATES if outline.varies else _XLA_STATES
+    return Finding(
+        kernel=kernel,
+        seconds=seconds,
+        steps=float(steps),
+        works=[term],
+        width=columns,
+        working_bytes=max(memory.peak - seen, 0),
+        batch_bytes=outputs,
+        xla_bytes=outputs + states * columns * size,
+        spent=sum(own.seconds for own in looks),
+        notes=(TOO_MANY_STEPS,) * bool((status == Status.STEP_LIMIT).any() or steps > outline.max_steps),
+    )
+
+
+def of_a_derivative(call: NativeCall, operands: Sequence[np.ndarray], budget: Budget) -> Finding:
+    """Its operands are a request, the solve's inputs, and what the derivative is applied to."""
+    outline, (request, *rest) = call.outline, operands
+    is_reverse, _, input_count = request[:3]
+    solve = NativeCall(library.TARGET, call.description, outline, call.solution, call.members)
+    forward = of_a_solve(solve, rest[:input_count], lambda seconds: budget(seconds) / 8)
+
+    library.register()
+    arguments = [np.frombuffer(call.description, np.int32), *operands]
+    lowered = jax.jit(jax.ffi.ffi_call(call.target, call.outputs)).lower(*arguments)
+    program, placed = lowered.compile(), jax.device_put(arguments)
+    ends, times, tol = _ends(call, rest), rest[outline.times_buffer], rest[outline.tol_buffer]
+
+    def run(start: float, width: float) -> Window:
+        own = list(placed)
+        own[2 + outline.times_buffer] = clipped(times, ends, (start, width))
+        own[2 + outline.tol_buffer] = tol * tol.dtype.type(max(width, 1e-3))
+        return Window(stopwatch(program, *own)[0])
+
+    # A derivative takes a few times as long as its solve.
+    first, memory = min(budget(forward.seconds) / forward.seconds / 30, 1), Memory()
+    with memory.watching():
+        found, spent = by_windows(
+            run, lambda seconds: budget(seconds) - forward.spent, varies=outline.varies, first=first
+        )
+    ratio, at_once = found.seconds / forward.seconds, min(forward.width, usable_cores())
+    checkpoints = is_reverse * at_once * outline.checkpoint_bytes(forward.steps)
+    return forward._replace(
+        seconds=found.seconds,
+        works=[work.times(ratio) for work in forward.works],
+        working_bytes=memory.peak + checkpoints,
+        batch_bytes=0,
+        xla_bytes=2 * _MOST_XLA_STATES * forward.width * outline.state_bytes,
+        spent=forward.spent + spent,
+    )

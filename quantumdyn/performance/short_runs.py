@@ -1,0 +1,168 @@
+"""What the short runs of all engines share: their budget, their findings, and windows of time."""
+
+import contextlib
+import ctypes
+import gc
+import threading
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+import psutil
+
+from .roofline import Work
+
+# Short runs may take this share of the predicted time, but at least and at most so many seconds.
+_SHARE_OF_THE_TIME, _LEAST_SECONDS, _MOST_SECONDS = 1 / 20, 0.1, 3.0
+# A run ends a little after it is told to.
+_CAUTION = 0.85
+_SECONDS_BETWEEN_READINGS = 0.005
+# A window of this share of the span takes one step, and tells what starting costs.
+_TINY = 2.0**-22
+_MOST_GROWTH, _MOST_WINDOWS = 32, 8
+
+
+class Budget(NamedTuple):
+    """The seconds for the short runs of a solve that stands for so many `repeats` of itself."""
+
+    share: float  # of the whole function's
+    repeats: float
+
+    def __call__(self, predicted: float) -> float:
+        earned = _SHARE_OF_THE_TIME * self.repeats * predicted
+        return _CAUTION * min(max(earned, self.share * _LEAST_SECONDS), self.share * _MOST_SECONDS)
+
+
+class Finding(NamedTuple):
+    """Of a whole call of an engine, as its short runs show it.
+
+    Attributes:
+        kernel: The kind of work, and the name of its rate in `Device.native` if it has one.
+        seconds: Its time on this machine, with all cores at work.
+        steps: Those of one state.
+        works: What it consists of, with all its states side by side.
+        width: How many states that is.
+        working_bytes: What it holds on this machine, however many states there are.
+        batch_bytes: What it holds beside that, in proportion to their number.
+        xla_bytes: What it would hold on an accelerator.
+        spent: The seconds of the short runs.
+    """
+
+    kernel: str
+    seconds: float
+    steps: float
+    works: list[Work]
+    width: int
+    working_bytes: float
+    batch_bytes: float
+    xla_bytes: float
+    spent: float
+    compile_seconds: float = 0.0
+    notes: tuple[str, ...] = ()
+
+
+class Memory:
+    """The bytes that the process has gained since this was made."""
+
+    def __init__(self) -> None:
+        # Freed pages that the allocator keeps would serve the next run unseen. Only glibc has this.
+        gc.collect(1)
+        with contextlib.suppress(AttributeError, OSError, TypeError):
+            ctypes.CDLL(None).malloc_trim(0)
+        self._process = psutil.Process()
+        self._before, self.peak = self._process.memory_info().rss, 0
+
+    def read(self) -> int:
+        gained = max(self._process.memory_info().rss - self._before, 0)
+        self.peak = max(self.peak, gained)
+        return gained
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        done = threading.Event()
+
+        def watch() -> None:
+            while not done.wait(_SECONDS_BETWEEN_READINGS):
+                self.read()
+
+        thread = threading.Thread(target=watch, name="quantumdyn memory")
+        thread.start()
+        try:
+            yield
+        finally:
+            done.set()
+            thread.join()
+
+
+class Window(NamedTuple):
+    seconds: float
+    steps: float = 0.0
+
+
+def by_windows(
+    run: Callable[[float, float], Window],
+    budget: Callable[[float], float],
+    *,
+    varies: bool,
+    first: float = 0.0,
+    least: float = 0.0,
+) -> tuple[Window, float]:
+    """The whole of a solve that cannot be stopped, and the seconds spent on finding that.
+
+    `run(start, width)` solves over only that part of the span, which goes from 0 to 1. Windows grow
+    until they fill the budget. If the equation `varies`, the last ones are spread over the span.
+
+    Args:
+        first: The width to begin with, if one is known to be short.
+        least: The width of one step, if that is known. Otherwise a tiny window is tried.
+    """
+    spent = 0.0
+
+    def timed(start: float, width: float) -> Window:
+        nonlocal spent
+        window = run(start, width)
+        spent += window.seconds
+        return window
+
+    # An empty window has all the set-up and the saves. A program's first call is slow.
+    empty = min(timed(0, 0), timed(0, 0))
+    starting = empty if least else max(empty, timed(0, _TINY))
+
+    def whole(window: Window, width: float) -> Window:
+        def extended(own: float, of_start: float, of_nothing: float) -> float:
+            return of_start + max(own - of_start, (own - of_nothing) / 2, 0) / width
+
+        return window if width >= 1 else Window(*map(extended, window, starting, empty))
+
+    width = min(least or first or _TINY * _MOST_GROWTH**2, 1)
+    while True:
+        window = timed(0, width)
+        found = whole(window, width)
+        room, pace = budget(found.seconds) - spent, max(found.seconds - starting.seconds, 1e-9)
+        if width >= 1:
+            return found, spent
+        # While a window has few steps the time is overestimated, and so is the budget.
+        widest = 1 if found.seconds < min(room, budget(0)) else budget(found.seconds) / pace
+        affordable = min((room - starting.seconds) / pace, widest)
+        if affordable >= 1 or affordable > 6 * _MOST_GROWTH * width:
+            width = min(_MOST_GROWTH * width, 1)
+        elif affordable > 12 * width and window.seconds < 3 * starting.seconds:
+            width = affordable / 6
+        else:
+            break
+
+    count = int(np.clip(room / (4 * starting.seconds + pace * least), 1, _MOST_WINDOWS * varies or 1))
+    last = min((room / count - starting.seconds) / pace, 1 / count)
+    if least:
+        last = least * (last // least)
+    if last * count < 1.5 * width:
+        return found, spent
+    starts = (np.arange(count) + 0.5) / count - last / 2 if varies else [0.0]
+    return whole(Window(*np.mean([timed(start, last) for start in starts], 0)), last), spent
+
+
+def clipped(times: np.ndarray, ends: tuple[np.ndarray, np.ndarray], window: tuple[float, float]) -> np.ndarray:
+    """The times, moved into a window of the span between these ends."""
+    (first, last), (start, width) = ends, window
+    low = first + start * (last - first)
+    return np.clip(times, low, low + width * (last - first)).astype(times.dtype)
