@@ -416,18 +416,23 @@ class Loop {
     monitor_->throw_if_stopped();
     const Cursor& cursor = lanes_[0].cursor;
     const double share = lanes_[0].is_active ? (cursor.elapsed() + within) / cursor.span() : 1;
-    if (monitor_->until > 0 && count * share > covered_) {
-      const auto now = std::chrono::steady_clock::now().time_since_epoch();
-      monitor_->clock = std::chrono::duration<double>(now).count();
-      monitor_->covered += count * share - std::exchange(covered_, count * share);
-      monitor_->actions += count * std::exchange(terms_, 0);
-      monitor_->steps += count * std::exchange(steps_, 0);
-      if (share > monitor_->until) monitor_->stop = 1;
-    }
+    if (monitor_->until > 0) return count_work(count, share);
     const auto progress = static_cast<Index>(1e6 * count * (share <= 1 ? share : 1));
     if (progress < shown_ + 100 && share < 1) return;
     monitor_->progress.fetch_add(progress - std::exchange(shown_, progress),
                                  std::memory_order_relaxed);
+  }
+
+  // Small systems report only every few steps, or the threads would wait for each other here.
+  void count_work(int count, double share) {
+    const bool is_due = kIsLarge || steps_ >= 16 || share >= std::min(monitor_->until, 1.0);
+    if (!is_due || !(count * share > covered_)) return;
+    const auto now = std::chrono::steady_clock::now().time_since_epoch();
+    monitor_->clock = std::chrono::duration<double>(now).count();
+    monitor_->covered += count * share - std::exchange(covered_, count * share);
+    monitor_->actions += count * std::exchange(terms_, 0);
+    monitor_->steps += count * std::exchange(steps_, 0);
+    if (share > monitor_->until) monitor_->stop = 1;
   }
 
   Series series_;

@@ -215,7 +215,7 @@ def _measured(bench: _Bench) -> Device:
 def _loads_and_overlap(devices: Devices) -> tuple[list[float], float]:
     """How much slower each is than the fastest of these, and the gain from running two at once."""
     with precision("double"):
-        size = probes.state_sizes(devices[0].platform, math.inf)[2]
+        size = probes.state_sizes(devices[0].platform, math.inf)[1]
         probe = next(p for p in probes.on_a_state(size) if p.turn is probes.fused_gate)
         runs = [_Bench(device).compiled(probe) for device in (*devices, devices[0])]
         turns = math.ceil(_SAMPLE_SECONDS / min(runs[0](1) for _ in range(2)))

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._precision import Precision, dry_run, get_precision, precision
+from .._precision import Precision, dry_run, get_precision, inherited_scope, precision
 from ..devices.naming import default_device
 from ..devices.plans import Configuration
 from ..equations.periodic.runs import every_step
@@ -32,7 +32,7 @@ from .timer import stopwatch
 
 # Neighbours in a grid share a vector register, and wait for each other.
 _NEIGHBOURS = 8
-_LARGEST_SAMPLE, _SHARE_RUN_WHOLE = 4096, 1 / 100
+_LARGEST_SAMPLE, _SHARE_RUN_WHOLE = 1 << 14, 1 / 100
 # Choosing and judging a step starts about so many kernels on an accelerator.
 _LAUNCHES_OF_A_STEP = 200
 # For what a short run does not see: the allocator's slack, and the pages of code and of stacks.
@@ -43,7 +43,6 @@ class _Description(NamedTuple):
     program: Program
     rehearsal: Rehearsal
     points: int  # those of the rehearsal
-    threads: int  # that would each work on a chunk here
     calling: float  # the seconds that a sweep takes before its first chunk
 
 
@@ -84,7 +83,7 @@ class FunctionRuns:
                 program, grid = self._traced()
             is_steady = check_solves(program)
             if self.axes is None:
-                return _Description(program, rehearsed(self.fn), 1, 1, 0.0)
+                return _Description(program, rehearsed(self.fn), 1, 0.0)
 
             tracing, program = min(
                 (stopwatch(swept_program, self.fn, grid) for _ in range(2)), key=lambda x: x[0]
@@ -102,11 +101,15 @@ class FunctionRuns:
                     dry.compiled, dry.placed(grid.points(numbers), device), device
                 )
             threads = 1 if factorises else min(threads, -(-grid.size // size))
-            found = rehearsed(
-                lambda: run(dry.placed(grid.points(numbers), device)), grid.size / count, threads
-            )
+            scope = inherited_scope()
+
+            def chunk() -> object:
+                with scope(), dry_run(True):
+                    return run(dry.placed(grid.points(numbers), device))
+
+            found = rehearsed(chunk, grid.size / count, threads)
             found = found._replace(compile_seconds=found.compile_seconds + compiling)
-            return _Description(program, found, count, threads, tracing)
+            return _Description(program, found, count, tracing)
 
     def single_error(self) -> float:
         return rounding_in_single(self._traced, get_precision())
@@ -187,7 +190,7 @@ class FunctionRuns:
         if self.axes is not None:
             dispatch = seat.host.overheads.dispatch
             parts.append(Part(seat.name, "dispatch", 4 * dispatch, "overhead"))
-            around *= wider / description.threads if seat.platform == "cpu" else 1
+            around *= wider if seat.platform == "cpu" else 1
             if seat.platform == "gpu" and seat.device.transfer:
                 sending = seat.device.transfer.seconds(size * description.program.output_bytes)
                 parts.append(Part(seat.name, "transfer", sending, "link"))

@@ -39,9 +39,9 @@ def _by_lu(call: LinearCall, b: np.ndarray, solves: int, budget: Budget) -> floa
     """The solver's own figures, corrected by its time on the equations of the lowest levels."""
     stated, square = call.systems.cost_of(b), call.systems.square
     assert square is not None
-    # The work goes at least as the square of the levels.
+    # The work goes as a power of the levels between two and three.
     share = min(budget(stated.of(solves)) / stated.of(solves) / 1.5, 1)
-    kept = max(int(square.levels * share**0.5), min(square.levels, 8))
+    kept = max(int(square.levels * share**0.4), min(square.levels, 8))
     places = (square.levels * np.arange(kept)[:, None] + np.arange(kept)).ravel()
     corner = ShiftedSystems(
         call.systems.matrix[places][:, places], square._replace(levels=kept), direct=True

@@ -17,16 +17,17 @@ from ..engines.native import library
 from ..engines.native.cost import NativeCall
 from ..errors import Status, has_failed
 from .roofline import Work
-from .short_runs import Budget, Finding, Memory, Window, by_windows, clipped
+from .short_runs import Budget, Finding, Memory, Stopwatch, Window, by_windows, clipped
 from .timer import stopwatch
 
 SMALL, LARGE = "small systems", "large system"
 TOO_MANY_STEPS = "A solve seems to need more than its `max_steps`, and would stop there."
 
-# The real numbers of a state up to which its time follows the rate of small systems.
-_LARGEST_SMALL = 256
 # From this many finished columns on, they are a fair sample of the whole span of time.
 _FAIR_SAMPLE = 16
+_SETTLING = 0.45
+# Windows of a single step say little, so a derivative is kept within these multiples of its solve.
+_PASSES_OF_A_DERIVATIVE = 1, 20
 _MOST_STRETCHES, _READINGS = 12, 12
 # A solve that has not moved by then is given up.
 _LONGEST_WAIT = 120.0
@@ -66,8 +67,9 @@ def look(
         seconds, clock, covered = time.perf_counter() - start, monitor.clock, monitor.covered
         if covered > (marks[-1][1] if marks else 0):
             marks.append((clock, covered))
-        # The first third holds the set-up, and the cautious steps of the start.
-        (early, before), (late, now) = (marks[len(marks) // 3], marks[-1]) if marks else [(0, 0)] * 2
+        # The first part holds the set-up, and the cautious steps of the start.
+        start_of_rest = max(sum(own < _SETTLING * covered for _, own in marks) - 1, 0)
+        (early, before), (late, now) = (marks[start_of_rest], marks[-1]) if marks else [(0, 0)] * 2
         pace = (late - early) / (now - before) if late > early else seconds / max(covered, 1e-300)
         return Look(seconds, covered, pace, monitor.steps, monitor.actions, None)
 
@@ -142,7 +144,7 @@ def of_a_solve(call: NativeCall, inputs: Sequence[np.ndarray], budget: Callable[
         [(own.steps / own.covered, own.actions / own.covered) for own in fair] or [(0, 0)], 0
     )
     # Squaring and implicit steps count no terms. Each of their steps stands for one.
-    size, kernel = outline.state_bytes, SMALL if outline.space.dimension <= _LARGEST_SMALL else LARGE
+    size, kernel = outline.state_bytes, SMALL if outline.is_small else LARGE
     traffic, operations = columns * outline.traffic, columns * outline.operations
     term = Work(kernel, traffic, traffic, 0, operations, 4, max(actions, steps))
 
@@ -168,38 +170,48 @@ def of_a_solve(call: NativeCall, inputs: Sequence[np.ndarray], budget: Callable[
     )
 
 
-def of_a_derivative(call: NativeCall, operands: Sequence[np.ndarray], budget: Budget) -> Finding:
-    """Its operands are a request, the solve's inputs, and what the derivative is applied to."""
-    outline, (request, *rest) = call.outline, operands
-    is_reverse, _, input_count = request[:3]
-    solve = NativeCall(library.TARGET, call.description, outline, call.solution, call.members)
-    forward = of_a_solve(solve, rest[:input_count], lambda seconds: budget(seconds) / 8)
-
+def _in_windows(
+    call: NativeCall, operands: Sequence[np.ndarray], budget: Callable[[float], float]
+) -> tuple[float, float, float]:
+    """A derivative's seconds, its peak bytes in the windows, and the seconds of those."""
+    outline, rest = call.outline, operands[1:]
     library.register()
     arguments = [np.frombuffer(call.description, np.int32), *operands]
     lowered = jax.jit(jax.ffi.ffi_call(call.target, call.outputs)).lower(*arguments)
     program, placed = lowered.compile(), jax.device_put(arguments)
     ends, times, tol = _ends(call, rest), rest[outline.times_buffer], rest[outline.tol_buffer]
 
+    @Stopwatch
     def run(start: float, width: float) -> Window:
         own = list(placed)
         own[2 + outline.times_buffer] = clipped(times, ends, (start, width))
         own[2 + outline.tol_buffer] = tol * tol.dtype.type(max(width, 1e-3))
         return Window(stopwatch(program, *own)[0])
 
-    # A derivative takes a few times as long as its solve.
-    first, memory = min(budget(forward.seconds) / forward.seconds / 30, 1), Memory()
+    memory = Memory()
     with memory.watching():
-        found, spent = by_windows(
-            run, lambda seconds: budget(seconds) - forward.spent, varies=outline.varies, first=first
-        )
-    ratio, at_once = found.seconds / forward.seconds, min(forward.width, usable_cores())
-    checkpoints = is_reverse * at_once * outline.checkpoint_bytes(forward.steps)
+        found = by_windows(run, budget, varies=outline.varies)
+    return found.seconds, memory.peak, run.spent
+
+
+def of_a_derivative(
+    call: NativeCall, operands: Sequence[np.ndarray], budget: Budget, forward: Finding
+) -> Finding:
+    """Its operands are a request, the solve's inputs, and what the derivative is applied to."""
+    outline, is_reverse = call.outline, bool(operands[0][0])
+    at_once = outline.columns_at_once(forward.width, usable_cores())
+    if (stated := outline.cost_of_derivative(is_reverse)) is not None:
+        # Its few steps are so long that no window is like them.
+        ratio, held, spent = stated.passes, at_once * stated.states * outline.state_bytes, 0.0
+    else:
+        seconds, peak, spent = _in_windows(call, operands, budget)
+        ratio = float(np.clip(seconds / forward.seconds, *_PASSES_OF_A_DERIVATIVE))
+        held = peak + is_reverse * at_once * outline.checkpoint_bytes(forward.steps)
     return forward._replace(
-        seconds=found.seconds,
+        seconds=ratio * forward.seconds,
         works=[work.times(ratio) for work in forward.works],
-        working_bytes=memory.peak + checkpoints,
-        batch_bytes=0,
+        working_bytes=held,
+        batch_bytes=sum(math.prod(t.shape) * t.dtype.itemsize for t in call.outputs),
         xla_bytes=2 * _MOST_XLA_STATES * forward.width * outline.state_bytes,
-        spent=forward.spent + spent,
+        spent=spent,
     )

@@ -30,7 +30,7 @@ from .roofline import Work
 
 _WIDTH, _OTHER_WIDTHS, _GATES = 4, (3, 5), 100
 # Powers of two in bytes: across a CPU's caches and beyond, and where a GPU begins to be filled.
-_STATE_SIZES = {"cpu": (17, 21, 22, 23, 24, 25, 27), "gpu": (20, 24, 27, 30)}
+_STATE_SIZES = {"cpu": (18, 22, 26), "gpu": (20, 24, 27, 30)}
 
 
 class Probe(NamedTuple):
@@ -109,7 +109,7 @@ def state_sizes(platform: str, memory: float) -> list[int]:
 
 def of_circuits(sizes: list[int]) -> Iterator[Probe]:
     for size in sizes:
-        every_width = size in (sizes[1 % len(sizes)], sizes[-2 % len(sizes)])
+        every_width = size == sizes[1 % len(sizes)]
         yield from on_a_state(size, (_WIDTH, *_OTHER_WIDTHS * every_width))
     yield from map(_of_phases, sizes[1:])
     yield _of_matrices(_WIDTH)

@@ -15,7 +15,7 @@ from ..engines.native import library
 from ..equations.schrodinger import sesolve
 from ..operators.library import destroy, number, sigmax, sigmaz
 from ..operators.tensor import embed
-from ..signals import Cosine
+from ..signals import Gaussian
 from . import linear_runs
 from .machine import Device
 from .native_runs import LARGE, SMALL
@@ -33,7 +33,7 @@ def model_of(device: jax.Device) -> str:  # type: ignore[name-defined]
 
 def _oscillators() -> Callable[[], object]:
     a, starts = destroy(8), np.random.default_rng(0).normal(size=(8, 64 * usable_cores()))
-    H = number(8) + Cosine(0.2, 0.5) * (a + a.dag())
+    H = number(8) + Gaussian(0.5, 500.0, 300.0) * (a + a.dag())
     return lambda: sesolve(H, starts, [0, 1e3], save_states=False)
 
 

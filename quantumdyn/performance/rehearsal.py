@@ -4,6 +4,7 @@ import time
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import numpy as np
@@ -44,7 +45,7 @@ class Rehearsal(NamedTuple):
     """All but the `solves` is of the code around them."""
 
     solves: list[Solve]
-    seconds: float
+    seconds: float  # with all threads at work
     compile_seconds: float
     peak_bytes: int
 
@@ -90,6 +91,14 @@ def _dry_run(f: Callable[[], object]) -> tuple[float, int, list[_Record]]:
     return max(seconds - sum(recording), 0), memory.peak, solves
 
 
+def _in_threads(f: Callable[[], object], threads: int) -> Callable[[], object]:
+    def run() -> object:
+        with ThreadPoolExecutor(threads) as pool:
+            return list(pool.map(lambda _: stopwatch(f), range(threads)))
+
+    return run
+
+
 def _kind(record: _Record) -> Hashable:
     call = record.call
     if isinstance(call, LinearCall):
@@ -97,11 +106,18 @@ def _kind(record: _Record) -> Hashable:
     return (call.target, call.description, call.members) if isinstance(call, NativeCall) else call
 
 
-def _short_run(record: _Record, budget: Budget, threads: int) -> Finding:
+def _short_run(record: _Record, budget: Budget, threads: int, known: dict[bytes, Finding]) -> Finding:
+    """`known` keeps the latest native solve of each description, for its derivatives."""
     call, operands, _ = record
+    if isinstance(call, NativeCall) and call.of_derivative is None:
+        known[call.description] = native_runs.of_a_solve(call, operands, budget)
+        return known[call.description]
     if isinstance(call, NativeCall):
-        run = native_runs.of_a_solve if call.of_derivative is None else native_runs.of_a_derivative
-        return run(call, operands, budget)
+        forward = known.get(call.description)
+        if forward is None or forward.width != call.members * call.outline.space.columns:
+            inputs = operands[1 : 1 + operands[0][2]]
+            forward = native_runs.of_a_solve(call, inputs, budget._replace(share=budget.share / 4))
+        return native_runs.of_a_derivative(call, operands, budget, forward)
     if isinstance(call, XlaCall):
         return xla_runs.of_a_solve(call, operands, budget, threads)
     assert isinstance(call, ChainCall)
@@ -114,11 +130,14 @@ def rehearsed(f: Callable[[], object], repeats: float = 1.0, threads: int = 1) -
     seconds, peak, records = _dry_run(f)
     if seconds < _SHORT_DRY_RUN:
         seconds = min(seconds, *(_dry_run(f)[0] for _ in range(2)))
+    if threads > 1:
+        # Python's share of the work, as in SciPy's solvers, gains nothing from threads.
+        seconds = min(_dry_run(_in_threads(f, threads))[0] for _ in range(2)) / threads
     alike = defaultdict(list)
     for record in records:
         alike[_kind(record)].append(record)
 
-    solves, share = [], 1 / max(len(alike), 1)
+    solves, known, share = [], dict[bytes, Finding](), 1 / max(len(alike), 1)
     if linear := alike.pop(LinearCall, None):
         calls = [(own.call, own.operands[0]) for own in linear]
         finding, count = linear_runs.of_steady_states(calls, Budget(share, repeats))
@@ -127,6 +146,6 @@ def rehearsed(f: Callable[[], object], repeats: float = 1.0, threads: int = 1) -
         parts = np.array_split(np.arange(len(group)), min(len(group), _MOST_ALIKE))
         for part in parts:
             record, budget = group[part[len(part) // 2]], Budget(share / len(parts), repeats * len(part))
-            solves.append(Solve(_short_run(record, budget, threads), len(part), record.held))
+            solves.append(Solve(_short_run(record, budget, threads, known), len(part), record.held))
     compiling = max(first - seconds, 0) + sum(own.finding.compile_seconds for own in solves)
     return Rehearsal(solves, seconds, compiling, peak)

@@ -18,8 +18,10 @@ _SHARE_OF_THE_TIME, _LEAST_SECONDS, _MOST_SECONDS = 1 / 20, 0.1, 3.0
 _CAUTION = 0.85
 _SECONDS_BETWEEN_READINGS = 0.005
 # A window of this share of the span takes one step, and tells what starting costs.
-_TINY = 2.0**-22
-_MOST_GROWTH, _MOST_WINDOWS = 32, 8
+TINY = 2.0**-24
+# Later windows begin here, and grow by this factor, up to the width that any budget allows.
+_FIRST_WIDTH, _GROWTH, _WIDEST_BLIND = 2.0**-15, 32, 2.0**-5
+_MOST_WINDOWS = 8
 
 
 class Budget(NamedTuple):
@@ -99,66 +101,59 @@ class Window(NamedTuple):
     steps: float = 0.0
 
 
-def by_windows(
-    run: Callable[[float, float], Window],
-    budget: Callable[[float], float],
-    *,
-    varies: bool,
-    first: float = 0.0,
-    least: float = 0.0,
-) -> tuple[Window, float]:
-    """The whole of a solve that cannot be stopped, and the seconds spent on finding that.
+Run = Callable[[float, float], Window]
+
+
+def by_windows(run: Run, budget: Callable[[float], float], *, varies: bool) -> Window:
+    """The whole of a solve that cannot be stopped.
 
     `run(start, width)` solves over only that part of the span, which goes from 0 to 1. Windows grow
     until they fill the budget. If the equation `varies`, the last ones are spread over the span.
-
-    Args:
-        first: The width to begin with, if one is known to be short.
-        least: The width of one step, if that is known. Otherwise a tiny window is tried.
     """
-    spent = 0.0
-
-    def timed(start: float, width: float) -> Window:
-        nonlocal spent
-        window = run(start, width)
-        spent += window.seconds
-        return window
-
-    # An empty window has all the set-up and the saves. A program's first call is slow.
-    empty = min(timed(0, 0), timed(0, 0))
-    starting = empty if least else max(empty, timed(0, _TINY))
+    # An empty window has all the set-up and the saves. A program's first steps are slow.
+    warming, empty = run(0, TINY), run(0, 0)
+    width, starting = TINY, warming
+    window, spent = warming, warming.seconds + empty.seconds
 
     def whole(window: Window, width: float) -> Window:
-        def extended(own: float, of_start: float, of_nothing: float) -> float:
-            return of_start + max(own - of_start, (own - of_nothing) / 2, 0) / width
+        # In a window the steps begin cautiously, and the last is cut short.
+        parts = zip(window, starting, empty, strict=True)
+        extended = (b + max(a - b, (a - c) / 2, 0) / width for a, b, c in parts)
+        return window if width >= 1 else Window(*extended)
 
-        return window if width >= 1 else Window(*map(extended, window, starting, empty))
-
-    width = min(least or first or _TINY * _MOST_GROWTH**2, 1)
     while True:
-        window = timed(0, width)
         found = whole(window, width)
         room, pace = budget(found.seconds) - spent, max(found.seconds - starting.seconds, 1e-9)
-        if width >= 1:
-            return found, spent
-        # While a window has few steps the time is overestimated, and so is the budget.
-        widest = 1 if found.seconds < min(room, budget(0)) else budget(found.seconds) / pace
-        affordable = min((room - starting.seconds) / pace, widest)
-        if affordable >= 1 or affordable > 6 * _MOST_GROWTH * width:
-            width = min(_MOST_GROWTH * width, 1)
-        elif affordable > 12 * width and window.seconds < 3 * starting.seconds:
-            width = affordable / 6
+        affordable = (room - starting.seconds) / pace
+        # A window that took hardly more than one step shows only that the solve is no longer.
+        is_blind = window.seconds - empty.seconds < 2 * (starting.seconds - empty.seconds)
+        if width < _WIDEST_BLIND and (is_blind or affordable > 6 * _GROWTH * width):
+            width = min(_GROWTH * width, _WIDEST_BLIND) if width > TINY else _FIRST_WIDTH
+        elif width < 1 and (found.seconds < room or (is_blind and room > 8 * window.seconds)):
+            width = 1 if found.seconds < room else min(4 * width, 1)
         else:
             break
+        window = run(0, width)
+        spent, starting = spent + window.seconds, min(starting, window)
 
-    count = int(np.clip(room / (4 * starting.seconds + pace * least), 1, _MOST_WINDOWS * varies or 1))
+    count = int(np.clip(room / (4 * starting.seconds), 1, _MOST_WINDOWS if varies else 1))
     last = min((room / count - starting.seconds) / pace, 1 / count)
-    if least:
-        last = least * (last // least)
     if last * count < 1.5 * width:
-        return found, spent
+        return found
     starts = (np.arange(count) + 0.5) / count - last / 2 if varies else [0.0]
-    return whole(Window(*np.mean([timed(start, last) for start in starts], 0)), last), spent
+    return whole(Window(*np.mean([run(start, last) for start in starts], 0)), last)
+
+
+class Stopwatch:
+    """A `Run` that adds up its seconds."""
+
+    def __init__(self, run: Run) -> None:
+        self._run, self.spent = run, 0.0
+
+    def __call__(self, start: float, width: float) -> Window:
+        window = self._run(start, width)
+        self.spent += window.seconds
+        return window
 
 
 def clipped(times: np.ndarray, ends: tuple[np.ndarray, np.ndarray], window: tuple[float, float]) -> np.ndarray:

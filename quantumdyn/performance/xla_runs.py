@@ -23,15 +23,16 @@ from ..signals.base import Table
 from .counting import counted
 from .native_runs import TOO_MANY_STEPS
 from .roofline import Work
-from .short_runs import Budget, Finding, Memory, Window, by_windows, clipped
+from .short_runs import Budget, Finding, Memory, Run, Stopwatch, Window, by_windows, clipped
 from .timer import stopwatch
 
 _OF_CHAINS = "A chain is counted at `max_bond` throughout. It is faster until it needs that."
 # The kernels that a layer of gates on a chain starts.
 _LAUNCHES_OF_A_LAYER = 150
 _TIMED_ACTIONS = 4
+# After so many steps, those of a chain have their lasting length.
+_SETTLED_STEPS = 12
 
-_Inputs = TypeVar("_Inputs")
 _Outputs = TypeVar("_Outputs")
 
 
@@ -42,19 +43,18 @@ def _within(segments: Segment, start: float, width: float) -> Segment:
 
 
 def _in_windows(
-    program: Callable[[_Inputs], _Outputs],
-    inputs: Callable[[float, float], _Inputs],
+    program: jax.stages.Wrapped,
+    inputs: Callable[[float, float], object],
     steps_of: Callable[[_Outputs], float],
+    extrapolate: Callable[[Run, Budget], Window],
     budget: Budget,
     threads: int,
-    *,
-    varies: bool,
-    least: float = 0.0,
 ) -> Finding:
     """So many `threads` of a sweep would each run such a program at once."""
-    compiling, compiled = stopwatch(lambda: program.lower(inputs(0, 0)).compile())  # type: ignore[attr-defined]
+    compiling, compiled = stopwatch(lambda: program.lower(inputs(0, 0)).compile())
     memory, layout = Memory(), compiled.memory_analysis()
 
+    @Stopwatch
     def run(start: float, width: float) -> Window:
         own = jax.device_put(inputs(start, width))
         runs = [pool.submit(stopwatch, compiled, own) for _ in range(threads)]
@@ -62,11 +62,10 @@ def _in_windows(
         return Window(seconds, steps_of(outputs))
 
     with ThreadPoolExecutor(threads) as pool, memory.watching():
-        shared = budget._replace(repeats=budget.repeats / threads)
-        found, spent = by_windows(run, shared, varies=varies, least=least)
+        found = extrapolate(run, budget._replace(repeats=budget.repeats / threads))
     held = layout.temp_size_in_bytes + layout.output_size_in_bytes
     memories = 0, max(held, memory.peak / threads), held + layout.argument_size_in_bytes
-    return Finding("", found.seconds / threads, found.steps, [], 1, *memories, spent, compiling)
+    return Finding("", found.seconds / threads, found.steps, [], 1, *memories, run.spent, compiling)
 
 
 def _action(problem: Problem, y: Array) -> Array:
@@ -109,10 +108,29 @@ def of_a_solve(call: XlaCall, leaves: Sequence[np.ndarray], budget: Budget, thre
     key = call, tuple((x.shape, x.dtype) for x in leaves)
     program = kept(key, lambda: jax.jit(lambda own: solve_p.bind(*own, **fixed)))
     varies = any(drive.signal is not None for drive in problem.generator.drives)
-    found = _in_windows(program, inputs, steps_of, budget, threads, varies=varies)
+    extrapolate = functools.partial(by_windows, varies=varies)
+    found = _in_windows(program, inputs, steps_of, extrapolate, budget, threads)
     stops = Status.STEP_LIMIT in statuses or found.steps > np.max(problem.max_steps) + problem.segment_count
     work = _as_actions(problem, lanes, found.seconds * threads)
     return found._replace(kernel=work.kernel, works=[work], width=lanes, notes=(TOO_MANY_STEPS,) * bool(stops))
+
+
+def _by_double_steps(run: Run, budget: Budget, expected: float) -> Window:
+    """A chain takes few and long steps. Unless enough of them can be run, its own count holds."""
+    width = 1 / expected / 4
+    first, empty = run(0, width), run(0, 0)
+
+    def whole(window: Window, factor: float) -> Window:
+        stepping = max(window.seconds - empty.seconds, 0)
+        return Window(empty.seconds + factor * stepping, factor * window.steps)
+
+    found = whole(first, 2 * expected / max(first.steps, 2))
+    width = min((budget(found.seconds) - first.seconds - empty.seconds) / found.seconds, 1)
+    if width * expected < 1:
+        return found
+    later = run(0, width)
+    is_settled = width == 1 or later.steps >= _SETTLED_STEPS
+    return whole(later, 1 / width if is_settled else 2 * expected / max(later.steps, 2))
 
 
 def of_a_chain(call: ChainCall, leaves: Sequence[np.ndarray], budget: Budget, threads: int) -> Finding:
@@ -128,8 +146,8 @@ def of_a_chain(call: ChainCall, leaves: Sequence[np.ndarray], budget: Budget, th
 
     key = call, tuple((x.shape, x.dtype) for x in leaves)
     program = kept(key, lambda: jax.jit(lambda own: run_time_loop(own)[:2]))
-    least = 1 / max(float(expected), 1)
-    found = _in_windows(program, inputs, steps_of, budget, threads, varies=False, least=least)
+    extrapolate = functools.partial(_by_double_steps, expected=max(float(expected), 1))
+    found = _in_windows(program, inputs, steps_of, extrapolate, budget, threads)
     cost = double_step_cost(task)
     pair = cost.bonds * cost.pair_numbers * task.initial.dtype.itemsize
     products, factorisations = cost.bonds * cost.products, cost.bonds * cost.factorisations

@@ -51,6 +51,7 @@ class Source(Protocol):
 class LinearCall(Call):
     """A solve in a dry run. Its operand is the right-hand side."""
 
+    liouvillian: Source | None  # which the `systems` refer to only weakly
     systems: ShiftedSystems
     shift: complex
     border: Border | None
@@ -61,6 +62,7 @@ class HostMatrices:
     def __init__(self, liouvillian: Source, direct: bool | None) -> None:
         # Weakly, so that the factors need not wait for the garbage collector.
         self._liouvillian = cast(Source, weakref.proxy(liouvillian))
+        self._source = weakref.ref(liouvillian)
         self._direct, self._count = direct, _count_of_elements(liouvillian)
         is_few = self._count <= max(_FEW_ELEMENTS, _FEW_IN_A_ROW * liouvillian.kernel.size)
         self.systems = self._new_systems(
@@ -122,7 +124,7 @@ class HostMatrices:
         row = Border(level * (n + 1), range(0, n * n, n + 1), border) if border else None
         if dry_run.value and self.systems.cost_of(self._liouvillian.identity).of(1) > _SECONDS_OF_A_QUICK_SOLVE:
             if b.any():
-                record(LinearCall(self.systems, shift, row, transposed), [b])
+                record(LinearCall(self._source(), self.systems, shift, row, transposed), [b])
             return b * np.nan  # which ends all refinement
         x = self.systems.at(shift, row).solve(b, transposed=transposed, share=share)
         may_factorise = self._direct is None and np.isfinite(b).all()

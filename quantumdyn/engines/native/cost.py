@@ -16,8 +16,15 @@ from . import library
 
 # As in `native/derivatives/adjoint_loop.h`.
 _BYTES_OF_CHECKPOINTS, _FEWEST_CHECKPOINTS, _MOST_CHECKPOINTS = 64 << 20, 8, 512
+# As in `native/scheduling.h` and `native/simd.h`.
+_LARGEST_ON_ONE_THREAD, _LANES = 1 << 17, 8
 # A term of a series reads the two before it and the sum, and writes itself and the sum.
 _STATES_MOVED_BY_A_TERM = 5
+
+
+class DerivativeCost(NamedTuple):
+    passes: float  # its time, in that of the solve
+    states: int
 
 
 class Outline(NamedTuple):
@@ -26,6 +33,7 @@ class Outline(NamedTuple):
     space: Space
     operations: float  # of one term of a series, on one column
     varies: bool  # whether the generator changes with time
+    is_smooth: bool  # whether it does so between edges too
     is_unitary: bool
     max_steps: float
     times_buffer: int
@@ -37,7 +45,7 @@ class Outline(NamedTuple):
         each = 6 + sum(operations_on_an_element(drive.action) for drive in problem.drives)
         varies = any(drive.signal is not None for drive in problem.drives)
         most = math.inf if is_traced(problem.max_steps) else float(np.max(problem.max_steps))
-        work = each * problem.space.dimension, varies, problem.is_unitary, most
+        work = each * problem.space.dimension, varies, problem.varies, problem.is_unitary, most
         return cls(problem.space, *work, times_buffer, tol_buffer)
 
     @property
@@ -49,6 +57,27 @@ class Outline(NamedTuple):
     def traffic(self) -> int:
         """The bytes that one term of a series moves, on one column."""
         return _STATES_MOVED_BY_A_TERM * self.state_bytes
+
+    @property
+    def is_small(self) -> bool:
+        """Whether columns share vector registers, as `is_small` in `native/scheduling.h` has it."""
+        return self.space.dimension <= (256 if self.space.is_matrix else 96)
+
+    def columns_at_once(self, columns: int, threads: int) -> int:
+        """Those whose states the engine holds together."""
+        if self.space.dimension > _LARGEST_ON_ONE_THREAD:
+            return 1
+        return min(columns, threads) * (_LANES if self.is_small else 1)
+
+    def cost_of_derivative(self, is_reverse: bool) -> DerivativeCost | None:
+        """If it goes by Chebyshev series, as in `native/derivatives/chebyshev_steps.h`.
+
+        Forward mode has a recurrence for the state, one for its tangent, and the action of δA.
+        Reverse mode runs that of the state up and down again, beside Clenshaw's.
+        """
+        if self.is_small or self.is_smooth or not self.is_unitary:
+            return None
+        return DerivativeCost(4, 11) if is_reverse else DerivativeCost(3, 11)
 
     def checkpoint_bytes(self, steps: float) -> float:
         """Those that reverse mode keeps of one column, on all its levels of replay."""

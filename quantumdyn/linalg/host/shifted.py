@@ -140,7 +140,7 @@ class ShiftedSystems:
         for part in self.parts_of(x):
             listed = part.matrix.nnz if sparse.issparse(part.matrix) else 0
             if part.factorises and part.ordering is not None:
-                held += _BYTES_OF_A_REAL_ELEMENT * (4 * listed + part.ordering.elements)
+                held += _BYTES_OF_A_REAL_ELEMENT * 4 * listed + 8 * part.ordering.elements
             else:
                 vectors = min(iterations, _LONGEST_CYCLE, _NUMBERS_IN_A_CYCLE / len(part.indices))
                 held += _BYTES_OF_A_REAL_ELEMENT * 2 * listed + 8 * (vectors + 40) * len(part.indices)
