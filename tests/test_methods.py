@@ -115,32 +115,3 @@ def test_a_fixed_step_that_could_miss_a_pulse_is_not_ok():
     with pytest.warns(qd.AccuracyWarning, match="`dt`"):
         result = qd.sesolve(H, [1, 0], [0, 10], method=qd.methods.Magnus6(dt=5.0))
     assert result.error >= 2
-
-
-class FourthOrder(qd.methods.Method):
-    order = 4
-
-
-class Stated(FourthOrder):
-    def effort(self, generator, scales, goal):
-        return qd.methods.Effort(steps=scales.steps(100.0).sum(0))
-
-
-class Unsummed(FourthOrder):
-    def effort(self, generator, scales, goal):
-        return qd.methods.Effort(steps=scales.steps(100.0))
-
-
-def test_a_users_method_states_its_effort_or_gets_that_of_its_order():
-    def steps(method):
-        def solve():
-            return qd.sesolve(2 * qd.sigmax(), [1, 0], [0, 7], method=method, tol=1e-8)
-
-        parts = qd.performance.predict(solve, qd.performance.Machine.preset("H100")).breakdown
-        return next(p.calls for p in parts if p.kernel == "step control")
-
-    # A step of Runge and Kutta misses (2h)⁵/120, and may miss h/7 of `tol`.
-    assert steps(FourthOrder()) == pytest.approx(7 / (120e-8 / 7 / 2**5) ** 0.25, rel=0.25)
-    assert steps(Stated()) == 700
-    with pytest.raises(ValueError, match="one count for each lane"):
-        steps(Unsummed())

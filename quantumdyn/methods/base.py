@@ -8,7 +8,6 @@ States are *planes* `(levels, 2, columns, lanes)`: see `linalg/planes.py`. A *la
 of a batch, and arrays with no stated shape hold one number for each lane.
 """
 
-import math
 from collections.abc import Callable
 from typing import ClassVar
 

@@ -7,13 +7,13 @@ import numpy as np
 from jax import Array
 
 from .._precision import roundoff
-from ..linalg.bessel import LARGEST_ARGUMENT, orders_needed
+from ..linalg.bessel import LARGEST_ARGUMENT
 from .base import Method, affordable_states
 from .generator import Generator, Interval
 from .polynomial import Polynomial
 from .reverse import Derivative, Reversed, ReverseStep
 from .series import constant_expansion
-from .step import FEWEST_SAVES_PASSED, Attempt, Goal, Plan, Scratch, State
+from .step import Attempt, Goal, Plan, Scratch, State
 
 # The save times that one series may serve. Each holds a state, and adds to every term's work.
 _MOST_SAVES = 32
@@ -81,6 +81,3 @@ class Chebyshev(Method):
 
     def working_numbers(self, generator: Generator) -> int:
         return (8 + 6 * self.saves_in_a_step(generator)) * generator.numbers
-
-
-

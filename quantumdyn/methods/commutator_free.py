@@ -15,7 +15,7 @@ from numpy.polynomial import legendre
 
 from .._precision import roundoff
 from ..linalg import planes
-from ..linalg.bessel import LARGEST_ARGUMENT, orders_needed
+from ..linalg.bessel import LARGEST_ARGUMENT
 from ..linalg.tables import row
 from .base import Method
 from .composition import Composition, ReversedRun, trial_signal

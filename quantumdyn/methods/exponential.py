@@ -162,7 +162,6 @@ class Exponential(Taylor):
         return Reversed(before, cotangent, to_gradient(by_inputs), (history, scratches[1]))
 
 
-
 def _transposed(
     plan: SeriesPlan, before: Array, cotangent: Array, history: Array, accepted: Array
 ) -> tuple[Array, Expansion]:

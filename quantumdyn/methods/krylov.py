@@ -154,7 +154,6 @@ class Krylov(Method):
         return states * generator.numbers
 
 
-
 class Lanczos(Krylov):
     """exp(-iHt) in a Krylov space, for a Hermitian H that is constant or piecewise constant.
 

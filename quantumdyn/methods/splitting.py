@@ -19,7 +19,6 @@ from .._precision import is_double, roundoff
 from ..linalg import planes
 from ..linalg.split import Split
 from ..linalg.tables import row
-from ..operators.fourier import Fourier
 from ..operators.kernel import Kernel
 from ..operators.pointwise import parts_of
 from .base import Method
@@ -217,7 +216,6 @@ class Splitting(Composition):
         return rounding + (4 + (6 if motion.coupled else 3) * stages) * roundoff(), 0 * h
 
 
-
 def _probed(step: ReverseStep, by_kick: Bands) -> list[Array]:
     """From the cotangent of a kick, the gradients by each way in which the potential may change."""
     if not step.derivative.by_signals_alone:
@@ -323,4 +321,3 @@ class SplitOrChebyshev(Split6):
         steps = jnp.maximum(1.5 * jnp.ceil(left / proposal), 3)
         actions = 1.1 * generator.constant_norm(left) * left + 12
         return Chebyshev(), actions < self._nystrom.stages * steps
-

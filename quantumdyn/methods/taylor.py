@@ -289,7 +289,6 @@ class Taylor(Method):
         return (8 + (kept if generator.varying else 0)) * generator.numbers
 
 
-
 def _or_squared(
     series: Attempt, generator: Generator, interval: Interval, sizes: Array, rounding: Array
 ) -> Attempt:

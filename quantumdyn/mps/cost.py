@@ -24,7 +24,7 @@ class ChainCall(Call):
 
 def recorded_run(task: Task) -> tuple[Snapshot, Report]:
     """In place of the time loop. No short run sees the bonds grow, so they start at `max_bond`."""
-    task = dataclasses.replace(task, initial=resized(task.initial, task.max_bond))  # type: ignore[type-var]
+    task = dataclasses.replace(task, initial=resized(task.initial, task.max_bond))
     operands, structure = jax.tree.flatten((task, expected_double_steps(lax.stop_gradient(task))))
     types, of_outputs = jax.tree.flatten(jax.eval_shape(lambda x: run_time_loop(x)[:2], task))
     shapes = tuple(jax.ShapeDtypeStruct(t.shape, t.dtype) for t in types)

@@ -69,7 +69,9 @@ class FunctionRuns:
     def _traced(self) -> tuple[Program, Axes]:
         grid = Axes({"unused": [0.0]} if self.axes is None else self.axes)
         try:
-            program = Program(self.fn if self.axes else lambda unused: self.fn(), one_point_of(grid))
+            program = Program(
+                self.fn if self.axes else lambda unused: self.fn(), one_point_of(grid)
+            )
         except TooLargeError as error:
             raise TooLargeError(
                 f"a function is rehearsed on this machine, where {error}. Describe it by `Sizes`"
@@ -163,7 +165,9 @@ class FunctionRuns:
         rehearsal, done = description.rehearsal, taken * sizes / (taken @ (copies * sizes))
         compiling = rehearsal.compile_seconds
         if any(seat.platform == "gpu" for seat in seats):
-            compiling = max(compiling, seats[0].host.overheads.compile_solve * len(rehearsal.solves))
+            compiling = max(
+                compiling, seats[0].host.overheads.compile_solve * len(rehearsal.solves)
+            )
         findings = [solve.finding for solve in rehearsal.solves]
         return Estimate(
             seconds + total(of_the_host),
@@ -200,7 +204,7 @@ class FunctionRuns:
         self, solve: Solve, seat: Seat, wider: float, name: Precision, slowed: float
     ) -> list[Part]:
         """For `wider` times as many points as were rehearsed."""
-        found, count = solve.finding, solve.count
+        found, count = solve.finding, solve.times
         if self.steps is not None and found.steps:
             count *= self.steps / found.steps
         is_native, larger = found.kernel in (SMALL, LARGE), wider * self.scale
@@ -213,9 +217,13 @@ class FunctionRuns:
             at_once = min(_NEIGHBOURS if found.kernel == SMALL else 1, wider * found.width)
             held = larger if seat.platform == "gpu" else self.scale * at_once / found.width
             launches = 0 if is_native and seat.platform == "cpu" else work.launches
-            numbers = larger * work.bytes, held * work.footprint
-            operations = (wider * self.scale * x for x in (work.flops, work.elementwise))
-            return Work(work.kernel, *numbers, *operations, launches, count * work.calls)
+            return work._replace(
+                bytes=larger * work.bytes,
+                footprint=held * work.footprint,
+                flops=wider * self.scale * work.flops,
+                elementwise=wider * self.scale * work.elementwise,
+                launches=launches,
+            ).times(count)
 
         works = list(map(adapted, found.works))
         slower = rates.slowness(found.kernel, seat.device) if self.scale == 1 else None
@@ -233,9 +241,12 @@ class FunctionRuns:
         rehearsal, wider = description.rehearsal, self.scale * size / description.points
         if seat.platform == "gpu":
             solves = max((solve.finding.xla_bytes for solve in rehearsal.solves), default=0)
-            return wider * max(solves, rehearsal.peak_bytes) + size * description.program.output_bytes
+            return (
+                wider * max(solves, rehearsal.peak_bytes) + size * description.program.output_bytes
+            )
         peaks = [
-            wider * (solve.held + solve.finding.batch_bytes) + self.scale * solve.finding.working_bytes
+            wider * (solve.held + solve.finding.batch_bytes)
+            + self.scale * solve.finding.working_bytes
             for solve in rehearsal.solves
         ]
         return _SLACK * at_once * max([wider * rehearsal.peak_bytes, *peaks]) + _SLACK_BYTES

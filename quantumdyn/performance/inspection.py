@@ -82,7 +82,7 @@ def _inputs_of(problem: Problem, lanes: int) -> _Inputs:
 
 @functools.lru_cache(maxsize=16)
 def _inspector(computation: Computation) -> Callable[..., tuple[list[_Inputs], list[Array]]]:
-    """It gives the inputs of the solves, and the function's outputs if they were all to give ones."""
+    """It gives the solves' inputs, and the function's outputs if each solve gave ones."""
 
     def inspect(constants: list[Any], point: Any) -> tuple[list[_Inputs], list[Array]]:
         found = []
@@ -117,7 +117,9 @@ def rounding_in_single(trace: Callable[[], tuple[Program, Axes]], asked: Precisi
             program, grid = trace()
             if not _is_inspectable(program):
                 return None
-            return jax.device_get(_inspector(program.computation)(program.constants, _sample_of(grid)))
+            return jax.device_get(
+                _inspector(program.computation)(program.constants, _sample_of(grid))
+            )
 
     if (wanted := inspected(asked)) is None:
         return math.inf

@@ -93,7 +93,7 @@ def of_steady_states(
 
 
 def rate() -> float:
-    """The speed of sparse LU here, in units of what the solver states. It is on a square lattice."""
+    """The speed of sparse LU on a square lattice, in units of what the solver states."""
     side = 120
     hops = sparse.diags_array([1.0, -2.0, 0.5], offsets=[-1, 0, 1], shape=(side, side))
     matrix = sparse.csr_array(sparse.kronsum(hops, hops))

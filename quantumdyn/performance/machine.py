@@ -61,9 +61,9 @@ class Device(Strict):
     transfer: Link | None = None
     source: Literal["measured", "datasheet", "given"] = "given"
     # By precision and kernel: working sets, each with the share of the roofline reached there.
-    efficiency: dict[Literal["single", "double"], dict[str, tuple[tuple[Positive, Positive], ...]]] = (
-        field(default_factory=dict)
-    )
+    efficiency: dict[
+        Literal["single", "double"], dict[str, tuple[tuple[Positive, Positive], ...]]
+    ] = field(default_factory=dict)
     # Of a CPU, by name: the measured rates of the native engine's kernels, and of SciPy's.
     native: dict[str, Positive] = field(default_factory=dict)
 

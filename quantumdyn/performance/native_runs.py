@@ -17,7 +17,7 @@ from ..engines.native import library
 from ..engines.native.cost import NativeCall
 from ..errors import Status, has_failed
 from .roofline import Work
-from .short_runs import Budget, Finding, Memory, Stopwatch, Window, by_windows, clipped
+from .short_runs import Budget, Finding, Memory, clipped
 from .timer import stopwatch
 
 SMALL, LARGE = "small systems", "large system"
@@ -25,9 +25,12 @@ TOO_MANY_STEPS = "A solve seems to need more than its `max_steps`, and would sto
 
 # From this many finished columns on, they are a fair sample of the whole span of time.
 _FAIR_SAMPLE = 16
+# The pace is taken from after this share of what a run has covered.
 _SETTLING = 0.45
-# Windows of a single step say little, so a derivative is kept within these multiples of its solve.
-_PASSES_OF_A_DERIVATIVE = 1, 20
+# For sizing its windows: about how many solves a derivative takes as long as.
+_USUAL_PASSES = 5
+# The first terms of a large state also map its memory, and are left out of the pace.
+_FEWEST_MARKS = 5
 _MOST_STRETCHES, _READINGS = 12, 12
 # A solve that has not moved by then is given up.
 _LONGEST_WAIT = 120.0
@@ -80,14 +83,16 @@ def look(
             found = so_far()
             if memory:
                 memory.read()
-            if len(marks) > 2 and found.seconds >= allowed(found):
+            if len(marks) >= _FEWEST_MARKS and found.seconds >= allowed(found):
                 return found
             if not marks and found.seconds > _LONGEST_WAIT:
                 raise ValueError(f"a solve took no step in {_LONGEST_WAIT:.0f} s. Use `Sizes`")
             pause = min(max(found.seconds / _READINGS, 0.001), 0.02)
         found = so_far()
         is_whole = not monitor.stop
-    return found._replace(status=jax.tree.unflatten(structure, outputs).status if is_whole else None)
+    return found._replace(
+        status=jax.tree.unflatten(structure, outputs).status if is_whole else None
+    )
 
 
 def _ends(call: NativeCall, inputs: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
@@ -96,7 +101,7 @@ def _ends(call: NativeCall, inputs: Sequence[np.ndarray]) -> tuple[np.ndarray, n
 
 
 def _forward(
-    call: NativeCall, inputs: Sequence[np.ndarray], budget: Callable[[float], float], memory: Memory
+    call: NativeCall, inputs: Sequence[np.ndarray], budget: Budget, memory: Memory
 ) -> tuple[float, list[Look]]:
     """The seconds of a whole solve, and the looks behind them. The first is from the start."""
     columns = call.members * call.outline.space.columns
@@ -132,7 +137,9 @@ def _forward(
     return setup + columns * float(np.mean([own.pace for own in later])), [first, *later]
 
 
-def of_a_solve(call: NativeCall, inputs: Sequence[np.ndarray], budget: Callable[[float], float]) -> Finding:
+def of_a_solve(
+    call: NativeCall, inputs: Sequence[np.ndarray], budget: Budget
+) -> Finding:
     outline, memory = call.outline, Memory()
     columns = call.members * outline.space.columns
     seconds, looks = _forward(call, inputs, budget, memory)
@@ -166,32 +173,47 @@ def of_a_solve(call: NativeCall, inputs: Sequence[np.ndarray], budget: Callable[
         batch_bytes=outputs,
         xla_bytes=outputs + states * columns * size,
         spent=sum(own.seconds for own in looks),
-        notes=(TOO_MANY_STEPS,) * bool((status == Status.STEP_LIMIT).any() or steps > outline.max_steps),
+        notes=(TOO_MANY_STEPS,)
+        * bool((status == Status.STEP_LIMIT).any() or steps > outline.max_steps),
     )
 
 
-def _in_windows(
-    call: NativeCall, operands: Sequence[np.ndarray], budget: Callable[[float], float]
+def _passes_in_windows(
+    call: NativeCall, operands: Sequence[np.ndarray], budget: Budget, forward: Finding
 ) -> tuple[float, float, float]:
-    """A derivative's seconds, its peak bytes in the windows, and the seconds of those."""
-    outline, rest = call.outline, operands[1:]
+    """A derivative's time in that of its solve, its peak bytes, and the seconds spent.
+
+    Both are run over the same windows, so that the cautious first steps of each cancel.
+    """
     library.register()
-    arguments = [np.frombuffer(call.description, np.int32), *operands]
-    lowered = jax.jit(jax.ffi.ffi_call(call.target, call.outputs)).lower(*arguments)
-    program, placed = lowered.compile(), jax.device_put(arguments)
-    ends, times, tol = _ends(call, rest), rest[outline.times_buffer], rest[outline.tol_buffer]
+    outline, arguments = call.outline, [np.frombuffer(call.description, np.int32), *operands]
+    program = jax.jit(jax.ffi.ffi_call(call.target, call.outputs)).lower(*arguments).compile()
+    inputs, placed = operands[1 : 1 + operands[0][2]], jax.device_put(arguments)
+    times, tol = inputs[outline.times_buffer], inputs[outline.tol_buffer]
 
-    @Stopwatch
-    def run(start: float, width: float) -> Window:
-        own = list(placed)
-        own[2 + outline.times_buffer] = clipped(times, ends, (start, width))
-        own[2 + outline.tol_buffer] = tol * tol.dtype.type(max(width, 1e-3))
-        return Window(stopwatch(program, *own)[0])
+    def both(start: float, width: float) -> np.ndarray:
+        of_solve, of_derivative = list(inputs), list(placed)
+        changes = {
+            outline.times_buffer: clipped(times, _ends(call, inputs), (start, width)),
+            outline.tol_buffer: tol * tol.dtype.type(max(width, 1e-3)),
+        }
+        for place, changed in changes.items():
+            of_solve[place] = of_derivative[2 + place] = changed
+        seconds = stopwatch(program, *of_derivative)[0]
+        return np.array([seconds, look(call, of_solve, lambda _: math.inf).seconds])
 
-    memory = Memory()
+    start, memory = time.perf_counter(), Memory()
     with memory.watching():
-        found = by_windows(run, budget, varies=outline.varies)
-    return found.seconds, memory.peak, run.spent
+        empty = np.minimum(both(0, 0), both(0, 0))
+        usual = (1 + _USUAL_PASSES) * forward.seconds
+        room = budget(usual) - (time.perf_counter() - start)
+        # Each window should have a few steps.
+        count = int(np.clip(min(room / usual * forward.steps / 3, room / empty.sum() / 3), 1, 4))
+        width = min(max((room / count - empty.sum()) / usual, 1 / max(forward.steps, 1)), 1 / count)
+        starts = (np.arange(count) + 0.5) / count - width / 2
+        stepping = np.mean([both(own, width) for own in starts], 0) - empty
+    derivative, solve = empty + np.maximum(stepping, 0) / width
+    return float(derivative / solve), memory.peak, time.perf_counter() - start
 
 
 def of_a_derivative(
@@ -202,10 +224,10 @@ def of_a_derivative(
     at_once = outline.columns_at_once(forward.width, usable_cores())
     if (stated := outline.cost_of_derivative(is_reverse)) is not None:
         # Its few steps are so long that no window is like them.
-        ratio, held, spent = stated.passes, at_once * stated.states * outline.state_bytes, 0.0
+        ratio, spent = stated.passes, 0.0
+        held = float(at_once * stated.states * outline.state_bytes)
     else:
-        seconds, peak, spent = _in_windows(call, operands, budget)
-        ratio = float(np.clip(seconds / forward.seconds, *_PASSES_OF_A_DERIVATIVE))
+        ratio, peak, spent = _passes_in_windows(call, operands, budget, forward)
         held = peak + is_reverse * at_once * outline.checkpoint_bytes(forward.steps)
     return forward._replace(
         seconds=ratio * forward.seconds,

@@ -1,10 +1,8 @@
 """Kernels to time, each on inputs of its own making, with the work that the model counts for it."""
 
-import functools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -15,16 +13,6 @@ from ..circuits.circuit import Circuit
 from ..circuits.elements import Context, apply_run
 from ..circuits.planning import planned
 from ..circuits.values import prepared
-from ..linalg.split import Split
-from ..mps.chain import Chain
-from ..mps.layers import apply_layer
-from ..mps.truncation import Truncation
-from ..operators.composite import Sum
-from ..operators.explicit import Banded
-from ..operators.fourier import Fourier, Layout
-from ..operators.library import sigmax, sigmay, sigmaz
-from ..operators.superoperator import PackedGenerator, Sandwich
-from ..operators.tensor import embed
 from . import passes
 from .roofline import Work
 

@@ -22,7 +22,7 @@ from .native_runs import LARGE, SMALL
 from .rehearsal import rehearsed
 
 
-def model_of(device: jax.Device) -> str:  # type: ignore[name-defined]
+def model_of(device: jax.Device) -> str:
     """JAX calls every processor `"cpu"`."""
     if device.platform != "cpu":
         return str(device.device_kind)
@@ -57,7 +57,9 @@ def _rate(kernel: str) -> float:
 def measured() -> dict[str, float]:
     """For `Device.native` of this machine's CPU."""
     _rate.cache_clear()
-    return {name: _rate(name) for name in (linear_runs.KERNEL, *(SMALL, LARGE) * library.is_built())}
+    return {
+        name: _rate(name) for name in (linear_runs.KERNEL, *(SMALL, LARGE) * library.is_built())
+    }
 
 
 def slowness(kernel: str, device: Device) -> float | None:

@@ -37,7 +37,7 @@ class _Record(NamedTuple):
 
 class Solve(NamedTuple):
     finding: Finding
-    count: float  # of the solves that it stands for
+    times: float  # how many solves it stands for
     held: int  # the bytes that the function holds around it
 
 
@@ -74,9 +74,13 @@ def _dry_run(f: Callable[[], object]) -> tuple[float, int, list[_Record]]:
     """Its seconds without those of recording, its peak bytes, and its solves."""
     records, memory, recording = list[_Record](), Memory(), list[float]()
 
+    copied = list[int]()
+
     def listener(call: Call, operands: Sequence[np.ndarray]) -> list[np.ndarray]:
         start = time.perf_counter()
-        records.append(_Record(call, operands, memory.read()))
+        # A callback's operands are copies, which a real run does not hold.
+        copied.append(sum(x.nbytes for x in operands if x.flags.owndata and not isinstance(call, LinearCall)))
+        records.append(_Record(call, operands, max(memory.read() - sum(copied), 0)))
         outputs = call.stand_ins()
         recording.append(time.perf_counter() - start)
         return outputs
@@ -88,7 +92,7 @@ def _dry_run(f: Callable[[], object]) -> tuple[float, int, list[_Record]]:
             seconds, _ = stopwatch(f)
             memory.read()
     solves = [own for own in records if not isinstance(own.call, SteadyStateMark)]
-    return max(seconds - sum(recording), 0), memory.peak, solves
+    return max(seconds - sum(recording), 0), max(memory.peak - sum(copied), 0), solves
 
 
 def _in_threads(f: Callable[[], object], threads: int) -> Callable[[], object]:
@@ -106,7 +110,9 @@ def _kind(record: _Record) -> Hashable:
     return (call.target, call.description, call.members) if isinstance(call, NativeCall) else call
 
 
-def _short_run(record: _Record, budget: Budget, threads: int, known: dict[bytes, Finding]) -> Finding:
+def _short_run(
+    record: _Record, budget: Budget, threads: int, known: dict[bytes, Finding]
+) -> Finding:
     """`known` keeps the latest native solve of each description, for its derivatives."""
     call, operands, _ = record
     if isinstance(call, NativeCall) and call.of_derivative is None:
@@ -139,13 +145,16 @@ def rehearsed(f: Callable[[], object], repeats: float = 1.0, threads: int = 1) -
 
     solves, known, share = [], dict[bytes, Finding](), 1 / max(len(alike), 1)
     if linear := alike.pop(LinearCall, None):
-        calls = [(own.call, own.operands[0]) for own in linear]
+        calls = [(own.call, own.operands[0]) for own in linear if isinstance(own.call, LinearCall)]
         finding, count = linear_runs.of_steady_states(calls, Budget(share, repeats))
         solves.append(Solve(finding, count, linear[0].held))
     for group in alike.values():
         parts = np.array_split(np.arange(len(group)), min(len(group), _MOST_ALIKE))
         for part in parts:
-            record, budget = group[part[len(part) // 2]], Budget(share / len(parts), repeats * len(part))
+            record, budget = (
+                group[part[len(part) // 2]],
+                Budget(share / len(parts), repeats * len(part)),
+            )
             solves.append(Solve(_short_run(record, budget, threads, known), len(part), record.held))
     compiling = max(first - seconds, 0) + sum(own.finding.compile_seconds for own in solves)
     return Rehearsal(solves, seconds, compiling, peak)

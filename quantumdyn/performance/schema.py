@@ -52,7 +52,9 @@ def _message(error: ErrorDetails) -> str:
         return f"`{path}` is missing"
     if kind == "unexpected_keyword_argument":
         known = [x.name for own in Strict.__subclasses__() for x in dataclasses.fields(own)]  # type: ignore[arg-type]
-        close = difflib.get_close_matches(str(error["loc"][-1]), {*known, "preset"} - {error["loc"][-1]}, 1)
+        close = difflib.get_close_matches(
+            str(error["loc"][-1]), {*known, "preset"} - {error["loc"][-1]}, 1
+        )
         return f"`{path}` is no known field here" + "".join(f". Did you mean `{x}`?" for x in close)
     if kind == "value_error" and words != "it must be a number":
         return f"in `{path}`, {words}" if path else words

@@ -4,7 +4,7 @@ import contextlib
 import ctypes
 import gc
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -17,11 +17,6 @@ _SHARE_OF_THE_TIME, _LEAST_SECONDS, _MOST_SECONDS = 1 / 20, 0.1, 3.0
 # A run ends a little after it is told to.
 _CAUTION = 0.85
 _SECONDS_BETWEEN_READINGS = 0.005
-# A window of this share of the span takes one step, and tells what starting costs.
-TINY = 2.0**-24
-# Later windows begin here, and grow by this factor, up to the width that any budget allows.
-_FIRST_WIDTH, _GROWTH, _WIDEST_BLIND = 2.0**-15, 32, 2.0**-5
-_MOST_WINDOWS = 8
 
 
 class Budget(NamedTuple):
@@ -96,67 +91,9 @@ class Memory:
             thread.join()
 
 
-class Window(NamedTuple):
-    seconds: float
-    steps: float = 0.0
-
-
-Run = Callable[[float, float], Window]
-
-
-def by_windows(run: Run, budget: Callable[[float], float], *, varies: bool) -> Window:
-    """The whole of a solve that cannot be stopped.
-
-    `run(start, width)` solves over only that part of the span, which goes from 0 to 1. Windows grow
-    until they fill the budget. If the equation `varies`, the last ones are spread over the span.
-    """
-    # An empty window has all the set-up and the saves. A program's first steps are slow.
-    warming, empty = run(0, TINY), run(0, 0)
-    width, starting = TINY, warming
-    window, spent = warming, warming.seconds + empty.seconds
-
-    def whole(window: Window, width: float) -> Window:
-        # In a window the steps begin cautiously, and the last is cut short.
-        parts = zip(window, starting, empty, strict=True)
-        extended = (b + max(a - b, (a - c) / 2, 0) / width for a, b, c in parts)
-        return window if width >= 1 else Window(*extended)
-
-    while True:
-        found = whole(window, width)
-        room, pace = budget(found.seconds) - spent, max(found.seconds - starting.seconds, 1e-9)
-        affordable = (room - starting.seconds) / pace
-        # A window that took hardly more than one step shows only that the solve is no longer.
-        is_blind = window.seconds - empty.seconds < 2 * (starting.seconds - empty.seconds)
-        if width < _WIDEST_BLIND and (is_blind or affordable > 6 * _GROWTH * width):
-            width = min(_GROWTH * width, _WIDEST_BLIND) if width > TINY else _FIRST_WIDTH
-        elif width < 1 and (found.seconds < room or (is_blind and room > 8 * window.seconds)):
-            width = 1 if found.seconds < room else min(4 * width, 1)
-        else:
-            break
-        window = run(0, width)
-        spent, starting = spent + window.seconds, min(starting, window)
-
-    count = int(np.clip(room / (4 * starting.seconds), 1, _MOST_WINDOWS if varies else 1))
-    last = min((room / count - starting.seconds) / pace, 1 / count)
-    if last * count < 1.5 * width:
-        return found
-    starts = (np.arange(count) + 0.5) / count - last / 2 if varies else [0.0]
-    return whole(Window(*np.mean([run(start, last) for start in starts], 0)), last)
-
-
-class Stopwatch:
-    """A `Run` that adds up its seconds."""
-
-    def __init__(self, run: Run) -> None:
-        self._run, self.spent = run, 0.0
-
-    def __call__(self, start: float, width: float) -> Window:
-        window = self._run(start, width)
-        self.spent += window.seconds
-        return window
-
-
-def clipped(times: np.ndarray, ends: tuple[np.ndarray, np.ndarray], window: tuple[float, float]) -> np.ndarray:
+def clipped(
+    times: np.ndarray, ends: tuple[np.ndarray, np.ndarray], window: tuple[float, float]
+) -> np.ndarray:
     """The times, moved into a window of the span between these ends."""
     (first, last), (start, width) = ends, window
     low = first + start * (last - first)

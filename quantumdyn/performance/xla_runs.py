@@ -1,10 +1,10 @@
-"""Short runs of what XLA solves: the real program, with its segments cut down to windows of time."""
+"""Short runs of what XLA solves: the real program, with its segments cut down to windows."""
 
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import jax
 import numpy as np
@@ -23,38 +23,37 @@ from ..signals.base import Table
 from .counting import counted
 from .native_runs import TOO_MANY_STEPS
 from .roofline import Work
-from .short_runs import Budget, Finding, Memory, Run, Stopwatch, Window, by_windows, clipped
+from .short_runs import Budget, Finding, Memory, clipped
 from .timer import stopwatch
+from .windows import Runs, Window, by_double_steps, by_growing_windows
 
 _OF_CHAINS = "A chain is counted at `max_bond` throughout. It is faster until it needs that."
 # The kernels that a layer of gates on a chain starts.
 _LAUNCHES_OF_A_LAYER = 150
 _TIMED_ACTIONS = 4
-# After so many steps, those of a chain have their lasting length.
-_SETTLED_STEPS = 12
 
 _Outputs = TypeVar("_Outputs")
 
 
 def _within(segments: Segment, start: float, width: float) -> Segment:
     ends = np.asarray(segments.start)[:1], np.asarray(segments.end)[-1:]
-    first, last = (clipped(np.asarray(x), ends, (start, width)) for x in segments[:2])
+    first, last = (jax.device_put(clipped(np.asarray(x), ends, (start, width))) for x in segments[:2])
     return segments._replace(start=first, end=last)
 
 
 def _in_windows(
-    program: jax.stages.Wrapped,
+    program: Callable[..., _Outputs],
     inputs: Callable[[float, float], object],
     steps_of: Callable[[_Outputs], float],
-    extrapolate: Callable[[Run, Budget], Window],
+    extrapolate: Callable[[Runs, Budget], Window],
     budget: Budget,
     threads: int,
 ) -> Finding:
     """So many `threads` of a sweep would each run such a program at once."""
-    compiling, compiled = stopwatch(lambda: program.lower(inputs(0, 0)).compile())
+    compiling, compiled = stopwatch(lambda: cast(jax.stages.Wrapped, program).lower(inputs(0, 0)).compile())
     memory, layout = Memory(), compiled.memory_analysis()
 
-    @Stopwatch
+    @Runs
     def run(start: float, width: float) -> Window:
         own = jax.device_put(inputs(start, width))
         runs = [pool.submit(stopwatch, compiled, own) for _ in range(threads)]
@@ -88,7 +87,9 @@ def _as_actions(problem: Problem, lanes: int, seconds: float) -> Work:
     return Work("XLA solve", traffic, 4 * size, *count[:2], count.launches + 2, seconds / each)
 
 
-def of_a_solve(call: XlaCall, leaves: Sequence[np.ndarray], budget: Budget, threads: int) -> Finding:
+def of_a_solve(
+    call: XlaCall, leaves: Sequence[np.ndarray], budget: Budget, threads: int
+) -> Finding:
     operands, lanes = jax.tree.unflatten(call.structure, jax.device_put(leaves)), lane_count(leaves)
     problem, statuses = operands.problem, set[int]()
     is_plain = call.wanted is None and not operands.directions
@@ -108,32 +109,21 @@ def of_a_solve(call: XlaCall, leaves: Sequence[np.ndarray], budget: Budget, thre
     key = call, tuple((x.shape, x.dtype) for x in leaves)
     program = kept(key, lambda: jax.jit(lambda own: solve_p.bind(*own, **fixed)))
     varies = any(drive.signal is not None for drive in problem.generator.drives)
-    extrapolate = functools.partial(by_windows, varies=varies)
+    extrapolate = functools.partial(by_growing_windows, varies=varies)
     found = _in_windows(program, inputs, steps_of, extrapolate, budget, threads)
-    stops = Status.STEP_LIMIT in statuses or found.steps > np.max(problem.max_steps) + problem.segment_count
+    stops = (
+        Status.STEP_LIMIT in statuses
+        or found.steps > np.max(problem.max_steps) + problem.segment_count
+    )
     work = _as_actions(problem, lanes, found.seconds * threads)
-    return found._replace(kernel=work.kernel, works=[work], width=lanes, notes=(TOO_MANY_STEPS,) * bool(stops))
+    return found._replace(
+        kernel=work.kernel, works=[work], width=lanes, notes=(TOO_MANY_STEPS,) * bool(stops)
+    )
 
 
-def _by_double_steps(run: Run, budget: Budget, expected: float) -> Window:
-    """A chain takes few and long steps. Unless enough of them can be run, its own count holds."""
-    width = 1 / expected / 4
-    first, empty = run(0, width), run(0, 0)
-
-    def whole(window: Window, factor: float) -> Window:
-        stepping = max(window.seconds - empty.seconds, 0)
-        return Window(empty.seconds + factor * stepping, factor * window.steps)
-
-    found = whole(first, 2 * expected / max(first.steps, 2))
-    width = min((budget(found.seconds) - first.seconds - empty.seconds) / found.seconds, 1)
-    if width * expected < 1:
-        return found
-    later = run(0, width)
-    is_settled = width == 1 or later.steps >= _SETTLED_STEPS
-    return whole(later, 1 / width if is_settled else 2 * expected / max(later.steps, 2))
-
-
-def of_a_chain(call: ChainCall, leaves: Sequence[np.ndarray], budget: Budget, threads: int) -> Finding:
+def of_a_chain(
+    call: ChainCall, leaves: Sequence[np.ndarray], budget: Budget, threads: int
+) -> Finding:
     task, expected = jax.tree.unflatten(call.structure, jax.device_put(leaves))
 
     def inputs(start: float, width: float) -> Task:
@@ -146,7 +136,7 @@ def of_a_chain(call: ChainCall, leaves: Sequence[np.ndarray], budget: Budget, th
 
     key = call, tuple((x.shape, x.dtype) for x in leaves)
     program = kept(key, lambda: jax.jit(lambda own: run_time_loop(own)[:2]))
-    extrapolate = functools.partial(_by_double_steps, expected=max(float(expected), 1))
+    extrapolate = functools.partial(by_double_steps, expected=max(float(expected), 1))
     found = _in_windows(program, inputs, steps_of, extrapolate, budget, threads)
     cost = double_step_cost(task)
     pair = cost.bonds * cost.pair_numbers * task.initial.dtype.itemsize

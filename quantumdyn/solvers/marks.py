@@ -1,7 +1,7 @@
 """Small primitives that leave a mark in a traced program."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp

@@ -122,7 +122,10 @@ class HostMatrices:
         """That of (shift - 𝓛)x + border · tr x · |level⟩⟨level| = b. NaN if nothing can find it."""
         n = self._liouvillian.size
         row = Border(level * (n + 1), range(0, n * n, n + 1), border) if border else None
-        if dry_run.value and self.systems.cost_of(self._liouvillian.identity).of(1) > _SECONDS_OF_A_QUICK_SOLVE:
+        if (
+            dry_run.value
+            and self.systems.cost_of(self._liouvillian.identity).of(1) > _SECONDS_OF_A_QUICK_SOLVE
+        ):
             if b.any():
                 record(LinearCall(self._source(), self.systems, shift, row, transposed), [b])
             return b * np.nan  # which ends all refinement

@@ -58,7 +58,13 @@ class Arnoldi:
             self.extend()
 
 
-def gmres(apply: Linear, b: np.ndarray, share: float, most: int, watch: Callable[[float], None] | None = None) -> tuple[np.ndarray, int]:
+def gmres(
+    apply: Linear,
+    b: np.ndarray,
+    share: float,
+    most: int,
+    watch: Callable[[float], None] | None = None,
+) -> tuple[np.ndarray, int]:
     """One cycle of GMRES from zero, until the residual is this `share` of b. Also its length.
 
     SciPy's orthogonalises only once, and then stalls well above rounding in a nearly singular

@@ -143,7 +143,9 @@ class ShiftedSystems:
                 held += _BYTES_OF_A_REAL_ELEMENT * 4 * listed + 8 * part.ordering.elements
             else:
                 vectors = min(iterations, _LONGEST_CYCLE, _NUMBERS_IN_A_CYCLE / len(part.indices))
-                held += _BYTES_OF_A_REAL_ELEMENT * 2 * listed + 8 * (vectors + 40) * len(part.indices)
+                held += _BYTES_OF_A_REAL_ELEMENT * 2 * listed + 8 * (vectors + 40) * len(
+                    part.indices
+                )
         return held
 
     def factorises(self, x: np.ndarray) -> bool:
@@ -345,7 +347,9 @@ class _PartSolver:
         matrix = self._matrix.T if transposed else self._matrix
         longest = min(_LONGEST_CYCLE, max(_NUMBERS_IN_A_CYCLE // len(b), 20))
         precondition = functools.partial(self._precondition, transposed=transposed)
-        found, iterations = gmres(lambda y: matrix @ precondition(y), b, share, longest, self._meter.watch)
+        found, iterations = gmres(
+            lambda y: matrix @ precondition(y), b, share, longest, self._meter.watch
+        )
         self._meter.seconds += self._work * iterations * self._part.cost.solve / _TYPICAL_ITERATIONS
         return precondition(found)
 
