@@ -1,5 +1,6 @@
 """Load the C++ engine, and call it: directly, or through XLA's foreign function interface."""
 
+import contextlib
 import ctypes
 import enum
 import functools
@@ -7,7 +8,7 @@ import importlib.util
 import math
 import os
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import jax
@@ -29,6 +30,9 @@ _ALIGNMENT = 64
 _TYPES = {"float64": 0, "complex128": 0, "uint32": 0, "float32": 1, "complex64": 1, "int32": 2}
 
 
+_Entry = Callable[..., int]
+
+
 class _Outcome(enum.IntEnum):
     SOLVED = 0
     REFUSED = 1
@@ -45,8 +49,14 @@ class _Buffer(ctypes.Structure):
     )
 
 
-class _Monitor(ctypes.Structure):
-    _fields_ = (("stop", ctypes.c_int64), ("progress", ctypes.c_int64))
+class Monitor(ctypes.Structure):
+    """As in `native/problem.h`."""
+
+    _fields_ = (
+        *(("stop", ctypes.c_int64), ("progress", ctypes.c_int64)),
+        *((name, ctypes.c_double) for name in ("until", "covered", "clock")),
+        *(("steps", ctypes.c_int64), ("actions", ctypes.c_int64)),
+    )
 
 
 @functools.cache
@@ -89,10 +99,12 @@ def register() -> None:
     jax.ffi.register_ffi_target(TARGET, jax.ffi.pycapsule(loaded().quantumdyn_handler))
 
 
-def empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+def empty(
+    shape: tuple[int, ...], dtype: np.dtype, allocate: Callable[..., np.ndarray] = np.empty
+) -> np.ndarray:
     size = math.prod(shape) * dtype.itemsize
     try:
-        memory = np.empty(size + _ALIGNMENT, np.uint8)
+        memory = allocate(size + _ALIGNMENT, np.uint8)
     except MemoryError:
         raise TooLargeError(f"a result of {size / 1e9:.3g} GB does not fit into memory") from None
     start = -memory.ctypes.data % _ALIGNMENT
@@ -106,7 +118,7 @@ def call(
     columns: int,
 ) -> None:
     """Solve one member into the `outputs`. A long solve shows its progress, and stops on Ctrl-C."""
-    _call(loaded().quantumdyn_solve, description, inputs, outputs, columns)
+    _call_watched(loaded().quantumdyn_solve, description, inputs, outputs, columns)
 
 
 def call_circuit(
@@ -117,58 +129,84 @@ def call_circuit(
     is_brief: bool,
 ) -> None:
     """The same for a task of the gate kernels. One that `is_brief` runs in this thread."""
-    _call(loaded().quantumdyn_circuit, description, inputs, outputs, None if is_brief else 1)
+    entry = loaded().quantumdyn_circuit
+    if not is_brief:
+        return _call_watched(entry, description, inputs, outputs, 1)
+    arrays = [x[None] for x in (*inputs, *outputs)]
+    _raise_if_failed(*_enter(entry, description, arrays, len(inputs), Monitor()))
 
 
-def _call(
-    function: Callable[..., int],
+def _call_watched(
+    entry: _Entry,
     description: np.ndarray,
     inputs: Sequence[np.ndarray],
     outputs: Sequence[np.ndarray],
-    columns: int | None,
+    columns: int,
 ) -> None:
-    arrays = [*inputs, *outputs]
-    buffers = (_Buffer * len(arrays))(*map(_as_buffer, arrays))
-    monitor, message, outcomes = _Monitor(), ctypes.create_string_buffer(256), []
+    monitor, arrays = Monitor(), [x[None] for x in (*inputs, *outputs)]
+    with solving(description, arrays, len(inputs), monitor, entry) as done:
+        if not done.wait(_SECONDS_BETWEEN_LOOKS):
+            _show_progress(done, monitor, columns)
+
+
+@contextlib.contextmanager
+def solving(
+    description: np.ndarray,
+    arrays: Sequence[np.ndarray],
+    input_count: int,
+    monitor: Monitor,
+    entry: _Entry | None = None,
+) -> Iterator[threading.Event]:
+    """A scope in which the engine runs, until the event is set or the scope is left.
+
+    The `arrays` are the inputs and then the outputs, each with a first axis of members.
+    """
+    chosen, outcomes, finished = entry or loaded().quantumdyn_solve, [], threading.Event()
 
     def run() -> None:
-        counts = len(arrays) - len(outputs), len(outputs)
-        words = description.ctypes.data, description.size
-        outcomes.append(function(*words, buffers, *counts, ctypes.byref(monitor), message, 256))
-
-    if columns is None:
-        run()
-    else:
-        _run_watched(run, monitor, columns)
-    if outcomes[0] == _Outcome.OUT_OF_MEMORY:
-        raise TooLargeError("the states that this solve works with do not fit into the free memory")
-    if outcomes[0] != _Outcome.SOLVED:
-        raise ValueError(f"the native engine refused a problem: {message.value.decode()}")
-
-
-def _run_watched(run: Callable[[], None], monitor: _Monitor, columns: int) -> None:
-    finished = threading.Event()
-
-    def run_to_the_end() -> None:
-        run()
-        finished.set()
+        try:
+            outcomes.append(_enter(chosen, description, arrays, input_count, monitor))
+        finally:
+            finished.set()
 
     # Python handles signals only between its own instructions, so the engine gets another thread.
-    threading.Thread(target=run_to_the_end, name="quantumdyn solve").start()
+    threading.Thread(target=run, name="quantumdyn solve").start()
     try:
-        if not finished.wait(_SECONDS_BETWEEN_LOOKS):
-            _show_progress(finished, monitor, columns)
+        yield finished
     finally:
         monitor.stop = 1
         finished.wait()
+    _raise_if_failed(*outcomes[0])
+
+
+def _enter(
+    entry: _Entry,
+    description: np.ndarray,
+    arrays: Sequence[np.ndarray],
+    input_count: int,
+    monitor: Monitor,
+) -> tuple[int, str]:
+    """The outcome, and the engine's message."""
+    buffers = (_Buffer * len(arrays))(*map(_as_buffer, arrays))
+    words, counts = (description.ctypes.data, description.size), (input_count, len(arrays) - input_count)
+    message = ctypes.create_string_buffer(256)
+    outcome = entry(*words, buffers, *counts, ctypes.byref(monitor), message, len(message))
+    return outcome, message.value.decode()
+
+
+def _raise_if_failed(outcome: int, message: str) -> None:
+    if outcome == _Outcome.OUT_OF_MEMORY:
+        raise TooLargeError("the states that this solve works with do not fit into the free memory")
+    if outcome == _Outcome.REFUSED:
+        raise ValueError(f"the native engine refused a problem: {message}")
 
 
 def _as_buffer(array: np.ndarray) -> _Buffer:
     code = _TYPES[array.dtype.name]
-    return _Buffer(array.ctypes.data, 1, array.nbytes // (4 if code else 8), code)
+    return _Buffer(array.ctypes.data, len(array), array[:1].nbytes // (4 if code else 8), code)
 
 
-def _show_progress(finished: threading.Event, monitor: _Monitor, columns: int) -> None:
+def _show_progress(finished: threading.Event, monitor: Monitor, columns: int) -> None:
     with progress_bar(100, "%", None) as bar:
         while not finished.wait(_SECONDS_BETWEEN_LOOKS):
             bar.update(100 * monitor.progress // (_MILLIONTHS * columns) - bar.n)
