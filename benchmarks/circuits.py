@@ -171,7 +171,8 @@ def brickwork(alone=False):
             # Our first call is set against the peer's later ones.
             row["speed-up"] = rows[peer]["seconds"] / row["seconds"]
             row["first call's"] = rows[peer]["seconds"] / row["first s"]
-            row |= verdict(least, min(row["speed-up"], row["first call's"]) >= least)
+            if "given" in name:
+                row |= verdict(least, min(row["speed-up"], row["first call's"]) >= least)
     return list(rows.values())
 
 

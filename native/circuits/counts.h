@@ -11,15 +11,13 @@ namespace quantumdyn::circuits {
 enum Kernel : std::uint8_t {
   kPassCount,
   kTileCopies,
-  kLaneSwaps,
-  kLonePhases,
+  kLightSweeps,  // a swap with the lanes or a single phase, which only load and store
   kOneQubit,
   kTwoQubits,
   kWideProducts,  // of an entry and an amplitude
   kPhaseSweeps,
   kMixedPhaseSweeps,
   kPhaseTables,  // phases, once for each tile
-  kSteps,        // once for each tile
   kKernels,
 };
 
@@ -44,16 +42,15 @@ inline std::array<double, kKernels> counted(const Schedule& schedule, int lane_b
     // A measurement reads the state, which is about half of a copy.
     if (pass.measurement != nullptr) counts[kTileCopies] += all * tile / 2;
     for (const Step& step : pass.steps) {
-      counts[kSteps] += tiles;
       const auto phases = std::ssize(step.phases);
       if (step.kind == Step::kLaneSwap) {
-        counts[kLaneSwaps] += amplitudes;
+        counts[kLightSweeps] += amplitudes;
       } else if (step.kind == Step::kMatrix) {
         const auto width = std::min<Index>(std::ssize(step.slots), 3);
         const auto products = static_cast<double>(width == 3 ? step.gate->size() : 1);
-        counts[kLonePhases + width] += amplitudes * share(step.controls) * products;
+        counts[kLightSweeps + width] += amplitudes * share(step.controls) * products;
       } else if (phases <= kFewPhases) {
-        for (const Phase& p : step.phases) counts[kLonePhases] += amplitudes * share(p.controls);
+        for (const Phase& p : step.phases) counts[kLightSweeps] += amplitudes * share(p.controls);
       } else {
         const bool has_mixed = std::ranges::any_of(step.phases, is_mixed);
         counts[has_mixed ? kMixedPhaseSweeps : kPhaseSweeps] += amplitudes;

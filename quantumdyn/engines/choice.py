@@ -14,7 +14,7 @@ Engine = Literal["native", "xla", "host"]
 
 @contextmanager
 def engine(name: Literal["native", "xla"]) -> Iterator[None]:
-    """A scope, local to the thread, in which the solvers of motion and trajectories use one engine.
+    """A scope, local to the thread, in which motion, trajectories and circuits use one engine.
 
     Without it they use the native engine where that can serve, and else XLA. With `"native"`, a
     solve that it cannot serve raises a `ValueError` that says why. First derivatives follow

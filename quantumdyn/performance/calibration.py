@@ -23,8 +23,9 @@ from .._precision import Precision, inherited_scope, precision, real_dtype
 from .._reports import require_values
 from ..devices.naming import Devices, are_local, as_device, as_devices, name_of
 from ..devices.resources import total_bytes, usable_cores
+from ..engines.native import library
 from ..linalg.spectral import matmul
-from . import links, passes, probes, rates, whole_calls
+from . import gate_kernels, links, passes, probes, rates, whole_calls
 from .machine import Cache, Device, Host, Link, Machine, Rates
 from .probes import Probe
 from .roofline import Work, cost, ideal
@@ -34,6 +35,7 @@ from .timer import stopwatch, versions
 _PRECISIONS: tuple[Precision, ...] = ("single", "double")
 # Every probe is timed in each round, so that a passing disturbance spoils none of them.
 _ROUNDS, _SAMPLE_SECONDS = 3, 0.008
+_GATE_ROUNDS = 5
 _CPU_CACHES = Path("/sys/devices/system/cpu/cpu0/cache")
 _USUAL_CACHES = {"cpu": [1 << 20, 16 << 20], "gpu": [32 << 20]}
 _CHAIN, _NOTICEABLE_LOAD = 32, 1 / 3
@@ -212,6 +214,23 @@ def _measured(bench: _Bench) -> Device:
     return device
 
 
+def _with_gate_kernels(device: Device) -> Device:
+    """Both precisions take turns, so that a change in the machine's speed meets all probes alike."""
+    listed, rounds = dict[Precision, list[gate_kernels.GateProbe]](), defaultdict(list)
+    for name in _PRECISIONS:
+        with precision(name):
+            listed[name] = list(gate_kernels.probes(device.memory))
+    for _ in range(_GATE_ROUNDS):
+        for name, own in listed.items():
+            with precision(name):
+                rounds[name].append([stopwatch(probe.run)[0] for probe in own])
+    for name, own in listed.items():
+        for probe, seconds in zip(own, np.median(rounds[name], 0), strict=True):
+            besides = sum(cost(work, device, name)[0] for work in probe.besides)
+            device = _with_efficiency(device, name, probe.work, max(seconds - besides, seconds / 20))
+    return device
+
+
 def _loads_and_overlap(devices: Devices) -> tuple[list[float], float]:
     """How much slower each is than the fastest of these, and the gain from running two at once."""
     with precision("double"):
@@ -245,6 +264,9 @@ def _this_host(devices: Devices, alone: bool) -> Host:
             overheads = overheads or whole_calls.measured()
         if platform == "cpu":
             measured = dataclasses.replace(measured, native=rates.measured())
+            if library.is_built():
+                with jax.default_device(alike[0]):
+                    measured = _with_gate_kernels(measured)
         loads, gain = _loads_and_overlap(tuple(alike))
         overlap = gain if platform == "cpu" else overlap
         found |= {

@@ -1,4 +1,4 @@
-"""A circuit's time and memory: on one device or a mesh, or in blocks on a hybrid team."""
+"""A circuit's time and memory: on the gate kernels, on XLA, or in blocks on a hybrid team."""
 
 import copy
 import dataclasses
@@ -10,12 +10,17 @@ import numpy as np
 
 from .._precision import Precision, default_tol, precision, roundoff
 from ..circuits.circuit import Circuit, Structure
-from ..circuits.hybrid import BLOCKS_IN_USE, MOST_SWAPS, block_qubits
-from ..circuits.planning import Plan, Steps, planned
+from ..circuits.hybrid import BLOCKS_IN_FLIGHT, BLOCKS_IN_USE, MOST_SWAPS, block_qubits
+from ..circuits.lowering import Lowered
+from ..circuits.native import calls
+from ..circuits.native.description import described_part
+from ..circuits.native.plain import natively_planned
+from ..circuits.planning import Plan, Stage, Steps, planned
 from ..circuits.simulation import MOST_QUBITS, as_width, least_local, states_needed
 from ..circuits.values import defects, prepared
 from ..devices.plans import Configuration
-from . import passes
+from ..engines.choice import may_be_native
+from . import gate_kernels, passes
 from .estimates import Estimate, Part, Seat, parts_of, seats_of, side_by_side, slowdown, total
 from .machine import Link, Machine
 from .roofline import Work, real_bytes
@@ -25,7 +30,7 @@ _WIDTHS = (3, 4, 5)
 _STRETCHES, _STRETCH = 4, 150
 _DISPATCHES_A_BLOCK, _BEYOND_CACHES = 5, 1e12
 # In a host's memory: the result, the pieces, and old pieces that the allocator keeps.
-_STATES_OF_A_HYBRID = 3.3
+_STATES_OF_A_HYBRID, _STATES_OF_A_NATIVE_HYBRID = 3.3, 2.5
 
 
 class CircuitRuns:
@@ -50,9 +55,14 @@ class CircuitRuns:
         )
         return sample
 
+    @property
+    def _is_from_zero(self) -> bool:
+        """A sample of the gates stands for the middle of the circuit."""
+        return not self.given_state and self.repeats == 1
+
     def _planned(self, fusion: int | None, local: int, swaps: int) -> Plan:
-        from_zero, split = not self.given_state and self.repeats == 1, self.circuit.qubits - local
-        return planned(self.structure, from_zero, as_width(fusion, local), split, swaps)
+        width, split = as_width(fusion, local), self.circuit.qubits - local
+        return planned(self.structure, self._is_from_zero, width, split, swaps)
 
     def single_error(self) -> float:
         plan = self._planned(None, self.circuit.qubits, 1)
@@ -77,7 +87,8 @@ class CircuitRuns:
         spills = real_bytes(placement.precision) * 2.0 ** (self.circuit.qubits + 2) > room
         ways += [True] * bool(not ways or is_uneven or (spills and seats[0].platform == "gpu"))
         for hybrid in ways:
-            for fusion in (None,) if self.circuit.qubits <= 8 else _WIDTHS:
+            is_native = _are_native(seats) if hybrid else _is_one_native(seats)
+            for fusion in (None,) if is_native or self.circuit.qubits <= 8 else _WIDTHS:
                 yield dataclasses.replace(placement, hybrid=hybrid, fusion=fusion)
 
     def estimate(self, machine: Machine, configuration: Configuration) -> Estimate:
@@ -87,9 +98,11 @@ class CircuitRuns:
             raise ValueError("`chunk_size` is for sweeps, not for circuits")
         seats = seats_of(machine, configuration)
         run = self._in_blocks if configuration.hybrid else self._in_equal_parts
-        plan, found = run(machine, configuration, seats)
+        if not configuration.hybrid and _is_one_native(seats):
+            run = self._on_gate_kernels
+        lowered, found = run(machine, configuration, seats)
         call = Part("host", "call", seats[0].host.overheads.call, "overhead")
-        notes = ("It measures on the way, so this is one shot.",) * (plan.program.records > 0)
+        notes = ("It measures on the way, so this is one shot.",) * (lowered.records > 0)
         notes += ("This is from a sample of the gates. `predict` takes all.",) * (self.repeats > 1)
         return found._replace(
             seconds=found.seconds + call.seconds, parts=[*found.parts, call], notes=notes
@@ -99,9 +112,28 @@ class CircuitRuns:
         loops = sum(len(steps.kinds) for steps in plan.program.segments)
         return seat.host.overheads.compile_circuit * (1 + loops) / 2
 
+    def _on_gate_kernels(
+        self, _: Machine, configuration: Configuration, seats: list[Seat]
+    ) -> tuple[Lowered, Estimate]:
+        (seat,), name = seats, configuration.precision
+        size = real_bytes(name) * 2.0 ** (self.circuit.qubits + 1)
+        with precision(name):
+            plan = natively_planned(self.structure, self._is_from_zero, name)
+            # The members of a batch take a core each.
+            cores = -(-seat.device.cores // self.batch)
+            works = gate_kernels.works_of(plan.counts, size, cores)
+        elements = len(plan.circuit.condition_of)
+        works.append(gate_kernels.placing(elements).times(cores / seat.device.cores))
+        works = [work.times(self.batch * self.repeats) for work in works]
+        works.append(gate_kernels.fresh_pages(self.batch * size))
+        parts = parts_of(works, seat, name, slowdown(seat, seats))
+        spare = gate_kernels.spare_bytes(seat.device.cores, int(elements * self.repeats))
+        memory = {seat.memory: (1 + self.given_state) * self.batch * size + spare}
+        return plan.circuit, Estimate(total(parts), 0.0, parts, memory, {seat.name: 1.0})
+
     def _in_equal_parts(
         self, machine: Machine, configuration: Configuration, seats: list[Seat]
-    ) -> tuple[Plan, Estimate]:
+    ) -> tuple[Lowered, Estimate]:
         count, real = sum(seat.copies for seat in seats), real_bytes(configuration.precision)
         local = self.circuit.qubits - (count.bit_length() - 1)
         if local < least_local(self.circuit):
@@ -138,11 +170,11 @@ class CircuitRuns:
         for seat in seats:
             memory[seat.memory] += int((states + self.given_state + bool(swaps) / 2) * size)
         shares = {seat.name: 1 / count for seat in seats}
-        return plan, Estimate(seconds, self._compiling(plan, seats[0]), parts, dict(memory), shares)
+        return plan.circuit, Estimate(seconds, self._compiling(plan, seats[0]), parts, dict(memory), shares)
 
     def _in_blocks(
         self, machine: Machine, configuration: Configuration, seats: list[Seat]
-    ) -> tuple[Plan, Estimate]:
+    ) -> tuple[Lowered, Estimate]:
         qubits, hosts, name = self.circuit.qubits, configuration.hosts, configuration.precision
         if hosts.bit_count() > 1:
             raise ValueError(f"a state is split over a power of two of hosts, not over {hosts}")
@@ -153,15 +185,20 @@ class CircuitRuns:
         rooms = [math.inf if s.platform == "cpu" else 0.9 * s.device.memory for s in seats]
         allowed = range(least_local(self.circuit), 2 + qubits - hosts.bit_length())
         with precision(name):
-            local = block_qubits(None, qubits, allowed, hosts * len(seats), min(rooms))
+            local = block_qubits(None, qubits, allowed, hosts * len(seats), min(rooms) / BLOCKS_IN_FLIGHT)
         plan, real = self._planned(configuration.fusion, local, MOST_SWAPS), real_bytes(name)
         size, blocks = real * 2.0 ** (local + 1), 2 ** (qubits - local)
         fixed = np.resize(configuration.shares, len(seats)) if configuration.shares else None
         seconds, parts, done = 0.0, list[Part](), np.zeros(len(seats))
         stages = list(_stages(plan.program.segments[0], plan.program.width, real, size))
         for number, (works, cuts) in enumerate(stages):
+            is_last = number == len(stages) - 1
+            # From all zeros, the first stage has work on one block alone.
+            busy = 1 / blocks if number == 0 and self._is_from_zero else 1
             each = [
-                _on_a_block(works, cuts, size, seat, seats, name, number == len(stages) - 1)
+                _on_a_native_block(plan, plan.stages[number], busy, seat, seats, name)
+                if _are_native([seat])
+                else _on_a_block(works, cuts, size, seat, seats, name, is_last)
                 for seat in seats
             ]
             taken = _dealt(np.array(list(map(total, each))), seats, blocks, fixed)
@@ -175,17 +212,28 @@ class CircuitRuns:
             parts, done = parts + [p.times(self.repeats) for p in own], done + taken
         state = blocks * size / hosts
         cpu = seats[0]._replace(name="cpu:0", device=seats[0].host.named()["cpu:0"])
-        fresh = passes.allocation(state)._replace(footprint=_BEYOND_CACHES)
-        last = parts_of([fresh.times(_STATES_OF_A_HYBRID), passes.copy(state)], cpu, name, 1)
+        states = _STATES_OF_A_NATIVE_HYBRID if _are_native(seats) else _STATES_OF_A_HYBRID
+        fresh = passes.allocation(state)._replace(footprint=_BEYOND_CACHES).times(states)
+        fresh = gate_kernels.fresh_pages(state).times(states) if _are_native(seats) else fresh
+        last = parts_of([fresh, passes.copy(state)], cpu, name, 1)
         seconds, parts = seconds + total(last), parts + last
         done /= done @ [seat.copies for seat in seats]
-        memory = {seat.host_memory: _STATES_OF_A_HYBRID * state for seat in seats}
+        memory = {seat.host_memory: states * state for seat in seats}
         for seat, share, room in zip(seats, done, rooms, strict=True):
             if seat.platform == "gpu":
-                memory[seat.name] = min(room, (BLOCKS_IN_USE + 2 * share * blocks) * size)
+                memory[seat.name] = min(room, (BLOCKS_IN_FLIGHT * BLOCKS_IN_USE + 2 * share * blocks) * size)
         shares = {seat.name: float(share) for seat, share in zip(seats, done, strict=True)}
-        compiling = len(configuration.devices) * self._compiling(plan, seats[0])
-        return plan, Estimate(seconds, compiling, parts, memory, shares)
+        on_xla = sum(not _are_native([seat]) for seat in seats if seat.number == 0)
+        compiling = on_xla * self._compiling(plan, seats[0])
+        return plan.circuit, Estimate(seconds, compiling, parts, memory, shares)
+
+
+def _are_native(seats: list[Seat]) -> bool:
+    return may_be_native() and all(seat.platform == "cpu" for seat in seats)
+
+
+def _is_one_native(seats: list[Seat]) -> bool:
+    return _are_native(seats) and sum(seat.copies for seat in seats) == 1
 
 
 def _sent(seat: Seat, kernel: str, link: Link, size: float, calls: float) -> Part:
@@ -224,6 +272,27 @@ def _on_a_block(
         # Pieces may come from anywhere, and go back to the host if they cannot stay.
         parts.append(_sent(seat, "transfer", seat.device.transfer, size / cuts, 2 * cuts))
     return parts
+
+
+def _on_a_native_block(
+    plan: Plan, stage: Stage, busy: float, seat: Seat, seats: list[Seat], name: Precision
+) -> list[Part]:
+    """The mean over the blocks, of which a share is `busy` with gates."""
+    qubits = len(stage.first_order)
+    size = real_bytes(name) * 2.0 ** (qubits + 1)
+    words = described_part(plan.circuit, plan.rows, stage.elements, stage.first_order, stage.last_order)
+    with precision(name):
+        counts = calls.counted(words, qubits, from_zero=False)
+        works = gate_kernels.works_of(counts, size, seat.device.cores)
+    works = [work.times(busy) for work in (*works, gate_kernels.placing(len(stage.elements)))]
+    # Its pieces are joined first.
+    works.append(passes.copy(size)._replace(footprint=_BEYOND_CACHES))
+    # The CPU devices of a host share its cores, for as long as each is not held up by its load.
+    rivals = [s for s in seats if s.memory == seat.memory and s.name != seat.name]
+    slowed = (1 + sum(1 - s.device.load for s in rivals)) / (1 - seat.device.load)
+    seconds = slowed * _DISPATCHES_A_BLOCK * seat.host.overheads.dispatch
+    dispatch = Part(seat.name, "dispatch", seconds, "overhead", _DISPATCHES_A_BLOCK)
+    return [*parts_of(works, seat, name, slowed), dispatch]
 
 
 def _dealt(

@@ -13,15 +13,13 @@ from .description import Task, as_words, heading
 KERNELS = (
     "passes",
     "tile copies",
-    "lane swaps",
-    "lone phases",
+    "light sweeps",
     "one-qubit matrices",
     "two-qubit matrices",
     "wide matrices",
     "phase sweeps",
     "mixed phase sweeps",
     "phase tables",
-    "steps",
 )
 # Work on fewer amplitudes than this, counted for each word of its description, ends in
 # milliseconds. It needs no progress bar, and no thread that Ctrl-C can stop.
