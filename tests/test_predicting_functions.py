@@ -82,7 +82,7 @@ def test_saved_states_count_and_the_solves_of_a_loop_add_up():
     def saving():
         return qd.sesolve(qd.number(400), np.ones(400), np.linspace(0, 1, 8000))
 
-    assert 16 * 400 * 8000 < predict(saving, cpus()).peak_bytes
+    assert predict(saving, cpus()).peak_bytes > 16 * 400 * 8000
     huge = Sizes(dimension=10**5, steps=10, open=True)
     assert predict(huge, cpus(memory=4e13)).fits and not predict(huge, cpus(memory=1e11)).fits
 

@@ -227,7 +227,9 @@ def _with_gate_kernels(device: Device) -> Device:
     for name, own in listed.items():
         for probe, seconds in zip(own, np.median(rounds[name], 0), strict=True):
             besides = sum(cost(work, device, name)[0] for work in probe.besides)
-            device = _with_efficiency(device, name, probe.work, max(seconds - besides, seconds / 20))
+            device = _with_efficiency(
+                device, name, probe.work, max(seconds - besides, seconds / 20)
+            )
     return device
 
 

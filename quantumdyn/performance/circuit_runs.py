@@ -170,7 +170,9 @@ class CircuitRuns:
         for seat in seats:
             memory[seat.memory] += int((states + self.given_state + bool(swaps) / 2) * size)
         shares = {seat.name: 1 / count for seat in seats}
-        return plan.circuit, Estimate(seconds, self._compiling(plan, seats[0]), parts, dict(memory), shares)
+        return plan.circuit, Estimate(
+            seconds, self._compiling(plan, seats[0]), parts, dict(memory), shares
+        )
 
     def _in_blocks(
         self, machine: Machine, configuration: Configuration, seats: list[Seat]
@@ -185,7 +187,9 @@ class CircuitRuns:
         rooms = [math.inf if s.platform == "cpu" else 0.9 * s.device.memory for s in seats]
         allowed = range(least_local(self.circuit), 2 + qubits - hosts.bit_length())
         with precision(name):
-            local = block_qubits(None, qubits, allowed, hosts * len(seats), min(rooms) / BLOCKS_IN_FLIGHT)
+            local = block_qubits(
+                None, qubits, allowed, hosts * len(seats), min(rooms) / BLOCKS_IN_FLIGHT
+            )
         plan, real = self._planned(configuration.fusion, local, MOST_SWAPS), real_bytes(name)
         size, blocks = real * 2.0 ** (local + 1), 2 ** (qubits - local)
         fixed = np.resize(configuration.shares, len(seats)) if configuration.shares else None
@@ -221,7 +225,9 @@ class CircuitRuns:
         memory = {seat.host_memory: states * state for seat in seats}
         for seat, share, room in zip(seats, done, rooms, strict=True):
             if seat.platform == "gpu":
-                memory[seat.name] = min(room, (BLOCKS_IN_FLIGHT * BLOCKS_IN_USE + 2 * share * blocks) * size)
+                memory[seat.name] = min(
+                    room, (BLOCKS_IN_FLIGHT * BLOCKS_IN_USE + 2 * share * blocks) * size
+                )
         shares = {seat.name: float(share) for seat, share in zip(seats, done, strict=True)}
         on_xla = sum(not _are_native([seat]) for seat in seats if seat.number == 0)
         compiling = on_xla * self._compiling(plan, seats[0])
@@ -280,7 +286,9 @@ def _on_a_native_block(
     """The mean over the blocks, of which a share is `busy` with gates."""
     qubits = len(stage.first_order)
     size = real_bytes(name) * 2.0 ** (qubits + 1)
-    words = described_part(plan.circuit, plan.rows, stage.elements, stage.first_order, stage.last_order)
+    words = described_part(
+        plan.circuit, plan.rows, stage.elements, stage.first_order, stage.last_order
+    )
     with precision(name):
         counts = calls.counted(words, qubits, from_zero=False)
         works = gate_kernels.works_of(counts, size, seat.device.cores)

@@ -122,7 +122,9 @@ def probes(memory: float) -> Iterator[GateProbe]:
         "one-qubit matrices": [gates.ch(top, q) for q in inner],
         "two-qubit matrices": [gates.unitary(np.eye(4), inner[i : i + 2]) for i in range(40)],
         "wide matrices": [gates.unitary(np.eye(8), inner[i : i + 3]) for i in range(15)],
-        "phase sweeps": [[gates.h(q), gates.cz(q, [top, top - 1, top - 2])] for q in inner[:1] * 25],
+        "phase sweeps": [
+            [gates.h(q), gates.cz(q, [top, top - 1, top - 2])] for q in inner[:1] * 25
+        ],
         "mixed phase sweeps": mixed,
         "phase tables": every_pair * 10,
     }.items():

@@ -137,9 +137,7 @@ def _forward(
     return setup + columns * float(np.mean([own.pace for own in later])), [first, *later]
 
 
-def of_a_solve(
-    call: NativeCall, inputs: Sequence[np.ndarray], budget: Budget
-) -> Finding:
+def of_a_solve(call: NativeCall, inputs: Sequence[np.ndarray], budget: Budget) -> Finding:
     outline, memory = call.outline, Memory()
     columns = call.members * outline.space.columns
     seconds, looks = _forward(call, inputs, budget, memory)

@@ -188,7 +188,10 @@ def _enter(
 ) -> tuple[int, str]:
     """The outcome, and the engine's message."""
     buffers = (_Buffer * len(arrays))(*map(_as_buffer, arrays))
-    words, counts = (description.ctypes.data, description.size), (input_count, len(arrays) - input_count)
+    words, counts = (
+        (description.ctypes.data, description.size),
+        (input_count, len(arrays) - input_count),
+    )
     message = ctypes.create_string_buffer(256)
     outcome = entry(*words, buffers, *counts, ctypes.byref(monitor), message, len(message))
     return outcome, message.value.decode()
