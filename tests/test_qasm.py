@@ -163,7 +163,13 @@ def test_qiskits_parameters_are_inputs_that_may_be_traced():
 
 
 @pytest.mark.parametrize(
-    ("line", "message"), [("ctrl @ u3(1,2,3) q[0], q[1];", "phase"), ("rx(1/2) q;", "integers")]
+    ("line", "message"),
+    [
+        ("ctrl @ u3(1,2,3) q[0], q[1];", "phase"),
+        ("rx(1/2) q;", "integers"),
+        ("bit[2] c = measure q; if (int[2](c) == 3) x q;", "signed"),
+        ("#pragma other tool", "ignored"),
+    ],
 )
 def test_what_readers_disagree_on_is_pointed_out(line, message):
     with pytest.warns(UserWarning, match=f"line 2: .*{message}"):
@@ -196,6 +202,7 @@ def test_conditions_export():
 
 
 DOUBLING = "gate g0 a { }" + "".join(f"gate g{i + 1} a {{ g{i} a; g{i} a; }}" for i in range(60))
+WIDE = "bit[16] w; for int i in [0:15] w[i] = measure q[0]; "
 
 
 @pytest.mark.parametrize(
@@ -233,15 +240,41 @@ DOUBLING = "gate g0 a { }" + "".join(f"gate g{i + 1} a {{ g{i} a; g{i} a; }}" fo
         (2, "rx(" + "-" * 2000 + "1) q;", "too deeply"),
         (3, "for int i in [0:999] for int j in [0:999] for int k in [0:999] { }", "limit of 5,"),
         (3, "pow(10 ** 9) @ x q;", "limit of 5,"),
-        (3, "pow(1/2) @ x q;", "whole powers"),
         (3, "for int i in [1:3] rx(i/2) q;", "division of integers"),
         (3, "rx(1/0) q;", "division by zero"),
         (3, "const uint[2] a = 5;", "does not fit"),
         (3, "gate f(n) a { pow(n) @ x a; }", "not known before"),
         (2, "qubit r;", "keyword of version 3"),
-        (3, "pow(0.5) @ x q;", "whole powers"),
-        (3, "while (c[0]) { h q; }", "`while` is not supported"),
-        (3, "if (c < 2) h q;", "condition is not supported"),
+        (3, "while (c[0]) { h q; }", "`while` on measured bits"),
+        (3, "while (true) { }", "limit of 10,000 turns"),
+        (3, "while (true) { c[0] = measure q[0]; if (c[0]) break; }", "only a measurement ends"),
+        (3, "for int i in [0:999] for int j in [0:999] for int k in [0:i + 999] h q;", "their turns"),
+        (3, "rx(" + "1+" * 9999 + "1) q;", "operators in a row"),
+        (3, "c = measure q; h q[c[0]];", "depends on a measurement"),
+        (3, "c = measure q; if (c - 1 == 3) h q;", "overflow"),
+        (3, "c = measure q; if (~1 == c) h q;", "overflow"),
+        (3, "c = measure q; if (2 / int(c) == 1) h q;", "division by zero"),
+        (3, WIDE + "if (popcount(w) == 8) h q;", "limit of 1,000 tests"),
+        (3, WIDE + "rx(0.1 * w) q;", "limit of 1,024 values"),
+        (3, "switch (c) { case 1 { } case 0, 1 { } }", "comes twice"),
+        (3, "const int n = 1; n = 2;", "constant"),
+        (3, "const int n = 1.5;", "whole number"),
+        (3, "float a = 1; gate f b { rx(a) b; } f q; a = 2;", "not known before"),
+        (3, "const angle a = 1; rx(int(a)) q;", "cannot be converted"),
+        (3, "rx(2im) q;", "real number"),
+        (3, "rx(mod(1)) q;", "takes 2 arguments"),
+        (3, "rx(sinc(1)) q;", "not a known function"),
+        (3, "rx(1 << 10 ** 9) q;", "shift"),
+        (3, "array[int, 2] a;", "arrays"),
+        (3, "def f() { }", "`def` is not supported"),
+        (3, "#pragma braket noise bit_flip(0.1) q[0]", "adds noise"),
+        (3, "#pragma braket unitary([[1, 1], [0, 1]]) q[0]", "not unitary"),
+        (3, "#pragma braket unitary([[0, 1], [1]]) q[0]", "equal rows"),
+        (3, "#pragma braket unitary([[0, 1], [1, 0]]) q", "does not fit 2"),
+        (3, "#pragma braket unitary([[0, 1],", "on one line"),
+        (3, "cc_prx(1, 2, 0) q[0];", "no `measure_ff`"),
+        (2, "cnot q[0], q[1];", "`cnot` is not defined"),
+        (2, "c = RNGnum();", "not a known function"),
         (3, "input float a;", "has no value"),
         (3, "h $0;", "cannot be mixed"),
     ],
@@ -273,6 +306,14 @@ def test_only_files_beside_a_circuit_are_included(tmp_path):
             load(name)
 
 
+CLASSICAL = """OPENQASM 3.0; qubit[2] q; bit[2] c; uint[2] v = 1; angle[4] a = pi / 2; bool b;
+#pragma braket unitary([[0, 1.0im], [1.0, 0]]) q[0]
+c = measure q; v ^= c << 1; a += a * 3; b = !c[0] || v < 2; measure q[0];
+switch (int(c)) { case 0, 1 { pow(0.5) @ v q[0]; } default { rx(-a + mod(5, 2)) q[1]; } }
+for bit k in c { if (k) break; c[0] = popcount(rotl(v, 1)) == float(b); }
+"""
+
+
 def mutated(rng, tokens, spare):
     tokens = list(tokens)
     for _ in range(rng.integers(1, 4)):
@@ -285,11 +326,12 @@ def mutated(rng, tokens, spare):
 def test_damaged_files_raise_only_our_error(count):
     rng = np.random.default_rng(count)
     texts = [UNTIDY, MODERN.replace("input float[64] θ", "const float θ = 3")]
+    texts.append(CLASSICAL)
     files = [re.findall(r"\w+|\s+|.", text) for text in texts]
-    spare = [*files[0], *files[1], "9" * 5000, "1e400", "0x", "$1", "²", "-1", "'", "@a\n", "#"]
+    spare = [*files[0], *files[1], *files[2], "9" * 5000, "1e400", "0x", "$1", "²", "-1", "'", "@a\n", "#"]
     refused = 0
     for _ in range(count):
-        text = mutated(rng, files[rng.integers(2)], spare)
+        text = mutated(rng, files[rng.integers(3)], spare)
         with warnings.catch_warnings(action="ignore"):
             try:
                 assert np.isfinite(from_qasm(text).angles).all()

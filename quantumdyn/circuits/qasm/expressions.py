@@ -1,25 +1,47 @@
 """The values of expressions: numbers, registers and conditions."""
 
 import math
-import operator
 import warnings
 from collections import ChainMap
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeAlias, TypeVar
 
-import jax.numpy as jnp
+import jax
 from openqasm3 import ast
 
-from ..._arrays import is_traced
+from .arithmetic import COMPARISONS, Arithmetic, require_bits
+from .decisions import FALSE, TRUE, Condition
 from .parsing import Parsed
-from .source import MOST_BITS, MOST_NESTING, QasmError
+from .recording import Recording, Variable
+from .source import MOST_BITS, MOST_NESTING, QasmError, Unreadable
+from .values import (
+    FUNCTIONS_OF_A_NUMBER,
+    MACHINE_SIZE,
+    MOST_INTEGER_BITS,
+    ON_NUMBERS,
+    Real,
+    Type,
+    Value,
+    Word,
+    as_number,
+    as_real,
+    boolean,
+    combined,
+    function_of,
+    is_angle,
+    quotient,
+)
 
 _CONSTANTS = {"pi": math.pi, "π": math.pi, "tau": math.tau, "τ": math.tau}
 _CONSTANTS |= {"euler": math.e, "ℇ": math.e}
-_FUNCTIONS = {name: name for name in ("sin", "cos", "tan", "exp", "log", "sqrt", "floor")}
-_FUNCTIONS |= {f"{a}{f}": f"a{f}" for f in ("sin", "cos", "tan") for a in ("a", "arc")}
-_FUNCTIONS |= {"ln": "log", "ceiling": "ceil"}
-_ARITHMETIC = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.truediv}
-_ARITHMETIC |= {"%": lambda a, b: abs(a) % abs(b) * (1 - 2 * (a < 0)), "**": operator.pow}
+# `parsing` renames the function `pow`, which is a keyword.
+_AS_OPERATORS = {"mod": "%", "power": "**"}
+_ARGUMENT_COUNTS = dict.fromkeys([*FUNCTIONS_OF_A_NUMBER, "popcount"], 1)
+_ARGUMENT_COUNTS |= dict.fromkeys([*_AS_OPERATORS, "rotl", "rotr"], 2)
+
+Index: TypeAlias = ast.DiscreteSet | list[ast.Expression | ast.RangeDefinition]
+Tree: TypeAlias = Parsed[ast.QASMNode]
+Result = TypeVar("Result")
 
 
 class Register(NamedTuple):
@@ -30,19 +52,8 @@ class Register(NamedTuple):
     single: bool
 
 
-class Test(NamedTuple):
-    """That the bits have these values, or if `negated` that they have not."""
-
-    values: dict[int, int]
-    negated: bool = False
-
-    def opposite(self) -> "Test":
-        if len(self.values) == 1 and not self.negated:
-            return Test({bit: 1 - value for bit, value in self.values.items()})
-        return Test(self.values, not self.negated)
-
-
-_NEVER = Test({}, negated=True)
+# None stands for what has no value while reading: a duration, or a parameter before its call.
+Meaning: TypeAlias = Value | Register | Variable | None
 
 
 def _literal(text: str) -> int | float:
@@ -51,110 +62,253 @@ def _literal(text: str) -> int | float:
     return int(text, 0) if text[1:2] in tuple("xXbBoO") else float(text)
 
 
-def _quotient(given: Parsed, a: int, b: int, whole: bool) -> int:
-    if a % b and not whole:
-        cause = f"{a}/{b} is a division of integers in OpenQASM 3. For a fraction, divide by {b}.0"
-        if not all(isinstance(x, ast.IntegerLiteral) for x in (given.node.lhs, given.node.rhs)):
-            # Qiskit writes the true quotient of a loop's variable so.
-            raise given.error(f"{cause}, and for a whole number put that in `floor`")
-        warnings.warn(str(given.error(cause)), stacklevel=2)
-    return abs(a) // abs(b) * (1 if a * b >= 0 else -1)
+def _is_integer(value: Value) -> bool:
+    return isinstance(value, int | Word) and not is_angle(value)
+
+
+def refusal(given: Tree, error: Exception) -> QasmError:
+    """For what went wrong in evaluating `given`."""
+    if isinstance(error, QasmError):
+        return error
+    if isinstance(error, Unreadable):
+        return given.error(str(error))
+    if isinstance(error, RecursionError):
+        return given.error(f"an expression nests too deeply, as past {MOST_NESTING}")
+    return given.error(f"an expression has no finite real value: {error}")
 
 
 class Scope(NamedTuple):
-    """`names` holds numbers and registers."""
+    """What names mean in a block.
 
-    names: ChainMap[str, Any]
+    Attributes:
+        fractions: Whether a quotient of integers in an angle is the true one, as in version 2.
+        in_a_gate: Whether this is a gate's body. It is evaluated after all else, so it cannot
+            read what changes.
+    """
+
+    names: ChainMap[str, Meaning]
     version: int
+    recording: Recording
+    fractions: bool = False
+    in_a_gate: bool = False
 
-    def within(self, names: dict[str, Any]) -> "Scope":
-        return Scope(self.names.new_child(names), self.version)
+    @property
+    def arithmetic(self) -> Arithmetic:
+        return self.recording.arithmetic
 
-    def number(self, given: Parsed, *, whole: bool = False) -> Any:
-        """An int, a float, or a traced input."""
+    def within(self, names: dict[str, Meaning]) -> "Scope":
+        return Scope(self.names.new_child(names), *self[1:])
+
+    def evaluated(self, given: Tree, convert: Callable[[Value], Result], *, whole: bool) -> Result:
+        """`convert` of the value. Unless a `whole` number is wanted, `1/2` is likely a slip."""
         try:
-            return self._number(given, given.node, whole)
-        except QasmError:
-            raise
-        except (ArithmeticError, ValueError) as error:
-            raise given.error(f"an expression has no finite real value: {error}") from None
-        except RecursionError:
-            raise given.error(f"an expression nests too deeply, as past {MOST_NESTING}") from None
+            return convert(self._value(given, given.node, whole))
+        except (ArithmeticError, ValueError, TypeError, RecursionError) as error:
+            raise refusal(given, error) from None
 
-    def _number(self, given: Parsed, node: Any, whole: bool) -> Any:
+    def unambiguous(self, given: Tree, convert: Callable[[Value], Result]) -> Result:
+        """The same for a whole number that must not depend on how unsigned values overflow."""
+        arithmetic = self.arithmetic
+        arithmetic.overflowed = False
+        result = self.evaluated(given, convert, whole=True)
+        if arithmetic.overflowed and self.version == 3:
+            arithmetic.narrow = True
+            narrow = self.evaluated(given, convert, whole=True)
+            arithmetic.narrow = False
+            if narrow != result:
+                raise given.error(
+                    "a value here can overflow its size, where Qiskit's types wrap and those of "
+                    "the specification widen. Cast the operands to `int`, or the result to its size"
+                )
+        return result
+
+    def _value(self, given: Tree, node: ast.QASMNode, whole: bool) -> Value:
         match node:
             case ast.IntegerLiteral(place) if 1 <= place <= len(given.numbers):
                 return _literal(given.numbers[place - 1])
-            case ast.BooleanLiteral(digits) | ast.BitstringLiteral(digits):
-                return int(digits)
             case ast.Identifier(name):
-                value = self.names.get(name, _CONSTANTS.get(name))
-                if value is None or isinstance(value, Register):
-                    fault = (
-                        "is not known before the run" if name in self.names else "is not defined"
-                    )
-                    raise given.error(f"`{name}` {fault}, where a number is needed")
-                return value
-            case ast.UnaryExpression(op, operand) if op.name == "-":
-                return -self._number(given, operand, whole)
-            case ast.BinaryExpression(op, left, right) if op.name in _ARITHMETIC:
-                a, b = self._number(given, left, whole), self._number(given, right, whole)
-                if op.name == "/" and type(a) is type(b) is int and self.version == 3 and b:
-                    return _quotient(given.at(node), a, b, whole)
-                return self._combined(op.name, a, b)
-            case ast.FunctionCall(ast.Identifier(name), [argument]) if name in _FUNCTIONS:
-                x = self._number(given, argument, whole)
-                value = getattr(jnp if is_traced(x) else math, _FUNCTIONS[name])(x)
-                return value if whole else value * 1.0
-            case ast.FunctionCall(ast.Identifier(name)):
-                raise given.error(f"`{name}` is not a known function of one number")
-        raise given.error(
-            "this expression is not supported. Numbers, + - * / % and powers are, and the usual "
-            "functions"
-        )
+                return self._named(given, name)
+            case ast.BinaryExpression():
+                return self._binary(given, node, whole)
+            case ast.UnaryExpression(op, operand):
+                value = self._value(given, operand, whole)
+                if op.name == "-" and isinstance(value, int | float):
+                    return -value
+                return self.arithmetic.unary(op.name, value)
+            case ast.FunctionCall(ast.Identifier(name), arguments):
+                return self._call(given, name, arguments, whole)
+            case ast.Cast(kind, argument):
+                to = self.type(given.at(kind))
+                is_whole = to.kind not in ("float", "complex", "angle")
+                return self.arithmetic.cast(self._value(given, argument, is_whole), to)
+            case ast.IndexExpression(collection, index):
+                return self._bits_of(given, collection, index)
+            case ast.IndexedIdentifier(collection, [index]):
+                return self._bits_of(given, collection, index)
+            case ast.BooleanLiteral(truth):
+                return boolean(int(truth))
+            case ast.BitstringLiteral(digits, size):
+                return Word.of(digits, "bit", size)
+            case ast.ImaginaryLiteral(place) if 1 <= place <= len(given.numbers):
+                return 1j * _literal(given.numbers[int(place) - 1])
+        raise Unreadable("expressions with durations, arrays or `sizeof` are not supported")
 
-    def _combined(self, symbol: str, a: Any, b: Any) -> Any:
-        are_integers = type(a) is type(b) is int
-        if symbol == "**" and not is_traced((a, b)):
-            # This fails at once where exact integers would grow without end.
-            power = math.pow(a, b)
-            return a**b if are_integers and b >= 0 else power
-        value = _ARITHMETIC[symbol](a, b)
-        if type(value) in (int, float) and not math.isfinite(value):
-            raise OverflowError("it overflows")
+    def _named(self, given: Tree, name: str) -> Value:
+        meaning = self.names.get(name, _CONSTANTS.get(name))
+        if isinstance(meaning, Register) and meaning.kind == "bit" and not self.in_a_gate:
+            return self._contents(meaning)
+        if isinstance(meaning, Variable) and not (self.in_a_gate and meaning.is_assigned):
+            return self._as_operand(meaning.value)
+        if meaning is None or isinstance(meaning, Register | Variable):
+            fault = "is not known before the run" if name in self.names else "is not defined"
+            raise given.error(f"`{name}` {fault}, where a number is needed")
+        return meaning
+
+    def _contents(self, register: Register) -> Value:
+        bits = tuple(map(self.recording.read, register.members))
+        return self._as_operand(Word("bool" if register.single else "bit", bits))
+
+    def _as_operand(self, value: Value) -> Value:
+        # In pytket's version 2 a register is an integer, which only an assignment cuts to size.
+        if self.version == 2 and isinstance(value, Word) and value.kind == "bit":
+            return Word("int", (*value.bits, FALSE))
         return value
 
-    def angle(self, given: Parsed) -> Any:
-        value = self.number(given)
-        if type(value) not in (int, float):
-            return value
-        if not abs(value) < 1e300:
-            raise given.error("an angle is not finite")
-        return float(value)
+    def _bits_of(self, given: Tree, collection: ast.Expression, index: Index) -> Value:
+        name = collection.name if isinstance(collection, ast.Identifier) else "this value"
+        meaning = self.names.get(name)
+        if isinstance(meaning, Register) and meaning.kind == "bit" and not self.in_a_gate:
+            # Only the bits that are asked for are read, since a register may be long.
+            if meaning.single:
+                raise given.error(f"`{name}` has no index")
+            size, bit = len(meaning.members), lambda i: self.recording.read(meaning.members[i])
+        else:
+            value = self._value(given, collection, whole=True)
+            word, kind = require_bits(value, "an index"), getattr(meaning, "type", Type("int"))
+            is_unsized = word.kind == "int" and (isinstance(value, int) or self.version == 2)
+            bits = word.resized(kind.size or MACHINE_SIZE) if is_unsized else word.bits
+            size, bit = len(bits), bits.__getitem__
+        match index:
+            case [ast.Expression() as place]:
+                # The index may itself depend on measurements.
+                return self.arithmetic.case_by_case(
+                    lambda i: boolean(bit(self._in_range(given, name, i, size))),
+                    self._value(given, place, whole=True),
+                )
+        return Word("bit", tuple(map(bit, self.places(given, name, size, index)[0])))
 
-    def integer(self, given: Parsed) -> int:
-        value = self.number(given, whole=True)
-        if type(value) is not int:
+    def _binary(self, given: Tree, node: ast.BinaryExpression, whole: bool) -> Value:
+        symbol, arithmetic = node.op.name, self.arithmetic
+        a = self._value(given, node.lhs, whole)
+        if symbol in ("&&", "||"):
+            # a || b is not (not a and not b). The right side is skipped if the left one decides.
+            flip = symbol == "||"
+            if (both := arithmetic.truth(a) ^ flip) != FALSE:
+                right = arithmetic.truth(self._value(given, node.rhs, whole)) ^ flip
+                both = arithmetic.decisions.both(both, right)
+            return boolean(both ^ flip)
+        b = self._value(given, node.rhs, whole)
+        if symbol == "/" and not whole and _is_integer(a) and _is_integer(b):
+            return arithmetic.case_by_case(lambda x, y: self._quotient(given.at(node), x, y), a, b)
+        if isinstance(a, int | float) and isinstance(b, int | float) and symbol in ON_NUMBERS:
+            if symbol == "/" and isinstance(a, int) and isinstance(b, int):
+                return quotient(a, b)
+            return combined(symbol, a, b)
+        if symbol in COMPARISONS:
+            _point_out_a_sign(given, node.lhs, a, b)
+            _point_out_a_sign(given, node.rhs, b, a)
+        return arithmetic.binary(symbol, a, b)
+
+    def _quotient(self, given: Parsed[ast.BinaryExpression], a: int, b: int) -> float:
+        """Of two integers, in an angle."""
+        if self.fractions or b == 0:
+            return a / b
+        if a % b:
+            cause = (
+                f"{a}/{b} is a division of integers in OpenQASM 3. For a fraction, divide by {b}.0"
+            )
+            if not all(isinstance(x, ast.IntegerLiteral) for x in (given.node.lhs, given.node.rhs)):
+                # Qiskit writes the true quotient of a loop's variable so.
+                raise given.error(f"{cause}, and for a whole number put that in `floor`")
+            warnings.warn(str(given.error(cause)), stacklevel=2)
+        return quotient(a, b)
+
+    def _call(self, given: Tree, name: str, arguments: list[ast.Expression], whole: bool) -> Value:
+        if name not in _ARGUMENT_COUNTS:
+            raise given.error(f"`{name}` is not a known function")
+        if len(arguments) != _ARGUMENT_COUNTS[name]:
+            counts = f"{_ARGUMENT_COUNTS[name]} arguments, got {len(arguments)}"
+            raise given.error(f"`{name.replace('power', 'pow')}` takes {counts}")
+        rounds = name in ("floor", "ceiling")
+        # In an angle, floor(i/2) rounds the true quotient.
+        scope = self._replace(fractions=True) if rounds else self
+        values = [scope._value(given, argument, whole) for argument in arguments]
+        if name in _AS_OPERATORS:
+            return self.arithmetic.binary(_AS_OPERATORS[name], *values)
+        if name not in FUNCTIONS_OF_A_NUMBER:
+            return self.arithmetic.of_bits(name, *values)
+        factor = 1.0 if rounds and not whole else 1
+        return self.arithmetic.case_by_case(lambda x: function_of(name, x) * factor, *values)
+
+    def value(self, given: Tree) -> Value:
+        """Of a gate's argument."""
+        return self.evaluated(given, lambda value: value, whole=False)
+
+    def angle(self, given: Tree) -> Real:
+        return self.evaluated(given, finite_angle, whole=False)
+
+    def integer(self, given: Tree) -> int:
+        value = self.evaluated(given, as_number, whole=True)
+        if not isinstance(value, int):
             raise given.error(f"a whole number is needed here, got {value}")
         return value
 
-    def typed(self, given: Parsed, kind: Any, value: Any) -> Any:
-        """`value` as a variable of that type holds it."""
-        size = self.integer(given.at(kind.size)) if getattr(kind, "size", None) else 64
-        size = min(max(size, 1), 64)
-        if isinstance(kind, ast.FloatType):
-            return value * 1.0
-        if isinstance(kind, ast.AngleType):
-            unit = math.tau / 2**size
-            return (value if size > 52 else (value / unit + 0.5) // 1 * unit) % math.tau
-        least = -(2 ** (size - 1)) if isinstance(kind, ast.IntType) else 0
-        if not isinstance(kind, ast.IntType | ast.UintType) or type(value) is not int:
-            raise given.error("a value must be a whole `int`, a `float` or an `angle`")
-        if not least <= value < least + 2**size:
-            raise given.error(f"this value does not fit its type of {size} bits")
-        return value
+    def test(self, given: Tree) -> Condition:
+        """`TRUE` or `FALSE` if the conditions around this one decide it."""
+        return self.unambiguous(given, lambda value: self.decided(self.arithmetic.truth(value)))
 
-    def integers(self, given: Parsed, size: int | None = None) -> range | list[int]:
+    def decided(self, condition: Condition) -> Condition:
+        if not self.arithmetic.is_possible(condition):
+            return FALSE
+        return condition if self.arithmetic.is_possible(condition ^ 1) else TRUE
+
+    def type(self, given: Tree) -> Type:
+        node = given.node
+        written = getattr(node, "size", None)
+        size = None if written is None else self.integer(given.at(written))
+        most = MOST_BITS if isinstance(node, ast.BitType) else MOST_INTEGER_BITS - 24
+        if size is not None and not 1 <= size <= most:
+            raise given.error(f"the size of this type must be from 1 to {most:,}")
+        match node:
+            case ast.IntType() | ast.UintType():
+                return Type("int" if isinstance(node, ast.IntType) else "uint", size)
+            case ast.BitType() | ast.BoolType():
+                return Type("bit", size) if size else Type("bool")
+            case ast.AngleType():
+                return Type("angle", size)
+            case ast.FloatType() | ast.ComplexType():
+                return Type("float" if isinstance(node, ast.FloatType) else "complex")
+        raise given.error("arrays, and casts to durations, are not supported")
+
+    def converted(self, given: Tree, to: Type, *, exact: bool = False) -> Value:
+        """The value as a variable of that type holds it."""
+        convert = self.fitted if exact else self.arithmetic.cast
+        if to.kind in ("float", "complex", "angle"):
+            return self.evaluated(given, lambda value: convert(value, to), whole=False)
+        return self.unambiguous(given, lambda value: convert(value, to))
+
+    def fitted(self, value: Value, to: Type) -> Value:
+        """A cast that must not change an integer."""
+        if to.kind not in ("int", "uint", "bit"):
+            return self.arithmetic.cast(value, to)
+        if isinstance(value, jax.Array | complex) or (isinstance(value, float) and value % 1):
+            raise Unreadable(f"a whole number is needed for a value of type `{to.kind}`")
+        held = self.arithmetic.cast(value, to)
+        if isinstance(value, int | float) and as_number(held) != value:
+            raise Unreadable(f"this value does not fit its type of {to.size or MACHINE_SIZE} bits")
+        return held
+
+    def integers(self, given: Tree, size: int | None = None) -> range | list[int]:
         """Of a range, with both its ends, or of a set. A `size` supplies missing ends."""
         node = given.node
         if isinstance(node, ast.DiscreteSet):
@@ -170,7 +324,26 @@ class Scope(NamedTuple):
             first, last = (end + size if -size <= end < 0 else end for end in (first, last))
         return range(first, last + (1 if step > 0 else -1), step)
 
-    def register(self, given: Parsed, kind: str | None) -> Register:
+    def _in_range(self, given: Tree, name: str, place: object, size: int) -> int:
+        if not isinstance(place, int):
+            raise given.error(f"a whole number is needed here, got {place}")
+        if not (-size if self.version == 3 else 0) <= place < size:
+            shown = place if abs(place) < 1e30 else "…"
+            raise given.error(f"`{name}[{shown}]` is out of range: `{name}` has size {size}")
+        return place % size
+
+    def places(self, given: Tree, name: str, size: int, index: Index) -> tuple[Sequence[int], bool]:
+        """Those that an index picks of `size`, and whether it is a single number."""
+        if isinstance(index, list) and len(index) != 1:
+            raise given.error(f"`{name}` has only one index")
+        node = index[0] if isinstance(index, list) else index
+        if not isinstance(node, ast.RangeDefinition | ast.DiscreteSet):
+            return [self._in_range(given, name, self.integer(given.at(node)), size)], True
+        if not (places := self.integers(given.at(node), size)):
+            raise given.error(f"this slice of `{name}` is empty")
+        return [self._in_range(given, name, place, size) for place in places], False
+
+    def register(self, given: Tree, kind: str | None) -> Register:
         """Of that `kind`, "qubit" or "bit", or of either."""
         match given.node:
             case ast.Identifier(name):
@@ -187,7 +360,7 @@ class Scope(NamedTuple):
                 return Register(first.kind, members, single=False)
         raise given.error(f"a {kind or 'qubit'}, or a register of them, is needed here")
 
-    def _declared(self, given: Parsed, name: str, kind: str | None) -> Register:
+    def _declared(self, given: Tree, name: str, kind: str | None) -> Register:
         register = self.names.get(name)
         if register is None:
             raise given.error(f"the register `{name}` is not declared")
@@ -195,55 +368,25 @@ class Scope(NamedTuple):
             raise given.error(f"`{name}` is not a register of {kind or 'qubit'}s")
         return register
 
-    def _indexed(self, given: Parsed, register: Register, name: str, index: Any) -> Register:
-        size = len(register.members)
-        if register.single or (isinstance(index, list) and len(index) != 1):
-            raise given.error(f"`{name}` has {'no' if register.single else 'only one'} index")
-        node = index[0] if isinstance(index, list) else index
-        single = not isinstance(node, ast.RangeDefinition | ast.DiscreteSet)
-        places = [self.integer(given.at(node))] if single else self.integers(given.at(node), size)
-        for place in places:
-            if not (-size if self.version == 3 else 0) <= place < size:
-                shown = place if abs(place) < 1e30 else "…"
-                raise given.error(f"`{name}[{shown}]` is out of range: `{name}` has size {size}")
-        if not places:
-            raise given.error(f"this slice of `{name}` is empty")
+    def _indexed(self, given: Tree, register: Register, name: str, index: Index) -> Register:
+        if register.single:
+            raise given.error(f"`{name}` has no index")
+        places, single = self.places(given, name, len(register.members), index)
         return Register(register.kind, tuple(register.members[p] for p in places), single)
 
-    def test(self, given: Parsed) -> Test:
-        match given.node:
-            case ast.UnaryExpression(op, operand) if op.name == "!" or (
-                op.name == "~" and self.register(given.at(operand), "bit").single
-            ):
-                return self.test(given.at(operand)).opposite()
-            case ast.BinaryExpression(op, left, right) if op.name in ("==", "!="):
-                test = self._equality(given.at(left), given.at(right))
-                return test if op.name == "==" else test.opposite()
-            case ast.BinaryExpression(op, left, right) if op.name in ("&&", "||") or (
-                op.name in ("&", "|")
-                and all(self.register(given.at(x), "bit").single for x in (left, right))
-            ):
-                a, b = self.test(given.at(left)), self.test(given.at(right))
-                a, b = (a, b) if "&" in op.name else (a.opposite(), b.opposite())
-                if not a.negated and not b.negated:
-                    agree = a.values | b.values == b.values | a.values
-                    both = Test(a.values | b.values) if agree else _NEVER
-                    return both if "&" in op.name else both.opposite()
-            case ast.BooleanLiteral(value):
-                return Test({}, negated=not value)
-            case ast.Identifier() | ast.IndexExpression() | ast.IndexedIdentifier():
-                return Test(dict.fromkeys(self.register(given, "bit").members, 0)).opposite()
-        raise given.error(
-            "this condition is not supported. A bit, `!`, `==` and `!=` with a number are, as are "
-            "`&&` of equalities and `||` of bits or inequalities"
-        )
 
-    def _equality(self, left: Parsed, right: Parsed) -> Test:
-        if isinstance(left.node, ast.IntegerLiteral | ast.BooleanLiteral | ast.BitstringLiteral):
-            left, right = right, left
-        bits, value = self.register(left, "bit").members, self.integer(right)
-        if len(set(bits)) < len(bits):
-            raise left.error("a condition must test different bits")
-        if value < 0 or value >> len(bits):
-            return _NEVER
-        return Test({bit: value >> place & 1 for place, bit in enumerate(bits)})
+def finite_angle(value: Value) -> Real:
+    radians = value if type(value) is float else as_real(value)
+    if isinstance(radians, float) and not abs(radians) < 1e300:
+        raise Unreadable("an angle is not finite")
+    return radians
+
+
+def _point_out_a_sign(given: Tree, node: ast.Expression, value: Value, other: Value) -> None:
+    """Examples in the specification itself test `int[2](c) == 3`, and mean `uint`."""
+    is_signed = isinstance(node, ast.Cast) and isinstance(value, Word) and value.kind == "int"
+    if is_signed and isinstance(value, Word) and isinstance(other, int):
+        size = len(value.bits)
+        if getattr(getattr(node, "type", None), "size", None) and other >> (size - 1) == 1:
+            cause = f"an `int[{size}]` is signed, and never reaches {other}. A `uint[{size}]` does"
+            warnings.warn(str(given.error(cause)), stacklevel=2)

@@ -8,12 +8,12 @@ import contextlib
 import functools
 import io
 import re
-from typing import Any, NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
 import openqasm3
 from openqasm3 import ast
 
-from .source import MOST_NESTING, RENAMED, QasmError, Text
+from .source import MOST_IN_A_ROW, MOST_NESTING, RENAMED, QasmError, Text
 
 _DIGITS = r"[0-9](?:_?[0-9])*"
 _NUMBER = re.compile(
@@ -26,18 +26,31 @@ _NEW_KEYWORDS = re.compile(
     r"|angle|complex|array|void|duration|stretch|gphase|inv|pow|ctrl|negctrl|durationof|delay|im"
     r"|true|false|pragma|sizeof)\b"
 )
+# A `+` or a `pow` at the start of an operand. The reference grammar has neither.
+_BEFORE_AN_OPERAND = r"(?<=[-+*/%(\[,:=<>&|^~!{])"
+_UNARY_PLUS = re.compile(rf"{_BEFORE_AN_OPERAND}(\s*)\+")
+_POWER = re.compile(rf"{_BEFORE_AN_OPERAND}(?<!{{)(\s*)pow\b")
+_ALIAS = re.compile(r"(\blet\b[^;]*)")
+_ASSIGNMENT = re.compile(r"(?<![=!<>])=(?!=)")
+_LABEL = re.compile(r"\b(case\s[\w\s,]*|default\s*):(\s*)(case\b|\{)")
+_BRACE = re.compile(r"(:\s*)?\{|\}(\s*break\s*;)?")
+_OPERATOR_OR_BRACKET = re.compile(r"(?<![\d.][eE])[-+]|\*\*|&&|\|\||[*/%&|^~!,;(){}\[\]]")
 # In the cache, a statement's own text would be kept with it.
 _LONGEST_CACHED = 2000
 
 
-class Parsed(NamedTuple):
-    """A part of the statement `source`. An integer literal in it is a place in `numbers`."""
+Node = TypeVar("Node", covariant=True)
+Other = TypeVar("Other")
 
-    node: Any
+
+class Parsed(NamedTuple, Generic[Node]):
+    """A part of the statement `source`. A numeric literal in it is a place in `numbers`."""
+
+    node: Node
     source: Text
     numbers: list[str]
 
-    def at(self, node: Any) -> "Parsed":
+    def at(self, node: Other) -> "Parsed[Other]":
         return Parsed(node, self.source, self.numbers)
 
     def error(self, cause: str) -> QasmError:
@@ -46,8 +59,35 @@ class Parsed(NamedTuple):
         return QasmError(cause, line, self.source.file)
 
 
-def as_version_3(text: str) -> str:
-    return _NEW_KEYWORDS.sub(rf"\g<0>{RENAMED}", text).replace("^", "**")
+def _from_version_2(text: str) -> str:
+    text = _NEW_KEYWORDS.sub(rf"\g<0>{RENAMED}", text)
+    # In an angle `^` is a power. In pytket's assignments to bits it is xor, as in version 3.
+    return text if _ASSIGNMENT.search(text) else text.replace("^", "**")
+
+
+def _without_labels(text: str) -> str:
+    """A `switch` from Qiskit's older form, `case 0: case 1: { ... } break;`."""
+    is_a_case: list[bool] = []
+
+    def brace(match: re.Match[str]) -> str:
+        if match[0].endswith("{"):
+            is_a_case.append(match[1] is not None)
+            return match[0].removeprefix(":")
+        ends_a_case = bool(is_a_case) and is_a_case.pop()
+        return "}" + "\n" * match[0].count("\n") if ends_a_case else match[0]
+
+    return re.sub(r":(\s*)case\b", r",\1", _BRACE.sub(brace, text))
+
+
+def _in_the_reference_grammar(text: str, version: int) -> str:
+    if version == 2:
+        text = _from_version_2(text)
+    elif _LABEL.search(text):
+        text = _without_labels(text)
+    # In an alias, and only there, `++` joins registers.
+    parts = _ALIAS.split(text)
+    parts[::2] = [_UNARY_PLUS.sub(r"\1", part) for part in parts[::2]]
+    return _POWER.sub(r"\1power", "".join(parts))
 
 
 @functools.lru_cache(maxsize=4096)
@@ -56,7 +96,7 @@ def _tree(around_numbers: tuple[str, ...], version: int) -> list[ast.Statement |
     text = "".join(a + b for a, b in zip(around_numbers, [*places, ""], strict=True))
     # The lexer prints its complaints as well as raising them.
     with contextlib.redirect_stderr(io.StringIO()):
-        return openqasm3.parse(as_version_3(text) if version == 2 else text).statements
+        return openqasm3.parse(_in_the_reference_grammar(text, version)).statements
 
 
 def _syntax_error(error: Exception, source: Text, numbers: list[str]) -> QasmError:
@@ -74,9 +114,27 @@ def _syntax_error(error: Exception, source: Text, numbers: list[str]) -> QasmErr
     return QasmError(cause, source.line + line - 1, source.file)
 
 
-def parsed(source: Text, version: int) -> list[Parsed]:
-    parts = _NUMBER.split(source.text)
-    parse = _tree if len(source.text) < _LONGEST_CACHED else _tree.__wrapped__
+def _require_short_rows(source: Text) -> None:
+    """Count the operators between two commas, at each depth of brackets."""
+    counts = [0]
+    for mark in _OPERATOR_OR_BRACKET.finditer(source.text):
+        if mark[0] in "([{":
+            counts.append(0)
+        elif mark[0] in ")]}":
+            counts = counts[:-1] or [0]
+        else:
+            counts[-1] = 0 if mark[0] in ",;" else counts[-1] + 1
+            if counts[-1] > MOST_IN_A_ROW:
+                cause = "an expression nests too deeply, with more than some hundreds of operators"
+                raise source.error(f"{cause} in a row", mark.start())
+
+
+def parsed(source: Text, version: int) -> list[Parsed[ast.QASMNode]]:
+    """The trees of a statement, which are those of version 3 in both versions."""
+    is_long = len(source.text) >= _LONGEST_CACHED
+    if is_long:
+        _require_short_rows(source)
+    parts, parse = _NUMBER.split(source.text), _tree.__wrapped__ if is_long else _tree
     try:
         nodes = parse(tuple(parts[::2]), version)
     except RecursionError:

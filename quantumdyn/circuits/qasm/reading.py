@@ -3,37 +3,45 @@
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+
+from jax.typing import ArrayLike
 
 from ..circuit import Circuit
+from .dialects import point_out_cirqs_slips
 from .source import QasmError, decoded, read_file, without_comments
 
 
-def _read(text: str, path: Path | None, inputs: Any) -> tuple[Circuit, list[str]]:
+def _read(
+    text: str, path: Path | None, inputs: Mapping[str, ArrayLike] | None
+) -> tuple[Circuit, list[str]]:
     """The circuit, and the names of its bits."""
     try:
         import openqasm3.parser  # noqa: F401
 
-        from .interpreter import Interpreter
+        from .program import Program
     except ImportError as error:
         raise ImportError(
             "reading OpenQASM needs its reference parser: install quantumdyn's `qasm` extra"
         ) from error
     if inputs is not None and not isinstance(inputs, Mapping):
         raise ValueError(f"`inputs` must be a dict of names and numbers, got {inputs!r}")
-    interpreter = Interpreter(path and path.parent, inputs or {})
+    program = Program(path and path.parent, inputs or {})
     source = without_comments(text, str(path) if path else None)
+    point_out_cirqs_slips(text, source.file)
     try:
-        return interpreter.circuit(source), interpreter.bit_names
+        return program.circuit(source), program.bit_names
     except RecursionError:
         raise source.error("conditions or aliases are nested too deeply") from None
 
 
-def read_with_names(path: Path, inputs: Any = None) -> tuple[Circuit, list[str]]:
+def read_with_names(
+    path: Path, inputs: Mapping[str, ArrayLike] | None = None
+) -> tuple[Circuit, list[str]]:
+    """A file's circuit, and the names of its bits."""
     return _read(read_file(path), path, inputs)
 
 
-def from_qasm(text: str | bytes, *, inputs: Mapping[str, Any] | None = None) -> Circuit:
+def from_qasm(text: str | bytes, *, inputs: Mapping[str, ArrayLike] | None = None) -> Circuit:
     """The circuit of an OpenQASM 2 or 3 program, or a `QasmError` with the line and the cause.
 
     Qubits and bits are numbered in the order of their declarations. `inputs` gives the values of
@@ -51,6 +59,8 @@ def from_qasm(text: str | bytes, *, inputs: Mapping[str, Any] | None = None) -> 
     return _read(text, None, inputs)[0]
 
 
-def load_qasm(path: str | os.PathLike[str], *, inputs: Mapping[str, Any] | None = None) -> Circuit:
+def load_qasm(
+    path: str | os.PathLike[str], *, inputs: Mapping[str, ArrayLike] | None = None
+) -> Circuit:
     """`from_qasm` for a file, which may include others in its folder."""
     return read_with_names(Path(path), inputs)[0]

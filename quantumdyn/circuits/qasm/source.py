@@ -14,6 +14,8 @@ MOST_NESTING = 40
 MOST_GATE_NESTING = 100
 MOST_QUBITS = 10_000
 MOST_BITS = 100_000
+MOST_IN_A_ROW = 1000  # operators; the parser's recursion gives out sooner, but takes long to
+MOST_TESTS = 1000  # for one condition, and for the conditions around one statement
 
 # Appended to a name of version 2 that is a keyword of version 3.
 RENAMED = "__of_version_2"
@@ -23,6 +25,7 @@ _MARK = re.compile(r'"[^"\n]*"|[;(){}\[\]]')
 _PLAIN = re.compile(r'(?:[^;(){}\[\]"]++|\[[^;(){}\[\]"]*+\]|\([^;(){}\[\]"]*+\))*+;')
 _SPACE, _ELSE = re.compile(r"\s*"), re.compile(r"\s*else\b")
 _SET_FOLLOWS = re.compile(r"\bfor\s[^;{}]*\sin\s*$")
+_PRAGMA = re.compile(r"#pragma\b.*|pragma[ \t][^;\n]*$", re.MULTILINE)
 _CLOSING = {"(": ")", "[": "]", "{": "}"}
 
 
@@ -35,6 +38,10 @@ class QasmError(QuantumDynError, ValueError):
 
     def __str__(self) -> str:
         return f"{self.file + ', ' if self.file else ''}line {self.line}: {self.args[0]}"
+
+
+class Unreadable(ValueError):
+    """The cause of a `QasmError`, from code that does not know the line."""
 
 
 class Text(NamedTuple):
@@ -66,6 +73,7 @@ def decoded(data: bytes) -> str:
 
 
 def without_comments(text: str, file: str | None) -> Text:
+    """With every line end as a newline, and every line where it was."""
     if len(text) > MOST_CHARACTERS:
         raise QasmError(f"the text is past the limit of {MOST_CHARACTERS:,} characters", 1, file)
     whole = Text(text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n"), 1, file)
@@ -82,6 +90,7 @@ def without_comments(text: str, file: str | None) -> Text:
 
 
 def _end_of_statement(source: Text, start: int) -> int:
+    """After the first `;` or `}` outside all brackets that no `else` follows."""
     text, opened, last_end = source.text, list[int](), start
     for mark in _MARK.finditer(text, start):
         symbol, place = mark[0], mark.start()
@@ -109,9 +118,11 @@ def _end_of_statement(source: Text, start: int) -> int:
 
 
 def statements(source: Text) -> Iterator[Text]:
+    """The outermost ones, each with its blocks. A pragma ends with its line."""
     text, line, end, counted = source.text, source.line, 0, 0
     while (start := _SPACE.match(text, end).end()) < len(text):  # type: ignore[union-attr]
-        plain = _PLAIN.match(text, start, start + MOST_IN_A_STATEMENT)
+        # Most statements have no block and no nested brackets, and one match finds their end.
+        plain = _PRAGMA.match(text, start) or _PLAIN.match(text, start, start + MOST_IN_A_STATEMENT)
         is_whole = plain and not _ELSE.match(text, plain.end())
         end = plain.end() if plain and is_whole else _end_of_statement(source, start)
         line, counted = line + text.count("\n", counted, start), start

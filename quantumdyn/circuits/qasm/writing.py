@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterator
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -10,6 +11,7 @@ from ..._precision import default_tol
 from ...errors import warn_inaccurate
 from ..circuit import Circuit, Operation, as_circuit
 from ..values import bad_leaf, defects
+from .source import MOST_NESTING
 from .synthesis import Plain, of_standard, of_unitary
 
 # Version 2 keeps to the original qelib1.inc, which every reader knows.
@@ -19,6 +21,7 @@ _LIBRARIES = {
     3: {*_IN_BOTH.split(), "sx", "crx", "cry", "cu", "swap", "cswap", "gphase"},
 }
 _SPELLINGS = {2: {"u": "u3", "p": "u1", "cp": "cu1"}, 3: {"u": "U"}}
+_IN_A_GROUP = 32
 
 
 def _number(x: float) -> str:
@@ -45,7 +48,56 @@ def _is_a_run(bits: tuple[int, ...]) -> bool:
     return bool(bits) and sorted(bits) == list(range(min(bits), max(bits) + 1))
 
 
+class _If(NamedTuple):
+    """Its condition is the `tests`, joined by `&&` or by `||`."""
+
+    tests: list[str]
+    joint: str
+    then: "Block"
+    otherwise: "Block"
+
+
+Block: TypeAlias = list[str | _If]
+
+
+def _condition(tests: list[str], joint: str) -> str:
+    """In groups, since a parser recurses once for each operator in a row."""
+    if len(tests) > _IN_A_GROUP:
+        starts = range(0, len(tests), _IN_A_GROUP)
+        return _condition([_condition(tests[i : i + _IN_A_GROUP], joint) for i in starts], joint)
+    return tests[0] if len(tests) == 1 else f" {joint} ".join(f"({test})" for test in tests)
+
+
+def _merged(outer: _If) -> _If:
+    """One `if` in place of two that are nested and share a block."""
+    match outer:
+        case _If(then=[_If() as inner]) if inner.otherwise == outer.otherwise:
+            joint = "&&"
+        case _If(otherwise=[_If() as inner]) if inner.then == outer.then:
+            joint = "||"
+        case _:
+            return outer
+    tests = inner.tests if inner.joint == joint else [_condition(inner.tests, inner.joint)]
+    return inner._replace(tests=outer.tests + tests, joint=joint)
+
+
+def _indented(block: Block) -> Iterator[str]:
+    waiting = [(0, item) for item in reversed(block)]
+    while waiting:
+        depth, item = waiting.pop()
+        if isinstance(item, str):
+            yield "  " * depth + item
+            continue
+        yield "  " * depth + f"if ({_condition(item.tests, item.joint)}) {{"
+        waiting.append((depth, "}"))
+        if item.otherwise:
+            waiting += [*((depth + 1, x) for x in reversed(item.otherwise)), (depth, "} else {")]
+        waiting += [(depth + 1, x) for x in reversed(item.then)]
+
+
 class _Writer:
+    """Takes the circuit's angles and matrices in order, as it goes through the operations."""
+
     def __init__(self, circuit: Circuit, version: int) -> None:
         self.circuit, self.version, self.widest_phase = circuit, version, 0
         self.angles = iter(np.asarray(circuit.angles).tolist())
@@ -110,17 +162,24 @@ class _Writer:
         return f"!({equality})" if test.inverse else equality
 
     def body_3(self) -> Iterator[str]:
-        depth = 0
-        for operation in self.circuit._structure.operations:
-            depth -= operation.name in ("else", "end")
+        operations = self.circuit._structure.operations
+        steps = ((op.name == "if") - (op.name == "end") for op in operations)
+        # Nested tests are kept where possible, since Qiskit's importer takes no `&&`.
+        is_deep = max(itertools.accumulate(steps), default=0) > MOST_NESTING // 2
+        blocks: list[Block] = [[]]
+        opened: list[_If] = []
+        for operation in operations:
             if operation.name == "if":
-                lines = [f"if ({self.condition_3(operation)}) {{"]
-            elif operation.name in ("else", "end"):
-                lines = ["} else {" if operation.name == "else" else "}"]
+                opened.append(_If([self.condition_3(operation)], "&&", [], []))
+                blocks.append(opened[-1].then)
+            elif operation.name == "else":
+                blocks[-1] = opened[-1].otherwise
+            elif operation.name == "end":
+                blocks.pop()
+                blocks[-1].append(_merged(opened.pop()) if is_deep else opened.pop())
             else:
-                lines = self.statements(operation)
-            yield from ("  " * depth + line for line in lines)
-            depth += operation.name in ("if", "else")
+                blocks[-1] += self.statements(operation)
+        return _indented(blocks[0])
 
     def body_2(self) -> Iterator[str]:
         """Each statement repeats its condition, which must therefore not have changed."""
