@@ -46,4 +46,6 @@ def chances(circuit, bits=None):
 
 def assert_same_chances(found, expected):
     keys = sorted({*found, *expected})
-    np.testing.assert_allclose(*([x.get(k, 0) for k in keys] for x in (found, expected)), atol=1e-10)
+    np.testing.assert_allclose(
+        *([x.get(k, 0) for k in keys] for x in (found, expected)), atol=1e-10
+    )

@@ -228,6 +228,7 @@ WIDE = "bit[16] w; for int i in [0:15] w[i] = measure q[0]; "
         (2, "h q[0]", "has no `;`"),
         (2, "h q[0;", "never closed"),
         (2, "/* h q;", "no closing"),
+        (2, "\x1b[31mh q;", "colour codes"),
         (2, "h q ?;", "syntax error"),
         (2, "gate f a { f a; }", "`f` is not defined"),
         (2, "gate f a { h q; }", "must act on"),
@@ -248,7 +249,11 @@ WIDE = "bit[16] w; for int i in [0:15] w[i] = measure q[0]; "
         (3, "while (c[0]) { h q; }", "`while` on measured bits"),
         (3, "while (true) { }", "limit of 10,000 turns"),
         (3, "while (true) { c[0] = measure q[0]; if (c[0]) break; }", "only a measurement ends"),
-        (3, "for int i in [0:999] for int j in [0:999] for int k in [0:i + 999] h q;", "their turns"),
+        (
+            3,
+            "for int i in [0:999] for int j in [0:999] for int k in [0:i + 999] h q;",
+            "their turns",
+        ),
         (3, "rx(" + "1+" * 9999 + "1) q;", "operators in a row"),
         (3, "c = measure q; h q[c[0]];", "depends on a measurement"),
         (3, "c = measure q; if (c - 1 == 3) h q;", "overflow"),
@@ -328,7 +333,20 @@ def test_damaged_files_raise_only_our_error(count):
     texts = [UNTIDY, MODERN.replace("input float[64] θ", "const float θ = 3")]
     texts.append(CLASSICAL)
     files = [re.findall(r"\w+|\s+|.", text) for text in texts]
-    spare = [*files[0], *files[1], *files[2], "9" * 5000, "1e400", "0x", "$1", "²", "-1", "'", "@a\n", "#"]
+    spare = [
+        *files[0],
+        *files[1],
+        *files[2],
+        "9" * 5000,
+        "1e400",
+        "0x",
+        "$1",
+        "²",
+        "-1",
+        "'",
+        "@a\n",
+        "#",
+    ]
     refused = 0
     for _ in range(count):
         text = mutated(rng, files[rng.integers(3)], spare)

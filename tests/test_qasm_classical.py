@@ -93,7 +93,10 @@ def test_variables_and_loops_run_while_reading():
         ("bit c; c = measure q[1]; x q; measure q[0]; h q;", {"01": 1}),
         ('bit[2] c = "01";', {"10": 1}),
         ("bit[2] c; x q[0]; c = measure q; c = rotl(c, 1);", {"011": 1}),
-        ("bit c; h q[0]; { bit b = measure q[0]; rx(pi * b) q[0]; } c = measure q[0];", {"00": 0.5, "01": 0.5}),
+        (
+            "bit c; h q[0]; { bit b = measure q[0]; rx(pi * b) q[0]; } c = measure q[0];",
+            {"00": 0.5, "01": 0.5},
+        ),
     ],
 )
 def test_declared_bits_come_first_and_others_only_where_needed(text, expected):

@@ -11,6 +11,8 @@ import pytest
 from circuit_references import assert_drawn_from, assert_same_but_for_a_phase
 from numpy.testing import assert_allclose
 from qasm_references import assert_same_chances, chances
+from qiskit import QuantumCircuit, qasm3
+from qiskit.circuit.classical import expr
 
 from quantumdyn.circuits import QasmError, from_qasm, simulate, to_qasm
 
@@ -55,6 +57,21 @@ def test_conditions_need_no_further_bits_or_qubits_and_run(name):
     assert (circuit.qubits, circuit.bits) == (3, len(next(iter(export["counts"]))))
     counts = simulate(circuit, shots=2000, key=jax.random.key(0)).counts()
     assert_drawn_from(counts, chances(circuit))
+
+
+def test_qiskits_variables_shifts_and_indices():
+    theirs = QuantumCircuit(3, 3)
+    (c,) = theirs.cregs
+    theirs.h([0, 1])
+    theirs.measure([0, 1], [0, 1])
+    doubled = theirs.add_var("doubled", expr.shift_left(c, 1))
+    theirs.measure(2, 0)
+    with theirs.switch(expr.bit_and(doubled, 6)) as case, case(2, 4):
+        theirs.x(2)
+    theirs.measure(2, 2)
+    theirs.store(c[0], expr.logic_not(expr.index(doubled, 1)))
+    expected = {f"{1 - a}{b}{a ^ b}": 0.25 for a in (0, 1) for b in (0, 1)}
+    assert_same_chances(chances(from_qasm(qasm3.dumps(theirs)), 3), expected)
 
 
 CIRQ = '// Generated from Cirq v1.7.0\nOPENQASM 3.0;\ninclude "stdgates.inc";\nqubit[2] q;\n'

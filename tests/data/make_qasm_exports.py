@@ -22,6 +22,7 @@ from pathlib import Path
 import numpy as np
 from scipy.stats import unitary_group
 
+STORED = Path(__file__).with_name("qasm-exports.json")
 SHOTS = 2000
 PACKAGES = ("qiskit", "qiskit-aer", "cirq-core", "amazon-braket-sdk", "pytket", "pytket-pecos")
 
@@ -85,7 +86,7 @@ def of_qiskit(rng):
 
 def of_qiskit_with_conditions(rng):
     from qiskit import ClassicalRegister, QuantumCircuit, QuantumRegister, qasm3
-    from qiskit.circuit.classical import expr, types
+    from qiskit.circuit.classical import expr
     from qiskit_aer import AerSimulator
 
     c, d = ClassicalRegister(2, "c"), ClassicalRegister(2, "d")
@@ -93,7 +94,7 @@ def of_qiskit_with_conditions(rng):
     def word(depth):
         if depth == 0:
             return expr.lift(pick(rng, words))
-        # Aer runs no shifts, indices or arithmetic.
+        # Aer runs no shifts, indices, variables or arithmetic.
         if rng.integers(4) == 0:
             return expr.bit_not(word(depth - 1))
         other = pick(rng, [word(0), int(rng.integers(4))])
@@ -105,7 +106,8 @@ def of_qiskit_with_conditions(rng):
         if (kind := rng.integers(5)) == 0:
             return pick(rng, [expr.logic_not, expr.bit_not])(truth(depth - 1))
         if kind == 1:
-            return expr.cast(word(depth - 1), types.Bool())
+            # Not a cast to `bool`, which Aer makes false for 2.
+            return expr.not_equal(word(depth - 1), 0)
         if kind == 2:
             compare = [expr.equal, expr.not_equal, expr.less, expr.less_equal, expr.greater]
             return pick(rng, compare)(word(depth - 1), pick(rng, [word(0), int(rng.integers(4))]))
@@ -117,12 +119,10 @@ def of_qiskit_with_conditions(rng):
         if rng.random() < 0.5:
             circuit.measure(qubit, pick(rng, [*c, *d]))
 
-    for kind in ("conditions", "switch", "older switch", "stores", "loops"):
+    for kind in ("conditions", "switch", "older switch", "loops"):
         circuit, words = QuantumCircuit(QuantumRegister(3, "q"), c, d), [c, d]
         circuit.h(range(3))
         circuit.measure(range(3), range(3))
-        if kind == "stores":
-            words.append(circuit.add_var("v", word(1)))
         for _ in range(1 if kind == "loops" else 3):
             if "switch" in kind:
                 with circuit.switch(pick(rng, words)) as case:
@@ -140,15 +140,15 @@ def of_qiskit_with_conditions(rng):
             else:
                 with circuit.if_test(truth(2)) as otherwise:
                     body()
-                    if kind == "stores":
-                        circuit.store(pick(rng, words), word(1))
                 with otherwise:
                     body()
         circuit.measure([0, 2], d)
         counts = AerSimulator().run(circuit, shots=SHOTS, seed_simulator=1).result().get_counts()
         older = qasm3.ExperimentalFeatures.SWITCH_CASE_V1
         text = qasm3.dumps(circuit, **({"experimental": older} if "older" in kind else {}))
-        yield sampled(f"qiskit 3 {kind}", text, {k.replace(" ", "")[::-1]: n for k, n in counts.items()})
+        yield sampled(
+            f"qiskit 3 {kind}", text, {k.replace(" ", "")[::-1]: n for k, n in counts.items()}
+        )
 
 
 def of_cirq(rng):
@@ -204,7 +204,9 @@ def of_braket(rng):
             order, size, options = some(rng, 4, 4), gate.qubit_count, {}
             if name == "modifiers":
                 control = order[size : size + rng.integers(3)]
-                options = {"control": control, "control_state": rng.integers(2, size=len(control)).tolist()}
+                # `to_unitary` takes the values of controls in reverse, so they are made alike.
+                state = [int(rng.integers(2))] * len(control)
+                options = {"control": control, "control_state": state}
                 # Where an eigenvalue is −1 but for rounding, Braket's root is either of the two.
                 eigenvalues = np.linalg.eigvals(gate.to_matrix())
                 is_unsure = np.abs(eigenvalues + 1).min() < 1e-9 and gate.to_matrix().imag.any()
@@ -262,24 +264,28 @@ def of_pytket(rng):
         a, b, c = (circuit.add_c_register(name, 2) for name in "abc")
         for qubit, bit in zip([0, 1, 2, 0], [*a, *b], strict=True):
             circuit.H(qubit).Measure(circuit.qubits[qubit], bit)
-        words, value = [a ^ b, a & b, a | b, a + b, a * b, a << 1, b >> 1], int(rng.integers(1, 3))
+        # The emulator's registers have one bit more than was declared, so overflows are masked.
+        words = [a ^ b, a & b, a | b, b >> 1, *(x & 3 for x in (a + b, a - b, a * b, a << 1))]
+        value = int(rng.integers(1, 3))
         comparisons = [logic.reg_eq, logic.reg_neq, logic.reg_lt, logic.reg_geq]
         conditions = [a[0] ^ b[1], logic.if_not_bit(a[0] & (a[1] | b[0])), b[0]]
         conditions += [pick(rng, comparisons)(x, value) for x in (a, b, pick(rng, words))]
         for condition in conditions:
             circuit.Ry(*angles(rng, 1), int(rng.integers(3)), condition=condition)
             if kind == "assignments":
-                target, result = pick(rng, [a, b]).to_list(), pick(rng, [*words, a - b])
+                target, result = pick(rng, [a, b]).to_list(), pick(rng, words)
                 circuit.add_clexpr_from_logicexp(result, target, condition=pick(rng, [*a, *b]))
         if kind == "assignments":
             circuit.add_c_xor(a[0], b[0], a[1]).add_c_setbits([True], [b[1]])
         circuit.Measure(circuit.qubits[1], c[0]).Measure(circuit.qubits[2], c[1])
         text = circuit_to_qasm_str(circuit, header="hqslib1")
-        rows = Emulator(circuit, seed=1).run(n_shots=SHOTS // 4).to_readouts()
-        yield sampled(f"pytket {kind}", text, ("".join(map(str, row[:6])) for row in rows))
+        emulator = Emulator(circuit, qsim="state-vector", seed=1)
+        found = emulator.engine.run(emulator.phir, shots=SHOTS // 4)
+        registers = ([f"{int(x, 2) & 3:02b}"[::-1] for x in found[name]] for name in "abc")
+        yield sampled(f"pytket {kind}", text, map("".join, zip(*registers, strict=True)))
 
 
-def main(path=Path(__file__).with_name("qasm-exports.json"), rounds=1):
+def main(path=STORED, rounds=1):
     warnings.simplefilter("ignore")
     makers = (of_qiskit, of_qiskit_with_conditions, of_cirq, of_braket, of_pytket)
     exports = [

@@ -84,6 +84,8 @@ def without_comments(text: str, file: str | None) -> Text:
         return match[0] if match[0][0] == '"' else " " + "\n" * match[0].count("\n")
 
     bare = whole._replace(text=_STRING_OR_COMMENT.sub(blank, whole.text))
+    if (place := bare.text.find("\x1b[")) >= 0:
+        raise bare.error("the text holds a terminal's colour codes", place)
     if bare.text.count(";") > MOST_OPERATIONS:
         raise bare.error(f"the text is past the limit of {MOST_OPERATIONS:,} operations")
     return bare

@@ -165,7 +165,7 @@ _ANALYTIC = {name: name for name in ("sin", "cos", "tan", "exp", "log", "sqrt")}
 _ANALYTIC |= {f"{a}{f}": f"a{f}" for f in ("sin", "cos", "tan") for a in ("a", "arc")}
 _ROUNDING = {"floor": "floor", "ceiling": "ceil"}
 _OTHERS: dict[str, Callable[[Number], Number]] = {
-    **dict.fromkeys(("abs", "Abs"), lambda x: abs(x)),
+    **dict.fromkeys(("abs", "Abs"), operator.methodcaller("__abs__")),
     "sign": lambda x: 1.0 * (as_real(x) > 0) - 1.0 * (as_real(x) < 0),
     "conj": operator.methodcaller("conjugate"),
     "real": lambda x: x.real * 1.0,
