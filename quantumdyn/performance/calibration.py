@@ -215,7 +215,7 @@ def _measured(bench: _Bench) -> Device:
 
 
 def _with_gate_kernels(device: Device) -> Device:
-    """Both precisions take turns, so that a change in the machine's speed meets all probes alike."""
+    """The precisions take turns, so that a change in the machine's speed meets all alike."""
     listed, rounds = dict[Precision, list[gate_kernels.GateProbe]](), defaultdict(list)
     for name in _PRECISIONS:
         with precision(name):

@@ -113,7 +113,7 @@ class CircuitRuns:
         return seat.host.overheads.compile_circuit * (1 + loops) / 2
 
     def _on_gate_kernels(
-        self, _: Machine, configuration: Configuration, seats: list[Seat]
+        self, machine: Machine, configuration: Configuration, seats: list[Seat]
     ) -> tuple[Lowered, Estimate]:
         (seat,), name = seats, configuration.precision
         size = real_bytes(name) * 2.0 ** (self.circuit.qubits + 1)

@@ -69,7 +69,7 @@ class GateProbe:
         (self.work,) = (work for work in works if work.kernel == kernel)
 
 
-def _on_a_state(kernel: str, state: np.ndarray, listed: list[Gates]) -> GateProbe:
+def _on_a_state(kernel: str, state: np.ndarray, listed: object) -> GateProbe:
     """In place, or for the probe of fresh pages into a new state."""
     circuit = Circuit(len(state).bit_length() - 1, listed)
     plan = natively_planned(circuit._structure, False, get_precision())
@@ -80,7 +80,7 @@ def _on_a_state(kernel: str, state: np.ndarray, listed: list[Gates]) -> GateProb
         target = calls.new_state(circuit.qubits) if is_fresh else state
         calls.evolve(plan.words, numbers, packed(None), state, target)
 
-    works = works_of(plan.counts, state.nbytes, usable_cores()) + [placing(len(values.angles))]
+    works = [*works_of(plan.counts, state.nbytes, usable_cores()), placing(len(values.angles))]
     return GateProbe(kernel, run, works + [fresh_pages(state.nbytes)] * is_fresh)
 
 
