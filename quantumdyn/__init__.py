@@ -10,6 +10,7 @@ from .bath_solvers.floquet_markov import fmmesolve
 from .bath_solvers.heom import heom_steadystate, heomsolve
 from .bath_solvers.redfield import brmesolve, redfield
 from .engines.choice import engine
+from .engines.native import values as _values  # noqa: F401 (It serves `signal(t)`.)
 from .equations.lindblad import mesolve
 from .equations.propagators import propagator
 from .equations.schrodinger import sesolve

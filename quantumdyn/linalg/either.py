@@ -54,6 +54,18 @@ def scan(
     return carry, jax.tree.map(lambda *each: np.stack(each), *outputs)
 
 
+def vmap(f: Callable[..., Output]) -> Callable[..., Output]:
+    """`f` along the first axis of each of its arguments, which must not be empty."""
+
+    def mapped(*arrays: Numbers) -> Output:
+        if namespace(arrays) is not np:
+            return jax.vmap(f)(*arrays)
+        outputs = [f(*members) for members in zip(*arrays, strict=True)]
+        return jax.tree.map(lambda *each: np.stack(each), *outputs)
+
+    return mapped
+
+
 def safe_sqrt(x: Numbers) -> Numbers:
     """√x, with a derivative of zero at zero, where a norm has its least value."""
     xp = namespace(x)

@@ -6,6 +6,7 @@ QuTiP shows what a `Coefficient` holds only through the state that it would be p
 
 import functools
 import inspect
+import math
 import operator
 import re
 import sys
@@ -107,6 +108,8 @@ def _as_signal(coefficient: Numbers, name: str, times: Numbers | None) -> Signal
         return _of_coefficient(coefficient, name, times)
     if isinstance(coefficient, str):
         return _of_string(coefficient, {}, times)
+    if _is_a_spline(coefficient):
+        return _of_spline(coefficient, name)
     if callable(coefficient) and not is_qutip(coefficient):
         takes_a_dict = list(_parameters(coefficient)) == ["t", "args"]
         of_time = _of_time(coefficient, {}, takes_a_dict)
@@ -124,6 +127,26 @@ def _as_signal(coefficient: Numbers, name: str, times: Numbers | None) -> Signal
     times = as_numbers(times, "times", real=True)
     falls = not is_traced(times) and times[-1] < times[0]
     return Cubic(times[::-1], values[::-1]) if falls else Cubic(times, values)
+
+
+def _is_a_spline(x: object) -> bool:
+    interpolate = sys.modules.get("scipy.interpolate")
+    return interpolate is not None and isinstance(x, interpolate.PPoly | interpolate.BSpline)
+
+
+def _of_spline(spline: Numbers, name: str) -> Signal:
+    """One of SciPy's, which QuTiP holds at its end values whatever its `extrapolate` says."""
+    if hasattr(spline, "k"):
+        # A B-spline's pieces are its Taylor polynomials at the knots.
+        knots = np.unique(spline.t[spline.k : len(spline.t) - spline.k])
+        orders = range(spline.k + 1)
+        polynomials = np.array([spline(knots[:-1], k) / math.factorial(k) for k in orders])
+    else:
+        knots, polynomials = spline.x, spline.c[::-1]
+    if polynomials.ndim != 2 or knots[-1] < knots[0]:
+        raise ValueError(f"a spline in `{name}` must have scalar values, and rising knots")
+    has_width = np.diff(knots) > 0
+    return held_polynomials(np.unique(knots), _real_if_possible(polynomials[:, has_width]))
 
 
 def _real_if_possible(values: Numbers) -> Numbers:

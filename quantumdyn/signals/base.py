@@ -64,9 +64,14 @@ class Signal(eqx.Module):
     __getattribute__ = object.__getattribute__
     # Set by the operators, which sit in a later layer: `signal * matrix`.
     _modulate: ClassVar[Callable[["Signal", Any], Any]]
+    # Set by the engines, likewise: the values at concrete times by NumPy, or None if it cannot.
+    _on_host: ClassVar[Callable[["Signal", Numbers], Array | None]]
 
     def __call__(self, t: Any) -> Array:
-        t = jnp.asarray(as_numbers(t, "t", real=True))
+        t = as_numbers(t, "t", real=True)
+        if (found := Signal._on_host(self, t)) is not None:
+            return found
+        t = jnp.asarray(t)
         values = _evaluate(fresh(self), t.ravel())
         return values.reshape(t.shape + values.shape[1:])
 

@@ -114,10 +114,17 @@ class Observables(Pytree):
                 part = next(measured)
                 if part.ndim == 3:  # the XLA engine's planes
                     part = planes.to_complex(part)
-                parts.append(part if signal is None else product(signal(times)[:, None], part))
+                parts.append(part if signal is None else _modulated(signal(times), part))
             dtype = real_dtype() if observable.hermitian else complex_dtype()
             expect[name] = functools.reduce(add, [part.astype(dtype) for part in parts])
         return expect
+
+
+def _modulated(values: Array, measured: Numbers) -> Numbers:
+    """A signal's `(times,)` values times `(times, k)` others. Those on the host stay there."""
+    if isinstance(measured, np.ndarray) and not is_traced(values):
+        return np.asarray(values)[:, None] * measured
+    return product(values[:, None], measured)
 
 
 def as_names(given: Any) -> tuple[Any, ...]:

@@ -5,12 +5,14 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
-from .._arrays import is_traced
-from .._precision import complex_dtype, roundoff
+from .._arrays import is_traced, namespace, without_derivatives
+from .._precision import complex_dtype, is_double, roundoff
+from .._staging import as_working, is_staging
+from ..engines.choice import may_use_the_host
+from ..engines.hosted import in_double
 from ..engines.status import status_of_run
 from ..engines.xla.problem import replace
 from ..equations.densities import Start, as_start, require_room
@@ -19,10 +21,10 @@ from ..equations.general import GeneralModel
 from ..equations.generators import as_generator, as_model, space_of
 from ..equations.lindblad import densities_of
 from ..errors import in_sequence, worse, worst_of
-from ..linalg.either import norm
-from ..linalg.spectral import matmul
+from ..linalg.either import matmul, norm, vmap
 from ..methods import Method
 from ..operators.driven import TimeOperator
+from ..operators.fourier import is_on_grid
 from ..solvers.arguments import (
     MAX_STEPS,
     Observables,
@@ -32,10 +34,11 @@ from ..solvers.arguments import (
     as_times,
     terms_status,
 )
-from ..solvers.calling import compiled, run_compiled
+from ..solvers.calling import compiled, fetched, run_compiled
+from ..solvers.dispatch import as_arrays
 from ..solvers.foreign import public_solver
 from ..solvers.marks import marked
-from ..solvers.result import Outcome
+from ..solvers.result import Outcome, Result
 from ..solvers.truncation import Seen, judged
 from .arguments import Stationary, as_constant_model, as_stationary
 from .selection_rules import never_reaches
@@ -47,6 +50,8 @@ from .steady import LARGEST_DIRECT, settle
 _SMALL = 1e-2
 _TIGHTEST, _TIGHTEST_UNDER_SIGNALS = 1e-6, 1e-4
 _FEWEST_ROUNDINGS = 100
+# NumPy evolves from one t after another. For more of them, a compiled batch pays for itself.
+_MOST_TIMES_IN_NUMPY = 32
 
 
 class Correlation(Outcome):
@@ -145,8 +150,15 @@ def correlation(
     tightest = _TIGHTEST_UNDER_SIGNALS if model.signals else _TIGHTEST
     # A method of the user's may be of low order, for which a tighter solve would cost too much.
     tightest = np.float64(tightest if method is None else 1)
-    found = run_compiled(_correlate, model, start, operators, delays, options, tightest)
-    return replace(found, values=found.values[0]) if times is None else found
+    arguments = model, start, operators, delays, options, tightest
+    is_plain = not is_traced(arguments) and not is_staging() and may_use_the_host()
+    is_native = method is None and not is_on_grid(model, operators)
+    suits_numpy = is_native and is_double() and len(options.times) <= _MOST_TIMES_IN_NUMPY
+    found = run_compiled(_in_numpy if is_plain and suits_numpy else _as_a_program, *arguments)
+    if times is not None:
+        return found
+    values = found.values if is_traced(found) else fetched(found.values)
+    return replace(found, values=as_working(values[0]))
 
 
 class Earlier(NamedTuple):
@@ -167,7 +179,9 @@ class Probes(NamedTuple):
     C: TimeOperator | None
 
     def kick(self, t: Array, rho: Array) -> Array:
-        return self.B(t) @ rho if self.C is None else self.B(t) @ rho @ self.C(t)
+        xp = namespace(rho)
+        kicked = xp.asarray(self.B(t) @ rho)
+        return kicked if self.C is None else xp.asarray(kicked @ self.C(t))
 
     def kick_sizes(self, t: Array, sizes: Array) -> Array:
         """The same with the magnitudes of all elements, so that nothing cancels."""
@@ -181,31 +195,43 @@ class Probes(NamedTuple):
 
 def _magnitudes(operator: TimeOperator, times: Array) -> Array:
     """A bound on the magnitude of each element at these times."""
+    xp = namespace(times)
     parts = [
-        jnp.abs(a.to_dense()) * (1 if signal is None else jnp.abs(signal(times)).max())
-        for signal, a in lax.stop_gradient(operator)._terms
+        abs(xp.asarray(a.to_dense()))
+        * (1 if signal is None else abs(xp.asarray(signal(times))).max())
+        for signal, a in without_derivatives(operator)._terms
     ]
-    return functools.reduce(jnp.add, parts)
+    return functools.reduce(xp.add, parts)
 
 
 def _means(operator: TimeOperator, times: Array, rho: Array) -> Array:
     """tr(A(t) ρ) at each of the times."""
-    means = jnp.zeros(times.shape, complex_dtype())
+    xp = namespace(rho)
+    means = xp.zeros(times.shape, complex_dtype())
     for signal, a in operator._terms:
-        means += jnp.trace(a @ rho) * (1 if signal is None else signal(times).astype(means.dtype))
+        values = 1 if signal is None else xp.asarray(signal(times)).astype(means.dtype)
+        means += xp.trace(xp.asarray(a @ rho)) * values
     return means
 
 
 def _largest(x: Array) -> Array:
     """The largest magnitude, or one if that is zero."""
-    largest = jnp.abs(lax.stop_gradient(x)).max()
-    return jnp.where(largest > 0, largest, 1)
+    largest = abs(without_derivatives(x)).max()
+    return namespace(x).where(largest > 0, largest, 1)
 
 
 def _tightened(tol: Array, share: Array, tightest: Array) -> Array:
     """The `tol` for a solve whose values are this share of the largest possible."""
-    factor = jnp.nan_to_num(lax.stop_gradient(share) / _SMALL, nan=1).clip(tightest, 1)
-    return jnp.maximum(tol * factor, jnp.minimum(tol, _FEWEST_ROUNDINGS * roundoff()))
+    xp = namespace(tol, share)
+    factor = xp.nan_to_num(without_derivatives(share) / _SMALL, nan=1).clip(tightest, 1)
+    return xp.maximum(tol * factor, xp.minimum(tol, _FEWEST_ROUNDINGS * roundoff()))
+
+
+def _evolved(
+    model: Model | GeneralModel, start: Start, observables: Observables, options: Options
+) -> Result:
+    result = densities_of(model, start, observables, options)
+    return fetched(result) if namespace(options.times) is np else result
 
 
 def _earlier(
@@ -215,31 +241,30 @@ def _earlier(
     options: Options,
     tightest: Array,
 ) -> Earlier:
-    times = options.times
+    times, xp = options.times, namespace(options.times)
     if isinstance(start, Stationary):
         liouvillian = start.liouvillian()
         steady = settle(replace(start, tol=options.tol), liouvillian)
         both = (liouvillian.as_matrix(steady.state), steady.element_errors(liouvillian))
-        states, errors = (jnp.broadcast_to(x, (len(times), *x.shape)) for x in both)
+        states, errors = (xp.broadcast_to(x, (len(times), *x.shape)) for x in both)
         return Earlier(states, errors, steady.error, steady.status, steady.seen)
-    sizes = jnp.abs(lax.stop_gradient(start.matrix()))
+    sizes = abs(without_derivatives(start.matrix()))
     if len(times) == 1:
-        error = jnp.zeros_like(options.tol) + (0 if start.rounding is None else start.rounding)
-        return Earlier(start.matrix()[None], roundoff() * sizes[None], error, jnp.int32(0), None)
+        error = xp.zeros_like(options.tol) + (0 if start.rounding is None else start.rounding)
+        return Earlier(start.matrix()[None], roundoff() * sizes[None], error, np.int32(0), None)
 
     kicked = probes.kick_sizes(times[0], sizes / _largest(sizes))
     operators = [_largest(_magnitudes(x, times)) for x in probes if x is not None]
-    share = probes.read_sizes(times, kicked) / functools.reduce(jnp.multiply, operators)
+    share = probes.read_sizes(times, kicked) / functools.reduce(xp.multiply, operators)
     tol = _tightened(options.tol, share, tightest)
     tighter = replace(options, tol=tol, initial_rounding=start.rounding)
-    first = densities_of(model, start, Observables(), tighter)
+    first = _evolved(model, start, Observables(), tighter)
     assert first.states is not None
     # A level that the motion never reaches has no error either.
-    errors = jnp.minimum(first.error * norm(sizes), jnp.abs(lax.stop_gradient(first.states)))
+    errors = xp.minimum(first.error * norm(sizes), abs(without_derivatives(first.states)))
     return Earlier(first.states, errors, first.error, first.status, first._seen)
 
 
-@compiled
 def _correlate(
     model: Model | GeneralModel,
     start: Start | Stationary,
@@ -248,69 +273,72 @@ def _correlate(
     options: Options,
     tightest: Array,
 ) -> Correlation:
-    probes, times = Probes(*operators), options.times
+    """On NumPy's arrays, with which it compiles nothing, or on traced ones."""
+    probes, times, xp = Probes(*operators), options.times, namespace(delays)
     halved = replace(options, tol=options.tol / 2)
     earlier = _earlier(model, start, probes, halved, tightest)
     later = times[:, None] + delays[None]
 
-    kicked = jax.vmap(probes.kick)(times, earlier.states)
-    moving, at_rest = kicked, jnp.zeros(later.shape, kicked.dtype)
+    kicked = vmap(probes.kick)(times, earlier.states)
+    moving, at_rest = kicked, xp.zeros(later.shape, kicked.dtype)
     if isinstance(start, Stationary):
         # The part along the steady state stays put, so only the rest is evolved and gets an error.
-        traces = jnp.trace(kicked, axis1=1, axis2=2)
+        traces = xp.trace(kicked, axis1=1, axis2=2)
         moving = kicked - traces[:, None, None] * earlier.states
-        at_rest = traces[:, None] * jax.vmap(_means, (None, 0, 0))(probes.A, later, earlier.states)
+        at_rest = traces[:, None] * vmap(functools.partial(_means, probes.A))(later, earlier.states)
 
     # Each matrix is evolved at unit size, where no square underflows.
-    units = jax.vmap(_largest)(moving)
-    moving /= units.astype(moving.dtype)[:, None, None]
-    moving_sizes, kicked_sizes = (jnp.abs(lax.stop_gradient(x)) for x in (moving, kicked))
+    units = vmap(_largest)(moving)
+    moving = moving / units.astype(moving.dtype)[:, None, None]
+    moving_sizes, kicked_sizes = (abs(without_derivatives(x)) for x in (moving, kicked))
     kicked_sizes /= units[:, None, None]
-    read_sizes = jax.vmap(probes.read_sizes)
-    norms, kicked_norms = jax.vmap(norm)(moving_sizes), jax.vmap(norm)(kicked_sizes)
-    moving_shares = jnp.where(kicked_norms > 0, norms / kicked_norms, 0)
+    read_sizes = vmap(probes.read_sizes)
+    norms, kicked_norms = vmap(norm)(moving_sizes), vmap(norm)(kicked_sizes)
+    moving_shares = xp.where(kicked_norms > 0, norms / kicked_norms, 0)
 
-    expected = jnp.maximum(read_sizes(later, kicked_sizes), jnp.abs(at_rest).max(1) / units)
+    expected = xp.maximum(read_sizes(later, kicked_sizes), abs(at_rest).max(1) / units)
     share = (expected * units).max() / units.max() / _largest(_magnitudes(probes.A, later.ravel()))
-    tol = _tightened(halved.tol / jnp.maximum(moving_shares.max(), 1), share, tightest)
+    tol = _tightened(halved.tol / xp.maximum(moving_shares.max(), 1), share, tightest)
     clock_matters = bool(model.signals) or any(s is not None for s, _ in probes.A._terms)
 
     def onward(t: Array, matrix: Array) -> Any:
-        saves = jnp.pad(delays, (1, 0))
+        saves = xp.pad(delays, (1, 0))
         # Without signals the clock may start again, which lets all t share their steps.
         saves = t + saves if clock_matters else saves
         interval = replace(options, times=saves, tol=tol, save_states=False)
         measured = Observables(("A",), (probes.A,))
-        return densities_of(model, Start(matrix, False), measured, interval)
+        return _evolved(model, Start(matrix, False), measured, interval)
 
-    second = jax.vmap(onward)(times, moving)
-    read, final = second.expect["A"][:, 1:], jnp.abs(lax.stop_gradient(second.final))
+    second = vmap(onward)(times, moving)
+    read, final = second.expect["A"][:, 1:], abs(without_derivatives(second.final))
     is_read = _magnitudes(probes.A, later.ravel()).T != 0
     # A general model evolves each element by itself, and so keeps its zeros with no help.
-    is_forbidden = jnp.bool_(False)
+    is_forbidden = np.False_
     if isinstance(model, Model):
         is_forbidden = never_reaches(model, (moving_sizes != 0).any(0), is_read)
     # A parameter that breaks the rule still has its derivative.
-    read -= jnp.where(is_forbidden, lax.stop_gradient(read), 0)
+    read = read - xp.where(is_forbidden, without_derivatives(read), 0)
     values = at_rest + units.astype(at_rest.dtype)[:, None] * read
 
     # The size of the values at each t, with no credit for what cancels in the last trace.
-    reached = jnp.maximum(moving_sizes, jnp.where(is_forbidden, 0, final))
-    sizes = units * read_sizes(later, jnp.maximum(reached, kicked_sizes))
-    sizes = jnp.maximum(sizes, jnp.abs(lax.stop_gradient(values)).max(1))
+    reached = xp.maximum(moving_sizes, xp.where(is_forbidden, 0, final))
+    sizes = units * read_sizes(later, xp.maximum(reached, kicked_sizes))
+    sizes = xp.maximum(sizes, abs(without_derivatives(values)).max(1))
     # An element's error is at most that of the whole matrix, or else its own size.
-    from_motion = jnp.minimum((second.error * norms)[:, None, None], reached)
-    from_state = jax.vmap(probes.kick_sizes)(times, earlier.element_errors) / units[:, None, None]
+    from_motion = xp.minimum((second.error * norms)[:, None, None], reached)
+    from_state = vmap(probes.kick_sizes)(times, earlier.element_errors) / units[:, None, None]
     shares = earlier.error + second.error * moving_shares
-    shares += relative(jax.vmap(norm)(from_state), kicked_norms)
+    shares += relative(vmap(norm)(from_state), kicked_norms)
     noise = (units * read_sizes(later, from_motion + from_state) + shares * sizes).max()
     error = earlier.error + (second.error * moving_shares).max()
-    error, noise = lax.stop_gradient((jnp.maximum(error, relative(noise, sizes.max()) ** 2), noise))
+    error, noise = without_derivatives(
+        (xp.maximum(error, relative(noise, sizes.max()) ** 2), noise)
+    )
 
     seen = earlier.seen
     if second._seen is not None:
         # The watch saw shares of the moving part, and what matters is the share of the whole.
-        readings = second._seen.readings * jnp.minimum(moving_shares, 1)[:, None]
+        readings = second._seen.readings * xp.minimum(moving_shares, 1)[:, None]
         later_seen = Seen(readings, second._seen.gauges).peak()
         # A steady state from elsewhere may have had another watch.
         seen = later_seen.merged(seen if seen and seen.gauges == later_seen.gauges else None)
@@ -319,3 +347,11 @@ def _correlate(
     status = judged(judged(status_of_run(status, error, options.tol), seen), earlier.seen)
     fields = times, delays, values, noise, error, marked(status), options.tol
     return Correlation(*fields, _seen=seen, _method=second._method, _engine=second._engine)
+
+
+_as_a_program = compiled(_correlate)
+
+
+def _in_numpy(*arguments: object) -> Correlation:
+    with np.errstate(all="ignore"):  # The status reports what is not finite.
+        return as_arrays(_correlate(*jax.tree.map(in_double, arguments)))

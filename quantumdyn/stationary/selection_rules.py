@@ -6,11 +6,12 @@ rule keeps at zero is then the difference of two numbers, and holds their noise.
 
 import functools
 
-import jax.numpy as jnp
-from jax import Array, lax
+import numpy as np
+from jax import Array
 
+from .._arrays import namespace, without_derivatives
 from ..equations.dissipation import Model
-from ..linalg.spectral import matmul
+from ..linalg.either import matmul, while_loop
 from ..operators.kernel import Kernel
 
 
@@ -19,12 +20,13 @@ def never_reaches(model: Model, occupied: Array, targets: Array) -> Array:
 
     It is a breadth-first search, which for most correlations ends before its first round.
     """
+    xp = namespace(occupied, targets)
 
     def links(kernel: Kernel) -> Array:
-        return (jnp.asarray(kernel.dense().abs()) != 0).astype(jnp.float32)
+        return (xp.asarray(kernel.dense().abs()) != 0).astype(np.float32)
 
-    parts = lax.stop_gradient(model.parts)
-    coupled = functools.reduce(jnp.add, (links(part.hamiltonian) for part in parts))
+    parts = without_derivatives(model.parts)
+    coupled = functools.reduce(xp.add, (links(part.hamiltonian) for part in parts))
     jumps = [
         ((weight != 0) * links(left), links(right or left).T)
         for part in parts
@@ -33,7 +35,7 @@ def never_reaches(model: Model, occupied: Array, targets: Array) -> Array:
 
     def spread(search: tuple[Array, Array]) -> tuple[Array, Array]:
         reached = search[0]
-        before = reached.astype(jnp.float32)
+        before = reached.astype(np.float32)
         paths = before + matmul(coupled, before) + matmul(before, coupled.T)
         for left, right in jumps:
             paths += matmul(matmul(left, before), right)
@@ -43,5 +45,5 @@ def never_reaches(model: Model, occupied: Array, targets: Array) -> Array:
         reached, has_grown = search
         return has_grown & ~(reached & targets).any()
 
-    reached, _ = lax.while_loop(goes_on, spread, (occupied, occupied.any()))
+    reached, _ = while_loop(goes_on, spread, (occupied, occupied.any()))
     return ~(reached & targets).any()

@@ -4,7 +4,6 @@ import math
 from typing import Literal, NamedTuple
 
 import equinox as eqx
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
@@ -90,7 +89,7 @@ class Seen(eqx.Module):
         """The higher of each reading, from two looks of one watch."""
         if other is None:
             return self
-        return Seen(jnp.maximum(self.readings, other.readings), self.gauges)
+        return Seen(namespace(self, other).maximum(self.readings, other.readings), self.gauges)
 
     def peak(self) -> "Seen":
         """The highest of each reading over the leading axes."""

@@ -65,6 +65,12 @@ class Arrays:
         self.views.append(View(len(self._buffers), 0, np.size(numbers), 1, status))
         return len(self.views) - 1, len(self._buffers)
 
+    def read(self, view: int) -> np.ndarray:
+        """The concrete numbers of a view. Those of the pool are copied, since it may yet grow."""
+        buffer, start, length, stride, _ = self.views[view]
+        span = slice(start, start + length * stride, stride)
+        return self._buffers[buffer - 1].view(float)[span] if buffer else np.array(self._pool[span])
+
     def _add(self, numbers: Numbers, status: Status) -> Split:
         if isinstance(numbers, jax.core.Tracer):
             self.has_traced_motion |= status in _OF_THE_MOTION

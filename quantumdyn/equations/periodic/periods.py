@@ -3,24 +3,30 @@
 import math
 from collections.abc import Sequence
 
-import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
-from ..._arrays import Numbers, all_true, is_traced
+from ..._arrays import Numbers, all_true, is_traced, namespace, without_derivatives
 from ..._precision import is_double, roundoff
+from ..._staging import is_staging
+from ...engines.choice import may_use_the_host
 from ...signals.applied import OfValues
 from ...signals.base import Combination, Constant, Product, Shifted, Signal, Sum
 from ...signals.sampled import Piecewise, Samples
 from ...signals.shapes import Chirp, FlatTop, Gaussian, Sech, Tone
-from ...solvers.calling import compiled
+from ...solvers.calling import compiled, fetched
 from .tones import frequencies_of
 
 
 def all_repeat(signals: Sequence[Signal], period: Numbers) -> Numbers:
     """False if one holds a tone that outlasts the period, and that does not repeat after it."""
     doubtful = [signal for signal in signals if not _plainly_repeats(signal, period)]
-    return _all_repeat(doubtful, period) if doubtful else np.True_
+    if not doubtful:
+        return np.True_
+    if is_traced((doubtful, period)) or is_staging() or not (may_use_the_host() and is_double()):
+        return _all_repeat(doubtful, period)
+    with np.errstate(all="ignore"):  # A ramp may overflow after a million periods.
+        return all_true(_repeats(signal, fetched(period)) for signal in fetched(doubtful))
 
 
 def _plainly_repeats(signal: Signal, period: Numbers) -> bool:
@@ -72,7 +78,7 @@ def _is_harmonic(signal: Signal, period: Numbers) -> bool:
 
 @compiled
 def _all_repeat(signals: list[Signal], period: Array) -> Array:
-    return all_true(_repeats(signal, period) for signal in lax.stop_gradient(signals))
+    return all_true(_repeats(signal, period) for signal in without_derivatives(signals))
 
 
 def _repeats(signal: Signal, period: Array) -> Array:
@@ -84,25 +90,26 @@ def _repeats(signal: Signal, period: Array) -> Array:
     """
     if isinstance(signal, Sum):
         return all_true(_repeats(operand, period) for operand in signal.operands)
+    xp = namespace(period)
     scattered = np.sort(1 + np.arange(1, 33) * (np.sqrt(5) - 1) / 2 % 1)
     periods = np.multiply.outer([2, 16, 256, 1e4, 1e6], scattered)
     periods = np.concatenate([periods, periods[:2] + 1, scattered[None] - 1])
-    values = signal(lax.stop_gradient(period) * periods)
+    values = xp.asarray(signal(without_derivatives(period) * periods))
     later, following, first = values[:5], values[5:7], values[7]
-    swings = jnp.abs(later - later.mean(1, keepdims=True)).max(1)
-    mismatches = jnp.abs(following - later[:2]) - 64 * roundoff() * jnp.abs(later[:2]).max()
+    swings = xp.abs(later - later.mean(1, keepdims=True)).max(1)
+    mismatches = xp.abs(following - later[:2]) - 64 * roundoff() * xp.abs(later[:2]).max()
     allowed = 1e-7 if is_double() else 2e-3
 
     never_ends = (swings[3] > 0) & (swings[3] < 3 * swings[4]) & (swings[4] < 3 * swings[3])
     is_wrong = never_ends & (mismatches[1].max() > allowed * swings[3])
-    oscillates = jnp.abs(jnp.diff(later)).sum(1) > 5 * swings
-    lasts = (oscillates & (swings > 0.1 * jnp.abs(first).max())).any()
+    oscillates = xp.abs(xp.diff(later)).sum(1) > 5 * swings
+    lasts = (oscillates & (swings > 0.1 * xp.abs(first).max())).any()
     # By the median, since the end of a gate may fall among the samples.
-    is_wrong |= lasts & (jnp.median(mismatches, 1).min() > 1e-3 * swings[:2].max())
+    is_wrong |= lasts & (xp.median(mismatches, 1).min() > 1e-3 * swings[:2].max())
     if frequencies := frequencies_of([signal]):
         # A very slow tone would pass for a ramp. It shows after as many periods as make a radian.
-        turns = jnp.abs(jnp.stack(frequencies)) * period
-        later = lax.stop_gradient(period * jnp.ceil(1 / jnp.where(turns > 0, turns, 1).min()))
-        now, then = signal(later * np.stack([scattered, scattered + 1]))
-        is_wrong |= jnp.abs(then - now).max() > 0.01 * jnp.abs(now).max()
+        turns = xp.abs(xp.stack(frequencies)) * period
+        later = without_derivatives(period * xp.ceil(1 / xp.where(turns > 0, turns, 1).min()))
+        now, then = xp.asarray(signal(later * np.stack([scattered, scattered + 1])))
+        is_wrong |= xp.abs(then - now).max() > 0.01 * xp.abs(now).max()
     return ~is_wrong
