@@ -1,7 +1,5 @@
 """Plain calls that NumPy serves: they compile nothing, and agree with XLA and with closed forms."""
 
-import contextlib
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -14,14 +12,6 @@ from quantumdyn import signals
 from quantumdyn.engines.native.library import is_built
 
 needs_native = pytest.mark.skipif(not is_built(), reason="the native engine is not built")
-
-
-@contextlib.contextmanager
-def compiling_nothing(caplog):
-    caplog.clear()
-    with jax.log_compiles():
-        yield
-    assert [x.message for x in caplog.records if x.message.startswith("Compiling")] == []
 
 
 def every_operation(t, a):
@@ -50,10 +40,11 @@ SIGNALS = {
 
 
 @pytest.mark.parametrize("name", SIGNALS)
-def test_values_of_signals_are_those_of_xla_on_edges_too(name, caplog):
+def test_values_of_signals_are_those_of_xla_on_edges_too(name, compilations):
     signal, times = SIGNALS[name](), np.arange(-6, 18).reshape(4, 6) / 4
-    with compiling_nothing(caplog):
-        found, one = signal(times), signal(3.0)
+    compilations.clear()
+    found, one = signal(times), signal(3.0)
+    assert not compilations
     with qd.engine("xla"):
         expected = signal(times)
     assert isinstance(found, jax.Array) and found.dtype == expected.dtype and one.shape == ()
@@ -62,29 +53,31 @@ def test_values_of_signals_are_those_of_xla_on_edges_too(name, caplog):
 
 
 @needs_native
-def test_floquet_checks_the_period_of_a_function(caplog):
+def test_floquet_checks_the_period_of_a_function(compilations):
     drive = signals.Function(lambda t: 0.2 * jnp.exp(-1j * t))
     H = 0.65 * qd.sigmaz() + qd.plus_hc(drive * qd.sigmap())
-    with compiling_nothing(caplog):
-        found = qd.floquet(H, 2 * np.pi)
-        with pytest.raises(qd.QuantumDynError) as refusal:
-            qd.floquet(H, 6.0)
+    compilations.clear()
+    found = qd.floquet(H, 2 * np.pi)
+    with pytest.raises(qd.QuantumDynError) as refusal:
+        qd.floquet(H, 6.0)
+    assert not compilations
     assert refusal.value.status == qd.Status.NOT_PERIODIC
     np.testing.assert_allclose(found.quasienergies, [-0.25, 0.25], atol=1e-9)
 
 
 @needs_native
 @pytest.mark.parametrize("as_superoperator", [False, True])
-def test_correlations_of_a_warm_cavity(as_superoperator, caplog):
+def test_correlations_of_a_warm_cavity(as_superoperator, compilations):
     a, delays, times = qd.destroy(14), np.linspace(0, 2, 5), np.array([0.0, 0.7])
     H, jumps = 3 * a.dag() @ a, [1.1**0.5 * a, 0.1**0.5 * a.dag()]
     if as_superoperator:
         H, jumps = qd.assuperoperator(np.asarray(qd.liouvillian(H, jumps))), []
     turning = signals.Phasor(1.0, -3.0) * a.dag()
-    with compiling_nothing(caplog):
-        steady = qd.correlation(H, None, delays, jumps, a.dag(), a)
-        pairs = qd.correlation(H, None, delays, jumps, a.dag() @ a, a, C=a.dag())
-        cooling = qd.correlation(H, qd.basis(14, 1), delays, jumps, turning, a, times=times)
+    compilations.clear()
+    steady = qd.correlation(H, None, delays, jumps, a.dag(), a)
+    pairs = qd.correlation(H, None, delays, jumps, a.dag() @ a, a, C=a.dag())
+    cooling = qd.correlation(H, qd.basis(14, 1), delays, jumps, turning, a, times=times)
+    assert not compilations
     assert steady.ok and pairs.ok and cooling.ok and isinstance(steady.values, jax.Array)
     np.testing.assert_allclose(steady.values, 0.1 * np.exp((3j - 0.5) * delays), atol=1e-8)
     np.testing.assert_allclose(pairs.values, 0.01 * (1 + np.exp(-delays)), atol=1e-8)
