@@ -83,6 +83,7 @@ nav:
       - Long chains: mps.md
       - Wave packets on grids: grids.md
       - Accuracy and failure: accuracy.md
+      - Limits: limits.md
       - Precision and verification: verification.md
       - Sweeps: sweeps.md
       - Many devices and batch jobs: scaling.md

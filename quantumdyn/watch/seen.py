@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 from .._arrays import namespace
 from ..errors import Status, worse
 
-# The share of a state that may be at the exits of a ladder. docs/operators.md gives the errors
+# The share of a state that may be at the exits of a ladder. docs/limits.md gives the errors
 # that it allows.
 TOP_SHARE = 1e-3
 # A suggested size aims for this share, if the tail falls as slowly as a thermal state's.
