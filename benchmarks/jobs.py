@@ -72,16 +72,17 @@ def job_scaling():
 
 def _balance():
     fast, slow = jax.devices()
-    call, busy = local._Executable.__call__, {fast: 0.0, slow: 0.0}
+    call, busy = local._Thread.run, {fast: 0.0, slow: 0.0}
 
-    def slowed(self, blocks):
-        seconds, outputs = stopwatch(partial(call, self, blocks))
-        factor = SLOWED if self._share.device == slow else 1
+    def slowed(self, numbers):
+        seconds, outputs = stopwatch(partial(call, self, numbers))
+        device = slow if self.worker.name == "cpu:1" else fast
+        factor = SLOWED if device == slow else 1
         time.sleep((factor - 1) * seconds)
-        busy[self._share.device] += factor * seconds
+        busy[device] += factor * seconds
         return outputs
 
-    local._Executable.__call__ = slowed
+    local._Thread.run = slowed
     shared = partial(qd.sweep, excitation, axes(1000), progress=False)
     halves = [
         partial(qd.sweep, excitation, axes(1000, 1250), progress=False, devices=d) for d in busy

@@ -3,23 +3,30 @@
 import argparse
 import contextlib
 import errno
-import signal
+import json
+import re
 import sys
-import threading
+import time
 import traceback
 import types
-from collections.abc import Iterator
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import jax
 
 from ._precision import get_precision, set_precision
 from .parallel.job import Job
+from .parallel.stopping import stopping_on_signals
 from .parallel.summary import JobSummary
+
+if TYPE_CHECKING:
+    import distributed
 
 _REFUSED, _UNFINISHED = 2, 3
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_ADDRESS = re.compile(r"\w+://.*|[^/\\]*:\d+")
+_SECONDS_FOR_A_SCHEDULER, _SECONDS_TO_CONNECT = 300, 10
 
 
 def inspect_store(options: argparse.Namespace) -> int:
@@ -49,14 +56,15 @@ def _run_file(options: argparse.Namespace) -> int:
     if options.precision not in (None, get_precision()):
         raise ValueError(f"{options.file} sets {get_precision()} precision, against --precision")
     devices = options.devices and options.devices.split(",")
-    with _client(options.scheduler) as client, _stopping() as stopped:
+    with stopping_on_signals(as_a_command=True) as stop, contextlib.ExitStack() as stack:
+        client = None
+        if options.scheduler is not None:
+            if (client := _connected(options.scheduler, stop)) is None:
+                return _UNFINISHED
+            stack.enter_context(client)
         try:
             summary = job.run(
-                options.out,
-                devices=devices,
-                executor=client,
-                progress=not options.quiet,
-                stop=stopped.is_set,
+                options.out, devices=devices, executor=client, progress=not options.quiet, stop=stop
             )
         except Exception as error:
             return _report(error, options.file)
@@ -112,29 +120,37 @@ def _keep_compiled_programs(folder: Path | None) -> None:
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
 
 
-@contextlib.contextmanager
-def _stopping() -> Iterator[threading.Event]:
-    """The first SIGTERM or SIGINT sets the event. A second one ends the process at once."""
-    stopped, numbers = threading.Event(), (signal.SIGTERM, signal.SIGINT)
-
-    def stop(*_: Any) -> None:
-        stopped.set()
-        for number in numbers:
-            signal.signal(number, signal.SIG_DFL)
-
-    earlier = [signal.signal(number, stop) for number in numbers]
-    try:
-        yield stopped
-    finally:
-        for number, handler in zip(numbers, earlier, strict=True):
-            signal.signal(number, handler)
-
-
-def _client(scheduler: str | None) -> contextlib.AbstractContextManager[Any]:
-    if scheduler is None:
-        return contextlib.nullcontext()
+def _connected(scheduler: str, stop: Callable[[], bool]) -> "distributed.Client | None":
+    """A client of the scheduler at this address or in this file, or None after `stop()`."""
     try:
         from distributed import Client
     except ImportError as error:
         raise ImportError("--scheduler needs Dask: install quantumdyn's `dask` extra") from error
-    return Client(scheduler_file=scheduler) if Path(scheduler).is_file() else Client(scheduler)
+    file = Path(scheduler)
+    if _ADDRESS.fullmatch(scheduler) and not file.is_file():
+        return Client(scheduler)
+    if not file.parent.is_dir() or file.is_dir():
+        raise ValueError(
+            f"--scheduler must be an address like tcp://host:8786, or a file in a folder that "
+            f"exists, got {scheduler!r}"
+        )
+    # A batch script starts the scheduler just before this. Until that has written its file, there
+    # may be none, half of one, or that of an earlier scheduler which was killed.
+    deadline, told = time.monotonic() + _SECONDS_FOR_A_SCHEDULER, ""
+    while not stop():
+        try:
+            return Client(json.loads(file.read_bytes())["address"], timeout=_SECONDS_TO_CONNECT)
+        except FileNotFoundError:
+            cause = "there is no such file"
+        except (ValueError, LookupError, TypeError):
+            cause = "it holds no scheduler's address"
+        except OSError as error:
+            cause = str(error)
+        if time.monotonic() > deadline:
+            raise ValueError(
+                f"found no scheduler by {file} in {_SECONDS_FOR_A_SCHEDULER} s: {cause}"
+            )
+        if cause != told:
+            print(f"quantumdyn: waiting for {file}: {(told := cause)}", file=sys.stderr)
+        time.sleep(0.2)
+    return None

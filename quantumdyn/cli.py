@@ -62,7 +62,9 @@ def _add_run(commands: Any) -> None:
     _add_precision(run)
     where = run.add_mutually_exclusive_group()
     where.add_argument("--devices", help="such as gpu or cpu,gpu:1 (default: all of JAX's)")
-    where.add_argument("--scheduler", help="a Dask scheduler's address, or its scheduler file")
+    where.add_argument(
+        "--scheduler", help="a Dask scheduler's address, or its file, which is waited for"
+    )
     run.add_argument("--cache", type=Path, help="the folder for compiled programs")
     run.add_argument("--quiet", action="store_true", help="show no progress bar")
     run.set_defaults(act=run_file)

@@ -20,7 +20,7 @@ import zarr
 
 import quantumdyn as qd
 from quantumdyn.cli import main
-from quantumdyn.parallel.store import sole_writer
+from quantumdyn.parallel.disk import sole_writer
 
 AXES = {"x": np.arange(6.0), ("y", "z"): (np.arange(5), np.arange(5) / 7)}
 

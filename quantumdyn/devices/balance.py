@@ -6,7 +6,7 @@ end, measured speeds keep a slow worker from taking what the others would finish
 
 import collections
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sized
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from typing import Any
@@ -19,18 +19,51 @@ from .._precision import inherited_scope
 _LATEST = 0.5
 
 
+class Backlog:
+    """The numbers of the points that are still to do, from which each worker takes its fill."""
+
+    def __init__(self, runs: Iterable[range | np.ndarray]) -> None:
+        self._runs = collections.deque(run for run in runs if len(run))
+        self._count = sum(map(len, self._runs))
+
+    def __len__(self) -> int:
+        return self._count
+
+    def take(self, count: int) -> np.ndarray:
+        """The next `count`, or all that are left."""
+        parts = [np.zeros(0, int)]
+        while count and self._runs:
+            run = self._runs.popleft()
+            if len(run) > count:
+                self._runs.appendleft(run[count:])
+                run = run[:count]
+            parts.append(np.arange(run.start, run.stop) if isinstance(run, range) else run)
+            count, self._count = count - len(run), self._count - len(run)
+        return np.concatenate(parts)
+
+    def put_back(self, numbers: np.ndarray) -> None:
+        if len(numbers):
+            self._runs.appendleft(numbers)
+            self._count += len(numbers)
+
+
+class _Blocks(collections.deque[Any]):
+    def take(self, count: int) -> list[Any]:
+        return [self.popleft() for _ in range(min(count, len(self)))]
+
+
 @dataclass(eq=False)
 class Worker:
-    """`run` takes a list of at most `appetite` blocks. `prepare` comes first, and is not timed."""
+    """`run` takes at most `appetite` blocks. `prepare` comes first, and is not timed."""
 
     name: str
-    run: Callable[[list[Any]], Any]
+    run: Callable[[Any], Any]
     appetite: int = 1
     prepare: Callable[[], Any] = lambda: None
     seconds_a_block: float | None = None
     due: float = 0.0  # when its present blocks should be done
 
-    def timed(self, blocks: list[Any]) -> Any:
+    def timed(self, blocks: Sized) -> Any:
         self.prepare()
         start = time.perf_counter()
         outputs = self.run(blocks)
@@ -61,13 +94,17 @@ def _would_delay(worker: Worker, others: list[Worker], waiting: int, now: float)
 
 
 def share_out(
-    blocks: Iterable[Any], workers: list[Worker], stop: Callable[[], bool] = lambda: False
-) -> Iterator[tuple[Worker, list[Any], Any]]:
-    """Each worker's blocks and outputs, as they finish. After `stop`, no more are begun."""
-    waiting, idle, scope = collections.deque(blocks), list(workers), inherited_scope()
-    running: dict[Future[Any], tuple[Worker, list[Any]]] = {}
+    blocks: Iterable[Any] | Backlog, workers: list[Worker], stop: Callable[[], bool] = lambda: False
+) -> Iterator[tuple[Worker, Any, Any]]:
+    """Each worker's blocks and outputs, as they finish. After `stop`, no more are begun.
 
-    def work(worker: Worker, taken: list[Any]) -> Any:
+    A worker gets a list of blocks, or from a `Backlog` an array of points.
+    """
+    waiting = blocks if isinstance(blocks, Backlog) else _Blocks(blocks)
+    idle, scope = list(workers), inherited_scope()
+    running: dict[Future[Any], tuple[Worker, Sized]] = {}
+
+    def work(worker: Worker, taken: Sized) -> Any:
         with scope():
             return worker.timed(taken)
 
@@ -76,7 +113,7 @@ def share_out(
         for worker in sorted(idle, key=lambda w: w.seconds_a_block or 0):
             busy = [other for other, _ in running.values()]
             if waiting and not stop() and not _would_delay(worker, busy, len(waiting), now):
-                taken = [waiting.popleft() for _ in range(min(worker.appetite, len(waiting)))]
+                taken = waiting.take(worker.appetite)
                 worker.due = now + (worker.seconds_a_block or 0) * len(taken)
                 running[pool.submit(work, worker, taken)] = worker, taken
                 idle.remove(worker)

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -9,7 +10,7 @@ import jax.numpy as jnp
 
 from .._arrays import is_traced
 from .._precision import Precision, get_precision, precision
-from .naming import Devices, as_devices, name_of
+from .naming import Devices, as_devices
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,17 +39,34 @@ class Configuration:
         return ", ".join([where + " as a hybrid" * self.hybrid, self.precision, *listed])
 
     def _found(self) -> Devices:
-        if self.hosts == 1:
+        """Host by host, in the order of `devices`."""
+        processes = jax.process_count()
+        if self.hosts == 1 and (processes == 1 or self._among([jax.process_index()])):
             return as_devices(self.devices)
-        platforms = dict.fromkeys(name.partition(":")[0] for name in self.devices)
-        every = (device for platform in platforms for device in jax.devices(platform))
-        found = tuple(d for d in every if name_of(d).split()[0] in self.devices)
-        if jax.process_count() != self.hosts or len(found) != self.hosts * len(self.devices):
+        # A host may run one process, or one for each GPU. Launchers number those consecutively.
+        each, odd = divmod(processes, self.hosts)
+        found = [self._among(range(i * each, (i + 1) * each)) for i in range(self.hosts)]
+        if odd or not all(found):
             raise ValueError(
-                f"`plan` is for {self}, and there are {jax.process_count()} processes of "
-                f"`jax.distributed` with {len(found)} such devices"
+                f"`plan` is for {self}, and `jax.distributed` has {processes} processes with "
+                f"{jax.device_count()} devices in all. Start one process on each host that sees "
+                "all its devices, or one for each device"
             )
-        return found
+        return tuple(device for host in found for device in host)
+
+    def _among(self, processes: Sequence[int]) -> Devices:
+        """`devices`, numbered through these processes of one host, or nothing if any is missing."""
+        found = []
+        for name in self.devices:
+            platform, _, number = name.partition(":")
+            try:
+                own = [d for p in processes for d in jax.local_devices(p, backend=platform)]
+            except RuntimeError:  # JAX has no such platform.
+                return ()
+            if not (named := own[int(number) :][:1] if number else own):
+                return ()
+            found += named
+        return tuple(found)
 
     def _scope(self) -> contextlib.AbstractContextManager[Any]:
         if self.precision != get_precision() and is_traced(jnp.zeros(())):

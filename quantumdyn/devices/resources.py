@@ -1,15 +1,13 @@
 """Cores and free memory."""
 
-import contextlib
+import functools
 import os
-from pathlib import Path
 from typing import Any
 
 from .._precision import real_dtype
 from ..errors import TooLargeError
 from .naming import default_device
 
-_ASSUMED_FREE_BYTES = 2 << 30
 _ALWAYS_FITS = 1 << 26
 
 
@@ -26,32 +24,39 @@ def even_chunk(points: int, largest: int, workers: int) -> int:
 
 
 def free_bytes(device: Any) -> int:
-    """Memory still free on it, or a modest guess where that cannot be read."""
+    """The memory that this process can still take on it."""
     stats = device.memory_stats()
     if stats and "bytes_limit" in stats:
         return stats["bytes_limit"] - stats["bytes_in_use"]
-    try:
-        return os.sysconf("SC_AVPHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    except (AttributeError, ValueError, OSError):
-        return _ASSUMED_FREE_BYTES
+    import proclimits
+    import psutil
+
+    # Both count the cache of files as free, since the system gives it up on demand.
+    machine = psutil.virtual_memory()
+    budget = proclimits.get_memory_budget() if host_bytes() < machine.total else None
+    return machine.available if budget is None else min(machine.available, budget.available)
 
 
 def total_bytes(device: Any = None) -> float:
-    """All that this process may use of it, or of the default one, or infinity if unknown."""
+    """All that this process may use of it, or of the default one."""
     stats = (device or default_device()).memory_stats()
     if stats and "bytes_limit" in stats:
         return stats["bytes_limit"]
     return host_bytes()
 
 
+@functools.cache
 def host_bytes() -> float:
-    """All that this process may use of the host's memory, or infinity if unknown."""
-    limits = [float("inf")]
-    with contextlib.suppress(AttributeError, ValueError, OSError):
-        limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
-    with contextlib.suppress(ValueError, OSError):
-        limits.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    return min(limits)
+    """All that this process may use of the host's memory.
+
+    Slurm, containers and systemd set their limits on a cgroup, often several levels above the
+    process's own.
+    """
+    import proclimits
+    import psutil
+
+    budget = proclimits.get_memory_budget()
+    return psutil.virtual_memory().total if budget is None else budget.limit
 
 
 def require_memory(needs: dict[str, int], device: Any = None) -> None:

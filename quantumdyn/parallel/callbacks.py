@@ -13,7 +13,7 @@ from jax.interpreters import partial_eval
 from .._tracing import all_equations, custom_call_targets, digest
 from ..solvers.inspection import SOLVES
 from .axes import Axes
-from .local import CPU_CHUNK_BYTES, blocks_of, padded
+from .chunks import CPU_CHUNK_BYTES, padded
 from .program import Program, lowered_for_a_cpu
 
 _PRIMITIVES = {"pure_callback", "io_callback", "buffer_callback", "ffi_call"}
@@ -75,9 +75,9 @@ def digest_of_readings(program: Program, grid: Axes, stop: Callable[[], bool]) -
         return None
     size = min(grid.size, _POINTS_AT_ONCE, max(CPU_CHUNK_BYTES // program.bytes_per_point, 1))
     batched, total = jax.jit(jax.vmap(readings, (None, 0))), hashlib.sha256()
-    for block in blocks_of(grid.size, size):
-        if block.start and stop():
+    for start in range(0, grid.size, size):
+        if start and stop():
             return None
-        points = grid.points(padded(np.arange(block.start, block.stop), size))
+        points = grid.points(padded(np.arange(start, min(start + size, grid.size)), size))
         total.update(digest("", batched(program.constants, points)).encode())
     return total.hexdigest()

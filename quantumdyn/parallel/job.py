@@ -12,10 +12,12 @@ from ..devices.naming import are_local
 from ..devices.resources import host_bytes
 from ..errors import TooLargeError, warn_inaccurate
 from .axes import Axes
+from .disk import sole_writer
+from .pools import as_pool
 from .program import swept_program
-from .remote import as_executor
 from .resuming import resume
-from .store import Store, sole_writer
+from .stopping import stopping_on_signals
+from .store import Store
 from .summary import JobSummary, summarise
 from .sweep import workplace
 from .writer import Writer
@@ -30,8 +32,8 @@ class Job:
     Args:
         fn: Takes one keyword argument for each name, as for `sweep`.
         axes: Values for each name, as for `sweep`.
-        block_size: The most points that are stored together, and that a kill can lose for each
-            worker. The default is 1/128 of them, or 16 MB of values if that is fewer.
+        block_size: The most points that are stored together, and that a worker computes at once.
+            By default a block has 1/128 of them, or 16 MB of values if that is fewer.
     """
 
     def __init__(
@@ -64,15 +66,17 @@ class Job:
         """Compute the points that the store `out` still lacks, creating it if need be.
 
         Damaged blocks are computed again. A store of another job, or one that is being written, is
-        refused with a `ValueError`.
+        refused with a `ValueError`. Ctrl-C, SIGTERM and SIGUSR1 take effect once the chunks under
+        way have finished, and every finished point is on disk.
 
         Args:
             out: The path of the Zarr store.
-            chunk_size: The most points to compute at once. A block is never exceeded.
+            chunk_size: The most points to compute at once. By default, as many as fit the memory
+                and take up to ten seconds.
             devices: As for `sweep`.
             executor: As for `sweep`.
             progress: As for `sweep`.
-            stop: Once `stop()` is true, the run ends early.
+            stop: Once `stop()` is true, the run ends after the chunks under way.
         """
         path, grid = Path(out).resolve(), self._grid
         if is_traced((grid.coords, jnp.zeros(()))):
@@ -83,9 +87,13 @@ class Job:
             chosen = workplace(program, devices, executor)
             if not are_local(chosen):
                 raise ValueError("a job has one writer, so it reaches other hosts by `executor`")
-            executor = None if executor is None else as_executor(executor)
-            writer = Writer(program, grid, chosen, executor, chunk_size, progress, stop)
-            return resume(path, writer, self._block_size)
+            pool = None if executor is None else as_pool(executor)
+            with stopping_on_signals(as_a_command=False) as is_signalled:
+                sizes = self._block_size, chunk_size
+                writer = Writer(
+                    program, grid, chosen, pool, *sizes, progress, lambda: is_signalled() or stop()
+                )
+                return resume(path, writer)
 
     @staticmethod
     def inspect(out: str | os.PathLike[str]) -> JobSummary:

@@ -1,31 +1,33 @@
-"""Run the blocks of a sweep on this host's devices."""
+"""Run the points of a sweep on this host's devices."""
 
 import contextlib
 import threading
-from collections.abc import Callable, Generator, Iterable
+import time
+from collections.abc import Callable, Generator
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from ..devices.balance import Worker, share_out
+from ..devices.balance import Backlog, Worker, share_out
 from ..devices.naming import Devices, name_of
 from ..devices.resources import even_chunk, free_bytes, usable_cores
 from .axes import Axes
+from .chunks import (
+    CPU_CHUNK_BYTES,
+    SHARE_OF_FREE_MEMORY,
+    Finished,
+    Pace,
+    Sizing,
+    padded,
+    points_that_fill,
+)
 from .program import Program
 
-# A CPU gains nothing from larger chunks, and smaller ones keep its cores and the bar moving.
-CPU_CHUNK_BYTES = 16 << 20
-_SHARE_OF_FREE_MEMORY = 0.25
 # Enough chunks that the last ones hardly matter, but none so small that a device idles within it.
 _CHUNKS_FOR_BALANCE = 16
-_LEAST_BYTES = {"cpu": 1 << 18}
-_LEAST_BYTES_ELSEWHERE = 64 << 20
 
-_factorising = threading.Lock()
-
-# Who did a block of the flattened grid, and the leaves of its values and its status.
-Finished = tuple[str, range, list[np.ndarray]]
+_one_at_a_time = threading.Lock()
 
 
 class Share(NamedTuple):
@@ -35,13 +37,16 @@ class Share(NamedTuple):
 
 
 def shares_of(
-    program: Program, points: int, devices: Devices, chunk_size: int | None
+    program: Program, points: int, devices: Devices, chunk_size: int | None, *, whole: bool = True
 ) -> list[Share]:
-    """How each device works on up to this many points, within its memory."""
+    """How each device works on up to this many points, within its memory.
+
+    `whole` says that one chunk may hold them all, which in a job it may not.
+    """
     # Programs that span devices would wait for each other's exchanges.
     cores = 1 if program.places_itself else usable_cores()
     # The native engine spreads a chunk over the cores itself, and more evenly than threads here do.
-    if program.solves_natively and points * program.bytes_per_point <= CPU_CHUNK_BYTES:
+    if whole and program.solves_natively and points * program.bytes_per_point <= CPU_CHUNK_BYTES:
         cores = 1
     free = [(device, free_bytes(device)) for device in devices]
     return sized_shares(program.bytes_per_point, points, free, cores, chunk_size)
@@ -53,7 +58,7 @@ def sized_shares(
     """`shares_of`, for points of `needed` bytes, and anything with a `platform` as a device."""
     cpus, limits = sum(device.platform == "cpu" for device, _ in free), []
     for device, room in free:
-        memory, threads = int(_SHARE_OF_FREE_MEMORY * room), 1
+        memory, threads = int(SHARE_OF_FREE_MEMORY * room), 1
         if device.platform == "cpu":
             memory //= cpus
             threads = max(1, min(cores // cpus, memory // needed))
@@ -63,87 +68,116 @@ def sized_shares(
         return [share._replace(chunk_size=min(chunk_size, points)) for share in limits]
     # Even if not one point seems to fit anywhere, the estimate may be wrong.
     limits = [s for s in limits if s.chunk_size or s.device.platform == "cpu"] or limits[:1]
-    workers = sum(share.threads for share in limits)
+    gpus = sum(share.device.platform != "cpu" for share in limits)
 
     def sized(share: Share) -> Share:
-        largest = share.chunk_size
+        largest, platform = share.chunk_size, share.device.platform
+        # A CPU's many threads do not cut up the chunks of a GPU beside it.
+        workers = sum(share.threads for share in limits) if platform == "cpu" else gpus
         if len(limits) > 1:
-            least = _LEAST_BYTES.get(share.device.platform, _LEAST_BYTES_ELSEWHERE) // needed
-            largest = min(largest, max(least, points // (_CHUNKS_FOR_BALANCE * workers)))
+            balanced = points // (_CHUNKS_FOR_BALANCE * workers)
+            largest = min(largest, max(points_that_fill(platform, needed), balanced))
         return share._replace(chunk_size=even_chunk(points, max(largest, 1), workers))
 
     return list(map(sized, limits))
 
 
-def blocks_of(points: int, size: int) -> list[range]:
-    return [range(start, min(start + size, points)) for start in range(0, points, size)]
+def in_turn(needs_the_device: bool) -> contextlib.AbstractContextManager[Any]:
+    """For chunks that cannot run side by side in one process.
+
+    A batch of factorisations holds one of XLA's threads and waits for the others.
+    """
+    return _one_at_a_time if needs_the_device else contextlib.nullcontext()
 
 
-def padded(numbers: np.ndarray, size: int) -> np.ndarray:
-    """With the last point repeated, so that every chunk has the compiled shape."""
-    return np.pad(numbers, (0, size - len(numbers)), mode="edge")
+class Compiled(NamedTuple):
+    run: Callable[..., Any]
+    runs_alone: bool
+    seconds: float  # that compiling took
 
-
-def in_turn(factorises: bool) -> contextlib.AbstractContextManager[Any]:
-    """A batch of factorisations holds one of XLA's threads and waits for the others."""
-    return _factorising if factorises else contextlib.nullcontext()
+    def timed(
+        self, chunk: Any, count: int, is_unwanted: Callable[[], bool]
+    ) -> tuple[list[np.ndarray], float] | None:
+        """The outputs for the first `count` points, and the time. None after a wait in vain."""
+        with in_turn(self.runs_alone):
+            if self.runs_alone and is_unwanted():
+                return None
+            start = time.perf_counter()
+            leaves = [np.asarray(x)[:count] for x in jax.tree.leaves(self.run(chunk))]
+            return leaves, time.perf_counter() - start
 
 
 class _Executable:
-    """A program on one device, compiled by the first of its threads to need it."""
+    """A program on one device, compiled for each size by the first of its threads to need it."""
 
-    def __init__(self, program: Program, grid: Axes, share: Share) -> None:
-        self._program, self._grid, self._share = program, grid, share
+    def __init__(self, program: Program, grid: Axes, device: jax.Device) -> None:
+        self._program, self._grid, self._device = program, grid, device
         self._lock = threading.Lock()
-        self._compiled: tuple[Callable[..., Any], bool] | None = None
+        self._compiled: dict[int, Compiled] = {}
 
-    def _chunk(self, numbers: np.ndarray) -> Any:
-        points = self._grid.points(padded(numbers, self._share.chunk_size))
-        return self._program.placed(points, self._share.device)
+    def chunk(self, numbers: np.ndarray, size: int) -> Any:
+        return self._program.placed(self._grid.points(padded(numbers, size)), self._device)
 
-    def prepare(self) -> tuple[Callable[..., Any], bool]:
-        with self._lock:
-            if self._compiled is None:
-                example = self._chunk(np.zeros(1, int))
-                self._compiled = self._program.compiled(example, self._share.device)
-        return self._compiled
+    def compiled(self, size: int) -> Compiled:
+        with contextlib.nullcontext() if size in self._compiled else self._lock:
+            if size not in self._compiled:
+                start, example = time.perf_counter(), self.chunk(np.zeros(1, int), size)
+                run, factorises = self._program.compiled(example, self._device)
+                self._compiled[size] = Compiled(run, factorises, time.perf_counter() - start)
+        return self._compiled[size]
 
-    def __call__(self, blocks: list[range]) -> list[np.ndarray]:
-        (compiled, factorises), size = self.prepare(), self._share.chunk_size
-        numbers, parts = np.concatenate([np.arange(b.start, b.stop) for b in blocks]), []
-        for start in range(0, len(numbers), size):
-            own = numbers[start : start + size]
-            with in_turn(factorises):
-                outputs = jax.tree.leaves(compiled(self._chunk(own)))
-                parts.append([np.asarray(x)[: len(own)] for x in outputs])
-        return parts[0] if len(parts) == 1 else list(map(np.concatenate, zip(*parts, strict=True)))
+
+class _Thread:
+    """A `worker` that computes one chunk at a time, at its own pace."""
+
+    def __init__(
+        self,
+        name: str,
+        executable: _Executable,
+        pace: Pace,
+        points_left: Callable[[], int],
+        stop: Callable[[], bool],
+    ) -> None:
+        self._executable, self._pace = executable, pace
+        self._points_left, self._stop = points_left, stop
+        self.worker = Worker(name, self.run, pace.size, lambda: executable.compiled(pace.size))
+
+    def run(self, numbers: np.ndarray) -> Finished | None:
+        pace = self._pace
+        compiled = self._executable.compiled(pace.size)
+        chunk = self._executable.chunk(numbers, pace.size)
+        if (outcome := compiled.timed(chunk, len(numbers), self._stop)) is None:
+            return None
+        leaves, seconds = outcome
+        pace.record(seconds, compiled.seconds, self._points_left())
+        self.worker.appetite = pace.size
+        return Finished(self.worker.name, numbers, leaves, seconds)
 
 
 def run_locally(
     program: Program,
     grid: Axes,
-    blocks: Iterable[range],
+    backlog: Backlog,
     shares: list[Share],
+    sizing: Sizing | None = None,
     stop: Callable[[], bool] = lambda: False,
 ) -> Generator[Finished, None, None]:
-    blocks, workers = list(blocks), []
-    longest = max(map(len, blocks), default=1)
-    for share in shares:
-        run, appetite = _Executable(program, grid, share), max(share.chunk_size // longest, 1)
-        name = name_of(share.device)
-        workers += [Worker(name, run, appetite, run.prepare) for _ in range(share.threads)]
+    """The chunks as they finish. After `stop()`, only those under way are still to come."""
+    count, workers = sum(share.threads for share in shares), []
+
+    def points_left() -> int:
+        return len(backlog) // count
+
+    for device, threads, size in shares:
+        executable = _Executable(program, grid, device)
+        left = points_left if device.platform == "cpu" else backlog.__len__
+        for _ in range(threads):
+            pace = sizing.pace(device.platform, size) if sizing else Pace(size, size)
+            workers.append(_Thread(name_of(device), executable, pace, left, stop).worker)
     if len(shares) == 1:
         # Now, so that compiling does not count as a run long enough for a progress bar.
         workers[0].prepare()
-    if len(workers) == len(blocks) == 1:
+    if sizing is None and len(workers) == 1 and len(backlog) <= workers[0].appetite:
         # Starting a thread would take as long as a small sweep.
-        return _by_block((w, blocks, w.run(blocks)) for w in workers if not stop())
-    return _by_block(share_out(blocks, workers, stop))
-
-
-def _by_block(shared: Iterable[tuple[Worker, list[range], Any]]) -> Generator[Finished, None, None]:
-    for worker, taken, outputs in shared:
-        start = 0
-        for block in taken:
-            yield worker.name, block, [x[start : start + len(block)] for x in outputs]
-            start += len(block)
+        return (worker.run(backlog.take(worker.appetite)) for worker in workers)
+    return (chunk for _, _, chunk in share_out(backlog, workers, stop) if chunk is not None)

@@ -1,142 +1,131 @@
-"""Run the blocks of a sweep through a `concurrent.futures` executor.
+"""Run the points of a sweep on the workers of an executor, a chunk for each task.
 
-Workers get the traced program, so they need none of the user's code, and nothing can go stale.
+Workers may be CPUs and GPUs, and it is not known which will get a task. So a task holds enough
+points for the largest chunk, and those that its worker leaves go back to the backlog. Each reply
+names the worker's kind, for which a program is then exported.
 """
 
-import collections
-import contextlib
-import hashlib
-import os
-import socket
-import threading
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator
 from concurrent.futures import FIRST_COMPLETED, Future, wait
-from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax import export
 
-from .._precision import Precision, get_precision, precision
-from ..engines.choice import engine
-from ..engines.native import library
+from .._precision import get_precision
+from ..devices.balance import Backlog
 from .axes import Axes
-from .local import Finished, in_turn, padded
-from .program import Program, may_factorise
-
-# Submitted blocks, which bounds the memory, and the number of workers that can be kept busy.
-_FEWEST_IN_FLIGHT, _MOST_IN_FLIGHT, _BYTES_IN_FLIGHT = 16, 1024, 256 << 20
-_PROGRAMS_KEPT = 4
-_SECONDS_BETWEEN_LOOKS = 0.5
-_WITHOUT_NATIVE = "a CPU without the native engine"
-
-_compiled: collections.OrderedDict[str, tuple[Any, bool]] = collections.OrderedDict()
-_compiling = threading.Lock()
+from .chunks import CPU_CHUNK_BYTES, SHARE_OF_FREE_MEMORY, Finished, Pace, Sizing
+from .pools import FEWEST_IN_FLIGHT, SECONDS_BETWEEN_LOOKS, Pool
+from .program import Program
+from .tasks import Kind, Reply, Task, key_of, packed_constants, packed_program
 
 
-class Parcel(NamedTuple):
-    """All that a worker needs, but for the points."""
+class _Dispatcher:
+    """The tasks of one run that are `submitted`, and what has been learnt of the workers."""
 
-    key: str
-    program: bytes
-    platforms: tuple[str, ...]
-    precision: Precision
-    is_native: bool  # whether it calls the native engine
-    constants: list[Any]
+    def __init__(
+        self, program: Program, grid: Axes, backlog: Backlog, sizing: Sizing, pool: Pool
+    ) -> None:
+        self._program, self._grid, self._backlog = program, grid, backlog
+        self._sizing, self._pool = sizing, pool
+        self.submitted: dict[Future[Reply], np.ndarray] = {}
+        self._paces: dict[Kind, Pace] = {}
+        self._workers: set[str] = set()
+        self._cargo: dict[str, bytes] = {}
+        self._programs: dict[tuple[Kind, int], str] = {}
+        self._constants = self._stowed(packed_constants(program))
 
+    def _stowed(self, cargo: bytes) -> str:
+        self._cargo[key := key_of(cargo)] = cargo
+        return key
 
-def as_executor(executor: Any) -> Any:
-    if hasattr(executor, "get_executor"):  # a Dask client
-        return executor.get_executor(pure=False)
-    if not callable(getattr(executor, "submit", None)):
-        raise ValueError(
-            "`executor` must be a `concurrent.futures` executor or a Dask client, got "
-            f"{type(executor).__name__}"
-        )
-    return executor
+    def _key_of_program(self, kind: Kind, size: int) -> str:
+        if (kind, size) not in self._programs:
+            example = jax.device_get(self._grid.points(np.zeros(size, int)))
+            self._programs[kind, size] = self._stowed(packed_program(self._program, example, kind))
+        return self._programs[kind, size]
 
+    def _points_a_worker(self) -> int:
+        left = len(self._backlog) + sum(map(len, self.submitted.values()))
+        return left // len(self._workers)
 
-def _packed(program: Program, chunk: Any, platforms: tuple[str, ...]) -> Parcel:
-    constants = jax.device_get(program.constants)
-    ours = [export.DisabledSafetyCheck.custom_call(library.TARGET)]
-    try:
-        exporter = export.export(
-            program.flat_and_batched(), platforms=platforms, disabled_checks=ours
-        )
-        exported = exporter(constants, chunk)
-    except (NotImplementedError, ValueError) as error:
-        raise ValueError(f"`fn` cannot be sent to an executor's workers: {error}") from error
-    data, is_native = bytes(exported.serialize()), f"@{library.TARGET}" in exported.mlir_module()
-    key = hashlib.sha256(data).hexdigest()
-    return Parcel(key, data, platforms, get_precision(), is_native, constants)
+    def fill_up(self) -> None:
+        sizes = {kind: pace.size for kind, pace in self._paces.items()}
+        programs = {kind: (self._key_of_program(kind, n), n) for kind, n in sizes.items()}
+        size, cargo, capacity = 0, {}, FEWEST_IN_FLIGHT  # The first tasks only ask for the kinds.
+        if programs:
+            # A CPU that took a GPU's task with all the points would keep the others waiting.
+            size = min(max(sizes.values()), max(min(sizes.values()), self._points_a_worker()))
+            keys = [self._constants, *(key for key, _ in programs.values())]
+            cargo = {key: self._cargo[key] for key in keys}
+            cargo_bytes = sum(map(len, cargo.values()))
+            capacity = self._pool.capacity(size * self._program.output_bytes, cargo_bytes)
+        while self._backlog and len(self.submitted) < capacity:
+            numbers = self._backlog.take(size)
+            points = jax.device_get(self._grid.points(numbers))
+            task = Task(points, programs, self._constants, get_precision())
+            self.submitted[self._pool.submit(task, cargo)] = numbers
 
+    def received(self, future: Future[Reply]) -> Finished | None:
+        numbers, reply = self.submitted.pop(future), future.result()
+        count = 0 if reply.leaves is None else len(reply.leaves[0])
+        self._backlog.put_back(numbers[count:])
+        self._workers.add(reply.worker)
+        if reply.kind not in self._paces:
+            self._paces[reply.kind] = self._first_pace(reply.kind)
+        if reply.lacks_cargo:
+            self._pool.send_cargo_again()
+        if reply.leaves is None:
+            return None
+        if count == (pace := self._paces[reply.kind]).size:
+            pace.record(reply.seconds, reply.compiling, self._points_a_worker())
+            if pace.size != count:
+                self.recall()
+        return Finished(reply.worker, numbers[:count], reply.leaves, reply.seconds)
 
-def _compile(parcel: Parcel, chunk: Any) -> tuple[Any, bool]:
-    with _compiling:
-        if parcel.key not in _compiled:
-            call = jax.jit(export.deserialize(bytearray(parcel.program)).call)
-            lowered = call.lower(parcel.constants, chunk)
-            _compiled[parcel.key] = lowered.compile(), may_factorise(lowered)
-            if len(_compiled) > _PROGRAMS_KEPT:
-                _compiled.popitem(last=False)
-        return _compiled[parcel.key]
+    def _first_pace(self, kind: Kind) -> Pace:
+        room = CPU_CHUNK_BYTES if kind.platform == "cpu" else SHARE_OF_FREE_MEMORY * kind.gpu_bytes
+        fitting = min(max(room / self._program.bytes_per_point, 1), self._grid.size)
+        return self._sizing.pace(kind.platform, int(fitting))
 
+    def recall(self) -> None:
+        waiting = [future for future in self.submitted if not future.done()]
+        self._pool.recall(waiting)
+        for future in reversed(waiting):
+            if future.cancelled():
+                self._backlog.put_back(self.submitted.pop(future))
 
-def run_block(parcel: Parcel, chunks: list[Any], count: int) -> tuple[str, list[np.ndarray] | None]:
-    """On a worker: its name and the outputs, or else its platform if it cannot run the program."""
-    if (platform := export.default_export_platform()) not in parcel.platforms:
-        return platform, None
-    if parcel.is_native and platform == "cpu":
-        if not library.is_built():
-            return _WITHOUT_NATIVE, None
-        library.register()
-    with precision(parcel.precision):
-        (compiled, factorises), parts = _compile(parcel, chunks[0]), []
-        for chunk in chunks:
-            with in_turn(factorises):
-                parts.append(jax.device_get(compiled(parcel.constants, chunk)))
-    outputs = [np.concatenate(pieces)[:count] for pieces in zip(*parts, strict=True)]
-    return f"{socket.gethostname()}/{os.getpid()}", outputs
+    @property
+    def holds_points(self) -> bool:
+        return any(map(len, self.submitted.values()))
 
 
 def run_remotely(
     program: Program,
     grid: Axes,
-    blocks: Iterable[range],
-    chunk_size: int,
-    executor: Any,
+    backlog: Backlog,
+    sizing: Sizing,
+    pool: Pool,
     stop: Callable[[], bool] = lambda: False,
 ) -> Generator[Finished, None, None]:
-    def chunks(block: range) -> list[Any]:
-        pieces = (np.arange(i, min(i + chunk_size, block.stop)) for i in block[::chunk_size])
-        return [jax.device_get(grid.points(padded(piece, chunk_size))) for piece in pieces]
-
-    if not (waiting := collections.deque(blocks)):
-        return
-    example = chunks(waiting[0])
-    parcel = _packed(program, example[0], (export.default_export_platform(),))
-    sent = len(parcel.program) + sum(x.nbytes for x in jax.tree.leaves((parcel.constants, example)))
-    each = sent + len(waiting[0]) * program.output_bytes
-    most = np.clip(_BYTES_IN_FLIGHT // each, _FEWEST_IN_FLIGHT, _MOST_IN_FLIGHT)
-    running: dict[Future[Any], range] = {}
+    """The chunks as they finish. After `stop()`, only those under way are still to come."""
+    dispatcher, is_stopping = _Dispatcher(program, grid, backlog, sizing, pool), False
     try:
-        while (waiting or running) and not stop():
-            while waiting and len(running) < most:
-                block = waiting.popleft()
-                running[executor.submit(run_block, parcel, chunks(block), len(block))] = block
-            for future in wait(running, _SECONDS_BETWEEN_LOOKS, FIRST_COMPLETED).done:
-                block, (name, outputs) = running.pop(future), future.result()
-                if outputs is not None:
-                    yield name, block, outputs
-                    continue
-                waiting.appendleft(block)
-                is_native = parcel.is_native and name != _WITHOUT_NATIVE
-                platforms = tuple(
-                    dict.fromkeys([*parcel.platforms, "cpu" if name == _WITHOUT_NATIVE else name])
-                )
-                if (platforms, is_native) != (parcel.platforms, parcel.is_native):
-                    with contextlib.nullcontext() if is_native else engine("xla"):
-                        parcel = _packed(program, example[0], platforms)
+        while dispatcher.holds_points or (backlog and not is_stopping):
+            if not is_stopping and (is_stopping := stop()):
+                dispatcher.recall()
+                continue
+            if not is_stopping:
+                dispatcher.fill_up()
+            done = wait(dispatcher.submitted, SECONDS_BETWEEN_LOOKS, FIRST_COMPLETED).done
+            # Results come before errors, so that they are stored.
+            for future in sorted(done, key=lambda f: f.cancelled() or bool(f.exception())):
+                if future in dispatcher.submitted and (chunk := dispatcher.received(future)):
+                    yield chunk
+            # The signal may have ended the workers too.
+            if is_stopping and not done and not pool.has_workers():
+                break
     finally:
-        for future in running:
+        for future in dispatcher.submitted:
             future.cancel()
+        pool.close()

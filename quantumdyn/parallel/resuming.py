@@ -18,8 +18,10 @@ from .._precision import default_tol
 from .._reports import versions
 from ..errors import has_failed
 from .datasets import Dataset
+from .disk import rename
 from .store import Store
 from .summary import JobSummary, summarise
+from .unfinished import discard_kept_points
 from .writer import Writer
 
 _CURE = "Choose another place, or delete it"
@@ -27,11 +29,11 @@ _CURE = "Choose another place, or delete it"
 _BETWEEN_RELEASES = 1e-3
 
 
-def resume(path: Path, writer: Writer, block_size: int | None) -> JobSummary:
+def resume(path: Path, writer: Writer) -> JobSummary:
     if not path.exists() and _beside(path, "checked").exists():
-        _beside(path, "checked").rename(path)  # An upgrade was killed between its two renames.
+        rename(_beside(path, "checked"), path)  # An upgrade was killed between its two renames.
     if not path.exists() or (path.is_dir() and not any(path.iterdir())):
-        writer.create(path, writer.box(path, block_size))
+        writer.create(path, writer.box(path))
     store = Store(path, writable=True)
     if _needs_an_upgrade(store, writer):
         if not _upgraded(store, writer):
@@ -48,6 +50,8 @@ def resume(path: Path, writer: Writer, block_size: int | None) -> JobSummary:
         with contextlib.closing(writer.computed(store, pending, sum(map(len, done)))) as computed:
             for block, dataset in computed:
                 store.write(block, dataset)
+    else:
+        discard_kept_points(store)  # A kill may have come just after the last block.
     return summarise(path)
 
 
@@ -93,7 +97,7 @@ def _repeat(store: Store, writer: Writer, done: list[range]) -> set[range]:
     """Compute these blocks again, for what callbacks return now. Returns those left at a stop."""
     doubtful = set(done)
     if done:
-        with contextlib.closing(writer.computed(store, done, 0)) as computed:
+        with contextlib.closing(writer.computed(store, done, 0, resumable=False)) as computed:
             for block, dataset in computed:
                 stored = store.read(block) or {}
                 if name := _first_difference(stored, dataset, default_tol(), 0.0):
@@ -148,9 +152,9 @@ def _upgraded(old: Store, writer: Writer) -> bool:
     new.begin_run(writer.provenance() | {"kept": kept.name})
     checked = _beside(old.path, "checked")
     shutil.rmtree(checked, ignore_errors=True)
-    draft.rename(checked)
-    old.path.rename(kept)
-    checked.rename(old.path)
+    rename(draft, checked)
+    rename(old.path, kept)
+    rename(checked, old.path)
     return True
 
 

@@ -6,11 +6,9 @@ digest of the whole block and its place shows a sound chunk that belongs elsewhe
 only if all of these agree. Format 1 had no checksums, and is only read.
 """
 
-import contextlib
 import hashlib
 import itertools
 import math
-import os
 import shutil
 import unicodedata
 import warnings
@@ -24,6 +22,7 @@ from .._tracing import digest
 from ..errors import Status
 from . import records
 from .datasets import Dataset
+from .disk import flush, flush_folder, rename
 
 NOT_DONE = -1
 _LONGEST_FILE_NAME = 255  # bytes
@@ -31,7 +30,6 @@ _LONGEST_FILE_NAME = 255  # bytes
 
 def _zarr() -> Any:
     try:
-        import filelock  # noqa: F401
         import zarr
     except ImportError as error:
         raise ImportError(f"jobs need {error.name}: install quantumdyn's `jobs` extra") from error
@@ -46,33 +44,6 @@ def box_within(shape: tuple[int, ...], points: int) -> tuple[int, ...]:
         box.append(-(-n // pieces))
         points = points // n
     return tuple(box[::-1])
-
-
-@contextlib.contextmanager
-def sole_writer(path: Path) -> Iterator[None]:
-    """The system frees the lock when its holder ends, however that happens."""
-    _zarr()
-    import filelock
-
-    if not path.parent.is_dir():
-        raise ValueError(f"the folder {path.parent} does not exist")
-    lock = filelock.FileLock(f"{path}.lock", blocking=False)
-    try:
-        lock.acquire()
-    except filelock.Timeout:
-        raise ValueError(f"another run is writing to {path}. Wait for it, or stop it") from None
-    try:
-        yield
-    finally:
-        lock.release()
-
-
-def _flush(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDWR)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 def _consolidate(path: Path) -> None:
@@ -137,6 +108,7 @@ class Store:
     def __init__(self, path: Path, *, writable: bool = False) -> None:
         zarr, self.path = _zarr(), path
         self.record = records.read(path)
+        self._lasting_folders: set[Path] = set()
         self.has_checksums = self.record["format_version"] > 1
         # A chunk of zeros is written too, so that a missing one is known to be lost.
         with records.parsing(path), zarr.config.set({"array.write_empty_chunks": True}):
@@ -201,6 +173,8 @@ class Store:
         for name in set(self.damaged_coordinates) & set(layout.coords):
             shutil.rmtree(self.path / name / "c", ignore_errors=True)
             self._arrays[name][...] = layout.coords[name][1]
+            for file in filter(Path.is_file, (self.path / name / "c").rglob("*")):
+                self._flush(file)
 
     @classmethod
     def create(cls, path: Path, layout: Dataset, box: tuple[int, ...], record: Any) -> None:
@@ -239,17 +213,25 @@ class Store:
             }
             group.attrs[records.KEY] = records.as_text(contents | record)
             _consolidate(draft)
-            for file in draft.rglob("*"):
-                if file.is_file():
-                    _flush(file)
-            draft.rename(path)
+            for entry in [*draft.rglob("*"), draft]:
+                (flush if entry.is_file() else flush_folder)(entry)
+            rename(draft, path)
         finally:
             shutil.rmtree(draft, ignore_errors=True)
+
+    def _flush(self, file: Path) -> None:
+        """With its folder, and those above it that may be new."""
+        flush(file)
+        for folder in file.parents:
+            flush_folder(folder)
+            if folder == self.path or folder in self._lasting_folders:
+                break
+            self._lasting_folders.add(folder)
 
     def update_record(self, **entries: Any) -> None:
         self.record |= entries
         self._group.attrs[records.KEY] = records.as_text(self.record)
-        _flush(self.path / "zarr.json")
+        self._flush(self.path / "zarr.json")
 
     def begin_run(self, provenance: dict[str, Any]) -> None:
         """Record it, and clear away what a killed run was writing."""
@@ -342,7 +324,7 @@ class Store:
         corner, file = self._corner(block), self._digest_path(block)
         file.parent.mkdir(exist_ok=True)
         file.write_bytes(self._digest(block, {k: x for k, (_, x) in dataset.variables.items()}))
-        _flush(file)
+        self._flush(file)
         # In reverse, so that `ok` and `status` follow the values that they vouch for.
         for name in reversed(dataset.variables):
             array = self._arrays[name]
@@ -351,7 +333,7 @@ class Store:
                 self._chunk_path(array, corner).unlink(missing_ok=True)
             array[self._region(corner)] = dataset.variables[name][1]
             if array.size:
-                _flush(self._chunk_path(array, corner))
+                self._flush(self._chunk_path(array, corner))
 
     def labels(self, number: int) -> dict[str, Any]:
         """The values of a point, or along an axis whose entries are arrays, its place."""

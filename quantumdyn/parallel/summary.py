@@ -13,6 +13,7 @@ from .._reports import Table, Verdict
 from ..errors import Status
 from .advice import cause_and_cure
 from .store import Store
+from .unfinished import kept_numbers
 
 _FAILURES_LISTED = 10
 
@@ -27,6 +28,7 @@ class JobSummary(Verdict):
         axes: The length of each axis, by name.
         points: How many points the job has.
         done: How many of them are stored.
+        kept: How many more are computed, and wait on disk for the rest of their blocks.
         counts: How many of the points that are `done` have each `Status`, by its name.
         failures: The first few points that are not ok, each with its `"status"` and its `"point"`.
         damaged: How many points were stored and have been damaged since. They are not `done`.
@@ -44,6 +46,7 @@ class JobSummary(Verdict):
     damaged: int
     has_checksums: bool
     runs: list[dict[str, Any]]
+    kept: int = 0
 
     def _blocks(self) -> list[str | Table]:
         axes = ", ".join(f"{name}: {n}" for name, n in self.axes.items())
@@ -51,6 +54,7 @@ class JobSummary(Verdict):
         conclusion = f"{self.path} ({axes}): {self.done:,} of {self.points:,} points are done"
         conclusion += f": {counts}." if counts else "."
         conclusion += f" {self.damaged:,} more were found damaged." * (self.damaged > 0)
+        conclusion += f" {self.kept:,} more wait for the rest of their blocks." * (self.kept > 0)
         conclusion += " Run the job again to go on." * (self.done < self.points)
         failures = [
             (x["status"], ", ".join(f"{name}={value}" for name, value in x["point"].items()))
@@ -84,7 +88,10 @@ def summarise(path: Path, doubtful: Container[range] = ()) -> JobSummary:
     store, counts, damaged = Store(path), collections.Counter[int](), 0
     store.require_whole_coordinates()
     failures: list[dict[str, Any]] = []
+    numbers_kept, kept = kept_numbers(store), 0
     for block, values, is_damaged in store.blocks():
+        if values is None:
+            kept += int(np.ptp(np.searchsorted(numbers_kept, [block.start, block.stop])))
         damaged += len(block) * is_damaged
         if values is None or block in doubtful:
             continue
@@ -105,4 +112,5 @@ def summarise(path: Path, doubtful: Container[range] = ()) -> JobSummary:
         damaged=damaged,
         has_checksums=store.has_checksums,
         runs=store.record["runs"],
+        kept=kept,
     )

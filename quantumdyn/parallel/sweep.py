@@ -13,6 +13,7 @@ import numpy as np
 from .._arrays import as_integer, is_traced
 from .._progress import progress_bar
 from .._staging import is_staging
+from ..devices.balance import Backlog
 from ..devices.meshes import map_over, traced_devices
 from ..devices.naming import Devices, are_local, as_devices, default_device
 from ..devices.plans import as_configuration
@@ -21,13 +22,15 @@ from ..errors import TooLargeError
 from ..linalg.batches import map_in_batches
 from . import hosts
 from .axes import Axes
-from .local import CPU_CHUNK_BYTES, blocks_of, run_locally, shares_of
+from .chunks import Sizing
+from .local import run_locally, shares_of
+from .pools import as_pool
 from .program import Program, swept_program
-from .remote import as_executor, run_remotely
+from .remote import run_remotely
 from .swept import Swept
 
 # An executor does not tell how many workers it has.
-_BLOCKS_FOR_AN_EXECUTOR = 128
+_CHUNKS_FOR_AN_EXECUTOR = 128
 
 
 def sweep(
@@ -149,21 +152,20 @@ def _plain(
             _plain(program, part, chunk_size, own, None, progress, shares), points
         )
 
+    backlog = Backlog([range(grid.size)])
     if executor is None:
         planned = shares_of(program, grid.size, devices, chunk_size)
-        blocks = blocks_of(grid.size, min(share.chunk_size for share in planned))
-        finished = run_locally(program, grid, blocks, planned)
+        finished = run_locally(program, grid, backlog, planned)
     else:
-        largest = max(CPU_CHUNK_BYTES // program.bytes_per_point, 1)
-        size = min(chunk_size or min(largest, -(-grid.size // _BLOCKS_FOR_AN_EXECUTOR)), grid.size)
-        finished = run_remotely(
-            program, grid, blocks_of(grid.size, size), size, as_executor(executor)
-        )
+        size = chunk_size and min(chunk_size, grid.size)
+        portion = size or -(-grid.size // _CHUNKS_FOR_AN_EXECUTOR)
+        sizing = Sizing(program.bytes_per_point, portion, size, by_the_clock=False)
+        finished = run_remotely(program, grid, backlog, sizing, as_pool(executor))
     outputs = [np.empty((grid.size, *t.shape), t.dtype) for t in program.leaf_types]
     with progress_bar(grid.size, "point", progress) as bar, contextlib.closing(finished):
-        for name, block, parts in finished:
+        for name, numbers, parts, _ in finished:
             for whole, values in zip(outputs, parts, strict=True):
-                whole[block.start : block.stop] = values
-            shares[name] += len(block)
-            bar.update(len(block))
+                whole[numbers] = values
+            shares[name] += len(numbers)
+            bar.update(len(numbers))
     return outputs

@@ -7,8 +7,7 @@ import functools
 import math
 import platform
 import shutil
-from collections.abc import Callable, Generator, Sequence
-from concurrent.futures import Executor
+from collections.abc import Callable, Generator, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,19 +17,22 @@ import numpy as np
 from .._precision import get_precision
 from .._progress import progress_bar
 from .._reports import versions
+from ..devices.balance import Backlog
 from ..devices.naming import Devices, describe
-from ..devices.resources import even_chunk
 from ..errors import TooLargeError
 from ..solvers.result import Result
 from .axes import Axes
 from .callbacks import calls_back, digest_of_readings
+from .chunks import Finished, Sizing
 from .datasets import Dataset, named_nodes
-from .local import CPU_CHUNK_BYTES, Finished, run_locally, shares_of
+from .local import run_locally, shares_of
+from .pools import Pool
 from .program import Program
 from .remote import run_remotely
 from .store import Store, box_within
+from .unfinished import Assembly
 
-# The number of blocks to aim for. A kill then loses under 1% of the work.
+# The number of blocks to aim for.
 _BLOCKS = 128
 _LARGEST_BLOCK_BYTES = 16 << 20
 # Each is a file for every variable, and a file system has room for only so many.
@@ -44,7 +46,8 @@ class Writer:
     program: Program
     grid: Axes
     devices: Devices
-    executor: Executor | None
+    pool: Pool | None
+    block_size: int | None
     chunk_size: int | None
     progress: bool | None
     stop: Callable[[], bool]
@@ -92,7 +95,7 @@ class Writer:
             return ""
         return digest_of_readings(self.program, self.grid, self.stop)
 
-    def box(self, path: Path, block_size: int | None) -> tuple[int, ...]:
+    def box(self, path: Path) -> tuple[int, ...]:
         """The shape of a block in a new store, which must have a chance of fitting its disk."""
         points, each = self.grid.size, self.program.output_bytes
         if points * each > (disk := shutil.disk_usage(path.parent).total) > 0:
@@ -102,7 +105,7 @@ class Writer:
                 "return less from each"
             )
         usual = min(-(-points // _BLOCKS), _LARGEST_BLOCK_BYTES // each)
-        box = box_within(self.grid.shape, block_size or usual)
+        box = box_within(self.grid.shape, self.block_size or usual)
         if (blocks := points // math.prod(box)) > _MOST_BLOCKS:
             raise TooLargeError(
                 f"this job has {blocks:,} blocks, each with files of its own. Use fewer points, "
@@ -121,33 +124,56 @@ class Writer:
         Store.create(path, self.layout, box, record)
 
     def provenance(self) -> dict[str, Any]:
-        executor = self.executor
         return {
             "started": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
             "host": platform.node(),
             "precision": get_precision(),
-            "devices": [type(executor).__name__] if executor else list(map(describe, self.devices)),
+            "devices": [self.pool.name] if self.pool else list(map(describe, self.devices)),
             "versions": versions("zarr"),
         }
 
     def computed(
-        self, store: Store, blocks: list[range], done: int
+        self, store: Store, blocks: list[range], done: int, *, resumable: bool = True
     ) -> Generator[tuple[range, Dataset], None, None]:
-        """These blocks as they finish, until `stop()`. The bar starts at `done` points."""
-        bar = progress_bar(self.grid.size, "point", self.progress, done)
-        with bar, contextlib.closing(self._started(store, blocks)) as finished:
-            for _, block, leaves in finished:
+        """These blocks as they finish, until `stop()`. The bar starts at `done` points.
+
+        If it is `resumable`, the points of blocks that are not whole are kept for the next run.
+        """
+        assembly = Assembly(store, blocks, keeps=resumable)
+        backlog = Backlog(assembly.missing())
+
+        def whole_blocks() -> Iterator[tuple[range, Dataset]]:
+            for block, leaves in assembly.whole_blocks():
                 shape = store.shape_of(block)
                 yield block, self._dataset([x.reshape(shape + x.shape[1:]) for x in leaves])
-                bar.update(len(block))
 
-    def _started(self, store: Store, blocks: list[range]) -> Generator[Finished, None, None]:
-        # Not by the blocks that are left, so that a resumed run compiles the same program.
-        program, grid, longest = self.program, self.grid, math.prod(store.box)
-        if self.executor is not None:
-            largest = self.chunk_size or max(CPU_CHUNK_BYTES // program.bytes_per_point, 1)
-            size = even_chunk(longest, largest, 1)
-            return run_remotely(program, grid, blocks, size, self.executor, self.stop)
-        shares = shares_of(program, grid.size, self.devices, self.chunk_size)
-        shares = [s._replace(chunk_size=even_chunk(longest, s.chunk_size, 1)) for s in shares]
-        return run_locally(program, grid, blocks, shares, self.stop)
+        yield from whole_blocks()
+        done += sum(map(len, blocks)) - len(backlog)
+        bar = progress_bar(self.grid.size, "point", self.progress, done)
+        with bar, contextlib.closing(self._started(store, backlog)) as finished:
+            try:
+                for chunk in finished:
+                    assembly.add(chunk)
+                    yield from whole_blocks()
+                    bar.update(len(chunk.numbers))
+            except (Exception, KeyboardInterrupt):
+                # Such as the loss of a cluster. The error matters more than a failure here.
+                with contextlib.suppress(OSError):
+                    assembly.keep()
+                raise
+        assembly.keep()
+
+    def _started(self, store: Store, backlog: Backlog) -> Generator[Finished, None, None]:
+        # Not by the points that are left, so that a resumed run compiles the same programs.
+        program, grid = self.program, self.grid
+        sizing = Sizing(
+            program.bytes_per_point,
+            math.prod(store.box),
+            self.chunk_size and min(self.chunk_size, grid.size),
+            by_the_clock=True,
+            may_join=self.block_size is None,
+        )
+        if self.pool is not None:
+            return run_remotely(program, grid, backlog, sizing, self.pool, self.stop)
+        shares = shares_of(program, grid.size, self.devices, self.chunk_size, whole=False)
+        return run_locally(program, grid, backlog, shares, sizing, self.stop)

@@ -13,7 +13,7 @@ from .._arrays import Numbers, as_integer, is_traced, namespace
 from .._precision import default_tol
 from .._staging import is_staging
 from ..devices.meshes import map_over, plain_devices, traced_devices, unfixed
-from ..devices.naming import are_local
+from ..devices.naming import are_local, default_device
 from ..devices.resources import require_memory
 from ..engines.choice import Engine
 from ..engines.status import status_of_run
@@ -46,7 +46,8 @@ from .homodyne import COMPARED, Bins, Detection, Diffused, PastBin
 from .native import finish_diffusion, state_diffusion
 
 _DEFAULT_TOL = 0.05
-_NUMBERS_IN_A_CHUNK = 1 << 18
+# In the states of one chunk. A GPU needs more to fill it.
+_NUMBERS_ON_A_CPU, _NUMBERS_ELSEWHERE = 1 << 18, 1 << 22
 
 # What a trajectory carries from bin to bin on XLA: its planes, and its last bin.
 _Walker = tuple[Array, PastBin]
@@ -205,7 +206,8 @@ def _solve(
     numbers = n**2 if detection.form.is_matrix else 2 * n
     plain = not is_traced((inputs, options)) and not is_staging()
     chosen = plain_devices(devices) if plain else traced_devices(devices)
-    largest = max(_NUMBERS_IN_A_CHUNK // numbers, 1)
+    is_a_cpu = (chosen[0] if chosen else default_device()).platform == "cpu"
+    largest = max((_NUMBERS_ON_A_CPU if is_a_cpu else _NUMBERS_ELSEWHERE) // numbers, 1)
     bins = Bins(*as_counts(ntraj, chunk_size, largest, len(chosen or [None])), substeps, chosen)
     each = 3 * numbers + 2 * substeps * len(options.times) * detection.current_count
     require_memory(

@@ -11,7 +11,7 @@ from jax import Array
 
 from .._arrays import as_integer, is_traced, namespace
 from .._programs import bounded_jit
-from ..devices.balance import Worker, share_out
+from ..devices.balance import Backlog, Worker, share_out
 from ..devices.naming import name_of
 from ..devices.resources import even_chunk
 from ..linalg.either import safe_sqrt
@@ -64,16 +64,26 @@ def unchunked(outputs: Any, count: int) -> Any:
     return jax.tree.map(lambda x: x.reshape(len(x) * x.shape[1], *x.shape[2:])[:count], outputs)
 
 
-def in_threads(f: Callable[[Array], Any], keys: Array, workers: Sequence[Any]) -> Any:
-    """`f(keys)`, a chunk at a time on each of the `workers`, which are devices and may repeat."""
+def in_threads(
+    f: Callable[[Array], tuple[Any, Any]], keys: Array, workers: Sequence[tuple[jax.Device, int]]
+) -> tuple[Any, Any]:
+    """`f` of chunks of the `keys`, on `workers` that are each a device and the size of its chunks.
 
-    def run(device: Any, chunks: list[int]) -> Any:
+    `f` maps `(chunks, size)` keys to each trajectory's outputs and each chunk's totals. Here the
+    former come back as one chunk.
+    """
+
+    def run(device: jax.Device, size: int, numbers: np.ndarray) -> Any:
         with jax.default_device(device):
-            return jax.device_get(f(keys[chunks[0] : chunks[0] + 1]))
+            filled = np.pad(numbers, (0, size - len(numbers)), mode="edge")
+            singles, totals = jax.device_get(f(keys[filled[None]]))
+        return jax.tree.map(lambda x: x[0, : len(numbers)], singles), totals
 
-    threads = [Worker(name_of(device), functools.partial(run, device)) for device in workers]
-    parts = {taken[0]: outputs for _, taken, outputs in share_out(range(len(keys)), threads)}
-    return jax.tree.map(lambda *xs: np.concatenate(xs), *(parts[i] for i in range(len(keys))))
+    threads = [Worker(name_of(d), functools.partial(run, d, size), size) for d, size in workers]
+    finished = share_out(Backlog([range(len(keys))]), threads)
+    parts = [outputs for _, _, outputs in sorted(finished, key=lambda x: x[1][0])]
+    singles, totals = jax.tree.map(lambda *xs: np.concatenate(xs), *parts)
+    return jax.tree.map(lambda x: x[None], singles), totals
 
 
 def mean_readings(readings: Array) -> Array:

@@ -23,7 +23,7 @@ from ..solvers.result import StepCounts
 from ..solvers.truncation import watch_during
 from .conditioned import Starts
 from .counting import Counting, Counts, Jumped
-from .ensembles import chunked_keys, in_threads, unchunked
+from .ensembles import as_counts, chunked_keys, in_threads, unchunked
 from .jump_event import unravel
 
 _NUMBERS_IN_A_CHUNK = {"cpu": 4096}
@@ -39,6 +39,7 @@ class Team(Pytree):
 
     together: Devices | None = eqx.field(static=True, default=None)
     threads: Devices = eqx.field(static=True, default=())
+    chunk_sizes: tuple[int, ...] = eqx.field(static=True, default=())
 
     @classmethod
     def of(cls, devices: object, numbers: int, plain: bool) -> "Team":
@@ -56,9 +57,17 @@ class Team(Pytree):
     def workers(self) -> Devices:
         return self.threads or self.together or (default_device(),)
 
-    def largest_chunk(self, numbers: int) -> int:
-        room = min(map(_numbers_in_a_chunk, self.workers))
-        return min(max(room // numbers, 1), room // 8)
+    def sized(self, ntraj: int, chunk_size: int | None, numbers: int) -> tuple[int, "Team"]:
+        """The checked `ntraj`, and the team with the size of each worker's chunks."""
+        gpus, sizes = sum(device.platform != "cpu" for device in self.workers), []
+        for device in self.workers:
+            room = _numbers_in_a_chunk(device)
+            # A CPU's many threads do not cut up the chunks of a GPU beside it.
+            rivals = len(self.workers) if device.platform == "cpu" else gpus
+            largest = min(max(room // numbers, 1), room // 8)
+            ntraj, size = as_counts(ntraj, chunk_size, largest, rivals)
+            sizes.append(size)
+        return ntraj, Team(self.together, self.threads, tuple(sizes))
 
 
 def jump_on_xla(
@@ -71,9 +80,12 @@ def jump_on_xla(
     team: Team | None = None,
 ) -> Jumped:
     team, inputs = team or Team(), (counting, starts, observables, options.or_method(Taylor()))
-    keys = chunked_keys(seed, counts.ntraj, counts.chunk_size)
     chunks = functools.partial(_unravel, *inputs, counts, Team(team.together))
-    outputs = in_threads(chunks, keys, team.threads) if team.threads else chunks(keys)
+    if team.threads:
+        keys = chunked_keys(seed, counts.ntraj, counts.ntraj).ravel()
+        outputs = in_threads(chunks, keys, list(zip(team.threads, team.chunk_sizes, strict=True)))
+    else:
+        outputs = chunks(chunked_keys(seed, counts.ntraj, counts.chunk_size))
     return _gathered(outputs, counting, options.times, counts)
 
 

@@ -29,7 +29,7 @@ from ..solvers.result import SINGLE_START
 from ..solvers.truncation import judged, watch_during
 from .conditioned import ket_start, matrix_start, with_checked_frames
 from .counting import Counting, Counts, Jumped, Record
-from .ensembles import Ensemble, as_counts, standard_error
+from .ensembles import Ensemble, standard_error
 from .jump_chunks import Team, jump_on_xla
 from .jump_derivatives import slopes
 from .jump_replay import Inputs
@@ -212,8 +212,8 @@ def _solve(
     n, seed = counting.model.size, seed_of(as_key(key))
     plain = not is_traced((inputs, seed)) and not is_staging()
     numbers, final = (n**2, 2 * n**2) if counting.form.is_matrix else (2 * n, 2 * n)
-    team = Team.of(devices, numbers, plain)
-    ntraj, chunk_size = as_counts(ntraj, chunk_size, team.largest_chunk(numbers), len(team.workers))
+    ntraj, team = Team.of(devices, numbers, plain).sized(ntraj, chunk_size, numbers)
+    chunk_size = max(team.chunk_sizes)
     counts = Counts(ntraj, as_integer(max_jumps, "max_jumps"), chunk_size)
     per_time = 2 * len(observables.terms) * len(options.times)
     require_memory(
