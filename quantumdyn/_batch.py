@@ -78,7 +78,10 @@ def _report(error: Exception, file: Path) -> int:
         message = f"quantumdyn: {error.strerror}. What was stored is kept: make room, and run again"
         print(message, file=sys.stderr)
         return _UNFINISHED
-    if type(error).__module__.startswith(("distributed.", "concurrent.")):
+    frames = traceback.extract_tb(error.__traceback__)
+    # Dask raises a plain OSError when it cannot reach its scheduler.
+    is_unreachable = isinstance(error, OSError) and "distributed" in Path(frames[-1].filename).parts
+    if is_unreachable or type(error).__module__.startswith(("distributed.", "concurrent.")):
         print(
             f"quantumdyn: the cluster failed: {error!r}. What was stored is kept", file=sys.stderr
         )

@@ -8,6 +8,7 @@ import time
 import jax
 import jax.numpy as jnp
 import numpy as np
+import proclimits
 import pytest
 from numpy.testing import assert_allclose
 from references import X, Z
@@ -16,6 +17,8 @@ import quantumdyn as qd
 from quantumdyn.devices.balance import Worker, _would_delay, share_out
 from quantumdyn.devices.meshes import plain_devices
 from quantumdyn.parallel import local
+from quantumdyn.devices import resources
+from quantumdyn.trajectories.jump_chunks import Team
 
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 COLLECTIVES = re.compile("all-gather|all-reduce|all-to-all|collective-permute|reduce-scatter")
@@ -186,3 +189,38 @@ def test_each_device_works_within_its_own_memory(monkeypatch):
     swept = qd.sweep(lambda x: jnp.full(1000, x).sum(), {"x": np.arange(900.0)}, devices=first(2))
     assert (swept.values == 1000 * np.arange(900)).all()
     assert sizes[small] <= 4 < sizes[jax.devices()[0]]
+
+
+def test_a_limit_on_a_cgroup_far_above_the_process_is_seen(tmp_path, monkeypatch):
+    # As Slurm nests them, in version 2: the job has the limit, and the task has none.
+    job = tmp_path / "cgroup/system.slice/slurmstepd.scope/job_7"
+    (task := job / "step_0/user/task_0").mkdir(parents=True)
+    for level in [task, *task.parents[:5]]:
+        (level / "memory.max").write_text("500000000\n" if level == job else "max\n")
+        (level / "memory.current").write_text("400000000\n")
+        (level / "memory.stat").write_text("inactive_file 50000000\n")
+    (tmp_path / "own").write_text(f"0::/{task.relative_to(tmp_path / 'cgroup')}\n")
+    (tmp_path / "mounts").write_text(f"30 24 0:26 / {tmp_path}/cgroup rw - cgroup2 cgroup2 rw\n")
+    monkeypatch.setattr("proclimits._cgroup._PROC_SELF_CGROUP", tmp_path / "own")
+    monkeypatch.setattr("proclimits._cgroup._PROC_SELF_MOUNTINFO", tmp_path / "mounts")
+    monkeypatch.setattr(resources, "host_bytes", resources.host_bytes.__wrapped__)
+    proclimits.clear_cache()
+    try:
+        assert resources.free_bytes(jax.devices()[0]) == 150e6
+        with pytest.raises(qd.TooLargeError, match=r"the device has 0\.5 GB"):
+            qd.basis(10**8, 0)
+    finally:
+        proclimits.clear_cache()
+
+
+@pytest.mark.xla
+@pytest.mark.slow
+def test_trajectories_do_not_depend_on_each_devices_own_chunks(monkeypatch):
+    options = {"key": jax.random.key(1), "ntraj": 11, "observables": {"z": Z}}
+    solve = functools.partial(qd.mcsolve, X, [1, 0], [0, 1, 2], [qd.sigmam()], **options)
+    expected = solve(devices=first(1), chunk_size=2)
+    unequal = Team(None, tuple(first(1) * 2), (2, 7))
+    monkeypatch.setattr(Team, "sized", lambda self, ntraj, *_: (ntraj, unequal))
+    found = solve()
+    assert_allclose(found.samples["z"], expected.samples["z"], atol=1e-13)
+    assert_allclose(found.stderr["z"], expected.stderr["z"], atol=1e-13)

@@ -63,8 +63,8 @@ def test_a_stopped_job_goes_on_where_it_was(tmp_path, block_size, capsys):
     job, out = qd.Job(simple, AXES, block_size=block_size), tmp_path / "out.zarr"
     assert job.run(out, stop=lambda: True).done == 0
     assert (xarray.open_zarr(out).status == -1).all() and main(["inspect", str(out)]) == 3
-    done = job.run(out, stop=after(1)).done
-    assert 0 < done <= block_size
+    summary = job.run(out, stop=after(1))
+    assert 0 < summary.done + summary.kept <= block_size
     written = {file: file.stat().st_mtime_ns for file in (out / "sum").rglob("*") if file.is_file()}
 
     assert job.run(out, devices=jax.devices()[:2]).counts == {"OK": 25, "NOT_FINITE": 5}

@@ -88,8 +88,9 @@ class DaskPool(Pool):
         return max(_TASKS_FOR_A_THREAD * self._thread_count(), FEWEST_IN_FLIGHT)
 
     def submit(self, task: Task, cargo: Mapping[str, bytes]) -> Future[Reply]:
-        # A local function is pickled as its code, and not as a name to import.
-        def quantumdyn_chunk(call: bytes, *pieces: bytes) -> Reply:
+        # A local function is pickled as its code, and not as a name to import. Its annotations go
+        # with it, so the one that names a class of ours is a string.
+        def quantumdyn_chunk(call: bytes, *pieces: bytes) -> "Reply":
             return pickle.loads(call)(*pieces)
 
         with warnings.catch_warnings():
