@@ -80,13 +80,12 @@ def _report(error: Exception, file: Path) -> int:
         return _UNFINISHED
     frames = traceback.extract_tb(error.__traceback__)
     # Dask raises a plain OSError when it cannot reach its scheduler.
-    is_unreachable = isinstance(error, OSError) and "distributed" in Path(frames[-1].filename).parts
+    is_unreachable = isinstance(error, OSError) and "distributed/comm" in Path(frames[-1].filename).as_posix()
     if is_unreachable or type(error).__module__.startswith(("distributed.", "concurrent.")):
         print(
             f"quantumdyn: the cluster failed: {error!r}. What was stored is kept", file=sys.stderr
         )
         return _UNFINISHED
-    frames = traceback.extract_tb(error.__traceback__)
     in_job = any(Path(frame.filename) == file.resolve() for frame in frames)
     if not in_job and isinstance(error, ImportError | OSError | ValueError):
         raise error
