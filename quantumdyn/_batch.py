@@ -80,7 +80,9 @@ def _report(error: Exception, file: Path) -> int:
         return _UNFINISHED
     frames = traceback.extract_tb(error.__traceback__)
     # Dask raises a plain OSError when it cannot reach its scheduler.
-    is_unreachable = isinstance(error, OSError) and "distributed/comm" in Path(frames[-1].filename).as_posix()
+    is_unreachable = (
+        isinstance(error, OSError) and "distributed/comm" in Path(frames[-1].filename).as_posix()
+    )
     if is_unreachable or type(error).__module__.startswith(("distributed.", "concurrent.")):
         print(
             f"quantumdyn: the cluster failed: {error!r}. What was stored is kept", file=sys.stderr

@@ -14,7 +14,6 @@ from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 import jax
 import numpy as np
 import pytest
-import xarray
 from distributed import Client, LocalCluster
 from numpy.testing import assert_allclose
 
@@ -179,9 +178,28 @@ def test_a_job_on_dask_loses_a_worker_is_stopped_and_goes_on(tmp_path, monkeypat
             assert run.poll() is None and time.monotonic() < deadline
             time.sleep(0.005)
 
-    local = "--scheduler-file s.json --host 127.0.0.1 --dashboard-address 127.0.0.1:0".split()
+    local = [
+        "--scheduler-file",
+        "s.json",
+        "--host",
+        "127.0.0.1",
+        "--dashboard-address",
+        "127.0.0.1:0",
+    ]
     try:
-        run = start(*"-m quantumdyn run job.py --out out.zarr --scheduler s.json --quiet".split())
+        run = start(
+            *[
+                "-m",
+                "quantumdyn",
+                "run",
+                "job.py",
+                "--out",
+                "out.zarr",
+                "--scheduler",
+                "s.json",
+                "--quiet",
+            ]
+        )
         start("-c", WITHOUT_THE_PACKAGE, "--port", "0", "--no-dashboard", *local)
         options = "--no-nanny", "--no-dashboard", "--nthreads", "1", *local
         workers = [start("-m", "distributed.cli.dask_worker", *options) for _ in range(2)]
@@ -217,7 +235,10 @@ def test_a_stop_on_dask_keeps_the_chunks_under_way_and_starts_no_other(tmp_path,
     job = qd.Job(lambda x: x * x, {"x": np.arange(60.0)}, block_size=30)
     here = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "processes": False}
     here |= {"protocol": "tcp://", "worker_dashboard_address": "127.0.0.1:0"}
-    with LocalCluster(n_workers=1, threads_per_worker=2, **here) as cluster, Client(cluster) as dask:
+    with (
+        LocalCluster(n_workers=1, threads_per_worker=2, **here) as cluster,
+        Client(cluster) as dask,
+    ):
         options = {"executor": dask, "chunk_size": 5}
         summary = job.run(tmp_path / "out.zarr", stop=lambda: len(computed) == 2, **options)
         assert (summary.done, summary.kept, computed) == (0, 10, [5, 5])

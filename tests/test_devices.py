@@ -14,10 +14,10 @@ from numpy.testing import assert_allclose
 from references import X, Z
 
 import quantumdyn as qd
+from quantumdyn.devices import resources
 from quantumdyn.devices.balance import Worker, _would_delay, share_out
 from quantumdyn.devices.meshes import plain_devices
 from quantumdyn.parallel import local
-from quantumdyn.devices import resources
 from quantumdyn.trajectories.jump_chunks import Team
 
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)

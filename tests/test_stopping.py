@@ -39,7 +39,9 @@ def chunks(monkeypatch):
 
 
 def squares(block_size=30):
-    return qd.Job(lambda x: {"square": x * x, "pair": x * np.array([1, 1j])}, {"x": X}, block_size=block_size)
+    return qd.Job(
+        lambda x: {"square": x * x, "pair": x * np.array([1, 1j])}, {"x": X}, block_size=block_size
+    )
 
 
 def assert_is_whole(out):
@@ -139,7 +141,10 @@ def test_kept_points_are_dropped_if_a_callback_has_changed(tmp_path, chunks):
 
 
 def test_a_backlog_gives_each_point_once():
-    random, backlog = np.random.default_rng(0), Backlog([range(9), np.array([11, 14]), range(20, 99)])
+    random, backlog = (
+        np.random.default_rng(0),
+        Backlog([range(9), np.array([11, 14]), range(20, 99)]),
+    )
     done = []
     while backlog:
         taken = backlog.take(random.integers(12))
