@@ -1,5 +1,6 @@
 """Several processes, all on the loopback interface and started here."""
 
+import itertools
 import multiprocessing
 import os
 import signal
@@ -9,7 +10,8 @@ import sys
 import textwrap
 import threading
 import time
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+import types
+from concurrent.futures import Future, ProcessPoolExecutor, ThreadPoolExecutor
 
 import jax
 import numpy as np
@@ -78,10 +80,7 @@ def test_workers_compile_once_and_ask_for_the_cargo_that_they_lack(compilations,
 
 def test_a_gpu_among_the_workers_gets_its_own_program_and_larger_chunks(monkeypatch):
     cpu, gpu = tasks.Kind.here(), tasks.Kind("cuda", False, 60e9)
-    kinds, sizes, compiled = {}, {}, tasks._compiled
-
-    def kind_of_this_thread():
-        return kinds.setdefault(threading.get_ident(), gpu if kinds else cpu)
+    turns, sizes, compiled = itertools.cycle([cpu, gpu]), {}, tasks._compiled
 
     def as_if_on_a_gpu(program, constants, chunk, kind):
         sizes[jax.export.deserialize(bytearray(program)).platforms] = len(chunk["x"])
@@ -89,20 +88,14 @@ def test_a_gpu_among_the_workers_gets_its_own_program_and_larger_chunks(monkeypa
             return compiled(program, constants, chunk, kind)
         return tasks.Compiled(lambda given: [3 * (x := given[1]["x"]), np.int32(0 * x)], True, 0.0)
 
-    both, call = threading.Barrier(2), tasks.Task.__call__
+    def at_once(task, cargo):
+        (future := Future()).set_result(task(cargo))
+        return future
 
-    def once_both_have_a_task(task, cargo):
-        kind = kind_of_this_thread()
-        if kind in task.programs and ((kind.platform,) not in sizes):
-            both.wait(20)
-        return call(task, cargo)
-
-    monkeypatch.setattr(tasks.Kind, "here", kind_of_this_thread)
+    monkeypatch.setattr(tasks.Kind, "here", lambda: next(turns))
     monkeypatch.setattr(tasks, "_compiled", as_if_on_a_gpu)
-    monkeypatch.setattr(tasks.Task, "__call__", once_both_have_a_task)
-    with ThreadPoolExecutor(2) as pool:
-        list(pool.map(both.wait, [20, 20]))  # which starts both threads
-        swept = qd.sweep(lambda x: 3 * x, {"x": np.arange(4096.0)}, executor=pool)
+    executor = types.SimpleNamespace(submit=at_once)
+    swept = qd.sweep(lambda x: 3 * x, {"x": np.arange(4096.0)}, executor=executor)
     assert (swept.values == 3 * np.arange(4096)).all()
     assert sizes == {("cpu",): 32, ("cuda",): 4096}
 
@@ -178,28 +171,9 @@ def test_a_job_on_dask_loses_a_worker_is_stopped_and_goes_on(tmp_path, monkeypat
             assert run.poll() is None and time.monotonic() < deadline
             time.sleep(0.005)
 
-    local = [
-        "--scheduler-file",
-        "s.json",
-        "--host",
-        "127.0.0.1",
-        "--dashboard-address",
-        "127.0.0.1:0",
-    ]
+    local = "--scheduler-file=s.json", "--host=127.0.0.1", "--dashboard-address=127.0.0.1:0"
     try:
-        run = start(
-            *[
-                "-m",
-                "quantumdyn",
-                "run",
-                "job.py",
-                "--out",
-                "out.zarr",
-                "--scheduler",
-                "s.json",
-                "--quiet",
-            ]
-        )
+        run = start("-m", "quantumdyn", "run", "job.py", "--out=out.zarr", "--scheduler=s.json")
         start("-c", WITHOUT_THE_PACKAGE, "--port", "0", "--no-dashboard", *local)
         options = "--no-nanny", "--no-dashboard", "--nthreads", "1", *local
         workers = [start("-m", "distributed.cli.dask_worker", *options) for _ in range(2)]

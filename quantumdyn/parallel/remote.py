@@ -30,7 +30,7 @@ class _Dispatcher:
         self._sizing, self._pool = sizing, pool
         self.submitted: dict[Future[Reply], np.ndarray] = {}
         self._paces: dict[Kind, Pace] = {}
-        self._workers: set[str] = set()
+        self._workers: set[tuple[str, Kind]] = set()
         self._cargo: dict[str, bytes] = {}
         self._programs: dict[tuple[Kind, int], str] = {}
         self._constants = self._stowed(packed_constants(program))
@@ -70,7 +70,7 @@ class _Dispatcher:
         numbers, reply = self.submitted.pop(future), future.result()
         count = 0 if reply.leaves is None else len(reply.leaves[0])
         self._backlog.put_back(numbers[count:])
-        self._workers.add(reply.worker)
+        self._workers.add((reply.worker, reply.kind))
         if reply.kind not in self._paces:
             self._paces[reply.kind] = self._first_pace(reply.kind)
         if reply.lacks_cargo:
