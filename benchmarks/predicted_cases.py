@@ -8,7 +8,6 @@ import numpy as np
 import quantumdyn as qd
 
 from .circuits import as_circuit, brick_gates, fourier_gates
-from .workloads.closed import henon_heiles, ising
 
 
 def scattered_gates(qubits, layers):
@@ -82,52 +81,7 @@ def swept(levels, side, damping=0.0):
     return partial(pulsed, levels, damping), axes
 
 
-def kerr(levels, drive, duration):
-    a, n = qd.destroy(levels), qd.number(levels)
-    H = 0.1 * n + 0.025 * (n @ n - n) + drive * (a + a.dag())
-    times, options = np.linspace(0, duration, 21), {"observables": {"n": n}, "save_states": False}
-    return partial(qd.mesolve, H, qd.basis(levels, 0), times, [a], **options), None
-
-
-def decaying_spins(sites, duration):
-    jumps = [qd.embed(qd.sigmam(), i, [2] * sites) for i in range(sites)]
-    start, options = qd.basis(2**sites, 0), {"rates": [0.1] * sites, "save_states": False}
-    return partial(qd.mesolve, ising(sites), start, [0, duration], jumps, **options), None
-
-
-def quench(sites, duration, saves=2):
-    start, times = qd.basis(2**sites, 0), np.linspace(0, duration, saves)
-    seen = {"z": qd.embed(qd.sigmaz(), 0, [2] * sites)}
-    return partial(
-        qd.sesolve, ising(sites), start, times, observables=seen, save_states=False
-    ), None
-
-
-def packet(side, duration, half_width=10.0):
-    axis = (-half_width, half_width, side)
-    x = np.linspace(*axis, endpoint=False)
-    psi = np.exp(-((x[:, None] - 2) ** 2 + x**2) / 2).ravel()
-    H = qd.grid.hamiltonian(qd.grid.Grid(x=axis, y=axis), henon_heiles)
-    start, times = psi / np.linalg.norm(psi), [0, duration]
-    return partial(qd.sesolve, H, start, times, save_states=False), None
-
-
-# Each gives a function, and the axes of its sweep or None.
-DYNAMICS = {
+SWEEPS_TO_PLAN = {
     "sweep: qubit, 200²": partial(swept, 2, 200),
     "sweep: 4 levels, 64²": partial(swept, 4, 64),
-    "sweep: 12 levels, 32²": partial(swept, 12, 32),
-    "sweep: damped qubit, 128²": partial(swept, 2, 128, 0.1),
-    "Lindblad: Kerr, 50 levels": partial(kerr, 50, 2.0, 40),
-    "Lindblad: Kerr, 120 levels": partial(kerr, 120, 4.0, 4),
-    "Lindblad: 7 spins": partial(decaying_spins, 7, 20),
-    "Lindblad: 9 spins": partial(decaying_spins, 9, 2),
-    "chain: 14 spins": partial(quench, 14, 100),
-    "chain: 17 spins, 21 saves": partial(quench, 17, 5, 21),
-    "chain: 19 spins": partial(quench, 19, 3),
-    "chain: 21 spins": partial(quench, 21, 0.5),
-    "grid: 96²": partial(packet, 96, 10),
-    "grid: 128²": partial(packet, 128, 4),
-    "grid: 256²": partial(packet, 256, 1),
-    "grid: 512²": partial(packet, 512, 0.3, 14.0),
 }

@@ -4,6 +4,7 @@ import multiprocessing
 import os
 import socket
 import statistics
+import warnings
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 
@@ -18,6 +19,7 @@ from quantumdyn.performance.timer import stopwatch
 from . import predicted_cases as cases
 from .circuit_scaling import SLOWED, slowing
 from .measure import in_new_process, peak_megabytes, restart_the_peak, verdict
+from .predicted_functions import MAKERS
 
 CIRCUITS, DYNAMICS, MEMORY, CHOICE = 0.94, 0.85, 0.15, 1.1
 ROUNDS = 3
@@ -136,19 +138,58 @@ def circuit_accuracy():
     return _with_summary(rows + _on_two_processes(), CIRCUITS)
 
 
-@qd.engine("xla")
-def _dynamics_rows(makers=cases.DYNAMICS):
+def _measured(run):
+    """The seconds and the peak megabytes of one call."""
+    restart_the_peak()
+    before = peak_megabytes()
+    return stopwatch(run)[0], peak_megabytes() - before
+
+
+def _dynamics_trial(made, runs):
+    """One calibration, and then for each function one prediction and one timed call."""
+    calibrating, machine = stopwatch(calibrate)
+    found = []
+    for (fn, axes), run in zip(made, runs, strict=True):
+        predicting, guess = stopwatch(partial(predict, fn, machine, axes=axes))
+        costs = guess.short_run_seconds, predicting, calibrating
+        found.append([guess.seconds, guess.peak_bytes / 1e6, *_measured(run), *costs])
+    return found
+
+
+def _dynamics_rows(makers=MAKERS):
+    warnings.simplefilter("ignore", qd.AccuracyWarning)
     made = [make() for make in makers.values()]
     runs = [partial(_finished, *((qd.sweep, fn, axes) if axes else (fn,))) for fn, axes in made]
-
-    def predictions(machine):
-        return [predict(fn, machine, axes=axes) for fn, axes in made]
-
-    return _rows(makers, calibrate, predictions, lambda _: runs)
+    for run in runs:
+        run()
+    trials = np.array([_dynamics_trial(made, runs) for _ in range(ROUNDS)])
+    errors = trials[..., 0] / trials[..., 2] - 1
+    rows, memory_errors = [], []
+    for name, own, error in zip(makers, np.median(trials, 0).tolist(), errors.T, strict=True):
+        guess, guessed_peak, seconds, peak, short, predicting, _ = own
+        row = {"run": name, "predicted s": guess, "measured s": seconds}
+        row |= {"error": float(np.median(error)), "short runs s": short, "predicting s": predicting}
+        row["short enough"] = short <= max(0.1, guess / 20)
+        if peak > LEAST_MEGABYTES:
+            memory_errors.append(guessed_peak / peak - 1)
+            row |= {"MB": peak, "memory error": memory_errors[-1]}
+        rows.append(row)
+    accuracies = 1 - abs(errors).mean(1)
+    accuracy, times = float(np.median(accuracies)), trials[..., 2]
+    overall = {"run": f"median of {np.round(accuracies, 2).tolist()}", "accuracy": accuracy}
+    overall |= {"spread": float(abs(times / np.median(times, 0) - 1).mean())}
+    overall |= {"calibrating s": float(trials[..., -1].max())}
+    lowest, highest = min(memory_errors, default=0), max(memory_errors, default=0)
+    return [
+        *rows,
+        overall | verdict(DYNAMICS, accuracy >= DYNAMICS),
+        {"run": "lowest", "memory error": lowest} | verdict(0, lowest >= 0),
+        {"run": "highest", "memory error": highest} | verdict(MEMORY, highest <= MEMORY),
+    ]
 
 
 def dynamics_accuracy():
-    return _with_summary(in_new_process(_dynamics_rows), DYNAMICS)
+    return in_new_process(_dynamics_rows)
 
 
 def _choice(name, machine, work, run, **options):
@@ -176,8 +217,8 @@ def _choices():
                 _choice(str(run), machine, circuit, partial(simulate, circuit, tol=tol), tol=tol)
             )
     machine = machine.with_load({"cpu:1": 0})
-    for name in ("sweep: qubit, 200²", "sweep: 4 levels, 64²"):
-        fn, axes = cases.DYNAMICS[name]()
+    for name, make in cases.SWEEPS_TO_PLAN.items():
+        fn, axes = make()
         rows.append(
             _choice(name, machine, fn, partial(qd.sweep, fn, axes), axes=axes, precision="double")
         )

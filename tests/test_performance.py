@@ -9,7 +9,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from chains import all_up, ising
 from numpy.testing import assert_allclose
 from test_circuits import fourier, ladder
 
@@ -153,7 +152,8 @@ def test_the_planner_rules_out_what_does_not_fit_or_is_too_coarse():
 
 
 def test_a_preset_has_only_the_memory_that_jax_takes():
-    # Two states of 31 qubits in double precision are 69 GB: less than the card, more than 75% of it.
+    # Two states of 31 qubits in double precision are 69 GB: less than the card, more than 75% of
+    # it.
     found = predict(Sizes(qubits=31, depth=1), H100, precision="double")
     assert 60e9 < found.peak_bytes < 80e9 and not found.fits
 
@@ -248,7 +248,10 @@ def test_odd_and_mixed_hosts_are_planned():
         (lambda: predict(ladder(20, 1), H100, hybrid=True), "lists no CPU"),
         (lambda: predict(ladder(9, 1), H100, steps=5), "for a function"),
         (lambda: predict(lambda: simulate(Circuit(1, g.h(0))), H100), "takes a `Circuit`"),
-        (lambda: predict(lambda: jax.lax.while_loop(lambda x: x > 0, flipped, 1.0), H100), "no loop"),
+        (
+            lambda: predict(lambda: jax.lax.while_loop(lambda x: x > 0, flipped, 1.0), H100),
+            "no loop",
+        ),
         (lambda: predict(lambda: flipped(math.nan), H100), "not finite|fails as"),
         (lambda: Sizes(qubits=3, steps=5), "give `qubits` and `depth`"),
         (lambda: H100.with_load({"gpu:8": 0.5}), "no device 'gpu:8'"),

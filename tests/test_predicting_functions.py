@@ -78,11 +78,12 @@ def test_a_late_pulse_is_seen():
 
 
 @native
+@pytest.mark.slow
 def test_saved_states_count_and_the_solves_of_a_loop_add_up():
     def saving():
         return qd.sesolve(qd.number(400), np.ones(400), np.linspace(0, 1, 8000))
 
-    assert 16 * 400 * 8000 < predict(saving, cpus()).peak_bytes
+    assert predict(saving, cpus()).peak_bytes > 16 * 400 * 8000
     huge = Sizes(dimension=10**5, steps=10, open=True)
     assert predict(huge, cpus(memory=4e13)).fits and not predict(huge, cpus(memory=1e11)).fits
 
@@ -91,6 +92,13 @@ def test_saved_states_count_and_the_solves_of_a_loop_add_up():
 
     once, nine = (predict(f, H100) for f in (lambda: driven(0.3), looped))
     assert part(nine, "step control").calls == pytest.approx(9 * part(once, "step control").calls)
+
+
+@native
+def test_a_long_periodic_run_is_rehearsed_by_powers():
+    H = qd.sigmaz() + qd.signals.Cosine(0.3, 1.0) * qd.sigmax()
+    solves = rehearsed(lambda: qd.sesolve(H, [1, 0], [0, 1e6])).solves
+    assert 0 < sum(solve.finding.steps for solve in solves) < 1000
 
 
 @native
@@ -119,7 +127,7 @@ def test_a_derivative_is_a_solve_of_its_own():
     assert len(rehearsed(lambda: gradient(0.3)).solves) == 2
     # The program of the dry run must not serve a real call.
     difference = (driven(0.3001).final[0].real - driven(0.2999).final[0].real) / 2e-4
-    assert gradient(0.3) == pytest.approx(difference, rel=1e-4)
+    assert float(gradient(0.3)) == pytest.approx(float(difference), rel=1e-4)
 
 
 @native
@@ -202,6 +210,9 @@ def test_xla_runs_a_method_or_a_chain_itself():
         return qd.sesolve(H, [1, 0], [0, 1e3], method=qd.methods.Magnus4(dt=0.01), max_steps=10**6)
 
     assert part(predict(fixed, H100), "step control").calls == pytest.approx(1e5, rel=0.1)
+    with qd.engine("xla"):
+        slope = jax.grad(lambda x: qd.sesolve(x * qd.sigmax(), [1, 0], [0, 1]).final[0].real)
+        assert len(rehearsed(lambda: slope(1.0)).solves) == 2
     found = predict(lambda: qd.mps.evolve(ising(6), all_up(6), [0, 50], max_bond=4, dt=0.05), H100)
     assert part(found, "step control").calls == pytest.approx(1000, rel=0.15)
     assert "max_bond" in str(found)

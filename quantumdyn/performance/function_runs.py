@@ -21,7 +21,7 @@ from ..errors import TooLargeError
 from ..parallel.axes import Axes
 from ..parallel.local import Share, shares_of, sized_shares
 from ..parallel.program import Program, one_point_of, require_representable, swept_program
-from . import rates
+from . import passes, rates
 from .estimates import Estimate, Part, Seat, parts_of, seats_of, side_by_side, total
 from .inspection import rounding_in_single
 from .machine import Machine
@@ -194,9 +194,13 @@ class FunctionRuns:
         if self.axes is not None:
             dispatch = seat.host.overheads.dispatch
             parts.append(Part(seat.name, "dispatch", 4 * dispatch, "overhead"))
-            around *= wider if seat.platform == "cpu" else 1
+            around *= wider
             if seat.platform == "gpu" and seat.device.transfer:
                 sending = seat.device.transfer.seconds(size * description.program.output_bytes)
+                # The code around the solves runs on the GPU too, and passes over each point's
+                # numbers.
+                work = passes.copy(size * description.program.bytes_per_point)
+                around = total(parts_of([work], seat, name, 1))
                 parts.append(Part(seat.name, "transfer", sending, "link"))
         return [*parts, Part(seat.name, "set-up and outputs", slowed * around, "overhead")]
 

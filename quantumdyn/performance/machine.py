@@ -152,8 +152,8 @@ class Machine(Report, Strict):
             raise ValueError(f"a machine must be an object with fields, got {fields!r:.60}")
         if (version := fields.get("format_version")) not in FORMAT_VERSIONS or version is True:
             raise ValueError(
-                f"`format_version` must be 1 or 2, got {version!r}. A higher one needs a "
-                "newer quantumdyn"
+                f"`format_version` must be the number 1 or 2, got {version!r}. A higher one needs "
+                "a newer quantumdyn"
             )
         rest = {name: x for name, x in fields.items() if name != "format_version"}
         return checked(cls, rest)

@@ -22,6 +22,7 @@ from .timer import stopwatch
 
 SMALL, LARGE = "small systems", "large system"
 TOO_MANY_STEPS = "A solve seems to need more than its `max_steps`, and would stop there."
+_STUCK = "A solve takes steps too long to wait for, as a stiff one may. Its time is a LOWER BOUND."
 
 # From this many finished columns on, they are a fair sample of the whole span of time.
 _FAIR_SAMPLE = 16
@@ -34,6 +35,8 @@ _FEWEST_MARKS = 5
 _MOST_STRETCHES, _READINGS = 12, 12
 # A solve that has not moved by then is given up.
 _LONGEST_WAIT = 120.0
+# Nor is a step waited for that takes this much longer than all before it, as an implicit one may.
+_LONGEST_STEP = 3.0
 # The states that XLA's series hold on an accelerator, without and with a drive or a derivative.
 _XLA_STATES, _MOST_XLA_STATES = 12, 60
 
@@ -43,7 +46,7 @@ class Look(NamedTuple):
 
     seconds: float
     covered: float
-    pace: float  # the seconds that one more span takes
+    pace: float  # the seconds that one more span takes, or 0 if it was stuck in one long step
     steps: float
     actions: float
     status: np.ndarray | None  # if it has ended
@@ -78,13 +81,16 @@ def look(
 
     description, start = np.frombuffer(call.description, np.int32), time.perf_counter()
     with library.solving(description, arrays, len(inputs), monitor) as done:
-        pause = 0.0005
+        pause, last_moved = 0.0005, 0.0
         while not done.wait(pause):
-            found = so_far()
+            count, found = len(marks), so_far()
+            last_moved = found.seconds if len(marks) > count else last_moved
             if memory:
                 memory.read()
             if len(marks) >= _FEWEST_MARKS and found.seconds >= allowed(found):
                 return found
+            if marks and found.seconds > 2 * last_moved + _LONGEST_STEP:
+                return found._replace(pace=0.0)
             if not marks and found.seconds > _LONGEST_WAIT:
                 raise ValueError(f"a solve took no step in {_LONGEST_WAIT:.0f} s. Use `Sizes`")
             pause = min(max(found.seconds / _READINGS, 0.001), 0.02)
@@ -119,7 +125,7 @@ def _forward(
         # A repeat finds the caches warm.
         again = look(call, inputs, lambda _: math.inf)
         return again.seconds, [first, again]
-    if first.status is not None or not is_uneven(first):
+    if first.status is not None or not first.pace or not is_uneven(first):
         return seconds, [first]
 
     # A pulse may lie anywhere, so the solve is also started at later times.
@@ -137,9 +143,7 @@ def _forward(
     return setup + columns * float(np.mean([own.pace for own in later])), [first, *later]
 
 
-def of_a_solve(
-    call: NativeCall, inputs: Sequence[np.ndarray], budget: Budget
-) -> Finding:
+def of_a_solve(call: NativeCall, inputs: Sequence[np.ndarray], budget: Budget) -> Finding:
     outline, memory = call.outline, Memory()
     columns = call.members * outline.space.columns
     seconds, looks = _forward(call, inputs, budget, memory)
@@ -162,6 +166,7 @@ def of_a_solve(
     if columns == 1 and first.status is None:
         saves = 1 + math.floor(first.covered * (saved.shape[0] - 1))
         seen = saves * math.prod(saved.shape[1:]) * saved.dtype.itemsize * (saved.shape[0] > 0)
+    stops = (status == Status.STEP_LIMIT).any() or steps > outline.max_steps
     states = _MOST_XLA_STATES if outline.varies else _XLA_STATES
     return Finding(
         kernel=kernel,
@@ -173,8 +178,8 @@ def of_a_solve(
         batch_bytes=outputs,
         xla_bytes=outputs + states * columns * size,
         spent=sum(own.seconds for own in looks),
-        notes=(TOO_MANY_STEPS,)
-        * bool((status == Status.STEP_LIMIT).any() or steps > outline.max_steps),
+        notes=(TOO_MANY_STEPS,) * bool(stops)
+        + (_STUCK,) * (first.status is None and not first.pace),
     )
 
 

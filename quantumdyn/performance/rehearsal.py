@@ -79,7 +79,9 @@ def _dry_run(f: Callable[[], object]) -> tuple[float, int, list[_Record]]:
     def listener(call: Call, operands: Sequence[np.ndarray]) -> list[np.ndarray]:
         start = time.perf_counter()
         # A callback's operands are copies, which a real run does not hold.
-        copied.append(sum(x.nbytes for x in operands if x.flags.owndata and not isinstance(call, LinearCall)))
+        copied.append(
+            sum(x.nbytes for x in operands if x.flags.owndata and not isinstance(call, LinearCall))
+        )
         records.append(_Record(call, operands, max(memory.read() - sum(copied), 0)))
         outputs = call.stand_ins()
         recording.append(time.perf_counter() - start)

@@ -40,11 +40,11 @@ def _extended(near: Window, far: Window, widths: tuple[float, float]) -> Window:
 
 
 def by_growing_windows(run: Runs, budget: Budget, *, varies: bool) -> Window:
-    """They grow until they fill the budget. If H `varies`, the last are spread over the span."""
+    """They grow until they fill the budget. If H `varies`, they lie mid-span, and last all over."""
     # An empty window has all the set-up and the saves. A program's first steps are slow.
     starting, empty, width = run(0, _TINY), run(0, 0), _NARROW / _GROWTH
     while True:
-        window = run(0, width)
+        window = run((1 - width) / 2 * varies, width)
         if width == 1:
             return window
         starting = min(starting, window)

@@ -37,7 +37,9 @@ _Outputs = TypeVar("_Outputs")
 
 def _within(segments: Segment, start: float, width: float) -> Segment:
     ends = np.asarray(segments.start)[:1], np.asarray(segments.end)[-1:]
-    first, last = (jax.device_put(clipped(np.asarray(x), ends, (start, width))) for x in segments[:2])
+    first, last = (
+        jax.device_put(clipped(np.asarray(x), ends, (start, width))) for x in segments[:2]
+    )
     return segments._replace(start=first, end=last)
 
 
@@ -50,7 +52,9 @@ def _in_windows(
     threads: int,
 ) -> Finding:
     """So many `threads` of a sweep would each run such a program at once."""
-    compiling, compiled = stopwatch(lambda: cast(jax.stages.Wrapped, program).lower(inputs(0, 0)).compile())
+    compiling, compiled = stopwatch(
+        lambda: cast(jax.stages.Wrapped, program).lower(inputs(0, 0)).compile()
+    )
     memory, layout = Memory(), compiled.memory_analysis()
 
     @Runs

@@ -122,7 +122,9 @@ def _find(liouvillian: Liouvillian, tol: Numbers) -> Unique:
     )
 
     if dry_run.value and liouvillian.on_host and not converged[_STATE]:
-        return Unique(eye / n, np.zeros(()), np.zeros(()), depth=tol, is_unique=np.True_)  # The solves were only recorded.
+        return Unique(
+            eye / n, np.zeros(()), np.zeros(()), depth=tol, is_unique=np.True_
+        )  # The solves were only recorded.
 
     rough = xp.where(converged[_STATE], answers[_STATE], np.nan)
     pinned, pin = _pinned(liouvillian, rough, resolvent)

@@ -116,9 +116,12 @@ class NativeCall(Call):
         outputs = [library.empty(t.shape, t.dtype, np.zeros) for t in self.outputs]
         if self.of_derivative is None:
             solution = jax.tree.unflatten(jax.tree.structure(self.solution), outputs)
-            levels, _, is_matrix = self.outline.space
+            levels, columns, is_matrix = self.outline.space
+            state = np.eye(levels)[..., None] / levels if is_matrix else np.array(levels**-0.5)
+            if columns == levels and not is_matrix:
+                state = np.eye(levels)  # A propagator must stay unitary.
             for states in (solution.final, solution.states[:, -1:]):
-                states[:] = np.eye(levels)[..., None] / levels if is_matrix else levels**-0.5
+                states[:] = state
             for values in solution.measured:
                 values[:] = 0.5
         return outputs

@@ -142,7 +142,8 @@ def _run(*leaves: Array, structure: PyTreeDef, wanted: _Wanted, on_a_cpu: bool) 
         return [jnp.zeros(t.shape, t.dtype) for t in types]
     plain = wanted is None and not operands.directions
     if dry_run.value:
-        outputs = recorded(XlaCall(structure, wanted, tuple(types)), leaves)
+        shapes = tuple(jax.ShapeDtypeStruct(t.shape, t.dtype) for t in types)
+        outputs = recorded(XlaCall(structure, wanted, shapes), leaves)
         # The initial state stands in for the final one.
         return [outputs[0] + operands.problem.initial, *outputs[1:]] if plain else outputs
     width = tile_width(operands.problem, lanes, plain) if on_a_cpu else lanes
