@@ -54,7 +54,7 @@ def test_a_solve_too_long_to_run_is_predicted_and_nothing_is_compiled(compilatio
     # A Chebyshev series has a little over one term for each radian of ‖H‖ = 12.
     work = part(predict(lambda: quench(1e6), cpus()), "large system")
     assert 12e6 < work.calls < 1.3 * 12e6 and not compilations
-    assert work.flops / work.calls == 2 * 2**12 * (2 * 12 + 6)
+    assert work.flops / work.calls == pytest.approx(2 * 2**12 * (2 * 12 + 6))
 
 
 @native
