@@ -122,7 +122,7 @@ def test_a_derivative_is_a_solve_of_its_own():
         return quench(3.0, strength).final[0].real
 
     value, slope = (predict(lambda f=f: f(1.0), cpus()) for f in (overlap, jax.grad(overlap)))
-    assert part(slope, "large system").calls == pytest.approx(5 * part(value, "large system").calls)
+    assert part(slope, "large system").calls == pytest.approx(4.5 * part(value, "large system").calls)
     gradient = jax.jit(jax.grad(lambda x: driven(x).final[0].real))
     assert len(rehearsed(lambda: gradient(0.3)).solves) == 2
     # The program of the dry run must not serve a real call.

@@ -188,7 +188,7 @@ def _allocating(size: int, device: Any) -> float:
     def once() -> None:
         jax.block_until_ready(_filled(x, count))
 
-    return statistics.median([stopwatch(once)[0] for _ in range(2 * _ROUNDS)][1:]) / 2
+    return statistics.median([stopwatch(once)[0] for _ in range(1 + _ROUNDS)][1:]) / 2
 
 
 def _measured(bench: _Bench) -> Device:

@@ -20,6 +20,8 @@ _ROUGH = "A steady state's cost is extrapolated from a small part of it, and may
 # The rounds of refinement, which a dry run leaves out.
 _REFINEMENTS_BY_LU, _REFINEMENTS_BY_GMRES = 2, 1
 _FEWEST_ITERATIONS, _MOST_ITERATIONS = 6, 500
+# The residual of a full solve, as a share of its right-hand side.
+_AIM = 10 * ROUNDING
 # Any shift that keeps a corner of the matrix regular.
 _SHIFT = 1e-3
 
@@ -50,17 +52,23 @@ def _by_lu(call: LinearCall, b: np.ndarray, solves: int, budget: Budget) -> floa
     return of_setup * stated.setup + solves * of_solve * stated.solve
 
 
-def _by_gmres(call: LinearCall, b: np.ndarray, solves: int, budget: Budget) -> tuple[float, float]:
-    """The seconds, and the iterations of one solve at the rate at which the first ones converge."""
+def _by_gmres(
+    call: LinearCall, b: np.ndarray, shares: list[float], budget: Budget
+) -> tuple[float, float]:
+    """The seconds of solves to these residuals, and the iterations of the longest.
+
+    The residual is taken to go on falling as it does in the latest iterations.
+    """
     start, marks = time.perf_counter(), list[tuple[float, float]]()
 
     def extrapolated() -> tuple[float, float]:
         clock, residuals = np.transpose(marks)
-        half = len(marks) // 2
-        gain = max(np.log(residuals[half] / residuals[-1]) / max(len(marks) - 1 - half, 1), 1e-9)
-        count = min(len(marks) + max(np.log(residuals[-1] / ROUNDING), 0) / gain, _MOST_ITERATIONS)
-        each = np.median(np.diff(clock))
-        return clock[0] + solves * count * each, count
+        back = max(len(marks) // 4, 1)
+        gain = max(np.log(residuals[-1 - back] / residuals[-1]) / back, 1e-9)
+        aims = np.maximum(shares, _AIM)
+        further = np.maximum(np.log(residuals[-1] / aims), 0) / gain
+        counts = np.minimum((residuals > aims[:, None]).sum(1) + further, _MOST_ITERATIONS)
+        return clock[0] + counts.sum() * np.median(np.diff(clock)), counts.max()
 
     def watch(residual: float) -> None:
         marks.append((time.perf_counter() - start, max(residual, ROUNDING)))
@@ -70,7 +78,8 @@ def _by_gmres(call: LinearCall, b: np.ndarray, solves: int, budget: Budget) -> t
     call.systems.meter.watch = watch
     with contextlib.suppress(_TimeIsUp):
         call.systems.at(call.shift, call.border).solve(b, transposed=call.transposed)
-        return (time.perf_counter() - start) * solves, len(marks)
+    if len(marks) < 2:
+        return (time.perf_counter() - start) * len(shares), 1
     return extrapolated()
 
 
@@ -84,7 +93,8 @@ def of_steady_states(
     if systems.factorises(b):
         seconds, iterations = _by_lu(call, b, solves + _REFINEMENTS_BY_LU, budget), 0.0
     else:
-        seconds, iterations = _by_gmres(call, b, solves + _REFINEMENTS_BY_GMRES, budget)
+        shares = [own.share for own, _ in calls[:solves]] + [0.0] * _REFINEMENTS_BY_GMRES
+        seconds, iterations = _by_gmres(call, b, shares, budget)
     held, spent = systems.bytes_of(b, iterations), time.perf_counter() - start
     # The solver states its cost in seconds, and no roofline has sparse LU. So where no rate has
     # been measured, it is taken to move all that it holds once for each iteration and solve.

@@ -97,7 +97,8 @@ def state_sizes(platform: str, memory: float) -> list[int]:
 
 def of_circuits(sizes: list[int]) -> Iterator[Probe]:
     for size in sizes:
-        every_width = size == sizes[1 % len(sizes)]
+        # Single precision borrows the efficiencies of the other widths from double.
+        every_width = size == sizes[1 % len(sizes)] and real_dtype().itemsize == 8
         yield from on_a_state(size, (_WIDTH, *_OTHER_WIDTHS * every_width))
     yield from map(_of_phases, sizes[1:])
     yield _of_matrices(_WIDTH)

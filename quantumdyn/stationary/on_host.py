@@ -56,6 +56,7 @@ class LinearCall(Call):
     shift: complex
     border: Border | None
     transposed: bool
+    share: float  # of b, which may remain as the residual
 
 
 class HostMatrices:
@@ -127,7 +128,7 @@ class HostMatrices:
             and self.systems.cost_of(self._liouvillian.identity).of(1) > _SECONDS_OF_A_QUICK_SOLVE
         ):
             if b.any():
-                record(LinearCall(self._source(), self.systems, shift, row, transposed), [b])
+                record(LinearCall(self._source(), self.systems, shift, row, transposed, share), [b])
             return b * np.nan  # which ends all refinement
         x = self.systems.at(shift, row).solve(b, transposed=transposed, share=share)
         may_factorise = self._direct is None and np.isfinite(b).all()

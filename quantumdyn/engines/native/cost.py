@@ -24,7 +24,7 @@ _STATES_MOVED_BY_A_TERM = 5
 
 class DerivativeCost(NamedTuple):
     passes: float  # its time, in that of the solve
-    states: int
+    states: int  # the engine's own, without its operands
 
 
 class Outline(NamedTuple):
@@ -73,11 +73,12 @@ class Outline(NamedTuple):
         """If it goes by Chebyshev series, as in `native/derivatives/chebyshev_steps.h`.
 
         Forward mode has a recurrence for the state, one for its tangent, and the action of δA.
-        Reverse mode runs that of the state up and down again, beside Clenshaw's.
+        Reverse mode runs that of the state up and down again, beside Clenshaw's, and its
+        products with δA add about half a pass.
         """
         if self.is_small or self.is_smooth or not self.is_unitary:
             return None
-        return DerivativeCost(4, 11) if is_reverse else DerivativeCost(3, 11)
+        return DerivativeCost(3.5, 6) if is_reverse else DerivativeCost(3, 7)
 
     def checkpoint_bytes(self, steps: float) -> float:
         """Those that reverse mode keeps of one column, on all its levels of replay."""
