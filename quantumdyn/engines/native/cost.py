@@ -24,7 +24,7 @@ _STATES_MOVED_BY_A_TERM = 5
 
 class DerivativeCost(NamedTuple):
     passes: float  # its time, in that of the solve
-    states: int
+    states: int  # the engine's own, without its operands
 
 
 class Outline(NamedTuple):
@@ -73,11 +73,12 @@ class Outline(NamedTuple):
         """If it goes by Chebyshev series, as in `native/derivatives/chebyshev_steps.h`.
 
         Forward mode has a recurrence for the state, one for its tangent, and the action of δA.
-        Reverse mode runs that of the state up and down again, beside Clenshaw's.
+        Reverse mode runs that of the state up and down again, beside Clenshaw's, and its
+        products with δA add about half a pass.
         """
         if self.is_small or self.is_smooth or not self.is_unitary:
             return None
-        return DerivativeCost(4, 11) if is_reverse else DerivativeCost(3, 11)
+        return DerivativeCost(3.5, 6) if is_reverse else DerivativeCost(3, 7)
 
     def checkpoint_bytes(self, steps: float) -> float:
         """Those that reverse mode keeps of one column, on all its levels of replay."""
@@ -116,9 +117,12 @@ class NativeCall(Call):
         outputs = [library.empty(t.shape, t.dtype, np.zeros) for t in self.outputs]
         if self.of_derivative is None:
             solution = jax.tree.unflatten(jax.tree.structure(self.solution), outputs)
-            levels, _, is_matrix = self.outline.space
+            levels, columns, is_matrix = self.outline.space
+            state = np.eye(levels)[..., None] / levels if is_matrix else np.array(levels**-0.5)
+            if columns == levels and not is_matrix:
+                state = np.eye(levels)  # A propagator must stay unitary.
             for states in (solution.final, solution.states[:, -1:]):
-                states[:] = np.eye(levels)[..., None] / levels if is_matrix else levels**-0.5
+                states[:] = state
             for values in solution.measured:
                 values[:] = 0.5
         return outputs
