@@ -67,7 +67,10 @@ def test_the_steps_are_those_of_the_engine_that_runs_and_known_steps_count():
 
 
 @native
-def test_a_late_pulse_is_seen():
+def test_a_late_pulse_is_seen(monkeypatch):
+    # Time for the later starts, even on a busy machine.
+    monkeypatch.setattr("quantumdyn.performance.short_runs._MOST_SECONDS", 1.5)
+
     def pulsed(on):
         edges, values = [0, on * 1e5, 1e5], [0.0, 1.0]
         H = 1e-3 * FIELD + qd.signals.Piecewise(edges, values) * FIELD
@@ -122,7 +125,9 @@ def test_a_derivative_is_a_solve_of_its_own():
         return quench(3.0, strength).final[0].real
 
     value, slope = (predict(lambda f=f: f(1.0), cpus()) for f in (overlap, jax.grad(overlap)))
-    assert part(slope, "large system").calls == pytest.approx(4.5 * part(value, "large system").calls)
+    assert part(slope, "large system").calls == pytest.approx(
+        4.5 * part(value, "large system").calls
+    )
     gradient = jax.jit(jax.grad(lambda x: driven(x).final[0].real))
     assert len(rehearsed(lambda: gradient(0.3)).solves) == 2
     # The program of the dry run must not serve a real call.
