@@ -38,7 +38,7 @@ def _peak(run):
 def _rows(names, measure, predictions, calls):
     """`measure` calibrates, `predictions` takes a machine, and `calls` takes the predictions.
 
-    The machine's speed drifts, so each round calibrates anew and times every run once more.
+    Each trial is one calibration, and one prediction and one timing of every run.
     """
     found, measured = [], []
     for _ in range(ROUNDS):
@@ -52,8 +52,8 @@ def _rows(names, measure, predictions, calls):
     ):
         guess, time, peak = float(np.median(guesses)), float(np.median(times)), _peak(run)
         row = {"run": name, "predicted s": guess, "measured s": time, "error": guess / time - 1}
-        row["one calibration's"] = float(np.abs(guesses / time - 1).mean())
-        # How far a round lies from the others.
+        row |= {f"trial {i}": float(x) for i, x in enumerate(guesses / times - 1)}
+        # How far a trial lies from the others.
         row["spread"] = statistics.fmean(
             abs(x / np.delete(times, i).mean() - 1) for i, x in enumerate(times)
         )
@@ -119,18 +119,24 @@ def _on_two_processes(runs=cases.ON_TWO_PROCESSES):
         return next(iter(list(pool.map(_as_one_of_two, [address] * 2, range(2), [runs] * 2))))
 
 
+def _memory_rows(errors):
+    lowest, highest = min(errors, default=0), max(errors, default=0)
+    return [
+        {"run": "lowest", "memory error": lowest} | verdict(0, lowest >= 0),
+        {"run": "highest", "memory error": highest} | verdict(MEMORY, highest <= MEMORY),
+    ]
+
+
 def _with_summary(rows, target):
     def mean(column):
         return statistics.fmean(abs(row[column]) for row in rows)
 
-    accuracy, worst = 1 - mean("error"), max(abs(row.get("memory error", 0)) for row in rows)
-    overall = {"run": f"mean of {len(rows)}", "accuracy": accuracy}
-    overall |= {column: mean(column) for column in ("error", "one calibration's", "spread")}
-    return [
-        *rows,
-        overall | verdict(target, accuracy >= target),
-        {"run": "worst", "memory error": worst} | verdict(MEMORY, worst <= MEMORY),
-    ]
+    accuracies = [1 - mean(f"trial {i}") for i in range(ROUNDS)]
+    accuracy = statistics.median(accuracies)
+    overall = {"run": f"median of {np.round(accuracies, 2).tolist()}", "accuracy": accuracy}
+    overall |= {"spread": mean("spread")} | verdict(target, accuracy >= target)
+    memory_errors = [row["memory error"] for row in rows if "memory error" in row]
+    return [*rows, overall, *_memory_rows(memory_errors)]
 
 
 def circuit_accuracy():
@@ -179,13 +185,7 @@ def _dynamics_rows(makers=MAKERS):
     overall = {"run": f"median of {np.round(accuracies, 2).tolist()}", "accuracy": accuracy}
     overall |= {"spread": float(abs(times / np.median(times, 0) - 1).mean())}
     overall |= {"calibrating s": float(trials[..., -1].max())}
-    lowest, highest = min(memory_errors, default=0), max(memory_errors, default=0)
-    return [
-        *rows,
-        overall | verdict(DYNAMICS, accuracy >= DYNAMICS),
-        {"run": "lowest", "memory error": lowest} | verdict(0, lowest >= 0),
-        {"run": "highest", "memory error": highest} | verdict(MEMORY, highest <= MEMORY),
-    ]
+    return [*rows, overall | verdict(DYNAMICS, accuracy >= DYNAMICS), *_memory_rows(memory_errors)]
 
 
 def dynamics_accuracy():
@@ -207,7 +207,6 @@ def _choice(name, machine, work, run, **options):
     return row | {"chosen / best": ratio} | verdict(CHOICE, ratio <= CHOICE)
 
 
-@qd.engine("xla")
 def _choices():
     machine, rows = _unequal(), []
     with slowing(jax.devices()[1]):
