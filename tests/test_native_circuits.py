@@ -14,6 +14,8 @@ from test_circuits import fourier, ladder
 import quantumdyn as qd
 from quantumdyn.circuits import Circuit, Hybrid, hybrid, simulate, stages
 from quantumdyn.circuits import gates as g
+from quantumdyn.circuits.native import calls
+from quantumdyn.circuits.paulis import as_pauli_sum
 from quantumdyn.engines.native import library
 
 pytestmark = pytest.mark.skipif(not library.is_built(), reason="the native engine is not built")
@@ -198,6 +200,62 @@ def test_the_engine_can_be_chosen():
     assert on_another.stats["engine"] == "native" and on_another.state.device == devices[1]
     with qd.engine("native"), pytest.raises(ValueError, match="Hybrid"):
         simulate(circuit, devices=devices[:2])
+    with qd.engine("native"), pytest.raises(ValueError, match="default device"):
+        jax.jit(lambda: simulate(circuit, devices=devices[1]))()
+
+
+@pytest.mark.parametrize(
+    ("precision", "usable", "extreme"),
+    [("single", [1e-14, 1e18], [1e-37, 1e-25, 1e25]), ("double", [1e-140, 1e150], [1e-153, 1e160])],
+)
+def test_a_ket_whose_squares_leave_the_precision_is_refused(precision, usable, extreme):
+    ket, circuit = np.array([0.6, 0.8]), Circuit(1, [g.x(0)])
+    with qd.precision(precision):
+        for norm in usable:
+            found = simulate(circuit, norm * ket, observables={"z": "Z"}).expect["z"]
+            assert_allclose(float(found), 0.28 * norm**2, rtol=1e-6)
+        for norm in extreme:
+            with pytest.raises(ValueError, match="too extreme"):
+                simulate(circuit, norm * ket)
+        is_ok = jax.jit(jax.vmap(lambda psi0: simulate(circuit, psi0).ok))
+        assert is_ok(np.outer([*usable, *extreme], ket)).tolist() == [True] * 2 + [False] * len(extreme)
+
+
+def test_a_gradient_by_an_angle_that_the_devices_of_a_shard_map_share():
+    mesh, parts = jax.sharding.Mesh(jax.devices()[:2], ("kets",)), jax.sharding.PartitionSpec("kets")
+    starts = np.array([0.2, 0.9])
+
+    def own(angle, kets):
+        return simulate(Circuit(1, [g.ry(angle, 0)]), kets[0]).state[:1].real
+
+    specs = {"in_specs": (jax.sharding.PartitionSpec(), parts), "out_specs": parts}
+    each = jax.shard_map(own, mesh=mesh, **specs)
+    kets = np.column_stack([np.cos(starts), np.sin(starts)])
+    slope = jax.jit(jax.grad(lambda angle: each(angle, kets).sum()))(0.6)
+    assert_allclose(slope, -np.sin(starts + 0.3).sum() / 2, rtol=1e-13)
+
+
+def test_long_work_leaves_room_for_an_interrupt(monkeypatch):
+    """A wide unitary is watched from another thread, and a Pauli sum is taken in parts."""
+    call, briefs = library.call_circuit, []
+
+    def noted(*arguments, is_brief):
+        briefs.append(is_brief)
+        call(*arguments, is_brief=is_brief)
+
+    monkeypatch.setattr(library, "call_circuit", noted)
+    simulate(Circuit(13, [g.unitary(np.eye(256), range(8))]))
+    assert not all(briefs)
+    angles, counts = np.linspace(0.1, 1, 5), []
+    for brief in (1 << 28, 2 << 5):
+        monkeypatch.setattr(calls, "_BRIEF", brief)
+        circuit, total = Circuit(5, [g.ry(angles, range(5))]), {f"Z{q}": q + 1 for q in range(5)}
+        state = np.asarray(simulate(circuit).state)
+        briefs.clear()
+        found = calls.expectation(as_pauli_sum(total, 5, "total"), state)
+        assert_allclose(found, np.cos(angles) @ np.arange(1, 6), rtol=1e-14)
+        counts.append(len(briefs))
+    assert counts == [1, 3]
 
 
 @pytest.mark.slow

@@ -6,6 +6,7 @@ import numpy as np
 from jax import Array, lax
 
 from .._arrays import Numbers, is_traced, namespace
+from .._precision import real_dtype
 from ..errors import Status, has_failed
 from ..solvers.arguments import worst_failed
 from ..solvers.calling import compiled
@@ -18,16 +19,26 @@ from .runs import Found
 from .values import bad_leaf
 
 
+def has_usable_norm(squared_norm: Numbers, amplitudes: int) -> Numbers:
+    """Whether the working precision holds the probabilities of a ket.
+
+    One that underflows is flushed to zero. All those together must stay below the rounding.
+    """
+    limits = np.finfo(real_dtype())
+    least = amplitudes * float(limits.tiny / limits.eps)
+    return (least <= squared_norm) & (squared_norm <= float(limits.max))
+
+
 def status_of(
-    readout: Readout, weight: Numbers, error: Numbers, fit: Numbers, tol: Numbers
+    readout: Readout, is_ket_fit: Numbers, error: Numbers, fit: Numbers, tol: Numbers
 ) -> Numbers:
-    """`weight` is the squared norm of the first state, and `fit` is that of `Prepared`."""
-    xp = namespace(weight, tol)
+    """`is_ket_fit` is from `has_usable_norm`, and `fit` is that of `Prepared`."""
+    xp = namespace(is_ket_fit, tol)
     return worst_failed(
         {
             Status.INACCURATE: error <= tol,
             Status.BAD_OPERATOR: fit & readout.is_finite,
-            Status.BAD_STATE: xp.isfinite(weight) & (weight > 0),
+            Status.BAD_STATE: is_ket_fit,
             Status.BAD_OPTION: xp.isfinite(tol) & (tol > 0),
         }
     )
@@ -39,7 +50,8 @@ def judged(
 ) -> tuple[Array, Array, Array]:
     """The error, the status and `tol`."""
     readout, psi0, tol = lax.stop_gradient((readout, psi0, tol))
-    status = status_of(readout, 1.0 if psi0 is None else squares(psi0).sum(), error, fit, tol)
+    is_ket_fit = np.True_ if psi0 is None else has_usable_norm(squares(psi0).sum(), len(psi0))
+    status = status_of(readout, is_ket_fit, error, fit, tol)
     return jnp.where(has_failed(status), np.nan, error), marked(status), tol
 
 

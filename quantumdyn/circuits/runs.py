@@ -11,6 +11,7 @@ from jax import Array
 from jax.sharding import Mesh
 
 from .._arrays import Numbers
+from .._primitives import varying_alike
 from ..solvers.calling import compiled
 from .adjoint import evolved, forward
 from .elements import Record, Values
@@ -57,7 +58,10 @@ def _read(reading: Reading, state: Array) -> tuple[Seen, Array | None]:
 
 @compiled
 def _evolved(evolution: Evolution, psi0: Array | None) -> Array:
-    return evolved(evolution.mesh, evolution.program, evolution.values, psi0)
+    # Under a caller's `shard_map`, this sums the gradient by an input that the devices share.
+    leaves, structure = jax.tree.flatten((evolution.values, psi0))
+    values, psi0 = jax.tree.unflatten(structure, varying_alike(leaves))
+    return evolved(evolution.mesh, evolution.program, values, psi0)
 
 
 @jax.custom_jvp

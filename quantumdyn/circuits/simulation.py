@@ -32,7 +32,7 @@ from ..solvers.placing import split_rows
 from ..states import state_array
 from .circuit import Circuit, as_circuit
 from .hybrid import MOST_SWAPS, Hybrid, Team
-from .judging import judged, refuse_if_failed, status_of, voided
+from .judging import has_usable_norm, judged, refuse_if_failed, status_of, voided
 from .lowering import Lowered
 from .native import calls
 from .native.description import described
@@ -134,6 +134,8 @@ def _simulated(
         if is_native and is_alone and _is_plain(request):
             result = run_compiled(_plainly, request)
             return result if mesh is None else jax.device_put(result, default_device())
+    if mesh is not None:
+        refuse_if_forced(NotNative("under a transform it runs on the default device, not `devices`"))
     return run_compiled(_by_a_program, request, mesh, team, fusion, is_native and mesh is None)
 
 
@@ -171,13 +173,13 @@ def _plainly(request: _Request) -> Simulation:
     shots = _as_shots(request, plan.circuit)
     _require_room(qubits, 1 + (given is not None) + _keeps_the_first(shots), None, None)
     values, error, fit = prepared_in_double(circuit, plan.circuit, plan.roundings)
-    weight = 1.0
+    is_ket_fit: Numbers = np.True_
     if psi0 is not None:
-        weight = calls.marginal(psi0, [])[0]
+        is_ket_fit = has_usable_norm(calls.marginal(psi0, [])[0], len(psi0))
         # As in a program, a JAX array of double precision is taken at its word.
         is_trusted = isinstance(given, Array) and given.dtype in (np.float64, np.complex128)
         error += 0 if is_trusted else initial_rounding(given, psi0) or 0
-    status = status_of(readout, weight, error, fit, tol)
+    status = status_of(readout, is_ket_fit, error, fit, tol)
     refuse_if_failed(status, circuit, readout)
     state, seen, bits = run_plainly(plan, values, psi0, readout, shots)
     stats = ("passes", int(plan.counts["passes"])), ("swaps", 0)

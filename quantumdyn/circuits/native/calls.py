@@ -21,8 +21,8 @@ KERNELS = (
     "mixed phase sweeps",
     "phase tables",
 )
-# Work on fewer amplitudes than this, counted for each word of its description, ends in
-# milliseconds. It needs no progress bar, and no thread that Ctrl-C can stop.
+# Work on fewer amplitudes than this, counted for each word and matrix entry of a circuit or for
+# each Pauli string, ends in a moment. It needs no progress bar, and no thread that Ctrl-C can stop.
 _BRIEF = 1 << 28
 
 
@@ -30,7 +30,7 @@ def _call(
     task: Task, qubits: int, words: np.ndarray, inputs: list[np.ndarray], *outputs: np.ndarray
 ) -> None:
     description = np.concatenate([heading(task, qubits), words])
-    is_brief = task != Task.FORWARD or len(words) << qubits < _BRIEF
+    is_brief = task != Task.FORWARD or (len(words) + inputs[1].size) << qubits < _BRIEF
     library.call_circuit(description, inputs, outputs, is_brief=is_brief)
 
 
@@ -81,7 +81,7 @@ def marginal(state: np.ndarray, kept: Sequence[int]) -> np.ndarray:
 
 def expectation(observable: PauliSum, state: np.ndarray) -> np.ndarray:
     """Of a sum of Pauli strings."""
-    strings, value = observable.strings, np.empty(())
+    strings, qubits = observable.strings, _qubits_of(state)
     group, member = np.nonzero(observable.weights)
     # The lowest bit of a real number's index tells the imaginary part from the real one. The
     # factor −i of an odd number of σy exchanges the two, and negates one.
@@ -90,8 +90,13 @@ def expectation(observable: PauliSum, state: np.ndarray) -> np.ndarray:
         [2 * strings.flips[group] + odd, 2 * strings.signs[group, member] + odd]
     )
     weights = observable.weights[group, member]
-    _call(Task.PAULI_SUM, _qubits_of(state), as_words(masks), [state, weights], value)
-    return value
+    # Python sees Ctrl-C only between calls, so a long sum is taken in brief parts.
+    size, part, total = max(1, _BRIEF >> qubits), np.empty(()), np.zeros(())
+    for first in range(0, len(weights), size):
+        some = slice(first, first + size)
+        _call(Task.PAULI_SUM, qubits, as_words(masks[some]), [state, weights[some]], part)
+        total += part
+    return total
 
 
 def samples(state: np.ndarray, draws: np.ndarray) -> np.ndarray:
