@@ -218,11 +218,16 @@ def test_a_ket_whose_squares_leave_the_precision_is_refused(precision, usable, e
             with pytest.raises(ValueError, match="too extreme"):
                 simulate(circuit, norm * ket)
         is_ok = jax.jit(jax.vmap(lambda psi0: simulate(circuit, psi0).ok))
-        assert is_ok(np.outer([*usable, *extreme], ket)).tolist() == [True] * 2 + [False] * len(extreme)
+        assert is_ok(np.outer([*usable, *extreme], ket)).tolist() == [True] * 2 + [False] * len(
+            extreme
+        )
 
 
 def test_a_gradient_by_an_angle_that_the_devices_of_a_shard_map_share():
-    mesh, parts = jax.sharding.Mesh(jax.devices()[:2], ("kets",)), jax.sharding.PartitionSpec("kets")
+    mesh, parts = (
+        jax.sharding.Mesh(jax.devices()[:2], ("kets",)),
+        jax.sharding.PartitionSpec("kets"),
+    )
     starts = np.array([0.2, 0.9])
 
     def own(angle, kets):
@@ -233,6 +238,21 @@ def test_a_gradient_by_an_angle_that_the_devices_of_a_shard_map_share():
     kets = np.column_stack([np.cos(starts), np.sin(starts)])
     slope = jax.jit(jax.grad(lambda angle: each(angle, kets).sum()))(0.6)
     assert_allclose(slope, -np.sin(starts + 0.3).sum() / 2, rtol=1e-13)
+
+
+@pytest.mark.slow
+def test_shots_that_measure_on_the_way_under_a_shard_map():
+    mesh = jax.sharding.Mesh(jax.devices()[:2], ("angles",))
+    parts, angles = jax.sharding.PartitionSpec("angles"), np.array([0.5, 2.0])
+
+    def own(angle):
+        circuit = Circuit(2, [g.ry(angle[0], 0), g.measure(0, 0), g.when(0, g.x(1))])
+        result = simulate(circuit, observables={"z": "Z1"}, shots=50, key=KEY)
+        return result.bits[None], result.expect["z"][None]
+
+    bits, means = jax.jit(jax.shard_map(own, mesh=mesh, in_specs=parts, out_specs=parts))(angles)
+    assert (bits == np.concatenate([own([angle])[0] for angle in angles])).all()
+    assert_allclose(means, 1 - 2 * np.asarray(bits).mean((1, 2)), atol=1e-14)
 
 
 def test_long_work_leaves_room_for_an_interrupt(monkeypatch):

@@ -18,7 +18,7 @@ _CAUSES = {
         "an angle, a matrix or an observable's weight is not finite, or a gate's matrix is far "
         f"from unitary, with ‖U†U − 1‖ above {MOST_DEFECT}"
     ),
-    Status.BAD_STATE: "`psi0` is zero, or its norm is not finite, or is too extreme for this precision",
+    Status.BAD_STATE: "`psi0` is zero, or its norm is not finite or too extreme to square",
     Status.BAD_OPTION: "`tol` must be positive and finite",
 }
 

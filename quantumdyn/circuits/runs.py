@@ -87,7 +87,10 @@ def _measured_jvp(*_: object) -> NoReturn:
 
 @compiled
 def _shot_by_shot(evolution: Evolution, reading: Reading, psi0: Array | None) -> Found:
-    return _measured(evolution, reading, psi0)
+    # Under a caller's `shard_map`, the shots differ between the devices if any input does.
+    assert reading.shots is not None
+    seed = varying_alike([reading.shots.seed, *jax.tree.leaves((evolution, reading, psi0))])[0]
+    return _measured(evolution, eqx.tree_at(lambda r: r.shots.seed, reading, seed), psi0)
 
 
 def in_one_program(evolution: Evolution, reading: Reading, psi0: Numbers | None) -> Found:

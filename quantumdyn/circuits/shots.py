@@ -12,6 +12,7 @@ from jax.sharding import Mesh
 
 from .._arrays import Numbers, namespace
 from .._precision import real_dtype
+from .._primitives import varying_alike
 from ..linalg.draws import uniform_rows
 from ..linalg.tables import row as row_of
 from .elements import Record, new_record
@@ -127,7 +128,9 @@ def in_a_compiled_loop(run: Run, shots: Shots, readout: Readout, mesh: Mesh | No
         return shots.outcome(once(tally))
     shapes = jax.eval_shape(once, tally)
     means, state = jax.tree.map(jnp.zeros_like, (shapes.means, shapes.first_state))
-    tally = tally._replace(means=means, first_state=state)
+    leaves, structure = jax.tree.flatten(tally._replace(means=means, first_state=state))
+    # Under `shard_map`, a loop must start with values that differ between devices as its seed does.
+    tally = jax.tree.unflatten(structure, varying_alike([shots.seed, *leaves])[1:])
     return shots.outcome(lax.while_loop(lambda tally: tally.waiting.any(), once, tally))
 
 

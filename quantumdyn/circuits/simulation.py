@@ -135,7 +135,9 @@ def _simulated(
             result = run_compiled(_plainly, request)
             return result if mesh is None else jax.device_put(result, default_device())
     if mesh is not None:
-        refuse_if_forced(NotNative("under a transform it runs on the default device, not `devices`"))
+        refuse_if_forced(
+            NotNative("under a transform it runs on the default device, not `devices`")
+        )
     return run_compiled(_by_a_program, request, mesh, team, fusion, is_native and mesh is None)
 
 
