@@ -18,7 +18,7 @@ from ..devices.meshes import AXIS, PARTS, mesh_of, on_parts
 from ..devices.naming import Devices, are_local, as_device
 from ..devices.resources import total_bytes
 
-_BYTES_AT_A_TIME, _ALIGNMENT = 1 << 24, 64
+_BYTES_AT_A_TIME = 1 << 24
 
 Pieces = dict[tuple[int, int], Any]
 
@@ -28,13 +28,6 @@ def _dealt(mesh: Mesh, parcels: Array) -> Array:
     return on_parts(lambda x: lax.all_to_all(x, AXIS, 0, 0, tiled=True), mesh, PARTS, PARTS)(
         parcels
     )
-
-
-def _aligned(amplitudes: int) -> np.ndarray:
-    """Memory that JAX takes over on a CPU without copying it."""
-    room = np.empty(amplitudes * complex_dtype().itemsize + _ALIGNMENT, np.uint8)
-    first = -room.ctypes.data % _ALIGNMENT
-    return room[first : first + len(room) - _ALIGNMENT].view(complex_dtype())
 
 
 class Hosts:
@@ -104,12 +97,12 @@ class Hosts:
                 keys = routes[other, self.rank][first : first + batch]
                 pieces.update(zip(keys, map(np.copy, arrived[other]), strict=False))
 
-    def assembled(self, blocks: Pieces, owners: np.ndarray, amplitudes: int) -> Array:
-        """The state, of which each process has an equal part."""
+    def assembled(self, blocks: Pieces, owners: np.ndarray, room: np.ndarray) -> Array:
+        """The state, of which each process has an equal part. Blocks may lie in its `room`."""
         each = len(owners) // self.count
         moves = [((block, 0), owner, block // each) for block, owner in enumerate(owners)]
-        self.move(blocks, moves, np.zeros(amplitudes, complex_dtype()))
-        own = _aligned(each * amplitudes).reshape(each, amplitudes)
+        own = room.reshape(each, -1)
+        self.move(blocks, moves, np.zeros(own.shape[1], own.dtype))
         for row in range(each):
             own[row] = blocks.pop((self.rank * each + row, 0))
         return (

@@ -134,6 +134,7 @@ class Team:
             for _ in range(_in_flight(device))
         }
         self.pinned, self.most_pinned = 0, min(_MOST_PINNED_BYTES, host_bytes() / 4)
+        self.holders: dict[int, jax.Device] = {}  # by the `id` of a piece that is held
         self.lock = threading.Lock()
         self.compiling = {device: threading.Lock() for device in self.room}
         self.prepared: set[Any] = set()
@@ -145,7 +146,7 @@ class Team:
             "held": tuple((name_of(d), self.most_held[d]) for d in self.room),
         }
 
-    def keep(self, pieces: list[Array], device: Any) -> list[Any]:
+    def keep(self, pieces: list[Numbers], device: Any) -> list[Any]:
         """On the device while it has room, and otherwise in the host's memory."""
         size = sum(piece.nbytes for piece in pieces)
         with self.lock:
@@ -158,14 +159,17 @@ class Team:
         if pins:
             pinned = jax.device_put(pieces, SingleDeviceSharding(device, memory_kind=_PINNED))
             return jax.block_until_ready(pinned)
-        return pieces if fits else jax.device_get(pieces)
+        if not fits:
+            return jax.device_get(pieces)
+        self.holders.update({id(piece): device for piece in pieces})
+        return pieces
 
-    def release(self, piece: Any) -> Any:
+    def release(self, piece: Numbers) -> Numbers:
         with self.lock:
-            if _is_pinned(piece):
+            if id(piece) in self.holders:
+                self.held[self.holders.pop(id(piece))] -= piece.nbytes
+            elif _is_pinned(piece):
                 self.pinned -= piece.nbytes
-            elif isinstance(piece, jax.Array):
-                self.held[piece.device] -= piece.nbytes
         return piece
 
     def owners(self) -> np.ndarray:

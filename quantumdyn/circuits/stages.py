@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from .._arrays import fresh
+from .._arrays import Numbers, fresh
 from .._precision import real_dtype
 from .._programs import bounded_jit
 from ..engines.choice import may_be_native
@@ -22,6 +22,7 @@ from .evolution import first_reals, last_state
 from .hosts import Pieces
 from .hybrid import Team, has_own_memory, moved_to
 from .native.blocks import NativeStage
+from .native.calls import new_state
 from .planning import Kind, Plan, Program
 
 _BETWEEN_STAGES = ("weigh", "exchange")
@@ -59,6 +60,7 @@ class _Stage:
     then: Kind
     owners: np.ndarray
     native: NativeStage | None  # for the CPUs
+    room: np.ndarray | None  # for the blocks that they write, by number
     pieces: Pieces = dataclasses.field(default_factory=dict)
     weights: dict[int, np.ndarray] = dataclasses.field(default_factory=dict)
 
@@ -85,7 +87,7 @@ class _Stage:
     def outputs(self, block: int, device: Any, inputs: Any, end: int) -> tuple[Any, Any]:
         """Its pieces, and its weights for a measurement."""
         if self.native is not None and not has_own_memory(device):
-            return self.native_outputs(self.native, block, device, inputs)
+            return self.native_outputs(self.native, block, inputs)
         context = Context(*self.placed[device], np.int32(block), self.record)
         inputs = moved_to(device, inputs)
         x = _first(context, inputs) if self.before is None else _joined(inputs)
@@ -97,13 +99,14 @@ class _Stage:
         return _cut(x, self.cuts), None
 
     def native_outputs(
-        self, native: NativeStage, block: int, device: Any, inputs: Any
-    ) -> tuple[list[Array], np.ndarray | None]:
-        state = native.advanced(block, jax.tree.map(np.asarray, inputs))
+        self, native: NativeStage, block: int, inputs: list[Numbers] | np.ndarray | None
+    ) -> tuple[list[np.ndarray], np.ndarray | None]:
+        state = new_state(self.team.local_qubits) if self.room is None else self.room[block]
+        native.advance(block, inputs, state)
         weights = native.weights(block, state) if self.then.name == "weigh" else None
-        is_last = self.then.name == "finish"
-        pieces = [state] if is_last else np.split(state.view(real_dtype()), self.cuts)
-        return jax.device_put(pieces, device, may_alias=True), weights
+        if self.then.name == "finish":
+            return [state], None
+        return list(state.view(real_dtype()).reshape(self.cuts, -1)), weights
 
     def prepare(self, device: Any) -> None:
         """Take no steps on a spare block, so that compiling is not taken for slowness."""
@@ -150,12 +153,18 @@ def run_in_stages(
     within = tuple(Kind("skipped") if k.name in _BETWEEN_STAGES else k for k in table.kinds)
     program = dataclasses.replace(program, segments=(dataclasses.replace(table, kinds=within),))
     placed = {device: jax.device_put(fresh((program, values)), device) for device in team.room}
+    # On one host the CPUs write their blocks into two states in turn, and the last is the result.
+    # Only the pages that they touch take memory.
+    rooms: list[np.ndarray | None] = [None, None]
+    if may_be_native() and team.hosts.mesh is None and not all(map(has_own_memory, team.room)):
+        rooms = [new_state(len(plan.circuit.wires)).reshape(team.blocks, -1) for _ in range(2)]
     stage, first = None, 0
     for end, then in enumerate(kinds):
         if then.name in (*_BETWEEN_STAGES, "finish"):
             native = NativeStage(plan, next(parts), values, record) if may_be_native() else None
             course = psi0, record, stage, first, end, then
-            stage = _Stage(team, placed, *course, team.owners(), native)
+            stage = _Stage(team, placed, *course, team.owners(), native, rooms[0])
+            rooms.reverse()
             stage.run()
             first = end + 1
         if stage is not None and then.name == "weigh":
@@ -164,4 +173,8 @@ def run_in_stages(
             context = fresh(Context(program, values, 0, record))
             record = jax.device_get(_decided(context, end, team.hosts.gathered(own).sum(0)))
     assert stage is not None
-    return team.hosts.assembled(stage.pieces, stage.owners, 2**team.local_qubits), record
+    del rooms
+    room = stage.room
+    if room is None:
+        room = new_state(len(plan.circuit.wires) - team.hosts.global_qubits)
+    return team.hosts.assembled(stage.pieces, stage.owners, room), record

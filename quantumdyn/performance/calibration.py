@@ -35,7 +35,7 @@ from .timer import stopwatch, versions
 _PRECISIONS: tuple[Precision, ...] = ("single", "double")
 # Every probe is timed in each round, so that a passing disturbance spoils none of them.
 _ROUNDS, _SAMPLE_SECONDS = 3, 0.008
-_GATE_ROUNDS = 5
+_MIXTURE_SECONDS = 1.5
 _CPU_CACHES = Path("/sys/devices/system/cpu/cpu0/cache")
 _USUAL_CACHES = {"cpu": [1 << 20, 16 << 20], "gpu": [32 << 20]}
 _CHAIN, _NOTICEABLE_LOAD = 32, 1 / 3
@@ -215,22 +215,35 @@ def _measured(bench: _Bench) -> Device:
 
 
 def _with_gate_kernels(device: Device) -> Device:
-    """The precisions take turns, so that a change in the machine's speed meets all alike."""
-    listed, rounds = dict[Precision, list[gate_kernels.GateProbe]](), defaultdict(list)
+    """Short probes tell the kernels' speeds relative to each other, and a mixture their scale."""
+    mixtures = {}
     for name in _PRECISIONS:
         with precision(name):
-            listed[name] = list(gate_kernels.probes(device.memory))
-    for _ in range(_GATE_ROUNDS):
-        for name, own in listed.items():
+            listed = list(gate_kernels.probes(device.memory))
+            # The least of a few runs in a row is that with warm caches and waking threads.
+            times = [min(stopwatch(probe.run)[0] for _ in range(_ROUNDS)) for probe in listed]
+            mixtures[name] = gate_kernels.mixture()
+        for probe, seconds in zip(listed, times, strict=True):
+            own = seconds - sum(cost(work, device, name)[0] for work in probe.besides)
+            device = _with_efficiency(device, name, probe.work, max(own, seconds / 20))
+    ratios, end = [], time.perf_counter() + _MIXTURE_SECONDS
+    while time.perf_counter() < end:
+        for name, (run, works) in mixtures.items():
             with precision(name):
-                rounds[name].append([stopwatch(probe.run)[0] for probe in own])
-    for name, own in listed.items():
-        for probe, seconds in zip(own, np.median(rounds[name], 0), strict=True):
-            besides = sum(cost(work, device, name)[0] for work in probe.besides)
-            device = _with_efficiency(
-                device, name, probe.work, max(seconds - besides, seconds / 20)
-            )
-    return device
+                ratios.append(sum(cost(w, device, name)[0] for w in works) / stopwatch(run)[0])
+    scale = statistics.median(ratios)
+
+    def scaled(
+        kernel: str, curve: tuple[tuple[float, float], ...]
+    ) -> tuple[tuple[float, float], ...]:
+        factor = scale if kernel in gate_kernels.KERNELS else 1
+        return tuple((footprint, factor * share) for footprint, share in curve)
+
+    efficiency = {
+        name: {kernel: scaled(kernel, curve) for kernel, curve in curves.items()}
+        for name, curves in device.efficiency.items()
+    }
+    return dataclasses.replace(device, efficiency=efficiency)
 
 
 def _loads_and_overlap(devices: Devices) -> tuple[list[float], float]:

@@ -30,7 +30,7 @@ _WIDTHS = (3, 4, 5)
 _STRETCHES, _STRETCH = 4, 150
 _DISPATCHES_A_BLOCK, _BEYOND_CACHES = 5, 1e12
 # In a host's memory: the result, the pieces, and old pieces that the allocator keeps.
-_STATES_OF_A_HYBRID, _STATES_OF_A_NATIVE_HYBRID = 3.3, 2.5
+_STATES_OF_A_HYBRID = 3.3
 
 
 class CircuitRuns:
@@ -200,7 +200,7 @@ class CircuitRuns:
             # From all zeros, the first stage has work on one block alone.
             busy = 1 / blocks if number == 0 and self._is_from_zero else 1
             each = [
-                _on_a_native_block(plan, plan.stages[number], busy, seat, seats, name)
+                _on_a_native_block(plan, plan.stages[number], busy, cuts, seat, seats, name)
                 if _are_native([seat])
                 else _on_a_block(works, cuts, size, seat, seats, name, is_last)
                 for seat in seats
@@ -216,10 +216,21 @@ class CircuitRuns:
             parts, done = parts + [p.times(self.repeats) for p in own], done + taken
         state = blocks * size / hosts
         cpu = seats[0]._replace(name="cpu:0", device=seats[0].host.named()["cpu:0"])
-        states = _STATES_OF_A_NATIVE_HYBRID if _are_native(seats) else _STATES_OF_A_HYBRID
-        fresh = passes.allocation(state)._replace(footprint=_BEYOND_CACHES).times(states)
-        fresh = gate_kernels.fresh_pages(state).times(states) if _are_native(seats) else fresh
-        last = parts_of([fresh, passes.copy(state)], cpu, name, 1)
+        if _are_native(seats) and hosts == 1:
+            # Two states take turns, and the last is the result.
+            written = min(2, len(stages))
+            works, states = (
+                [gate_kernels.fresh_pages(state).times(written)],
+                written + self.given_state,
+            )
+            states += (
+                len(seats) * gate_kernels.spare_bytes(cpu.device.cores, len(plan.rows)) / state
+            )
+        else:
+            states = _STATES_OF_A_HYBRID
+            fresh = passes.allocation(state)._replace(footprint=_BEYOND_CACHES)
+            works = [fresh.times(states), passes.copy(state)]
+        last = parts_of(works, cpu, name, 1)
         seconds, parts = seconds + total(last), parts + last
         done /= done @ [seat.copies for seat in seats]
         memory = {seat.host_memory: states * state for seat in seats}
@@ -281,7 +292,7 @@ def _on_a_block(
 
 
 def _on_a_native_block(
-    plan: Plan, stage: Stage, busy: float, seat: Seat, seats: list[Seat], name: Precision
+    plan: Plan, stage: Stage, busy: float, cuts: int, seat: Seat, seats: list[Seat], name: Precision
 ) -> list[Part]:
     """The mean over the blocks, of which a share is `busy` with gates."""
     qubits = len(stage.first_order)
@@ -298,9 +309,7 @@ def _on_a_native_block(
     # The CPU devices of a host share its cores, for as long as each is not held up by its load.
     rivals = [s for s in seats if s.memory == seat.memory and s.name != seat.name]
     slowed = (1 + sum(1 - s.device.load for s in rivals)) / (1 - seat.device.load)
-    seconds = slowed * _DISPATCHES_A_BLOCK * seat.host.overheads.dispatch
-    dispatch = Part(seat.name, "dispatch", seconds, "overhead", _DISPATCHES_A_BLOCK)
-    return [*parts_of(works, seat, name, slowed), dispatch]
+    return parts_of([*works, gate_kernels.handing_out(cuts)], seat, name, slowed)
 
 
 def _dealt(

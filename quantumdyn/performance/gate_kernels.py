@@ -6,12 +6,15 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from .._precision import complex_dtype, get_precision
-from ..circuits import gates, simulate
+from ..circuits import Hybrid, gates, simulate
 from ..circuits.circuit import Circuit, Gates
+from ..circuits.hybrid import MOST_SWAPS
 from ..circuits.native import calls
 from ..circuits.native.description import entries_of, packed
 from ..circuits.native.plain import natively_planned
+from ..circuits.planning import planned
 from ..circuits.values import prepared_in_double
+from ..devices.naming import default_device
 from ..devices.resources import usable_cores
 from .roofline import Work
 
@@ -27,8 +30,8 @@ _OPERATIONS = {
     "mixed phase sweeps": 18,
     "phase tables": 6 * 256,
 }
-# About the scalar work of fusing and placing an element, in operations at the vector rate.
-_OPERATIONS_AN_ELEMENT = 10_000
+# About the scalar work for an element, and for a block, in operations at the vector rate.
+_OPERATIONS_AN_ELEMENT, _OPERATIONS_A_BLOCK = 1e4, 1e7
 # The allocator keeps smaller arrays for reuse. From here on each is mapped, and cleared, anew.
 _SMALLEST_MAPPED = 1 << 25
 _BEYOND_CACHES = 1 << 28
@@ -51,6 +54,11 @@ def placing(elements: int) -> Work:
     return Work("gate matrices", 0, TILE_BYTES, _OPERATIONS_AN_ELEMENT, launches=0, calls=elements)
 
 
+def handing_out(pieces: int) -> Work:
+    """Python's part in one block of a hybrid run that is cut into so many `pieces`."""
+    return Work("blocks", 0, TILE_BYTES, _OPERATIONS_A_BLOCK, launches=0, calls=1 + pieces / 32)
+
+
 def fresh_pages(size: float) -> Work:
     """What a new state costs more than one that is already in memory."""
     return Work("fresh pages", size, size, launches=0)
@@ -59,6 +67,9 @@ def fresh_pages(size: float) -> Work:
 def spare_bytes(cores: int, elements: int) -> float:
     """Beside the states: the tiles, the schedule, and the rounding to pages of 2 MB."""
     return cores * TILE_BYTES + 1000 * elements + (6 << 20)
+
+
+KERNELS = (*_OPERATIONS, "tile copies", "fresh pages")
 
 
 class GateProbe:
@@ -96,6 +107,10 @@ def probes(memory: float) -> Iterator[GateProbe]:
     elements = len(natively_planned(small._structure, True, get_precision()).circuit.condition_of)
     run = functools.partial(simulate, small, tol=1.0)
     yield GateProbe("gate matrices", run, [placing(elements)])
+    team, narrow = Hybrid([default_device()], block_qubits=4), Circuit(10, gates.h(range(10)))
+    stages = planned(narrow._structure, True, 4, 6, MOST_SWAPS).stages
+    run = functools.partial(simulate, narrow, devices=team)
+    yield GateProbe("blocks", run, [handing_out(8).times(64 * len(stages))])
     # Enough tiles for every core. The arithmetic is timed on qubits that one tile holds.
     state = _filled(8 * TILE_BYTES << (usable_cores() - 1).bit_length())
     top = len(state).bit_length() - 2
@@ -129,3 +144,26 @@ def probes(memory: float) -> Iterator[GateProbe]:
         "phase tables": every_pair * 10,
     }.items():
         yield _on_a_state(kernel, state, listed)
+
+
+def mixture() -> tuple[Callable[[], object], list[Work]]:
+    """A run with every kind of gate on scattered qubits, and its work.
+
+    It lasts much longer than a probe, and so tells the sustained speed, by which all are scaled.
+    """
+    qubits = (_SMALLEST_MAPPED // complex_dtype().itemsize).bit_length() - 1
+    qubits += (usable_cores() // 4).bit_length()
+    rng, listed = np.random.default_rng(0), []
+    for _ in range(40):
+        a, b, c, *others = rng.permutation(qubits).tolist()
+        listed += [
+            gates.u(1, 2, 3, [a, b]),
+            gates.ecr(a, b),
+            gates.h(c),
+            gates.cp(1, c, others[:4]),
+        ]
+    circuit, size = Circuit(qubits, listed), complex_dtype().itemsize << qubits
+    plan = natively_planned(circuit._structure, True, get_precision())
+    works = works_of(plan.counts, size, usable_cores())
+    works += [placing(len(plan.circuit.condition_of)), fresh_pages(size)]
+    return functools.partial(simulate, circuit, tol=1.0), works

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from ..._arrays import Numbers
 from ..._precision import complex_dtype, real_dtype
 from ..elements import Record, Values
 from ..planning import Plan, Stage
@@ -33,20 +34,19 @@ class NativeStage:
             self.descriptions[key] = described_part(*chosen, *orders)
         return self.descriptions[key]
 
-    def advanced(self, block: int, inputs: list[np.ndarray] | np.ndarray | None) -> np.ndarray:
-        """The block's amplitudes, from its pieces, its part of a given ket, or all zeros."""
-        state = calls.new_state(len(self.stage.first_order))
-        first: np.ndarray | None
+    def advance(
+        self, block: int, inputs: list[Numbers] | np.ndarray | None, state: np.ndarray
+    ) -> None:
+        """Write the block's `state`, from its pieces, its part of a given ket, or all zeros."""
+        first: np.ndarray | None = state
         if isinstance(inputs, list):
             np.concatenate(inputs, out=state.view(real_dtype()))
-            first = state
         elif inputs is None and block > 0:
             state[:] = 0
-            return state
+            return
         else:
             first = None if inputs is None else np.ascontiguousarray(inputs, complex_dtype())
         calls.evolve(self.words(block), self.numbers, self.record, first, state)
-        return state
 
     def weights(self, block: int, state: np.ndarray) -> np.ndarray:
         """The block's share of the probabilities of the measurement that ends the stage."""
