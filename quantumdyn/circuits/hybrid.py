@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 from jax import Array
-from jax.sharding import SingleDeviceSharding
+from jax.sharding import make_single_device_sharding
 
 from .._arrays import Numbers, as_integer, as_numbers
 from .._precision import complex_dtype
@@ -71,7 +71,7 @@ def moved_to(device: jax.Device, pieces: Numbers) -> Numbers:
     pieces = jax.tree.map(
         lambda x: np.asarray(x) if _is_pinned(x) and x.device != device else x, pieces
     )
-    own = SingleDeviceSharding(device, memory_kind=device.default_memory().kind)
+    own = make_single_device_sharding(device, memory_kind=device.default_memory().kind)
     return jax.device_put(pieces, own)
 
 
@@ -156,7 +156,9 @@ class Team:
             pins = not fits and has_own_memory(device) and self.pinned + size <= self.most_pinned
             self.pinned += pins * size
         if pins:
-            pinned = jax.device_put(pieces, SingleDeviceSharding(device, memory_kind=_PINNED))
+            pinned = jax.device_put(
+                pieces, make_single_device_sharding(device, memory_kind=_PINNED)
+            )
             return jax.block_until_ready(pinned)
         return pieces if fits else jax.device_get(pieces)
 
