@@ -301,3 +301,10 @@ def test_a_cpu_beside_accelerators_that_spill_into_pinned_memory(monkeypatch):
         found, expected = (simulate(circuit, psi0, key=KEY, devices=d) for d in (team, None))
         assert_allclose(found.state, expected.state, atol=1e-14)
     assert {(1, "pinned_host"), (2, "pinned_host")} <= kinds and (0, "pinned_host") not in kinds
+
+
+def test_a_batch_of_kets_under_the_same_gates():
+    rng = np.random.default_rng(5)
+    (circuit, theirs), kets = scrambling(rng, 5), np.array([random_ket(rng, 5) for _ in range(9)])
+    states = jax.vmap(lambda ket: simulate(circuit, ket).state)(kets)
+    assert_allclose(states, [state_of(theirs, ket) for ket in kets], atol=1e-14)

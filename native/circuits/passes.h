@@ -68,10 +68,10 @@ class PassRunner {
       if (step.kind == Step::kMatrix) write_matrix(*step.gate, values, own);
       for (const Phase& phase : step.phases) values.write_matrix(*phase.element, own++);
     }
+    entries_ = rounded(false, false);
   }
 
   void forward(State<Real> state) const {
-    const std::vector<Real> numbers = rounded(false, false);
     const Bits visited = pass_.fills ? outside_ : outside_ & ~pass_.blank;
     for_each_tile(visited, 1, [&](Index, Index start, Tile<Real> tile, PhaseKernel<Real>& phases) {
       for (Index i = 0; i < vectors_; ++i) {
@@ -79,7 +79,7 @@ class PassRunner {
         tile[i] = (place & pass_.blank) != 0 ? A{} : A::read(state.source + 2 * place);
       }
       if ((start & pass_.blank) == 0) {
-        for (const Step& step : pass_.steps) take(step, numbers, start, tile, phases);
+        for (const Step& step : pass_.steps) take(step, entries_, start, tile, phases);
       }
       for (Index i = 0; i < vectors_; ++i) {
         tile[exits_[i]].write(state.target + 2 * (start | offsets_[i]));
@@ -196,6 +196,7 @@ class PassRunner {
   std::vector<Index> offsets_;
   std::vector<Index> exits_;
   std::vector<Complex> numbers_;
+  std::vector<Real> entries_;  // the same in the working precision
 };
 
 }  // namespace quantumdyn::circuits

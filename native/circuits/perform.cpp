@@ -67,14 +67,26 @@ void run_forward(const Circuit& circuit, Buffers inputs, Buffers outputs, Monito
   const bool is_from_zero = inputs[3].size == 0;
   const Schedule schedule = scheduled(circuit, tiling_for<Real>(1), is_from_zero);
   const Index size = bit(circuit.qubits + 1);
+  // A batch of kets under the same gates shares their matrices.
+  const Values first(circuit, inputs[0], inputs[1], inputs[2], 0);
+  std::vector<PassRunner<Real>> shared;
+  if (outputs[0].members > 1 && inputs[0].members * inputs[1].members == 1 &&
+      circuit.records == 0) {
+    for (const Pass& pass : schedule.passes) shared.emplace_back(schedule, pass, first, monitor);
+  }
   for_each_member(schedule, outputs[0].members, [&](Index member) {
     Values values(circuit, inputs[0], inputs[1], inputs[2], member);
     Register<Real> state(is_from_zero ? nullptr : part_of<Real>(inputs[3], member, size),
                          part_of<Real>(outputs[0], member, size), size, schedule.qubits);
     Index done = 0;
     for (const Pass& pass : schedule.passes) {
-      PassRunner<Real>(schedule, pass, values, monitor).forward(state.for_a_pass());
-      if (monitor != nullptr) monitor->progress = 1'000'000 * ++done / std::ssize(schedule.passes);
+      if (shared.empty()) {
+        PassRunner<Real>(schedule, pass, values, monitor).forward(state.for_a_pass());
+      } else {
+        shared[done].forward(state.for_a_pass());
+      }
+      ++done;
+      if (monitor != nullptr) monitor->progress = 1'000'000 * done / std::ssize(schedule.passes);
       if (pass.measurement == nullptr) continue;
       std::array<double, 2> weights{};
       const std::span reals(state.reals(), bit(schedule.qubits + 1));

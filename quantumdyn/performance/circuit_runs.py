@@ -304,8 +304,8 @@ def _on_a_native_block(
         counts = calls.counted(words, qubits, from_zero=False)
         works = gate_kernels.works_of(counts, size, seat.device.cores)
     works = [work.times(busy) for work in (*works, gate_kernels.placing(len(stage.elements)))]
-    # Its pieces are joined first.
-    works.append(passes.copy(size)._replace(footprint=_BEYOND_CACHES))
+    # Its pieces are joined first, by one core.
+    works.append(Work("tile copies", 2 * size, _BEYOND_CACHES, launches=0, calls=seat.device.cores))
     # The CPU devices of a host share its cores, for as long as each is not held up by its load.
     rivals = [s for s in seats if s.memory == seat.memory and s.name != seat.name]
     slowed = (1 + sum(1 - s.device.load for s in rivals)) / (1 - seat.device.load)
