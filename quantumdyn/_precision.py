@@ -34,6 +34,12 @@ def set_precision(name: Precision) -> None:
     """Compute in `"single"` or `"double"` precision from now on, in all of JAX.
 
     Importing the package sets double precision, unless `JAX_ENABLE_X64` is in the environment.
+
+    Examples:
+        >>> qd.set_precision("single")
+        >>> print(qd.basis(2, 0).dtype)
+        complex64
+        >>> qd.set_precision("double")
     """
     jax.config.update("jax_enable_x64", _wants_x64(name))
 
@@ -42,6 +48,11 @@ def precision(name: Precision) -> AbstractContextManager[Any]:
     """A scope, local to the thread, that computes in `"single"` or `"double"` precision.
 
     Enter it outside `jit`, `grad` and `vmap`, and finish with its arrays before leaving it.
+
+    Examples:
+        >>> with qd.precision("single"):
+        ...     print(qd.basis(2, 0).dtype)
+        complex64
     """
     return jax.enable_x64(_wants_x64(name))
 
@@ -73,7 +84,12 @@ def inherited_scope() -> Callable[[], AbstractContextManager[None]]:
 
 
 def get_precision() -> Precision:
-    """The precision in force: `"single"` or `"double"`."""
+    """The precision in force: `"single"` or `"double"`.
+
+    Examples:
+        >>> qd.get_precision()
+        'double'
+    """
     return "double" if real_dtype() == np.float64 else "single"
 
 

@@ -50,7 +50,7 @@ _PAULIS = np.array([[[1, 0], [0, 1]], [[0, 1], [1, 0]], [[0, -1j], [1j, 0]], [[1
 
 
 def to_choi(channel: ChannelLike) -> Array:
-    """The `(n², n²)` Choi matrix, whose first factor is the input. Leading axes are kept.
+    """The Choi matrix J = Σ |i⟩⟨j| ⊗ Φ(|i⟩⟨j|) of a channel Φ. Both are `(..., n², n²)`.
 
     Examples:
         >>> print(qd.channels.to_choi(qd.spre(qd.eye(2))).real[0])
@@ -60,7 +60,14 @@ def to_choi(channel: ChannelLike) -> Array:
 
 
 def from_choi(choi: NumbersLike | QutipObject) -> Array:
-    """The channel of a Choi matrix. Leading axes are kept."""
+    """The channel of a Choi matrix J, Φ(ρ) = tr₁((ρᵀ ⊗ 1) J). Both are `(..., n², n²)`.
+
+    Examples:
+        >>> channel = qd.channels.from_choi(np.eye(4) / 2)  # it forgets its input
+        >>> print((qd.assuperoperator(channel) @ qd.basis(2, 0)).real)
+        [[0.5 0. ]
+         [0.  0.5]]
+    """
     given: Numbers = choi
     if isinstance(given, Superoperator) or (is_qutip(given) and given.superrep in ("super", "chi")):
         raise ValueError(
@@ -72,14 +79,15 @@ def from_choi(choi: NumbersLike | QutipObject) -> Array:
 
 @numpy_rules()
 def to_kraus(channel: ChannelLike, *, tol: ArrayLike | None = None) -> Array:
-    """`(k, n, n)` orthogonal Kraus operators, the largest first.
+    """`(k, n, n)` orthogonal Kraus operators with Φ(ρ) = Σ K ρ K†, the largest first.
 
     Each has the phase that makes its largest element positive. A traced channel has k = n², with
     zeros for those that are not needed. Derivatives hold at constant k. Among operators of equal
     weight they follow one smooth choice, which is right for all that depends on Φ alone.
 
     Args:
-        channel: It must be completely positive. One that is not is refused, or if traced gives NaN.
+        channel: An `(n², n²)` map, which must be completely positive. One that is not is refused,
+            or if traced gives NaN.
         tol: The error of its columns, by default that of a solve. Smaller weights are dropped.
 
     Examples:
@@ -122,7 +130,16 @@ def to_kraus(channel: ChannelLike, *, tol: ArrayLike | None = None) -> Array:
 
 @numpy_rules()
 def from_kraus(operators: Sequence[OperatorLike] | NumbersLike) -> Array:
-    """The channel ρ → Σ K ρ K†, from a list of operators or a `(k, n, n)` array."""
+    """The channel ρ → Σ K ρ K†, from a list of operators or a `(k, n, n)` array.
+
+    Returns:
+        The `(n², n²)` matrix Σ K* ⊗ K, which acts on `rho.T.ravel()`.
+
+    Examples:
+        >>> damping = qd.channels.from_kraus([np.diag([1, 0.8]), 0.6 * qd.destroy(2)])
+        >>> print((qd.assuperoperator(damping) @ qd.basis(2, 1)).diagonal().real.round(2))
+        [0.36 0.64]
+    """
     if isinstance(operators, list | tuple) and len(operators) > 0:
         matrices = [
             as_constant(K, f"operators[{i}]")._matrix().join() for i, K in enumerate(operators)
@@ -145,12 +162,20 @@ def from_kraus(operators: Sequence[OperatorLike] | NumbersLike) -> Array:
 
 @numpy_rules()
 def to_pauli(channel: ChannelLike, *, tol: ArrayLike | None = None) -> Array:
-    """The real Pauli transfer matrix of a map on qubits, of which the first is most significant.
+    """The real Pauli transfer matrix R_ij = tr(P_i Φ(P_j)) / n of a map on qubits.
+
+    Both are `(..., n², n²)`. The Pauli strings P run through I, X, Y, Z on each qubit, and the
+    first qubit is the most significant.
 
     Args:
         channel: It must keep ρ Hermitian. One that does not is refused, or if traced gives NaN.
             Leading axes are kept.
         tol: The error of its columns, by default that of a solve.
+
+    Examples:
+        >>> flip = qd.channels.from_kraus([qd.sigmax()])
+        >>> print(qd.channels.to_pauli(flip).diagonal().round(2))  # X reverses Y and Z
+        [ 1.  1. -1. -1.]
     """
     matrix = _as_channel(channel)
     basis = _pauli_basis(matrix, "channel")
@@ -169,7 +194,15 @@ def to_pauli(channel: ChannelLike, *, tol: ArrayLike | None = None) -> Array:
 
 @numpy_rules()
 def to_chi(channel: ChannelLike) -> Array:
-    """The process matrix χ of a map on qubits, ordered as in `to_pauli`. Leading axes are kept."""
+    """The process matrix χ of a map on qubits, with Φ(ρ) = Σ χ_ij P_i ρ P_j.
+
+    Both are `(..., n², n²)`. The Pauli strings P are ordered as in `to_pauli`.
+
+    Examples:
+        >>> flip = qd.channels.from_kraus([0.8 * qd.eye(2), 0.6 * qd.sigmax()])
+        >>> print(abs(qd.channels.to_chi(flip)).diagonal().round(2))  # how likely I, X, Y and Z are
+        [0.64 0.36 0.   0.  ]
+    """
     matrix = _as_channel(channel)
     basis = _pauli_basis(matrix, "channel")
     return as_jax(
@@ -178,7 +211,16 @@ def to_chi(channel: ChannelLike) -> Array:
 
 
 def from_pauli(transfer: NumbersLike) -> Array:
-    """The channel of a Pauli transfer matrix. Leading axes are kept."""
+    """The channel Φ(ρ) = Σ R_ij P_i tr(P_j ρ) / n of a Pauli transfer matrix R.
+
+    Both are `(..., n², n²)`. The Pauli strings P are ordered as in `to_pauli`.
+
+    Examples:
+        >>> dephasing = qd.assuperoperator(qd.channels.from_pauli(np.diag([1, 0.5, 0.5, 1])))
+        >>> print((dephasing @ qd.unit([1, 1])).real.round(2))
+        [[0.5  0.25]
+         [0.25 0.5 ]]
+    """
     if is_qutip(transfer) or isinstance(transfer, Superoperator):
         raise ValueError(
             "`transfer` must be an array. The channel of a superoperator is "

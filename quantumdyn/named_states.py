@@ -26,6 +26,9 @@ def cat(n: int, alpha: ArrayLike, parity: int = 1, *, exact_cut: bool = False) -
     `parity` is 1 or -1. At α = 0 these are the levels 0 and 1. One that does not fit is treated as
     in `coherent`.
 
+    Returns:
+        An `(n,)` ket.
+
     Examples:
         >>> print(f"{qd.expect(qd.parity(30), qd.cat(30, 2.0, -1)):.4f}")
         -1.0000
@@ -48,6 +51,9 @@ def squeezed(n: int, z: ArrayLike, *, exact_cut: bool = False) -> Array:
     """The squeezed vacuum exp((z*a² - za†²)/2)|0⟩, cut to `n` levels and normalised.
 
     A real z > 0 narrows `position` by exp(-z). One that does not fit is treated as in `coherent`.
+
+    Returns:
+        An `(n,)` ket.
 
     Examples:
         >>> print(f"{qd.variance(qd.position(60), qd.squeezed(60, 0.5)):.4f}")
@@ -73,8 +79,10 @@ def spin_coherent(j: float, theta: ArrayLike, phi: ArrayLike) -> Array:
 
     Level k, which has m = j - k, has the amplitude √C(2j, k) cos²ʲ⁻ᵏ(θ/2) sinᵏ(θ/2) exp(ikφ).
 
+    Returns:
+        A `(2j + 1,)` ket.
+
     Examples:
-        >>> import numpy as np
         >>> print(f"{qd.expect(qd.jmat(500, 'x'), qd.spin_coherent(500, np.pi / 2, 0)):.4f}")
         500.0000
     """
@@ -90,6 +98,9 @@ def spin_coherent(j: float, theta: ArrayLike, phi: ArrayLike) -> Array:
 def bell(which: Literal["phi+", "phi-", "psi+", "psi-"] = "phi+") -> Array:
     """A Bell state of two qubits: Φ± = (|00⟩ ± |11⟩)/√2, or Ψ± = (|01⟩ ± |10⟩)/√2.
 
+    Returns:
+        A `(4,)` ket.
+
     Examples:
         >>> print(f"{qd.concurrence(qd.bell('psi-')):.4f}")
         1.0000
@@ -101,6 +112,9 @@ def bell(which: Literal["phi+", "phi-", "psi+", "psi-"] = "phi+") -> Array:
 
 def ghz(qubits: int) -> Array:
     """The GHZ state (|0…0⟩ + |1…1⟩)/√2 of so many qubits.
+
+    Returns:
+        A `(2**qubits,)` ket.
 
     Examples:
         >>> print(f"{qd.mutual_information(qd.ghz(10), 0, 9, (2,) * 10, base=2):.4f}")

@@ -28,8 +28,10 @@ def _ginibre(key: Array, rows: int, columns: int) -> Numbers:
 def random_ket(key: Array, dims: int | Sequence[int]) -> Array:
     """A ket that is uniform on the unit sphere, for a number of levels or for dims.
 
+    Returns:
+        An `(n,)` ket, where n is the product of the dims.
+
     Examples:
-        >>> import jax
         >>> qd.random_ket(jax.random.key(0), (2, 3)).shape
         (6,)
     """
@@ -43,8 +45,10 @@ def random_dm(key: Array, dims: int | Sequence[int], *, rank: int | None = None)
 
     With the default, the full rank, that is the Hilbert-Schmidt measure.
 
+    Returns:
+        An `(n, n)` matrix, for n levels or for dims whose product is n.
+
     Examples:
-        >>> import jax
         >>> print(f"{qd.purity(qd.random_dm(jax.random.key(0), 4, rank=1)):.4f}")
         1.0000
     """
@@ -57,10 +61,12 @@ def random_dm(key: Array, dims: int | Sequence[int], *, rank: int | None = None)
 
 @numpy_rules()
 def random_unitary(key: Array, dims: int | Sequence[int]) -> Operator:
-    """A unitary operator from the Haar measure.
+    """A unitary operator from the Haar measure, for a number of levels or for dims.
+
+    Returns:
+        An `(n, n)` operator, where n is the product of the dims.
 
     Examples:
-        >>> import jax
         >>> print(f"{qd.random_unitary(jax.random.key(0), (2, 2)).norm('spectral'):.4f}")
         1.0000
     """

@@ -73,9 +73,13 @@ def require_dims(state: Any, name: str, operator: Any) -> None:
 
 
 def basis(n: int | Sequence[int], k: Any) -> Array:
-    """Level `k` of `n`. With dims as `n`, `k` lists a level for each factor.
+    """The `(n,)` ket |k⟩ of level `k`. With dims as `n`, `k` lists a level for each factor.
 
     A traced `k` that is out of range gives NaN.
+
+    Examples:
+        >>> print(qd.basis((2, 3), (1, 0)).real)  # the first factor is the most significant
+        [0. 0. 0. 1. 0. 0.]
     """
     dims = as_dims(n)
     levels = list(k) if isinstance(k, list | tuple) or np.ndim(k) else [k]
@@ -101,10 +105,17 @@ def basis(n: int | Sequence[int], k: Any) -> Array:
 
 
 def coherent(n: int, alpha: Any, *, exact_cut: bool = False) -> Array:
-    """The coherent state |alpha⟩, cut to `n` levels and normalised.
+    """The coherent state |α⟩ ∝ Σ αᵏ/√k! |k⟩, cut to `n` levels and normalised.
 
     If five or more levels leave out over 1e-3 of it, a warning names a size that fits, and a traced
     `alpha` gives NaN. With `exact_cut`, the cut state is what is meant.
+
+    Returns:
+        An `(n,)` ket.
+
+    Examples:
+        >>> print(f"{qd.expect(qd.destroy(30), qd.coherent(30, 1 + 2j)):.4f}")  # ⟨a⟩ = α
+        1.0000+2.0000j
     """
     n, alpha = as_integer(n, "n", least=1), as_numbers(alpha, "alpha", ndim=0)
     ket = as_jax(coherent_amplitudes(n, alpha))
@@ -131,6 +142,13 @@ def thermal_dm(n: int, mean: Any, *, exact_cut: bool = False) -> Array:
     """The thermal state of `mean` quanta, cut to `n` levels and normalised.
 
     One that does not fit is treated as in `coherent`.
+
+    Returns:
+        The diagonal `(n, n)` matrix ρ ∝ Σ (mean / (1 + mean))ᵏ |k⟩⟨k|.
+
+    Examples:
+        >>> print(qd.thermal_dm(30, 1.0).diagonal()[:3].real.round(3))
+        [0.5   0.25  0.125]
     """
     n, mean = as_integer(n, "n", least=1), as_numbers(mean, "mean", real=True, ndim=0)
     if not is_traced(mean) and not mean >= 0:
@@ -149,6 +167,15 @@ class Overlap(eqx.Module):
 
     With the initial state as `ket` it is the autocorrelation, and no state need be saved for it.
     For `qd.mps.evolve`, `ket` is an `MPS`.
+
+    `ket` has the shape `(n,)`, and its entry in `result.expect` holds `(len(times),)` complex
+    numbers.
+
+    Examples:
+        >>> seen = {"c": qd.Overlap([1, 0])}
+        >>> result = qd.sesolve(qd.sigmaz(), [1, 0], [0, 1], observables=seen)
+        >>> print(f"{result.expect['c'][-1]:.4f}")  # exp(-it)
+        0.5403-0.8415j
     """
 
     _bra: Any  # an operator with it as the diagonal, or an `MPS` as it came
@@ -168,7 +195,13 @@ class Overlap(eqx.Module):
 
 
 def ket2dm(ket: Any) -> Array:
-    """|ket⟩⟨ket|. A density matrix is returned as it is."""
+    """The `(n, n)` matrix |ψ⟩⟨ψ| of an `(n,)` ket. A density matrix is returned as it is.
+
+    Examples:
+        >>> print(qd.ket2dm([0.6, 0.8]).real.round(2))
+        [[0.36 0.48]
+         [0.48 0.64]]
+    """
     state = host_ket_or_dm(ket, "ket")
     if state.ndim == 2:
         return as_jax(state)
@@ -179,6 +212,9 @@ def ket2dm(ket: Any) -> Array:
 
 def unit(state: NumbersLike | OperatorLike) -> Array | Operator:
     """A ket over its norm, or a density matrix over its trace. An `Operator` stays one.
+
+    Returns:
+        ψ/‖ψ‖ for an `(n,)` ket, or ρ/tr ρ for an `(n, n)` matrix.
 
     Examples:
         >>> print(qd.unit([3, 4j]))

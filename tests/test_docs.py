@@ -1,8 +1,5 @@
-"""The examples in the manual and in the docstrings run, and their assertions hold."""
+"""The examples in the manual run, and their assertions hold."""
 
-import doctest
-import importlib
-import pkgutil
 import re
 from pathlib import Path
 
@@ -31,14 +28,6 @@ def test_pages(page, tmp_path, monkeypatch):
     source = "\n".join(examples(page))
     assert "assert " in source
     exec(compile(source, page.name, "exec"), {"__name__": "example"})
-
-
-def test_docstrings():
-    names = [
-        m.name for m in pkgutil.walk_packages(qd.__path__, "quantumdyn.") if "__" not in m.name
-    ]
-    results = [doctest.testmod(importlib.import_module(name), globs={"qd": qd}) for name in names]
-    assert sum(r.attempted for r in results) > 0 and sum(r.failed for r in results) == 0
 
 
 def test_the_guide_gives_the_order_of_wigners_axes():

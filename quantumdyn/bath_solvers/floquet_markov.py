@@ -144,6 +144,10 @@ def fmmesolve(
     The baths make transitions between Floquet modes, at the frequencies ε_n - ε_m + kΩ. States and
     observables are in the lab's basis.
 
+    With the correlation function C of each bath, and without the Lamb shift,
+
+        dρ/dt = -i[H, ρ] - Σ (AΛρ - ΛρA + h.c.),   Λ(t) = ∫₀^∞ C(τ) U(t, t-τ) A U(t, t-τ)† dτ.
+
     Args:
         H: A Hermitian operator in the lab's frame, whose part from 0 to `period` repeats.
         rho0: The state at `times[0]`: a ket or a matrix. None gives the periodic steady state.
@@ -159,8 +163,10 @@ def fmmesolve(
 
     The other options are those of `mesolve`.
 
+    Returns:
+        A `MarkovResult`, with `(len(times), n, n)` `states` and `(len(times),)` values in `expect`.
+
     Examples:
-        >>> import numpy as np
         >>> drive = qd.plus_hc(qd.signals.Phasor(0.2, -1.0) * qd.sigmap())
         >>> cold = [(qd.sigmax(), lambda omega: 0.01 * (omega > 0))]
         >>> steady = qd.fmmesolve(0.65 * qd.sigmaz() + drive, None, [0], cold, period=2 * np.pi)

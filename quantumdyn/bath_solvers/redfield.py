@@ -152,6 +152,9 @@ def brmesolve(
 
     The other options are those of `mesolve`.
 
+    Returns:
+        A `MarkovResult`, with `(len(times), n, n)` `states` and `(len(times),)` values in `expect`.
+
     Examples:
         >>> bath = qd.baths.DrudeLorentz(0.01, 5.0, 0.5)
         >>> H, Z = qd.sigmaz() / 2, {"Z": qd.sigmaz()}
@@ -187,6 +190,9 @@ def redfield(
 
     `steadystate`, `spectrum`, `correlation`, `decay_modes` and `propagator` take it in place of H.
     They do not check that ρ is positive. With `secular` it is an `(n², n²)` matrix.
+
+    Returns:
+        The `Superoperator` ρ → -i[H, ρ] - Σ (AΛρ - ΛρA + h.c.), on `(n, n)` matrices.
 
     Examples:
         >>> R = qd.redfield(qd.sigmaz() / 2, [(qd.sigmax(), qd.baths.Ohmic(0.01, 10.0, 0.5))])

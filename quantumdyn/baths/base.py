@@ -24,7 +24,12 @@ _FROZEN_BEYOND = 800.0
 
 
 class Bath(eqx.Module):
-    """The base of all baths. A bath is a pytree, so its parameters can be swept and fitted."""
+    """The base of all baths. A bath is a pytree, so its parameters can be swept and fitted.
+
+    It acts on the system through an operator B with C(t) = ⟨B(t) B(0)⟩. Its `spectrum` is S(ω) = ∫
+    C(t) exp(iωt) dt, where ω > 0 is emission. A thermal bath of the spectral density J has S(ω) =
+    2J(ω)(n(ω) + 1), with n(ω) = 1 / (exp(ω/T) − 1).
+    """
 
     def spectrum(self, omega: ArrayLike) -> Numbers:
         """S(ω), element by element. It is a NumPy array unless something is traced.

@@ -79,6 +79,9 @@ def expand(
         tol: The `error` to reach.
         exponents: Their number, in place of `tol`. It is needed under `jit` and `vmap`.
 
+    Returns:
+        An `Expansion` C(t) ≈ Σ c_k exp(−ν_k t), with `(exponents,)` `coefficients` and `rates`.
+
     Examples:
         >>> bath = qd.baths.DrudeLorentz(0.1, 0.5, 1.0)
         >>> expansion = qd.baths.expand(bath, 20.0, 1.0, tol=1e-2)

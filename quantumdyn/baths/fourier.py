@@ -23,7 +23,7 @@ _TIMES_AT_ONCE = 256
 
 
 def correlation(bath: BathLike, times: ArrayLike) -> Numbers:
-    """C(t) = ⟨B(t) B(0)⟩, element by element, with C(−t) = C(t)*.
+    """C(t) = ⟨B(t) B(0)⟩ = ∫ S(ω) exp(−iωt) dω / 2π, with C(−t) = C(t)*.
 
     C(0) is infinite if S falls no faster than 1/ω, as a Drude–Lorentz bath's does. The bath may be
     traced. Under `jit` or `vmap` the quadrature cannot follow a narrow resonance, and gives NaN.
@@ -32,8 +32,10 @@ def correlation(bath: BathLike, times: ArrayLike) -> Numbers:
         bath: Any bath.
         times: Concrete times, in any shape.
 
+    Returns:
+        Complex numbers in the shape of `times`.
+
     Examples:
-        >>> import numpy as np
         >>> cold = qd.baths.Ohmic(np.pi, 1.0, 0.0)  # C = 1 / (1 + it)²
         >>> print(f"{qd.baths.correlation(cold, 2.0):.4f}")
         -0.1200-0.1600j

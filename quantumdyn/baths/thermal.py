@@ -45,6 +45,11 @@ class Underdamped(ThermalBath):
         width: Γ, the full width of the resonance.
         frequency: ω₀.
         temperature: T, as an energy.
+
+    Examples:
+        >>> mode = qd.baths.Underdamped(0.1, 0.2, 1.0, 0.0)
+        >>> print(f"{mode.spectrum(1.0):.3f}")  # 2λ² / Γω₀, on resonance at T = 0
+        0.100
     """
 
     coupling: Numbers
@@ -79,6 +84,13 @@ class Ohmic(ThermalBath):
         cutoff: ω_c.
         temperature: T, as an energy.
         power: s. The bath is sub-Ohmic below 1, and super-Ohmic above.
+
+    Examples:
+        >>> bath = qd.baths.Ohmic(0.1, 2.0, 0.5)
+        >>> print(f"{bath.spectrum(0.0):.3f}")  # 2αT
+        0.100
+        >>> print(f"{bath.spectrum(-1.0) / bath.spectrum(1.0):.4f}")  # detailed balance, exp(−ω/T)
+        0.1353
     """
 
     coupling: Numbers

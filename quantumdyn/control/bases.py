@@ -82,6 +82,11 @@ class Slices(Basis):
     Args:
         coefficients: Real values, `(slices, controls)`, or `(slices,)` for one control.
         scale: The unit in which optimisers see them. The default is the largest, or 1 if all are 0.
+
+    Examples:
+        >>> pulse = qd.control.Pulse(qd.control.Slices([1.0, 2.0]), 10.0)
+        >>> print(pulse.edges, pulse.values[:, 0])
+        [ 0.  5. 10.] [1. 2.]
     """
 
     def _values(self, x: np.ndarray) -> Array:
@@ -96,10 +101,17 @@ class Slices(Basis):
 class Fourier(Basis):
     """sin(kπx) for k = 1, 2, ..., which vanish at both ends; or cos(kπx) for k = 0, 1, ...
 
+    A control is the sum of these times its coefficients, as x runs from 0 to 1 along the pulse.
+
     Args:
         coefficients: Real numbers, `(functions, controls)`, or `(functions,)` for one control.
         scale: The unit in which optimisers see them. The default is the largest, or 1 if all are 0.
         kind: `"sine"` or `"cosine"`.
+
+    Examples:
+        >>> arch = qd.control.Pulse(qd.control.Fourier([2.0]), 10.0, slices=5)  # 2 sin πx
+        >>> print(arch.values[:, 0].round(3))
+        [0.    1.414 2.    1.414 0.   ]
     """
 
     kind: str = eqx.field(static=True)
@@ -126,10 +138,18 @@ def modes(x: np.ndarray, count: int, kind: str) -> np.ndarray:
 class Spline(Basis):
     """Cubic B-splines on equal intervals. The first and last coefficients are the end values.
 
+    A control is Σ c_k B_k(x), as x runs from 0 to 1 along the pulse. It stays within the range of
+    its coefficients c_k.
+
     Args:
         coefficients: Real numbers, `(functions, controls)`, or `(functions,)` for one control.
             There are at least four functions.
         scale: The unit in which optimisers see them. The default is the largest, or 1 if all are 0.
+
+    Examples:
+        >>> ramp = qd.control.Pulse(qd.control.Spline([0, 0, 1, 1]), 10.0, slices=5)  # 3x² - 2x³
+        >>> print(ramp.values[:, 0].round(3))
+        [0.    0.156 0.5   0.844 1.   ]
     """
 
     _fewest = 4

@@ -24,6 +24,14 @@ def process_infidelity(
         channel: An `(n², n²)` propagator from `qd.propagator` with jumps, or its result.
 
     The other arguments are those of `gate_infidelity`.
+
+    Returns:
+        A number.
+
+    Examples:
+        >>> flip = qd.channels.from_kraus([0.8 * qd.eye(2), 0.6 * qd.sigmax()])
+        >>> print(f"{qd.control.process_infidelity(flip, qd.eye(2)):.4f}")  # the chance of a flip
+        0.3600
     """
     return 1 - _fidelity_and_survival(channel, target, subspace, local_z)[0]
 
@@ -34,6 +42,14 @@ def channel_infidelity(
     """One less the average gate fidelity of a channel, with leakage counted.
 
     It is `gate_infidelity` for the arguments of `process_infidelity`.
+
+    The number is 1 - (dF + s)/(d + 1), for the process fidelity F, the mean population s that stays
+    in the subspace, and its d levels.
+
+    Examples:
+        >>> flip = qd.channels.from_kraus([0.8 * qd.eye(2), 0.6 * qd.sigmax()])
+        >>> print(f"{qd.control.channel_infidelity(flip, qd.eye(2)):.4f}")  # 2/3 of the flips
+        0.2400
     """
     fidelity, survival, d = _fidelity_and_survival(channel, target, subspace, local_z)
     return 1 - (d * fidelity + survival) / (d + 1)

@@ -28,7 +28,14 @@ _TYPES = {"shape": (*_SHAPES, _CUSTOM), "transform": (_CUSTOM,), "response": ("m
 
 
 def save_pulse(pulse: Pulse, path: str | os.PathLike[str]) -> None:
-    """Write a pulse as JSON: its parameters, its limits, and its samples for other programs."""
+    """Write a pulse as JSON: its parameters, its limits, and its samples for other programs.
+
+    Examples:
+        >>> pulse = qd.control.Pulse(qd.control.Slices([1.0, 2.0]), 10.0, bounds=(-3, 3))
+        >>> qd.control.save_pulse(pulse, "gate.json")
+        >>> print(np.array_equal(qd.control.load_pulse("gate.json").values, pulse.values))
+        True
+    """
     if not isinstance(pulse, Pulse):
         raise ValueError(f"`pulse` must be a `Pulse`, got {type(pulse).__name__}")
     duration, limits = pulse._duration, pulse._limits
@@ -82,6 +89,11 @@ def load_pulse(path: str | os.PathLike[str], *, like: Pulse | None = None) -> Pu
 
     A file holds no code. If the pulse has a module or a function of your own, pass a pulse built
     the same way as `like`; without one, you get its commands as `Slices`, and a warning.
+
+    Examples:
+        >>> qd.control.save_pulse(qd.control.Pulse(qd.control.Slices([1.0, 2.0]), 10.0), "x.json")
+        >>> print(qd.control.load_pulse("x.json").values[:, 0])
+        [1. 2.]
     """
     if like is not None and not isinstance(like, Pulse):
         raise ValueError(f"`like` must be a `Pulse`, got {type(like).__name__}")

@@ -81,6 +81,8 @@ def fit(
 
     The search is local, so start a frequency within about a radian over the data's span.
 
+    It minimises χ² = Σ |model(params) - data|² / σ².
+
     Args:
         model: Takes the parameters, and returns an array like `data`: of its shape, and complex
             only if that is.
@@ -89,6 +91,15 @@ def fit(
         sigma: The standard deviation of each datum, or of each part of a complex one. Without
             it, one common value is estimated from the residuals.
         max_steps: The most evaluations of the model.
+
+    Returns:
+        A `Fitted`, whose `params` and `stderr` have the form of `initial`.
+
+    Examples:
+        >>> t = np.linspace(0, 2, 5)
+        >>> fitted = qd.control.fit(lambda rate: jnp.exp(-rate * t), 1.0, np.exp(-0.7 * t))
+        >>> print(f"{fitted.params:.4f}")
+        0.7000
     """
     data, parameters = as_numbers(data, "data"), Parameters(initial, "initial")
     measured = np.stack([data.real, data.imag], -1) if np.iscomplexobj(data) else data

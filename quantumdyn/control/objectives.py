@@ -42,6 +42,14 @@ def state_infidelity(state: Any, target: Any, *, subspace: Levels | None = None)
 
     For a result of `mesolve` it is 1 - `qd.fidelity`, with a ket or a density matrix as `target`.
     A `target` with fewer levels is put on the `subspace`, as in `gate_infidelity`.
+
+    Returns:
+        One number, for `(n,)` kets or the columns of `(n, k)` arrays.
+
+    Examples:
+        >>> result = qd.sesolve(qd.sigmax(), [1, 0], [0, np.pi / 3])
+        >>> print(f"{qd.control.state_infidelity(result, qd.basis(2, 1)):.4f}")  # cos² t
+        0.2500
     """
     _require_states(state, "state")
     if "density" in (_kind(state), _kind(target)):
@@ -90,13 +98,21 @@ def gate_infidelity(
     """1 - (tr M†M + |tr M|²) / d(d + 1) with M = target† U: the average infidelity, with leakage.
 
     Args:
-        U: A propagator, or only its d columns that start in the subspace; or a result of either.
+        U: An `(n, n)` propagator, or its `(n, d)` columns from the subspace; or a result of either.
             The result of a propagator with jumps goes to `channel_infidelity`.
         target: The `(d, d)` gate.
         subspace: The levels that `target` acts on, in its order, as indices or as labels such as
             (0, 1). The default is the lowest levels of each factor: `[0, 1, 3, 4]` for a gate on
             two qubits in dims (3, 3). Where that is not clear, it must be given.
         local_z: Allow the best Z rotation of each qubit before the gate and after it.
+
+    Returns:
+        A number, which a global phase does not change.
+
+    Examples:
+        >>> U = qd.propagator(qd.sigmaz() / 2, [0, np.pi / 2])  # a quarter turn about z
+        >>> print(f"{qd.control.gate_infidelity(U, qd.eye(2)):.4f}")  # (2/3) sin²(θ/2)
+        0.3333
     """
     if _kind(U) == "channel":
         return channel_infidelity(U, target, subspace=subspace, local_z=local_z)
@@ -148,7 +164,15 @@ def _observed(result: Result, name: Any) -> Array:
 
 
 def observable_error(result: Result, name: Any, target: Any) -> Array:
-    """|⟨A⟩ - target|² at the last time, for the observable `name`, averaged over columns."""
+    """The number |⟨A⟩ - target|² at the last time, for the observable `name`.
+
+    It is averaged over columns.
+
+    Examples:
+        >>> result = qd.sesolve(qd.sigmax(), [1, 0], [0, np.pi / 2], observables={"z": qd.sigmaz()})
+        >>> print(f"{qd.control.observable_error(result, 'z', 1.0):.4f}")  # ⟨Z⟩ ends at -1
+        4.0000
+    """
     return _square(_observed(result, name)[-1] - as_numbers(target, "target")).mean()
 
 
@@ -161,7 +185,16 @@ def _over_time(values: Array, times: Array) -> Array:
 
 
 def time_average(result: Result, name: Any) -> Array:
-    """The observable `name`, averaged over columns and (by trapezoids) over the save times."""
+    """The number (1/T) ∫ ⟨A⟩ dt for the observable `name`, by trapezoids over the save times.
+
+    It is averaged over columns.
+
+    Examples:
+        >>> times, seen = np.linspace(0, np.pi, 5), {"n": qd.number(2)}
+        >>> result = qd.sesolve(qd.sigmax(), [1, 0], times, observables=seen)
+        >>> print(f"{qd.control.time_average(result, 'n'):.4f}")  # the mean of sin² t
+        0.5000
+    """
     return _over_time(_observed(result, name), result.times)
 
 
@@ -169,6 +202,14 @@ def forbidden_population(result: Result, levels: Levels) -> Array:
     """The population of `levels`, averaged as in `time_average`. It needs the saved states.
 
     Each level is an index of the whole space, or a label such as (2, 0).
+
+    Returns:
+        The number (1/T) ∫ Σ_k P_k(t) dt, for the populations P_k of those levels.
+
+    Examples:
+        >>> result = qd.sesolve(qd.sigmax(), [1, 0], np.linspace(0, np.pi, 5))
+        >>> print(f"{qd.control.forbidden_population(result, [1]):.4f}")  # the mean of sin² t
+        0.5000
     """
     if result.states is None:
         raise ValueError("`result` has no states. Save them, or use `time_average` of a projector")
@@ -182,12 +223,24 @@ def forbidden_population(result: Result, levels: Levels) -> Array:
 
 
 def power(pulse: Pulse) -> Array:
-    """Σ ∫ u² dt over the pulse's commands."""
+    """The number Σ ∫ u² dt, summed over the pulse's commands u.
+
+    Examples:
+        >>> pulse = qd.control.Pulse(qd.control.Slices([1.0, 2.0]), 10.0)
+        >>> print(f"{qd.control.power(pulse):.1f}")  # (1 + 4) · 5
+        25.0
+    """
     return jnp.square(pulse.commands).sum() * (pulse.duration / pulse.slices)
 
 
 def roughness(pulse: Pulse) -> Array:
-    """Σ ∫ (du/dt)² dt over the pulse's commands, by differences between slices."""
+    """The number Σ ∫ (du/dt)² dt over the pulse's commands u, as Σ (u[k + 1] - u[k])² / Δt.
+
+    Examples:
+        >>> pulse = qd.control.Pulse(qd.control.Slices([1.0, 2.0]), 10.0)
+        >>> print(f"{qd.control.roughness(pulse):.1f}")  # a step of 1, between slices of width 5
+        0.2
+    """
     return jnp.square(jnp.diff(pulse.commands, axis=0)).sum() / (pulse.duration / pulse.slices)
 
 
@@ -207,6 +260,15 @@ def mean_over(
     """The mean of `fn` over an ensemble, given like a sweep's axes, with `weights` of its shape.
 
     `devices` share the members. The default is those of `optimize`, and outside it one.
+
+    Returns:
+        The number Σ w fn / Σ w, for the weights w and an `fn` that gives a number for each member.
+
+    Examples:
+        >>> ensemble = {"detuning": [-1.0, 0.0, 2.0]}
+        >>> mean = qd.control.mean_over(lambda detuning: detuning**2, ensemble, weights=[1, 2, 1])
+        >>> print(f"{mean:.2f}")
+        1.25
     """
     values = _members(fn, axes, devices)
     if weights is None:
@@ -230,6 +292,14 @@ def worst_over(
 
     With `norm` = p it is the p-norm of the values: a smooth upper bound, which suits L-BFGS.
     That needs values that are not negative, and is NaN otherwise. `devices` is as for `mean_over`.
+
+    Returns:
+        The number max fn, or (Σ fnᵖ)^(1/p), for an `fn` that gives a number for each member.
+
+    Examples:
+        >>> ensemble = {"detuning": [-1.0, 0.0, 2.0]}
+        >>> print(f"{qd.control.worst_over(lambda detuning: detuning**2, ensemble):.2f}")
+        4.00
     """
     values = _members(fn, axes, devices)
     if norm is None:

@@ -129,6 +129,9 @@ def optimize(
         devices: Those that share the members of each `mean_over` and `worst_over` in the loss. The
             default is all of this host's.
 
+    Returns:
+        An `Optimized`, whose `params` have the form of a first point.
+
     Examples:
         >>> def loss(rabi):
         ...     result = qd.sesolve(rabi * qd.sigmax() / 2, qd.basis(2, 0), [0, 1])

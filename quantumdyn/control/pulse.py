@@ -26,7 +26,14 @@ _DEFAULT_SLICES = 100
 
 
 class FreeDuration(eqx.Module):
-    """A duration that is optimised too, from `initial` and within [`shortest`, `longest`]."""
+    """A duration that is optimised too, from `initial` and within [`shortest`, `longest`].
+
+    Examples:
+        >>> duration = qd.control.FreeDuration(8.0, shortest=6.0, longest=10.0)
+        >>> pulse = qd.control.Pulse(qd.control.Slices([1.0, 2.0]), duration)
+        >>> print(pulse.edges.round(3))  # the slices stretch with it
+        [0. 4. 8.]
+    """
 
     _change: Numbers  # in units of the range
     _span: Fixed
@@ -59,6 +66,7 @@ class Pulse(eqx.Module):
 
     The shape is sampled, passed through `transform`, brought within the limits (the result is
     `commands`, which a generator plays), and passed through `response` (giving `values`).
+    Both are `(slices, controls)`, but a response may add slices.
 
     Args:
         shape: `Slices`, `Fourier` or `Spline`; or an Equinox module that maps a scalar in [0, 1]
@@ -71,6 +79,12 @@ class Pulse(eqx.Module):
         band_limit: The highest angular frequency among the sine or cosine modes of the pulse.
         transform: Your own function of the `(slices, controls)` samples.
         response: A `Response`, or your own function of the commands and the width of a slice.
+
+    Examples:
+        >>> pulse = qd.control.Pulse(qd.control.Slices([1.0, 2.0]), np.pi / 1.5)  # of area π
+        >>> result = qd.sesolve(pulse.drive(qd.sigmax() / 2), [1, 0], pulse.times)
+        >>> print(f"{abs(result.final[1]) ** 2:.4f}")
+        1.0000
     """
 
     shape: Any

@@ -14,7 +14,7 @@ from .parameters import Fixed
 
 
 class Response(eqx.Module):
-    """A measured frequency response, applied to each control.
+    """A measured frequency response G(ω), which turns each control's exp(iωt) into G(ω) exp(iωt).
 
     Args:
         omegas: Angular frequencies, from zero or more upward.
@@ -22,6 +22,13 @@ class Response(eqx.Module):
             Magnitude and phase are interpolated, the phase is continued down to zero frequency,
             and the last gain holds past the last one.
         settle: Slices to add after the pulse, for the response to die away in.
+
+    Examples:
+        >>> omegas = np.linspace(0, 4, 9)
+        >>> cable = qd.control.Response(omegas, 0.5 * np.exp(-1j * omegas), settle=1)  # τ = 1
+        >>> pulse = qd.control.Pulse(qd.control.Slices([1.0, 2.0]), 2.0, response=cable)
+        >>> print(abs(pulse.values[:, 0]).round(3))
+        [0.  0.5 1. ]
     """
 
     _curve: Fixed

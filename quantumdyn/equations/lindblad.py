@@ -87,6 +87,9 @@ def mesolve(
     The other options are those of `sesolve`. `result.stats["trace_drift"]` is the largest change
     of the trace.
 
+    Returns:
+        A `Result`, with `(len(times), n, n)` `states` and `(len(times),)` values in `expect`.
+
     Examples:
         >>> a, n = qd.destroy(2), {"n": qd.number(2)}
         >>> result = qd.mesolve(0 * a, qd.basis(2, 1), [0, 1], [a], rates=[2.0], observables=n)

@@ -37,6 +37,8 @@ def propagator(
     Without `jumps` they are `(n, n)` and act on kets. With them, or with a superoperator, they
     are `(n², n²)` and act on the column-stacked density matrix, `rho.T.ravel()`.
 
+    They solve i dU/dt = HU, or dU/dt = 𝓛U for the Liouvillian 𝓛 of `mesolve`, from U = 1.
+
     Args:
         H: An operator, a matrix, or a sum of signal × operator, or a superoperator.
         times: The times to save at, sorted. Without `jumps` they may fall, for the motion backward.
@@ -46,6 +48,14 @@ def propagator(
         tol: The largest error of each column.
 
     The other options are those of `sesolve`.
+
+    Returns:
+        A `Result`, whose `states` are `(len(times), n, n)` or `(len(times), n², n²)`.
+
+    Examples:
+        >>> U = qd.propagator(qd.sigmax() / 2, [0, np.pi]).final  # a π pulse
+        >>> print(np.allclose(U, -1j * qd.sigmax().to_dense()))
+        True
     """
     generator = as_generator(H, jumps, rates, negative_rates=negative_rates)
     space = space_of(generator)

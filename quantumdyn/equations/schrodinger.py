@@ -59,7 +59,7 @@ def sesolve(
     max_steps: int = MAX_STEPS,
     devices: Any = None,
 ) -> Result:
-    """Evolve a ket under the Hamiltonian `H`, which need not be Hermitian.
+    """Evolve a ket by i dψ/dt = Hψ, for a Hamiltonian `H` that need not be Hermitian.
 
     Args:
         H: An operator, a matrix, or a sum of signal × operator.
@@ -76,6 +76,10 @@ def sesolve(
         max_steps: The most steps to try, beyond one for each save time and edge.
         devices: Those to split the state over, if it is too large for one. Their number must
             divide its length.
+
+    Returns:
+        A `Result`, with `(len(times), n)` `states` and `(len(times),)` values in `expect`. For k
+            kets, both have a last axis of k.
 
     Examples:
         >>> H = qd.signals.Gaussian(1.0, 5.0, 1.0) * qd.sigmax() / 2

@@ -45,16 +45,33 @@ def _density(grid: Grid, psi: Any, axes: Any, *, of_momenta: bool) -> Array:
 def density(grid: Grid, psi: Any, axes: str | Sequence[str] | None = None) -> Array:
     """The probability in a unit volume at `grid.coords`, as `(..., *grid.shape)`.
 
+    It is |ψ|² over the volume of a cell. With `axes`, the shape has only those of the grid's axes.
+
     Args:
         grid: A `Grid`.
         psi: A ket, or kets along the last axis, as `result.states` are.
         axes: The names of the axes to keep. The others, and the surfaces, are summed over.
+
+    Examples:
+        >>> grid = qd.grid.Grid(x=(-8, 8, 64))
+        >>> print(f"{qd.grid.density(grid, qd.grid.gaussian(grid)).max():.4f}")  # 1 / √(2πσ²)
+        0.3989
     """
     return _density(grid, psi, axes, of_momenta=False)
 
 
 def momentum_density(grid: Grid, psi: Any, axes: str | Sequence[str] | None = None) -> Array:
-    """`density`, at `grid.momenta`."""
+    """The probability in a unit volume of momenta at `grid.momenta`, as `(..., *grid.shape)`.
+
+    It is |φ(p)|², where along each axis φ(p) = ∫ ψ(x) exp(-ipx) dx / √(2π) and ∫ |ψ|² dx = 1. The
+    arguments are those of `density`.
+
+    Examples:
+        >>> grid = qd.grid.Grid(x=(-8, 8, 64))
+        >>> values = qd.grid.momentum_density(grid, qd.grid.gaussian(grid, momentum=np.pi))
+        >>> print(f"{grid.momenta['x'][values.argmax()]:.4f} {values.max():.4f}")  # σ √(2/π)
+        3.1416 0.7979
+    """
     return _density(grid, psi, axes, of_momenta=True)
 
 
@@ -78,6 +95,15 @@ def moments(grid: Grid, psi: Any) -> Moments:
     """The `Moments` of a ket, or of kets along the last axis, each taken as normalised.
 
     A `periodic` axis counts as cut at its ends. For an angle, observe cos φ and sin φ instead.
+
+    Returns:
+        Means and variances by axis, each of the shape `(...)` for a `psi` of `(..., grid.size)`.
+
+    Examples:
+        >>> grid = qd.grid.Grid(x=(-8, 8, 64))
+        >>> found = qd.grid.moments(grid, qd.grid.gaussian(grid, sigma=0.5))
+        >>> print(f"{found.position_variance['x']:.3f} {found.momentum_variance['x']:.3f}")
+        0.250 1.000
     """
     fields: list[dict[str, Array]] = []
     for of_momenta, points in ((False, as_grid(grid).coords), (True, grid.momenta)):
@@ -98,6 +124,16 @@ def energy_spectrum(times: Any, autocorrelation: Any, energies: Any) -> Array:
     The record of length T is faded out by cos²(πt/2T). Each level then makes a line whose area is
     its probability, and whose full width at half height is 2π/T. Energies 2π/Δt apart look the
     same at a spacing Δt of the times, so all of the state's must lie within one such range.
+
+    Returns:
+        Re ∫ c(t) cos²(πt/2T) exp(iEt) dt / π from 0 to T, as `(..., len(energies))`, for an
+            `autocorrelation` c of the shape `(..., len(times))`.
+
+    Examples:
+        >>> times = np.linspace(0, 2 * np.pi, 41)
+        >>> line = qd.grid.energy_spectrum(times, np.exp(-2j * times), [1.5, 2.0, 2.5])
+        >>> print(line.round(3))  # one level at 2, with a line of width 1
+        [0.5 1.  0.5]
     """
     times = sorted_times(times, "times", strict=True)
     values = jnp.asarray(as_numbers(autocorrelation, "autocorrelation"), complex_dtype())

@@ -24,19 +24,45 @@ def _in_momenta(grid: Grid, values: Numbers, degree: int) -> Operator:
 
 
 def position(grid: Grid, axis: str | None = None) -> Operator:
-    """The coordinate along an axis. A grid of one axis needs no name."""
+    """The coordinate along an axis. A grid of one axis needs no name.
+
+    Returns:
+        A diagonal operator with the dims `grid.shape`.
+
+    Examples:
+        >>> grid = qd.grid.Grid(x=(-8, 8, 64))
+        >>> print(f"{qd.expect(qd.grid.position(grid), qd.grid.gaussian(grid, center=1.5)):.3f}")
+        1.500
+    """
     chosen = as_grid(grid)._named(axis)
     return potentials.potential(grid, grid._along(chosen, chosen.coords))
 
 
 def momentum(grid: Grid, axis: str | None = None) -> Operator:
-    """-i d/dx along an axis."""
+    """-i d/dx along an axis, as an operator with the dims `grid.shape`.
+
+    Examples:
+        >>> grid = qd.grid.Grid(x=(-8, 8, 64))
+        >>> wave = qd.unit(np.exp(1j * np.pi * grid.coords["x"]))
+        >>> print(f"{qd.expect(qd.grid.momentum(grid), wave):.4f}")
+        3.1416
+    """
     chosen = as_grid(grid)._named(axis)
     return _in_momenta(grid, grid._along(chosen, chosen.waves), 1)
 
 
 def kinetic(grid: Grid, mass: Any = 1.0) -> Operator:
-    """Σ p²/2m, with one `mass` for all axes, or a list or a dict of one for each."""
+    """Σ p²/2m, with one `mass` for all axes, or a list or a dict of one for each.
+
+    Returns:
+        An operator with the dims `grid.shape`, which acts by Fourier transforms.
+
+    Examples:
+        >>> grid = qd.grid.Grid(x=(-8, 8, 64))
+        >>> psi = qd.grid.gaussian(grid, sigma=1, momentum=2)
+        >>> print(f"{qd.expect(qd.grid.kinetic(grid, mass=0.5), psi):.3f}")  # (p² + 1/4σ²) / 2m
+        4.250
+    """
     energies = []
     for axis, m in zip(as_grid(grid)._axes, grid._each(mass, "mass"), strict=True):
         m = allowed_only(m, m > 0, f"`mass` must be positive, got {mass}")
@@ -62,6 +88,9 @@ def hamiltonian(
         args: Further arguments of `potential`. A signal among them makes `H` time-dependent.
         resolution: As for `potential`.
 
+    Returns:
+        Σ p²/2m + V, with the dims `grid.shape`.
+
     Examples:
         >>> grid = qd.grid.Grid(x=(-8, 8, 64))
         >>> H = qd.grid.hamiltonian(grid, lambda x: x**2 / 2)
@@ -84,6 +113,14 @@ def absorber(grid: Grid, width: Any, strength: Any) -> Operator:
 
     Args:
         width: One for all axes but the periodic ones, or a list, or a dict of those that absorb.
+
+    Returns:
+        A diagonal operator with the dims `grid.shape`.
+
+    Examples:
+        >>> layers = qd.grid.absorber(qd.grid.Grid(x=(0, 8, 8)), width=2, strength=4)
+        >>> print(abs(layers.diagonal()))  # the end at 8 is not a point
+        [4. 1. 0. 0. 0. 0. 0. 1.]
     """
     widths = as_grid(grid)._each(width, "width", default=0.0)
     strength = as_numbers(strength, "strength", real=True, ndim=0)
@@ -117,6 +154,16 @@ def flux(grid: Grid, region: Any, mass: Any = 1.0) -> Operator:
             a grid with surfaces it may give a diagonal matrix, to count only some of them.
 
     It is i[T, region], so its integral over time is exactly what the region gained by motion.
+
+    Returns:
+        A Hermitian operator with the dims `grid.shape`.
+
+    Examples:
+        >>> grid = qd.grid.Grid(x=(-8, 8, 64))
+        >>> current = qd.grid.flux(grid, lambda x: x > 0)
+        >>> psi = qd.grid.gaussian(grid, momentum=2)
+        >>> print(f"{qd.expect(current, psi):.1f}")  # the velocity 2 times the density 0.4
+        0.8
     """
     values = potentials.sampled(as_grid(grid), region, name="`region`")
     inside = potentials.pointwise(grid, values)

@@ -30,6 +30,9 @@ def gaussian(
         momentum: The mean momentum.
         surface: The surface that the packet is on.
 
+    Returns:
+        A flat `(grid.size,)` ket, with Σ|ψ|² = 1.
+
     Examples:
         >>> grid = qd.grid.Grid(x=(-20, 20, 128))
         >>> psi = qd.grid.gaussian(grid, center=-5, momentum=2)

@@ -46,6 +46,9 @@ def potential(
         resolution: With signals, the duration of its briefest feature, as for a `Function`. It is
             needed only if they pass through an operation with no known bound.
 
+    Returns:
+        An operator with the dims `grid.shape`.
+
     Examples:
         >>> grid = qd.grid.Grid(x=(-8, 8, 64))
         >>> path = qd.signals.Linear([0, 5], [0, 2])
@@ -72,7 +75,17 @@ def potential(
 
 
 def adiabatic(grid: Grid, potential: Any, surface: int, *, args: Sequence[Any] = ()) -> Operator:
-    """The projector on an adiabatic surface of a Hermitian `potential`. Surface 0 is the lowest."""
+    """The projector on an adiabatic surface of a Hermitian `potential`. Surface 0 is the lowest.
+
+    At each point it is |v⟩⟨v|, for that eigenvector v of the `(surfaces, surfaces)` matrix there.
+    The operator has the dims `grid.shape`.
+
+    Examples:
+        >>> grid = qd.grid.Grid(x=(-8, 8, 64), surfaces=2)
+        >>> upper = qd.grid.adiabatic(grid, lambda x: [[x**2 + 3, 4], [4, x**2 - 3]], 1)
+        >>> print(f"{qd.expect(upper, qd.grid.gaussian(grid, surface=0)):.3f}")  # (1 + 3/5) / 2
+        0.800
+    """
     surface = as_integer(surface, "surface", below=as_grid(grid).surfaces)
     values = sampled(grid, potential, args)
     if len(values) == 1 or not (is_traced(values) or _is_hermitian(values)):

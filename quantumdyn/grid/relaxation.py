@@ -48,6 +48,15 @@ def relax(
             in. A start in another well, or of another symmetry, may then stay there.
         tol: The error of the state, as in `eigenstates`.
         max_steps: The most actions of `H`.
+
+    Returns:
+        A `Relaxed`, with the `energy`, and the `state` as an `(n,)` ket like `psi0`.
+
+    Examples:
+        >>> grid = qd.grid.Grid(x=(-8, 8, 64))
+        >>> H = qd.grid.hamiltonian(grid, lambda x: x**2 / 2)
+        >>> print(f"{qd.grid.relax(H, qd.grid.gaussian(grid, center=1)).energy:.4f}")
+        0.5000
     """
     found = lowest_from(H, psi0, keep_sector, tol, max_steps)
     first = (found.energies[0], found.states[:, 0], found.residuals[0])

@@ -15,6 +15,9 @@ def fidelity(a: StateLike, b: StateLike) -> Array:
 
     Either may be a result, which stands for each of its saved states.
 
+    Returns:
+        A number for `(n,)` kets and `(n, n)` matrices, and `(len(times),)` for a result.
+
     Examples:
         >>> result = qd.sesolve(qd.sigmax(), qd.basis(2, 0), [0, 0.5, 1])
         >>> print(qd.fidelity(result, qd.basis(2, 0)).round(3))
@@ -32,7 +35,15 @@ def fidelity(a: StateLike, b: StateLike) -> Array:
 
 @numpy_rules()
 def trace_distance(a: StateLike, b: StateLike) -> Array:
-    """tr|a - b| / 2, of kets or density matrices, or of the saved states of results."""
+    """tr|a - b| / 2, of kets or density matrices, or of the saved states of results.
+
+    Returns:
+        A number for `(n,)` kets and `(n, n)` matrices, and `(len(times),)` for a result.
+
+    Examples:
+        >>> print(f"{qd.trace_distance([1, 0], [0.6, 0.8]):.4f}")  # √(1 - |⟨a|b⟩|²) for kets
+        0.8000
+    """
     first, second = as_pair(a, b)
     if not second.is_density:
         return first.shaped(_distance_of_kets(first.values, second.values))

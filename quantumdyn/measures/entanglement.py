@@ -23,7 +23,15 @@ _SPIN_FLIP = np.array([-1, 1, 1, -1])
 
 @numpy_rules()
 def purity(state: StateLike) -> Array:
-    """tr ρ², of a ket or a density matrix, or of each saved state of a result."""
+    """tr ρ², of a ket or a density matrix, or of each saved state of a result.
+
+    Returns:
+        A number for an `(n,)` ket or an `(n, n)` matrix, and `(len(times),)` for a result.
+
+    Examples:
+        >>> print(f"{qd.purity(qd.thermal_dm(30, 0.5)):.4f}")  # 1 / (2⟨n⟩ + 1)
+        0.5000
+    """
     stack = as_stack(state, "state")
     squares = (stack.values * stack.values.conj()).real.reshape(len(stack.values), -1).sum(1)
     return stack.shaped(squares if stack.is_density else squares**2)
@@ -53,6 +61,14 @@ def entropy(state: StateLike, *, base: float = math.e) -> Array:
 
     A result stands for each of its saved states. If a change raises the rank, the derivative is
     infinite, and comes back as that at an eigenvalue of one rounding.
+
+    Returns:
+        A number for an `(n,)` ket or an `(n, n)` matrix, and `(len(times),)` for a result.
+
+    Examples:
+        >>> half = qd.ptrace(qd.bell(), 0, (2, 2))
+        >>> print(f"{qd.entropy(half):.4f} nats, {qd.entropy(half, base=2):.4f} bits")
+        0.6931 nats, 1.0000 bits
     """
     unit, stack = _log_of_base(base), as_stack(state, "state")
     matrices = stack.values if stack.is_density else reduced(stack, (), (stack.levels,))
@@ -66,6 +82,9 @@ def mutual_information(
     """S(a) + S(b) - S(a ∪ b), for the entropies S of the factors `a` and `b`, one or several each.
 
     Other factors are traced out. A result stands for each of its saved states.
+
+    Returns:
+        A number for an `(n,)` ket or an `(n, n)` matrix, and `(len(times),)` for a result.
 
     Examples:
         >>> print(f"{qd.mutual_information(qd.bell(), 0, 1, (2, 2), base=2):.4f}")
@@ -95,8 +114,10 @@ def concurrence(state: StateLike) -> Array:
     The λ² are the eigenvalues of ρ (Y ⊗ Y) ρ* (Y ⊗ Y), the largest first. A result stands for each
     of its saved states.
 
+    Returns:
+        A number for a `(4,)` ket or a `(4, 4)` matrix, and `(len(times),)` for a result.
+
     Examples:
-        >>> import numpy as np
         >>> werner = 0.8 * qd.ket2dm(qd.bell()) + 0.2 * np.eye(4) / 4
         >>> print(f"{qd.concurrence(werner):.4f}")
         0.7000
@@ -120,6 +141,10 @@ def negativity(state: StateLike, site: Sites, dims: Sequence[int] | None = None)
     """The summed size of the negative eigenvalues of ρ, transposed on one `site` or several.
 
     The logarithmic negativity is log₂(1 + 2 · this). A result stands for each of its saved states.
+
+    Returns:
+        (‖ρᵀ‖₁ - 1)/2, with that partial transpose. It is a number for an `(n,)` ket or an `(n, n)`
+            matrix, and `(len(times),)` for a result.
 
     Examples:
         >>> print(f"{qd.negativity(qd.bell(), 0, (2, 2)):.4f}")

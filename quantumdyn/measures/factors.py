@@ -46,6 +46,10 @@ def ptrace(state: StateLike, keep: Sites, dims: Sequence[int] | None = None) -> 
 
     A result stands for each of its saved states. It brings its `dims`, as a QuTiP state does.
 
+    Returns:
+        `(m, m)` for the m levels that are kept, of an `(n,)` ket or an `(n, n)` matrix. For a
+            result it is `(len(times), m, m)`.
+
     Examples:
         >>> print(qd.ptrace(qd.bell(), 0, (2, 2)).real)
         [[0.5 0. ]
@@ -72,6 +76,9 @@ def permute(
     """An operator or a state with its tensor factors reordered: new factor i is the old `order[i]`.
 
     A bare array needs its `dims`. A result stands for each of its saved states.
+
+    Returns:
+        The same kind of thing, in the same shape. For a result it is an array, with time first.
 
     Examples:
         >>> qd.permute(qd.tensor(qd.destroy(5), qd.sigmax()), (1, 0)).dims

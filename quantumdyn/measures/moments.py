@@ -22,6 +22,9 @@ def expect(A: TimeOperatorLike, state: StateLike) -> Array:
         A: An operator. For a result it may depend on time.
         state: A ket, a matrix, or a result, which stands for each of its saved states.
 
+    Returns:
+        A number for an `(n,)` ket or an `(n, n)` matrix, and `(len(times),)` for a result.
+
     Examples:
         >>> result = qd.sesolve(qd.sigmax(), qd.basis(2, 0), [0, 0.5, 1])
         >>> print(qd.expect(qd.sigmaz(), result).round(3))
@@ -44,6 +47,9 @@ def variance(A: TimeOperatorLike, state: StateLike) -> Array:
     """⟨ΔA†ΔA⟩ with ΔA = A - ⟨A⟩, in a normalised state. For a Hermitian `A` it is ⟨A²⟩ - ⟨A⟩².
 
     The arguments are those of `expect`.
+
+    Returns:
+        A real number for an `(n,)` ket or an `(n, n)` matrix, and `(len(times),)` for a result.
 
     Examples:
         >>> print(f"{qd.variance(qd.number(1200), qd.coherent(1200, 30)):.4f}")

@@ -30,6 +30,8 @@ _LARGEST_EXPONENT = 700
 def wigner(state: StateLike, x: NumbersLike, p: NumbersLike) -> Array:
     """The `(len(p), len(x))` Wigner function of one oscillator's ket or density matrix.
 
+    It is W(x, p) = ∫ ⟨x - y|ρ|x + y⟩ exp(2ipy) dy / π, at the vectors `x` and `p`.
+
     With a = (x + ip)/√2, it integrates to one over x and p. Its rows are those of
     `matplotlib.pyplot.pcolormesh(x, p, W)`. Reduce a composite state with `ptrace` first. A result
     stands for each of its saved states.

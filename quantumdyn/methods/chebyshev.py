@@ -25,6 +25,14 @@ class Chebyshev(Method):
     It takes little more than one action of H for each radian of half its spectral range, whatever
     the state, and holds three states. The range is a rigorous bound from the structure of H. One
     series serves up to 32 save times.
+
+    For H = c + rX with the spectrum of X in [-1, 1], it is exp(-ict) Σ (2 - δ_k0) (-i)ᵏ J_k(rt)
+    T_k(X).
+
+    Examples:
+        >>> result = qd.sesolve(qd.sigmax(), [1, 0], [0, 100], method=qd.methods.Chebyshev())
+        >>> print(f"{result.final[0].real:.6f}")  # cos 100
+        0.862319
     """
 
     order = None

@@ -162,8 +162,16 @@ class CommutatorFree4(CommutatorFree):
 
     It holds few states, and its steps follow the drive however large the norm of H.
 
+    A step of length h is Π_j exp(-ih Σ_q w_jq H(t_q)), over Gauss's nodes t_q.
+
     Args:
         dt: A fixed step, as for `Magnus4`.
+
+    Examples:
+        >>> H = qd.signals.Cosine(1.0, 1.0) * qd.sigmax()
+        >>> result = qd.sesolve(H, [1, 0], [0, 1], method=qd.methods.CommutatorFree4())
+        >>> print(f"{result.final[0].real:.6f}")  # cos(sin t)
+        0.666367
     """
 
     order = 4
@@ -176,7 +184,14 @@ _MIDDLE = (1 - 2 * (_OUTER[0] + _INNER[0]), 0.0, -2 * (_OUTER[2] + _INNER[2]))
 
 
 class CommutatorFree6(CommutatorFree):
-    """`CommutatorFree4` at order 6, with five exponentials. The default for huge driven states."""
+    """`CommutatorFree4` at order 6, with five exponentials. The default for huge driven states.
+
+    Examples:
+        >>> H = qd.signals.Cosine(1.0, 1.0) * qd.sigmax()
+        >>> result = qd.sesolve(H, [1, 0], [0, 1], method=qd.methods.CommutatorFree6())
+        >>> print(f"{result.final[0].real:.6f}")  # cos(sin t)
+        0.666367
+    """
 
     order = 6
     _moments = (_OUTER, _INNER, _MIDDLE, *((a, -b, c) for a, b, c in (_INNER, _OUTER)))

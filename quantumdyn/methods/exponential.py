@@ -63,6 +63,11 @@ class Exponential(Taylor):
     Two Hermitian levels use the closed form. Otherwise the exponential acts on the state as a
     series, or, for a long interval on up to 512 levels, is formed by scaling and squaring. In a
     master equation the series ends at `tol`, and squaring takes up to 32 levels.
+
+    Examples:
+        >>> result = qd.sesolve(qd.sigmax(), [1, 0], [0, 100], method=qd.methods.Exponential())
+        >>> print(f"{result.final[0].real:.6f}")  # cos 100
+        0.862319
     """
 
     order = None  # type: ignore[assignment]

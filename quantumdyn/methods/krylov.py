@@ -159,6 +159,13 @@ class Lanczos(Krylov):
 
     Its cost follows the energies that the state has, not all those of H, so it suits large Fock
     spaces, and dense matrices, whose norm is hard to bound. It holds up to 40 states.
+
+    A step is ‖ψ‖ V exp(-itV†HV) e₁, for an orthonormal basis V of ψ, Hψ, H²ψ, ….
+
+    Examples:
+        >>> result = qd.sesolve(qd.sigmax(), [1, 0], [0, 100], method=qd.methods.Lanczos())
+        >>> print(f"{result.final[0].real:.6f}")  # cos 100
+        0.862319
     """
 
     _hermitian = True
@@ -209,7 +216,14 @@ def _integral_over_the_step(space: Space, expansion: Expansion, accepted: Array)
 
 
 class Arnoldi(Krylov):
-    """`Lanczos` for an H that need not be Hermitian, with 24 states that are kept orthogonal."""
+    """`Lanczos` for an H that need not be Hermitian, with 24 states that are kept orthogonal.
+
+    Examples:
+        >>> H, method = qd.sigmax() - 0.5j, qd.methods.Arnoldi()
+        >>> final = qd.sesolve(H, [1, 0], [0, 1], method=method).final
+        >>> print(f"{np.linalg.norm(final) ** 2:.4f}")  # the probability decays as exp(-t)
+        0.3679
+    """
 
     _hermitian = False
     _most_vectors = 24

@@ -270,9 +270,18 @@ def _with_differentiable_pauli(drive: Drive) -> Drive:
 class Magnus4(Magnus):
     """The Magnus expansion of order 4, on dense matrices of up to 1024 levels.
 
+    A step is exp(Ω), with Ω = -i ∫ H dt - ∫∫ [H(t), H(s)] ds dt / 2 over s < t, to that order.
+
     Args:
         dt: A fixed step, shortened to divide each interval between edges and `times` evenly.
             `error` is still estimated. Without it, steps adapt to `tol`.
+
+    Examples:
+        >>> H = qd.sigmaz() + qd.signals.Cosine(1.0, 2.0) * qd.sigmax()
+        >>> def error(dt):
+        ...     return qd.sesolve(H, [1, 0], [0, 4], method=qd.methods.Magnus4(dt=dt)).error
+        >>> print(f"{np.log2(error(0.1) / error(0.05)):.0f}")  # the order
+        4
     """
 
     order = 4
@@ -289,6 +298,12 @@ class Magnus6(Magnus):
 
     There its commutators are cross products. Otherwise it is like `Magnus4`, `dt` included.
     The form with three commutators is that of Blanes, Casas and Ros.
+
+    Examples:
+        >>> H = qd.sigmaz() / 2 + qd.plus_hc(qd.signals.Phasor(0.5, -1.0) * qd.sigmap())
+        >>> result = qd.sesolve(H, [1, 0], [0, np.pi], method=qd.methods.Magnus6())
+        >>> print(f"{abs(result.final[1]):.6f}")  # a π pulse on resonance
+        1.000000
     """
 
     order = 6

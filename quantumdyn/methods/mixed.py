@@ -193,6 +193,12 @@ class MixedPrecision(Chebyshev):
     found in single again. A step that would miss `tol` that way is taken in double. It pays only
     where single precision is several times faster. `result.stats` counts the `"single_actions"`
     and the `"double_actions"` of the accepted steps. It holds about 160 states.
+
+    Examples:
+        >>> method = qd.methods.MixedPrecision()
+        >>> result = qd.sesolve(qd.sigmax(), [1, 0], [0, 1], method=method, tol=1e-10)
+        >>> print(f"{result.final[0].real:.9f}")  # cos 1, to more digits than single precision has
+        0.540302306
     """
 
     counters = ("single_actions", "double_actions")

@@ -233,8 +233,18 @@ def _probed(step: ReverseStep, by_kick: Bands) -> list[Array]:
 class Split2(Splitting):
     """Strang's splitting of order 2, for wave packets on a grid: two Fourier transforms a step.
 
+    A step of length h is exp(-ihV/2) exp(-ihT) exp(-ihV/2), for the kinetic energy T and the
+    potential V.
+
     Args:
         dt: A fixed step, as for `Magnus4`.
+
+    Examples:
+        >>> grid = qd.grid.Grid(x=(-8, 8, 64))
+        >>> H, psi = qd.grid.hamiltonian(grid, lambda x: x**2 / 2), qd.grid.gaussian(grid, 1.0)
+        >>> result = qd.sesolve(H, psi, [0, 1], method=qd.methods.Split2(), tol=1e-5)
+        >>> print(f"{qd.expect(qd.grid.position(grid), result.final):.3f}")  # cos t
+        0.540
     """
 
     order = 2
@@ -253,7 +263,15 @@ class Split2(Splitting):
 
 
 class Split4(Splitting):
-    """`Split2` at order 4, with six pairs of transforms a step."""
+    """`Split2` at order 4, with six pairs of transforms a step.
+
+    Examples:
+        >>> grid = qd.grid.Grid(x=(-8, 8, 64))
+        >>> H, psi = qd.grid.hamiltonian(grid, lambda x: x**2 / 2), qd.grid.gaussian(grid, 1.0)
+        >>> result = qd.sesolve(H, psi, [0, 1], method=qd.methods.Split4())
+        >>> print(f"{qd.expect(qd.grid.position(grid), result.final):.4f}")  # cos t
+        0.5403
+    """
 
     order = 4
     steps_in_a_run, coarsening = 12, 3
@@ -268,7 +286,15 @@ class Split4(Splitting):
 
 
 class Split6(Splitting):
-    """`Split2` at order 6, with eleven pairs of transforms a step."""
+    """`Split2` at order 6, with eleven pairs of transforms a step.
+
+    Examples:
+        >>> grid = qd.grid.Grid(x=(-8, 8, 64))
+        >>> H, psi = qd.grid.hamiltonian(grid, lambda x: x), qd.grid.gaussian(grid)
+        >>> result = qd.sesolve(H, psi, [0, 1], method=qd.methods.Split6())
+        >>> print(f"{qd.expect(qd.grid.position(grid), result.final):.4f}")  # a free fall, -t²/2
+        -0.5000
+    """
 
     order = 6
     steps_in_a_run = 4
@@ -305,6 +331,13 @@ class SplitOrChebyshev(Split6):
 
     Splitting wins for a smooth packet under high walls, and the series for a rough one, a tight
     `tol` or close save times. The choice is made anew at each step.
+
+    Examples:
+        >>> grid = qd.grid.Grid(x=(-8, 8, 64))
+        >>> H, psi = qd.grid.hamiltonian(grid, lambda x: x**2 / 2), qd.grid.gaussian(grid, 1.0)
+        >>> result = qd.sesolve(H, psi, [0, np.pi], method=qd.methods.SplitOrChebyshev())
+        >>> print(f"{qd.expect(qd.grid.position(grid), result.final):.4f}")  # half a period
+        -1.0000
     """
 
     def __init__(self) -> None:

@@ -84,6 +84,14 @@ class Taylor(Method):
     double precision and 7 in single; for a damped qubit 9 and 7; and 7 and 5 for a master equation
     of 12 levels or more. A stiff master equation of up to 16 levels takes long steps by scaling
     and squaring instead.
+
+    For H = Σ H_k tᵏ, the terms of ψ = Σ ψ_m tᵐ follow from (m + 1) ψ_{m+1} = -i Σ H_k ψ_{m-k}.
+
+    Examples:
+        >>> H = qd.signals.Cosine(1.0, 1.0) * qd.sigmax()
+        >>> result = qd.sesolve(H, [1, 0], [0, 1], method=qd.methods.Taylor())
+        >>> print(f"{result.final[0].real:.6f}")  # cos(sin t)
+        0.666367
     """
 
     order = 11

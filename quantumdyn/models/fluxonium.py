@@ -64,6 +64,10 @@ def fluxonium(
         basis: The number of grid points. Concrete parameters get as many as they need. Traced ones
             give NaN if these do not suffice, as the default may not for a very small `EL`.
 
+    Returns:
+        A `Fluxonium`, with `(levels,)` `energies` from the ground state, and the `(levels, levels)`
+            operators `H`, `n` and `phi` in its eigenbasis.
+
     Examples:
         >>> qubit = qd.models.fluxonium(4.0, 1.0, 1.0, flux=0.5, levels=3)
         >>> print(qubit.energies.round(4))

@@ -52,6 +52,9 @@ def rydberg(
         rabi: Ω, which may be complex: a number or a signal, or a list with one for each atom.
         detuning: Δ, which is real, and is given likewise.
 
+    Returns:
+        A `RydbergArray`, whose `H` has the dims `(2,) * atoms`. Level 1 is the Rydberg state.
+
     Examples:
         >>> pair = qd.models.rydberg([0.0, 2.0], 640.0, rabi=1.0)
         >>> print(pair.H[(1, 1), (1, 1)])

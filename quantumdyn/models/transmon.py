@@ -91,6 +91,10 @@ def transmon(
         basis: The number of charge states. Concrete parameters get as many as they need. Traced
             ones give NaN if these do not suffice, as the default may not above E_J/E_C = 1000.
 
+    Returns:
+        A `Transmon`, with `(levels,)` `energies` from the ground state, and the `(levels, levels)`
+            operators `H`, `n`, `cos_phi` and `sin_phi` in its eigenbasis.
+
     Examples:
         >>> qubit = qd.models.transmon(50.0, 1.0, levels=4)
         >>> print(qubit.energies.round(4))

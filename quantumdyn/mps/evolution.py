@@ -110,6 +110,8 @@ def evolve(
 ) -> Evolution:
     """Evolve a chain under a Hermitian `H`, with terms on one site and on two neighbours.
 
+    It solves i dψ/dt = Hψ by time-evolving block decimation (TEBD).
+
     Args:
         H: An operator or a sum of signal × operator, as for `qd.sesolve`.
         psi0: The `MPS` at `times[0]`.
@@ -123,6 +125,10 @@ def evolve(
         dt: The longest step, in place of steps that adapt to `tol`.
         save_states: Whether to keep the state at each time, and not only the last.
         max_steps: The most steps to try, beyond two for each save time and edge.
+
+    Returns:
+        An `Evolution`, whose `states` are an `MPS` with the batch shape `(len(times),)`. Time is
+            the first axis in `expect` too.
 
     Examples:
         >>> X = [qd.embed(qd.sigmax(), i, [2] * 30) for i in range(30)]

@@ -129,6 +129,16 @@ def ground_state(
             excitations or parity if `H` conserves that.
         max_steps: The most steps in each descent. The default is 2000, and up to ten times that
             under a blockade.
+
+    Returns:
+        A `GroundState`, with the normalised `MPS` ∝ exp(−τH)ψ₀ at large τ as `state`, and its
+            `energy`.
+
+    Examples:
+        >>> X, Z = ([qd.embed(A, i, (2, 2)) for i in (0, 1)] for A in (qd.sigmax(), qd.sigmaz()))
+        >>> H, up = -3 * Z[0] @ Z[1] - 2 * sum(X), qd.mps.product_state([[1, 0], [1, 0]])
+        >>> print(f"{qd.mps.ground_state(H, up, max_bond=2).energy:.4f}")  # −√(3² + 4²)
+        -5.0000
     """
     state = as_state(psi0, "psi0")
     bond, dims = as_bond(max_bond, state), state.dims

@@ -77,7 +77,15 @@ def _require_fit(size: int, dims: tuple[int, ...], most_sites: int, name: str) -
 
 
 class Local(Observable):
-    """⟨A⟩ on every site, or on every pair of neighbours if `A` acts on two."""
+    """⟨A⟩ on every site, or on every pair of neighbours if `A` acts on two.
+
+    Its values are `(sites,)` for each state, or `(sites - 1,)` for pairs.
+
+    Examples:
+        >>> state = qd.mps.product_state([[1, 0], [0, 1], [0, 1]])
+        >>> print(qd.mps.expect(qd.mps.Local(qd.tensor(qd.sigmaz(), qd.sigmaz())), state))
+        [-1.  1.]
+    """
 
     _A: Numbers
     _hermitian: bool = eqx.field(static=True)
@@ -100,7 +108,15 @@ class Local(Observable):
 
 
 class Correlations(Observable):
-    """The matrix of ⟨AᵢBⱼ⟩ over all sites i and j. `B` is `A` unless it is given."""
+    """The matrix of ⟨AᵢBⱼ⟩ over all sites i and j. `B` is `A` unless it is given.
+
+    Its values are `(sites, sites)` for each state.
+
+    Examples:
+        >>> state = qd.mps.product_state([[1, 0], [0, 1], [0, 1]])
+        >>> print(qd.mps.expect(qd.mps.Correlations(qd.sigmaz()), state)[0].real)  # ⟨Z₀Zⱼ⟩
+        [ 1. -1. -1.]
+    """
 
     _A: Numbers
     _B: Numbers | None
@@ -145,7 +161,15 @@ def _upper_correlations(environments: Environments, A: Array, B: Array) -> Array
 
 
 class Entropy(Observable):
-    """The entanglement entropy across every bond, in nats."""
+    """The entanglement entropy across every bond, in nats.
+
+    Its values are those of `entropy`, `(sites - 1,)` for each state.
+
+    Examples:
+        >>> state = qd.mps.from_ket(qd.ghz(3), (2, 2, 2))
+        >>> print(qd.mps.expect(qd.mps.Entropy(), state).round(4))  # ln 2
+        [0.6931 0.6931]
+    """
 
     def _measure(self, environments: Environments, dims: tuple[int, ...]) -> Array:
         # In right-canonical form, a left environment is the bond's density matrix, transposed.
@@ -272,6 +296,10 @@ def _measured(observable: Observable, state: MPS) -> Array:
 def expect(A: Any, state: MPS) -> Array:
     """⟨ψ|A|ψ⟩ for an operator on the chain, or the values of a `Local` or `Correlations`.
 
+    Returns:
+        For each state a number, or `(sites,)` values of a `Local` on one site, or `(sites, sites)`
+            of `Correlations`. The axes of `state.batch_shape` come first.
+
     Examples:
         >>> state = qd.mps.product_state([[1, 0], [0, 1], [0, 1]])
         >>> print(qd.mps.expect(qd.mps.Local(qd.sigmaz()), state))
@@ -284,7 +312,13 @@ def expect(A: Any, state: MPS) -> Array:
 
 
 def overlap(a: MPS, b: MPS) -> Array:
-    """⟨a|b⟩."""
+    """The complex number ⟨a|b⟩, of two states with the same dims.
+
+    Examples:
+        >>> up, ghz = qd.mps.product_state([[1, 0]] * 3), qd.mps.from_ket(qd.ghz(3), (2, 2, 2))
+        >>> print(f"{abs(qd.mps.overlap(up, ghz)) ** 2:.4f}")
+        0.5000
+    """
     a, b = as_state(a, "a"), as_state(b, "b")
     if a.dims != b.dims:
         raise ValueError(f"`a` must have the dims {b.dims}, got {a.dims}")
@@ -292,7 +326,15 @@ def overlap(a: MPS, b: MPS) -> Array:
 
 
 def entropy(state: MPS, *, base: float = math.e) -> Array:
-    """The entanglement entropy across each bond, of the normalised state."""
+    """The entanglement entropy across each bond, of the normalised state.
+
+    Returns:
+        -Σ s² log s² over the Schmidt values s of each bond, as `(*state.batch_shape, sites - 1)`.
+
+    Examples:
+        >>> print(qd.mps.entropy(qd.mps.from_ket(qd.ghz(3), (2, 2, 2)), base=2).round(4))
+        [1. 1.]
+    """
     if not base > 1:
         raise ValueError(f"`base` must be more than 1, got {base}")
     return expect(Entropy(), state) / math.log(base)

@@ -37,6 +37,12 @@ class MPS(eqx.Module):
         tensors: `(sites, bond, levels, bond)`, padded with zeros to one shape. An amplitude is
             the element [0, 0] of the product of each site's matrix for its level.
         dims: The levels of each site.
+
+    Examples:
+        >>> tensors = np.zeros((2, 2, 2, 2))
+        >>> tensors[0, 0] = tensors[1, :, :, 0] = np.eye(2)  # the bond carries the level
+        >>> print(abs(qd.mps.MPS(tensors, (2, 2)).to_ket()).round(3))  # |00⟩ + |11⟩
+        [1. 0. 0. 1.]
     """
 
     tensors: Array
@@ -150,7 +156,7 @@ def _as_chain_dims(dims: Any) -> tuple[int, ...]:
 
 
 def product_state(kets: Sequence[Any]) -> MPS:
-    """The state with one of these kets on each site. They may differ in length.
+    """The state ψ₀ ⊗ ψ₁ ⊗ …, with one `(levels,)` ket for each site. They may differ in length.
 
     Examples:
         >>> qd.mps.product_state([qd.basis(2, i % 2) for i in range(100)])
@@ -177,6 +183,12 @@ def from_ket(ket: Any, dims: Sequence[int], *, max_bond: int | None = None) -> M
     """A state vector as a matrix product state, exactly unless `max_bond` is too small for it.
 
     Then it warns, and keeps the norm. It has no derivative.
+
+    `ket` is flat, with as many elements as the product of `dims`, the levels of each site.
+
+    Examples:
+        >>> qd.mps.from_ket(qd.ghz(3), (2, 2, 2))  # two Schmidt values at each cut
+        MPS(3 sites, bond 2)
     """
     if is_qutip(ket) and len(ket.dims[0]) > 1 and tuple(ket.dims[0]) != as_dims(dims):
         raise ValueError(f"`dims` must be those of the ket, {ket.dims[0]}, got {dims}")

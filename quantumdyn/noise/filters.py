@@ -91,6 +91,9 @@ def filter_function(
 
     That is the average gate infidelity, with leakage, against the motion without noise.
 
+    On d levels with no leakage, F(ω) = ‖∫ B(t) exp(iωt) dt‖² / (d + 1) in the Frobenius norm, where
+    B is the traceless part of U†AU, and U the propagator of `H`.
+
     Args:
         H: A Hermitian operator, or a sum of signal × operator.
         times: The gate runs from the first to the last.
@@ -105,6 +108,10 @@ def filter_function(
         slices: The resolution in time. Frequencies above π · slices / duration are out of reach.
             By default a plain call takes as many as `tol` needs. A traced one takes 256, or more
             if concrete `omegas` and `times` call for them, and is NaN beyond their reach.
+
+    Returns:
+        A `FilterFunction`, whose `values` are `(len(omegas),)`, or for a list
+            `(len(A), len(omegas))`.
 
     Examples:
         >>> found = qd.noise.filter_function(0 * qd.sigmax(), [0, 3], qd.sigmaz() / 2, [0.0])

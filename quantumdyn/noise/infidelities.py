@@ -96,6 +96,9 @@ def infidelity(
         slices: The resolution in time, for a bandwidth of π · slices / duration. By default a plain
             call takes as many as `tol` needs, and a traced one 256.
 
+    Returns:
+        An `Infidelity`, with the number in `value`, and `(len(noises),)` `contributions`.
+
     Examples:
         >>> noises = [(qd.sigmaz() / 2, qd.noise.White(1e-3))]
         >>> print(f"{qd.noise.infidelity(qd.sigmax(), [0, 3], noises).value:.6f}")  # S · T / 6

@@ -53,8 +53,10 @@ def sample(
         bandwidth: The angular frequency up to which S is kept. It needs a concrete `duration`.
         slices: Their number, in place of `bandwidth`. The default is 1024.
 
+    Returns:
+        A real `Piecewise` signal, with `(slices,)` `values`.
+
     Examples:
-        >>> import jax
         >>> delta = qd.noise.sample(qd.noise.OrnsteinUhlenbeck(1.0, 1.0), jax.random.key(0), 2.0)
         >>> print(qd.sesolve(delta * qd.sigmaz() / 2, qd.basis(2, 0), [0, 2]).ok)
         True

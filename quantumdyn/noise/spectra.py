@@ -117,6 +117,11 @@ class White(NoiseSpectrum):
     """S(ω) = `level`, so that ⟨δ(t)δ(0)⟩ is `level` times Dirac's delta.
 
     Under H = δ(t)Z/2 a coherence decays at the rate `level` / 2.
+
+    Examples:
+        >>> S = qd.noise.White(0.2) + 3 * qd.noise.White(0.1)  # independent noises add their powers
+        >>> print(S([0.0, 50.0]).round(3))
+        [0.5 0.5]
     """
 
     level: Numbers
@@ -134,6 +139,11 @@ class OrnsteinUhlenbeck(NoiseSpectrum):
     Args:
         sigma: The standard deviation σ of the noise.
         correlation_time: τ. One far beyond the duration gives quasi-static noise.
+
+    Examples:
+        >>> S = qd.noise.OrnsteinUhlenbeck(sigma=2.0, correlation_time=0.5)
+        >>> print(S([0.0, 2.0]).round(3))  # it has halved at ω = 1/τ
+        [4. 2.]
     """
 
     sigma: Numbers
@@ -154,6 +164,11 @@ class OneOverF(NoiseSpectrum):
     """S(ω) = `strength` / |ω|^`exponent` for `low` ≤ |ω| ≤ `high`, and zero elsewhere.
 
     With the exponent 1 the variance is `strength` · ln(`high` / `low`) / π.
+
+    Examples:
+        >>> S = qd.noise.OneOverF(1.0, low=0.1, high=10.0)
+        >>> print(S([-2.0, 0.0, 2.0, 20.0]).round(3))
+        [0.5 0.  0.5 0. ]
     """
 
     strength: Numbers
@@ -189,6 +204,11 @@ class Table(NoiseSpectrum):
         values: The two-sided S at each. That is half of a one-sided density per hertz.
         log: Whether to join the points by power laws, which are straight on a log–log plot. That
             needs positive entries. Otherwise they are joined by straight lines.
+
+    Examples:
+        >>> S = qd.noise.Table([1.0, 100.0], [1.0, 0.01])  # 1/ω in between
+        >>> print(S([10.0, 200.0]).round(3))
+        [0.1 0. ]
     """
 
     omegas: Numbers
@@ -240,6 +260,11 @@ class Spectrum(NoiseSpectrum):
         *args: Its parameters, which can be swept and differentiated.
         edges: Frequencies at which the quadratures break. A jump must be listed here for a
             derivative to move it.
+
+    Examples:
+        >>> S = qd.noise.Spectrum(lambda omega, cutoff: jnp.exp(-omega / cutoff), 2.0)
+        >>> print(S([-2.0, 2.0]).round(4))  # classical noise is even in ω
+        [0.3679 0.3679]
     """
 
     f: Callable[..., ArrayLike] = eqx.field(static=True)

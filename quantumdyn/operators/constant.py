@@ -371,10 +371,19 @@ def asoperator(
     A concrete matrix is inspected for its structure and symmetry; a traced one is dense.
 
     Args:
+        x: An `(n, n)` matrix.
         dims: The sizes of the tensor factors. Without them, a bare matrix takes on the dims of
             whatever it is combined with.
         hermitian: Assert that it is Hermitian, which unlocks faster methods and real expectation
             values. Solvers check the assertion, and report a false one in their status.
+
+    Returns:
+        An `Operator` of the same shape.
+
+    Examples:
+        >>> cz = qd.asoperator(np.diag([1, 1, 1, -1]), dims=(2, 2))
+        >>> print(cz.hermitian, cz[(1, 1), (1, 1)].real)
+        True -1.0
     """
     operator = as_constant(x, "x")
     sizes = operator._dims if dims is None else as_dims(dims)

@@ -54,6 +54,12 @@ class TimeOperator(Pytree):
     """A sum of signal × operator, written as in `H0 + signal * A`.
 
     It has the algebra of an `Operator`, and `H(t)` is the operator at one time.
+
+    Examples:
+        >>> H = qd.sigmaz() + qd.signals.Cosine(0.5, np.pi) * qd.sigmax()
+        >>> print(H(1.0).to_dense().real)
+        [[ 1.  -0.5]
+         [-0.5 -1. ]]
     """
 
     _terms: tuple[Term, ...]
@@ -229,6 +235,9 @@ def plus_hc(A: TimeOperator) -> Operator | TimeOperator: ...
 def plus_hc(A: TimeOperatorLike) -> Operator | TimeOperator:
     """`A + A.dag()`, known to be Hermitian even where coefficients are complex or traced.
 
+    Returns:
+        An operator with the shape and dims of `A`.
+
     Examples:
         >>> a = qd.destroy(3)
         >>> qd.plus_hc(qd.signals.DRAG(0.1, 10.0, 3.0, 0.5) * a.dag() / 2).hermitian
@@ -265,6 +274,9 @@ def exact_cut(
     Args:
         A: An operator, constant or not, or a matrix.
         sites: The tensor factors of `A` to mark. The default is all.
+
+    Returns:
+        An operator with the same matrix and dims.
 
     Examples:
         >>> a = qd.exact_cut(qd.destroy(5))

@@ -50,6 +50,9 @@ def expm(A: OperatorLike | Superoperator) -> Operator | Superoperator:
     interacting system, use `sesolve`. A traced `A` with a norm above 1e9, or 1e4 in single
     precision, gives NaN.
 
+    Returns:
+        One of the same kind, shape and dims.
+
     Examples:
         >>> turn = qd.expm(-0.5j * qd.embed(qd.sigmax(), 7, (2,) * 24))
         >>> print(f"{turn[0, 0].real:.4f}")
@@ -81,8 +84,10 @@ def funm(A: OperatorLike, f: ScalarFunction) -> Operator:
         f: It maps an array of eigenvalues, each by itself. Under a transformation it must be
             written with `jax.numpy`.
 
+    Returns:
+        An operator with the shape and dims of `A`.
+
     Examples:
-        >>> import numpy as np
         >>> print(qd.funm(qd.number(3), np.sqrt).diagonal().round(3))
         [0.    1.    1.414]
     """
@@ -215,9 +220,11 @@ def commutator(
 ) -> Operator | TimeOperator:
     """AB - BA, or with `anti` AB + BA, of operators that may depend on time.
 
+    Both are `(n, n)`, and so is the operator that it returns.
+
     Examples:
-        >>> print(qd.commutator(qd.sigmax(), qd.sigmay())[0, 0])
-        2j
+        >>> print(qd.commutator(qd.sigmax(), qd.sigmay())[0, 0].imag)  # [X, Y] = 2iZ
+        2.0
     """
     A, B = as_time_operator(A, "A"), as_time_operator(B, "B")
     if anti and all(x.hermitian and not any(a._asserted for _, a in x._terms) for x in (A, B)):

@@ -44,6 +44,12 @@ class Superoperator(Pytree):
     `c * S`, `signal * S`, `S @ R`, `S ** 2` and `S.dag()` give superoperators, and `S(t)` is the
     one at a time. Adding a number adds that multiple of the identity. `S @ rho` is the image of a
     matrix, of a ket's |ψ⟩⟨ψ|, or of an `Operator`, which gives an operator again.
+
+    Examples:
+        >>> X = qd.sigmax()
+        >>> flip = qd.sprepost(X, X) - 1  # the dissipator of the jump X
+        >>> print(flip.shape, (flip @ qd.basis(2, 0)).diagonal().real)
+        (4, 4) [-1.  1.]
     """
 
     _levels: int = eqx.field(static=True)
@@ -346,6 +352,9 @@ def assuperoperator(
             do. QuTiP's may also be in Choi or chi form.
         dims: The sizes of the tensor factors of the space that ρ acts on.
 
+    Returns:
+        A `Superoperator` on `(n, n)` matrices.
+
     Examples:
         >>> channel = qd.propagator(qd.sigmaz(), [0, 1], [qd.destroy(2)]).final
         >>> print(f"{(qd.assuperoperator(channel) @ qd.basis(2, 1))[1, 1].real:.4f}")
@@ -382,6 +391,9 @@ def liouvillian(
         jumps: The operators L. A superoperator among them is added, times its rate.
         rates: For each jump a number or a real signal. The default is 1.
 
+    Returns:
+        A `Superoperator` on `(n, n)` matrices.
+
     Examples:
         >>> decay = qd.liouvillian(None, [qd.destroy(2)], rates=[0.5])
         >>> print((decay @ qd.basis(2, 1)).real)
@@ -410,19 +422,38 @@ def liouvillian(
 
 
 def sprepost(A: TimeOperatorLike, B: TimeOperatorLike) -> Superoperator:
-    """The superoperator ρ → AρB, of operators that may depend on time."""
+    """The superoperator ρ → AρB, of `(n, n)` operators that may depend on time.
+
+    Examples:
+        >>> a = qd.destroy(2)
+        >>> print(abs(qd.sprepost(a, a.dag()) @ qd.basis(2, 1)))  # B is not conjugated for you
+        [[1. 0.]
+         [0. 0.]]
+    """
     A, B = as_time_operator(A, "A"), as_time_operator(B, "B")
     return Superoperator(A.shape[0], common_dims(A, B, "`A` and `B`"), _rest=sandwich(A, B))
 
 
 def spre(A: TimeOperatorLike) -> Superoperator:
-    """The superoperator ρ → Aρ."""
+    """The superoperator ρ → Aρ, on `(n, n)` matrices like `A`.
+
+    Examples:
+        >>> print(abs(qd.spre(qd.sigmax()) @ qd.basis(2, 0)))  # X |0⟩⟨0| = |1⟩⟨0|
+        [[0. 0.]
+         [1. 0.]]
+    """
     A = as_time_operator(A, "A")
     return Superoperator(A.shape[0], A._dims, _rest=sandwich(A, None))
 
 
 def spost(B: TimeOperatorLike) -> Superoperator:
-    """The superoperator ρ → ρB."""
+    """The superoperator ρ → ρB, on `(n, n)` matrices like `B`.
+
+    Examples:
+        >>> print(abs(qd.spost(qd.sigmax()) @ qd.basis(2, 0)))  # |0⟩⟨0| X = |0⟩⟨1|
+        [[0. 1.]
+         [0. 0.]]
+    """
     B = as_time_operator(B, "B")
     return Superoperator(B.shape[0], B._dims, _rest=sandwich(None, B))
 

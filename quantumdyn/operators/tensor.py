@@ -27,6 +27,16 @@ def tensor(*factors: Any) -> Any:
     """The tensor product of operators, time-dependent or not, or of kets.
 
     The first factor is the most significant. One list of operators may stand for the arguments.
+
+    Returns:
+        A ⊗ B ⊗ …, as an operator with the dims of all the factors, or as a flat ket whose length is
+            the product of theirs.
+
+    Examples:
+        >>> print(qd.tensor(qd.number(2), qd.eye(3)).diagonal().real)
+        [0. 0. 0. 1. 1. 1.]
+        >>> print(qd.tensor(qd.basis(2, 1), qd.basis(3, 0)).real)
+        [0. 0. 0. 1. 0. 0.]
     """
     if len(factors) == 1 and _is_list_of_factors(factors[0]):
         factors = tuple(factors[0])
@@ -99,6 +109,9 @@ def embed(A: TimeOperatorLike, site: Sites, dims: Sequence[int]) -> Operator | T
         site: One for each factor of `A`, in the order of those. Or one alone, from which its
             factors follow in a row.
         dims: The sizes of all the factors.
+
+    Returns:
+        An operator with these `dims`, such as 1 ⊗ A ⊗ 1.
 
     Examples:
         >>> A = qd.embed(qd.tensor(qd.number(3), qd.sigmax()), (2, 0), (2, 5, 3))

@@ -20,6 +20,14 @@ def displace(n: int, alpha: ArrayLike, *, exact_cut: bool = False) -> Operator:
     """exp(αa† − α*a) on `n` levels. It is unitary, and right for states well inside the cut.
 
     If even the displaced vacuum does not fit, that is treated as in `coherent`.
+
+    Returns:
+        An `(n, n)` operator.
+
+    Examples:
+        >>> moved = qd.displace(30, 1 + 2j) @ qd.basis(30, 0)
+        >>> print(f"{qd.expect(qd.destroy(30), moved):.4f}")  # ⟨a⟩ = α
+        1.0000+2.0000j
     """
     n = _levels(n)
     amplitude = as_finite(alpha, "alpha")
@@ -32,6 +40,14 @@ def squeeze(n: int, z: ArrayLike, *, exact_cut: bool = False) -> Operator:
     """exp((z*a² − za†²)/2) on `n` levels. A real z > 0 narrows `position` by exp(−z).
 
     If even the squeezed vacuum does not fit, that is treated as in `coherent`.
+
+    Returns:
+        An `(n, n)` operator.
+
+    Examples:
+        >>> narrow = qd.squeeze(30, 0.5) @ qd.basis(30, 0)
+        >>> print(f"{qd.variance(qd.position(30), narrow):.4f}")  # exp(−2z) / 2
+        0.1839
     """
     n = _levels(n)
     squeezing = as_finite(z, "z")

@@ -28,6 +28,12 @@ def populations(
         levels: Indices, or for a composite system tuples such as `(1, 0)`. By default all of up to
             four levels, and else the ten fullest of those that reach 1e-3 of the fullest.
         column: Which ket, if the result has several.
+
+    Examples:
+        >>> result = qd.sesolve(qd.sigmax() / 2, [1, 0], np.linspace(0, np.pi, 21))
+        >>> t, excited = qd.plot.populations(result, [1]).lines[0].get_data()
+        >>> print(np.allclose(excited, np.sin(t / 2) ** 2, atol=1e-6))
+        True
     """
     states, are_densities = saved_states(result, column)
     each = np.diagonal(states, axis1=2, axis2=3).real if are_densities else np.abs(states) ** 2
@@ -66,6 +72,13 @@ def expect(result: Any, names: Any = None, *, ax: Axes | None = None, **style: A
     Args:
         result: One result of a solve with `observables`.
         names: One name or a list of them. By default all.
+
+    Examples:
+        >>> times = np.linspace(0, np.pi, 21)
+        >>> result = qd.sesolve(qd.sigmax() / 2, [1, 0], times, observables={"z": qd.sigmaz()})
+        >>> t, z = qd.plot.expect(result).lines[0].get_data()
+        >>> print(np.allclose(z, np.cos(t), atol=1e-6))
+        True
     """
     known = list(one_result(result).expect)
     names = known if names is None else names if isinstance(names, list) else [names]

@@ -33,6 +33,12 @@ def sweep(
         at: A coordinate for each axis that is not to be drawn, as in `{"time": 10.0}`. The nearest
             is taken, and named in the title. An axis without numbers takes an index.
         label: For the values, on their axis or colour bar and in a legend. By default their name.
+
+    Examples:
+        >>> swept = qd.sweep(lambda detuning: 1 / (1 + detuning**2), {"detuning": [-1.0, 0.0, 1.0]})
+        >>> ax = qd.plot.sweep(swept, label="contrast")
+        >>> ax.get_xlabel(), ax.get_ylabel()
+        ('detuning', 'contrast')
     """
     require(swept, Swept, "swept", "what `qd.sweep` returns")
     data = Dataset(swept._groups, swept.coords, swept.values, swept.status)

@@ -35,6 +35,11 @@ def hinton(
         matrix: An operator or a matrix of up to 256 levels. A ket stands for its density matrix.
         dims: The sizes of the tensor factors of a bare array, for labels such as 01.
         labels: Text for each row and column.
+
+    Examples:
+        >>> ax = qd.plot.hinton(qd.bell(), dims=(2, 2))  # a square in each corner
+        >>> [label.get_text() for label in ax.get_xticklabels()]
+        ['00', '01', '10', '11']
     """
     require_values(matrix, "qd.plot")
     if isinstance(matrix, HoldsStates):
@@ -71,6 +76,11 @@ def process(
     Args:
         channel: As in `qd.channels`. That of a unitary U is `qd.channels.from_kraus([U])`.
         form: The process matrix χ, or the Pauli transfer matrix.
+
+    Examples:
+        >>> ax = qd.plot.process(qd.channels.from_kraus([qd.sigmax()]))  # one square, at X, X
+        >>> [label.get_text() for label in ax.get_xticklabels()]
+        ['I', 'X', 'Y', 'Z']
     """
     require_values(channel, "qd.plot")
     if form not in ("chi", "pauli"):
@@ -130,6 +140,11 @@ def fock(state: StateLike, *, ax: Axes | None = None, **style: Any) -> Axes:
     """A bar for the population of each level, of a ket or a density matrix.
 
     For the photons of a composite state, reduce it with `qd.ptrace` first.
+
+    Examples:
+        >>> ax = qd.plot.fock(qd.coherent(12, 1.0))
+        >>> print(np.round([bar.get_height() for bar in ax.patches[:3]], 3))  # Poisson's law
+        [0.368 0.368 0.184]
     """
     require_values(state, "qd.plot")
     stack = as_stack(state, "state")

@@ -74,6 +74,12 @@ def density(
         axes: The names of the axes to keep. The others, and the surfaces, are summed over.
         momentum: Draw the density of momenta.
         column: Which ket, if the result has several.
+
+    Examples:
+        >>> grid = qd.grid.Grid(x=(-8, 8, 64))
+        >>> x, values = qd.plot.density(grid, qd.grid.gaussian(grid, center=2)).lines[0].get_data()
+        >>> print(x[values.argmax()])
+        2.0
     """
     if isinstance(psi, Outcome):
         values, points = _densities(grid, _saved_kets(psi, column), axes, momentum)
@@ -108,6 +114,12 @@ def animate(
         momentum: Draw the density of momenta.
         column: Which ket, if the result has several.
         fps: Frames a second.
+
+    Examples:
+        >>> grid = qd.grid.Grid(x=(-8, 8, 64))
+        >>> H = qd.grid.hamiltonian(grid, lambda x: x**2 / 2)
+        >>> result = qd.sesolve(H, qd.grid.gaussian(grid, center=1), [0, np.pi])
+        >>> qd.plot.animate(grid, result).save("packet.gif", writer="pillow", dpi=40)
     """
     interval = 1000 / positive_number(fps, "fps")
     frames, points = _densities(grid, _saved_kets(result, column), axes, momentum)

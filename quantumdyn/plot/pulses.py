@@ -51,6 +51,12 @@ def pulse(
         pulse: A `qd.control.Pulse`, or one of `qd.signals`.
         times: Where to sample a signal.
         labels: A name for each curve.
+
+    Examples:
+        >>> drag = qd.signals.DRAG(1.0, 5.0, 1.5, 0.5)
+        >>> ax = qd.plot.pulse(drag, np.linspace(0, 10, 101), labels=["I", "Q"])
+        >>> [line.get_label() for line in ax.lines]
+        ['I', 'Q']
     """
     times, values = _parts(pulse, times)
     default = _controls(values.shape[1])
@@ -94,6 +100,13 @@ def pulse_spectrum(
         omegas: Angular frequencies. By default up to the highest that the slices or samples
             resolve, from zero or, for a complex signal, from minus that.
         labels: A name for each curve.
+
+    Examples:
+        >>> tone, times = qd.signals.Phasor(1.0, 2.0), np.linspace(0, 10, 101)
+        >>> ax = qd.plot.pulse_spectrum(tone, times, omegas=np.linspace(-4, 4, 81))
+        >>> omegas, power = ax.lines[0].get_data()
+        >>> print(f"{omegas[power.argmax()]:.1f} {power.max():.1f}")  # the height is T²
+        2.0 100.0
     """
     times, values = _parts(pulse, times)
     if len(times) < 2:

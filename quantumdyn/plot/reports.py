@@ -16,7 +16,14 @@ _LEAST_SHARE_OF_THE_TIME = 0.01
 
 
 def history(optimized: Optimized, *, ax: Axes | None = None, **style: Any) -> Axes:
-    """The loss at each step of an optimisation: the best start's, and in grey the others'."""
+    """The loss at each step of an optimisation: the best start's, and in grey the others'.
+
+    Examples:
+        >>> optimized = qd.control.optimize(lambda x: jnp.cosh(x - 1), 0.0)
+        >>> losses = qd.plot.history(optimized).lines[0].get_ydata()
+        >>> print(f"{losses[0]:.3f} {losses[-1]:.3f}")
+        1.543 1.000
+    """
     require(optimized, Optimized, "optimized", "what `qd.control.optimize` returns")
     ax, best = axes_for(ax), int(np.argmin(optimized.losses))
     others = np.delete(optimized.histories, best, axis=0)
@@ -44,6 +51,11 @@ def precision(
     Args:
         study: What `qd.verify.precision_study` returned for a function that returns a result.
         name: One of `study.differences`. By default the first, which is a result's state.
+
+    Examples:
+        >>> def precess(end):
+        ...     return qd.sesolve(qd.sigmaz() / 3, [0.6, 0.8], np.linspace(0, end, 21))
+        >>> ax = qd.plot.precision(qd.verify.precision_study(precess, 100.0))
     """
     require(study, PrecisionStudy, "study", "what `qd.verify.precision_study` returns")
     if study.refusal:
@@ -95,6 +107,11 @@ def roofline(
         machine: From `qd.performance.calibrate`, a file or a preset.
         prediction: From `qd.performance.predict` on it. Without one, both precisions are drawn.
         device: A name like `"gpu:1"`. By default the prediction's first, or else the machine's.
+
+    Examples:
+        >>> machine = qd.performance.Machine.preset("H100")
+        >>> found = qd.performance.predict(qd.performance.Sizes(qubits=28, depth=10), machine)
+        >>> ax = qd.plot.roofline(machine, found)
     """
     require(machine, Machine, "machine", "a `qd.performance.Machine`")
     devices = {name: d for host in machine.hosts[::-1] for name, d in host.named().items()}

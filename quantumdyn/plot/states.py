@@ -30,12 +30,18 @@ def bloch(
 ) -> Axes:
     """The path of a state in the Bloch sphere, from a ring to an arrow. Trajectories are averaged.
 
+    The vector is (⟨X⟩, ⟨Y⟩, ⟨Z⟩) on the two `levels`.
+
     Args:
         result: One result with saved states; or one ket or density matrix, for an arrow alone.
         levels: Those at the north and the south pole. What leaks from them shortens the vector.
         column: Which ket, if the result has several.
         poles: Text for the north and the south pole. By default the kets of `levels`.
         ax: Three-dimensional axes, as from `figure.add_subplot(projection="3d")`.
+
+    Examples:
+        >>> result = qd.sesolve(qd.sigmax() / 2, [1, 0], np.linspace(0, np.pi / 2, 21))
+        >>> ax = qd.plot.bloch(result, poles=("g", "e"))  # a quarter turn, from +z to -y
     """
     if isinstance(result, Outcome):
         states, are_densities = saved_states(result, column)
@@ -97,6 +103,9 @@ def wigner(
         state: A ket or a density matrix. Reduce a composite state with `qd.ptrace` first.
         x: Positions. By default they span the occupied levels and resolve their fringes.
         p: Momenta. By default as `x`.
+
+    Examples:
+        >>> ax = qd.plot.wigner(qd.cat(20, 2.0))  # two peaks at x = ±2√2, with fringes between
     """
     x, p, values = _in_phase_space(phase_space.wigner, state, x, p, 1.5)
     largest = np.abs(values).max()
@@ -107,7 +116,11 @@ def wigner(
 def qfunc(
     state: Any, x: Any = None, p: Any = None, *, ax: Axes | None = None, **style: Any
 ) -> Axes:
-    """The Husimi function of one oscillator, with the arguments of `wigner`."""
+    """The Husimi function of one oscillator, with the arguments of `wigner`.
+
+    Examples:
+        >>> ax = qd.plot.qfunc(qd.cat(20, 2.0))  # two peaks at x = ±2√2, and no fringes
+    """
     x, p, values = _in_phase_space(phase_space.qfunc, state, x, p, 2.5)
     return _drawn(x, p, values, "Husimi function", ax, {"cmap": "Blues"} | style)
 

@@ -29,7 +29,6 @@ def apply(f: Callable[..., ArrayLike], *signals: Signal | ArrayLike) -> Signal:
         *signals: Real or complex signals. A number stands for a constant one.
 
     Examples:
-        >>> import jax.numpy as jnp
         >>> flux = qd.signals.FlatTop(0.25, 0.0, 30.0, 4.0)
         >>> tuning = qd.signals.apply(lambda x: jnp.cos(jnp.pi * x), flux)
         >>> print(tuning([-1.0, 15.0]).round(4))

@@ -57,6 +57,11 @@ class Signal(eqx.Module):
 
     A subclass holds its parameters as fields, and needs only `value_at` and `time_scale`. It runs
     on the XLA engine. A `Function` is simpler, and runs on both.
+
+    Examples:
+        >>> pulse = qd.signals.Gaussian(1.0, 0.0, 1.0).shift(5.0) * qd.signals.Cosine(2.0, np.pi)
+        >>> print(pulse([5.0, 6.0]).round(3))
+        [-2.     1.213]
     """
 
     __array_ufunc__ = None
@@ -249,7 +254,12 @@ def _operands(x: Any, kind: type["Combination"]) -> tuple[Signal, ...]:
 
 
 class Constant(Signal):
-    """`value` at all times."""
+    """`value` at all times.
+
+    Examples:
+        >>> print(qd.signals.Constant(0.5)([-1.0, 100.0]))
+        [0.5 0.5]
+    """
 
     value: Numbers
 

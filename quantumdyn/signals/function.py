@@ -39,7 +39,6 @@ class Function(Signal):
             inside such an operation.
 
     Examples:
-        >>> import jax.numpy as jnp
         >>> pulse = qd.signals.Function(lambda t: jnp.where(abs(t - 7e5) < 0.5, jnp.pi, 0))
         >>> final = qd.sesolve(pulse * qd.sigmax() / 2, qd.basis(2, 0), [0, 1e6]).final
         >>> print(f"{abs(final[1]) ** 2:.6f}")

@@ -22,7 +22,15 @@ def _rows(values: Array, piece: Array, outside: float = 0.0) -> Array:
 
 
 class Piecewise(Signal):
-    """`values[i]` on `[edges[i], edges[i + 1])`, and zero outside."""
+    """`values[i]` on `[edges[i], edges[i + 1])`, and zero outside.
+
+    Both are vectors, and `edges` is longer by one.
+
+    Examples:
+        >>> steps = qd.signals.Piecewise([0, 1, 3], [5.0, 7.0])
+        >>> print(steps([0.0, 1.0, 3.0]))
+        [5. 7. 0.]
+    """
 
     edges: Numbers
     values: Numbers
@@ -122,14 +130,30 @@ class _Polynomials(Signal):
 
 
 class Linear(Samples):
-    """Straight lines through the samples `(times, values)`, and zero outside them."""
+    """Straight lines through the samples `(times, values)`, and zero outside them.
+
+    Both are vectors of one length.
+
+    Examples:
+        >>> ramp = qd.signals.Linear([0, 2], [1, 3])
+        >>> print(ramp([1.0, 2.5]).round(3))  # the last value is not held
+        [2. 0.]
+    """
 
     def _coefficients(self) -> list[Array]:
         return [self.values[:-1], namespace(self.values).diff(self.values)]
 
 
 class Cubic(Samples):
-    """The not-a-knot cubic spline through the samples `(times, values)`, and zero outside them."""
+    """The not-a-knot cubic spline through the samples `(times, values)`, and zero outside them.
+
+    Both are vectors of one length.
+
+    Examples:
+        >>> cube = qd.signals.Cubic([0, 1, 2, 3], [0, 1, 8, 27])  # a cubic is met exactly
+        >>> print(cube([1.5, 4.0]).round(3))
+        [3.375 0.   ]
+    """
 
     def _coefficients(self) -> list[Array]:
         xp = namespace(self)

@@ -24,7 +24,15 @@ def _pulse_scale(distance: Array, scale: Numbers, reach: Numbers) -> Array:
 
 
 class Gaussian(Signal):
-    """amplitude · exp(-(t - center)² / 2 sigma²)."""
+    """amplitude · exp(-(t - center)² / 2 sigma²).
+
+    Its area is √(2π) · amplitude · sigma.
+
+    Examples:
+        >>> pulse = qd.signals.Gaussian((np.pi / 2) ** 0.5, center=8.0, sigma=1.0)  # of area π
+        >>> print(f"{abs(qd.sesolve(pulse * qd.sigmax() / 2, [1, 0], [0, 16]).final[1]):.6f}")
+        1.000000
+    """
 
     amplitude: Numbers
     center: Numbers
@@ -50,7 +58,13 @@ class Gaussian(Signal):
 
 
 class DRAG(Gaussian):
-    """g(t) + i · beta · dg/dt, where g is `Gaussian(amplitude, center, sigma)`."""
+    """g(t) + i · beta · dg/dt, where g is `Gaussian(amplitude, center, sigma)`.
+
+    Examples:
+        >>> pulse = qd.signals.DRAG(1.0, center=0.0, sigma=1.0, beta=0.5)
+        >>> print(f"{pulse(1.0):.4f}")  # one sigma after the peak, dg/dt = -g
+        0.6065-0.3033j
+    """
 
     beta: Numbers
 
@@ -68,7 +82,16 @@ class DRAG(Gaussian):
 
 
 class Sech(Signal):
-    """amplitude / cosh((t - center) / width)."""
+    """amplitude / cosh((t - center) / width).
+
+    Its area is π · amplitude · width.
+
+    Examples:
+        >>> H = (0.5 * qd.sigmaz() + qd.signals.Sech(2.0, 0.0, 1.0) * qd.sigmax()) / 2
+        >>> final = qd.sesolve(H, [1, 0], [-20, 20]).final
+        >>> print(f"{abs(final[0]):.6f}")  # with an area of 2π it returns at any detuning
+        1.000000
+    """
 
     amplitude: Numbers
     center: Numbers
@@ -124,14 +147,25 @@ class Tone(Signal):
 
 
 class Cosine(Tone):
-    """amplitude · cos(omega · t + phase)."""
+    """amplitude · cos(omega · t + phase).
+
+    Examples:
+        >>> tone = qd.signals.Cosine(2.0, omega=2 * np.pi)  # `omega` is angular, so the period is 1
+        >>> print(tone([0.0, 0.5, 1.0]).round(3))
+        [ 2. -2.  2.]
+    """
 
     def value_at(self, t: Array, dt: Array) -> Array:
         return product(self.amplitude, cos_and_sin(self._angle(t, dt))[0])
 
 
 class Phasor(Tone):
-    """amplitude · exp(i(omega · t + phase))."""
+    """amplitude · exp(i(omega · t + phase)).
+
+    Examples:
+        >>> print(f"{qd.signals.Phasor(1.0, omega=2.0)(0.5):.4f}")  # exp(+i)
+        0.5403+0.8415j
+    """
 
     def value_at(self, t: Array, dt: Array) -> Array:
         return product(self.amplitude, phase_factor(self._angle(t, dt)))
@@ -142,7 +176,13 @@ class Phasor(Tone):
 
 
 class Chirp(Tone):
-    """amplitude · cos(omega · t + rate · t²/2 + phase), of frequency omega + rate · t."""
+    """amplitude · cos(omega · t + rate · t²/2 + phase), of frequency omega + rate · t.
+
+    Examples:
+        >>> chirp = qd.signals.Chirp(1.0, omega=0.0, rate=2 * np.pi)  # cos πt²
+        >>> print(chirp(np.sqrt([0, 1, 2, 3])).round(3))
+        [ 1. -1.  1. -1.]
+    """
 
     rate: Numbers = 0.0
 
@@ -186,6 +226,11 @@ class FlatTop(Signal):
     """`amplitude` from `start` to `stop`, with a sin² ramp of length `ramp` inside each end.
 
     It is zero outside, and its area is amplitude · (stop - start - ramp).
+
+    Examples:
+        >>> pulse = qd.signals.FlatTop(2.0, start=0.0, stop=10.0, ramp=2.0)
+        >>> print(pulse([1.0, 5.0, 11.0]).round(3))
+        [1. 2. 0.]
     """
 
     amplitude: Numbers

@@ -115,6 +115,10 @@ def correlation(
 
     The other arguments are those of `mesolve`.
 
+    Returns:
+        A `Correlation`, whose complex `values` are `(len(delays),)`, or with `times`
+            `(len(times), len(delays))`.
+
     Examples:
         >>> a = qd.destroy(2)
         >>> g1 = qd.correlation(0 * a, qd.basis(2, 1), [0, 2], [a], a.dag(), a)

@@ -105,6 +105,10 @@ def decay_modes(
         tol: The relative error of a rate above which the result is not `ok`. The default is 1e-4,
             or 1e-2 in single precision.
 
+    Returns:
+        A `DecayModes`, with `(k,)` `eigenvalues` λ and `(k, n, n)` `modes` r such that 𝓛r = λr. Its
+            `rates` are -Re λ.
+
     Examples:
         >>> a = qd.destroy(40)
         >>> cat = qd.decay_modes(0 * a, [a @ a - 4, 0.1 * a], 3)

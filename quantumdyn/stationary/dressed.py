@@ -185,6 +185,9 @@ def dressed(
             each factor.
         tol: The error of those states, as in `eigenstates`.
 
+    Returns:
+        A `Dressed`, with `energies` in the shape of the dims, and `(n, n)` `states` as columns.
+
     Examples:
         >>> a, b = (qd.embed(qd.destroy(3), site, (3, 3)) for site in (0, 1))
         >>> H = 5.0 * a.dag() @ a + 6.0 * b.dag() @ b + 0.1 * qd.plus_hc(a.dag() @ b)

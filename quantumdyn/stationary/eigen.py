@@ -117,6 +117,10 @@ def eigenstates(
         tol: The error of the states, as in `sesolve`. That of the energies is in `residuals`.
         max_steps: The most actions of `H` on the block of states.
 
+    Returns:
+        An `Eigenstates`, with `(k,)` `energies` E and `(n, k)` `states`, whose columns have Hψ =
+            Eψ.
+
     Examples:
         >>> levels = qd.eigenstates(qd.number(8) + 0.5 * qd.position(8), 2)
         >>> print(f"{levels.energies[0]:.4f}")

@@ -102,6 +102,10 @@ def floquet(
 
     The other options are those of `sesolve`.
 
+    Returns:
+        A `Floquet`, with `(n,)` `quasienergies` ε, and `modes` as the columns of `(n, n)`, or with
+            `times` of `(len(times), n, n)`.
+
     Examples:
         >>> H = qd.sigmaz() / 2 + qd.signals.Cosine(0.01, 1.0) * qd.sigmax()
         >>> low, high = qd.floquet(H, 6.283185307179586).quasienergies

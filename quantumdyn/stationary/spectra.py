@@ -103,6 +103,9 @@ def spectrum(
         tol: The error, relative to the largest value, above which the result is not `ok`.
         direct: As for `steadystate`.
 
+    Returns:
+        A `Spectrum`, with `(len(omegas),)` real `values`.
+
     Examples:
         >>> a = qd.destroy(2)
         >>> line = qd.spectrum(3 * qd.number(2), [3.0], [a, a.dag()], a)

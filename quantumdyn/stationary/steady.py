@@ -143,7 +143,7 @@ def steadystate(
     period: ArrayLike | None = None,
     times: NumbersLike | None = None,
 ) -> SteadyState | PeriodicSteadyState:
-    """The state in which the master equation of `mesolve` comes to rest.
+    """The state in which the master equation of `mesolve` comes to rest: 𝓛ρ = 0 with tr ρ = 1.
 
     Small elements are refined until they are right relative to their own size, as g² under a weak
     drive needs.
@@ -160,6 +160,9 @@ def steadystate(
             quicker, and a factorisation after all if GMRES fails.
         period: That of a periodic drive. The result is then a `PeriodicSteadyState`.
         times: With a `period`, those at which to give the state.
+
+    Returns:
+        A `SteadyState` or a `PeriodicSteadyState`, whose `state` is `(n, n)`.
 
     Examples:
         >>> steady = qd.steadystate(qd.sigmax() / 2, [qd.destroy(2)])

@@ -122,6 +122,10 @@ def smesolve(
 
     Their mean follows `mesolve` with both `jumps` and `measured` as its jumps.
 
+    With the Liouvillian 𝓛 of that equation and an independent dW for each L, in Itô's sense,
+
+        dρ = 𝓛ρ dt + Σ √η (Lρ + ρL† - ⟨L + L†⟩ρ) dW.
+
     Args:
         H: A Hermitian operator, constant or not.
         rho0: A ket or a density matrix. It is normalised first.
@@ -139,6 +143,16 @@ def smesolve(
         max_steps: The most steps of the solver within any one of the `substeps`.
 
     The other arguments are those of `mcsolve`.
+
+    Returns:
+        A `DiffusiveTrajectories`, with `(len(times),)` means in `expect`, `(ntraj, n, n)` `final`
+            states and `(ntraj, steps, len(measured))` `records`.
+
+    Examples:
+        >>> Z, options = qd.sigmaz(), {"key": jax.random.key(0), "ntraj": 100, "efficiency": 0.25}
+        >>> result = qd.smesolve(0 * Z, [1, 0], [0, 10], measured=[Z], **options)
+        >>> print(result.records.shape, abs(result.records.mean() - 1) < 0.15)  # 2√η ⟨Z⟩
+        (100, 10, 1) True
     """
     H = as_hermitian(as_time_operator(H, "H"), "smesolve")
     options = as_options(times, _DEFAULT_TOL if tol is None else tol, None, save_states, max_steps)
@@ -171,8 +185,14 @@ def ssesolve(
 
     They are the pure states that `smesolve` gives with the same arguments, for the cost of kets.
 
+    For homodyne currents, with x = ⟨L + L†⟩/2 and in Itô's sense,
+
+        dψ = -iHψ dt - Σ (L†L - 2xL + x²)ψ dt/2 + Σ (L - x)ψ dW.
+
+    Returns:
+        A `DiffusiveTrajectories` as from `smesolve`, with `(ntraj, n)` `final` kets.
+
     Examples:
-        >>> import jax
         >>> Z, options = qd.sigmaz(), {"key": jax.random.key(0), "ntraj": 4, "substeps": 400}
         >>> options["observables"] = {"z": Z}
         >>> result = qd.ssesolve(0 * Z, [1, 1], [0, 8], measured=[Z], **options)

@@ -69,6 +69,9 @@ def filter_record(
 ) -> Filtered:
     """The normalised state at each time, given the measured currents up to then.
 
+    It solves the equation of `smesolve` with the noise that the record implies, which for a
+    homodyne current I is dW = (I - √η ⟨L + L†⟩) dt.
+
     Args:
         H: A Hermitian operator, constant or not.
         rho0: The ket or density matrix at `times[0]`. It is normalised first.
@@ -83,6 +86,15 @@ def filter_record(
         max_steps: The most steps within any one bin.
 
     The other arguments are those of `mesolve`.
+
+    Returns:
+        A `Filtered`, with `(len(times), n, n)` `states` and a `(len(times),)` `log_likelihood`.
+
+    Examples:
+        >>> Z = qd.sigmaz()
+        >>> seen = qd.filter_record(0 * Z, [1, 1], [0, 1], measured=[Z], record=[[0.5]])
+        >>> print(f"{qd.expect(Z, seen.final):.4f}")  # tanh(2 ∫ I dt), by Bayes' rule
+        0.7616
     """
     H = as_hermitian(as_time_operator(H, "H"), "filter_record")
     options = as_options(times, tol, None, save_states, max_steps)

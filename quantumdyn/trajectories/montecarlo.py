@@ -113,6 +113,9 @@ def mcsolve(
 ) -> JumpTrajectories:
     """Random kets that jump, whose mean follows the master equation of `mesolve`.
 
+    A ket moves under H - i Σ rate · L†L/2 and is kept normalised. It jumps to Lψ/‖Lψ‖ with the
+    probability rate · ‖Lψ‖² dt.
+
     Args:
         H: A Hermitian operator, constant or not.
         psi0: The ket at `times[0]`, or a density matrix from which each trajectory draws its ket.
@@ -129,8 +132,11 @@ def mcsolve(
         chunk_size: Trajectories that XLA evolves at once, which changes only time and memory.
         devices: Those that share the trajectories, as for `sweep`.
 
+    Returns:
+        A `JumpTrajectories`, with `(len(times),)` means in `expect` and their `stderr`, and
+            `(ntraj, n)` `final` kets.
+
     Examples:
-        >>> import jax
         >>> a, n, key = qd.destroy(2), {"n": qd.number(2)}, jax.random.key(0)
         >>> result = qd.mcsolve(0 * a, [0, 1], [0, 1], [a], key=key, ntraj=500, observables=n)
         >>> print(abs(result.expect["n"][-1] - 0.368) < 4 * result.stderr["n"][-1])
@@ -182,8 +188,11 @@ def jsmesolve(
 
     The other arguments are those of `mcsolve`.
 
+    Returns:
+        A `JumpTrajectories`, with `(len(times),)` means in `expect` and `(ntraj, n, n)` `final`
+            states.
+
     Examples:
-        >>> import jax
         >>> a, options = qd.destroy(2), {"key": jax.random.key(0), "ntraj": 500, "efficiency": 0.3}
         >>> result = qd.jsmesolve(0 * a, [0, 1], [0, 20], measured=[a], **options)
         >>> print(abs(result.jump_counts.mean() - 0.3) < 0.08, result.final.shape)

@@ -106,6 +106,11 @@ def device_check(
         tol: The error of the state that every run must meet. The default is 1e-8 in double
             precision and 1e-3 in single.
         periods: The length of the longest runs, in periods of a precession.
+
+    Examples:
+        >>> check = qd.verify.device_check("cpu")  # about a minute  # doctest: +SKIP
+        >>> print(check.ok, check.fault)  # doctest: +SKIP
+        True None
     """
     require_values(jnp.zeros(()), "device_check")
     chosen, name = as_device(device), precision or _precision.get_precision()

@@ -108,6 +108,12 @@ def heomsolve(
 
     Each bath starts in equilibrium, uncorrelated with the system. No counter-term is added to H.
 
+    With a bath's C(t) = Σ (a_k + i b_k) exp(−ν_k t), A× = [A, ·] and A° = {A, ·}, ρ is ρ_0 in
+
+        dρ_n/dt = (𝓛 − Σ n_k ν_k) ρ_n − i Σ A× ρ_{n+k} − i Σ n_k (a_k A× + i b_k A°) ρ_{n−k}.
+
+    Here 𝓛 is the Liouvillian of `H` and the `jumps`, and n ± k has one quantum more or less in n_k.
+
     Args:
         H: A Hermitian operator, or a sum of signal × operator.
         rho0: The state at `times[0]`: a ket, a density matrix, or any other square matrix.
@@ -127,6 +133,10 @@ def heomsolve(
         max_auxiliaries: The number of those at which the search for `depth` gives up. The default
             is 200,000, or as many as have four million elements.
         max_steps: The most steps in one run.
+
+    Returns:
+        A `HierarchyResult`, with `(len(times), n, n)` `states` and `(len(times),)` values in
+            `expect`.
 
     Examples:
         >>> bath = qd.baths.DrudeLorentz(0.025, 0.05, 1 / 0.95)

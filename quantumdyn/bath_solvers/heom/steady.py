@@ -112,6 +112,9 @@ def heom_steadystate(
     With one bath it is the Gibbs state of the system and the bath together, traced over the bath.
     The arguments are those of `heomsolve`. By default `max_auxiliaries` allows 20,000 elements.
 
+    Returns:
+        A `HierarchySteadyState`, whose `state` is `(n, n)`.
+
     Examples:
         >>> bath = qd.baths.DrudeLorentz(1e-4, 1.0, 0.5)
         >>> steady = qd.heom_steadystate(qd.sigmaz() / 2, [(qd.sigmax(), bath)])
