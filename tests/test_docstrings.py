@@ -11,14 +11,14 @@ import jax.numpy as jnp
 import matplotlib.pyplot as plt
 import numpy as np
 import pytest
+from test_reference import NAMES
 
 import quantumdyn as qd
 from quantumdyn._reports import Report
-from test_reference import NAMES
 
 PACKAGE = Path(qd.__file__).parent
 # The examples of these subpackages take over two seconds.
-SLOW = set()
+SLOW = {"control", "grid", "methods", "mps", "plot"}
 
 # Users get these from the package, or derive from them, and do not construct them.
 RETURNED_KINDS = (qd.results.Outcome, Report, Exception, enum.Enum)

@@ -44,7 +44,7 @@ def _add_gates(module: griffe.Module) -> None:
             meaning = made.__doc__.split("`: ", 1)[-1]
             is_prose = meaning.startswith(("a ", "the ", "controlled ", "doubly "))
             gate.docstring = griffe.Docstring(
-                _capital(meaning) if is_prose else meaning, parent=gate
+                _capital(meaning) if is_prose else meaning, parent=gate, parser="google"
             )
             module.set_member(name, gate)
 

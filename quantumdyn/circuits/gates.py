@@ -1,7 +1,8 @@
 """What a `Circuit` is made of. Names, matrices and the order of arguments are Qiskit's.
 
 A gate takes its angles and then its qubits, controls first. With a sequence for a qubit it stands
-for a row of gates, whose angles may be sequences too.
+for a row of gates, whose angles may be sequences too. In a formula, the first qubit that a gate
+takes is the first factor. A controlled U is |0⟩⟨0| ⊗ 1 + |1⟩⟨1| ⊗ U.
 
 Examples:
     >>> g = qd.circuits.gates
@@ -19,6 +20,7 @@ from .._arrays import as_numbers, namespace
 from ..operators.constant import Operator
 from ..states import state_array
 from .circuit import Gates, Operation, as_gates, as_indices
+from .gate_examples import example
 from .library import GATES
 
 __all__ = [
@@ -119,7 +121,7 @@ def _standard(name: str, arguments: str, meaning: str) -> Callable[..., Gates]:
         return Gates(operations, [table.ravel()])
 
     make.__name__ = make.__qualname__ = name
-    make.__doc__ = f"`{name}({arguments})`: {meaning}."
+    make.__doc__ = f"`{name}({arguments})`: {meaning}.\n\n{example(name)}"
     make.__signature__ = signature  # type: ignore[attr-defined]
     return make
 
@@ -128,12 +130,12 @@ gphase = _standard("gphase", "gamma", "the global phase exp(iγ)")
 x = _standard("x", "qubit", "σx")
 y = _standard("y", "qubit", "σy")
 z = _standard("z", "qubit", "σz")
-h = _standard("h", "qubit", "the Hadamard gate")
+h = _standard("h", "qubit", "the Hadamard gate, (σx + σz)/√2")
 s = _standard("s", "qubit", "diag(1, i)")
 sdg = _standard("sdg", "qubit", "diag(1, −i)")
 t = _standard("t", "qubit", "diag(1, exp(iπ/4))")
 tdg = _standard("tdg", "qubit", "diag(1, exp(−iπ/4))")
-sx = _standard("sx", "qubit", "the square root of σx")
+sx = _standard("sx", "qubit", "the square root of σx, exp(iπ/4)·rx(π/2)")
 sxdg = _standard("sxdg", "qubit", "the inverse of `sx`")
 p = _standard("p", "lam, qubit", "diag(1, exp(iλ))")
 rx = _standard("rx", "theta, qubit", "exp(−iθσx/2)")
@@ -161,15 +163,24 @@ rxx = _standard("rxx", "theta, a, b", "exp(−iθσx⊗σx/2)")
 ryy = _standard("ryy", "theta, a, b", "exp(−iθσy⊗σy/2)")
 rzz = _standard("rzz", "theta, a, b", "exp(−iθσz⊗σz/2)")
 rzx = _standard("rzx", "theta, a, b", "exp(−iθσz⊗σx/2)")
-xx_plus_yy = _standard("xx_plus_yy", "theta, beta, a, b", "a rotation between 01 and 10")
-xx_minus_yy = _standard("xx_minus_yy", "theta, beta, a, b", "a rotation between 00 and 11")
-ccx = _standard("ccx", "control1, control2, target", "the Toffoli gate")
+xx_plus_yy = _standard("xx_plus_yy", "theta, beta, a, b", "exp(−iθ(exp(iβ)|01⟩⟨10| + h.c.)/2)")
+xx_minus_yy = _standard("xx_minus_yy", "theta, beta, a, b", "exp(−iθ(exp(iβ)|11⟩⟨00| + h.c.)/2)")
+ccx = _standard("ccx", "control1, control2, target", "the Toffoli gate, a doubly controlled σx")
 ccz = _standard("ccz", "control1, control2, target", "doubly controlled σz")
-cswap = _standard("cswap", "control, a, b", "the Fredkin gate")
+cswap = _standard("cswap", "control, a, b", "the Fredkin gate, a controlled `swap`")
 
 
 def unitary(matrix: Any, qubits: Any) -> Gates:
-    """Any unitary, such as a pulse's propagator. The first of `qubits` is its first factor."""
+    """Any unitary, such as a pulse's propagator. The first of `qubits` is its first factor.
+
+    `matrix` is `(2**k, 2**k)` for k `qubits`.
+
+    Examples:
+        >>> flip_first = qd.tensor(qd.sigmax(), qd.eye(2))
+        >>> circuit = qd.circuits.Circuit(2, qd.circuits.gates.unitary(flip_first, [1, 0]))
+        >>> print(abs(qd.circuits.simulate(circuit).state).round(3))  # |00⟩ becomes |01⟩
+        [0. 1. 0. 0.]
+    """
     qubits = _distinct(as_indices(qubits, "qubits"), "unitary")
     dims = matrix.dims if isinstance(matrix, Operator) else ()
     matrix, size = state_array(matrix, "matrix"), 2 ** len(qubits)
@@ -198,7 +209,16 @@ def _values(given: Any, count: int, what: str) -> tuple[int, ...]:
 
 
 def controlled(gates: Any, controls: Any, *, values: Any = None) -> Gates:
-    """`gates`, where the `controls` have the `values`, by default all 1."""
+    """`gates`, where the `controls` have the `values`, by default all 1.
+
+    With the projector P on those values, the unitary U becomes P ⊗ U + (1 − P) ⊗ 1.
+
+    Examples:
+        >>> g = qd.circuits.gates
+        >>> circuit = qd.circuits.Circuit(2, g.controlled(g.x(1), 0, values=0))
+        >>> print(abs(qd.circuits.simulate(circuit).state).round(3))  # |00⟩ becomes |01⟩
+        [0. 1. 0. 0.]
+    """
     joined, qubits = _only_gates(gates, "controlled"), as_indices(controls, "controls")
     added = tuple(zip(qubits, _values(values, len(qubits), "controls"), strict=True))
     operations = [op._replace(controls=added + op.controls) for op in joined.operations]
@@ -208,7 +228,15 @@ def controlled(gates: Any, controls: Any, *, values: Any = None) -> Gates:
 
 
 def inverse(gates: Any) -> Gates:
-    """What undoes `gates`."""
+    """What undoes `gates`: the adjoint of each, in the reverse order.
+
+    Examples:
+        >>> g = qd.circuits.gates
+        >>> bell = [g.h(0), g.cx(0, 1)]
+        >>> undo = qd.circuits.Circuit(2, g.inverse(bell))
+        >>> print(abs(qd.circuits.simulate(undo, qd.bell()).state).round(3))
+        [1. 0. 0. 0.]
+    """
     joined = _only_gates(gates, "inverted")
     counts = [operation.angle_count for operation in joined.operations]
     order = np.argsort(-np.repeat(np.arange(len(counts)), counts), kind="stable")
@@ -220,7 +248,16 @@ def inverse(gates: Any) -> Gates:
 
 
 def measure(qubits: Any, bits: Any = None) -> Gates:
-    """Measure σz of each qubit into a classical bit, by default the one of the same number."""
+    """Measure σz of each qubit into a classical bit, by default the one of the same number.
+
+    The bit is the level that was found, so 0 stands for σz = +1.
+
+    Examples:
+        >>> g = qd.circuits.gates
+        >>> circuit = qd.circuits.Circuit(2, [g.x(0), g.measure([0, 1], bits=[1, 0])])
+        >>> print(qd.circuits.simulate(circuit, shots=1, key=jax.random.key(0)).bits)
+        [[0 1]]
+    """
     qubits = as_indices(qubits, "qubits")
     bits = qubits if bits is None else as_indices(bits, "bits")
     if len(bits) != len(qubits):
@@ -229,12 +266,26 @@ def measure(qubits: Any, bits: Any = None) -> Gates:
 
 
 def reset(qubits: Any) -> Gates:
-    """Measure each qubit, forget the outcome, and leave it in 0."""
+    """Measure each qubit, forget the outcome, and leave it in 0.
+
+    Examples:
+        >>> g = qd.circuits.gates
+        >>> circuit = qd.circuits.Circuit(2, [g.h(0), g.reset(0)])
+        >>> print(abs(qd.circuits.simulate(circuit, key=jax.random.key(0)).state).round(3))
+        [1. 0. 0. 0.]
+    """
     return Gates([Operation("reset", (q,)) for q in as_indices(qubits, "qubits")])
 
 
 def when(bits: Any, gates: Any, *, values: Any = None, otherwise: Any = None) -> Gates:
-    """`gates` if the classical `bits` have the `values`, by default all 1, or else `otherwise`."""
+    """`gates` if the classical `bits` have the `values`, by default all 1, or else `otherwise`.
+
+    Examples:
+        >>> g = qd.circuits.gates
+        >>> circuit = qd.circuits.Circuit(2, [g.h(0), g.measure(0), g.when(0, g.x(0))])  # a reset
+        >>> print(abs(qd.circuits.simulate(circuit, key=jax.random.key(0)).state).round(3))
+        [1. 0. 0. 0.]
+    """
     bits = _distinct(as_indices(bits, "bits"), "when", "bits")
     test = Operation("if", bits=bits, values=_values(values, len(bits), "bits"))
     other = as_gates(() if otherwise is None else otherwise, "otherwise")

@@ -45,6 +45,13 @@ class Hybrid:
         memory: For each device, the bytes that it may use, or None for what is free.
         shares: For each device, a fixed share of the blocks in place of the measured one.
         block_qubits: The size of a block. By default there are about 16 for each device.
+
+    Examples:
+        >>> g = qd.circuits.gates
+        >>> ghz = qd.circuits.Circuit(4, [g.h(0), g.cx([0, 1, 2], [1, 2, 3])])
+        >>> blocks = qd.circuits.Hybrid(["cpu:0"], block_qubits=3)
+        >>> print(f"{qd.fidelity(qd.circuits.simulate(ghz, devices=blocks).state, qd.ghz(4)):.4f}")
+        1.0000
     """
 
     devices: Any = None

@@ -91,6 +91,10 @@ def simulate(
         tol: The `error` above which the result is not `ok`. It does not change the work.
         plan: From `qd.performance.plan`, in place of `devices`, `fusion` and the precision.
 
+    Returns:
+        A `Simulation`, with the `(2**n,)` `state`, a number for each entry of `expect`, `(2**k,)`
+            probabilities for each marginal of k qubits, and `(shots, bits)` `bits`.
+
     Examples:
         >>> g = qd.circuits.gates
         >>> bell = qd.circuits.Circuit(2, [g.h(0), g.cx(0, 1)])

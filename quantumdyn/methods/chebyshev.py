@@ -30,9 +30,10 @@ class Chebyshev(Method):
     T_k(X).
 
     Examples:
-        >>> result = qd.sesolve(qd.sigmax(), [1, 0], [0, 100], method=qd.methods.Chebyshev())
-        >>> print(f"{result.final[0].real:.6f}")  # cos 100
-        0.862319
+        >>> Jx, up = qd.jmat(5, "x"), qd.basis(11, 0)
+        >>> result = qd.sesolve(Jx, up, [0, np.pi], method=qd.methods.Chebyshev())
+        >>> print(f"{qd.expect(qd.jmat(5, 'z'), result.final):.4f}")  # half a turn of a spin 5
+        -5.0000
     """
 
     order = None

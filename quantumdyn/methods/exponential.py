@@ -65,8 +65,9 @@ class Exponential(Taylor):
     master equation the series ends at `tol`, and squaring takes up to 32 levels.
 
     Examples:
-        >>> result = qd.sesolve(qd.sigmax(), [1, 0], [0, 100], method=qd.methods.Exponential())
-        >>> print(f"{result.final[0].real:.6f}")  # cos 100
+        >>> steps = qd.signals.Piecewise([0, 1, 2], [40.0, 60.0])
+        >>> H, method = steps * qd.sigmax(), qd.methods.Exponential()
+        >>> print(f"{qd.sesolve(H, [1, 0], [0, 2], method=method).final[0].real:.6f}")  # cos 100
         0.862319
     """
 

@@ -163,9 +163,10 @@ class Lanczos(Krylov):
     A step is ‖ψ‖ V exp(-itV†HV) e₁, for an orthonormal basis V of ψ, Hψ, H²ψ, ….
 
     Examples:
-        >>> result = qd.sesolve(qd.sigmax(), [1, 0], [0, 100], method=qd.methods.Lanczos())
-        >>> print(f"{result.final[0].real:.6f}")  # cos 100
-        0.862319
+        >>> a, vacuum = qd.destroy(100), qd.basis(100, 0)
+        >>> result = qd.sesolve(a + a.dag(), vacuum, [0, 2], method=qd.methods.Lanczos())
+        >>> print(f"{qd.expect(qd.number(100), result.final):.4f}")  # displaced by -it
+        4.0000
     """
 
     _hermitian = True

@@ -279,7 +279,7 @@ class Magnus4(Magnus):
     Examples:
         >>> H = qd.sigmaz() + qd.signals.Cosine(1.0, 2.0) * qd.sigmax()
         >>> def error(dt):
-        ...     return qd.sesolve(H, [1, 0], [0, 4], method=qd.methods.Magnus4(dt=dt)).error
+        ...     return qd.sesolve(H, [1, 0], [0, 4], method=qd.methods.Magnus4(dt=dt), tol=1).error
         >>> print(f"{np.log2(error(0.1) / error(0.05)):.0f}")  # the order
         4
     """

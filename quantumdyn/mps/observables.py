@@ -297,8 +297,8 @@ def expect(A: Any, state: MPS) -> Array:
     """⟨ψ|A|ψ⟩ for an operator on the chain, or the values of a `Local` or `Correlations`.
 
     Returns:
-        For each state a number, or `(sites,)` values of a `Local` on one site, or `(sites, sites)`
-            of `Correlations`. The axes of `state.batch_shape` come first.
+        A number, or `(sites,)` values of a `Local` on one site, or `(sites, sites)` of
+            `Correlations`.
 
     Examples:
         >>> state = qd.mps.product_state([[1, 0], [0, 1], [0, 1]])
@@ -329,7 +329,7 @@ def entropy(state: MPS, *, base: float = math.e) -> Array:
     """The entanglement entropy across each bond, of the normalised state.
 
     Returns:
-        -Σ s² log s² over the Schmidt values s of each bond, as `(*state.batch_shape, sites - 1)`.
+        -Σ s² log s² over the Schmidt values s of each bond, as `(sites - 1,)`.
 
     Examples:
         >>> print(qd.mps.entropy(qd.mps.from_ket(qd.ghz(3), (2, 2, 2)), base=2).round(4))

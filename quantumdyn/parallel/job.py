@@ -32,6 +32,13 @@ class Job:
         axes: Values for each name, as for `sweep`.
         block_size: The most points that are stored together, and that a kill can lose for each
             worker. The default is 1/128 of them, or 16 MB of values if that is fewer.
+
+    Examples:
+        >>> job = qd.Job(lambda detuning: 1 / (1 + detuning**2), {"detuning": [-1.0, 0.0, 1.0]})
+        >>> job.run("contrast.zarr").done  # a second run would do only what is missing
+        3
+        >>> print(qd.Job.load("contrast.zarr")["value"].values)
+        [0.5 1.  0.5]
     """
 
     def __init__(

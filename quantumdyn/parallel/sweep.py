@@ -55,6 +55,9 @@ def sweep(
         executor: A `concurrent.futures` executor or a Dask client, whose workers do the points.
         plan: From `qd.performance.plan`, in place of `devices`, `chunk_size` and the precision.
 
+    Returns:
+        A `Swept`. Each array in its `values` has the lengths of the axes in front of its own shape.
+
     Examples:
         >>> def flip(detuning, amplitude):
         ...     H = detuning * qd.sigmaz() / 2 + amplitude * qd.sigmax() / 2

@@ -314,6 +314,10 @@ def calibrate(devices: Any = None) -> Machine:
     Args:
         devices: By default all of JAX's on this host, and its CPU. With `"all"`, every process of
             `jax.distributed` must call it, and each counts as a host.
+
+    Examples:
+        >>> machine = qd.performance.calibrate()  # doctest: +SKIP
+        >>> machine.save("machine.json")  # for `Machine.load`  # doctest: +SKIP
     """
     require_values(jnp.zeros(()), "calibrate")
     start, chosen = time.perf_counter(), as_devices(devices)

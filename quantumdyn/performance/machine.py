@@ -129,7 +129,14 @@ class Host(Strict):
 
 @dataclass(frozen=True, repr=False)
 class Machine(Report, Strict):
-    """Hosts and their devices: from `calibrate`, `Machine.load`, `from_dict` or `preset`."""
+    """Hosts and their devices: from `calibrate`, `Machine.load`, `from_dict` or `preset`.
+
+    Examples:
+        >>> machine = qd.performance.Machine.preset("H100", gpus=8)
+        >>> machine.save("machine.json")
+        >>> qd.performance.Machine.load("machine.json").to_dict() == machine.to_dict()
+        True
+    """
 
     hosts: tuple[Host, ...]
     network: Link | None = None

@@ -135,6 +135,13 @@ def plan(
         precision: One to keep to. By default single is considered if `tol` allows it.
 
     The other arguments are those of `predict`. If nothing fits, it raises `qd.TooLargeError`.
+
+    Examples:
+        >>> circuit = qd.performance.Sizes(qubits=33, depth=20)  # a state of 137 GB
+        >>> machine = qd.performance.Machine.preset("H100", gpus=8)
+        >>> chosen = qd.performance.plan(circuit, machine, precision="double")
+        >>> print(chosen.best.fits, "gpu:0, double" in chosen.ruled_out)
+        True True
     """
     machine, ruled_out = as_machine(machine), dict[str, str]()
     workload = _sampled(as_workload(work, axes, batch, steps, given_state, tol))
@@ -207,6 +214,16 @@ def scaling(
         up_to: The most devices to consider.
 
     The other arguments are those of `predict`. If nothing fits, it raises `qd.TooLargeError`.
+
+    Returns:
+        A `Scaling`. If N devices take the time t, and the fewest that fit, N₀, take t₀, the
+            efficiency is N₀t₀ / Nt.
+
+    Examples:
+        >>> circuit = qd.performance.Sizes(qubits=28, depth=10)
+        >>> curve = qd.performance.scaling(circuit, qd.performance.Machine.preset("H100"), up_to=4)
+        >>> print(*curve.devices, curve.efficiency[0])
+        1 2 4 1.0
     """
     host, most = as_machine(machine).hosts[0], as_integer(up_to, "up_to", least=1, below=1 << 20)
     names = [name for name in host.named() if name.startswith("gpu")] or list(host.named())

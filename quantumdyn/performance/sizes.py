@@ -20,6 +20,12 @@ class Sizes:
 
     The circuit has `depth` layers of two rotations on each qubit and a row of `cz` on neighbours.
     The solve is that of a driven oscillator, as a ket, or if `open` as a density matrix with decay.
+
+    Examples:
+        >>> machine = qd.performance.Machine.preset("H100")
+        >>> found = qd.performance.predict(qd.performance.Sizes(qubits=30, depth=10), machine)
+        >>> print(found.peak_bytes >= 16 * 2**30)  # an amplitude takes 16 bytes
+        True
     """
 
     qubits: int | None = None

@@ -142,6 +142,13 @@ def timed(
         device: The default device during the calls, to which arrays among the `args` go.
         repeats: The fewest calls after the first.
         budget: Seconds to fill with more of them.
+
+    Examples:
+        >>> def flip(end):
+        ...     return qd.sesolve(qd.sigmax(), [1, 0], [0, end])
+        >>> timing = qd.performance.timed(flip, 1.0, budget=0.01)
+        >>> print(timing.ok, timing.recompiles)
+        True False
     """
     if not callable(fn):
         raise ValueError(f"`fn` must be a function, got {type(fn).__name__}")

@@ -62,5 +62,12 @@ def from_qasm(text: str | bytes, *, inputs: Mapping[str, ArrayLike] | None = Non
 def load_qasm(
     path: str | os.PathLike[str], *, inputs: Mapping[str, ArrayLike] | None = None
 ) -> Circuit:
-    """`from_qasm` for a file, which may include others in its folder."""
+    """`from_qasm` for a file, which may include others in its folder.
+
+    Examples:
+        >>> with open("bell.qasm", "w") as file:
+        ...     print("qreg q[2]; h q[0]; cx q[0], q[1];", file=file)
+        >>> qd.circuits.load_qasm("bell.qasm").gate_counts()
+        {'h': 1, 'cx': 1}
+    """
     return read_with_names(Path(path), inputs)[0]
