@@ -48,12 +48,12 @@ _CASES = {
 
 
 def example(name: str) -> str:
-    """The section of the docstring. Adding 0 to the rounded ket turns each -0 into 0."""
+    """The section of the docstring. Adding 0 turns each -0 into 0, in NumPy but not in JAX."""
     arguments, start, printed = _CASES[name]
     qubits = len(start)
     return f"""Examples:
     >>> circuit = qd.circuits.Circuit({qubits}, qd.circuits.gates.{name}({arguments}))
     >>> ket = qd.circuits.simulate(circuit, qd.basis({2**qubits}, 0b{start})).state
-    >>> print(ket.round(2) + 0)
+    >>> print(np.array(ket).round(2) + 0)
     {printed}
 """
