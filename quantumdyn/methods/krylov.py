@@ -159,6 +159,14 @@ class Lanczos(Krylov):
 
     Its cost follows the energies that the state has, not all those of H, so it suits large Fock
     spaces, and dense matrices, whose norm is hard to bound. It holds up to 40 states.
+
+    A step is ‖ψ‖ V exp(-itV†HV) e₁, for an orthonormal basis V of ψ, Hψ, H²ψ, ….
+
+    Examples:
+        >>> a, vacuum = qd.destroy(100), qd.basis(100, 0)
+        >>> result = qd.sesolve(a + a.dag(), vacuum, [0, 2], method=qd.methods.Lanczos())
+        >>> print(f"{qd.expect(qd.number(100), result.final):.4f}")  # displaced by -it
+        4.0000
     """
 
     _hermitian = True
@@ -209,7 +217,14 @@ def _integral_over_the_step(space: Space, expansion: Expansion, accepted: Array)
 
 
 class Arnoldi(Krylov):
-    """`Lanczos` for an H that need not be Hermitian, with 24 states that are kept orthogonal."""
+    """`Lanczos` for an H that need not be Hermitian, with 24 states that are kept orthogonal.
+
+    Examples:
+        >>> H, method = qd.sigmax() - 0.5j, qd.methods.Arnoldi()
+        >>> final = qd.sesolve(H, [1, 0], [0, 1], method=method).final
+        >>> print(f"{np.linalg.norm(final) ** 2:.4f}")  # the probability decays as exp(-t)
+        0.3679
+    """
 
     _hermitian = False
     _most_vectors = 24
