@@ -3,7 +3,8 @@ site_description: Differentiable quantum dynamics on JAX, with a known error
 site_dir: build/site
 # Links name their files, so the site also opens from a folder, with no server.
 use_directory_urls: false
-watch: [README.md, quantumdyn]
+watch: [README.md, CONTRIBUTING.md, quantumdyn]
+extra_css: [style.css]
 exclude_docs: |
   *.py
   __pycache__/
@@ -17,7 +18,7 @@ validation:
 theme:
   name: material
   font: false # The site loads nothing from other hosts.
-  features: [content.code.copy, navigation.footer, navigation.indexes, navigation.tabs, toc.follow]
+  features: [content.code.copy, navigation.footer, navigation.indexes, navigation.sections, navigation.tabs, toc.follow]
   palette:
     - media: "(prefers-color-scheme: light)"
       scheme: default
@@ -25,13 +26,17 @@ theme:
       scheme: slate
 
 markdown_extensions:
+  - pymdownx.arithmatex:
+      generic: true
+      inline_syntax: [dollar]
+      block_syntax: [dollar]
   - pymdownx.highlight
   - pymdownx.superfences
   - tables
   - toc:
       permalink: true
 
-hooks: [docs/api/hooks.py]
+hooks: [docs/hooks/repository.py, docs/hooks/equations.py, docs/hooks/pictures.py]
 
 plugins:
   - search
@@ -61,39 +66,56 @@ plugins:
 
 nav:
   - Home: index.md
-  - Manual:
+  - Start:
+      - In ten minutes: start.md
       - Setup: setup.md
-      - Conventions: conventions.md
       - Coming from QuTiP or dynamiqs: migrating.md
-      - Operators and states: operators.md
-      - Devices and dressed states: devices.md
-      - Signals and frames: signals.md
-      - Solving: solving.md
-      - The two engines: engines.md
-      - Open systems: open.md
-      - Stiff master equations: stiff.md
-      - Superoperators and channels: superoperators.md
-      - Periodic drives: periodic.md
-      - Baths: baths.md
-      - Weakly coupled baths: redfield.md
-      - The hierarchical equations: heom.md
-      - Classical noise: noise.md
-      - Trajectories: trajectories.md
-      - Many-body and sparse systems: many-body.md
-      - Long chains: mps.md
-      - Wave packets on grids: grids.md
-      - Accuracy and failure: accuracy.md
-      - Precision and verification: verification.md
-      - Sweeps: sweeps.md
-      - Many devices and batch jobs: scaling.md
-      - Circuits: circuits.md
-      - OpenQASM: qasm.md
-      - Predicting time and memory: performance.md
-      - Derivatives: derivatives.md
-      - Pulse optimisation and fitting: control.md
-      - Plots: plots.md
-      - Benchmarks: benchmarks.md
-      - Architecture: architecture.md
+      - Conventions: conventions.md
+  - Tasks:
+      - A chevron sweep: tasks/chevron.md
+      - Dispersive readout: tasks/readout.md
+      - A flux-tuned CZ: tasks/cz.md
+      - A cat's bit-flip time: tasks/cat.md
+      - A noise average: tasks/noise.md
+      - A robust pulse: tasks/robust.md
+      - A batch job: tasks/job.md
+  - Topics:
+      - Models:
+          - Operators and states: operators.md
+          - Signals and frames: signals.md
+          - Devices and dressed states: devices.md
+      - Dynamics:
+          - Solving: solving.md
+          - Open systems: open.md
+          - Trajectories: trajectories.md
+          - Periodic drives: periodic.md
+          - Stiff master equations: stiff.md
+          - Superoperators and channels: superoperators.md
+      - Baths and noise:
+          - Baths: baths.md
+          - Weakly coupled baths: redfield.md
+          - The hierarchical equations: heom.md
+          - Classical noise: noise.md
+      - Large systems:
+          - Many-body and sparse systems: many-body.md
+          - Long chains: mps.md
+          - Wave packets on grids: grids.md
+          - Circuits: circuits.md
+          - OpenQASM: qasm.md
+      - Sweeps and optimisation:
+          - Sweeps: sweeps.md
+          - Derivatives: derivatives.md
+          - Pulse optimisation and fitting: control.md
+          - Plots: plots.md
+      - Accuracy:
+          - Accuracy and failure: accuracy.md
+          - Precision and verification: verification.md
+          - Limits: limits.md
+      - Speed:
+          - The two engines: engines.md
+          - Many devices and batch jobs: scaling.md
+          - Predicting time and memory: performance.md
+          - Benchmarks: benchmarks.md
   - Reference:
       - api/index.md
       - Operators: api/operators.md
@@ -116,3 +138,6 @@ nav:
       - qd.verify: api/verify.md
       - qd.performance: api/performance.md
       - qd.plot: api/plot.md
+  - Contributing:
+      - contributing.md
+      - Architecture: architecture.md

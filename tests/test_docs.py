@@ -3,34 +3,42 @@
 import doctest
 import importlib
 import pkgutil
-import re
 from pathlib import Path
 
 import numpy as np
 import pytest
+from docs.hooks.examples import examples, pictures_to_draw, run
 
 import quantumdyn as qd
 
 ROOT = Path(__file__).parent.parent
+PAGES = [
+    page
+    for pattern in ("README.md", "CONTRIBUTING.md", "docs/*.md", "docs/tasks/*.md")
+    for page in sorted(ROOT.glob(pattern))
+    if examples(page)
+]
+# The site's build runs the pages with pictures, and `test_gates.py` the page on control.
+RUN_HERE = [page for page in PAGES if not pictures_to_draw(page) and page.name != "control.md"]
 
 
-def examples(path):
-    return re.findall(r"```python\n(.*?)```", path.read_text(encoding="utf-8"), re.DOTALL)
+def test_every_page_with_examples_asserts_something():
+    assert [page.name for page in PAGES if "assert " not in "".join(examples(page))] == []
 
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+@pytest.mark.parametrize("page", RUN_HERE, ids=lambda p: p.name)
+def test_pages(page):
+    run(page)
 
 
-# `test_gates.py` runs the page on control.
-@pytest.mark.parametrize(
-    "page", [p for p in PAGES if examples(p) and p.name != "control.md"], ids=lambda p: p.name
-)
-def test_pages(page, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("MPLBACKEND", "Agg")
-    source = "\n".join(examples(page))
-    assert "assert " in source
-    exec(compile(source, page.name, "exec"), {"__name__": "example"})
+def test_a_page_gives_the_pictures_that_are_not_committed(tmp_path):
+    page = tmp_path / "page.md"
+    (tmp_path / "kept.png").touch()
+    blocks = ["import matplotlib.pyplot as plt", "plt.plot([0, 1]); plt.savefig('line.png')"]
+    text = "".join(f"```python\n{block}\n```\n" for block in blocks)
+    page.write_text(text + "```py\n1 / 0\n```\n![A line](line.png)\n\n![Kept](kept.png)\n")
+    assert pictures_to_draw(page) == ["line.png"]
+    assert run(page)["line.png"].startswith(b"\x89PNG") and not (tmp_path / "line.png").exists()
 
 
 def test_docstrings():

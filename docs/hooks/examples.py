@@ -1,0 +1,58 @@
+"""Run the examples of a page, and collect the pictures that they save.
+
+The tests and the site's build share this. As a script, it redraws the README's picture.
+"""
+
+import contextlib
+import re
+import tempfile
+import warnings
+from pathlib import Path
+
+import matplotlib.pyplot as plt
+
+import quantumdyn as qd
+
+ROOT = Path(__file__).resolve().parents[2]
+STYLE = {
+    "figure.figsize": (6.0, 3.6),
+    "figure.constrained_layout.use": True,
+    "savefig.dpi": 130,
+    "legend.frameon": False,
+}
+
+
+def examples(page: Path) -> list[str]:
+    """The blocks that are marked `python`. Those marked `py` are only shown."""
+    return re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
+
+
+def pictures_to_draw(page: Path) -> list[str]:
+    """The images that a page shows and that are not in the repository."""
+    shown = re.findall(r"^!\[[^]]*\]\(([^)]+)\)", page.read_text(encoding="utf-8"), re.MULTILINE)
+    return [name for name in shown if not (page.parent / name).exists()]
+
+
+def run(page: Path) -> dict[str, bytes]:
+    """Run a page's blocks as one program in an empty folder, and return its pictures by name."""
+    program = compile("\n".join(examples(page)), f"<examples of {page.name}>", "exec")
+    plt.switch_backend("Agg")
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        contextlib.chdir(folder),
+        plt.rc_context(STYLE),
+        warnings.catch_warnings(),
+    ):
+        warnings.simplefilter("error", qd.AccuracyWarning)
+        try:
+            exec(program, {"__name__": "example"})
+        finally:
+            plt.close("all")
+        return {path.name: path.read_bytes() for path in Path(folder).glob("*.png")}
+
+
+if __name__ == "__main__":
+    STYLE |= {"figure.figsize": (5.0, 3.0), "savefig.dpi": 90}
+    for name, content in run(ROOT / "README.md").items():
+        (ROOT / "docs" / name).write_bytes(content)
+        print(f"wrote docs/{name}")
