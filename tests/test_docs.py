@@ -7,9 +7,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from docs.hooks.examples import examples, pictures_to_draw, run
 
 import quantumdyn as qd
+from docs.hooks.examples import examples, pictures_to_draw, run
 
 ROOT = Path(__file__).parent.parent
 PAGES = [

@@ -5,6 +5,7 @@ through, so they are looked for here, and each is a warning that fails a strict 
 """
 
 import html
+import itertools
 import logging
 import re
 from xml.etree import ElementTree
@@ -40,8 +41,11 @@ def _parsed(latex: str, display: str) -> ElementTree.Element:
 
 
 def _space_as_in_tex(math: ElementTree.Element) -> None:
-    """Browsers pad the bar of a ket and a slash as operators, and set sin x as one word."""
+    """Browsers pad a ket's bar, a slash and a sign as operators, and set sin x as one word."""
     for node in math.iter():
+        for before, child in itertools.pairwise([None, *node]):
+            if child.text == "−" and (before is None or before.text in ("=", "(", "[", ",", "≈")):
+                child.set("form", "prefix")
         if node.tag == "mo" and node.text in ("|", "∣", "‖", "/"):
             node.attrib |= {"lspace": "0", "rspace": "0"}
         elif node.tag in ("mi", "mo") and _FUNCTION.fullmatch(node.text or ""):
