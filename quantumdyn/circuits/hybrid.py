@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 from jax import Array
-from jax.sharding import SingleDeviceSharding
+from jax.sharding import make_single_device_sharding
 
 from .._arrays import Numbers, as_integer, as_numbers
 from .._precision import complex_dtype
@@ -71,7 +71,7 @@ def moved_to(device: jax.Device, pieces: Numbers) -> Numbers:
     pieces = jax.tree.map(
         lambda x: np.asarray(x) if _is_pinned(x) and x.device != device else x, pieces
     )
-    own = SingleDeviceSharding(device, memory_kind=device.default_memory().kind)
+    own = make_single_device_sharding(device, memory_kind=device.default_memory().kind)
     return jax.device_put(pieces, own)
 
 
@@ -134,6 +134,7 @@ class Team:
             for _ in range(_in_flight(device))
         }
         self.pinned, self.most_pinned = 0, min(_MOST_PINNED_BYTES, host_bytes() / 4)
+        self.holders: dict[int, jax.Device] = {}  # by the `id` of a piece that is held
         self.lock = threading.Lock()
         self.compiling = {device: threading.Lock() for device in self.room}
         self.prepared: set[Any] = set()
@@ -145,7 +146,7 @@ class Team:
             "held": tuple((name_of(d), self.most_held[d]) for d in self.room),
         }
 
-    def keep(self, pieces: list[Array], device: Any) -> list[Any]:
+    def keep(self, pieces: list[Numbers], device: Any) -> list[Any]:
         """On the device while it has room, and otherwise in the host's memory."""
         size = sum(piece.nbytes for piece in pieces)
         with self.lock:
@@ -156,16 +157,21 @@ class Team:
             pins = not fits and has_own_memory(device) and self.pinned + size <= self.most_pinned
             self.pinned += pins * size
         if pins:
-            pinned = jax.device_put(pieces, SingleDeviceSharding(device, memory_kind=_PINNED))
+            pinned = jax.device_put(
+                pieces, make_single_device_sharding(device, memory_kind=_PINNED)
+            )
             return jax.block_until_ready(pinned)
-        return pieces if fits else jax.device_get(pieces)
+        if not fits:
+            return jax.device_get(pieces)
+        self.holders.update({id(piece): device for piece in pieces})
+        return pieces
 
-    def release(self, piece: Any) -> Any:
+    def release(self, piece: Numbers) -> Numbers:
         with self.lock:
-            if _is_pinned(piece):
+            if id(piece) in self.holders:
+                self.held[self.holders.pop(id(piece))] -= piece.nbytes
+            elif _is_pinned(piece):
                 self.pinned -= piece.nbytes
-            elif isinstance(piece, jax.Array):
-                self.held[piece.device] -= piece.nbytes
         return piece
 
     def owners(self) -> np.ndarray:
