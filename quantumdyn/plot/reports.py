@@ -1,16 +1,18 @@
 """Pictures of optimisations, precision studies and predictions."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from ..control.optimization import Optimized
-from ..performance.machine import Device, Machine
-from ..performance.prediction import Prediction
 from ..verify.outputs import named_outputs
 from ..verify.precision import PrecisionStudy
 from .canvas import Axes, axes_for, legend, require, styled
 from .text import readable
+
+if TYPE_CHECKING:
+    from ..performance.machine import Device, Machine
+    from ..performance.prediction import Prediction
 
 _LEAST_SHARE_OF_THE_TIME = 0.01
 
@@ -91,8 +93,8 @@ def precision(
 
 
 def roofline(
-    machine: Machine,
-    prediction: Prediction | None = None,
+    machine: "Machine",
+    prediction: "Prediction | None" = None,
     *,
     device: str | None = None,
     ax: Axes | None = None,
@@ -113,6 +115,9 @@ def roofline(
         >>> found = qd.performance.predict(qd.performance.Sizes(qubits=28, depth=10), machine)
         >>> ax = qd.plot.roofline(machine, found)
     """
+    # Only this picture needs the performance model, which is slow to import.
+    from ..performance import Machine, Prediction
+
     require(machine, Machine, "machine", "a `qd.performance.Machine`")
     devices = {name: d for host in machine.hosts[::-1] for name, d in host.named().items()}
     precisions, default = ["single", "double"], "gpu:0" if "gpu:0" in devices else "cpu:0"
@@ -148,7 +153,7 @@ def roofline(
 
 
 def _draw_roofs(
-    ax: Axes, device: Device, precisions: list[str], covered: list[float], style: dict[str, Any]
+    ax: Axes, device: "Device", precisions: list[str], covered: list[float], style: dict[str, Any]
 ) -> None:
     peaks = {name: getattr(device.flops, name) for name in precisions}
     bandwidths = [device.bandwidth, *(cache.bandwidth for cache in device.caches)]
