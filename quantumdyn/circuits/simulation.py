@@ -1,10 +1,10 @@
-"""`simulate`: check the arguments, plan, and run on the gate kernels, XLA or a hybrid team."""
+"""`simulate`: plan a circuit, and run it on the gate kernels, XLA or a hybrid team."""
 
 import contextlib
 import dataclasses
 import functools
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,54 +12,46 @@ import numpy as np
 from jax import Array
 from jax.sharding import Mesh
 
-from .._arrays import Numbers, as_integer, is_traced
-from .._precision import complex_dtype, get_precision
+from .._arrays import Numbers, is_traced
+from .._precision import get_precision
 from .._staging import is_staging
-from ..devices.meshes import mesh_of, unfixed
-from ..devices.naming import as_devices, default_device
+from ..devices.meshes import unfixed
+from ..devices.naming import default_device
 from ..devices.plans import as_configuration
-from ..devices.resources import require_memory
 from ..engines.choice import may_be_native, refuse_if_forced, require_native_device
 from ..engines.problem import NotNative
-from ..errors import TooLargeError
-from ..linalg.draws import as_key, seed_of
 from ..linalg.shards import Sharding
 from ..solvers.arguments import as_tol
 from ..solvers.calling import fetched, run_compiled
 from ..solvers.dispatch import as_arrays
 from ..solvers.initial import initial_rounding
 from ..solvers.placing import split_rows
-from ..states import state_array
+from .arguments import (
+    Request,
+    as_ket,
+    as_shots,
+    as_width,
+    borrowed_ket,
+    keeps_the_first,
+    least_local,
+    placement,
+    require_countable,
+    require_room,
+    states_needed,
+)
 from .circuit import Circuit, as_circuit
 from .hybrid import MOST_SWAPS, Hybrid, Team
 from .judging import has_usable_norm, judged, refuse_if_failed, status_of, voided
-from .lowering import Lowered
 from .native import calls
 from .native.description import described
 from .native.plain import natively_planned, run_plainly
 from .planning import Plan, Program, padded_length, planned
-from .readout import Readout, as_readout
+from .readout import as_readout
 from .result import Simulation
 from .runs import Evolution, Reading, by_a_team, in_one_program
-from .shots import Shots
 from .values import prepared, prepared_in_double
 
 _METHOD = "StateVector"
-_FUSION, _MOST_FUSION = 4, 10
-# Up to here a state is no larger than a fused gate's matrix, and takes the gates one by one.
-_UNFUSED_QUBITS = 8
-MOST_QUBITS = {"single": 30, "double": 60}
-
-
-class _Request(NamedTuple):
-    """The arguments of `simulate` that every way to run it takes, the last three unchecked."""
-
-    circuit: Circuit
-    readout: Readout
-    tol: Numbers
-    psi0: Numbers | None
-    shots: int | None
-    key: Array | None
 
 
 def simulate(
@@ -127,9 +119,9 @@ def _simulated(
 ) -> Simulation:
     circuit, tol = as_circuit(circuit), as_tol(tol)
     require_countable(circuit.qubits)
-    mesh, team = _placement(devices, circuit.qubits, least_local(circuit))
+    mesh, team = placement(devices, circuit.qubits, least_local(circuit))
     readout = as_readout(observables, marginals, circuit.qubits)
-    request = _Request(circuit, readout, tol, psi0, shots, key)
+    request = Request(circuit, readout, tol, psi0, shots, key)
     as_width(fusion, circuit.qubits)
     is_alone = team is None and (mesh is None or (mesh.size == 1 and not mesh.is_multi_process))
     on_its_device = jax.default_device(mesh.devices.flat[0]) if is_alone and mesh else None
@@ -162,22 +154,22 @@ def _is_native(mesh: Mesh | None, team: Team | None, is_alone: bool) -> bool:
     return True
 
 
-def _is_plain(request: _Request) -> bool:
+def _is_plain(request: Request) -> bool:
     """Whether every value is concrete and at hand, and no program is being traced."""
     if is_traced(request) or is_staging():
         return False
     return getattr(request.psi0, "is_fully_addressable", True)
 
 
-def _plainly(request: _Request) -> Simulation:
+def _plainly(request: Request) -> Simulation:
     """On the gate kernels, in place, with nothing compiled."""
     circuit, readout, tol = fetched((request.circuit, request.readout, request.tol))
     qubits, given = circuit.qubits, request.psi0
-    _require_room(qubits, 1 + (given is not None), None, None)
-    psi0 = None if given is None else _borrowed_ket(given, qubits)
+    require_room(qubits, 1 + (given is not None), None, None)
+    psi0 = None if given is None else borrowed_ket(given, qubits)
     plan = natively_planned(circuit._structure, psi0 is None, get_precision())
-    shots = _as_shots(request, plan.circuit)
-    _require_room(qubits, 1 + (given is not None) + _keeps_the_first(shots), None, None)
+    shots = as_shots(request, plan.circuit)
+    require_room(qubits, 1 + (given is not None) + keeps_the_first(shots), None, None)
     values, error, fit = prepared_in_double(circuit, plan.circuit, plan.roundings)
     is_ket_fit: Numbers = np.True_
     if psi0 is not None:
@@ -195,17 +187,17 @@ def _plainly(request: _Request) -> Simulation:
 
 
 def _by_a_program(
-    request: _Request, mesh: Mesh | None, team: Team | None, fusion: int | None, is_native: bool
+    request: Request, mesh: Mesh | None, team: Team | None, fusion: int | None, is_native: bool
 ) -> Simulation:
     """From a table of steps: under a transform, on an accelerator, or on several devices."""
     circuit, readout, qubits = request.circuit, request.readout, request.circuit.qubits
     local = team.local_qubits if team else qubits - (mesh.size.bit_length() - 1 if mesh else 0)
-    _require_room(qubits, 2, mesh, team)
-    psi0 = _as_ket(request.psi0, qubits)
+    require_room(qubits, 2, mesh, team)
+    psi0 = as_ket(request.psi0, qubits)
     width, swaps = as_width(fusion, local), MOST_SWAPS if team else 1
     plan = planned(circuit._structure, psi0 is None, width, qubits - local, swaps)
-    shots = _as_shots(request, plan.circuit)
-    _require_room(qubits, states_needed(plan, shots) + (psi0 is not None), mesh, team)
+    shots = as_shots(request, plan.circuit)
+    require_room(qubits, states_needed(plan, shots) + (psi0 is not None), mesh, team)
     values, error, fit = prepared(circuit, plan)
     if psi0 is not None and (rounding := initial_rounding(request.psi0, psi0)) is not None:
         error += rounding
@@ -255,118 +247,3 @@ def _for_either_engine(plan: Plan) -> Program:
     words = described(plan.circuit, plan.rows)
     words = np.pad(words, (0, padded_length(len(words), 1 << 13) - len(words)))
     return dataclasses.replace(plan.program, words=words)
-
-
-def least_local(circuit: Circuit) -> int:
-    """The qubits that a device or a block must hold, for the targets of any one gate."""
-    widest = max((stack.shape[-1] for stack in circuit.matrices), default=2)
-    return min(circuit.qubits, max(2, widest.bit_length() - 1))
-
-
-def require_countable(qubits: int) -> None:
-    if qubits > MOST_QUBITS["double"]:
-        raise TooLargeError(
-            f"a state of {qubits} qubits has 2^{qubits} amplitudes: no memory holds it"
-        )
-
-
-def _require_room(qubits: int, states: float, mesh: Mesh | None, team: Team | None) -> None:
-    if team:
-        device, parts = team.hosts.cpu, team.hosts.count
-    elif mesh:
-        device = mesh.local_devices[0]
-        # The CPU devices of a host share its memory.
-        parts = mesh.size // (len(mesh.local_devices) if device.platform == "cpu" else 1)
-    else:
-        device, parts = None, 1
-    purpose = f"{states:g} states of {qubits} qubits"
-    cure = "" if team else ". More `devices`, or a `qd.circuits.Hybrid`, may hold them"
-    require_memory({purpose + cure: int(states * 2 ** (qubits + 1)) // parts}, device)
-    if qubits > MOST_QUBITS[get_precision()]:
-        raise ValueError(
-            f"in single precision JAX counts in 32 bits, too few for {qubits} qubits. Use "
-            "`qd.set_precision('double')`"
-        )
-
-
-def states_needed(plan: Plan, shots: Shots | None) -> int:
-    kinds = {kind.name for steps in plan.program.segments for kind in steps.kinds}
-    return 2 + bool(kinds & {"controlled", "wide"}) + _keeps_the_first(shots)
-
-
-def _keeps_the_first(shots: Shots | None) -> bool:
-    """Whether the first shot's state stays in memory beside those of later runs."""
-    return shots is not None and shots.records > 0 and shots.count > 1
-
-
-def _placement(devices: Any, qubits: int, widest: int) -> tuple[Mesh | None, Team | None]:
-    """A mesh if the devices can run one program on equal parts, and otherwise a team."""
-    if devices is None:
-        return None, None
-    if not isinstance(devices, Hybrid):
-        chosen = as_devices(devices)
-        if len({d.device_kind for d in chosen}) == 1 and len(chosen).bit_count() == 1:
-            if len(chosen) > 2 ** (qubits - widest):
-                raise ValueError(
-                    f"each device must hold {widest} of the {qubits} qubits, so `devices` can be "
-                    f"at most {2 ** (qubits - widest)}, got {len(chosen)}"
-                )
-            return mesh_of(chosen), None
-        devices = Hybrid(chosen)
-    return None, Team(devices, qubits, widest)
-
-
-def as_width(fusion: Any, local: int) -> int:
-    if fusion is None:
-        return local if local <= _UNFUSED_QUBITS else _FUSION
-    return min(local, as_integer(fusion, "fusion", least=2, below=_MOST_FUSION + 1))
-
-
-def _flat_ket(ket: Numbers, qubits: int) -> Numbers:
-    if ket.shape not in ((2**qubits,), (2**qubits, 1)):
-        raise ValueError(
-            f"`psi0` must be a ket of {qubits} qubits, with shape {(2**qubits,)}, got {ket.shape}. "
-            "To batch, use `jax.vmap` or `qd.sweep`"
-        )
-    return ket.ravel() if ket.ndim > 1 else ket
-
-
-def _as_ket(psi0: Numbers | None, qubits: int) -> Numbers | None:
-    if psi0 is None:
-        return None
-    ket = _flat_ket(psi0 if isinstance(psi0, Array) else state_array(psi0, "psi0"), qubits)
-    return ket.astype(complex if isinstance(ket, np.ndarray) else complex_dtype(), copy=False)
-
-
-def _borrowed_ket(psi0: Numbers, qubits: int) -> np.ndarray:
-    """In the working precision, and not copied if it is so already. The kernels only read it."""
-    is_array = isinstance(psi0, Array) or (type(psi0) is np.ndarray and psi0.dtype.kind in "fc")
-    ket = np.asarray(psi0) if is_array else state_array(psi0, "psi0")
-    with np.errstate(over="ignore"):
-        return np.require(_flat_ket(ket, qubits), complex_dtype(), ["C_CONTIGUOUS", "ALIGNED"])
-
-
-def _as_shots(request: _Request, lowered: Lowered) -> Shots | None:
-    circuit, readout, shots, key = request.circuit, request.readout, request.shots, request.key
-    qubits, records = circuit.qubits, lowered.records
-    if shots is None and not records:
-        return None
-    if key is None:
-        cause = (
-            "`shots` are random"
-            if shots is not None
-            else "this circuit measures or resets on the way"
-        )
-        raise ValueError(f"{cause}, so `key` is needed, like `jax.random.key(0)`")
-    if shots is None and (readout.observables or readout.marginals):
-        raise ValueError(
-            "this circuit measures or resets on the way, so `observables` and `marginals` are "
-            "means over `shots`. Give their number, or 1 for a single run"
-        )
-    pairs = zip(lowered.bit_qubits, lowered.bit_records, strict=True)
-    sources = [qubit if qubit >= 0 else qubits + record for qubit, record in pairs]
-    if not circuit._structure.measures:
-        sources = list(range(qubits))
-    count = 1 if shots is None else as_integer(shots, "shots", least=1, below=2**31)
-    require_memory({"the bits of the `shots`": count * len(sources) // 2})
-    return Shots(seed_of(as_key(key)), np.array(sources, np.int32), count, qubits, records)

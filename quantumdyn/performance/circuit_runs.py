@@ -9,6 +9,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from .._precision import Precision, default_tol, precision, roundoff
+from ..circuits.arguments import MOST_QUBITS, as_width, least_local, states_needed
 from ..circuits.circuit import Circuit, Structure
 from ..circuits.hybrid import BLOCKS_IN_FLIGHT, BLOCKS_IN_USE, MOST_SWAPS, block_qubits
 from ..circuits.lowering import Lowered
@@ -16,7 +17,6 @@ from ..circuits.native import calls
 from ..circuits.native.description import described_part
 from ..circuits.native.plain import natively_planned
 from ..circuits.planning import Plan, Stage, Steps, planned
-from ..circuits.simulation import MOST_QUBITS, as_width, least_local, states_needed
 from ..circuits.values import defects, prepared
 from ..devices.plans import Configuration
 from ..engines.choice import may_be_native

@@ -11,8 +11,8 @@ from .._arrays import as_integer
 from .._precision import get_precision, precision
 from .._reports import Report, Table, positive_number, require_values
 from ..circuits import Circuit
+from ..circuits.arguments import require_countable
 from ..circuits.circuit import as_circuit
-from ..circuits.simulation import require_countable
 from ..devices.plans import Configuration
 from .circuit_runs import CircuitRuns
 from .estimates import Part, Workload, merged, seats_of

@@ -7,7 +7,7 @@ import numpy as np
 
 from .._arrays import as_integer
 from ..circuits import Circuit, gates
-from ..circuits.simulation import require_countable
+from ..circuits.arguments import require_countable
 from ..equations.lindblad import mesolve
 from ..equations.schrodinger import sesolve
 from ..operators.library import destroy, number
