@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 from jax import Array
-from jax.sharding import SingleDeviceSharding
+from jax.sharding import make_single_device_sharding
 
 from .._arrays import Numbers, as_integer, as_numbers
 from .._precision import complex_dtype
@@ -45,6 +45,13 @@ class Hybrid:
         memory: For each device, the bytes that it may use, or None for what is free.
         shares: For each device, a fixed share of the blocks in place of the measured one.
         block_qubits: The size of a block. By default there are about 16 for each device.
+
+    Examples:
+        >>> g = qd.circuits.gates
+        >>> ghz = qd.circuits.Circuit(4, [g.h(0), g.cx([0, 1, 2], [1, 2, 3])])
+        >>> blocks = qd.circuits.Hybrid(["cpu:0"], block_qubits=3)
+        >>> print(f"{qd.fidelity(qd.circuits.simulate(ghz, devices=blocks).state, qd.ghz(4)):.4f}")
+        1.0000
     """
 
     devices: Any = None
@@ -71,7 +78,7 @@ def moved_to(device: jax.Device, pieces: Numbers) -> Numbers:
     pieces = jax.tree.map(
         lambda x: np.asarray(x) if _is_pinned(x) and x.device != device else x, pieces
     )
-    own = SingleDeviceSharding(device, memory_kind=device.default_memory().kind)
+    own = make_single_device_sharding(device, memory_kind=device.default_memory().kind)
     return jax.device_put(pieces, own)
 
 
@@ -134,6 +141,7 @@ class Team:
             for _ in range(_in_flight(device))
         }
         self.pinned, self.most_pinned = 0, min(_MOST_PINNED_BYTES, host_bytes() / 4)
+        self.holders: dict[int, jax.Device] = {}  # by the `id` of a piece that is held
         self.lock = threading.Lock()
         self.compiling = {device: threading.Lock() for device in self.room}
         self.prepared: set[Any] = set()
@@ -145,7 +153,7 @@ class Team:
             "held": tuple((name_of(d), self.most_held[d]) for d in self.room),
         }
 
-    def keep(self, pieces: list[Array], device: Any) -> list[Any]:
+    def keep(self, pieces: list[Numbers], device: Any) -> list[Any]:
         """On the device while it has room, and otherwise in the host's memory."""
         size = sum(piece.nbytes for piece in pieces)
         with self.lock:
@@ -156,16 +164,21 @@ class Team:
             pins = not fits and has_own_memory(device) and self.pinned + size <= self.most_pinned
             self.pinned += pins * size
         if pins:
-            pinned = jax.device_put(pieces, SingleDeviceSharding(device, memory_kind=_PINNED))
+            pinned = jax.device_put(
+                pieces, make_single_device_sharding(device, memory_kind=_PINNED)
+            )
             return jax.block_until_ready(pinned)
-        return pieces if fits else jax.device_get(pieces)
+        if not fits:
+            return jax.device_get(pieces)
+        self.holders.update({id(piece): device for piece in pieces})
+        return pieces
 
-    def release(self, piece: Any) -> Any:
+    def release(self, piece: Numbers) -> Numbers:
         with self.lock:
-            if _is_pinned(piece):
+            if id(piece) in self.holders:
+                self.held[self.holders.pop(id(piece))] -= piece.nbytes
+            elif _is_pinned(piece):
                 self.pinned -= piece.nbytes
-            elif isinstance(piece, jax.Array):
-                self.held[piece.device] -= piece.nbytes
         return piece
 
     def owners(self) -> np.ndarray:

@@ -25,6 +25,15 @@ class Chebyshev(Method):
     It takes little more than one action of H for each radian of half its spectral range, whatever
     the state, and holds three states. The range is a rigorous bound from the structure of H. One
     series serves up to 32 save times.
+
+    For H = c + rX with the spectrum of X in [-1, 1], it is exp(-ict) Σ (2 - δ_k0) (-i)ᵏ J_k(rt)
+    T_k(X).
+
+    Examples:
+        >>> Jx, up = qd.jmat(5, "x"), qd.basis(11, 0)
+        >>> result = qd.sesolve(Jx, up, [0, np.pi], method=qd.methods.Chebyshev())
+        >>> print(f"{qd.expect(qd.jmat(5, 'z'), result.final):.4f}")  # half a turn of a spin 5
+        -5.0000
     """
 
     order = None

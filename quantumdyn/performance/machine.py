@@ -129,7 +129,14 @@ class Host(Strict):
 
 @dataclass(frozen=True, repr=False)
 class Machine(Report, Strict):
-    """Hosts and their devices: from `calibrate`, `Machine.load`, `from_dict` or `preset`."""
+    """Hosts and their devices: from `calibrate`, `Machine.load`, `from_dict` or `preset`.
+
+    Examples:
+        >>> machine = qd.performance.Machine.preset("H100", gpus=8)
+        >>> machine.save("machine.json")
+        >>> qd.performance.Machine.load("machine.json").to_dict() == machine.to_dict()
+        True
+    """
 
     hosts: tuple[Host, ...]
     network: Link | None = None
@@ -152,8 +159,8 @@ class Machine(Report, Strict):
             raise ValueError(f"a machine must be an object with fields, got {fields!r:.60}")
         if (version := fields.get("format_version")) not in FORMAT_VERSIONS or version is True:
             raise ValueError(
-                f"`format_version` must be 1 or 2, got {version!r}. A higher one needs a "
-                "newer quantumdyn"
+                f"`format_version` must be the number 1 or 2, got {version!r}. A higher one needs "
+                "a newer quantumdyn"
             )
         rest = {name: x for name, x in fields.items() if name != "format_version"}
         return checked(cls, rest)

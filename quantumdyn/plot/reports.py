@@ -1,22 +1,31 @@
 """Pictures of optimisations, precision studies and predictions."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from ..control.optimization import Optimized
-from ..performance.machine import Device, Machine
-from ..performance.prediction import Prediction
 from ..verify.outputs import named_outputs
 from ..verify.precision import PrecisionStudy
 from .canvas import Axes, axes_for, legend, require, styled
 from .text import readable
 
+if TYPE_CHECKING:
+    from ..performance.machine import Device, Machine
+    from ..performance.prediction import Prediction
+
 _LEAST_SHARE_OF_THE_TIME = 0.01
 
 
 def history(optimized: Optimized, *, ax: Axes | None = None, **style: Any) -> Axes:
-    """The loss at each step of an optimisation: the best start's, and in grey the others'."""
+    """The loss at each step of an optimisation: the best start's, and in grey the others'.
+
+    Examples:
+        >>> optimized = qd.control.optimize(lambda x: jnp.cosh(x - 1), 0.0)
+        >>> losses = qd.plot.history(optimized).lines[0].get_ydata()
+        >>> print(f"{losses[0]:.3f} {losses[-1]:.3f}")
+        1.543 1.000
+    """
     require(optimized, Optimized, "optimized", "what `qd.control.optimize` returns")
     ax, best = axes_for(ax), int(np.argmin(optimized.losses))
     others = np.delete(optimized.histories, best, axis=0)
@@ -44,6 +53,11 @@ def precision(
     Args:
         study: What `qd.verify.precision_study` returned for a function that returns a result.
         name: One of `study.differences`. By default the first, which is a result's state.
+
+    Examples:
+        >>> def precess(end):
+        ...     return qd.sesolve(qd.sigmaz() / 3, [0.6, 0.8], np.linspace(0, end, 21))
+        >>> ax = qd.plot.precision(qd.verify.precision_study(precess, 100.0))
     """
     require(study, PrecisionStudy, "study", "what `qd.verify.precision_study` returns")
     if study.refusal:
@@ -79,8 +93,8 @@ def precision(
 
 
 def roofline(
-    machine: Machine,
-    prediction: Prediction | None = None,
+    machine: "Machine",
+    prediction: "Prediction | None" = None,
     *,
     device: str | None = None,
     ax: Axes | None = None,
@@ -95,7 +109,15 @@ def roofline(
         machine: From `qd.performance.calibrate`, a file or a preset.
         prediction: From `qd.performance.predict` on it. Without one, both precisions are drawn.
         device: A name like `"gpu:1"`. By default the prediction's first, or else the machine's.
+
+    Examples:
+        >>> machine = qd.performance.Machine.preset("H100")
+        >>> found = qd.performance.predict(qd.performance.Sizes(qubits=28, depth=10), machine)
+        >>> ax = qd.plot.roofline(machine, found)
     """
+    # Only this picture needs the performance model, which is slow to import.
+    from ..performance import Machine, Prediction
+
     require(machine, Machine, "machine", "a `qd.performance.Machine`")
     devices = {name: d for host in machine.hosts[::-1] for name, d in host.named().items()}
     precisions, default = ["single", "double"], "gpu:0" if "gpu:0" in devices else "cpu:0"
@@ -131,7 +153,7 @@ def roofline(
 
 
 def _draw_roofs(
-    ax: Axes, device: Device, precisions: list[str], covered: list[float], style: dict[str, Any]
+    ax: Axes, device: "Device", precisions: list[str], covered: list[float], style: dict[str, Any]
 ) -> None:
     peaks = {name: getattr(device.flops, name) for name in precisions}
     bandwidths = [device.bandwidth, *(cache.bandwidth for cache in device.caches)]

@@ -13,7 +13,7 @@ from .._arrays import Numbers, as_integer, is_traced, namespace
 from .._precision import default_tol
 from .._staging import is_staging
 from ..devices.meshes import map_over, plain_devices, traced_devices, unfixed
-from ..devices.naming import are_local
+from ..devices.naming import are_local, default_device
 from ..devices.resources import require_memory
 from ..engines.choice import Engine
 from ..engines.status import status_of_run
@@ -46,7 +46,8 @@ from .homodyne import COMPARED, Bins, Detection, Diffused, PastBin
 from .native import finish_diffusion, state_diffusion
 
 _DEFAULT_TOL = 0.05
-_NUMBERS_IN_A_CHUNK = 1 << 18
+# In the states of one chunk. A GPU needs more to fill it.
+_NUMBERS_ON_A_CPU, _NUMBERS_ELSEWHERE = 1 << 18, 1 << 22
 
 # What a trajectory carries from bin to bin on XLA: its planes, and its last bin.
 _Walker = tuple[Array, PastBin]
@@ -122,6 +123,10 @@ def smesolve(
 
     Their mean follows `mesolve` with both `jumps` and `measured` as its jumps.
 
+    With the Liouvillian 𝓛 of that equation and an independent dW for each L, in Itô's sense,
+
+        dρ = 𝓛ρ dt + Σ √η (Lρ + ρL† - ⟨L + L†⟩ρ) dW.
+
     Args:
         H: A Hermitian operator, constant or not.
         rho0: A ket or a density matrix. It is normalised first.
@@ -139,6 +144,16 @@ def smesolve(
         max_steps: The most steps of the solver within any one of the `substeps`.
 
     The other arguments are those of `mcsolve`.
+
+    Returns:
+        A `DiffusiveTrajectories`, with `(len(times),)` means in `expect`, `(ntraj, n, n)` `final`
+            states and `(ntraj, steps, len(measured))` `records`.
+
+    Examples:
+        >>> Z, options = qd.sigmaz(), {"key": jax.random.key(0), "ntraj": 100, "efficiency": 0.25}
+        >>> result = qd.smesolve(0 * Z, [1, 0], [0, 10], measured=[Z], **options)
+        >>> print(result.records.shape, abs(result.records.mean() - 1) < 0.15)  # 2√η ⟨Z⟩
+        (100, 10, 1) True
     """
     H = as_hermitian(as_time_operator(H, "H"), "smesolve")
     options = as_options(times, _DEFAULT_TOL if tol is None else tol, None, save_states, max_steps)
@@ -171,8 +186,14 @@ def ssesolve(
 
     They are the pure states that `smesolve` gives with the same arguments, for the cost of kets.
 
+    For homodyne currents, with x = ⟨L + L†⟩/2 and in Itô's sense,
+
+        dψ = -iHψ dt - Σ (L†L - 2xL + x²)ψ dt/2 + Σ (L - x)ψ dW.
+
+    Returns:
+        A `DiffusiveTrajectories` as from `smesolve`, with `(ntraj, n)` `final` kets.
+
     Examples:
-        >>> import jax
         >>> Z, options = qd.sigmaz(), {"key": jax.random.key(0), "ntraj": 4, "substeps": 400}
         >>> options["observables"] = {"z": Z}
         >>> result = qd.ssesolve(0 * Z, [1, 1], [0, 8], measured=[Z], **options)
@@ -205,7 +226,8 @@ def _solve(
     numbers = n**2 if detection.form.is_matrix else 2 * n
     plain = not is_traced((inputs, options)) and not is_staging()
     chosen = plain_devices(devices) if plain else traced_devices(devices)
-    largest = max(_NUMBERS_IN_A_CHUNK // numbers, 1)
+    is_a_cpu = (chosen[0] if chosen else default_device()).platform == "cpu"
+    largest = max((_NUMBERS_ON_A_CPU if is_a_cpu else _NUMBERS_ELSEWHERE) // numbers, 1)
     bins = Bins(*as_counts(ntraj, chunk_size, largest, len(chosen or [None])), substeps, chosen)
     each = 3 * numbers + 2 * substeps * len(options.times) * detection.current_count
     require_memory(
