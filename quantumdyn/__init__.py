@@ -9,8 +9,8 @@ from ._version import __version__ as __version__
 from .bath_solvers.floquet_markov import fmmesolve
 from .bath_solvers.heom import heom_steadystate, heomsolve
 from .bath_solvers.redfield import brmesolve, redfield
+from .engines import signal_values as _signal_values  # noqa: F401 (It serves `signal(t)`.)
 from .engines.choice import engine
-from .engines.native import values as _values  # noqa: F401 (It serves `signal(t)`.)
 from .equations.lindblad import mesolve
 from .equations.propagators import propagator
 from .equations.schrodinger import sesolve

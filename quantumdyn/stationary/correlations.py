@@ -255,7 +255,7 @@ def _earlier(
     sizes = abs(without_derivatives(start.matrix()))
     if len(times) == 1:
         error = xp.zeros_like(options.tol) + (0 if start.rounding is None else start.rounding)
-        return Earlier(start.matrix()[None], roundoff() * sizes[None], error, np.int32(0), None)
+        return Earlier(start.matrix()[None], roundoff() * sizes[None], error, xp.int32(0), None)
 
     kicked = probes.kick_sizes(times[0], sizes / _largest(sizes))
     operators = [_largest(_magnitudes(x, times)) for x in probes if x is not None]
@@ -317,7 +317,7 @@ def _correlate(
     read, final = second.expect["A"][:, 1:], abs(without_derivatives(second.final))
     is_read = _magnitudes(probes.A, later.ravel()).T != 0
     # A general model evolves each element by itself, and so keeps its zeros with no help.
-    is_forbidden = np.False_
+    is_forbidden = xp.asarray(False)
     if isinstance(model, Model):
         is_forbidden = never_reaches(model, (moving_sizes != 0).any(0), is_read)
     # A parameter that breaks the rule still has its derivative.

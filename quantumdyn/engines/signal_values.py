@@ -10,16 +10,16 @@ from collections.abc import Callable
 import numpy as np
 from jax import Array
 
-from ..._arrays import Numbers, is_traced
-from ..._precision import is_double
-from ..._staging import as_working, is_staging
-from ...signals.base import Signal
-from ...signals.function import Function
-from ..choice import may_use_the_host
-from ..problem import NotNative
-from .arrays import Arrays
-from .expressions import Node, Operation, Writer
-from .signals import SignalWriter, Time
+from .._arrays import Numbers, is_traced
+from .._precision import is_double
+from .._staging import as_working, is_staging
+from ..signals.base import Signal
+from ..signals.function import Function
+from .choice import may_use_the_host
+from .native.arrays import Arrays
+from .native.expressions import Node, Operation, Writer
+from .native.signals import SignalWriter, Time
+from .problem import NotNative
 
 # Every node's values are kept. XLA fuses them, and so takes over from 80 MB on.
 _MOST_NUMBERS = 10**7
