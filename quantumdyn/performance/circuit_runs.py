@@ -216,6 +216,7 @@ class CircuitRuns:
             parts, done = parts + [p.times(self.repeats) for p in own], done + taken
         state = blocks * size / hosts
         cpu = seats[0]._replace(name="cpu:0", device=seats[0].host.named()["cpu:0"])
+        states: float
         if _are_native(seats) and hosts == 1:
             # Two states take turns, and the last is the result.
             written = min(2, len(stages))
