@@ -78,6 +78,18 @@ def test_operations_are_counted_from_the_program():
     assert (count.flops, count.elementwise) == (5 * 2 * 30 * 30 * 7, 5 * 30 * 7)
 
 
+def test_the_gate_kernels_work_is_that_of_their_schedule():
+    # Each pair's five gates are one matrix, and nothing is left for another.
+    pairs = [g.ry(0.1, range(20)), g.cz(range(0, 20, 2), range(1, 20, 2)), g.rx(0.2, range(20))]
+    circuit = Circuit(20, pairs)
+    found = predict(circuit, cpus(), given_state=True)
+    parts = {part.kernel: part for part in found.breakdown}
+    assert parts["two-qubit matrices"].flops == 10 * 30 * 2**20 and "one-qubit matrices" not in parts
+    assert parts["tile copies"].calls == simulate(circuit, qd.basis(2**20, 0)).stats["passes"]
+    assert found.compile_seconds == 0 and 2 < found.peak_bytes / (16 * 2**20) < 2.5
+
+
+@pytest.mark.xla
 def test_a_circuits_work_is_that_of_its_plan_and_nothing_is_compiled(compilations):
     circuit, _ = ladder(12, 9), predict(Circuit(1), cpus())
     compilations.clear()
@@ -91,6 +103,7 @@ def test_a_circuits_work_is_that_of_its_plan_and_nothing_is_compiled(compilation
 
 
 @pytest.mark.slow
+@pytest.mark.xla
 @pytest.mark.parametrize("count", [1, 4])
 def test_a_circuits_memory_is_xlas(count):
     circuit = Circuit(21, [ladder(21, 6), fourier(21)])

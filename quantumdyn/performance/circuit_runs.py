@@ -307,9 +307,9 @@ def _on_a_native_block(
     works = [work.times(busy) for work in (*works, gate_kernels.placing(len(stage.elements)))]
     # Its pieces are joined first, by one core.
     works.append(Work("tile copies", 2 * size, _BEYOND_CACHES, launches=0, calls=seat.device.cores))
-    # The CPU devices of a host share its cores, for as long as each is not held up by its load.
-    rivals = [s for s in seats if s.memory == seat.memory and s.name != seat.name]
-    slowed = (1 + sum(1 - s.device.load for s in rivals)) / (1 - seat.device.load)
+    # The gate kernels fill all cores, so two CPU devices gain nothing, whatever XLA's kernels did.
+    host = dataclasses.replace(seat.host, overlap=1) if seat.device.native else seat.host
+    slowed = slowdown(seat._replace(host=host), seats)
     return parts_of([*works, gate_kernels.handing_out(cuts)], seat, name, slowed)
 
 
