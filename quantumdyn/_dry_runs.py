@@ -1,8 +1,11 @@
 """Dry runs, in which a solve is recorded with its operands and gives stand-ins for its outputs.
 
-The performance model calls a user's function so, in the scope `_precision.dry_run`. It learns which
+The performance model calls a user's function in the scope `_precision.dry_run`. It learns which
 solves the function makes, on which engine and with which numbers, and what all else in it costs.
 In a compiled program the record is made by a callback.
+
+The scope is part of the key of JAX's caches, so no real call finds a dry run's program. A cache of
+our own must not keep anything that a dry run lowered or computed.
 """
 
 import contextlib
@@ -43,6 +46,7 @@ _one_at_a_time = threading.RLock()
 
 @contextlib.contextmanager
 def listening(listener: Listener) -> Iterator[None]:
+    """A scope in which every recorded solve goes to this listener, from whichever thread."""
     with _one_at_a_time:
         _listeners.append(listener)
         try:
@@ -52,7 +56,7 @@ def listening(listener: Listener) -> Iterator[None]:
 
 
 def record(call: Call, operands: Sequence[np.ndarray]) -> list[np.ndarray]:
-    """In a plain call."""
+    """Tell the listener of a solve with concrete operands, and return its stand-ins."""
     return _listeners[-1](call, operands) if _listeners else call.stand_ins()
 
 
@@ -84,6 +88,8 @@ def _lower(context: mlir.LoweringRuleContext, *operands: Numbers, call: Call) ->
 def _one_by_one(
     operands: Sequence[Array], axes: Sequence[int | None], *, call: Call
 ) -> tuple[list[Array], list[int]]:
+    """The rule for `vmap`: each member of the batch is recorded as a solve of its own."""
+
     def of_a_member(own: dict[int, Array]) -> list[Array]:
         return recorded(call, [own.get(i, x) for i, x in enumerate(operands)])
 

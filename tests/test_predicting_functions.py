@@ -11,8 +11,11 @@ from chains import all_up, ising
 from test_performance import H100, cpus
 
 import quantumdyn as qd
+from quantumdyn._precision import dry_run
 from quantumdyn.devices.resources import usable_cores
 from quantumdyn.engines.native import library
+from quantumdyn.parallel.axes import Axes
+from quantumdyn.parallel.program import swept_program
 from quantumdyn.performance import Sizes, predict, rates
 from quantumdyn.performance.function_runs import _sample
 from quantumdyn.performance.rehearsal import rehearsed
@@ -151,6 +154,30 @@ def test_a_dry_run_leaves_other_threads_and_later_calls_alone():
     predict(with_a_neighbour, cpus())
     solve()
     assert found == pytest.approx([np.cos(1)] * len(found))
+
+
+@native
+def test_a_result_that_the_function_keeps_is_no_stand_in():
+    kept = {}
+    predict(lambda: kept.update(result=driven(0.3)), cpus())
+    with pytest.raises(jax.errors.TracerArrayConversionError):
+        np.asarray(kept["result"].final)
+
+
+@pytest.mark.slow
+def test_a_dry_run_does_not_hide_a_factorisation_from_a_later_sweep():
+    # Chunks that call LAPACK must take turns, and the Lanczos method diagonalises.
+    def final(x):
+        return qd.sesolve(x * (a + a.dag()), VACUUM, [0, 1], method=qd.methods.Lanczos()).final
+
+    grid, cpu = Axes({"x": [1.0]}), jax.devices("cpu")[0]
+
+    def factorises():
+        return swept_program(final, grid).compiled(grid.points(np.zeros(1, int)), cpu)[1]
+
+    with dry_run(True):
+        assert not factorises()
+    assert factorises()
 
 
 @pytest.mark.parametrize("direct", [True, False])

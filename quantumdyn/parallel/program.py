@@ -14,6 +14,7 @@ from jax.extend import core
 
 from .._arrays import Numbers, fresh
 from .._hints import tracing_users_code
+from .._precision import dry_run
 from .._tracing import all_equations, custom_call_targets, digest, fingerprint, inner_arrays
 from ..devices.meshes import lending
 from ..engines.choice import may_be_native
@@ -95,9 +96,11 @@ class Program:
         constants = self.placed(self.constants, device)
         with calling_back(most_members=MOST_OF_A_SWEEP):
             lowered = self.flat_and_batched().lower(constants, chunk)
-        if device.platform == "cpu" and self.computation not in _factorises:
-            _factorises[self.computation] = may_factorise(lowered)
-        factorises = device.platform == "cpu" and _factorises[self.computation]
+        # A dry run lowers the same computation without its solves, so its answer is not kept.
+        known = {} if dry_run.value else _factorises
+        if device.platform == "cpu" and self.computation not in known:
+            known[self.computation] = may_factorise(lowered)
+        factorises = device.platform == "cpu" and known[self.computation]
         return functools.partial(lowered.compile(), constants), factorises
 
     @functools.cached_property

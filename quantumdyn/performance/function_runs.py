@@ -79,13 +79,21 @@ class FunctionRuns:
         require_representable(program, grid)
         return program, grid
 
+    def _traced_without_solving(self) -> tuple[Program, Axes]:
+        with dry_run(True), every_step(True):
+            return self._traced()
+
     def _described(self, name: Precision) -> _Description:
         with precision(name):
-            with dry_run(True), every_step(True):
-                program, grid = self._traced()
+            program, grid = self._traced_without_solving()
             is_steady = check_solves(program)
             if self.axes is None:
-                return _Description(program, rehearsed(self.fn), 1, 0.0)
+                try:
+                    return _Description(program, rehearsed(self.fn), 1, 0.0)
+                finally:
+                    # The function may keep its result, as in a global, where a stand-in would pass
+                    # for the real one. A last trace leaves a tracer there, which raises when used.
+                    self._traced_without_solving()
 
             tracing, program = min(
                 (stopwatch(swept_program, self.fn, grid) for _ in range(2)), key=lambda x: x[0]

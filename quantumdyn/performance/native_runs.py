@@ -42,7 +42,10 @@ _XLA_STATES, _MOST_XLA_STATES = 12, 60
 
 
 class Look(NamedTuple):
-    """How far a run got. All but the seconds are sums over columns, `covered` in spans of time."""
+    """How far a short run got, summed over its columns, which are its initial states.
+
+    `covered` counts whole spans of time, so it ends at the number of columns.
+    """
 
     seconds: float
     covered: float
@@ -52,6 +55,7 @@ class Look(NamedTuple):
     status: np.ndarray | None  # if it has ended
 
     def whole(self, columns: int) -> float:
+        """The seconds of the whole solve, if the rest goes at this pace."""
         ended = self.status is not None
         return self.seconds + (0 if ended else self.pace * max(columns - self.covered, 0))
 

@@ -42,7 +42,7 @@ class Solve(NamedTuple):
 
 
 class Rehearsal(NamedTuple):
-    """All but the `solves` is of the code around them."""
+    """A function's solves, and the time and memory of the code around them."""
 
     solves: list[Solve]
     seconds: float  # with all threads at work
@@ -106,6 +106,7 @@ def _in_threads(f: Callable[[], object], threads: int) -> Callable[[], object]:
 
 
 def _kind(record: _Record) -> Hashable:
+    """Solves of one kind differ only in their numbers, so a few can stand for all."""
     call = record.call
     if isinstance(call, LinearCall):
         return LinearCall
@@ -133,7 +134,10 @@ def _short_run(
 
 
 def rehearsed(f: Callable[[], object], repeats: float = 1.0, threads: int = 1) -> Rehearsal:
-    """Of a call that stands for so many `repeats`, which so many `threads` would share."""
+    """Time `f` in dry runs, and then each kind of its solves in short runs.
+
+    For a sweep, `f` is one chunk. The sweep is `repeats` such calls, shared among `threads`.
+    """
     first = _dry_run(f)[0]
     seconds, peak, records = _dry_run(f)
     if seconds < _SHORT_DRY_RUN:

@@ -20,9 +20,12 @@ _SECONDS_BETWEEN_READINGS = 0.005
 
 
 class Budget(NamedTuple):
-    """The seconds for the short runs of a solve that stands for so many `repeats` of itself."""
+    """Called with a solve's predicted seconds, it gives those that its short runs may take.
 
-    share: float  # of the whole function's
+    A solve that stands for many `repeats`, as one chunk does for a sweep, earns more time.
+    """
+
+    share: float  # this solve's part of the whole function's budget
     repeats: float
 
     def __call__(self, predicted: float) -> float:

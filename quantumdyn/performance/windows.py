@@ -1,4 +1,9 @@
-"""The whole of a solve that cannot be stopped, from runs over windows of its time."""
+"""Extrapolate the cost of a solve on XLA from short runs.
+
+A compiled program cannot be stopped part of the way. So it is run whole, but with its times moved
+into a *window*: a short interval of the span from the first time to the last. Its seconds and
+steps are taken to be a fixed part, plus a part that is proportional to the window's width.
+"""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -40,7 +45,10 @@ def _extended(near: Window, far: Window, widths: tuple[float, float]) -> Window:
 
 
 def by_growing_windows(run: Runs, budget: Budget, *, varies: bool) -> Window:
-    """They grow until they fill the budget. If H `varies`, they lie mid-span, and last all over."""
+    """The whole solve's seconds and steps, from windows that widen until they fill the budget.
+
+    If H `varies` in time, they lie in the middle of the span, and the last ones are spread over it.
+    """
     # An empty window has all the set-up and the saves. A program's first steps are slow.
     starting, empty, width = run(0, _TINY), run(0, 0), _NARROW / _GROWTH
     while True:
@@ -79,7 +87,10 @@ def by_growing_windows(run: Runs, budget: Budget, *, varies: bool) -> Window:
 
 
 def by_double_steps(run: Runs, budget: Budget, *, expected: float) -> Window:
-    """A chain takes few and long steps. Unless enough of them can be run, its own count holds."""
+    """The same for `mps.evolve`, which takes few and long steps, two at a time.
+
+    Unless the budget lets the step size settle, the `expected` number of double steps is used.
+    """
 
     def whole(window: Window, factor: float) -> Window:
         stepping = max(window.seconds - empty.seconds, 0)
