@@ -15,6 +15,7 @@ from scipy.integrate import solve_ivp
 
 import quantumdyn as qd
 from quantumdyn.cli import main
+from quantumdyn.engines.native import library
 from quantumdyn.parallel import callbacks, records
 from quantumdyn.parallel.store import Store
 from quantumdyn.solvers.marks import marked
@@ -254,6 +255,26 @@ def test_another_jax_may_trace_another_program(out, monkeypatch):
         patch.setattr(Path, "rename", killed_at_the_last)
         JOB.run(out)
     assert JOB.run(out, stop=lambda: True).ok and records.read(out)["identity"] != identity
+
+
+def test_a_stop_while_callbacks_are_read_keeps_an_upgrades_work(tmp_path, monkeypatch):
+    out = tmp_path / "out.zarr"
+    job = qd.Job(lambda x: looked_up(X, x) + marked(jnp.int32(x < 0)), {"x": X}, block_size=1)
+    job.run(out)
+    store = Store(out, writable=True)
+    identity = store.record["identity"] | {"program": "another"}
+    store.update_record(identity=identity, versions=store.record["versions"] | {"jax": "0.10.1"})
+    checked = job.run(out, stop=after(1)).done
+    monkeypatch.setattr(callbacks, "_POINTS_AT_ONCE", 1)
+    assert 0 < checked == job.run(out, stop=lambda: True).done < len(X)
+
+
+@pytest.mark.skipif(not library.is_built(), reason="the native engine is not built")
+def test_a_host_without_the_native_engine_is_not_told_that_the_job_changed(tmp_path):
+    job = qd.Job(lambda x: qd.sesolve(x * qd.sigmax(), [1, 0], [0, 1]).final, {"x": X})
+    job.run(tmp_path / "out.zarr", stop=lambda: True)
+    with qd.engine("xla"), pytest.raises(ValueError, match="a CPU without the native engine"):
+        job.run(tmp_path / "out.zarr")
 
 
 @pytest.mark.parametrize(

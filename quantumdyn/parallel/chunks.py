@@ -37,6 +37,7 @@ class Finished(NamedTuple):
 
 
 def points_that_fill(platform: str, bytes_per_point: int) -> int:
+    """The fewest points that keep a device busy."""
     return max((_FILLS_A_CPU if platform == "cpu" else _FILLS_A_GPU) // bytes_per_point, 1)
 
 
@@ -56,7 +57,11 @@ class Pace:
         self.size = self.least
 
     def record(self, seconds: float, compiling: float, points_left: int) -> None:
-        """A chunk of `size` took `seconds`, and its program took `compiling` to compile."""
+        """Choose the next size, now that a chunk of `size` has taken `seconds`.
+
+        The sizes are `least` times a power of four, and `most`. Each new one is compiled, which
+        last took `compiling` seconds, so the size stays as it is if little work is left.
+        """
         each = max(seconds, 1e-9) / self.size
         wanted = min(_SECONDS_AIMED_AT / each, _MOST_GROWTH * self.size, points_left)
         size = self.least
@@ -75,7 +80,7 @@ class Sizing:
     bytes_per_point: int
     portion: int  # the points in a job's block, or the like for a sweep
     chunk_size: int | None  # the user's
-    by_the_clock: bool
+    by_the_clock: bool  # whether sizes follow the measured times, as in a job
     # Whether a GPU may take several portions at once. Not if the user has limited a kill's loss.
     may_join: bool = True
 

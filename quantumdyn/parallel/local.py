@@ -31,6 +31,8 @@ _one_at_a_time = threading.Lock()
 
 
 class Share(NamedTuple):
+    """A device, the threads that give it chunks, and the most points in one of those."""
+
     device: Any
     threads: int
     chunk_size: int
@@ -98,7 +100,7 @@ class Compiled(NamedTuple):
     def timed(
         self, chunk: Any, count: int, is_unwanted: Callable[[], bool]
     ) -> tuple[list[np.ndarray], float] | None:
-        """The outputs for the first `count` points, and the time. None after a wait in vain."""
+        """The outputs of the first `count` points, and the time. None if stopped while waiting."""
         with in_turn(self.runs_alone):
             if self.runs_alone and is_unwanted():
                 return None

@@ -34,7 +34,7 @@ class Pool:
     def __init__(self, executor: Executor) -> None:
         self.name, self._executor = type(executor).__name__, executor
         self._sent: set[str] = set()
-        self._loads_owed = 0
+        self._loads_owed = 0  # how many of the next tasks must carry the cargo
 
     def capacity(self, bytes_a_task: int, cargo_bytes: int) -> int:
         """How many tasks to keep submitted."""
@@ -53,7 +53,7 @@ class Pool:
         self._loads_owed += 1
 
     def recall(self, futures: Iterable[Future[Reply]]) -> None:
-        """Let those that are under way finish, and keep the others from starting."""
+        """Let the tasks that are under way finish, and keep the others from starting."""
         for future in futures:
             future.cancel()
 

@@ -50,6 +50,7 @@ class _Dispatcher:
         return left // len(self._workers)
 
     def fill_up(self) -> None:
+        """Submit tasks until the pool has as many as it should hold."""
         sizes = {kind: pace.size for kind, pace in self._paces.items()}
         programs = {kind: (self._key_of_program(kind, n), n) for kind, n in sizes.items()}
         size, cargo, capacity = 0, {}, FEWEST_IN_FLIGHT  # The first tasks only ask for the kinds.
@@ -67,6 +68,7 @@ class _Dispatcher:
             self.submitted[self._pool.submit(task, cargo)] = numbers
 
     def received(self, future: Future[Reply]) -> Finished | None:
+        """The points that a task finished, if any. Its other points go back to the backlog."""
         numbers, reply = self.submitted.pop(future), future.result()
         count = 0 if reply.leaves is None else len(reply.leaves[0])
         self._backlog.put_back(numbers[count:])
@@ -89,6 +91,7 @@ class _Dispatcher:
         return self._sizing.pace(kind.platform, int(fitting))
 
     def recall(self) -> None:
+        """Take back the tasks that have not started, for a stop or for a new size of chunk."""
         waiting = [future for future in self.submitted if not future.done()]
         self._pool.recall(waiting)
         for future in reversed(waiting):

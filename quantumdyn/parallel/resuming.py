@@ -30,6 +30,7 @@ _BETWEEN_RELEASES = 1e-3
 
 
 def resume(path: Path, writer: Writer) -> JobSummary:
+    """Create the store if there is none, check that it is this job's, and compute what it lacks."""
     if not path.exists() and _beside(path, "checked").exists():
         rename(_beside(path, "checked"), path)  # An upgrade was killed between its two renames.
     if not path.exists() or (path.is_dir() and not any(path.iterdir())):
@@ -56,6 +57,7 @@ def resume(path: Path, writer: Writer) -> JobSummary:
 
 
 def _beside(path: Path, purpose: str) -> Path:
+    """A hidden store: "upgrade" while it is filled, and "checked" until it takes `path`."""
     return path.with_name(f".{path.name}.quantumdyn-{purpose}")
 
 
@@ -82,14 +84,22 @@ def _needs_an_upgrade(store: Store, writer: Writer) -> bool:
         faults["program"] = (
             "was made by another job: the function, or a value that it reads, has changed"
         )
+    begun_on = store.record.get("traced_for", writer.traced_for)
     for key, fault in faults.items():
-        if stored[key] != writer.identity[key]:
-            raise ValueError(f"{store.path} {fault}. {_CURE}")
+        if stored[key] == writer.identity[key]:
+            continue
+        if key == "program" and begun_on != writer.traced_for:
+            raise ValueError(
+                f"{store.path} was begun on {begun_on}, and this run is on {writer.traced_for}. "
+                "That can change a job's program: resume it as it was begun"
+            )
+        raise ValueError(f"{store.path} {fault}. {_CURE}")
     store.require_coordinates(writer.layout)
     return not store.has_checksums or stored["program"] != writer.identity["program"]
 
 
 def _reads_the_same(store: Store, writer: Writer) -> bool:
+    """Whether the job's callbacks are known to return what they did for the stored blocks."""
     return writer.readings is not None and writer.readings == store.record["readings"]
 
 
@@ -123,7 +133,10 @@ def _upgraded(old: Store, writer: Writer) -> bool:
     The old store is never changed. The new one is resumed like any other until it has caught up.
     """
     draft = _beside(old.path, "upgrade")
-    if not _is_this_jobs(draft, old, writer):
+    begun = _begun_for_this_job(draft, old, writer)
+    if begun and writer.readings is None and writer.stop():
+        return False  # The stop may have cut the callbacks' digest short, which is no change.
+    if not begun or not _reads_the_same(begun, writer):
         shutil.rmtree(draft, ignore_errors=True)
         writer.create(draft, old.box, old.record["runs"])
     new = Store(draft, writable=True)
@@ -158,13 +171,14 @@ def _upgraded(old: Store, writer: Writer) -> bool:
     return True
 
 
-def _is_this_jobs(draft: Path, old: Store, writer: Writer) -> bool:
+def _begun_for_this_job(draft: Path, old: Store, writer: Writer) -> Store | None:
+    """The new store of an upgrade that was stopped, unless it is damaged or another job's."""
     try:
         store = Store(draft)
     except ValueError:
-        return False
+        return None
     is_alike = store.record["identity"] == writer.identity and store.box == old.box
-    return is_alike and not store.damaged_coordinates and _reads_the_same(store, writer)
+    return store if is_alike and not store.damaged_coordinates else None
 
 
 def _first_difference(

@@ -18,7 +18,8 @@ from .._precision import get_precision
 from .._progress import progress_bar
 from .._reports import versions
 from ..devices.balance import Backlog
-from ..devices.naming import Devices, describe
+from ..devices.naming import Devices, default_device, describe
+from ..engines.choice import may_be_native
 from ..errors import TooLargeError
 from ..solvers.result import Result
 from .axes import Axes
@@ -95,6 +96,12 @@ class Writer:
             return ""
         return digest_of_readings(self.program, self.grid, self.stop)
 
+    @property
+    def traced_for(self) -> str:
+        """What decides the program besides the job itself and the versions."""
+        engine = "with" if may_be_native() else "without"
+        return f"a {default_device().platform.upper()} {engine} the native engine"
+
     def box(self, path: Path) -> tuple[int, ...]:
         """The shape of a block in a new store, which must have a chance of fitting its disk."""
         points, each = self.grid.size, self.program.output_bytes
@@ -118,6 +125,7 @@ class Writer:
             "axes": self.grid.groups,
             "identity": self.identity,
             "readings": self.readings,
+            "traced_for": self.traced_for,
             "versions": versions("zarr"),
             "runs": runs,
         }
