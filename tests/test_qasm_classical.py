@@ -47,7 +47,7 @@ angle[4] b = 7 * (pi / 8); angle[4] c = pi / 8; angle[4] d = 5 * (pi / 4); uint[
         "1 - +2 * +-1e+1": 21,
         "mod(5, 2) + mod(-5.5, 2)": -0.5,
         "pow(2, 3) + abs(-1) + sign(-3)": 8,
-        "ceiling(7 / 2) + int(7 / 2) + int(-2.7)": 5,
+        "ceiling(7 / 2.0) + int(7 / 2) + int(-2.7)": 5,
         "real((1 + 2im) * 1im) + imag(sqrt(-4 + 0im))": 0,
         "int[4](uint[4](13))": -3,
         "uint[4](-3) + bool(0.2) + !3": 14,
@@ -64,6 +64,25 @@ angle[4] b = 7 * (pi / 8); angle[4] c = pi / 8; angle[4] d = 5 * (pi / 4); uint[
 def test_an_expression_has_the_specifications_value(expression, expected):
     circuit = from_qasm(f"{DECLARED} rx({expression}) q; r = 0;")
     assert_allclose(circuit.angles, [expected], atol=1e-14)
+
+
+def test_integers_divide_as_integers_except_in_brakets_formulas():
+    with pytest.warns(UserWarning, match="division of integers"):
+        assert from_qasm("qubit q; rx(ceiling(7 / 2)) q;").angles == [3]
+    assert from_qasm("input float n; qubit q; rx(n + 1/2) q;", inputs={"n": 3}).angles == [3.5]
+    for text in (
+        "input int n; qubit q; rx(n / 2) q;",
+        "input float n; qubit q; for int i in [0:1] rx(n * (i / 2)) q;",
+    ):
+        with pytest.raises(ValueError, match="division of integers"):
+            from_qasm(text, inputs={"n": 3})
+
+
+def test_an_input_of_bits_is_given_as_a_whole_number():
+    text = "input bit[3] b; qubit q; for int i in [0:2] if (b[i]) rx(i) q;"
+    assert_allclose(from_qasm(text, inputs={"b": 0b110}).angles, [1, 2])
+    with pytest.raises(ValueError, match="does not fit"):
+        from_qasm(text, inputs={"b": 8})
 
 
 @pytest.mark.parametrize("kind", ["angle", "angle[20]"])

@@ -62,7 +62,8 @@ def _literal(text: str) -> int | float:
     return int(text, 0) if text[1:2] in tuple("xXbBoO") else float(text)
 
 
-def _is_integer(value: Value) -> bool:
+def is_integer(value: Meaning) -> bool:
+    value = value.value if isinstance(value, Variable) else value
     return isinstance(value, int | Word) and not is_angle(value)
 
 
@@ -208,7 +209,7 @@ class Scope(NamedTuple):
                 both = arithmetic.decisions.both(both, right)
             return boolean(both ^ flip)
         b = self._value(given, node.rhs, whole)
-        if symbol == "/" and not whole and _is_integer(a) and _is_integer(b):
+        if symbol == "/" and not whole and is_integer(a) and is_integer(b):
             return arithmetic.case_by_case(lambda x, y: self._quotient(given.at(node), x, y), a, b)
         if isinstance(a, int | float) and isinstance(b, int | float) and symbol in ON_NUMBERS:
             if symbol == "/" and isinstance(a, int) and isinstance(b, int):
@@ -220,7 +221,7 @@ class Scope(NamedTuple):
         return arithmetic.binary(symbol, a, b)
 
     def _quotient(self, given: Parsed[ast.BinaryExpression], a: int, b: int) -> float:
-        """Of two integers, in an angle."""
+        """a/b in an angle, where tools disagree on whether integers divide with a remainder."""
         if self.fractions or b == 0:
             return a / b
         if a % b:
@@ -240,8 +241,8 @@ class Scope(NamedTuple):
             counts = f"{_ARGUMENT_COUNTS[name]} arguments, got {len(arguments)}"
             raise given.error(f"`{name.replace('power', 'pow')}` takes {counts}")
         rounds = name in ("floor", "ceiling")
-        # In an angle, floor(i/2) rounds the true quotient.
-        scope = self._replace(fractions=True) if rounds else self
+        # In an angle, floor(i/2) rounds the true quotient. Qiskit and the specification then agree.
+        scope = self._replace(fractions=True) if name == "floor" else self
         values = [scope._value(given, argument, whole) for argument in arguments]
         if name in _AS_OPERATORS:
             return self.arithmetic.binary(_AS_OPERATORS[name], *values)
@@ -303,8 +304,9 @@ class Scope(NamedTuple):
             return self.arithmetic.cast(value, to)
         if isinstance(value, jax.Array | complex) or (isinstance(value, float) and value % 1):
             raise Unreadable(f"a whole number is needed for a value of type `{to.kind}`")
+        value = int(value) if isinstance(value, float) else value  # Inputs come as floats.
         held = self.arithmetic.cast(value, to)
-        if isinstance(value, int | float) and as_number(held) != value:
+        if isinstance(value, int) and as_number(held) != value:
             raise Unreadable(f"this value does not fit its type of {to.size or MACHINE_SIZE} bits")
         return held
 

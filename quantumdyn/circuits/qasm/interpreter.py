@@ -15,7 +15,7 @@ from ..circuit import Operation
 from .arithmetic import require_bits
 from .decisions import FALSE, TRUE, Condition
 from .definitions import Call, Expansion, KnownGates, as_call, defined
-from .expressions import Meaning, Register, Scope, Tree, finite_angle, refusal
+from .expressions import Meaning, Register, Scope, Tree, finite_angle, is_integer, refusal
 from .parsing import Parsed
 from .recording import Applied, Recording, Variable
 from .source import MOST_BITS, MOST_NESTING, MOST_OPERATIONS, MOST_QUBITS, RENAMED, Unreadable
@@ -122,10 +122,16 @@ class Interpreter:
             self.globals[node.name] = Register("qubit", (number,), single=True)
         return scope.register(given.at(node), "qubit")
 
+    def _is_brakets_formula(self, call: Call, scope: Scope) -> bool:
+        """Braket prints (θ + 1)/2 as `theta/2 + 1/2`, with inputs and no integer variable."""
+        if not self.is_brakets or not self.inputs:
+            return False
+        names = set(re.findall(r"\w+", call.given.source.text))
+        has_an_integer = any(is_integer(scope.names.get(name)) for name in names)
+        return not has_an_integer and not names.isdisjoint(self.inputs)
+
     def _call(self, call: Call, scope: Scope) -> None:
-        text = call.given.source.text
-        if self.is_brakets and self.inputs and self.inputs.keys() & re.findall(r"\w+", text):
-            # Braket prints (θ + 1)/2 as `theta/2 + 1/2`.
+        if self._is_brakets_formula(call, scope):
             scope = scope._replace(fractions=True)
         values = list(map(scope.value, call.arguments))
         if not any(isinstance(value, Word | Cases) for value in values):
