@@ -16,7 +16,7 @@ from jax.interpreters import ad
 
 from .._arrays import Numbers, fresh
 from .._dry_runs import record
-from .._primitives import results_like, varying_alike
+from .._primitives import varying_alike
 from .._programs import MOST_PROGRAMS
 from .choice import may_be_native
 from .derivative import first_derivative
@@ -30,6 +30,7 @@ from .route import (
     define_rules,
     jvp_on_xla,
     members_of,
+    outputs_for,
     over_members,
     present,
     solution_of,
@@ -105,9 +106,7 @@ def _output_types(
 
 @either_p.def_abstract_eval
 def _abstract_eval(*avals: Numbers, route: Route, batched: Batched) -> list[Numbers]:
-    members = members_of(avals, batched)
-    types = [jax.ShapeDtypeStruct((*members, *t.shape), t.dtype) for t in route.outputs]
-    return results_like(avals, types)
+    return outputs_for(avals, batched, route.outputs)
 
 
 def _on_xla(*operands: Array, route: Route, batched: Batched) -> list[Array]:

@@ -17,7 +17,7 @@ from jax.interpreters import ad, batching, mlir
 
 from .._arrays import Numbers
 from .._dry_runs import recorded
-from .._primitives import lowered_locally, varying_alike
+from .._primitives import lowered_locally, results_like, varying_alike
 from .._programs import bounded_jit
 from .choice import may_be_native
 from .native import library
@@ -83,6 +83,14 @@ class Route:
 def members_of(operands: Sequence[Numbers], batched: Sequence[bool]) -> tuple[int, ...]:
     """The shape of the batch, which has one axis or none."""
     return next((x.shape[:1] for x, own in zip(operands, batched, strict=True) if own), ())
+
+
+def outputs_for(
+    avals: Sequence[Numbers], batched: Sequence[bool], types: Sequence[jax.ShapeDtypeStruct]
+) -> list[Numbers]:
+    """A primitive's abstract outputs, given the `types` of one member's."""
+    members = members_of(avals, batched)
+    return results_like(avals, [jax.ShapeDtypeStruct((*members, *t.shape), t.dtype) for t in types])
 
 
 def over_members(

@@ -15,7 +15,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad
 
 from ..._arrays import Numbers
-from ..._primitives import results_like, varying_alike
+from ..._primitives import varying_alike
 from ...engines.native import library
 from ...engines.route import (
     Batched,
@@ -23,6 +23,7 @@ from ...engines.route import (
     define_rules,
     jvp_on_xla,
     members_of,
+    outputs_for,
     over_members,
     present,
 )
@@ -143,9 +144,7 @@ def backward(
 
 @circuit_p.def_abstract_eval
 def _abstract_eval(*avals: Numbers, route: _Route, batched: Batched) -> list[Numbers]:
-    members = members_of(avals, batched)
-    types = [jax.ShapeDtypeStruct((*members, *t.shape), t.dtype) for t in route.outputs]
-    return results_like(avals, types)
+    return outputs_for(avals, batched, route.outputs)
 
 
 def _on_xla(*operands: Array, route: _Route, batched: Batched) -> list[Array]:
