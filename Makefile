@@ -4,6 +4,9 @@ BIN := $(VENV)/bin
 # Further options for pip, such as `--constraint FILE`.
 PIP_OPTIONS ?=
 
+# Which tests `make test` runs.
+TESTS ?= --one-engine -m "not (medium or slow or notebook or h100)"
+
 NATIVE := $(wildcard native/*.h native/*.cpp native/*/*.h native/*/*.cpp)
 
 .PHONY: demo test test-slow notebooks docs lint sanitize h100 bench accelerator
@@ -12,10 +15,10 @@ demo: $(VENV)/.has-plot
 	$(BIN)/quantumdyn demo
 
 test: $(VENV)/.has-test
-	$(BIN)/python -m pytest -n 2 --dist worksteal -m "not slow and not notebook and not h100" $(ARGS)
+	$(BIN)/python -m pytest -n 2 --dist worksteal $(TESTS) $(ARGS)
 
 test-slow: $(VENV)/.has-test
-	$(BIN)/python -m pytest -n 2 --dist worksteal -m slow $(ARGS)
+	$(BIN)/python -m pytest -n 2 --dist worksteal -m "medium or slow or both_engines" $(ARGS)
 
 notebooks: $(VENV)/.has-test
 	$(BIN)/python -m pytest -m notebook tests/test_notebooks.py $(ARGS)

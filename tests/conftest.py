@@ -19,6 +19,11 @@ jax.config.update("jax_default_device", jax.devices()[0])
 jax.config.update("jax_compilation_cache_dir", None)
 
 
+def pytest_addoption(parser):
+    help = "do not run the tests marked `both_engines` a second time, on XLA"
+    parser.addoption("--one-engine", action="store_true", help=help)
+
+
 @pytest.fixture(autouse=True, scope="session")
 def _keep_programs_of_child_processes_apart(tmp_path_factory):
     with mock.patch.dict(os.environ, XDG_CACHE_HOME=str(tmp_path_factory.mktemp("cache"))):
@@ -77,7 +82,8 @@ def _engine_as_marked(request):
 @pytest.hookimpl(wrapper=True)
 def pytest_pyfunc_call(pyfuncitem):
     """A test marked `both_engines` that ran the native engine runs once more, on XLA."""
-    if pyfuncitem.get_closest_marker("both_engines") is None:
+    is_marked = pyfuncitem.get_closest_marker("both_engines") is not None
+    if not is_marked or pyfuncitem.config.getoption("--one-engine"):
         return (yield)
     with (
         mock.patch.object(library, "call", wraps=library.call) as plain,
