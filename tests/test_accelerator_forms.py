@@ -40,6 +40,7 @@ def photons(x):
     return jnp.log(qd.mesolve(H, [0, 1, 0], [0, 3], [x * a]).final[1, 1].real)
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("f", [photons, pytest.param(jax.grad(photons), marks=pytest.mark.slow)])
 def test_terms_in_blocks_and_leaps_side_by_side(f):
     accelerated = mock.patch.object(platform, "is_accelerator", return_value=True)
@@ -47,6 +48,7 @@ def test_terms_in_blocks_and_leaps_side_by_side(f):
     assert_allclose(found, plain, rtol=1e-6)
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize(("is_pulse", "most_in_a_step"), [(False, 2.3), (True, 5.5)])
 def test_round_trips_of_a_master_equation(is_pulse, most_in_a_step):
     """A driven, damped oscillator stays in a coherent state, whose amplitude is an integral."""
@@ -76,6 +78,7 @@ def test_short_series_long_series_and_squaring_side_by_side():
     assert_allclose(found[:, 0, 1], np.exp(-(2j + 5e-5) * ends) / 2, atol=1e-8, rtol=0)
 
 
+@pytest.mark.medium
 def test_a_large_action_in_one_piece(monkeypatch):
     monkeypatch.setattr(blocks, "LARGE_STATE", 1)
     X, Z = ([qd.embed(A, i, [2] * 12) for i in range(12)] for A in (qd.sigmax(), qd.sigmaz()))

@@ -40,6 +40,7 @@ def random_system(seed, n, loss=0.0):
     return H, ket, times, integrate(matrix, ket, times, max_step=pulse[2])
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize(
     ("n", "loss", "method", "seeds"),
     [
@@ -83,6 +84,7 @@ def test_rounding_is_counted_over_many_identical_steps(precision, n):
         assert np.linalg.norm(np.asarray(result.final) - exact) <= result.error
 
 
+@pytest.mark.medium
 def test_a_sparse_graph():
     rng = np.random.default_rng(0)
     hops = scipy.sparse.random(200, 200, 0.01, random_state=rng, format="csr") * (1 + 0.5j)
@@ -93,6 +95,7 @@ def test_a_sparse_graph():
     assert largest_error(result.states, reference) <= result.error + REFERENCE_ERROR
 
 
+@pytest.mark.medium
 def test_a_jump_without_an_edge_is_found():
     H = Z + s.Function(lambda t: jnp.where(t < 1.2345, 0.0, 3.0)) * X
     exact = expm(-1j * (Z + 3 * X) * (3 - 1.2345)) @ expm(-1j * Z * 1.2345)
@@ -121,6 +124,7 @@ def test_balanced_gain_and_loss_is_not_flagged():
     assert np.linalg.norm(result.final - expm(-200j * (X + 0.5j * Z))[:, 0]) <= 2 * result.error
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("method", [None, qd.methods.Taylor()])
 def test_far_from_normal_matrices(method):
     # H² = 1, though the state passes through a norm of 2b.
@@ -141,6 +145,7 @@ def test_near_an_exceptional_point():
     assert np.linalg.norm(result.final - exact) <= result.error * max(1, np.linalg.norm(exact))
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("kind", [s.Cubic, s.Linear])
 def test_weak_sampled_drives_on_a_qubit(kind):
     def solve(detuning, values, method, tol):
@@ -158,6 +163,7 @@ def test_weak_sampled_drives_on_a_qubit(kind):
         assert (errors <= result.error + exact.error).all()
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("power", [0.5, 1.0, 2.0])
 @pytest.mark.parametrize("method", [None, qd.methods.Taylor()])
 def test_kinks_and_cusps_without_an_edge(power, method):

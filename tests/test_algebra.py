@@ -57,6 +57,7 @@ def test_elements_trace_and_norms_in_every_structure(name, compilations):
     assert not compilations
 
 
+@pytest.mark.medium
 def test_a_chain_of_24_qubits_needs_no_matrix():
     z, x = ([qd.embed(A, i, CHAIN) for i in range(24)] for A in (Z, X))
     H = sum(z[i] @ z[i + 1] for i in range(23)) + 0.5 * sum(x) + 2
@@ -124,6 +125,7 @@ def test_a_function_of_a_quadrature_is_still_watched():
         qd.sesolve(qd.funm(qd.position(10), np.sin), qd.basis(10, 0), [0, 8])
 
 
+@pytest.mark.medium
 def test_two_derivatives_of_a_function_at_a_degeneracy():
     A, B = np.diag([1.0, 1.0, 2.0]), random_matrix(3) + random_matrix(3).conj().T
     weights = random_matrix(3, 1)

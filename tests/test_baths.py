@@ -213,6 +213,7 @@ def test_an_expansion_is_short_and_has_the_spectrum_of_its_bath(bath, most, comp
     assert abs(expansion.spectrum(omegas) - bath.spectrum(omegas)).max() * duration / 2 < 2 * tol
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("kind", [DrudeLorentz, Ohmic])
 def test_a_traced_expansion_has_the_derivatives_of_its_bath(kind):
     omegas, parameters = np.array([-1.0, 0.4, 1.0]), np.array([0.1, 1.5, 0.6])

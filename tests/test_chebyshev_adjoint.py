@@ -33,6 +33,7 @@ def exact(x):
     return along_y * jnp.cos(angle) + along_x * jnp.sin(angle)
 
 
+@pytest.mark.medium
 def test_at_rest_at_zero_drive_and_over_many_steps():
     points = np.array([[0, 0, 1, 2], [0.7, 0, 1, 2], [0.3, 0.9, 1e-3, 0.1], [0.7, 0.4, 60, 90.0]])
     slopes = jax.jit(jax.vmap(jax.grad(polarisation)))(points)
@@ -40,6 +41,7 @@ def test_at_rest_at_zero_drive_and_over_many_steps():
         assert_allclose(found, jax.grad(exact)(point), atol=1e-8 * point[3], rtol=0)
 
 
+@pytest.mark.medium
 def test_it_keeps_few_states():
     x, z = (sum(qd.embed(A, i, [2] * 16) for i in range(16)) for A in (qd.sigmax(), qd.sigmaz()))
 

@@ -118,6 +118,7 @@ def test_a_state_that_starts_small():
     )
 
 
+@pytest.mark.medium
 @pytest.mark.xla
 def test_depth_and_new_angles_add_nothing_to_compile(compilations):
     def program(circuit):
@@ -191,6 +192,7 @@ def central_difference(f, x, direction, step=1e-5):
     return (f(ahead) - f(behind)) / (2 * step)
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("fusion", [None, pytest.param(2, marks=pytest.mark.slow)])
 def test_the_adjoint_gradient_of_every_leaf(fusion):
     rng = np.random.default_rng(3)
@@ -274,6 +276,7 @@ def test_a_pulses_propagator_is_a_gate():
     assert_allclose(jax.value_and_grad(flipped)(0.8), expected, atol=1e-8)
 
 
+@pytest.mark.medium
 def test_values_and_gradients_export_with_no_tf32(single):
     from test_export import assert_exports
 

@@ -39,6 +39,7 @@ def test_commands_follow_the_precision_in_force(tmp_path, capsys, single, monkey
     assert asked == ["single", "double"]
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize(
     ("options", "dtype"), [([], "float32"), (["--precision", "double"], "float64")]
 )

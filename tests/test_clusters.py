@@ -41,6 +41,7 @@ def axes():
     return {"rabi": [0.5, 1.0, np.nan, 2.0, 2.5], "key": jax.random.split(jax.random.key(0))}
 
 
+@pytest.mark.medium
 def test_a_pool_of_processes_inherits_the_precision():
     with ProcessPoolExecutor(1, mp_context=multiprocessing.get_context("spawn")) as pool:
         assert_right(qd.sweep(flipped, axes(), executor=pool, chunk_size=3))

@@ -54,6 +54,7 @@ def seeded(count=6):
         yield rng, 10.0 ** -(3 + seed % 7), 10 ** rng.uniform(-0.5, 1)
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize(("n", "loss"), [(2, 0), (7, 0), (7, 0.2), (61, 0)])
 def test_driven_kets(n, loss, engine):
     for rng, tol, scale in seeded(7):
@@ -77,6 +78,7 @@ def test_driven_kets(n, loss, engine):
         assert result.stats["engine"] == engine
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("n", [3, 19])
 def test_density_matrices_with_dense_jumps(n):
     for rng, tol, scale in seeded():
@@ -91,6 +93,7 @@ def test_density_matrices_with_dense_jumps(n):
         assert result.stats["trace_drift"] < 1e-11
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("n", [4, 17])
 def test_a_matrix_that_is_not_hermitian_under_a_complex_drive_and_a_moving_rate(n):
     a, matrix = lowering(n), random_matrix(np.random.default_rng(n), n)
@@ -115,6 +118,7 @@ def test_a_matrix_that_is_not_hermitian_under_a_complex_drive_and_a_moving_rate(
     assert_allclose(result.expect["a"], np.einsum("ij,tji->t", a, exact), atol=1e-6)
 
 
+@pytest.mark.medium
 def test_propagators_and_channels():
     rng = np.random.default_rng(0)
     H, jump = random_hermitian(rng, 3), 0.3 * random_matrix(rng, 3)
@@ -124,6 +128,7 @@ def test_propagators_and_channels():
     assert_honest(damped, largest_error(damped.states, exact))
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("dims", [(2,) * 11, (3, 5, 2, 7, 6)])
 def test_chains_with_distant_and_complex_terms(dims):
     rng, size = np.random.default_rng(1), np.prod(dims)
@@ -160,6 +165,7 @@ def test_a_sparse_graph_with_several_kets():
     assert_honest(result, errors.max())
 
 
+@pytest.mark.medium
 def test_long_and_stiff_motions_take_few_steps():
     rng = np.random.default_rng(3)
     H, ket = random_hermitian(rng, 6), random_ket(rng, 6)
@@ -197,6 +203,7 @@ FUNCTIONS = {
 }
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("name", [*SIGNALS, *(f"Function, {name}" for name in FUNCTIONS)])
 def test_no_signal_is_stepped_over(name):
     signal = SIGNALS.get(name) or s.Function(FUNCTIONS[name.partition(", ")[2]])
@@ -210,6 +217,7 @@ def test_no_signal_is_stepped_over(name):
         )
 
 
+@pytest.mark.medium
 def test_single_precision(single):
     rng = np.random.default_rng(4)
     static, driven, ket = random_hermitian(rng, 4), random_hermitian(rng, 4), random_ket(rng, 4)
@@ -230,6 +238,7 @@ def faulty(energy, sigma, end, tol, amplitude, rate, drive, steps):
     return qd.mesolve(H, ket, [0, end], [a], rates=[rate], tol=tol, max_steps=steps)
 
 
+@pytest.mark.medium
 def test_each_member_has_its_own_status_and_the_values_that_it_has_alone():
     good = {"energy": 1, "sigma": 1, "end": 3, "tol": 1e-8, "amplitude": 1, "rate": 0.1}
     good |= {"drive": 0.1, "steps": 1000}
@@ -257,6 +266,7 @@ def test_each_member_has_its_own_status_and_the_values_that_it_has_alone():
         assert alone.stats["steps"][3] == results.stats["steps"][member]
 
 
+@pytest.mark.medium
 def test_a_signal_that_turns_nan_or_a_rate_that_turns_negative_is_named():
     with pytest.raises(qd.BadValueError, match="NaN or an infinity arose"):
         qd.sesolve(s.Function(lambda t: jnp.log(1.5 - t)) * qd.sigmax(), [1, 0], [0, 2])
@@ -264,6 +274,7 @@ def test_a_signal_that_turns_nan_or_a_rate_that_turns_negative_is_named():
         qd.mesolve(qd.sigmax(), [1, 0], [0, 2], [qd.sigmam()], rates=[s.Cosine(1, 1)])
 
 
+@pytest.mark.medium
 def test_gain_on_a_faint_part_of_the_state():
     seeded_mode = qd.sesolve(np.diag([0, 1j]), [1, 1e-16], np.linspace(0, -np.log(1e-16), 30))
     assert_honest(seeded_mode, np.linalg.norm(seeded_mode.final - np.ones(2)) / 2**0.5)
@@ -275,6 +286,7 @@ def test_gain_on_a_faint_part_of_the_state():
     assert_honest(far, np.linalg.norm(far.final - exact) / np.linalg.norm(exact))
 
 
+@pytest.mark.medium
 @pytest.mark.filterwarnings("ignore::quantumdyn.AccuracyWarning")
 @pytest.mark.parametrize(("length", "saves"), [(100, 2), (400, 801), (800, 1601)])
 def test_deep_loss_that_gain_undoes_is_right_or_flagged(length, saves):

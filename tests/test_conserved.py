@@ -24,6 +24,7 @@ def limits(H, jumps, rho0, direct=True):
     )
 
 
+@pytest.mark.medium
 @BOTH_SOLVERS
 def test_a_slow_leak_does_not_pass_for_a_conservation_law(direct):
     def unit(i, j):
@@ -44,6 +45,7 @@ def test_a_slow_leak_does_not_pass_for_a_conservation_law(direct):
     assert found.ok.tolist() == [False] * len(leaky) + [True] * len(sound)
 
 
+@pytest.mark.medium
 @BOTH_SOLVERS
 def test_true_conservation_laws_in_any_basis_do_not_alarm(direct):
     rng, cases = np.random.default_rng(0), []
@@ -61,12 +63,14 @@ def test_true_conservation_laws_in_any_basis_do_not_alarm(direct):
         assert np.linalg.norm(state - exact.reshape(4, 4).T) <= error
 
 
+@pytest.mark.medium
 def test_a_cat_from_the_vacuum():
     a = qd.destroy(20)
     found = qd.steadystate(0 * a, [a @ a - 1], rho0=qd.basis(20, 0))
     assert_allclose(qd.expect(qd.number(20), found.state), np.tanh(1), atol=1e-8)
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("derivative", [jax.jacfwd, jax.jacrev])
 def test_a_change_that_breaks_a_conservation_law_has_no_derivative(derivative):
     def excited(rabi, decay, loss, drive):
@@ -80,6 +84,7 @@ def test_a_change_that_breaks_a_conservation_law_has_no_derivative(derivative):
     assert_allclose(slopes, [2 / 9, -2 / 9, np.nan, np.nan], atol=1e-7)
 
 
+@pytest.mark.medium
 def test_reverse_mode_judges_each_coefficient_as_it_was_written():
     a, b = qd.asoperator(FIRST), qd.asoperator(SECOND)
 
@@ -94,6 +99,7 @@ def test_reverse_mode_judges_each_coefficient_as_it_was_written():
     assert_allclose(slopes, [np.nan, np.nan, np.nan, -0.5], atol=1e-7)
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("derivative", [pytest.param(jax.jacfwd, marks=pytest.mark.slow), jax.grad])
 def test_a_new_drive_among_other_terms_has_no_derivative(derivative):
     def link(i, j):
@@ -108,6 +114,7 @@ def test_a_new_drive_among_other_terms_has_no_derivative(derivative):
     assert_allclose(slopes, [np.nan, np.nan, 0], atol=1e-7)
 
 
+@pytest.mark.medium
 def test_a_frequency_that_starts_an_oscillation_has_no_derivative():
     def coherence(frequency, dephasing):
         H = frequency * qd.asoperator(np.kron(ONE, N)) + np.kron(N, ONE)
@@ -118,6 +125,7 @@ def test_a_frequency_that_starts_an_oscillation_has_no_derivative():
     assert_allclose(jax.jit(jax.grad(coherence, (0, 1)))(0.0, 0.0), [np.nan, 0], atol=1e-7)
 
 
+@pytest.mark.medium
 @BOTH_SOLVERS
 def test_sharp_lines_are_in_the_result(direct):
     omegas = np.array([-1.0, 0.0, 0.5])
@@ -135,6 +143,7 @@ def test_sharp_lines_are_in_the_result(direct):
         found.check()
 
 
+@pytest.mark.medium
 def test_the_line_of_a_conserved_population():
     rho0 = np.kron(np.diag([1.0, 0]), np.diag([0.3, 0.7]))
     A, omegas = FIRST + np.kron(ONE, Z), np.array([0.0, 1.0])
@@ -145,6 +154,7 @@ def test_the_line_of_a_conserved_population():
     assert_allclose(found.coherent, alone.coherent + 1, rtol=1e-8)
 
 
+@pytest.mark.medium
 def test_a_coupling_below_rounding_is_flagged_if_it_breaks_the_law():
     @jax.jit
     def limit(H):
@@ -154,6 +164,7 @@ def test_a_coupling_below_rounding_is_flagged_if_it_breaks_the_law():
     assert limit(1e-15 * Z).ok and limit(Z + np.cos(np.pi / 2) * X).ok
 
 
+@pytest.mark.medium
 def test_what_has_decayed_is_not_taken_for_dim_light():
     limit = jax.jit(
         lambda rate: qd.steadystate(

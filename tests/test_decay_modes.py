@@ -107,6 +107,7 @@ def test_bad_input():
     assert_allclose(swept.values, [1, np.nan])
 
 
+@pytest.mark.medium
 def test_the_slope_of_a_tiny_rate():
     def log_rate(size):
         return jnp.log(qd.decay_modes(k=2, **cat(30, size)).rates[1])
@@ -115,6 +116,7 @@ def test_the_slope_of_a_tiny_rate():
     assert_allclose(jax.jit(jax.grad(log_rate))(3.0), difference, rtol=1e-5)
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize(
     "derivative", [jax.jacrev, pytest.param(jax.hessian, marks=pytest.mark.slow)]
 )

@@ -31,6 +31,7 @@ def flipped(H, end):
     return qd.sesolve(H, [1, 0], [0, end], observables={"n": N}).expect["n"][-1]
 
 
+@pytest.mark.medium
 @BOTH_MODES
 @pytest.mark.parametrize("loss", [0.0, 0.4])
 def test_by_every_kind_of_input(mode, loss):
@@ -133,6 +134,7 @@ def test_by_the_final_time_past_a_jump_without_an_edge():
     assert_allclose(jax.grad(value)(3.0), np.sin(3) / 4, atol=1e-8)
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("outer", [jax.jacfwd, jax.jacrev])
 @pytest.mark.parametrize("inner", [jax.jacfwd, jax.jacrev])
 def test_second_derivatives_in_every_order_of_modes(outer, inner):
@@ -144,6 +146,7 @@ def test_second_derivatives_in_every_order_of_modes(outer, inner):
     assert_allclose(jax.jit(outer(inner(value)))(np.ones(2)), expected, atol=1e-8)
 
 
+@pytest.mark.medium
 def test_the_hessian_of_a_smooth_lossy_problem():
     def value(x):
         return flipped(s.Cosine(x[0], x[1]) * X / 2 - 0.1j * np.eye(2), 2.0)
@@ -155,6 +158,7 @@ def test_the_hessian_of_a_smooth_lossy_problem():
     assert_allclose(jax.jit(jax.hessian(value))(x), jax.hessian(exact)(x), atol=1e-8)
 
 
+@pytest.mark.medium
 def test_strong_decay_is_replayed_not_undone():
     # Undoing this decay would amplify rounding by e²⁰⁰. Several digits of steps are replayed.
     def matrix(t, x):
@@ -200,6 +204,7 @@ def test_vmap_inside_and_outside_of_grad():
         assert_allclose(ours, exact, atol=1e-9)
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("explicit", [False, True])
 def test_shard_map_inside_and_outside_of_derivatives(explicit):
     mesh = jax.make_mesh((2,), ("i",)) if explicit else Mesh(np.array(jax.devices()[:2]), ("i",))
@@ -267,6 +272,7 @@ def test_in_single_precision(single):
     assert_allclose(jax.grad(value)(1.3), np.sin(1.3 * area) * area / 2, atol=1e-4)
 
 
+@pytest.mark.medium
 def test_the_gradient_of_a_smoothly_driven_qubit_by_every_input():
     def value(x):
         H = x[0] * qd.number(2) + x[1] * qd.sigmay() + s.Gaussian(x[2], 2.0, x[3]) * (X + 0.3 * N)
@@ -288,6 +294,7 @@ def test_the_gradient_of_a_smoothly_driven_qubit_by_every_input():
         assert_allclose(slopes, expected, atol=1e-9)
 
 
+@pytest.mark.medium
 def test_a_replay_keeps_to_the_steps_that_were_taken(single):
     # Here rounding decides which steps are rejected, and there are more than the stored states.
     a = np.diag([1, np.sqrt(2)], 1)

@@ -52,6 +52,7 @@ def test_double_precision_passes():
     assert device_check()
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize(
     "slip", [lambda part: part.conj(), lambda part: part.map(lambda x: 1.00001 * x)]
 )
@@ -64,6 +65,7 @@ def test_a_porting_error_large_or_small(plant, slip):
     )
 
 
+@pytest.mark.medium
 def test_a_fused_kernel_that_differs_from_its_plain_expression(plant):
     plant(
         fusion,
@@ -74,6 +76,7 @@ def test_a_fused_kernel_that_differs_from_its_plain_expression(plant):
     assert check.fault == Fault.PORTING_ERROR and "plain expression is right" in check.evidence
 
 
+@pytest.mark.medium
 def test_products_in_tf32(plant):
     def tf32(matrix, y, axis=0, product=planes.real_product):
         return product(*(jax.lax.reduce_precision(x, 8, 10) for x in (matrix, y)), axis)
@@ -84,6 +87,7 @@ def test_products_in_tf32(plant):
     assert report.bits == {"multiply": 11, "accumulate": 24, "store": 24, "default": 24}
 
 
+@pytest.mark.medium
 def test_an_unstable_method(plant):
     def amplifying(self, plan, state, scratch, accepted, advance=Magnus.advance):
         state, scratch = advance(self, plan, state, scratch, accepted)

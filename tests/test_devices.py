@@ -94,6 +94,7 @@ def test_a_traced_sweep_and_its_gradient(count):
     assert compiled.output_shardings.shard_shape((5, 24)) == (5, 24 // count)
 
 
+@pytest.mark.medium
 def test_a_sweep_of_states_that_are_split():
     def final(x):
         return qd.sesolve(x * qd.position(8), qd.basis(8, 0), [0, 1], devices=first(2)).final[0]
@@ -105,6 +106,7 @@ def test_a_sweep_of_states_that_are_split():
         qd.sweep(final, {"x": [0.1]}, devices=first(2))
 
 
+@pytest.mark.medium
 @pytest.mark.xla
 @pytest.mark.parametrize("count", [slow(2), 3, slow(8)])
 def test_trajectories_do_not_depend_on_the_devices(count):

@@ -23,6 +23,7 @@ def test_every_page_with_examples_asserts_something():
     assert [page.name for page in PAGES if "assert " not in "".join(examples(page))] == []
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("page", RUN_HERE, ids=lambda p: p.name)
 def test_pages(page):
     run(page)

@@ -55,6 +55,7 @@ def modules_with_examples():
 MODULES = modules_with_examples()
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize(
     "subpackage", [pytest.param(x, marks=[pytest.mark.slow] * (x in SLOW)) for x in MODULES]
 )

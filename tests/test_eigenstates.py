@@ -17,6 +17,7 @@ def ising_levels(count, field):
     return np.sort([0, modes[0], modes[1], modes[2], modes[0] + modes[1]])[:4] * 2 - modes.sum()
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("count", [6, 11])
 def test_ising_levels_and_their_derivatives(count):
     def energies(field):
@@ -34,6 +35,7 @@ def test_ising_levels_and_their_derivatives(count):
     )
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("n", [40, 600])
 def test_states_of_a_complex_matrix_and_their_derivatives(n):
     rng = np.random.default_rng(n)
@@ -55,6 +57,7 @@ def test_states_of_a_complex_matrix_and_their_derivatives(n):
     assert_allclose(jax.grad(ours)(0.0), 2 * np.vdot(ket, seen @ moved).real, atol=1e-8)
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("k", [2, 13])
 def test_a_level_that_is_more_degenerate_than_the_block_is_wide(k):
     H = sum(on_sites(qd.sigmax(), 11))
@@ -65,6 +68,7 @@ def test_a_level_that_is_more_degenerate_than_the_block_is_wide(k):
     assert_allclose(jax.grad(lambda c: qd.eigenstates(c * H, k).energies[1])(1.0), -9)
 
 
+@pytest.mark.medium
 def test_a_dense_band_far_above_an_isolated_level():
     n = 700
     H = sparse.diags([-np.ones(n - 1), -40 * np.eye(n)[0], -np.ones(n - 1)], [-1, 0, 1])
@@ -73,12 +77,14 @@ def test_a_dense_band_far_above_an_isolated_level():
         assert 50 <= qd.eigenstates(H, 4, max_steps=50).stats["steps"] < 150
 
 
+@pytest.mark.medium
 def test_a_cluster_wider_than_the_block_is_not_passed_off_as_resolved():
     H = qd.tensor(ising(5, 1.5), qd.eye([2] * 5)) + 1e-6 * sum(on_sites(qd.sigmax(), 10)[5:])
     with pytest.warns(qd.AccuracyWarning, match="ask for more"):
         qd.eigenstates(H, 1, tol=1e-4, max_steps=2000)
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("points", [512, 1024])
 def test_a_gap_far_below_the_range_still_counts_in_single_precision(points):
     grid = qd.grid.Grid(x=(-8, 8, points))
@@ -97,10 +103,12 @@ def test_a_gap_far_below_the_range_still_counts_in_single_precision(points):
     assert_allclose(found, 2 * (elements**2 / (values[1:] - values[0])).sum(), rtol=0.05)
 
 
+@pytest.mark.medium
 def test_single_precision(single):
     assert_allclose(qd.eigenstates(ising(11), 4).energies, ising_levels(11, 0.9), atol=2e-5)
 
 
+@pytest.mark.medium
 def test_bad_input():
     with pytest.raises(ValueError, match="Hermitian"):
         qd.eigenstates(qd.destroy(3), 1)

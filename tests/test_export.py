@@ -27,6 +27,7 @@ def assert_exports(value):
     assert not re.search(r"[<x](b?f16|f64)>", text)
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("solver", SOLVERS)
 @pytest.mark.parametrize(
     ("n", "loss", "signal", "method"),
@@ -74,11 +75,13 @@ LARGE_SOLVERS = {
 }
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("solver", LARGE_SOLVERS)
 def test_large_systems_export(solver, single):
     assert_exports(lambda x: LARGE_SOLVERS[solver](x).real.sum())
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("name", sorted(METHOD_NAMES))
 def test_every_method_multiplies_in_full_precision(name):
     def solve(x):
@@ -122,6 +125,7 @@ OPEN_SOLVERS = {
 }
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("solver", OPEN_SOLVERS)
 def test_open_systems_export(solver, single):
     matrix = qd.asoperator(random_hermitian(np.random.default_rng(0), 12))

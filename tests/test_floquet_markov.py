@@ -224,6 +224,7 @@ def test_a_second_derivative_is_nan_at_degenerate_quasienergies():
     assert np.isnan(curvature(0.0, 0.0)) and np.isfinite(curvature(0.0, 0.1))
 
 
+@pytest.mark.medium
 def test_gradients_hold_even_at_degenerate_quasienergies():
     H, A, V = np.diag([0, 0.7, 1.7]), hermitian(1), qd.asoperator(hermitian(2))
     start, times = np.ones(3) / 3**0.5, [0, 8.0]

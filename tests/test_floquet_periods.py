@@ -14,6 +14,7 @@ pytestmark = pytest.mark.both_engines
 X = qd.sigmax()
 
 
+@pytest.mark.medium
 def test_a_period_of_one_over_omega_is_refused():
     H = qd.sigmaz() / 2 + s.Cosine(0.1, 3.0) * X
     with pytest.raises(qd.BadValueError, match="does not repeat after `period`"):
@@ -47,6 +48,7 @@ def test_kicks_ramps_and_gated_tones_stay_valid():
     assert_allclose(qd.floquet(drive * X, 1.0).quasienergies, [-area, area], atol=1e-8)
 
 
+@pytest.mark.medium
 def test_in_single_precision(single):
     solve = jax.vmap(lambda period: qd.floquet(s.Cosine(0.1, 3.0) * X, period).ok)
     assert solve(np.array([2 * np.pi, 20 * np.pi, 6.2]) / 3).tolist() == [True, True, False]

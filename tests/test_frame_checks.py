@@ -154,6 +154,7 @@ def test_traced_rates_and_couplings_are_checked_member_by_member():
     assert status.tolist() == [[0, 0, qd.Status.BAD_RATE], [0, FLAGGED, qd.Status.BAD_RATE]]
 
 
+@pytest.mark.medium
 @pytest.mark.usefixtures("single")
 def test_the_compiled_check_of_a_large_batch_agrees():
     H, q, a = qubit_and_cavity(3)
@@ -177,6 +178,7 @@ def flipped(detuning):
     return qd.sesolve(H + detuning * N, [1, 0], [0, 20]).status
 
 
+@pytest.mark.medium
 def test_a_program_calls_back_only_where_it_may():
     detunings = np.array([-6.0, 1.0])
     batched = jax.jit(jax.vmap(flipped))
@@ -243,6 +245,7 @@ def test_a_ket_of_thirteen_qubits_is_checked_on_the_levels_that_it_reaches():
         qd.sesolve(H, qd.basis(2**13, 1), [0, 5])
 
 
+@pytest.mark.medium
 def test_a_matrix_product_state_is_checked_with_a_traced_detuning():
     H, n, _ = chain(14, drive=24, J=0.0)
     state = qd.mps.product_state([[1, 0]] * 14)

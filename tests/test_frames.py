@@ -32,6 +32,7 @@ def test_the_frame_is_an_exact_change_of_picture():
             assert_allclose(np.asarray(moved(0.9)), expected, atol=1e-13)
 
 
+@pytest.mark.medium
 @pytest.mark.xla
 def test_a_frame_saves_steps_and_changes_no_answer():
     n, omega, times = 16, 10 * np.pi, np.linspace(0, 2, 3)
@@ -50,6 +51,7 @@ def test_a_frame_saves_steps_and_changes_no_answer():
     assert moved.stats["steps"] < lab.stats["steps"] / 1.5
 
 
+@pytest.mark.medium
 def test_the_rotating_wave_approximation_gives_rabis_formula():
     def solve(drive):
         H = 30 * qd.number(2) + s.Cosine(0.4, drive, 0.3) * qd.sigmax()
@@ -117,6 +119,7 @@ def test_an_envelope_as_fast_as_the_cutoff_is_flagged(drive):
     assert result.status == qd.Status.FAST_ENVELOPE and np.isfinite(result.final).all()
 
 
+@pytest.mark.medium
 def test_a_sweep_flags_only_the_envelopes_that_are_fast():
     def flipped(sigma, omega):
         return under_the_approximation(s.Gaussian(0.1, 20, sigma) * s.Cosine(1, omega)).final[1]
@@ -174,6 +177,7 @@ def detuned(omega):
     return qd.RotatingFrame(qd.number(2), 20.0).hamiltonian(H, cutoff=5.0)
 
 
+@pytest.mark.medium
 def test_a_resonance_through_a_traced_detuning_is_flagged():
     def flipped(omega):
         result = qd.sesolve(detuned(omega) + 0.1 * qd.number(2), [1, 0], [0, 20])

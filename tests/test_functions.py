@@ -94,6 +94,7 @@ def narrow(t):
     return ROOT_PI / 2 * jnp.exp(-((t - 7e4) ** 2)) + np.pi / 2 * (abs(t - 2e4) < 0.5)
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("solver", ["mesolve", "mcsolve", "chain"])
 def test_every_kind_of_loop_finds_the_pulses(solver):
     drive, times, seen = s.Function(narrow) / 2, [0, 1e5], {"z": Z}
@@ -146,6 +147,7 @@ def test_a_pulse_too_narrow_for_single_precision_is_flagged(single):
         assert not turned(pulse, [0, 1e5])[1].ok
 
 
+@pytest.mark.medium
 def test_an_operation_with_no_bound_needs_a_resolution():
     def f(t):
         return jnp.where(jax.scipy.special.gammaln(t + 2) > np.log(2), 1.0, 0.0)
@@ -214,6 +216,7 @@ def test_second_derivatives_move_jumps_and_kinks():
     assert_allclose(jax.jacfwd(jax.value_and_grad(area))(2.0), (-1.5, 1), atol=1e-7)
 
 
+@pytest.mark.medium
 def test_a_function_of_a_flat_top_has_a_gradient_by_its_length():
     def area(length):
         def f(t, length):
@@ -241,6 +244,7 @@ def quantiser(slope):
     return rounded
 
 
+@pytest.mark.medium
 def test_rules_from_one_factory_are_told_apart_and_replace_the_moving_jumps():
     def slope_with(rounded):
         return jax.grad(lambda a: area_under(s.Function(lambda t, a: rounded(a * t) / 4, a), 2))(
@@ -293,6 +297,7 @@ def test_captured_numbers_compile_nothing(compilations):
     assert_allclose(final, expm(-0.75j * np.asarray(X))[:, 0], atol=1e-8)
 
 
+@pytest.mark.medium
 def test_time_inside_a_potential_hides_no_kick():
     # A momentary force displaces an oscillator's ground state by its area in momentum.
     grid = g.Grid(x=(-8, 8, 64))

@@ -23,6 +23,7 @@ def kinetic_matrix(lo, hi, n, mass=1.0):
     return np.fft.ifft(k[:, None] ** 2 / (2 * mass) * np.fft.fft(np.eye(n), axis=0), axis=0)
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("shape", [(7,), (4, 4, 5, 4)])
 def test_a_hamiltonian_in_any_dimension_with_a_mass_for_each_axis(shape):
     rng, names = np.random.default_rng(len(shape)), "xyzw"[: len(shape)]
@@ -41,6 +42,7 @@ def test_a_hamiltonian_in_any_dimension_with_a_mass_for_each_axis(shape):
     assert np.linalg.norm(result.final - expm(-0.5j * expected) @ ket) <= result.error <= 1e-8
 
 
+@pytest.mark.medium
 def test_a_free_packet_spreads_as_it_should():
     grid, times = g.Grid(x=(-30, 30, 128), y=(-20, 20, 48)), np.linspace(0, 4, 5)
     psi = g.gaussian(grid, center={"x": -5}, sigma=(1, 1.5), momentum=(2, 0))
@@ -64,6 +66,7 @@ def test_a_free_packet_spreads_as_it_should():
     assert_allclose(g.momentum_density(grid, result.states)[-1], in_momenta, atol=1e-7)
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("method", [None, qd.methods.Split4(), qd.methods.Split2()])
 def test_the_error_is_known_for_a_rough_potential_under_a_laser(method):
     grid = g.Grid(x=(-10, 10, 48), edge_limit=2)
@@ -106,6 +109,7 @@ def test_a_moving_trap_drags_the_packet_in_every_derivative_mode():
     assert_allclose(by_duration, 2 * (np.sin(4) / 16 - np.cos(4) / 4), atol=1e-7)
 
 
+@pytest.mark.medium
 def test_derivatives_by_mass_potential_packet_and_absorber():
     def ours(c):
         H = g.hamiltonian(LINE, lambda x: c * harmonic(x), mass=1 + c) + g.absorber(LINE, 8, c)
@@ -147,6 +151,7 @@ def test_surfaces_coupled_by_a_pulse_in_either_spelling():
         assert largest_error(result.states, exact) <= result.error <= 1e-8
 
 
+@pytest.mark.medium
 def test_the_flux_into_a_region_is_what_it_gains():
     grid, times = g.Grid(x=(-12, 12, 48), y=(-12, 12, 48)), np.linspace(0, 2, 41)
 
@@ -160,6 +165,7 @@ def test_the_flux_into_a_region_is_what_it_gains():
     assert gain > 0.3 and abs(simpson(result.expect["flux"], x=times) - gain) < 1e-6
 
 
+@pytest.mark.medium
 def test_the_spectrum_of_a_coherent_state_is_poissonian():
     psi, times = g.gaussian(LINE, 2, 0.5**0.5), np.linspace(0, 20 * np.pi, 401)
     H, seen = g.hamiltonian(LINE, harmonic), {"c": qd.Overlap(psi)}
@@ -171,6 +177,7 @@ def test_the_spectrum_of_a_coherent_state_is_poissonian():
         g.energy_spectrum(times, c, [0, 50])
 
 
+@pytest.mark.medium
 def test_relaxation_finds_the_ground_state():
     H, psi = g.hamiltonian(LINE, harmonic), g.gaussian(LINE, 1, 1.3, 0.5)
     ground = g.relax(H, psi)
@@ -182,12 +189,14 @@ def test_relaxation_finds_the_ground_state():
     assert_allclose(cooled, expm(-np.asarray(H)) @ psi, atol=1e-8)
 
 
+@pytest.mark.medium
 def test_single_precision(single):
     result = transported(2.0)
     assert result.ok and result.final.dtype == np.complex64
     assert_allclose(result.expect["x"][-1], 2 - np.sin(4) / 2, atol=2e-4)
 
 
+@pytest.mark.medium
 def test_a_packet_too_fast_for_the_grid_is_refused():
     grid = g.Grid(x=(-40, 40, 256))
     with pytest.raises(ValueError, match="more points"):
@@ -196,6 +205,7 @@ def test_a_packet_too_fast_for_the_grid_is_refused():
     assert traced(14.0).status == qd.Status.BAD_STATE and traced(5.0).ok
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("method", [None, qd.methods.Split2(), qd.methods.Chebyshev()])
 def test_a_packet_that_wraps_around_between_saves_is_flagged(method):
     grid = g.Grid(x=(-40, 40, 256))
@@ -206,6 +216,7 @@ def test_a_packet_that_wraps_around_between_saves_is_flagged(method):
     assert not result.ok and result.stats["position_edge"] > 1e-2
 
 
+@pytest.mark.medium
 def test_a_small_fast_part_that_wraps_around_is_flagged():
     grid = g.Grid(x=(-60, 60, 1024))
     bound = 1 / np.cosh(grid.coords["x"])
@@ -227,6 +238,7 @@ def test_a_frame_keeps_the_grid():
     assert "position_edge" in turned.stats and "position_edge" in slow.stats
 
 
+@pytest.mark.medium
 def test_a_moving_potential_that_makes_a_dropped_coupling_resonant_is_flagged():
     grid = g.Grid(x=(-6, 6, 24), surfaces=2)
     upper, flip = (g.potential(grid, V) for V in ([[0, 0], [0, 1]], [[0, 1], [1, 0]]))
@@ -245,6 +257,7 @@ def test_a_moving_potential_that_makes_a_dropped_coupling_resonant_is_flagged():
     assert_allclose(solve(H, -20.0, 0.0).expect["up"][-1], np.sin(0.6) ** 2, atol=1e-4)
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("solve", [qd.sesolve, qd.mesolve])
 def test_a_dropped_force_in_tune_with_the_trap_is_flagged(solve):
     grid = g.Grid(x=(-4, 4, 32))
@@ -259,6 +272,7 @@ def test_a_dropped_force_in_tune_with_the_trap_is_flagged(solve):
     assert driven_at(30.0).ok
 
 
+@pytest.mark.medium
 def test_a_dropped_resonance_that_the_packet_crosses_between_saves_is_flagged():
     grid = g.Grid(x=(-10, 10, 128), surfaces=2)
     upper, flip = (g.potential(grid, V) for V in ([[0, 0], [0, 1]], [[0, 1], [1, 0]]))
@@ -272,6 +286,7 @@ def test_a_dropped_resonance_that_the_packet_crosses_between_saves_is_flagged():
     assert qd.expect(upper, qd.sesolve(H, psi, [0, np.pi], tol=1e-5).final) > 2e-3
 
 
+@pytest.mark.medium
 def test_strang_steps_are_not_fooled_by_a_revival():
     ring = g.Grid(x=(0, 2 * np.pi, 8), periodic="x")
     H, psi = g.hamiltonian(ring, lambda x: 0.002 * np.cos(x)), np.ones(8) / 8**0.5
@@ -281,6 +296,7 @@ def test_strang_steps_are_not_fooled_by_a_revival():
         qd.sesolve(H, psi, [0, 8 * np.pi], method=qd.methods.Split2(dt=30.0), tol=1e-6)
 
 
+@pytest.mark.medium
 def test_a_moving_potential_need_not_be_finite_before_the_solve():
     width = s.Linear([1, 3], [1, 2])
     H = g.hamiltonian(LINE, lambda x, w: -jnp.exp(-((x / w) ** 2)), args=[width])
@@ -294,6 +310,7 @@ def test_relaxation_does_not_stop_in_one_well_of_two():
     assert abs(qd.expect(g.position(grid), ground.state)) < 1e-3
 
 
+@pytest.mark.medium
 def test_an_absorber_or_a_periodic_axis_is_the_cure():
     grid = g.Grid(x=(-40, 40, 256))
     psi = g.gaussian(grid, momentum=5)
@@ -305,6 +322,7 @@ def test_an_absorber_or_a_periodic_axis_is_the_cure():
     assert_allclose(across, np.roll(psi, 128), atol=1e-12)
 
 
+@pytest.mark.medium
 def test_a_packet_accelerated_past_the_highest_momentum_is_flagged():
     grid = g.Grid(x=(-40, 40, 128))
     with pytest.warns(qd.AccuracyWarning, match="highest momenta.*more points"):
@@ -350,6 +368,7 @@ def test_bad_input_names_its_cause(build, message):
         build()
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("shape", [(6, 5), (96, 96)])
 def test_a_series_on_a_grid_for_a_batch_of_masses_with_columns_and_a_stepped_force(shape):
     """The motion separates, so each axis has its own small exponential."""
@@ -372,6 +391,7 @@ def test_a_series_on_a_grid_for_a_batch_of_masses_with_columns_and_a_stepped_for
         assert np.linalg.norm(found - exact.reshape(-1, 2), axis=0).max() < 1e-11
 
 
+@pytest.mark.medium
 def test_a_series_on_a_grid_in_single_precision(single):
     x, ket = np.linspace(-10, 10, 64, endpoint=False), random_ket(np.random.default_rng(0), 64)
     H = g.hamiltonian(g.Grid(x=(-10, 10, 64), edge_limit=np.inf), harmonic)

@@ -18,6 +18,7 @@ WAVENUMBER = 100 / physical_constants["hartree-inverse meter relationship"][0]
 MEGAVOLT_PER_CM = 1e8 / physical_constants["atomic unit of electric field"][0]
 
 
+@pytest.mark.medium
 def test_transmission_through_the_eckart_barrier():
     height, a, mass = 0.425 * ELECTRON_VOLT, 0.734, 1060
 
@@ -37,6 +38,7 @@ def test_transmission_through_the_eckart_barrier():
     assert_allclose(np.trapezoid(flux, times), expected, atol=1e-5)
 
 
+@pytest.mark.medium
 def test_the_levels_of_henon_and_heiles():
     def V(x, y):
         return (x**2 + y**2) / 2 + np.sqrt(0.0125) * x * (y**2 - x**2 / 3)
@@ -47,6 +49,7 @@ def test_the_levels_of_henon_and_heiles():
     assert_allclose(levels.energies, expected, rtol=0, atol=1e-9)
 
 
+@pytest.mark.medium
 def test_soft_coulomb_hydrogen():
     grid = g.Grid(x=(-60, 60, 1024))
     H = g.hamiltonian(grid, lambda x: -1 / np.sqrt(1 + x**2))
@@ -81,6 +84,7 @@ def extended_coupling(x):
     return [[6e-4, coupling], [coupling, -6e-4]]
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize(
     ("V", "k", "expected"),
     [

@@ -46,6 +46,7 @@ def test_grids_with_the_same_points_do_mix():
     assert not np.asarray(product - g.potential(plane, lambda x, y: x * y)).any()
 
 
+@pytest.mark.medium
 def test_a_master_equation_sees_a_packet_wrap_around():
     psi, T = g.gaussian(SHORT, momentum=3), g.kinetic(SHORT)
     with pytest.warns(qd.AccuracyWarning, match="ends of the grid"):
@@ -67,6 +68,7 @@ def test_jump_trajectories_see_a_packet_wrap_around():
         solve(5.0)
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("form", ["separable", "before a qubit"])
 def test_a_small_fast_part_is_seen_along_the_shorter_axis_of_any_hamiltonian(form):
     """It goes round three times. The first form is paced by marginals, the other by actions."""
@@ -80,6 +82,7 @@ def test_a_small_fast_part_is_seen_along_the_shorter_axis_of_any_hamiltonian(for
     assert result.stats["position_edge"] < 1e-4 and result.stats["momentum_edge"] < 1e-9
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("with_a_spin", [False, True])
 def test_a_small_part_that_a_cross_term_carries_round_is_seen(with_a_spin):
     """Under pₓp_y the speed along x is p_y, which the marginal of pₓ does not show."""
@@ -149,6 +152,7 @@ def between_points(x):
     return 20.0 * (abs(x - 0.12) < 0.1)
 
 
+@pytest.mark.medium
 @ignore_warnings
 def test_a_brief_barrier_is_watched_whenever_it_comes():
     clock, psi = qd.signals.Linear([0, 14], [0, 14]), g.gaussian(LINE, -15, 2, 2)
@@ -167,6 +171,7 @@ def test_a_brief_barrier_is_watched_whenever_it_comes():
         assert result.ok == (phase < 0.01)
 
 
+@pytest.mark.medium
 @ignore_warnings
 def test_a_barrier_from_a_joint_comparison_of_position_and_time_is_watched():
     clock, psi = qd.signals.Linear([0, 14], [0, 14]), g.gaussian(LINE, -15, 2, 2)
@@ -183,6 +188,7 @@ def test_a_barrier_from_a_joint_comparison_of_position_and_time_is_watched():
         assert result.ok == (phase < 0.01)
 
 
+@pytest.mark.medium
 def test_a_brief_kink_on_a_few_points_is_not_taken_for_one_that_travels():
     def may_switch(V, start, end):
         field = g.potential(LINE, V, args=[qd.signals.Function(lambda t: t)])._terms[0].signal
@@ -250,6 +256,7 @@ def test_more_points_and_rounded_steps_cure_the_barrier():
     assert result.ok and 0.12 < passed < 0.16
 
 
+@pytest.mark.medium
 def test_a_traced_and_scaled_barrier_is_watched():
     def status(height, width):
         barrier = g.potential(LINE, lambda x: jnp.exp(-(((x - 0.12) / width) ** 2)))
@@ -260,6 +267,7 @@ def test_a_traced_and_scaled_barrier_is_watched():
     assert [solve(20.0, 0.03), solve(0.0, 0.03), solve(2.0, 1.0)] == [Status.INACCURATE, 0, 0]
 
 
+@pytest.mark.medium
 @ignore_warnings
 @pytest.mark.parametrize(
     ("width", "strength", "p", "sigma"), [(5, 50, 0.7, 5), (15, 5, 0.7, 5), (15, 5, 2, 2)]
@@ -272,6 +280,7 @@ def test_what_an_absorber_reflects_is_estimated(width, strength, p, sigma):
     assert result.ok == (returning < 1e-3)
 
 
+@pytest.mark.medium
 @ignore_warnings
 def test_a_loss_under_a_complex_signal_is_watched():
     wall = g.potential(LINE, lambda x: 2 * np.maximum(abs(x) - 55, 0) ** 2)
@@ -298,6 +307,7 @@ def absorbed(loss, potential=0.0, center=0, sigma=5, p=0.7, end=120):
     return qd.sesolve(H, g.gaussian(LINE, center, sigma, p), np.linspace(0, end, 61), tol=1e-5)
 
 
+@pytest.mark.medium
 @ignore_warnings
 def test_an_absorber_with_no_flat_middle_is_watched():
     x = LINE.coords["x"]

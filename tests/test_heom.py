@@ -52,6 +52,7 @@ def test_published_dephasing_with_no_compiling(bath, coherence, compilations):
     assert result.expect["x"].dtype == float
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize(
     "bath",
     [
@@ -72,6 +73,7 @@ def test_pure_dephasing_has_the_right_decay_and_phase(bath):
         assert_honest(qd.heomsolve(0 * Z, PLUS, TIMES, [(EXCITED, bath)], tol=tol), exact)
 
 
+@pytest.mark.medium
 def test_a_table_with_corners_is_accurate_as_far_as_its_error_says():
     bath = Spectrum.table([-1, 0, 0.5, 2, 4], [0, 0.05, 0.2, 0.1, 0])
     arguments, exact = (0 * Z, PLUS, TIMES, [(EXCITED, bath)]), dephased(bath, TIMES)
@@ -212,6 +214,7 @@ def test_a_short_hierarchy_is_flagged_with_its_cause(options, message, compilati
     assert not result.ok and result.tol < distance(result.states, exact) <= result.error
 
 
+@pytest.mark.medium
 def test_what_cannot_fit_or_converge_ends_at_once():
     sites = [(np.diag(x), DrudeLorentz(5, 0.1, 10)) for x in np.eye(7)]
     H = np.diag(np.ones(6), 1) + np.diag(np.ones(6), -1)
@@ -278,6 +281,7 @@ def differences(f, point, step=1e-3):
     return np.array([float(f(point + h)) - float(f(point - h)) for h in shifts]) / (2 * step)
 
 
+@pytest.mark.medium
 def test_a_plain_gradient_searches_as_a_plain_call_does():
     many = {"times": np.linspace(0, 8, 400)}
     value, gradient = jax.value_and_grad(lambda p: polarisation(p, **many))(POINT)
@@ -303,6 +307,7 @@ def test_the_derivative_by_an_exponent_of_no_strength():
     assert abs(jax.jvp(population, (0.0,), (1.0,))[1] / expected - 1) < 2e-3
 
 
+@pytest.mark.medium
 def test_a_traced_batch_takes_defaults_and_judges_each_member():
     points = POINT * np.array([[1, 1, 1, 1], [1, 1, 1, 0.1], [1, -1, 1, 1]])
     results = jax.jit(jax.vmap(solved))(points)
@@ -350,6 +355,7 @@ def test_single_precision(single):
     assert_honest(result, dephased(BATH, TIMES))
 
 
+@pytest.mark.medium
 def test_a_steady_state_is_the_limit_of_the_motion(compilations):
     steady = heom_steadystate(H0, [(Z, BATH)], tol=1e-5, save_auxiliaries=True)
     late = qd.heomsolve(H0, UP, [0, 300], [(Z, BATH)], tol=1e-5)

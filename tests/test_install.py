@@ -35,6 +35,7 @@ def imported(file, nodes=ast.walk):
                 yield PACKAGES.get(name, name)
 
 
+@pytest.mark.medium
 def test_every_imported_package_is_declared_with_a_bound_that_ci_tries():
     files, known = list((ROOT / "quantumdyn").rglob("*.py")), declared(*FOR_USERS)
     used = {name for file in files for name in imported(file)}
@@ -44,6 +45,7 @@ def test_every_imported_package_is_declared_with_a_bound_that_ci_tries():
     assert {f"{name}{r.specifier}".replace(">=", "==") for name, r in known.items()} <= tried
 
 
+@pytest.mark.medium
 def test_an_extra_is_imported_only_when_it_is_used():
     # The OpenQASM reader's own modules are imported on first use.
     files = [f for f in (ROOT / "quantumdyn").rglob("*.py") if f.parent.name != "qasm"]
@@ -51,10 +53,11 @@ def test_an_extra_is_imported_only_when_it_is_used():
     assert at_once <= set(declared())
 
 
+@pytest.mark.medium
 def test_the_tests_declare_what_they_import():
     files = list((ROOT / "tests").glob("*.py"))
     used = {name for file in files for name in imported(file)} - {file.stem for file in files}
-    assert used - {"benchmarks"} <= set(declared(*FOR_USERS, "test"))
+    assert used - {"benchmarks", "docs"} <= set(declared(*FOR_USERS, "test"))
 
 
 @pytest.mark.parametrize(

@@ -27,6 +27,7 @@ def run(home):
     return subprocess.run([sys.executable, "-W", "error::UserWarning", "-c", PROGRAM], **options)
 
 
+@pytest.mark.medium
 def test_a_second_process_finds_the_programs_and_the_folder_is_trimmed(tmp_path):
     folder = tmp_path / "quantumdyn" / "programs"
     folder.mkdir(0o700, parents=True)

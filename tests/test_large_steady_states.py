@@ -104,6 +104,7 @@ def test_a_large_cat_is_unique_while_it_has_its_symmetry():
         qd.steadystate(1e-3 * (a + a.dag()), [a @ a - 7, 0.1 * a])
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("traced", [False, True])
 def test_a_second_steady_state_in_another_block_is_found(traced):
     """σx is conserved, and has no populations. Nor does a loop of jumps rule that out."""

@@ -25,6 +25,7 @@ def double_well(tilt, points=256):
     return g.hamiltonian(g.Grid(x=(-8, 8, points)), lambda x: (x**2 - 9) ** 2 / 8 + tilt * x)
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("tilt", [1e-3, 1e-4, 1e-5])
 def test_a_small_gap_in_single_precision(tilt):
     H = double_well(tilt)
@@ -47,6 +48,7 @@ def random_spins(count, seed):
     return fields + sum(rng.normal() * z[i] @ z[i + 1] for i in range(count - 1))
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("count", [6, 10])
 @pytest.mark.parametrize("k", [1, 4])
 def test_the_error_covers_the_truth_in_single_precision(single, count, k):
@@ -75,6 +77,7 @@ def test_degenerate_levels_do_not_alarm(precision):
             assert_allclose(found, energies[:k], atol=5e-6 if precision == "single" else 1e-14)
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("points", [256, 1024])
 def test_a_wall_that_drowns_the_low_levels_is_right_or_flagged(points):
     grid = g.Grid(x=(-8, 8, points))
@@ -83,6 +86,7 @@ def test_a_wall_that_drowns_the_low_levels_is_right_or_flagged(points):
     assert found.error > 1e-3 or np.allclose(found.energies, [0.5, 1.5])
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("points", [128, 600])
 def test_relaxation_leaves_the_wrong_well(points):
     grid = g.Grid(x=(-8, 8, points))
@@ -104,6 +108,7 @@ def test_relaxation_from_another_symmetry_and_into_a_degenerate_level():
         assert_allclose(qd.expect(g.position(grid), state), side, atol=0.05)
 
 
+@pytest.mark.medium
 def test_levels_that_reach_the_edge_of_a_grid():
     H = g.hamiltonian(grid := g.Grid(x=(-3, 3, 64)), lambda x: x**2 / 2)
     with pytest.warns(qd.AccuracyWarning, match="ends of the grid"):
@@ -126,6 +131,7 @@ def test_levels_that_reach_the_top_of_an_oscillator():
     assert qd.eigenstates(transmon, 4).ok and qd.eigenstates(transmon, 5).ok
 
 
+@pytest.mark.medium
 def test_a_level_that_a_change_splits():
     static = np.kron(X, np.eye(2))
 
@@ -146,6 +152,7 @@ def test_a_level_that_a_change_splits():
     assert_allclose(slopes, [[-1, np.nan], [0, np.nan], [-2, 0], [0, 0]], atol=1e-14)
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("precision", ["double", "single"])
 def test_a_loss_that_is_stationary_in_a_symmetric_basis_has_no_derivative(precision):
     one = np.eye(2)
@@ -170,6 +177,7 @@ def test_a_loss_that_is_stationary_in_a_symmetric_basis_has_no_derivative(precis
     assert_allclose(slopes, [np.nan] * 5 + [0, -1], atol=1e-13 if precision == "double" else 1e-6)
 
 
+@pytest.mark.medium
 def test_reverse_mode_twice_does_not_take_a_split_level_for_its_mean():
     change = qd.asoperator(np.array([[0, 1, 1], [1, 0, 0], [1, 0, 0.0]]))
 
@@ -181,6 +189,7 @@ def test_reverse_mode_twice_does_not_take_a_split_level_for_its_mean():
     assert_allclose(curvature(0.0, 1), -2)
 
 
+@pytest.mark.medium
 def test_the_derivative_of_a_relaxation_into_a_degenerate_level():
     one, start = np.eye(2), np.array([1, 0.5, 0.2, 0.9])
     keeps, splits = (qd.asoperator(A.real) for A in (np.kron(X, one), np.kron(one, Z)))
@@ -194,6 +203,7 @@ def test_the_derivative_of_a_relaxation_into_a_degenerate_level():
     assert_allclose(jax.jit(jax.grad(population))(np.zeros(3)), exact)
 
 
+@pytest.mark.medium
 def test_reverse_mode_judges_each_coefficient_as_it_was_written():
     x, y, z = ([qd.embed(A / 2, i, [2] * 3) for i in range(3)] for A in (X, Y, Z))
 
@@ -208,6 +218,7 @@ def test_reverse_mode_judges_each_coefficient_as_it_was_written():
     assert_allclose(slopes, [[0.5, -2], [np.nan, -1 / 3], [np.nan, 0]], atol=1e-13)
 
 
+@pytest.mark.medium
 def test_one_member_of_a_traced_matrix_has_no_derivative():
     def losses(field):
         found = qd.eigenstates(field * Z.real + np.eye(2), 2)
@@ -218,6 +229,7 @@ def test_one_member_of_a_traced_matrix_has_no_derivative():
     assert np.isnan(jax.jit(jax.hessian(lambda field: losses(field)[0]))(0.0))
 
 
+@pytest.mark.medium
 def test_a_split_above_leaves_the_ground_state_its_derivatives():
     def lowest(x):
         mixing = np.array([[0, 1, 0], [1, 1, 0], [0, 0, -1.0]])

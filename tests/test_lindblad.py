@@ -188,6 +188,7 @@ def test_a_rate_that_turns_negative_is_refused():
     assert_allclose(result.final[1, 1], np.exp(-np.sin(1.5)), atol=1e-8)
 
 
+@pytest.mark.medium
 def test_a_traced_matrix_must_be_hermitian_for_a_real_expectation():
     solve = jax.vmap(lambda rho: qd.mesolve(Z, rho, [0, 1], [DOWN], observables={"n": N}))
     result = solve(np.array([N, DOWN]))

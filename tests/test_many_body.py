@@ -70,6 +70,7 @@ def random_sum(rng, dims, terms):
     return ours, theirs
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("seed", range(3))
 def test_random_sums_of_products_act_as_their_matrices(seed):
     rng, dims = np.random.default_rng(seed), []
@@ -139,6 +140,7 @@ def test_sixty_sites_can_be_stated_and_are_refused_only_when_needed():
             build()
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("method", [None, m.Lanczos(), m.Arnoldi(), m.Taylor()])
 @pytest.mark.xla
 def test_a_quench_follows_free_fermions_and_saves_share_steps(method):
@@ -151,6 +153,7 @@ def test_a_quench_follows_free_fermions_and_saves_share_steps(method):
     )
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("method", [None, m.Lanczos(), m.CommutatorFree6()])
 def test_states_at_uneven_saves_across_the_edges_of_a_pulse(method):
     bonds, flips = ising_parts(10)
@@ -163,6 +166,7 @@ def test_states_at_uneven_saves_across_the_edges_of_a_pulse(method):
     assert largest_error(result.states, exact) <= result.error <= 1e-8
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("method", [None, m.CommutatorFree4(), m.CommutatorFree6()])
 def test_a_driven_chain(method):
     bonds, flips = ising_parts(11)
@@ -214,6 +218,7 @@ def test_a_walk_on_a_graph_stays_sparse(hub):
     assert np.linalg.norm(result.final - expm_multiply(-0.5j * H, np.asarray(ket))) <= result.error
 
 
+@pytest.mark.medium
 @pytest.mark.xla
 def test_the_default_for_large_kets_follows_the_structure():
     def chosen(H):
@@ -231,6 +236,7 @@ def test_the_default_for_large_kets_follows_the_structure():
         qd.sesolve(qd.destroy(3), [1, 0, 0], [0, 1], method=m.Chebyshev())
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("loss", [0.0, 0.3, -0.3])
 @pytest.mark.xla
 def test_krylov_methods_on_columns_with_an_eigenstate_and_a_zero_among_them(loss):
@@ -243,6 +249,7 @@ def test_krylov_methods_on_columns_with_an_eigenstate_and_a_zero_among_them(loss
     assert result.ok and result.stats["method"] == ("Arnoldi" if loss else "Lanczos")
 
 
+@pytest.mark.medium
 def test_a_chain_in_single_precision(single):
     seen = {"z": on_sites(qd.sigmaz(), 12)[0]}
     for method in (None, m.Lanczos()):

@@ -33,6 +33,7 @@ def differences(f, point):
     return np.array([along(i) for i in range(len(point))])
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize(
     "form", ["signal", "potential", "function", "absorbed", "absorbed potential"]
 )
@@ -70,6 +71,7 @@ def test_split_gradients_at_rest_at_zero_drive_and_in_motion(form):
         assert_allclose(found, differences(reference, point), atol=3e-8, rtol=0)
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("by_the_trap", [False, True])
 def test_a_sharp_observable_gives_a_rough_cotangent(by_the_trap):
     line = g.Grid(x=(-8, 8, 48))
@@ -93,6 +95,7 @@ def test_a_sharp_observable_gives_a_rough_cotangent(by_the_trap):
         assert_allclose(gradient(point), differences(reference, point), atol=3e-8, rtol=0)
 
 
+@pytest.mark.medium
 def test_the_gradient_of_a_driven_packet_holds_twelve_states():
     line = g.Grid(x=(-12, 12, 4096))
     trap, x, ket = g.hamiltonian(line, lambda x: x**2 / 2), g.position(line), g.gaussian(line)
@@ -123,6 +126,7 @@ def test_checkpoints_give_every_state_in_reverse_within_the_binomial_bound(count
     assert (states == numbers).all() and replayed <= most_replayed
 
 
+@pytest.mark.medium
 def test_a_constant_hamiltonian_on_a_grid_is_undone_by_the_cheaper_method():
     ket = np.asarray(g.gaussian(RING, 2, 0.8))
 
@@ -137,6 +141,7 @@ def test_a_constant_hamiltonian_on_a_grid_is_undone_by_the_cheaper_method():
         assert abs(gradient(depth, end) - (np.vdot(BRA, change) * (1 + 0.5j)).real) < 1e-6 * end
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("in_the_matrix", [False, True])
 def test_commutator_free_gradient_at_zero_drive(in_the_matrix):
     """To first order, the excited amplitude is -i ∫ cos(5t) exp(-3i(T - t)) dt."""
@@ -150,6 +155,7 @@ def test_commutator_free_gradient_at_zero_drive(in_the_matrix):
     assert abs(jax.grad(amplitude)(0.0) - exact.real) < 2e-8
 
 
+@pytest.mark.medium
 def test_lanczos_gradient_at_rest_and_over_many_steps():
     rng = np.random.default_rng(1)
     static, change, bra = random_hermitian(rng, 60), random_hermitian(rng, 60), random_ket(rng, 60)
@@ -169,6 +175,7 @@ def test_lanczos_gradient_at_rest_and_over_many_steps():
         assert_allclose(found, expected, atol=1e-8 * end * np.linalg.norm(static, 2), rtol=0)
 
 
+@pytest.mark.medium
 def test_arnoldi_gradient_at_zero_at_rest_and_in_motion(monkeypatch):
     """At rest the state's space is one vector, and the cotangent needs several parts in a step."""
     monkeypatch.setattr(krylov, "can_square", lambda shape: False)  # as for over 512 levels
@@ -192,6 +199,7 @@ def test_arnoldi_gradient_at_zero_at_rest_and_in_motion(monkeypatch):
         assert_allclose(found, expected, atol=1e-9, rtol=0)
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("name", ["Split6", "Lanczos", "CommutatorFree6"])
 def test_reverse_steps_in_single_precision(name, single):
     ket, V = np.asarray(g.gaussian(RING, 2, 0.8)), np.diag(np.sin(X))
@@ -240,6 +248,7 @@ def coarse_solve(case):
     return solve
 
 
+@pytest.mark.medium
 @pytest.mark.filterwarnings("ignore::quantumdyn.AccuracyWarning")
 @pytest.mark.parametrize(
     "case", ["Magnus4", "qubit", "decay", "CommutatorFree4", "Split4", "absorbed", "coupled"]
@@ -253,6 +262,7 @@ def test_with_a_fixed_step_the_gradient_is_that_of_the_value(case):
         assert_allclose(jax.jit(jax.jacfwd(solve))(point), expected, atol=1e-8, rtol=0)
 
 
+@pytest.mark.medium
 def test_with_a_fixed_step_second_derivatives_are_those_of_the_value_too():
     solve, point = coarse_solve("Split4"), np.array([0.9, 1.3, 3.5])
     both = jax.jit(lambda x: jax.jvp(jax.grad(solve), (x,), (np.eye(3)[1],)))
@@ -260,6 +270,7 @@ def test_with_a_fixed_step_second_derivatives_are_those_of_the_value_too():
     assert_allclose(both(point)[1], expected, atol=1e-8, rtol=0)
 
 
+@pytest.mark.medium
 def test_a_slow_function_at_zero_amplitude_in_a_long_solve():
     """A free particle at rest, to first order in a lattice that lifts it by the energy `gap`."""
     gap, end, wave = 25 / 8, 1000.0, np.cos(5 * X)
@@ -274,6 +285,7 @@ def test_a_slow_function_at_zero_amplitude_in_a_long_solve():
     assert abs(jax.grad(amplitude)(0.0) - (-1j * np.exp(-1j * gap * end) * integral).real) < 1e-5
 
 
+@pytest.mark.medium
 def test_a_tangent_that_meets_a_barrier_which_the_packet_never_sees():
     """A Bragg pulse of zero height, against first-order perturbation theory in the eigenstates."""
     line, x = g.Grid(x=(-50, 50, 384), periodic="x"), np.linspace(-50, 50, 384, endpoint=False)
@@ -309,6 +321,7 @@ def test_a_late_pulse_as_a_function_with_an_absorber():
     assert abs(both(0.3)[1] - finite_difference(lambda x: both(x)[0], 0.3, 0.05)) < 3e-8
 
 
+@pytest.mark.medium
 def test_a_fixed_step_that_cannot_be_undone_gives_no_gradient():
     line = g.Grid(x=(-12, 12, 96))
 

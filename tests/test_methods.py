@@ -47,6 +47,7 @@ def system(method, n, smooth):
     return H, ket, reference
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("n", [2, 3])
 @pytest.mark.parametrize("method", FIXED_STEP)
 def test_order_of_convergence(method, n):
@@ -77,6 +78,7 @@ def test_order_of_the_fit_that_taylor_rests_on():
     assert_allclose(np.log2(misfit(3.0) / misfit(1.5)), qd.methods.Taylor.order, atol=0.25)
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize(
     ("method", "n"), [(m, 3) for m in METHODS] + [(m, 2) for m in METHODS if m in QUBIT_PATHS]
 )
@@ -110,6 +112,7 @@ def test_the_default_follows_the_structure():
         qd.propagator(pulse * qd.sigmax(), [0, 1], method=qd.methods.Exponential())
 
 
+@pytest.mark.medium
 def test_a_fixed_step_that_could_miss_a_pulse_is_not_ok():
     H = s.Gaussian(30.0, 4.3, 0.01) * qd.sigmax()
     with pytest.warns(qd.AccuracyWarning, match="`dt`"):

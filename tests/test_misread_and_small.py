@@ -34,6 +34,7 @@ def test_what_counts_as_hermitian_in_single_precision(single, n):
         assert n == 2 or qd.asoperator(vectors.conj().T @ H @ vectors).hermitian
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize(("n", "share"), [(1024, 5e-3), (256, 3e-4)])
 def test_a_little_white_noise_on_a_pure_state(single, n, share):
     ket = random_ket(np.random.default_rng(0), n)

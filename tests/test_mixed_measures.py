@@ -29,6 +29,7 @@ def test_the_wigner_function_far_out_in_single_precision(single):
     assert_allclose(qd.wigner(qd.coherent(260, 18 / np.sqrt(2)), x, p), exact, atol=1e-4)
 
 
+@pytest.mark.medium
 def test_the_slope_of_the_wigner_function_at_the_origin():
     def value(x):
         return qd.wigner(qd.coherent(20, x[0]), x[1:], [0.0])[0, 0]
@@ -41,6 +42,7 @@ def first_two(f, x):
     return jax.jit(lambda x: jax.jvp(jax.grad(f), (x,), (1.0,)))(x)
 
 
+@pytest.mark.medium
 def test_derivatives_at_a_degeneracy_and_at_low_rank():
     assert_allclose(
         first_two(lambda r: qd.entropy((np.eye(2) + r * X) / 2), 0.0), [0, -1], atol=1e-12

@@ -13,6 +13,7 @@ from quantumdyn.operators.explicit import Dense
 MIXED = qd.methods.MixedPrecision()
 
 
+@pytest.mark.medium
 def test_a_chain_reaches_what_single_precision_cannot_or_falls_back():
     dims = [2] * 11
     terms = [(-1, {i: Z, i + 1: Z}) for i in range(10)] + [(-0.9, {i: X}) for i in range(11)]
@@ -42,6 +43,7 @@ def spectral(H, kets, times):
     return vectors @ (turns * (vectors.conj().T @ kets))
 
 
+@pytest.mark.medium
 def test_random_systems_in_any_units_with_narrow_and_wide_states():
     refined = 0
     for seed in range(24):
@@ -61,6 +63,7 @@ def test_random_systems_in_any_units_with_narrow_and_wide_states():
     assert refined >= 10
 
 
+@pytest.mark.medium
 def test_a_device_that_rounds_single_precision_coarsely_is_noticed(monkeypatch):
     def coarse(self, y, axis=0, act=Dense.act):
         return act(self, jax.lax.reduce_precision(y, 8, 7) if y.dtype == np.float32 else y, axis)

@@ -97,6 +97,7 @@ def test_both_ends_of_a_pulse_are_checked_and_nothing_beyond_its_samples():
     assert models.fluxonium(4, 1, 1, flux=0.5, levels=10).H_at(samples).hermitian
 
 
+@pytest.mark.medium
 def test_single_precision_hides_no_coupling_and_no_splitting(single):
     dims = (3, 3, 20)
     a, b, c = (qd.embed(qd.destroy(n), i, dims) for i, n in enumerate(dims))
@@ -108,6 +109,7 @@ def test_single_precision_hides_no_coupling_and_no_splitting(single):
     assert_allclose(heavy(2.0), models.fluxonium(2, 0.5, 0.3, flux=0.5, levels=3).energies[1], 2e-3)
 
 
+@pytest.mark.medium
 def test_a_traced_flux_that_needs_more_levels_is_nan():
     qubit = models.transmon(20.0, 0.25, levels=4)
 
@@ -118,6 +120,7 @@ def test_a_traced_flux_that_needs_more_levels_is_nan():
     assert jax.jit(jax.vmap(status))(np.array([0.02, 0.3])).tolist() == [0, Status.BAD_OPERATOR]
 
 
+@pytest.mark.medium
 def test_traced_circuits_and_their_derivatives():
     def numbers(x):
         a = models.transmon(x[0], x[1], ng=x[2], flux=x[3], asymmetry=0.2, levels=3)
@@ -154,6 +157,7 @@ def jaynes_cummings(detuning, g, photons):
     )
 
 
+@pytest.mark.medium
 def test_labels_of_many_photons(compilations):
     """At 900 photons the mixing angle is 43°, so bare overlaps hardly tell the branches apart."""
     system, n = qd.dressed(jaynes_cummings(-1.0, 0.25, 902), labels=[(900, 0)]), np.arange(1, 901)
@@ -204,6 +208,7 @@ def test_kets_operators_and_frames_in_the_dressed_basis():
     assert qd.control.gate_infidelity(gate, qd.sigmax(), subspace=[(0, 0), (0, 1)]) < 1e-5
 
 
+@pytest.mark.medium
 def test_derivatives_of_dressed_states():
     def numbers(x):
         system = qd.dressed(jaynes_cummings(x[0], x[1] * jnp.exp(1j * x[0]), 6))

@@ -36,6 +36,7 @@ def random_ket(rng, size):
     return rng.normal(size=size) + 1j * rng.normal(size=size)
 
 
+@pytest.mark.medium
 def test_a_ket_comes_back_and_is_measured_as_it_stands():
     rng, dims = np.random.default_rng(0), (2, 3, 2, 4)
     ket, other = random_ket(rng, 48), random_ket(rng, 48)
@@ -76,6 +77,7 @@ def as_matrix(H, dims):
     return sum(placed) + bonds.means.sum() * np.eye(2 ** len(dims))
 
 
+@pytest.mark.medium
 def test_every_way_to_write_a_chain_gives_the_same_bonds():
     dims, x, y, up = (2,) * 11, on_sites(X, 11), on_sites(Y, 11), on_sites(qd.sigmap(), 11)
     matrices = [np.eye(2)] * 4 + [np.array(X), np.array(Y)] + [np.eye(2)] * 5
@@ -115,6 +117,7 @@ def test_bad_arguments_are_named(change, cause):
         mps.evolve(**arguments | change)
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("order", [2, 4])
 def test_driven_chains_of_unlike_sites_converge_at_their_order(order):
     dims = (2, 3, 4, 2, 3)
@@ -129,6 +132,7 @@ def test_driven_chains_of_unlike_sites_converge_at_their_order(order):
     assert np.log2(errors[0] / errors[1]) == pytest.approx(order, abs=0.15)
 
 
+@pytest.mark.medium
 def test_random_chains_are_within_their_error():
     rng = np.random.default_rng(5)
     for _ in range(8):
@@ -139,6 +143,7 @@ def test_random_chains_are_within_their_error():
         assert largest_error(result, unit * H, ket) < result.error < tol
 
 
+@pytest.mark.medium
 def test_no_pulse_is_stepped_over_and_a_hidden_jump_is_found():
     flips, seen = sum(on_sites(X, 3)) / 2, {"z": mps.Local(Z)}
     narrow = s.Gaussian(np.sqrt(2 * np.pi), 71.0, 0.5)
@@ -148,6 +153,7 @@ def test_no_pulse_is_stepped_over_and_a_hidden_jump_is_found():
         assert abs(result.final.to_ket()[-1] - 1j) < result.error < 1e-4
 
 
+@pytest.mark.medium
 def test_any_gauge_is_a_start_and_so_is_a_truncated_result():
     H, parts = ising(6), np.random.default_rng(3).normal(size=(6, 3, 2, 3)) / 2
     cut = jax.jit(lambda: mps.evolve(H, all_up(6), [0, 1.5], max_bond=3).final)()
@@ -165,6 +171,7 @@ def test_any_gauge_is_a_start_and_so_is_a_truncated_result():
         mps.evolve(H, mps.MPS(1e40 * parts, [2] * 6), [0, 0.3], max_bond=8)
 
 
+@pytest.mark.medium
 def test_an_energy_offset_on_unlike_sites_changes_nothing():
     dims = [3, 2, 3, 2]
     a = [qd.embed(qd.destroy(d), i, dims) for i, d in enumerate(dims)]
@@ -175,6 +182,7 @@ def test_an_energy_offset_on_unlike_sites_changes_nothing():
     assert raised.energy - 1000 == pytest.approx(np.linalg.eigvalsh(H.to_dense())[0], abs=1e-7)
 
 
+@pytest.mark.medium
 def test_the_status_and_the_warning_say_when_max_bond_is_the_limit():
     H, ket = ising(10), qd.basis(2**10, 0)
     with pytest.warns(qd.AccuracyWarning, match="`max_bond` = 4: raise"):
@@ -194,6 +202,7 @@ def test_the_status_and_the_warning_say_when_max_bond_is_the_limit():
     assert same.error == pytest.approx(cut.error)
 
 
+@pytest.mark.medium
 def test_each_point_of_a_sweep_has_its_own_status():
     def quench(coupling, far):
         H = ising(5, coupling) + far * on_sites(Z, 5)[0] @ on_sites(Z, 5)[2]
@@ -210,6 +219,7 @@ def test_each_point_of_a_sweep_has_its_own_status():
         swept.check()
 
 
+@pytest.mark.medium
 def test_the_points_of_a_batch_grow_their_own_bonds():
     def run(end):
         return mps.evolve(ising(10, 1.0), all_up(10), [0, end], max_bond=32, tol=1e-4)
@@ -222,6 +232,7 @@ def test_the_points_of_a_batch_grow_their_own_bonds():
         assert np.linalg.norm(ket - exact) < error < 1e-4
 
 
+@pytest.mark.medium
 def test_new_numbers_compile_nothing_and_the_program_does_not_grow_with_length(compilations):
     def quench(sites, field):
         return mps.evolve(ising(sites, 1.0, field), all_up(sites), [0, 0.1], max_bond=4)
@@ -245,6 +256,7 @@ def test_two_evolutions_in_one_program_do_not_wait_for_each_other():
     assert_allclose(abs(jax.jit(jax.vmap(both))(np.array([2.0, 2.0]))), 1)
 
 
+@pytest.mark.medium
 def test_single_precision_knows_its_error():
     H, state, ket = random_chain(np.random.default_rng(3), (2,) * 6)
     with qd.precision("single"):
@@ -283,6 +295,7 @@ def test_a_hundred_sites_follow_free_fermions():
     assert zz[40, 43] == pytest.approx(exact[80, 81] * exact[86, 87] - np.linalg.det(g), abs=1e-5)
 
 
+@pytest.mark.medium
 def test_imaginary_time_finds_the_ground_state_and_its_residual():
     H = ising(12, 1.0, 1.5)
     found = mps.ground_state(H, all_up(12), max_bond=16, tol=1e-5)

@@ -23,6 +23,7 @@ def driven(drive, hopping, start):
     return mps.evolve(H, start, [0, 2 * np.pi], max_bond=5)
 
 
+@pytest.mark.medium
 def test_the_top_level_is_seen_between_save_times():
     with pytest.warns(qd.AccuracyWarning, match="5 levels of site 0"):
         result = driven(0.4, 0.0, bosons(0, 0, 0))
@@ -51,6 +52,7 @@ def test_hopping_into_a_full_site_is_seen_under_a_derivative():
     assert status == qd.Status.TRUNCATED and np.isfinite(slope)
 
 
+@pytest.mark.medium
 def test_a_ground_state_that_fills_the_top_level():
     def lowest(potential):
         H = sum(x @ x / 2 - (potential + 0.5) * x for x in n) - 0.05 * HOPS
@@ -62,6 +64,7 @@ def test_a_ground_state_that_fills_the_top_level():
         assert lowest(6.5)[0].status == qd.Status.TRUNCATED
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("sites", [2, 5])
 def test_a_traced_ladder_is_watched_and_a_traced_spin_is_not(sites):
     dims = [5] * sites

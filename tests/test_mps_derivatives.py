@@ -64,6 +64,7 @@ def losses(sites, max_bond, tol):
 POINTS = np.array([[0.8, 0.7, 0.5, 1.0, 0.4], [0, 0, 0.5, 1.0, 0], [0, 0, 0.3, 1.0, np.pi / 4]])
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize(
     ("sites", "max_bond", "tol", "within"),
     [(6, 8, 1e-8, 2e-7), pytest.param(14, 32, 1e-5, 1e-5, marks=pytest.mark.slow)],
@@ -109,6 +110,7 @@ def test_a_pulse_that_starts_at_zero_is_optimised():
     assert found.params.mean() == pytest.approx(-np.pi / 4, abs=1e-4)
 
 
+@pytest.mark.medium
 def test_a_tangent_is_handed_over_whatever_the_spare_basis_states():
     """As when rounding makes the backward pass choose other bases than the forward one did."""
     rng, sites, bond = np.random.default_rng(0), 7, 5
@@ -130,6 +132,7 @@ def test_a_tangent_is_handed_over_whatever_the_spare_basis_states():
         assert np.linalg.norm(own - wanted) < 1e-7 * np.linalg.norm(wanted)
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("sites", [4, 12])
 def test_a_traced_matrix_is_measured_beyond_neighbours(sites):
     state = mps.product_state([[np.cos(0.3 + i), np.sin(0.3 + i)] for i in range(sites)])
@@ -144,12 +147,14 @@ def test_a_traced_matrix_is_measured_beyond_neighbours(sites):
     assert_allclose(jax.grad(value)(0.0), slope)
 
 
+@pytest.mark.medium
 def test_the_response_of_a_ground_state_to_a_distant_term():
     far, ket = on_sites(X, 4)[0] @ on_sites(X, 4)[2], np.linalg.eigh(ising(4).to_dense())[1][:, 0]
     slope = jax.grad(lambda p: mps.ground_state(ising(4) + p * far, all_up(4), max_bond=4).energy)
     assert slope(0.0) == pytest.approx(float(qd.expect(far, ket)), abs=1e-3)
 
 
+@pytest.mark.medium
 def test_tensors_in_any_gauge_have_a_derivative():
     parts, change = np.random.default_rng(0).normal(size=(2, 4, 2, 2, 2))
 
@@ -187,6 +192,7 @@ def test_a_batch_of_gradients_by_a_start_in_any_gauge_matches_scipy(precision, w
     assert_allclose(np.transpose(found), wanted, atol=within)
 
 
+@pytest.mark.medium
 def test_derivatives_that_would_be_wrong_are_refused():
     def z(field):
         return mps.expect(
@@ -207,6 +213,7 @@ def test_derivatives_that_would_be_wrong_are_refused():
     assert jax.grad(lambda field: lowest(field).energy)(1.5) == pytest.approx(slope, abs=1e-6)
 
 
+@pytest.mark.medium
 def test_chains_export_in_full_precision(single):
     def value(x):
         H, seen = ising(12, x) + s.Cosine(x, 1) * on_sites(X, 12)[0], {"zz": mps.Correlations(Z)}
@@ -257,6 +264,7 @@ def free_spins_gradients(weak):
     return found, jax.grad(by_kets)(point)
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize(
     "weak",
     [

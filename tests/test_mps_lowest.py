@@ -29,6 +29,7 @@ def found(H, start, **options):
     return mps.ground_state(H, start, max_bond=8, **options)
 
 
+@pytest.mark.medium
 def test_the_heisenberg_chain_from_its_highest_level():
     result = mps.ground_state(heisenberg(10), all_up(10), max_bond=32)
     assert result.ok and result.energy == pytest.approx(-17.0321408, abs=1e-6)
@@ -51,6 +52,7 @@ def test_a_classical_chain_with_random_bonds_and_weak_fields(seed):
     assert result.ok and result.energy == pytest.approx(lowest_of(H), abs=2e-5)
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("max_bond", [pytest.param(1, marks=pytest.mark.slow), 4])
 def test_the_wrong_ferromagnet_is_left_in_a_batch(max_bond):
     def lowest(field):
@@ -70,6 +72,7 @@ def test_the_start_picks_among_degenerate_states():
         np.testing.assert_allclose(z, (-1) ** bit, atol=1e-8)
 
 
+@pytest.mark.medium
 def test_a_search_that_is_cut_short_is_not_ok():
     H = heisenberg(SITES)
     triplet = np.linalg.eigh(np.array(H))[1][:, 1]
@@ -77,6 +80,7 @@ def test_a_search_that_is_cut_short_is_not_ok():
         assert not found(H, mps.from_ket(triplet, [2] * SITES), max_steps=2).ok
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("flips", [0, 1, 2])
 def test_the_number_of_excitations_is_kept_on_request(flips):
     # The field puts the other sectors far below.
@@ -85,6 +89,7 @@ def test_the_number_of_excitations_is_kept_on_request(flips):
     assert result.ok and result.energy == pytest.approx(lowest_of(H, flips == FLIPS), abs=1e-6)
 
 
+@pytest.mark.medium
 def test_parity_is_kept_and_another_symmetry_is_not_lost_silently():
     H = ising(SITES, 1.0, 8.0)
     odd = found(H, spins([1] + [0] * (SITES - 1)), keep_sector=True)
@@ -99,6 +104,7 @@ def blockaded(strength):
     return strength * neighbours(N, 5) + sum(on_sites(X / 2 - N, 5))
 
 
+@pytest.mark.medium
 def test_a_blockade_does_not_loosen_the_tolerance():
     result = mps.ground_state(blockaded(100.0), all_up(5), max_bond=4)
     assert result.ok and result.energy == pytest.approx(lowest_of(blockaded(100.0)), abs=1e-6)

@@ -56,6 +56,7 @@ def test_a_distant_term_has_no_derivative_at_zero(name, derivative):
         jax.jit(derivative(lambda J: final_z(DISTANT[name](J))))(0.0)
 
 
+@pytest.mark.medium
 def test_neighbours_keep_their_derivative_at_zero():
     z, up = on_sites(Z, 4), on_sites(qd.sigmap(), 4)
     turn = qd.tensor(*[(X + Z) / 2**0.5] * 4)
@@ -70,6 +71,7 @@ def test_neighbours_keep_their_derivative_at_zero():
     np.testing.assert_allclose(slopes(np.zeros(5), z), wanted, atol=1e-5)
 
 
+@pytest.mark.medium
 def test_a_users_own_traced_matrix():
     def value(p):
         return final_z(chain(4) + block(p[0] * NEAR + p[1] * FAR, 4))
@@ -80,6 +82,7 @@ def test_a_users_own_traced_matrix():
         jax.make_jaxpr(jax.grad(value))(np.zeros(2))
 
 
+@pytest.mark.medium
 def test_the_energy_of_a_long_chain_responds_to_a_distant_term():
     H = -neighbours(Z, 11) - 2.0 * sum(on_sites(X, 11))
     ket = qd.eigenstates(H, 1).states[:, 0]
@@ -110,6 +113,7 @@ def test_a_start_whose_rank_rises_has_the_right_derivative_or_nan():
     assert np.isnan(last)
 
 
+@pytest.mark.medium
 def test_the_record_of_a_sum_ends_with_it():
     gc.collect()
     before = len(origins._origins)

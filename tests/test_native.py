@@ -66,6 +66,7 @@ def test_a_plain_call_compiles_nothing(compilations):
     assert not compilations
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("drive", [0.0, 0.05])
 def test_a_correlation_is_native_and_keeps_its_selection_rule(drive):
     a, delays = qd.destroy(6), np.linspace(0, 3, 7)
@@ -194,6 +195,7 @@ def test_a_weak_drive_gives_moments_that_are_right_relative_to_their_size(levels
     assert_allclose([measured["pairs"][-1], 2 * saved[2, 2]], photons**2, rtol=1e-5)
 
 
+@pytest.mark.medium
 def test_seeded_models_of_every_size_and_stiffness_keep_the_promise():
     for seed in range(40):
         rng = np.random.default_rng(seed)
@@ -253,6 +255,7 @@ def started(script):
     return subprocess.Popen([sys.executable, "-c", head + textwrap.dedent(script)], **pipes)
 
 
+@pytest.mark.medium
 def test_a_long_solve_in_a_process_shows_a_bar_and_stops_on_an_interrupt():
     process = started("""
         import signal
@@ -270,6 +273,7 @@ def test_a_long_solve_in_a_process_shows_a_bar_and_stops_on_an_interrupt():
         assert character == "%" and process.communicate(timeout=30)[0] == "stopped True\n"
 
 
+@pytest.mark.medium
 @pytest.mark.skipif(sys.platform != "linux", reason="sets Linux's limit on the address space")
 def test_memory_that_runs_out_in_a_process_is_a_too_large_error():
     process = started("""

@@ -149,6 +149,7 @@ def test_both_engines_draw_the_same_shots():
         assert_allclose(found.expect["a"], expected.expect["a"], atol=1e-14)
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("is_from_zero", [False, True])
 def test_the_adjoint_gradient_on_many_tiles(is_from_zero):
     rng = np.random.default_rng(3)

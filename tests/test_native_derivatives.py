@@ -80,6 +80,7 @@ def test_kets_by_every_kind_of_input(n, loss):
     assert_matches_differences(f, [1, 0.5, 1.4, 0.2, 2, 3, 0.8, 0.7, 1.1, 0.3, 0.1, 1.2])
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("n", [2, 5, 21])
 def test_density_matrices_by_every_kind_of_input(n):
     a, rng = ladder(n) / n**0.5, np.random.default_rng(n)
@@ -95,6 +96,7 @@ def test_density_matrices_by_every_kind_of_input(n):
     assert_matches_differences(f, [1, 1.5, 1.2, 0.5, 0.3, 0.8, 0.9, 0.4, 0.2, 0.1, 2.5])
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize(("sites", "times"), [(11, [0, 12]), (11, [0, 0.01, 1, 7])])
 @pytest.mark.parametrize("is_smooth", [False, True])
 def test_a_chain_by_its_couplings_and_its_sites_matrices(sites, times, is_smooth):
@@ -112,6 +114,7 @@ def test_a_chain_by_its_couplings_and_its_sites_matrices(sites, times, is_smooth
     assert_matches_differences(f, [0.3, 0.8, 0.5], atol=1e-6)
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("n", [4, 60])
 @pytest.mark.parametrize("end", [0.3, 40.0, 1e5])
 def test_by_every_element_of_a_matrix(n, end):
@@ -128,6 +131,7 @@ def test_by_every_element_of_a_matrix(n, end):
     assert_allclose([forward, (gradient * change).sum().real], exact, atol=1e-8 * end)
 
 
+@pytest.mark.medium
 def test_a_stiff_decay_under_a_smooth_drive():
     a = lowering(3)
 
@@ -256,6 +260,7 @@ def test_a_members_gradient_does_not_depend_on_its_batch():
         assert np.array_equal(slopes(points), slopes(points[::-1])[::-1])
 
 
+@pytest.mark.medium
 def test_a_derivative_can_be_transposed_back_and_lowered_for_a_gpu():
     def f(x):
         return qd.sesolve(x * qd.sigmax(), [1, 0], [0, 2]).final.real
@@ -300,6 +305,7 @@ def test_switches_near_zero_are_found_from_a_distant_start():
         assert_allclose(jax.vmap(mode(area))(np.geomspace(1e-3, 0.5, 40)), 2, atol=1e-7)
 
 
+@pytest.mark.medium
 def test_a_flat_top_with_the_sharpest_of_ramps():
     def area(x):
         return area_under(s.FlatTop(0.5, *x), [0, 2])
@@ -311,6 +317,7 @@ def test_a_flat_top_with_the_sharpest_of_ramps():
         assert_allclose(slopes, np.tile([-0.5, 0.5, -0.5], (5, 1)), atol=1e-7)
 
 
+@pytest.mark.medium
 def test_a_sharp_edge_that_stays_put_leaves_other_derivatives_alone():
     def area(height, width):
         edge = s.Function(lambda t: height / (1 + jnp.exp((0.7 - t) / width)))

@@ -65,6 +65,7 @@ def assert_agree(found, expected, atol):
     jax.tree.map(check, public(found), public(expected))
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize(
     "solve",
     [
@@ -134,6 +135,7 @@ def replayed(H, jumps, ket, result, i):
     return ket / np.linalg.norm(ket)
 
 
+@pytest.mark.medium
 def test_seeded_models_of_every_size_jump_as_their_records_say():
     for seed in range(24):
         rng = np.random.default_rng(seed)
@@ -257,6 +259,7 @@ def test_a_filter_is_a_product_of_exponentials(levels, rate):
     assert result.ok and abs(result.log_likelihood[-1] - np.log(rho.trace())) < 1e-9
 
 
+@pytest.mark.medium
 def test_failures_have_their_statuses():
     with pytest.raises(qd.StepLimitError):
         mixed_jumps(rates=[1.0, 1e4], max_steps=100)

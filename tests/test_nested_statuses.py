@@ -83,6 +83,7 @@ def check(f, expected):
     assert_allclose(swept.values, expected, atol=1e-14)
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("name", WRAPS)
 def test_a_status_comes_out_of_each_construct(name):
     f = WRAPS[name](solver)
@@ -102,6 +103,7 @@ def test_a_status_comes_out_of_each_construct(name):
     assert status.tolist() == STATUSES
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("seed", range(6))
 def test_constructs_nest(seed):
     # JAX batches a branch on a swept value by running both sides, but each point keeps its own.
@@ -120,6 +122,7 @@ def test_a_batched_loop_keeps_the_members_that_are_done():
     check(lambda x: jax.vmap(halvings)(jnp.stack([x, 0.4]))[1], 0.4)
 
 
+@pytest.mark.medium
 def test_a_custom_rule_is_kept_to_second_order():
     f = jax.custom_jvp(solver)
     f.defjvp(lambda x, dx: (f(*x), 3 * x[0] ** 2 * dx[0]))
@@ -132,6 +135,7 @@ def driven(amplitude, **options):
     return qd.sesolve(H, qd.basis(2, 0), [0, 3], **options)
 
 
+@pytest.mark.medium
 def test_an_inaccurate_solve_in_a_scan_beside_a_good_result(tmp_path):
     def fn(dt):
         def step(total, amplitude):

@@ -113,6 +113,7 @@ def test_white_noise_keeps_its_power_up_to_the_bandwidth():
     assert np.isclose(power.sum(), np.mean(window**2), rtol=1e-4)
 
 
+@pytest.mark.medium
 @pytest.mark.optimised
 def test_a_sweep_over_keys_gives_the_coherence_and_its_slope():
     def coherence(sigma, key):
@@ -220,6 +221,7 @@ def test_static_noise_costs_a_subspace_what_the_gate_infidelity_says():
     assert np.isclose(filter_function(H, [0, 1], A, [0.0], kets=mixed).values[0], found.values[0])
 
 
+@pytest.mark.medium
 def test_derivatives_by_the_pulse_its_duration_and_the_spectrum():
     def cost(p):
         H = Piecewise(p[0] * np.linspace(0, 1, 3), [p[1], 2.0]) * X / 2 + Y
@@ -245,6 +247,7 @@ def test_a_traced_frequency_beyond_the_band_is_nan():
     assert np.isclose(found.values[0], 1.5) and np.isnan(found.values[1]) and not found.ok
 
 
+@pytest.mark.medium
 def test_single_precision_in_si_units(single):
     def run(strength, duration):
         S = OneOverF(strength, 1e-2, 1e12) + OrnsteinUhlenbeck(1e4, 1e-7)

@@ -111,6 +111,7 @@ def test_the_default_subspace_is_the_lowest_levels_of_each_factor(dims, kept):
     assert_allclose(control.gate_infidelity(U, qd.asoperator(gate, dims=kept)), 0, atol=1e-13)
 
 
+@pytest.mark.medium
 def test_channels_and_states_of_two_transmons():
     # Only the second excited level decays.
     decay = [qd.embed(qd.projection(3, 1, 2), 0, (3, 3))]

@@ -64,6 +64,7 @@ def test_by_every_kind_of_input(mode, n):
     assert_allclose(jax.jit(mode(ours))(point), expected, atol=1e-9)
 
 
+@pytest.mark.medium
 def test_at_a_rate_of_zero_to_second_order():
     def excited(rate):
         return qd.mesolve(Z, [0, 1], [0, 2], [DOWN], rates=[rate]).final[1, 1].real
@@ -85,6 +86,7 @@ def test_of_a_channel_over_short_and_squared_intervals():
     assert_allclose(jax.jit(jax.vmap(jax.grad(value), (None, 0)))(0.01, ends), exact, rtol=1e-8)
 
 
+@pytest.mark.medium
 def test_of_a_large_driven_model():
     # From 12 levels on, the drive is fitted with a lower degree.
     a = qd.destroy(24)
@@ -102,6 +104,7 @@ def test_of_a_large_driven_model():
         assert_allclose(jax.grad(field)(x), jax.grad(exact)(x), atol=1e-8)
 
 
+@pytest.mark.medium
 def test_channel_fidelities_agree_with_qutip_and_with_gates():
     rng = np.random.default_rng(0)
     H, L, target = random_hermitian(rng, 4), random_matrix(rng, 4) / 9, np.eye(4)[[0, 1, 3, 2]]

@@ -37,6 +37,7 @@ def test_structure_is_found_and_kept():
     assert structure(a.dag() @ a @ a + 2 * a) == "banded"
 
 
+@pytest.mark.medium
 def test_algebra_agrees_with_numpy_for_every_pair_of_structures():
     rng = np.random.default_rng(1)
     pairs, columns = one_of_each_structure(rng), random_matrix(rng, 48, 3)
@@ -178,6 +179,7 @@ def test_displacing_and_squeezing_match_qutip(name, n, amount):
     assert_allclose(jax.jit(made)(amount).to_dense(), expected, atol=1e-12)
 
 
+@pytest.mark.medium
 def test_the_displaced_parity_of_the_vacuum_has_its_curvature_at_the_origin():
     def wigner(alpha):
         return qd.expect(qd.parity(20), qd.displace(20, alpha) @ qd.basis(20, 0))
@@ -193,6 +195,7 @@ def test_the_type_points_to_its_constructor():
         qd.Operator(np.eye(2))
 
 
+@pytest.mark.medium
 def test_a_batch_of_displacements_in_single_precision(single):
     alphas = np.array([0, 0.5j, 2 - 1j], np.complex64)
     found = jax.vmap(lambda alpha: qd.displace(30, alpha).to_dense())(alphas)

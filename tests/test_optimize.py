@@ -87,6 +87,7 @@ def test_a_gradient_or_a_start_that_is_not_finite():
         control.optimize(lambda x: 1j * x, 1.0)
 
 
+@pytest.mark.medium
 def test_exploiting_the_integrator_is_caught():
     def flipped(amplitude, **options):
         H = Z + qd.signals.Cosine(amplitude, 2.0) * X
@@ -125,6 +126,7 @@ def test_a_fit_has_the_errors_of_linear_regression():
     assert_allclose(fitted.residuals, np.polyval(expected, x) - data, atol=1e-8)
 
 
+@pytest.mark.medium
 def test_standard_errors_of_a_hamiltonian_match_the_scatter_of_fits():
     rng, times = np.random.default_rng(1), np.linspace(0, 6, 30)
 

@@ -150,6 +150,7 @@ def test_exchanges_take_the_link_that_they_cross():
     assert predict(circuit, slow, hosts=2).bottleneck == "network on gpu:0, limited by link"
 
 
+@pytest.mark.medium
 def test_the_planner_rules_out_what_does_not_fit_or_is_too_coarse():
     circuit = ladder(33, 10)
     found = plan(circuit, CLUSTER)
@@ -210,6 +211,7 @@ def flipped(x, tol=None):
     return qd.sesolve(x * qd.sigmax(), [1, 0], [0, 1], tol=tol).final[0].real
 
 
+@pytest.mark.medium
 def test_sweep_takes_a_plan_that_keeps_its_accuracy():
     axes = {"x": np.linspace(0, 1, 40)}
     found = plan(flipped, cpus(), axes=axes)
@@ -362,6 +364,7 @@ def test_the_timer_waits_and_tells_compiling_apart():
         break_even(cpu=1.0, accelerator=failed)
 
 
+@pytest.mark.medium
 def test_the_plan_command(tmp_path, capsys):
     (tmp_path / "a.qasm").write_text(qd.circuits.to_qasm(ladder(28, 4)))
     cpus().save(tmp_path / "m.json")

@@ -184,6 +184,7 @@ def test_the_top_level_is_watched_within_and_across_periods():
     assert qd.sesolve(kick, vacuum, [0, 500], period=1.0).ok
 
 
+@pytest.mark.medium
 def test_derivatives_by_a_frequency_and_by_the_period():
     end = 3001.0
 
@@ -201,6 +202,7 @@ def test_derivatives_by_a_frequency_and_by_the_period():
     assert np.allclose(slopes, [by_omega / 2, by_omega / 2, 0, by_time], rtol=1e-7, atol=1e-5)
 
 
+@pytest.mark.medium
 def test_a_derivative_by_the_spacing_of_kicks():
     def flipped(period):
         H = Z / 2 + s.Piecewise([0.1, 0.3], [0.5]) * X
@@ -215,6 +217,7 @@ def test_a_derivative_by_the_spacing_of_kicks():
     assert np.isclose(jax.jit(jax.grad(flipped))(1.0), slope, rtol=1e-6)
 
 
+@pytest.mark.medium
 def test_statuses_in_a_sweep():
     def solve(omega, period):
         return qd.sesolve(rotating(omega), [1, 0], [0, 2e4], period=period).final

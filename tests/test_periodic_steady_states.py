@@ -58,6 +58,7 @@ def test_a_train_of_pulses_and_a_superoperator():
     assert np.isclose(steady.mean[1, 1], (1 - before) * (1 - 1 / np.e))
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("direct", [True, False])
 def test_derivatives_and_statuses(direct):
     def solve(x):

@@ -57,6 +57,7 @@ def test_a_late_short_pulse():
     assert_allclose(flipped(half_turn, 1e8 + 20), 0.5, atol=1e-8)
 
 
+@pytest.mark.medium
 @pytest.mark.xla
 def test_a_late_short_pulse_in_single_precision_is_refused_or_flagged(single):
     with pytest.raises(ValueError, match="single precision cannot resolve"):
@@ -104,6 +105,7 @@ def test_a_closure_is_never_stale():
     assert_allclose(flipped(first, 1), np.sin(0.5) ** 2, atol=1e-8)
 
 
+@pytest.mark.medium
 @pytest.mark.xla
 def test_new_values_do_not_recompile(compilations):
     def solve(amplitude, end):

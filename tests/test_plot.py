@@ -309,6 +309,7 @@ def flight():
     return plane, qd.sesolve(g.kinetic(plane, 1.0), psi, [0, 1, 2])
 
 
+@pytest.mark.medium
 def test_densities(flight, ax):
     plane, result = flight
     assert plot.density(plane, result.states[0], ax=ax) is ax and labels(ax) == ("x", "y")
@@ -358,6 +359,7 @@ def test_a_history_tells_the_best_start_from_the_others(ax):
     assert plot.history(negative).get_yscale() == "linear"
 
 
+@pytest.mark.medium
 def test_a_precision_study(ax):
     study = qd.verify.precision_study(turned, tol=1e-3)
     assert plot.precision(study, ls=":", ax=ax) is ax and labels(ax) == ("time", "error of state")

@@ -107,6 +107,7 @@ def test_a_long_periodic_run_is_rehearsed_by_powers():
     assert 0 < sum(solve.finding.steps for solve in solves) < 1000
 
 
+@pytest.mark.medium
 @native
 def test_trajectories_cost_their_number():
     def jumping(count):
@@ -122,6 +123,7 @@ def test_trajectories_cost_their_number():
         assert ratio == pytest.approx(10, rel=0.35)
 
 
+@pytest.mark.medium
 @native
 def test_a_derivative_is_a_solve_of_its_own():
     def overlap(strength):

@@ -15,6 +15,7 @@ from quantumdyn import _programs
 MAPS = Path("/proc/self/maps")
 
 
+@pytest.mark.medium
 @pytest.mark.skipif(not MAPS.exists(), reason="counts Linux's memory mappings")
 @pytest.mark.xla
 def test_solves_of_ever_new_sizes_free_their_programs(monkeypatch):

@@ -64,6 +64,7 @@ def test_all_limits_hold_at_once(seed, band_limit):
             assert spectrum[2 * np.pi * np.fft.rfftfreq(78, 0.05) > band_limit].max() < 1e-12
 
 
+@pytest.mark.medium
 def test_a_response_delays_and_smooths():
     step, width = Slices(np.ones(200)), 0.01
     delayed = Pulse(step, 2.0, response=Response(OMEGAS, np.exp(-0.03j * OMEGAS), settle=5))

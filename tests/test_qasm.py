@@ -176,6 +176,7 @@ def test_what_readers_disagree_on_is_pointed_out(line, message):
         from_qasm(f"qubit[2] q;\n{line}")
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("version", [2, 3])
 def test_exports_read_back(version):
     rng = np.random.default_rng(version)
@@ -327,6 +328,7 @@ def mutated(rng, tokens, spare):
     return "".join(tokens)
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("count", [300, pytest.param(5000, marks=pytest.mark.slow)])
 def test_damaged_files_raise_only_our_error(count):
     rng = np.random.default_rng(count)

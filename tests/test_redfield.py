@@ -113,6 +113,7 @@ def test_complex_operators_with_a_moving_coupling(universal):
     assert distance(qd.mesolve(R, rho0, TIMES).states, expected) < 1e-8
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize(("coupling", "is_stable"), [(0.02, True), (1.0, False)])
 def test_error_holds_on_many_levels_with_and_without_gain(coupling, is_stable):
     H, a, start = hermitian(0, 16), hermitian(1, 16), np.eye(16)[0]
@@ -354,6 +355,7 @@ def slopes(f, x, h=1e-3):
     return [(8 * (f(x + d) - f(x - d)) - f(x + 2 * d) + f(x - 2 * d)) / (12 * h) for d in steps]
 
 
+@pytest.mark.medium
 def test_the_derivative_of_lambda_holds_at_and_near_a_degeneracy():
     def overlap(x, gap):
         basis = eigenbasis(DEGENERATE + gap * np.diag([0, 0, 1]) + x[0] * V)
@@ -365,6 +367,7 @@ def test_the_derivative_of_lambda_holds_at_and_near_a_degeneracy():
         assert np.abs(gradient(np.zeros(1), gap) - expected[0]) < 1e-9
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("root", [False, True])
 def test_second_derivatives_hold_at_a_degeneracy_and_are_nan_just_beside_it(root):
     def overlap(x, gap=0.0):
@@ -391,6 +394,7 @@ def test_a_universal_jump_has_no_derivative_by_a_coupling_of_zero():
     assert np.allclose(gradient(np.array([0.1, 1, 0])), [2, 0, 0])
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize(
     ("form", "grouped"),
     [({}, {}), ({"secular": True}, {"secular": 0.1}), ({"universal": True}, {})],
@@ -406,6 +410,7 @@ def test_gradients_hold_where_a_level_splits(form, grouped):
     assert np.abs(jax.grad(loss)(x) - np.array(expected)).max() < 1e-7
 
 
+@pytest.mark.medium
 def test_the_gradient_by_a_pulse_holds_even_at_zero_height():
     def loss(x):
         H = DEGENERATE + Gaussian(x[0], 5.0, x[1]) * V

@@ -33,6 +33,7 @@ def master_equation(H, jump, rho, times):
     return np.reshape(states, (-1, *rho.shape))
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("save_states", [True, pytest.param(False, marks=pytest.mark.slow)])
 def test_kerr_cavities_in_single_precision(single, save_states):
     a, times = qd.destroy(14), np.linspace(0, 10, 11)
@@ -46,6 +47,7 @@ def test_kerr_cavities_in_single_precision(single, save_states):
         assert result.ok and error <= result.error < 5e-5
 
 
+@pytest.mark.medium
 def test_chains_with_lopsided_hopping():
     def solve(right, left, psi):
         H = right * np.eye(30, k=1) + left * np.eye(30, k=-1)
@@ -70,6 +72,7 @@ def test_rounding_that_gain_really_amplifies_is_still_flagged():
     assert np.linalg.norm(result.final - np.exp(-25) * turn[:, 1]) <= result.error
 
 
+@pytest.mark.medium
 def test_random_hamiltonians_in_single_precision(single):
     rng = np.random.default_rng(2)
     matrices = rng.normal(size=(60, 6, 6)) * 10 ** rng.uniform(-1, 2.5, (60, 6, 1))

@@ -146,6 +146,7 @@ NESTED = {
 }
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("name", ["scan", pytest.param("cond", marks=pytest.mark.slow)])
 def test_optimize_sees_a_solve_in_a_loop_or_a_branch(name):
     with pytest.warns(qd.AccuracyWarning) as caught:
@@ -156,12 +157,14 @@ def test_optimize_sees_a_solve_in_a_loop_or_a_branch(name):
     assert abs(outcome.loss - flipped(0.5)) < 0.1 * abs(outcome.history[0] - flipped(0.5))
 
 
+@pytest.mark.medium
 def test_fit_sees_a_solve_in_a_while_loop():
     with pytest.warns(qd.AccuracyWarning, match="INACCURATE"):
         fitted = control.fit(lambda x: NESTED["while"](coarse, x)[None], 0.4, [0.3], sigma=0.1)
     assert not fitted.ok
 
 
+@pytest.mark.medium
 def test_a_cut_ladder_is_reported_by_name():
     a = qd.destroy(6)
 

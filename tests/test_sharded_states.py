@@ -72,6 +72,7 @@ def operators():
     yield "a grid and a spin", qd.tensor(line, X) + qd.tensor(qd.eye(48), Z)
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("count", [slow(2), slow(3), 8])
 def test_every_kind_of_operator_acts_without_gathering(count):
     for name, H in operators():
@@ -152,12 +153,14 @@ def assert_same_and_split(model, count, differentiate):
     assert memory < 1.6 * alone / count
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("count", [slow(1), slow(2), slow(3), 8])
 @pytest.mark.parametrize("model", [spins, packet, cavity])
 def test_values(model, count):
     assert_same_and_split(model, count, differentiate=False)
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize(
     ("model", "count"),
     [
@@ -190,6 +193,7 @@ def test_the_memory_of_dissipative_spins_falls_with_the_devices():
     assert all(memory(first(count)) < 1.6 * alone / count for count in (2, 8))
 
 
+@pytest.mark.medium
 def test_a_plain_call_returns_a_split_state_and_takes_one():
     H, ket = qd.number(24) + qd.position(24), qd.coherent(24, 1.0)
     whole = qd.sesolve(H, ket, [0, 1, 2])
@@ -205,6 +209,7 @@ def test_a_plain_call_returns_a_split_state_and_takes_one():
     assert_allclose(rho, solve().final, atol=1e-13)
 
 
+@pytest.mark.medium
 def test_a_packet_that_reaches_the_edge_of_a_split_line_is_flagged():
     line = qd.grid.Grid(x=(-20, 20, 192))
     solve = functools.partial(

@@ -41,6 +41,7 @@ def assert_error_is_known(name, horizons):
         assert largest_error(result.states, exact_states(H, ket, times)) <= result.error
 
 
+@pytest.mark.medium
 @pytest.mark.filterwarnings("ignore::quantumdyn.AccuracyWarning")
 @pytest.mark.parametrize("name", NAMES)
 def test_the_error_is_known_up_to_a_thousand_periods(name):
@@ -54,6 +55,7 @@ def test_the_error_is_known_up_to_a_hundred_thousand_periods(name):
     assert_error_is_known(name, [1e4, 1e5])
 
 
+@pytest.mark.medium
 @pytest.mark.filterwarnings("ignore::quantumdyn.AccuracyWarning")
 @pytest.mark.parametrize("name", [*DRIVEN, pytest.param("Taylor", marks=pytest.mark.slow)])
 def test_a_long_drive_has_a_known_error_and_takes_no_needless_steps(name):
@@ -74,6 +76,7 @@ def test_the_noise_of_a_function_at_late_times_does_not_shrink_the_steps():
     assert result.stats["steps"] < 20_000
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("n", [2, 3, 8])
 @pytest.mark.xla
 def test_the_budget_predicts_the_phase_error(n):
@@ -91,6 +94,7 @@ def test_the_budget_predicts_the_phase_error(n):
             assert 0.1 < np.ptp(slips, axis=1).max() / predicted < 10
 
 
+@pytest.mark.medium
 def test_what_a_budget_demands_and_allows():
     budget = qd.verify.phase_budget(5 * Z + 1e7 * np.eye(2), time=1e5, phase_error=0.01)
     assert budget.energy_accuracy == 1e-7 and budget.spread == pytest.approx(10)

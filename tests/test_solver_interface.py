@@ -80,6 +80,7 @@ def test_a_member_does_not_depend_on_its_batch(n):
         assert_allclose(member.expect["driven"], alone.expect["driven"], atol=1e-13)
 
 
+@pytest.mark.medium
 def test_a_batch_of_dense_matrices():
     rng = np.random.default_rng(2)
     matrices = np.array([random_matrix(rng, 12) / 6 for _ in range(3)])
@@ -141,6 +142,7 @@ def test_bad_values_raise_in_a_plain_call(changes, status, exception, cause):
     assert caught.value.status == status
 
 
+@pytest.mark.medium
 def test_bad_values_are_statuses_in_a_batch():
     good = {"level": 1.0, "start": 1.0, "end": 2.0, "root": 9.0, "skew": 0.0, "tol": 1e-8}
     members = [good, good | {"tol": 1e-18}, *(good | changes for changes, *_ in FAILURES)]
@@ -172,6 +174,7 @@ def test_the_precision_switch():
         qd.set_precision("half")
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize(("flag", "expected"), [(None, "double"), ("0", "single"), ("1", "double")])
 def test_the_default_precision_is_double_unless_jax_is_told_otherwise(monkeypatch, flag, expected):
     monkeypatch.delenv("JAX_ENABLE_X64", raising=False)
@@ -181,6 +184,7 @@ def test_the_default_precision_is_double_unless_jax_is_told_otherwise(monkeypatc
     subprocess.run([sys.executable, "-c", script], check=True)
 
 
+@pytest.mark.medium
 def test_importing_changes_only_the_precision_and_the_cache_and_loads_no_extra():
     script = """
 import sys, jax
@@ -205,6 +209,7 @@ def test_one_hamiltonian_is_traced_in_both_precisions():
     assert "f64" not in lowered[1].as_text()
 
 
+@pytest.mark.medium
 def test_importing_loads_no_workflow_and_one_may_load_under_jit():
     script = """
 import sys, jax, quantumdyn as qd

@@ -61,6 +61,7 @@ def test_fidelity_of_a_pure_state_with_itself_in_single_precision(single):
     assert abs(qd.fidelity(rho, rho) - 1) < 2e-6
 
 
+@pytest.mark.medium
 def test_derivative_of_the_fidelity_at_rank_one():
     def fidelity(theta):
         return qd.fidelity(

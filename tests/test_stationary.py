@@ -27,6 +27,7 @@ DOWN = lowering(2)
 BOTH_SOLVERS = pytest.mark.parametrize("direct", [True, False])
 
 
+@pytest.mark.medium
 @BOTH_SOLVERS
 @pytest.mark.parametrize("engine", ["host", pytest.param("xla", marks=pytest.mark.xla)])
 def test_random_steady_states(direct, engine):
@@ -55,6 +56,7 @@ def test_a_slow_mode_that_a_symmetry_leaves_empty_does_not_alarm():
     assert steady.ok and np.linalg.norm(steady.state - exact.reshape(30, 30).T) <= steady.error
 
 
+@pytest.mark.medium
 @pytest.mark.xla
 def test_a_large_steady_state_needs_no_superoperator():
     a = qd.destroy(42)
@@ -70,6 +72,7 @@ def test_a_large_steady_state_needs_no_superoperator():
     assert_allclose(qd.expect(a, steady.state), -1 - 1j, atol=1e-8)
 
 
+@pytest.mark.medium
 @BOTH_SOLVERS
 def test_implicit_derivatives(direct):
     def ours(x):
@@ -103,6 +106,7 @@ def test_a_steady_state_that_is_not_unique(direct):
     assert_allclose(slope, (limit(1 + 1e-5) - limit(1 - 1e-5)) / 2e-5, atol=1e-7)
 
 
+@pytest.mark.medium
 def test_a_sweep_of_steady_states_flags_the_bad_ones():
     def excited(rate):
         return qd.steadystate(X / 2, [DOWN], rates=[rate]).state[1, 1].real
@@ -187,6 +191,7 @@ def test_floquet_modes_solve_the_equation_even_when_degenerate():
     )
 
 
+@pytest.mark.medium
 def test_the_quasienergies_of_a_circular_drive_and_their_slope():
     def ours(rabi):
         H = 1.2 * qd.sigmaz() / 2 + qd.plus_hc(s.Phasor(rabi / 2, -1.0) * qd.sigmap())
@@ -196,6 +201,7 @@ def test_the_quasienergies_of_a_circular_drive_and_their_slope():
     assert_allclose(jax.value_and_grad(ours)(0.3), [(1 - rate) / 2, -0.15 / rate], atol=1e-8)
 
 
+@pytest.mark.medium
 def test_degenerate_quasienergies_that_a_drive_splits():
     def losses(x):
         H = qd.sigmaz() / 2 + x[0] * np.eye(2) + s.Cosine(x[1], 1.0) * qd.sigmax()
@@ -210,6 +216,7 @@ def test_degenerate_quasienergies_that_a_drive_splits():
     assert_allclose(slopes[2], [2, 0], atol=1e-7)
 
 
+@pytest.mark.medium
 def test_a_decay_too_slow_to_see_is_not_taken_for_a_conservation_law():
     for rate, population in ((1e-10, 1e-6), (1e-14, 1e-2)):
         with pytest.warns(qd.AccuracyWarning, match="slowest decay"):

@@ -64,6 +64,7 @@ def cat_of_24():
     return np.array(states).reshape(-1, 24, 24).swapaxes(1, 2)
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("n", [32, 64])
 def test_a_cat_from_the_vacuum(n, cat_of_24, used):
     H, jumps, _ = cat(n, size=1.5)
@@ -82,6 +83,7 @@ def test_the_steps_do_not_grow_with_rate_times_time():
     assert_allclose(found.expect["a"][2] / found.expect["a"][1], np.exp(-1e7 * flip), atol=1e-5)
 
 
+@pytest.mark.medium
 def test_fast_phases_in_small_blocks(used):
     n, t, a = 64, 3.0, lowering(64)
     H = np.linalg.matrix_power(a.T, 3) @ np.linalg.matrix_power(a, 3)
@@ -133,6 +135,7 @@ def test_a_smooth_rate(used):
     assert used == {"Radau"} and abs(qd.expect(qd.sigmaz(), found.final) - exact) <= 2 * found.error
 
 
+@pytest.mark.medium
 def test_faint_moments_keep_their_digits(used):
     a, times = qd.destroy(36), np.array([0, 300.0, 3e3])
     pairs = {"pairs": a.dag() @ a.dag() @ a @ a}
@@ -169,6 +172,7 @@ def test_gain_and_a_general_superoperator(used):
     assert "ShiftInvert" in used and abs(np.trace(found.final) - exact) <= found.error * exact
 
 
+@pytest.mark.medium
 def test_each_member_of_a_batch_chooses_for_itself(used):
     def photons(fast):
         H, jumps, rates = cat(34, size=1.5, fast=fast)
@@ -183,6 +187,7 @@ def test_each_member_of_a_batch_chooses_for_itself(used):
         assert np.linalg.norm(stacked(state[:22, :22]) - exact) <= error + 1e-7
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("derivative", [jax.jacfwd, jax.grad])
 def test_derivatives_under_a_constant_generator(derivative, used):
     """By a drive of zero, which breaks a symmetry; by the stiff term; and by the time."""
@@ -214,6 +219,7 @@ def test_derivatives_under_a_constant_generator(derivative, used):
     assert "ShiftInvert" in used
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("derivative", [jax.jacfwd, jax.grad])
 def test_derivatives_under_a_smooth_drive(derivative, used):
     a, kappa = qd.destroy(17), 1e5
@@ -232,6 +238,7 @@ def test_derivatives_under_a_smooth_drive(derivative, used):
     assert "Radau" in used
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("derivative", [jax.jacfwd, jax.grad])
 def test_derivatives_in_small_blocks(derivative, used):
     """A Kerr oscillator's ⟨a⟩ has a closed form, with loss too."""
@@ -261,6 +268,7 @@ def test_an_exception_in_a_step_reaches_the_caller():
         qd.mesolve(H, qd.basis(40, 0), [0, 1e3], jumps)
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize(
     "dephasing", [s.Piecewise([0, 1e4], [1e3]), s.Linear([0, 9e3, 1e4], [1e3, 1e3, 0])]
 )

@@ -141,6 +141,7 @@ def looked_up(table, x):
     return jax.pure_callback(lambda x: np.interp(x, X, table), x, x, vmap_method="expand_dims")
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("order", ["alone", "before a solve", "after a solve"])
 def test_a_table_behind_a_callback_whose_middle_changed(tmp_path, order):
     table, out = X**2, tmp_path / "out.zarr"
@@ -216,6 +217,7 @@ def assert_is_the_rabi_job(path):
         assert_allclose(final, exact, atol=1e-8)
 
 
+@pytest.mark.medium
 def test_a_store_of_format_1_opens_whole_and_resumes(old):
     before, summary = contents(old), qd.Job.inspect(old)
     assert (summary.done, summary.has_checksums) == (4, False) and "no checksums" in str(summary)

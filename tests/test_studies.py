@@ -15,6 +15,7 @@ from quantumdyn import signals as s
 from quantumdyn.verify import convergence_study, precision_study, truncation_check
 
 
+@pytest.mark.medium
 def test_phases_and_defects_follow_from_the_rounding_of_the_levels():
     # The times and the mean energy are exact, so only the outer levels round.
     levels, ket, times = np.array([-1.3, 0, 1.3]), np.array([0.8, 0.6, 0]), 512.0 * np.arange(5)
@@ -45,6 +46,7 @@ def test_phases_and_defects_follow_from_the_rounding_of_the_levels():
     assert not study and study.trusted_until == 1024 and "up to t = 1024" in str(study)
 
 
+@pytest.mark.medium
 def test_the_matched_run_isolates_rounding_and_a_captured_function_is_rebuilt():
     H = Z + s.Function(lambda t: jnp.cos(1.7 * t), resolution=2.0) * X
     study = precision_study(
@@ -115,6 +117,7 @@ def test_a_refusal_is_a_finding_and_a_mistake_is_an_error():
         jax.jit(lambda x: precision_study(jnp.sin, x))(1.0)
 
 
+@pytest.mark.medium
 def test_a_sweep_is_judged_by_its_worst_point():
     def run():
         return qd.sweep(
@@ -143,6 +146,7 @@ def test_reports_as_text_html_and_json():
     assert stored["differences"]["<b>"]["total"] == study.difference and "values" not in stored
 
 
+@pytest.mark.medium
 def test_the_order_and_the_floor_in_the_step(single):
     H = Z + s.Cosine(1.0, 2.0) * X
     study = convergence_study(
@@ -185,6 +189,7 @@ def test_the_error_follows_tol():
     assert study.ok and (study.errors <= tols).all()
 
 
+@pytest.mark.medium
 def test_convergence_in_the_spacing_of_a_grid():
     def solve(points):
         grid = qd.grid.Grid(x=(-8, 8, points), edge_limit=1)
@@ -260,6 +265,7 @@ def test_two_settings_that_make_the_same_run_prove_nothing():
     assert not truncation_check(np.arange(9) % 5 == 0, dims=9)
 
 
+@pytest.mark.medium
 def test_observables_are_judged_in_their_own_units_where_states_are_not_saved():
     def damped(rate, times=(0, 2e4, 4e4, 2e6)):
         seen = {"x": 1e-9 * X, "one": np.eye(2), "none": 0 * Z}
@@ -275,6 +281,7 @@ def test_observables_are_judged_in_their_own_units_where_states_are_not_saved():
     assert not study and study.error > 0.01
 
 
+@pytest.mark.medium
 def test_values_that_are_lost_or_pinned_to_a_precision_never_pass():
     def pinned():
         with qd.precision("double"):

@@ -117,6 +117,7 @@ def test_conversions():
     assert np.allclose(qd.sprepost(p, p), np.kron(np.asarray(p).T, np.asarray(p)))
 
 
+@pytest.mark.medium
 def test_transformations():
     rho = random_density(np.random.default_rng(2), 2)
 

@@ -160,6 +160,7 @@ def test_integers_that_would_wrap_around_are_refused(single):
         qd.signals.Function(lambda t, f: f * t, 5_000_000_000)
 
 
+@pytest.mark.medium
 def test_chunks_that_factorise_matrices_run_one_at_a_time(monkeypatch):
     """Side by side they can deadlock in XLA."""
     asked, in_turn = set(), local.in_turn

@@ -119,6 +119,7 @@ def test_overflow_reaches_results_jobs_and_traced_sweeps(tmp_path):
     assert summary.counts == {"OK": 1, "NOT_FINITE": 1} and "overflowed" in str(summary)
 
 
+@pytest.mark.medium
 def test_integers_still_index_and_seed(single):
     def fn(i, seed):
         key = jax.random.fold_in(jax.random.PRNGKey(seed), -i)

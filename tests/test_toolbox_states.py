@@ -38,6 +38,7 @@ def test_named_states_agree_with_qutip(compilations):
         qd.unit([0, 0])
 
 
+@pytest.mark.medium
 def test_large_states():
     n = qd.number(1200)
     assert_allclose(qd.expect(n, qd.cat(1200, 30.0, -1)), 900, rtol=1e-12)
@@ -51,6 +52,7 @@ def test_large_states():
     assert_allclose(qd.ptrace(ghz, (0, 23), dims), np.diag([0.5, 0, 0, 0.5]), atol=1e-15)
 
 
+@pytest.mark.medium
 def test_states_have_derivatives_at_their_special_points():
     def means(x):
         return [

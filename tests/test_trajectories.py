@@ -21,6 +21,7 @@ def assert_within_errors(result, name, expected):
     assert (abs(result.expect[name] - expected) <= 4 * result.stderr[name] + 1e-6).all()
 
 
+@pytest.mark.medium
 def test_means_follow_the_master_equation_and_records_give_the_states():
     a, times = lowering(4), np.linspace(0, 3, 7)
 
@@ -66,6 +67,7 @@ def survival(t):
     return np.array([np.linalg.norm(expm((-1.5j * X - N / 2) * x)[:, 0]) ** 2 for x in t])
 
 
+@pytest.mark.medium
 def test_waiting_times_and_channels_in_resonance_fluorescence():
     result = fluorescence(1000, tol=1e-9)
     waits = np.diff(result.jump_times[:, :3], prepend=0.0, axis=1)
@@ -157,6 +159,7 @@ def test_bad_arguments(changes, message):
         qd.mcsolve(**arguments | changes)
 
 
+@pytest.mark.medium
 def test_homodyne_means_records_and_their_filter():
     times, H = np.linspace(0, 2, 5), s.Cosine(1.0, 1.0) * X
     options = {"measured": [1j * DOWN], "efficiency": 0.6, "rates": [0.2], "observables": {"n": N}}
@@ -181,6 +184,7 @@ def test_homodyne_means_records_and_their_filter():
     assert_allclose(filtered.final, result.final[7], atol=1e-7)
 
 
+@pytest.mark.medium
 def test_the_filter_of_a_dispersive_readout_is_bayes_rule():
     times, record = np.linspace(0, 2, 41), np.random.default_rng(0).normal(0.5, 20**0.5, 40)
 

@@ -233,6 +233,7 @@ def test_a_frame_single_precision_and_a_split_state_keep_the_watch(single):
     assert qd.mesolve(x, vacuum, [0, 4], [0.1 * a], devices=two).status == Status.TRUNCATED
 
 
+@pytest.mark.medium
 def test_a_look_at_plain_states_and_at_a_chain():
     watch, ket = watch_for(x), 3 * np.sqrt([0.9, *[0] * 8, 0.1]) * 1j
     assert_allclose(watch.look(ket).readings, [0.1])

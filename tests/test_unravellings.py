@@ -54,6 +54,7 @@ def test_a_start_too_rare_to_be_drawn_still_counts():
     assert_allclose(result.stderr["n"], np.sqrt(1e-4 / 100), rtol=1e-6)
 
 
+@pytest.mark.medium
 def test_a_traced_density_matrix_is_checked_and_has_no_derivative():
     def solve(rho):
         return qd.mcsolve(X, rho, [0, 1], [DOWN], key=KEY, ntraj=8, observables={"n": N})
@@ -172,6 +173,7 @@ def test_gradients_of_means_are_unbiased_and_see_the_plain_trajectories(mean, ex
         assert jnp.isnan(both(x * [1, 1, 1, 0], KEY)[1][3])
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("solver", [qd.ssesolve, qd.smesolve])
 def test_steps_that_are_far_too_long_are_not_ok(solver):
     down, number, oscillator = qd.destroy(2), qd.number(2), qd.signals.Phasor(1.0, 1000.0)

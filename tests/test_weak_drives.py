@@ -97,6 +97,7 @@ def test_a_weakly_pulsed_cavity_beside_a_bright_qubit_as_a_ket():
     assert_allclose(found.expect["pairs"][-1], (2e-12 * np.pi * np.exp(-9)) ** 2, rtol=1e-7)
 
 
+@pytest.mark.medium
 @pytest.mark.xla
 @pytest.mark.parametrize("name", ["Lanczos", "Exponential", "Chebyshev", "MixedPrecision"])
 def test_a_weakly_displaced_ket(name):
@@ -119,6 +120,7 @@ def test_a_weakly_pulsed_qubit(drive):
     assert_allclose(abs(found.final[1]) ** 2, exact, rtol=1e-6)
 
 
+@pytest.mark.medium
 @pytest.mark.xla
 def test_a_qubit_under_a_weak_function_and_under_one_that_rounds():
     def pulse(t, drive, noise):
@@ -133,6 +135,7 @@ def test_a_qubit_under_a_weak_function_and_under_one_that_rounds():
     assert solve(0.0, 1.0).stats["steps"] < 100
 
 
+@pytest.mark.medium
 @pytest.mark.xla
 @pytest.mark.parametrize("method", [qd.methods.Magnus4(), qd.methods.CommutatorFree6()])
 def test_a_weakly_pulsed_oscillator(method):
@@ -161,6 +164,7 @@ def test_every_element_of_a_steady_state(drive, kerr):
     assert_allclose(found.state, rescaled_reference(drive, kerr)[0], rtol=1e-11, atol=1e-93)
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize("options", [{"direct": False}, {"rho0": np.eye(LEVELS)[1]}])
 def test_g2_from_the_other_solvers(options):
     for drive in (1e-3, 1e-5, 1e-9):
@@ -173,6 +177,7 @@ def test_g2_in_single_precision(single):
         assert_allclose(g2_at_zero(drive, 2.0), rescaled_reference(drive, 2.0)[1][0], rtol=1e-4)
 
 
+@pytest.mark.medium
 def test_the_slope_of_g2():
     def exact(kerr):
         return 0.34 / ((0.3 + kerr) ** 2 + 0.25)
@@ -191,6 +196,7 @@ def test_g2_at_all_delays(drive, kerr):
     assert abs(found.values - square * exact).max() <= found.noise + 1e-14 * square
 
 
+@pytest.mark.medium
 def test_g2_from_the_vacuum_is_right_or_flagged():
     @jax.vmap
     def solve(drive):
@@ -219,6 +225,7 @@ def fluorescence(rabi, omegas):
     return excited * rabi**2 * (w2 + rabi**2 / 2 + 1) / poles
 
 
+@pytest.mark.medium
 @pytest.mark.parametrize(("precision", "weakest"), [("single", 1.0), ("double", 2e-3)])
 @pytest.mark.parametrize("omegas", [[2.0] * 5, [-8.0, -1.0, 0.0, 2.0, 5.0]])
 def test_weak_fluorescence_is_right_or_flagged(precision, weakest, omegas):
@@ -248,12 +255,14 @@ def test_a_thermal_qubit_in_si_units(single):
         assert abs(steady.state[1, 1] - 1 / 22) <= steady.error < 1e-5
 
 
+@pytest.mark.medium
 def test_a_traced_loss_beside_a_large_energy_is_not_dropped(single):
     solve = jax.jit(lambda H: qd.steadystate(H, [DOWN, DOWN.T], rates=[1.05e4, 500]))
     assert solve(np.diag([0, 3e10 + 0j])).ok
     assert not solve(np.diag([0, 3e10 - 1e3j])).ok
 
 
+@pytest.mark.medium
 def test_a_cut_that_matters_is_flagged():
     b = qd.destroy(10)
     H, omegas = 2 * (b + b.dag()), [0.0]
@@ -272,6 +281,7 @@ def test_a_closed_qubit_has_no_unique_steady_state():
         qd.steadystate(X, [])
 
 
+@pytest.mark.medium
 def test_light_too_dim_for_the_precision_is_flagged(single):
     a = qd.destroy(5)
     steady = jax.jit(lambda drive: qd.steadystate(drive * (a + a.dag()), [a]))

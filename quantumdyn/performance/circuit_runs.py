@@ -31,6 +31,8 @@ _STRETCHES, _STRETCH = 4, 150
 _DISPATCHES_A_BLOCK, _BEYOND_CACHES = 5, 1e12
 # In a host's memory: the result, the pieces, and old pieces that the allocator keeps.
 _STATES_OF_A_HYBRID = 3.3
+# For the small buffers of threads and of exchanges, so that a prediction is not too low.
+_MEMORY_MARGIN = 1.02
 
 
 class CircuitRuns:
@@ -105,7 +107,10 @@ class CircuitRuns:
         notes = ("It measures on the way, so this is one shot.",) * (lowered.records > 0)
         notes += ("This is from a sample of the gates. `predict` takes all.",) * (self.repeats > 1)
         return found._replace(
-            seconds=found.seconds + call.seconds, parts=[*found.parts, call], notes=notes
+            seconds=found.seconds + call.seconds,
+            parts=[*found.parts, call],
+            memory={name: _MEMORY_MARGIN * size for name, size in found.memory.items()},
+            notes=notes,
         )
 
     def _compiling(self, plan: Plan, seat: Seat) -> float:

@@ -7,7 +7,6 @@ import numbers
 from typing import Annotated, TypeVar
 
 from pydantic import BeforeValidator, ConfigDict, Field, TypeAdapter, ValidationError
-from pydantic_core import ErrorDetails
 
 _Checked = TypeVar("_Checked")
 _LARGEST = 1e30
@@ -40,12 +39,12 @@ def checked(kind: type[_Checked], fields: object) -> _Checked:
     try:
         return _adapter(kind).validate_python(fields)  # type: ignore[arg-type]
     except ValidationError as error:
-        # A misspelt field is also a missing one, and the spelling is the better hint.
-        first = min(error.errors(), key=lambda own: own["type"] != "unexpected_keyword_argument")
-        raise ValueError(_message(first)) from None
+        raise ValueError(_message(error)) from None
 
 
-def _message(error: ErrorDetails) -> str:
+def _message(failure: ValidationError) -> str:
+    # A misspelt field is also a missing one, and the spelling is the better hint.
+    error = min(failure.errors(), key=lambda own: own["type"] != "unexpected_keyword_argument")
     path = "".join(f"[{x}]" if isinstance(x, int) else f".{x}" for x in error["loc"]).lstrip(".")
     kind, given, words = error["type"], error["input"], error["msg"].removeprefix("Value error, ")
     if kind == "missing":
