@@ -84,7 +84,9 @@ def test_the_gate_kernels_work_is_that_of_their_schedule():
     circuit = Circuit(20, pairs)
     found = predict(circuit, cpus(), given_state=True)
     parts = {part.kernel: part for part in found.breakdown}
-    assert parts["two-qubit matrices"].flops == 10 * 30 * 2**20 and "one-qubit matrices" not in parts
+    assert (
+        parts["two-qubit matrices"].flops == 10 * 30 * 2**20 and "one-qubit matrices" not in parts
+    )
     assert parts["tile copies"].calls == simulate(circuit, qd.basis(2**20, 0)).stats["passes"]
     assert found.compile_seconds == 0 and 2 < found.peak_bytes / (16 * 2**20) < 2.5
 
