@@ -40,7 +40,7 @@ _BEYOND_CACHES = 1 << 28
 def works_of(counts: dict[str, float], size: float, cores: int) -> list[Work]:
     """Of `counted` work on a state of `size` bytes, of which each tile keeps one core busy."""
     idling, amplitude = max(1.0, cores / max(1.0, size / TILE_BYTES)), complex_dtype().itemsize
-    # A state of one tile is padded at most, so all its copies stay in the cache.
+    # Each copy reads and writes the whole state once.
     copies = counts["tile copies"] * amplitude / size
     works = [Work("tile copies", 2 * size, size, launches=0, calls=copies * idling)]
     for kernel, operations in _OPERATIONS.items():

@@ -188,10 +188,8 @@ def _enter(
 ) -> tuple[int, str]:
     """The outcome, and the engine's message."""
     buffers = (_Buffer * len(arrays))(*map(_as_buffer, arrays))
-    words, counts = (
-        (description.ctypes.data, description.size),
-        (input_count, len(arrays) - input_count),
-    )
+    words = description.ctypes.data, description.size
+    counts = input_count, len(arrays) - input_count
     message = ctypes.create_string_buffer(256)
     outcome = entry(*words, buffers, *counts, ctypes.byref(monitor), message, len(message))
     return outcome, message.value.decode()
