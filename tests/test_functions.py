@@ -53,6 +53,7 @@ PULSES = {
     "interpolated": (lambda x: jnp.interp(x, TABLE, np.array([0, 1.0, 2, 0])), 2.95),
     "looked up": (lambda x: jnp.array([0, 1, 2, 0])[jnp.clip(x + 1, 0, 3).astype(int)], 3),
     "branch": (lambda x: lax.cond(x * x < 1, lambda: 1 - x * x, lambda: 0.0), 4 / 3),
+    "selected": (lambda x: jnp.select([x < -1, x < 0, x < 2], [0.0, 1 + x, 0.5]), 1.5),
     "train": (lambda x: TABLE @ jnp.exp(-((x - 100 * TABLE) ** 2)), 1.3 * ROOT_PI),
     "loop": (lambda x: lax.fori_loop(0, 3, lambda i, y: y + (abs(x - 9 * i) < 0.5), 0.0), 3),
     "repeated squares": (

@@ -324,3 +324,28 @@ def test_absurd_units_end_at_once_and_are_not_ok(levels, energy):
         qd.Status.NOT_FINITE,
         qd.Status.TRUNCATED,
     )
+
+
+# The ways to write a pulse in pieces, with its area from 0 to 2 and that area's slope by the edge.
+IN_PIECES = {
+    "select": (lambda t, e: jnp.select([t < e, t < 1], [t, 1.0], 0.5), 1.08, -0.4),
+    "piecewise": (lambda t, e: jnp.piecewise(t, [t < e, t > 1], [lambda t: t, 0.5, 1]), 1.08, -0.4),
+    "floor division": (lambda t, e: (t - 1) // e / 4, -0.25, 0),
+    "choose": (lambda t, e: jnp.choose((t > e).astype(int), [t, 0.5], mode="clip"), 0.88, 0.1),
+    "any": (lambda t, e: jnp.any(abs(t - jnp.array([0.0, 2.0])) < e), 1.2, 2),
+    "argmin": (lambda t, e: jnp.argmin(abs(t - jnp.array([0, e, 2]))) / 2, 1.2, -0.5),
+}
+
+
+@pytest.mark.medium
+@pytest.mark.parametrize("name", IN_PIECES)
+def test_a_pulse_in_pieces_is_solved_natively(name):
+    shape, area, slope = IN_PIECES[name]
+
+    def angle(edge):
+        H = s.Function(lambda t: shape(t, edge)) * qd.sigmax()
+        final = qd.sesolve(H, [1, 0], [0, 2], tol=1e-10).final
+        return jnp.arctan2(-final[1].imag, final[0].real)
+
+    with qd.engine("native"):
+        assert_allclose(jax.jit(jax.value_and_grad(angle))(0.6), (area, slope), atol=1e-8)

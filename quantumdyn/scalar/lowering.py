@@ -23,7 +23,14 @@ from .program import TRUNCATE, WITH_RULE, Instruction, Program
 _MOST_UNROLLED = 600
 # Integers up to this are exact as floating-point numbers in either precision.
 _LARGEST_EXACT = 2**24
-_REDUCTIONS = {"reduce_max": jnp.maximum, "reduce_min": jnp.minimum, "reduce_prod": jnp.multiply}
+_REDUCTIONS = {
+    "reduce_max": jnp.maximum,
+    "reduce_min": jnp.minimum,
+    "reduce_prod": jnp.multiply,
+    "reduce_and": jnp.bitwise_and,
+    "reduce_or": jnp.bitwise_or,
+}
+_CONTESTS = {"argmax": jnp.greater, "argmin": jnp.less}
 
 Rewritten = Callable[..., Array | Sequence[Array]]
 
@@ -171,6 +178,9 @@ def _simpler(eqn: core.JaxprEqn, types: Sequence[jax.ShapeDtypeStruct]) -> Rewri
         return lambda x, *c: functools.reduce(lambda total, a: total * x + a, c[::-1])
     if name in _REDUCTIONS and 0 < math.prod(types[0].shape[i] for i in options["axes"]) <= 32:
         return functools.partial(_reduced, _REDUCTIONS[name], options["axes"])
+    if name in _CONTESTS and types[0].shape[options["axes"][0]] <= 32:
+        (axis,) = options["axes"]
+        return functools.partial(_winner, _CONTESTS[name], axis, options["index_dtype"])
     if name == "atan2" and is_real:
         return _angle
     return None
@@ -238,6 +248,16 @@ def _as_bisection(eqn: core.JaxprEqn, table: jax.ShapeDtypeStruct) -> Rewritten 
 def _reduced(pair: Callable[[Array, Array], Array], axes: Sequence[int], x: Array) -> Array:
     first = jnp.moveaxis(x, axes, range(len(axes)))
     return functools.reduce(pair, first.reshape(-1, *first.shape[len(axes) :]))
+
+
+def _winner(beats: Callable[[Array, Array], Array], axis: int, dtype: np.dtype, x: Array) -> Array:
+    """`argmax` or `argmin`, and so `jnp.select`, as comparisons. The first of equals wins."""
+    best, *others = jnp.moveaxis(x, axis, 0)
+    place = jnp.zeros(best.shape, dtype)
+    for number, other in enumerate(others, 1):
+        wins = beats(other, best)
+        best, place = jnp.where(wins, other, best), jnp.where(wins, number, place)
+    return place
 
 
 def _angle(y: Array, x: Array) -> Array:

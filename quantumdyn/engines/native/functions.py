@@ -32,6 +32,8 @@ class _Table(NamedTuple):
 
 
 _UNCHANGED = frozenset({"copy", "name", "pvary", "stop_gradient", "optimization_barrier"})
+# An element of a computed array is picked by comparing the index with each place, up to this many.
+_MOST_CHOICES = 64
 
 
 def is_differentiable(frozen: Frozen) -> bool:
@@ -130,15 +132,17 @@ class _Slots:
             self.values[slot], start = taken.map(operator.methodcaller("reshape", shape)), stop
 
     def _looked_up(self, operands: tuple[int, ...], shape: tuple[int, ...]) -> Split:
-        """A slice of a parameter, whose start is moved inside it as JAX does."""
+        """A slice of an array, whose start is moved inside it as JAX does."""
         table, whole = self.values[operands[0]], self._types[operands[0]].shape
-        if not isinstance(table, _Table):
-            raise NotNative("a `Function` indexes an array that it has computed")
+        if not isinstance(table, _Table) and math.prod(whole) > _MOST_CHOICES:
+            raise NotNative("a `Function` indexes a long array that it has computed")
         first: Numbers = 0.0
         for slot, size, length in zip(operands[1:], whole, shape, strict=True):
             start = apply(Operation.MAX, self.read(slot).re, 0.0)
             first = first * size + apply(Operation.MIN, start, size - length)
         indices = np.ravel_multi_index(tuple(np.indices(shape)), whole).astype(object) + first
+        if not isinstance(table, _Table):
+            return self.read(operands[0]).map(lambda part: chosen(indices, *part.ravel()))
 
         def look_up(view: int, index: Node) -> Node:
             return self._writer.node(Operation.LOOK_UP, index, then=(view,))

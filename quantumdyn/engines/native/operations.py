@@ -38,6 +38,7 @@ _ELEMENTWISE: dict[str, Callable[..., Numbers]] = {
     "pow": _of(Operation.POWER),
     "rem": _of(Operation.REMAINDER),
     "ceil": lambda x: -apply(Operation.FLOOR, -x),
+    "clamp": lambda least, x, most: apply(Operation.MIN, apply(Operation.MAX, x, least), most),
     "rsqrt": lambda x: 1 / apply(Operation.SQRT, x),
     "exp2": lambda x: apply(Operation.EXP, x * math.log(2)),
     "log2": lambda x: apply(Operation.LOG, x) / math.log(2),
@@ -108,8 +109,11 @@ def of_real(name: str, options: Options, kind: str, operands: list[Numbers]) -> 
     """An operation on real operands, whose result has this `kind` of dtype."""
     if name == "convert_element_type":
         return _ELEMENTWISE["ne"](operands[0], 0.0) if kind == "b" else operands[0]
-    if name == "round" and options["rounding_method"] == jax.lax.RoundingMethod.TO_NEAREST_EVEN:
-        return apply(Operation.ROUND, operands[0])
+    if name == "round":
+        if options["rounding_method"] == jax.lax.RoundingMethod.TO_NEAREST_EVEN:
+            return apply(Operation.ROUND, operands[0])
+        # Halves go away from zero, as in the last step of `t // period`.
+        return apply(Operation.TRUNCATE, operands[0] + apply(Operation.SIGN, operands[0]) / 2)
     if name == "div" and kind in "iu":
         return apply(Operation.TRUNCATE, operands[0] / operands[1])
     if name in _ON_BOOLEANS and kind == "b":
