@@ -61,8 +61,9 @@ class Levels(Outcome):
     def _cure(self) -> str:
         return (
             "Levels lie too close for the range of `H`: ask for more of them, so that a gap "
-            "follows the last, cap a high potential, raise `max_steps`, or use "
-            + ("double precision" if self.error.dtype == np.float32 else "a larger `tol`")
+            "follows the last, cap a high potential, "
+            + ("" if self._method == "Dense" else "raise `max_steps`, ")
+            + ("or use double precision" if self.error.dtype == np.float32 else "or raise `tol`")
         )
 
 
@@ -188,13 +189,14 @@ def _solve(
         numbers = 2 * _BLOCKS_HELD * n * request.width
         require_memory({f"{request.width} states of {n} levels": numbers})
     most = np.int32(min(as_integer(max_steps, "max_steps", least=1), 2**29))
-    written = as_written([H._kernel]) if request.by_matrix else as_written([H._kernel], fused)
+    given = H._kernel
     if not is_double():
         kernel, offset = without_offset(H._kernel)
         H = dataclasses.replace(H, _kernel=kernel)
     is_plain = not is_traced((H, tol)) and not is_staging() and may_use_the_host()
     if is_plain and request.by_matrix and start is None and not (is_on_grid(H) or H._asserted):
         return run_compiled(_in_numpy, fetched(H), offset, request, as_tol(tol))
+    written = as_written([given]) if request.by_matrix else as_written([given], fused)
     H = H if request.by_matrix else H._fused()
     problem = _Problem(H, written, np.float64(offset), start, as_tol(tol), most, request)
     return run_compiled(_search, problem)
