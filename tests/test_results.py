@@ -74,3 +74,21 @@ def test_a_failure_is_worse_than_any_values_and_the_first_one_is_the_cause():
     assert type(worse(np.int32(0), qd.Status.TRUNCATED)) is np.int32
     assert in_sequence(qd.Status.STEP_LIMIT, qd.Status.BAD_STATE) == qd.Status.STEP_LIMIT
     assert in_sequence(qd.Status.TRUNCATED, qd.Status.STEP_LIMIT) == qd.Status.STEP_LIMIT
+
+
+def observed(name, H, observables):
+    if name == "simulate":
+        circuit = qd.circuits.Circuit(1, [qd.circuits.gates.rx(H.trace().real, 0)])
+        return qd.circuits.simulate(circuit, observables=observables)
+    if name == "mcsolve":
+        return qd.mcsolve(H, KET, TIMES, [0 * DOWN], observables=observables, **drawn())
+    return getattr(qd, name)(H, KET, TIMES, observables=observables)
+
+
+@pytest.mark.parametrize("name", ["sesolve", "mcsolve", "simulate"])
+@pytest.mark.parametrize("transform", [lambda f: f, jax.jit], ids=["plain", "jit"])
+def test_values_come_in_the_order_of_the_observables(name, transform):
+    observables = {"two": 2 * qd.eye(2), "one": qd.eye(2), "three": 3 * qd.eye(2)}
+    result = transform(lambda x: observed(name, x * qd.sigmaz(), observables))(1.0)
+    assert list(result.expect) == list(getattr(result, "stderr", observables)) == list(observables)
+    np.testing.assert_allclose([np.mean(x) for x in result.expect.values()], [2, 1, 3], atol=1e-6)

@@ -8,6 +8,7 @@ from jax import Array
 
 from .._arrays import is_traced
 from ..errors import BadValueError, Status, has_failed
+from ..solvers.by_name import ByName
 from ..solvers.result import Outcome
 
 # The Frobenius norm of U†U − 1 beyond which a matrix is not taken for a gate.
@@ -45,8 +46,8 @@ class Simulation(Outcome):
     """
 
     state: Array
-    expect: dict[Any, Array]
-    marginals: dict[Any, Array]
+    expect: dict[Any, Array] = eqx.field(converter=ByName)
+    marginals: dict[Any, Array] = eqx.field(converter=ByName)
     bits: Array | None
     error: Array
     status: Array

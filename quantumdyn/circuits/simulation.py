@@ -22,6 +22,7 @@ from ..engines.choice import may_be_native, refuse_if_forced, require_native_dev
 from ..engines.problem import NotNative
 from ..linalg.shards import Sharding
 from ..solvers.arguments import as_tol
+from ..solvers.by_name import put_in_order
 from ..solvers.calling import fetched, run_compiled
 from ..solvers.dispatch import as_arrays
 from ..solvers.initial import initial_rounding
@@ -93,17 +94,21 @@ def simulate(
         >>> round(float(qd.circuits.simulate(bell, observables={"xx": "XX"}).expect["xx"]), 5)
         1.0
     """
+    read = observables, marginals, shots, key
     if plan is None:
-        return _simulated(circuit, psi0, observables, marginals, shots, key, devices, fusion, tol)
-    chosen = as_configuration(plan, devices=devices, fusion=fusion)
-    devices = chosen._found()
-    if chosen.hybrid:
-        devices = Hybrid(devices, shares=chosen.shares and chosen.shares * chosen.hosts)
-    elif devices == (default_device(),):
-        devices = None
-    with chosen._scope():
-        read = observables, marginals, shots, key
-        return _simulated(circuit, psi0, *read, devices, chosen.fusion, tol)
+        result = _simulated(circuit, psi0, *read, devices, fusion, tol)
+    else:
+        chosen = as_configuration(plan, devices=devices, fusion=fusion)
+        devices = chosen._found()
+        if chosen.hybrid:
+            devices = Hybrid(devices, shares=chosen.shares and chosen.shares * chosen.hosts)
+        elif devices == (default_device(),):
+            devices = None
+        with chosen._scope():
+            result = _simulated(circuit, psi0, *read, devices, chosen.fusion, tol)
+    put_in_order(result.expect, observables)
+    put_in_order(result.marginals, marginals)
+    return result
 
 
 def _simulated(

@@ -1,7 +1,7 @@
 """The entrance of the public solvers, for calls that are written as for QuTiP or dynamiqs.
 
 It converts QuTiP's forms of time dependence and an `H` of None. For a keyword or an order of
-arguments that differs here, it names the cure.
+arguments that differs here, it names the cure. As in QuTiP, values come in the observables' order.
 """
 
 import functools
@@ -17,6 +17,7 @@ from .._precision import roundoff
 from ..operators.driven import TimeOperator, as_moving, plus_hc
 from ..operators.from_qutip import is_qutip_form, telling_times
 from ..operators.liouvillians import liouvillian, of_qutip_form
+from .by_name import ByName, put_in_order
 
 Arguments = ParamSpec("Arguments")
 Output = TypeVar("Output")
@@ -52,7 +53,11 @@ def public_solver(
                 return solver(*args, **kwargs)  # Python names the argument that came twice.
             given |= kwargs
             _convert(given, given.get(samples_at or ""), needs_hermitian)
-            return solver(**given)  # type: ignore[call-arg]
+            outcome = solver(**given)  # type: ignore[call-arg]
+            for values in vars(outcome).values():
+                if isinstance(values, ByName):
+                    put_in_order(values, given.get("observables"))
+            return outcome
 
         return call
 

@@ -1,6 +1,6 @@
 """What a solver returns."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, NoReturn, Self, TypeVar
 
 import equinox as eqx
@@ -17,6 +17,7 @@ from ..measures.arguments import Held
 from ..watch.readings import Watch
 from ..watch.seen import Seen
 from .arguments import Options
+from .by_name import ByName
 from .marks import marked, tied
 
 Kind = Literal["kets", "density", "channel"]
@@ -33,23 +34,6 @@ class StepCounts(NamedTuple):
 
     steps: Array
     rejected: Array | None = None  # for a solver that can reject a step
-
-
-@jax.tree_util.register_pytree_with_keys_class
-class ByName(dict[Any, Array]):
-    """A dict of each observable's values, which tells the names when it is asked for another."""
-
-    def __missing__(self, key: object) -> NoReturn:
-        cure = f"one of {list(self)}" if self else 'as given in `observables={"name": A}`'
-        raise KeyError(f"`expect` has no {key!r}. It goes by an observable's name, {cure}")
-
-    def tree_flatten_with_keys(self) -> tuple[list[tuple[object, Array]], tuple[object, ...]]:
-        names = tuple(sorted(self))
-        return [(jax.tree_util.DictKey(name), self[name]) for name in names], names
-
-    @classmethod
-    def tree_unflatten(cls, names: tuple[object, ...], values: Iterable[Array]) -> Self:
-        return cls(zip(names, values, strict=True))
 
 
 class Outcome(eqx.Module):

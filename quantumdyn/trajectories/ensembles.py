@@ -16,7 +16,8 @@ from ..devices.naming import name_of
 from ..devices.resources import even_chunk
 from ..linalg.either import safe_sqrt
 from ..measures.arguments import Held
-from ..solvers.result import ByName, Outcome, saved
+from ..solvers.by_name import ByName
+from ..solvers.result import Outcome, saved
 from .draws import keys_of
 
 
@@ -25,8 +26,8 @@ class Ensemble(Outcome):
 
     times: Array
     expect: dict[Any, Array] = eqx.field(converter=ByName)
-    stderr: dict[Any, Array]
-    samples: dict[Any, Array]
+    stderr: dict[Any, Array] = eqx.field(converter=ByName)
+    samples: dict[Any, Array] = eqx.field(converter=ByName)
     states: Array | None
     final: Array
     error: Array
