@@ -73,7 +73,7 @@ def mesolve(
 
     Args:
         H: An operator, a matrix, or a sum of signal × operator. Or a `Superoperator` S, or one
-            of QuTiP's, for dρ/dt = Sρ plus the jumps' terms.
+            of QuTiP's, for dρ/dt = Sρ plus the jumps' terms. With jumps it may be None.
         rho0: The state at `times[0]`: a ket, a density matrix, or any other square matrix.
         times: The times to save at, sorted. Without `jumps` they may fall, for the motion backward.
         jumps: The operators L, constant or not. A superoperator among them is added as it is.
@@ -91,8 +91,8 @@ def mesolve(
         A `Result`, with `(len(times), n, n)` `states` and `(len(times),)` values in `expect`.
 
     Examples:
-        >>> a, n = qd.destroy(2), {"n": qd.number(2)}
-        >>> result = qd.mesolve(0 * a, qd.basis(2, 1), [0, 1], [a], rates=[2.0], observables=n)
+        >>> a, n, excited = qd.destroy(2), qd.number(2), qd.basis(2, 1)
+        >>> result = qd.mesolve(None, excited, [0, 1], [a], rates=[2.0], observables={"n": n})
         >>> print(f"{result.expect['n'][-1]:.4f}", result.ok)
         0.1353 True
     """

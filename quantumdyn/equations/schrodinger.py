@@ -66,7 +66,8 @@ def sesolve(
         psi0: The state at `times[0]`: a ket `(n,)`, or k kets as the columns of `(n, k)`.
         times: The times to save at, sorted. If they fall, the motion runs backward.
         period: With it, `H` from 0 to `period` repeats for ever, as in `floquet`, and a long run
-            takes powers of one period's map. Tones of concrete frequencies need none for that.
+            takes powers of one period's map. The period of a `Cosine` or `Phasor` is found without
+            it, unless the frequency is traced.
         observables: Operators by name, constant or not, whose ⟨ψ|A|ψ⟩ go in `result.expect`.
             A `qd.Overlap` among them gives an amplitude instead.
         tol: The largest error of the state over all `times`, relative to its initial norm. The

@@ -60,7 +60,7 @@ def entropy(state: StateLike, *, base: float = math.e) -> Array:
     """The von Neumann entropy -tr ρ log ρ. It is NaN for a matrix that is far from positive.
 
     A result stands for each of its saved states. If a change raises the rank, the derivative is
-    infinite, and comes back as that at an eigenvalue of one rounding.
+    infinite, and is returned as if the zero eigenvalue were a rounding error.
 
     Returns:
         A number for an `(n,)` ket or an `(n, n)` matrix, and `(len(times),)` for a result.

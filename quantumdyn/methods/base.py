@@ -31,7 +31,7 @@ class Method(eqx.Module):
     """The type of all methods: ways to take a step, and to tell how wrong it is.
 
     A method of your own needs only `order` and `attempt`. The other hooks have defaults. See
-    "Adding a method" in the architecture guide.
+    "Adding a method" in CONTRIBUTING.md.
     """
 
     order: ClassVar[int | None]

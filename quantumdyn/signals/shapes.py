@@ -60,6 +60,9 @@ class Gaussian(Signal):
 class DRAG(Gaussian):
     """g(t) + i · beta · dg/dt, where g is `Gaussian(amplitude, center, sigma)`.
 
+    It is complex, so drive with `qd.plus_hc(pulse * a.dag() / 2)`. For an anharmonicity α, to first
+    order, beta = -1/α cancels the leakage and beta = -1/(2α) the phase error.
+
     Examples:
         >>> pulse = qd.signals.DRAG(1.0, center=0.0, sigma=1.0, beta=0.5)
         >>> print(f"{pulse(1.0):.4f}")  # one sigma after the peak, dg/dt = -g

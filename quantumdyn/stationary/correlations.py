@@ -126,7 +126,7 @@ def correlation(
 
     Examples:
         >>> a = qd.destroy(2)
-        >>> g1 = qd.correlation(0 * a, qd.basis(2, 1), [0, 2], [a], a.dag(), a)
+        >>> g1 = qd.correlation(None, qd.basis(2, 1), [0, 2], [a], a.dag(), a)
         >>> print(f"{g1.values[1].real:.4f}")
         0.3679
     """

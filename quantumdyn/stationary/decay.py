@@ -111,7 +111,7 @@ def decay_modes(
 
     Examples:
         >>> a = qd.destroy(40)
-        >>> cat = qd.decay_modes(0 * a, [a @ a - 4, 0.1 * a], 3)
+        >>> cat = qd.decay_modes(None, [a @ a - 4, 0.1 * a], 3)
         >>> print(f"{cat.rates[1]:.2e} {cat.rates[2]:.4f}", cat.ok)
         4.93e-08 0.0799 True
     """

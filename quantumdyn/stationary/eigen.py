@@ -108,7 +108,7 @@ def eigenstates(
 
     Energies and states have derivatives, except for the members of a degenerate level that the
     change splits. Theirs are NaN. Reverse mode still gives that of a sum over the whole level.
-    Under differentiation the basis of a degenerate level is turned by the root of a rounding.
+    Under differentiation a degenerate level's basis is rotated by about √(machine epsilon).
 
     Args:
         H: An operator or a matrix.

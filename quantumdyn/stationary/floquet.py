@@ -108,7 +108,7 @@ def floquet(
 
     Examples:
         >>> H = qd.sigmaz() / 2 + qd.signals.Cosine(0.01, 1.0) * qd.sigmax()
-        >>> low, high = qd.floquet(H, 6.283185307179586).quasienergies
+        >>> low, high = qd.floquet(H, 2 * np.pi).quasienergies
         >>> print(f"{1 - (high - low):.4f}")
         0.0100
     """

@@ -95,7 +95,7 @@ def spectrum(
 
     Args:
         H: A constant Hermitian operator, or a constant superoperator.
-        omegas: The angular frequencies ω. They may be any list.
+        omegas: The angular frequencies ω, in any order and with any spacing.
         jumps: Constant operators, with their `rates`.
         A: The constant operator that emits.
         rates: For each jump a number, at least 0. The default is 1.
@@ -104,7 +104,7 @@ def spectrum(
         direct: As for `steadystate`.
 
     Returns:
-        A `Spectrum`, with `(len(omegas),)` real `values`.
+        A `Spectrum`, with `(len(omegas),)` real `values`, and |⟨A⟩|² as `coherent`.
 
     Examples:
         >>> a = qd.destroy(2)

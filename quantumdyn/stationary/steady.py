@@ -157,7 +157,7 @@ def steadystate(
             limit jump, and the derivative by it is NaN.
         tol: The Frobenius error above which the result is not `ok`.
         direct: Whether to factorise the `(n², n²)` Liouvillian, or to use GMRES. The default is the
-            quicker, and a factorisation after all if GMRES fails.
+            quicker, and falls back on the factorisation if GMRES fails.
         period: That of a periodic drive. The result is then a `PeriodicSteadyState`.
         times: With a `period`, those at which to give the state.
 

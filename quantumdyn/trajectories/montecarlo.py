@@ -137,8 +137,8 @@ def mcsolve(
             `(ntraj, n)` `final` kets.
 
     Examples:
-        >>> a, n, key = qd.destroy(2), {"n": qd.number(2)}, jax.random.key(0)
-        >>> result = qd.mcsolve(0 * a, [0, 1], [0, 1], [a], key=key, ntraj=500, observables=n)
+        >>> options = {"key": jax.random.key(0), "ntraj": 500, "observables": {"n": qd.number(2)}}
+        >>> result = qd.mcsolve(None, qd.basis(2, 1), [0, 1], [qd.destroy(2)], **options)
         >>> print(abs(result.expect["n"][-1] - 0.368) < 4 * result.stderr["n"][-1])
         True
     """
