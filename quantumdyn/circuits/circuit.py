@@ -130,6 +130,9 @@ class Structure:
 class Circuit(eqx.Module):
     """`gates` on a number of `qubits`, of which qubit 0 is the most significant.
 
+    It is a pytree of `angles` and `matrices`, so new values compile nothing. Give an optimiser only
+    the angles, or it would vary the matrices too.
+
     Args:
         qubits: The number of qubits.
         gates: Those of `qd.circuits.gates`, other circuits, and lists of either.

@@ -280,6 +280,8 @@ def reset(qubits: Any) -> Gates:
 def when(bits: Any, gates: Any, *, values: Any = None, otherwise: Any = None) -> Gates:
     """`gates` if the classical `bits` have the `values`, by default all 1, or else `otherwise`.
 
+    Bits start at 0, and are tested once, before the first of the gates.
+
     Examples:
         >>> g = qd.circuits.gates
         >>> circuit = qd.circuits.Circuit(2, [g.h(0), g.measure(0), g.when(0, g.x(0))])  # a reset

@@ -40,6 +40,9 @@ _PINNED, _MOST_PINNED_BYTES = "pinned_host", 32e9
 class Hybrid:
     """As `devices` of `simulate`: share the state's blocks by each device's measured speed.
 
+    What a GPU cannot keep goes to pinned memory, up to 32 GB or a quarter of the host's. With
+    `"all"`, every process of `jax.distributed` must call `simulate` alike.
+
     Args:
         devices: By default all of JAX's on this host, and its CPU.
         memory: For each device, the bytes that it may use, or None for what is free.

@@ -39,7 +39,8 @@ class Simulation(Outcome):
         marginals: The probabilities of each list of qubits, by name, the first most significant.
         bits: `(shots, bits)` classical bits, or None without shots. A failed member's are −1.
         error: An estimate, on the high side, of the state's error from rounding and from
-            matrices that are not quite unitary.
+            matrices that are not quite unitary. With measurements on the way it is the root mean
+            square over the shots.
         status: A `Status` code.
         tol: The error that was asked for.
     """

@@ -69,6 +69,10 @@ def simulate(
 ) -> Simulation:
     """Run a circuit on the ket `psi0`, by default with every qubit in 0.
 
+    Neighbouring gates are fused, so that many take one pass over the state. A state on several
+    devices is split by its first qubits. Controls and diagonal gates on those send nothing. For
+    other gates such a qubit is swapped with a local one, which sends half of every device's part.
+
     Args:
         circuit: A `Circuit`.
         psi0: A ket of 2ⁿ amplitudes for n qubits, of which qubit 0 is the most significant.

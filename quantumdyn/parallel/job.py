@@ -29,6 +29,22 @@ if TYPE_CHECKING:
 class Job:
     """A sweep to be stored in Zarr. `quantumdyn run` runs the one that a Python file defines.
 
+    Each variable of a block is one Zarr chunk, which ends in a CRC-32C checksum. `status/digests`
+    holds a digest of each block's values and place, and a block's `status` is written last. Until
+    then its finished points wait in `status/unfinished`, which readers ignore.
+
+    The store's attribute `quantumdyn` is JSON text, with these keys:
+
+    - `format_version`: 2.
+    - `status`, `axes`: the name of the status variable, and the names along each axis.
+    - `shape`, `block`: the shapes of the grid and of a block.
+    - `identity`: the precision, the variables, and digests of the grid and the program.
+    - `readings`: a digest of what callbacks returned; empty if there are none, null if unknown.
+    - `arrays`, `coordinates`, `checksum`: checksums of the arrays' metadata, of the coordinates,
+        and of this record.
+    - `versions`, `traced_for`: the releases, the kind of device and the engine that made it.
+    - `runs`: each run's start, host, precision, devices and versions.
+
     Args:
         fn: Takes one keyword argument for each name, as for `sweep`.
         axes: Values for each name, as for `sweep`.
@@ -74,7 +90,8 @@ class Job:
 
         Damaged blocks are computed again. A store of another job, or one that is being written, is
         refused with a `ValueError`. Ctrl-C, SIGTERM and SIGUSR1 take effect once the chunks under
-        way have finished, and every finished point is on disk.
+        way have finished, and every finished point is on disk. A signal with a handler of your own
+        goes to that handler instead.
 
         Args:
             out: The path of the Zarr store.

@@ -51,7 +51,8 @@ def sweep(
         fn: Takes one keyword argument for each name, and returns any pytree of arrays.
         axes: Values for each name. Names form a product, in this order. A tuple of names, given
             a tuple of arrays, is one axis along which they are zipped.
-        chunk_size: Points computed at once. The default fits each device's memory.
+        chunk_size: Points computed at once. The default fits each device's memory, within any
+            limit that Slurm or a container sets.
         progress: Whether to show a bar. By default one appears after two seconds.
         devices: Those that share the points: devices, names like `"gpu"` or `"gpu:1"`, or `"all"`
             for every host's. The default is all of this host's, or under `jit` and `grad` one.

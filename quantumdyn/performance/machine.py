@@ -44,7 +44,7 @@ class Rates(Strict):
 
 @dataclass(frozen=True)
 class Device(Strict):
-    """`count` devices that are alike. The manual describes each field."""
+    """`count` devices that are alike. `Machine` describes each field."""
 
     platform: Literal["cpu", "gpu"]
     memory: Positive
@@ -130,6 +130,27 @@ class Host(Strict):
 @dataclass(frozen=True, repr=False)
 class Machine(Report, Strict):
     """Hosts and their devices: from `calibrate`, `Machine.load`, `from_dict` or `preset`.
+
+    Units are seconds, bytes, and operations a second. A machine has a `format_version`, a list of
+    `hosts`, and if they are several a `network`. A host has a list of `devices`, a `link` if those
+    are several, and the `count` of such hosts. A link or a network has a `latency`, and the
+    `bandwidth` of one device in one direction.
+
+    A device needs a `preset`, or else `platform`, `memory`, `bandwidth`, `flops` and `launch`:
+
+    - `preset`: `"A100"` or `"H100"`, with 75% of the card's memory, as JAX takes by default. Other
+        fields override it.
+    - `platform`: `"cpu"` or `"gpu"`. A GPU also needs `transfer`, its link to the host.
+    - `memory`, `bandwidth`: its memory's size and rate. `caches` lists a `size` and a `bandwidth`
+        for each cache.
+    - `flops`, `elementwise_flops`: the `single` and `double` rates in matrix products, and outside.
+    - `launch`: the time to start a kernel.
+    - `count`, `model`: how many there are, and a name that tells unlike ones apart.
+    - `load`: the share of its time that other work takes.
+    - `cores`, `lanes`: a CPU's cores, and the amplitudes that it takes to fill the device.
+
+    Calibration adds a device's `source` and `efficiency`, and a host's `overlap` and `overheads`.
+    It also adds a CPU's `native` rates, which raise `format_version` from 1 to 2.
 
     Examples:
         >>> machine = qd.performance.Machine.preset("H100", gpus=8)

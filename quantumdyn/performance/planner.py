@@ -128,11 +128,15 @@ def plan(
 ) -> Plan:
     """Rank devices, shares, fusion widths, chunk sizes and precisions for `work`.
 
+    Within 2% the simpler way wins. A circuit of over 1,200 gates is ranked by 600 of them. Hosts
+    join in the order listed, and the first decides which devices are used on each.
+
     Args:
         work: A `Circuit`, a function that solves, or `Sizes`, as for `predict`.
         machine: From `calibrate`, `Machine.load` or `Machine.preset`.
         tol: The error allowed in a circuit's state, by default that of the precision in force.
-        precision: One to keep to. By default single is considered if `tol` allows it.
+        precision: One to keep to. By default single is considered if `tol` allows it, but never
+            for trajectories, steady states and `mps.evolve`.
 
     The other arguments are those of `predict`. If nothing fits, it raises `qd.TooLargeError`.
 

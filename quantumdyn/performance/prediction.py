@@ -172,6 +172,10 @@ def predict(
 ) -> Prediction:
     """The time and memory that `work` would take on `machine`. A function's solves are only begun.
 
+    Those short runs aim at a twentieth of the predicted time, between 0.1 and 3 s, beside set-up
+    and compiling. For another calibrated CPU, a native solve's time is scaled by the machines'
+    `native` rates. Otherwise the steps that were counted go into the roofline model.
+
     Args:
         work: A `Circuit`; a function that calls `sesolve`, `mesolve`, `propagator`, a trajectory
             solver, `steadystate` or `mps.evolve`; or `Sizes`. A function is called a few times,

@@ -45,7 +45,15 @@ def from_qasm(text: str | bytes, *, inputs: Mapping[str, ArrayLike] | None = Non
     """The circuit of an OpenQASM 2 or 3 program, or a `QasmError` with the line and the cause.
 
     Qubits and bits are numbered in the order of their declarations. `inputs` gives the values of
-    `input` variables, which may be traced.
+    `input` variables, which may be traced. Give one of bits as a whole number, with bit 0 lowest.
+
+    A `Circuit` cannot compute with bits, so each condition becomes tests of measured ones. The
+    reader may add a bit after the declared ones, for a `measure` with no target or an outcome that
+    is tested after it was overwritten. It adds a last qubit if a declared bit ends with a computed
+    value, as after `c[1] = !c[0]`.
+
+    Text with no header is version 3 if it has `qubit`, `bit`, `$0` or `stdgates.inc`. The standard
+    gates need no `include`, and a file's own definition replaces one of the same name.
 
     Examples:
         >>> qd.circuits.from_qasm("qreg q[2]; h q[0]; cx q[0], q[1];")

@@ -224,8 +224,11 @@ class _Writer:
 def to_qasm(circuit: Circuit, *, version: int = 3) -> str:
     """The OpenQASM text of a circuit, in `version` 2 or 3.
 
-    Gates that the version lacks are written in terms of its own. Version 2 has no global phase,
-    and fewer kinds of condition.
+    Gates that the version lacks are written in terms of its own. A unitary on n qubits takes about
+    4ⁿ/2 controlled rotations, and in version 2 a gate with n controls takes about 3ⁿ gates.
+
+    Version 2 drops the global phase. It refuses nested conditions, inequalities, conditions on
+    scattered bits, and those whose block changes their bits before its end.
 
     Examples:
         >>> circuit = qd.circuits.Circuit(1, qd.circuits.gates.rx(0.5, 0))
