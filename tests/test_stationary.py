@@ -107,6 +107,18 @@ def test_a_steady_state_that_is_not_unique(direct):
 
 
 @pytest.mark.medium
+def test_a_short_sweep_leaves_its_solves_to_scipy_and_a_long_one_compiles_them():
+    def driven(rabi):
+        return qd.steadystate(rabi * qd.sigmax() / 2, [qd.destroy(2)])
+
+    rabi = np.linspace(0.1, 3, 257)
+    for points, engine in ((3, "host"), (257, "xla")):
+        steady = qd.sweep(driven, {"rabi": rabi[:points]}).check().values
+        assert steady.stats["engine"] == engine
+        assert_allclose(steady.state[:, 1, 1], (rabi**2 / (1 + 2 * rabi**2))[:points], atol=1e-14)
+
+
+@pytest.mark.medium
 def test_a_sweep_of_steady_states_flags_the_bad_ones():
     def excited(rate):
         return qd.steadystate(X / 2, [DOWN], rates=[rate]).state[1, 1].real

@@ -37,6 +37,8 @@ _Outputs = TypeVar("_Outputs")
 _hosted_p = Primitive("quantumdyn_hosted")
 _hosted_p.multiple_results = True
 _most_on_the_host = ContextVar("most_on_the_host", default=_MOST_ON_THE_HOST)
+# Whether a sweep is being traced whose points are too few to repay seconds of compiling.
+in_a_short_sweep = jax.make_user_context(False)
 
 
 @dataclasses.dataclass(frozen=True)

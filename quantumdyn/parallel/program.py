@@ -15,10 +15,11 @@ from jax.extend import core
 from .._arrays import Numbers, fresh
 from .._hints import tracing_users_code
 from .._precision import dry_run
+from .._staging import is_staging
 from .._tracing import all_equations, custom_call_targets, digest, fingerprint, inner_arrays
 from ..devices.meshes import lending
 from ..engines.choice import may_be_native
-from ..engines.hosted import MOST_OF_A_SWEEP, calling_back
+from ..engines.hosted import MOST_OF_A_SWEEP, calling_back, in_a_short_sweep
 from ..engines.native import library
 from ..engines.primitive import either_p
 from ..engines.xla.primitive import solve_p
@@ -163,7 +164,9 @@ def _lapack_is_recognised() -> bool:
 def swept_program(fn: Callable[..., Any], grid: Axes) -> Program:
     if not callable(fn):
         raise ValueError(f"`fn` must be a function, got {type(fn).__name__}")
-    with lending(None):
+    # A sweep under `jit` is meant to be run many times.
+    is_short = grid.size <= MOST_OF_A_SWEEP and not is_staging()
+    with lending(None), in_a_short_sweep(is_short):
         program = Program(fn, one_point_of(grid), watch_integers=True)
     require_representable(program, grid)
     if program.hides_a_solve:

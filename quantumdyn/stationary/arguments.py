@@ -12,7 +12,7 @@ from .._arrays import Numbers, is_traced
 from .._staging import is_staging
 from ..devices.resources import require_memory
 from ..engines.choice import Engine, may_use_the_host
-from ..engines.hosted import in_double
+from ..engines.hosted import in_a_short_sweep, in_double
 from ..equations.densities import Start, as_start
 from ..equations.dissipation import Model
 from ..equations.general import GeneralModel
@@ -107,6 +107,7 @@ def as_stationary(
     is_dense = n <= largest if direct is None else direct
     # A limit takes dozens of solves with the same matrix.
     is_compiled = n <= (_LARGEST_COMPILED if rho0 is None or not is_dense else largest)
+    is_compiled &= rho0 is not None or not in_a_short_sweep.value
     plan = Plan(direct, is_dense, calls_back=may_use_the_host() and not is_compiled)
     if is_dense and not plan.calls_back:
         require_memory({f"the Lindbladian of {n} levels. Pass `direct=False`": 6 * n**4})
