@@ -15,8 +15,11 @@ _FORMAT_VERSION = 1
 
 
 def named_inputs(assignments: list[str]) -> dict[str, float]:
+    def number(text: str) -> float:
+        return int(text) if text.strip().lstrip("+-").isdecimal() else float(text)
+
     try:
-        return {name: float(value) for name, _, value in (a.partition("=") for a in assignments)}
+        return {name: number(value) for name, _, value in (a.partition("=") for a in assignments)}
     except ValueError:
         raise ValueError(f"`--input` must be like theta=0.5, got {assignments}") from None
 

@@ -9,6 +9,7 @@ from numpy import pi
 from numpy.testing import assert_allclose
 from qasm_references import assert_same_chances, chances
 
+from quantumdyn._counts import named_inputs
 from quantumdyn.circuits import from_qasm, simulate, to_qasm
 
 DECLARED = """qubit q; const angle a = pi / 2; const uint[6] n = 37; bit[8] r = "10001111";
@@ -238,3 +239,9 @@ def test_computed_and_overwritten_bits_in_the_simulator():
     if (c[0] ^ c[1]) { x q; c = measure q; } if (was) old = c[1]; c[0] = !c[0];"""
     (bits,) = simulate(from_qasm(text), shots=5, key=jax.random.key(0)).counts()
     assert bits[:3] == "111"
+
+
+def test_a_long_integer_input_keeps_its_low_bits():
+    text = "input uint[64] n; qubit q; if (n % 2 == 1) rx(0.5) q;"
+    for inputs in ({"n": 2**53 + 1}, {"n": np.uint64(2**63 + 1)}, named_inputs([f"n={2**53 + 1}"])):
+        assert from_qasm(text, inputs=inputs).angles == [0.5]

@@ -304,7 +304,7 @@ class Scope(NamedTuple):
             return self.arithmetic.cast(value, to)
         if isinstance(value, jax.Array | complex) or (isinstance(value, float) and value % 1):
             raise Unreadable(f"a whole number is needed for a value of type `{to.kind}`")
-        value = int(value) if isinstance(value, float) else value  # Inputs come as floats.
+        value = int(value) if isinstance(value, float) else value  # An input may be 3.0.
         held = self.arithmetic.cast(value, to)
         if isinstance(value, int) and as_number(held) != value:
             raise Unreadable(f"this value does not fit its type of {to.size or MACHINE_SIZE} bits")

@@ -7,6 +7,7 @@ from collections import ChainMap
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TypeVar
 
+import numpy as np
 from jax.typing import ArrayLike
 from openqasm3 import ast
 
@@ -432,6 +433,8 @@ class Interpreter:
         if name not in self.inputs:
             raise given.error(f"the input `{name}` has no value. Give it in `inputs`, or `--input`")
         self.unused_inputs.discard(name)
+        if isinstance(whole := self.inputs[name], int | np.integer):
+            return int(whole)  # A float would lose the low bits of a long one.
         value = as_numbers(self.inputs[name], f"inputs[{name!r}]", real=True, ndim=0)
         return value if is_traced(value) else finite_angle(float(value))
 
