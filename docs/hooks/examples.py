@@ -20,11 +20,12 @@ STYLE = {
     "savefig.dpi": 130,
     "legend.frameon": False,
 }
+_BLOCK = re.compile(r"```python\n(.*?)```", re.DOTALL)
 
 
 def examples(page: Path) -> list[str]:
     """The blocks that are marked `python`. Those marked `py` are only shown."""
-    return re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
+    return _BLOCK.findall(page.read_text(encoding="utf-8"))
 
 
 def pictures_to_draw(page: Path) -> list[str]:
@@ -35,7 +36,11 @@ def pictures_to_draw(page: Path) -> list[str]:
 
 def run(page: Path) -> dict[str, bytes]:
     """Run a page's blocks as one program in an empty folder, and return its pictures by name."""
-    program = compile("\n".join(examples(page)), f"<examples of {page.name}>", "exec")
+    text, source = page.read_text(encoding="utf-8"), ""
+    # Each block keeps its lines, so that a traceback shows the place in the page.
+    for block in _BLOCK.finditer(text):
+        source += "\n" * (text.count("\n", 0, block.start(1)) - source.count("\n")) + block[1]
+    program = compile(source, page, "exec")
     plt.switch_backend("Agg")
     with (
         tempfile.TemporaryDirectory() as folder,
