@@ -93,6 +93,13 @@ OF_A_SOLVER = {
     "tsave": "`times=`",
 }
 
+# Where QuTiP takes one more argument by position: for any solver with observables, or by name.
+FOR_ONE_TOO_MANY = {
+    "observables": f". In place of QuTiP's `e_ops`, write {_OBSERVABLES}",
+    "spectrum": ". Pass only the operator that emits, as `a` for QuTiP's `a.dag(), a`",
+    "correlation": ". For ⟨C(t) A(t + τ) B(t)⟩, write `A, B, C=C`, and for several t `times=`",
+}
+
 
 def missing_attribute(owner: str, name: str, hints: Mapping[str, str]) -> AttributeError:
     """The error for a name that `owner` lacks, with the cure if one is known."""

@@ -6,6 +6,7 @@ dims, whether it is Hermitian, and its tags.
 
 import dataclasses
 import functools
+import inspect
 import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Literal, NoReturn, Protocol, TypeAlias
@@ -213,6 +214,8 @@ class Operator(Pytree):
         if _is_time_dependent(other):
             return NotImplemented
         if not is_number(other):
+            if inspect.isroutine(other):
+                raise TypeError("a function of time must be a signal: `qd.signals.Function(f) * A`")
             raise TypeError(
                 "`*` scales an operator by a scalar or a signal. Use `@` for a matrix product, "
                 "and `jax.vmap` or `qd.sweep` for an array of coefficients"
@@ -230,6 +233,9 @@ class Operator(Pytree):
         return with_aliased(scaled, [aliased])
 
     __rmul__ = __mul__
+
+    def __and__(self, other: object) -> NoReturn:
+        raise TypeError("operators have no `&`. Write `qd.tensor(A, B)`")
 
     def __truediv__(self, other: ArrayLike) -> "Operator":
         return self * (1 / as_numbers(other, "divisor", ndim=0))

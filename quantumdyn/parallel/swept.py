@@ -78,9 +78,9 @@ class Swept(eqx.Module):
     def _truncation(self, worst: Status) -> str:
         """What a returned result knows of a ladder's cut or a grid's edge at the worst points."""
         for node in jax.tree.leaves(self.values, is_leaf=lambda x: isinstance(x, Outcome)):
-            if isinstance(node, Outcome) and node._seen is not None:
+            if isinstance(node, Outcome):
                 missed = np.asarray(node.status) == worst
-                if missed.any() and (faults := node._seen.faults(missed)):
+                if missed.any() and (faults := node._faults(missed)):
                     return " Also, ".join(faults)
         return ""
 

@@ -81,6 +81,8 @@ def expect(result: Any, names: Any = None, *, ax: Axes | None = None, **style: A
         True
     """
     known = list(one_result(result).expect)
+    if not known:
+        raise ValueError('`result` has no observables. Solve with `observables={"name": A}`')
     names = known if names is None else names if isinstance(names, list) else [names]
     if not names or not all(name in known for name in names):
         raise ValueError(f"`names` must be among the result's observables {known}, got {names}")

@@ -130,6 +130,8 @@ def _in_phase_space(
 ) -> tuple[Any, Any, np.ndarray]:
     """The axes, which by default pass the occupied levels by a `margin`, and the values of `f`."""
     require_values((state, x, p), "qd.plot")
+    if isinstance(state, Outcome):
+        raise ValueError("`state` must be one state. Pick it from the result, as `result.final`")
     array = host_ket_or_dm(state, "state")
     if x is None:
         weights = np.abs(array) ** 2 if array.ndim == 1 else np.abs(np.diag(array))

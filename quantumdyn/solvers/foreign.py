@@ -12,7 +12,7 @@ from typing import ParamSpec, TypeVar, cast
 import numpy as np
 
 from .._arrays import Numbers, is_traced
-from .._hints import OF_A_SOLVER
+from .._hints import FOR_ONE_TOO_MANY, OF_A_SOLVER
 from .._precision import roundoff
 from ..operators.driven import TimeOperator, as_moving, plus_hc
 from ..operators.from_qutip import is_qutip_form, telling_times
@@ -37,6 +37,9 @@ def public_solver(
         parameters = inspect.signature(solver).parameters
         in_order = [name for name, x in parameters.items() if x.kind is x.POSITIONAL_OR_KEYWORD]
         usage = f"`{solver.__name__}({', '.join(in_order)})`"
+        for_one_too_many = FOR_ONE_TOO_MANY.get(
+            "observables" if "observables" in parameters else solver.__name__, ""
+        )
 
         @functools.wraps(solver)
         def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Output:
@@ -45,10 +48,7 @@ def public_solver(
             for name in (kwargs.keys() - parameters.keys()) & OF_A_SOLVER.keys():
                 raise TypeError(f"{usage} has no `{name}`. Write {OF_A_SOLVER[name]}")
             if len(args) > len(in_order):
-                raise TypeError(
-                    f"{usage} takes all else by keyword. In place of QuTiP's `e_ops`, write "
-                    f"{OF_A_SOLVER['e_ops']}"
-                )
+                raise TypeError(f"{usage} takes all else by keyword{for_one_too_many}")
             if given.keys() & kwargs.keys():
                 return solver(*args, **kwargs)  # Python names the argument that came twice.
             given |= kwargs

@@ -101,13 +101,17 @@ class Outcome(eqx.Module):
         if not worst.has_values:
             raise self._failure(worst, where)
         missed = statuses == worst
-        faults = [] if self._seen is None else self._seen.faults(missed)
+        faults = self._faults(missed)
         if worst == Status.FAST_ENVELOPE or (not faults and worst == Status.TRUNCATED):
             faults = [f"{worst.message}.", *faults]
         if not faults or self._misses_tol(missed):
             faults.append(self._shortfall(missed))
         warn_inaccurate(where + " Also, ".join(faults))
         return self
+
+    def _faults(self, members: np.ndarray) -> list[str]:
+        """A sentence for each alarm that the watch raised in these members."""
+        return [] if self._seen is None else self._seen.faults(members)
 
     def _held(self, name: str) -> Held:
         """Its states, for a measure that calls it `name`."""

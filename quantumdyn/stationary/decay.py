@@ -65,6 +65,10 @@ class DecayModes(Outcome):
             f"{where}the search for the modes did not converge. Use fewer levels.", status
         )
 
+    def _faults(self, members: np.ndarray) -> list[str]:
+        meaning = "The share may be that of a small rate, which nearly empty levels can dominate."
+        return [f"{fault} {meaning}" for fault in super()._faults(members)]
+
     def _shortfall(self, missed: np.ndarray) -> str:
         if not np.asarray(self._is_complete)[missed].all():
             return (
