@@ -13,27 +13,45 @@ from .workloads import WORKLOADS
 TOLERANCES = [float(f"{digit}e-{power}") for power in range(3, 14) for digit in (5, 2, 1)]
 
 
-def _contend(name, contender, reference):
-    workload = WORKLOADS[name]
+def _prepared(name, contender):
+    """The contender as a function of its tolerance, once its library is imported."""
     importlib.import_module(contender.split()[0].lower())
     jax.config.update("jax_enable_x64", True)
-    baseline, stride = peak_megabytes(), workload.share(contender)
-    row, tol = {"contender": contender}, TOLERANCES[0]
+    return WORKLOADS[name].contenders()[contender]
+
+
+def _loosest_tolerance(name, contender, reference):
+    workload, at, tol = WORKLOADS[name], _prepared(name, contender), TOLERANCES[0]
     while True:
-        run = workload.contenders()[contender](tol)
-        seconds, values = stopwatch(run)
-        row.setdefault("first call s", seconds * stride)
-        row.setdefault("memory MB", peak_megabytes() - baseline)
-        error = workload.error(np.asarray(values), reference[::stride])
+        error = workload.error(np.asarray(at(tol)()), reference[:: workload.share(contender)])
+        if error <= workload.allowed_error or tol == TOLERANCES[-1]:
+            return tol
         # Skip tolerances that could not do, even if the error fell much faster than they.
         tighter = [
             t for t in TOLERANCES if t < tol * min(1, 2 * (workload.allowed_error / error) ** 0.7)
         ]
-        if error <= workload.allowed_error or tol == TOLERANCES[-1]:
-            break
         tol = tighter[0] if tighter else TOLERANCES[-1]
-    scale = len(reference) / len(reference[::stride])
-    return row | {"tol": tol, "error": error, "repeat s": median_seconds(run) * scale}
+
+
+def _timed(name, contender, reference, tol):
+    workload, at = WORKLOADS[name], _prepared(name, contender)
+    baseline, sample = peak_megabytes(), reference[:: workload.share(contender)]
+    run, scale = at(tol), len(reference) / len(sample)
+    seconds, values = stopwatch(run)
+    return {
+        "contender": contender,
+        "first call s": seconds * scale,
+        "memory MB": peak_megabytes() - baseline,
+        "tol": tol,
+        "error": workload.error(np.asarray(values), sample),
+        "repeat s": median_seconds(run) * scale,
+    }
+
+
+def _contend(name, contender, reference):
+    """The search has its own process, so that the first call too is at the tolerance it finds."""
+    tol = in_new_process(_loosest_tolerance, name, contender, reference)
+    return in_new_process(_timed, name, contender, reference, tol)
 
 
 def compare(name, alone=False):
@@ -41,7 +59,7 @@ def compare(name, alone=False):
     workload = WORKLOADS[name]
     reference = workload.reference()
     contenders = list(workload.contenders())[: 1 if alone else None]
-    rows = [in_new_process(_contend, name, c, reference) for c in contenders]
+    rows = [_contend(name, contender, reference) for contender in contenders]
     if alone:
         return [
             rows[0]
