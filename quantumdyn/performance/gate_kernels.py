@@ -81,15 +81,15 @@ class GateProbe:
 
 
 def _on_a_state(kernel: str, state: np.ndarray, listed: object) -> GateProbe:
-    """In place, or for the probe of fresh pages into a new state."""
-    circuit = Circuit(len(state).bit_length() - 1, listed)
-    plan = natively_planned(circuit._structure, False, get_precision())
+    """In place, or for the probe of fresh pages from all zeros into a new state."""
+    circuit, is_fresh = Circuit(len(state).bit_length() - 1, listed), kernel == "fresh pages"
+    plan = natively_planned(circuit._structure, is_fresh, get_precision())
     values = prepared_in_double(circuit, plan.circuit, 0).values
-    numbers, is_fresh = (values.angles, entries_of(values)), kernel == "fresh pages"
+    numbers = values.angles, entries_of(values)
 
     def run() -> None:
-        target = calls.new_state(circuit.qubits) if is_fresh else state
-        calls.evolve(plan.words, numbers, packed(None), state, target)
+        states = (None, calls.new_state(circuit.qubits)) if is_fresh else (state, state)
+        calls.evolve(plan.words, numbers, packed(None), *states)
 
     works = [*works_of(plan.counts, state.nbytes, usable_cores()), placing(len(values.angles))]
     return GateProbe(kernel, run, works + [fresh_pages(state.nbytes)] * is_fresh)
