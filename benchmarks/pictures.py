@@ -15,7 +15,7 @@ def plot_predictions(folder):
                 kind, colon, _ = row["run"].partition(":")
                 label = kind if colon else f"circuit, {kind.rpartition(', ')[2]}"
                 groups[label].append((row["measured s"], row["predicted s"]))
-    figure = Figure(figsize=(5.5, 5), layout="constrained")
+    figure = Figure(figsize=(7, 4.6), layout="constrained")
     axes = figure.subplots()
     for label, points in groups.items():
         marker = "o" if label.startswith("circuit") else "^"
@@ -24,5 +24,5 @@ def plot_predictions(folder):
     band = [0.85 * low, 0.85 * high], [1.15 * low, 1.15 * high]
     axes.fill_between([low, high], *band, color="0.88", label="within 15%", zorder=0)
     axes.set(xlabel="measured s", ylabel="predicted s", xlim=(low, high), ylim=(low, high))
-    axes.legend(fontsize="small")
+    figure.legend(loc="outside right upper", fontsize="small", frameon=False)
     figure.savefig(folder / "predictions.png", dpi=100)
