@@ -317,3 +317,14 @@ def test_time_inside_a_potential_hides_no_kick():
 
     assert_allclose(momentum(3.21, 8.5), exact(3.21, 8.5), atol=1e-5)
     assert_allclose(jax.jacfwd(momentum, 1)(3.21, 8.5), jax.grad(exact, 1)(3.21, 8.5), atol=1e-5)
+
+
+@pytest.mark.parametrize("search", ["argmax", "argmin"])
+def test_a_search_takes_the_first_nan_as_numpy_does(search):
+    def entries(t, xp):
+        return xp.array([t - 2, xp.sqrt(t - 1), xp.sqrt(t - 3)])
+
+    times = np.array([0.5, 2.0, 5.0])
+    with np.errstate(invalid="ignore"):
+        expected = getattr(np, search)(entries(times, np), axis=0)
+    assert_allclose(s.Function(lambda t: getattr(jnp, search)(entries(t, jnp)))(times), expected)

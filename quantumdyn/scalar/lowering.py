@@ -251,11 +251,14 @@ def _reduced(pair: Callable[[Array, Array], Array], axes: Sequence[int], x: Arra
 
 
 def _winner(beats: Callable[[Array, Array], Array], axis: int, dtype: np.dtype, x: Array) -> Array:
-    """`argmax` or `argmin`, and so `jnp.select`, as comparisons. The first of equals wins."""
+    """`argmax` or `argmin`, and so `jnp.select`, as comparisons.
+
+    As in JAX, the first of equals wins, and a NaN beats every number.
+    """
     best, *others = jnp.moveaxis(x, axis, 0)
     place = jnp.zeros(best.shape, dtype)
     for number, other in enumerate(others, 1):
-        wins = beats(other, best)
+        wins = beats(other, best) | (jnp.isnan(other) & ~jnp.isnan(best))
         best, place = jnp.where(wins, other, best), jnp.where(wins, number, place)
     return place
 
