@@ -107,7 +107,8 @@ def as_stationary(
     is_dense = n <= largest if direct is None else direct
     # A limit takes dozens of solves with the same matrix.
     is_compiled = n <= (_LARGEST_COMPILED if rho0 is None or not is_dense else largest)
-    is_compiled &= rho0 is not None or not in_a_short_sweep.value
+    if rho0 is None and in_a_short_sweep.value:
+        is_compiled = False  # SciPy is done with so few points before XLA has compiled.
     plan = Plan(direct, is_dense, calls_back=may_use_the_host() and not is_compiled)
     if is_dense and not plan.calls_back:
         require_memory({f"the Lindbladian of {n} levels. Pass `direct=False`": 6 * n**4})
