@@ -407,3 +407,15 @@ def test_the_first_tier_gives_the_energy_of_the_coupling():
     energy = first[:, 0, 0] - first[:, 1, 1] + 2 * expansion.remainder.imag
     # The bath relaxes around the fixed level, and gives up twice the reorganisation energy.
     np.testing.assert_allclose(energy[1:], 2 * 0.05 * np.expm1(-0.7 * TIMES[1:]), atol=1e-6)
+
+
+@pytest.mark.medium
+def test_a_fit_has_no_negative_white_noise_that_would_make_the_hierarchy_diverge():
+    # For this strong bath the best remainder is positive beside five exponents, and not beside six.
+    def solve(exponents):
+        times, couplings = np.linspace(0, 470, 11), [(Z, Ohmic(3.25, 1.0, 0.5))]
+        with pytest.warns(qd.AccuracyWarning):
+            return qd.heomsolve(0.1 * X, UP, times, couplings, depth=5, exponents=exponents)
+
+    five, six = solve(5), solve(6)
+    assert distance(six.states, five.states) < 0.01 and six.error < 1

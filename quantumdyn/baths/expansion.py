@@ -249,6 +249,10 @@ def _fit(samples: Samples, rates: Numbers) -> Expansion:
         return found, values - (shapes @ found).real
 
     real, even_rest = solved(even, samples.even, False)
+    is_unstable = _amplifies(real[-1].real, rates, samples.window)
+    if is_traced(is_unstable) or is_unstable:
+        is_left_out = is_unstable & (np.arange(len(rates) + 1) == len(rates))
+        real, even_rest = solved(xp.where(is_left_out, 0, even), samples.even, False)
     imag, odd_rest = solved(odd, samples.odd, True)
     # What is missing of J(ω) above the system's frequencies only shifts its energies.
     omegas, highest = samples.omegas, samples.window.frequency
@@ -256,6 +260,16 @@ def _fit(samples: Samples, rates: Numbers) -> Expansion:
     error = samples.effect(even_rest, odd_rest) + abs(odd_rest[-1]) * samples.window.duration
     error = xp.where(samples.decays & samples.is_positive, without_derivatives(error), np.inf)
     return Expansion(rates, real[:-1], imag, real[-1].real + 1j * shift, error)
+
+
+def _amplifies(white: Numbers, rates: Numbers, window: Window) -> Numbers:
+    """Whether a remainder would make a hierarchy diverge, so that the fit must do without one.
+
+    Negative white noise amplifies coherences, at up to −Re Δ · span². In the last tiers nothing
+    makes up for that but the decay of the exponentials.
+    """
+    growth = -white * window.span**2 - rates.real.min(initial=np.inf)
+    return growth * window.duration > 1
 
 
 def _best_fit(samples: Samples, count: int) -> Expansion:

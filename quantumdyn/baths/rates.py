@@ -64,7 +64,7 @@ def fitted_rates(samples: Samples, count: int, ratio: float) -> np.ndarray:
     problem σ·f ≈ p, for a σ and p with the present poles, and takes the zeros of σ as the next.
     """
     samples = samples.thinned()
-    (duration, unit), omegas = samples.window, samples.omegas
+    (duration, unit, _), omegas = samples.window, samples.omegas
     # The rates start spread over the frequencies that count the most.
     sizes = (abs(samples.even) + abs(samples.odd))[samples.slow :]
     shares = np.cumsum(samples.weights * sizes**0.5)

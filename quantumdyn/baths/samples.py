@@ -35,6 +35,7 @@ class Window(NamedTuple):
 
     duration: Numbers
     frequency: Numbers  # Ω, the highest of its own
+    span: Numbers = 1.0  # of the eigenvalues of its coupling operator
 
 
 class Samples(Pytree):
@@ -50,7 +51,7 @@ class Samples(Pytree):
     @property
     def weights(self) -> Numbers:
         """Those of the nodes that are not slow, for a root mean square over log ω."""
-        (t, highest), omegas = self.window, self.omegas[self.slow :]
+        (t, highest, _), omegas = self.window, self.omegas[self.slow :]
         return t / 2 * (self.widths[self.slow :] / omegas / (1 + (omegas / highest) ** 2)) ** 0.5
 
     def rows(self, values: Numbers, *, odd: bool) -> Numbers:

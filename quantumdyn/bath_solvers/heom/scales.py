@@ -72,17 +72,20 @@ def scales_in(
 ) -> Scales:
     duration = on_host(duration)
     frequency, is_known = highest_frequency(H, jumps)
-    window = Window(duration, frequency + 2 / duration)
+    sizes = tuple(size_of(A) for A, _ in couplings)
+    span = max((size.span for size in sizes), default=0.0)
+    window = Window(duration, frequency + 2 / duration, span)
     if not is_known:
         # The system may then be as fast as the baths that were chosen for it.
         own = [sampled(on_host(bath), window).typical_frequency for _, bath in couplings]
-        window = Window(duration, namespace(window, own).stack([window.frequency, *own]).max())
+        window = window._replace(
+            frequency=namespace(window, own).stack([window.frequency, *own]).max()
+        )
     # The sites of a molecule often have one kind of bath, which is then fitted once.
     shared: dict[int, Expander] = {}
     for i, (_, bath) in enumerate(couplings):
         if id(bath) not in shared:
             shared[id(bath)] = Expander(bath, window, f"couplings[{i}][1]")
-    sizes = tuple(size_of(A) for A, _ in couplings)
     expanders = tuple(shared[id(bath)] for _, bath in couplings)
     return Scales(window, is_known, sizes, expanders, tuple(map(is_traced, couplings)))
 
