@@ -196,7 +196,11 @@ class RotatingFrame(eqx.Module):
         for i, label in enumerate(labels):
             if half and label.any() and label[label != 0][0] < 0:
                 continue
-            kernel = structure.from_entries(a.shape[0], entries.select(group.ravel() == i))
+            own = entries.select(group.ravel() == i)
+            # A dense matrix has zeros where a symmetry forbids a change. They need no carrier.
+            if label.any() and not is_traced(own.values) and not np.any(own.values.join()):
+                continue
+            kernel = structure.from_entries(a.shape[0], own)
             part = derived(kernel, dims, half and not label.any(), tags=a._tags)
             yield changes[first[i]] * (label != 0), part
 
