@@ -139,6 +139,27 @@ def test_save_times_are_an_axis_of_a_sweep():
         assert_allclose(mesh(ax)[2], np.cos(np.outer(TIMES, X)), atol=1e-8)
 
 
+@pytest.mark.medium
+def test_a_swept_spectrum_is_drawn_against_frequency_and_a_correlation_against_delay():
+    a, omegas = qd.destroy(2), np.linspace(-1, 3, 5)
+    jumps = [a, a.dag()]  # a half-filled qubit, whose coherence decays at the rate 1
+
+    swept = qd.sweep(lambda x: qd.spectrum(x * qd.number(2), omegas, jumps, a), {"x": X})
+    for value in (None, "values", swept.values.values):
+        ax = plot.sweep(swept, value)
+        assert labels(ax) == ("x", "omega")
+        assert_allclose(mesh(ax)[1], omegas)
+        assert_allclose(mesh(ax)[2], 1 / (1 + (omegas[:, None] - X) ** 2), atol=1e-8)
+
+    def correlation(x):
+        return qd.correlation(x * qd.number(2), None, TIMES, jumps, a.dag(), a)
+
+    swept = qd.sweep(correlation, {"x": X})
+    ax = plot.sweep(swept, abs(swept.values.values), at={"x": 1})
+    assert ax.get_xlabel() == "delay"
+    assert_allclose(ax.lines[0].get_data(), [TIMES, np.exp(-TIMES) / 2], atol=1e-8)
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [

@@ -77,6 +77,12 @@ class Dataset:
             name += "_"
         return name
 
+    def add_axis(self, name: str, values: np.ndarray) -> str:
+        """An axis within each point. It returns the name, which is changed if it was taken."""
+        name = self._unused(name)
+        self.coords[name] = ((name,), values)
+        return name
+
     def _add_coordinate(self, name: str, dim: str, values: Numbers) -> None:
         if not isinstance(values.dtype, np.dtype):
             values = jax.random.key_data(values)

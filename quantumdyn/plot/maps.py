@@ -8,6 +8,8 @@ import numpy as np
 from ..errors import Status
 from ..parallel.datasets import Dataset, Variable
 from ..parallel.swept import Swept
+from ..stationary.correlations import Correlation
+from ..stationary.spectra import Spectrum
 from .canvas import Axes, axes_for, colours, legend, mesh, require, styled
 from .text import readable
 
@@ -29,9 +31,11 @@ def sweep(
     Args:
         swept: What `qd.sweep` returned.
         value: The name of a variable as in `swept.to_xarray()`, or an array that begins with the
-            sweep's axes. It may be left out if the sweep has only one real value or observable.
+            sweep's axes. It may be left out if the sweep has only one real value or observable,
+            or is of a spectrum.
         at: A coordinate for each axis that is not to be drawn, as in `{"time": 10.0}`. The nearest
-            is taken, and named in the title. An axis without numbers takes an index.
+            is taken, and named in the title. An axis without numbers takes an index. That of a
+            spectrum is `"omega"`, and that of a correlation `"delay"`.
         label: For the values, on their axis or colour bar and in a legend. By default their name.
 
     Examples:
@@ -42,7 +46,12 @@ def sweep(
     """
     require(swept, Swept, "swept", "what `qd.sweep` returns")
     data = Dataset(swept._groups, swept.coords, swept.values, swept.status)
+    if value is None and isinstance(swept.values, Spectrum | Correlation):
+        value = "values"
     name, (dims, values) = _chosen(data, value, np.shape(swept.status))
+    own_axes = _own_axes(swept)
+    if own_axes and values.shape[len(swept.dims) :] == tuple(map(len, own_axes.values())):
+        dims = (*swept.dims, *(data.add_axis(*axis) for axis in own_axes.items()))
     extra = (1,) * (values.ndim - len(swept.dims))
     status = np.broadcast_to(np.reshape(swept.status, swept.status.shape + extra), values.shape)
     coords = {dim: _numbers(data, dim, n) for dim, n in zip(dims, values.shape, strict=True)}
@@ -103,6 +112,21 @@ def _chosen(data: Dataset, value: Any, shape: tuple[int, ...]) -> tuple[str, Var
     if np.iscomplexobj(values):
         raise ValueError(f"{name!r} is complex. Pass its real part or its modulus as `value`")
     return name, (dims, values.astype(float))
+
+
+def _own_axes(swept: Swept) -> dict[str, np.ndarray]:
+    """A spectrum's frequencies or a correlation's times, if all points of the sweep share them."""
+    outcome, count = swept.values, len(swept.dims)
+    if isinstance(outcome, Spectrum):
+        axes = {"omega": outcome.omegas}
+    elif isinstance(outcome, Correlation):
+        has_times = outcome.values.ndim == count + 2
+        axes = ({"time": outcome.times} if has_times else {}) | {"delay": outcome.delays}
+    else:
+        return {}
+    first = {name: np.asarray(lines)[(0,) * count] for name, lines in axes.items()}
+    are_shared = all(line.ndim == 1 and (axes[name] == line).all() for name, line in first.items())
+    return first if are_shared else {}
 
 
 def _numbers(data: Dataset, dim: str, size: int) -> np.ndarray:
