@@ -47,11 +47,6 @@ def test_the_command_on_a_named_device_and_too_little_precision(capsys):
     assert "no device 'gpu:99'. There are: " in capsys.readouterr().err
 
 
-@pytest.mark.slow
-def test_double_precision_passes():
-    assert device_check()
-
-
 @pytest.mark.medium
 @pytest.mark.parametrize(
     "slip", [lambda part: part.conj(), lambda part: part.map(lambda x: 1.00001 * x)]

@@ -18,7 +18,7 @@ from quantumdyn._reports import Report
 
 PACKAGE = Path(qd.__file__).parent
 # The examples of these subpackages take over two seconds.
-SLOW = {"control", "grid", "methods", "mps", "plot"}
+SLOW = {"control", "grid", "methods", "mps", "performance", "plot", "verify"}
 
 # Users get these from the package, or derive from them, and do not construct them.
 RETURNED_KINDS = (qd.results.Outcome, Report, Exception, enum.Enum)
@@ -86,7 +86,4 @@ def test_whatever_users_call_has_an_example_that_is_run():
 
     searched = {name for names in MODULES.values() for name in names}
     assert [path for path, value in wanted.items() if value.__module__ not in searched] == []
-    # Each of these measures the machine for about a minute.
-    assert {
-        path for path, found in examples.items() if any(doctest.SKIP in x.options for x in found)
-    } == {"quantumdyn.performance.calibrate", "quantumdyn.verify.device_check"}
+    assert not any(doctest.SKIP in x.options for found in examples.values() for x in found)

@@ -329,8 +329,8 @@ def calibrate(devices: Any = None) -> Machine:
             `jax.distributed` must call it, and each counts as a host.
 
     Examples:
-        >>> machine = qd.performance.calibrate()  # doctest: +SKIP
-        >>> machine.save("machine.json")  # for `Machine.load`  # doctest: +SKIP
+        >>> machine = qd.performance.calibrate()
+        >>> machine.save("machine.json")  # for `Machine.load`
     """
     require_values(jnp.zeros(()), "calibrate")
     start, chosen = time.perf_counter(), as_devices(devices)

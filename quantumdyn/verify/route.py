@@ -108,8 +108,8 @@ def device_check(
         periods: The length of the longest runs, in periods of a precession.
 
     Examples:
-        >>> check = qd.verify.device_check("cpu")  # about a minute  # doctest: +SKIP
-        >>> print(check.ok, check.fault)  # doctest: +SKIP
+        >>> check = qd.verify.device_check("cpu")  # about a minute
+        >>> print(check.ok, check.fault)
         True None
     """
     require_values(jnp.zeros(()), "device_check")
