@@ -7,7 +7,7 @@ from ..._precision import complex_dtype, real_dtype
 from ..elements import Record, Values
 from ..planning import Plan, Stage
 from . import calls
-from .description import described_part, entries_of, packed
+from .description import described_part, entries_of, on_bits, packed
 
 
 class NativeStage:
@@ -17,10 +17,10 @@ class NativeStage:
         self.plan, self.stage = plan, stage
         self.numbers = np.asarray(values.angles, float), entries_of(values)
         self.record = np.asarray(packed(record), float)
-        elements, outer = plan.circuit.elements, np.array(stage.outer, np.int64)
+        elements = plan.circuit.elements
         # The controls on global wires, as bits of a block's number.
         self.masks, self.values = (
-            ((np.asarray(x)[stage.elements, None] >> outer & 1) << np.arange(len(outer))).sum(1)
+            on_bits(np.asarray(x)[stage.elements], stage.outer)
             for x in (elements.mask, elements.value)
         )
         self.descriptions: dict[bytes, np.ndarray] = {}

@@ -44,6 +44,11 @@ def described(circuit: Lowered, rows: np.ndarray) -> np.ndarray:
     return described_part(circuit, rows, elements, first_order, circuit.wires[::-1])
 
 
+def on_bits(masks: np.ndarray, wires: Sequence[int]) -> np.ndarray:
+    """Masks of wires as masks of bits, where bit i holds `wires[i]`. Other wires are left out."""
+    return ((masks[:, None] >> np.array(wires, np.int64) & 1) << np.arange(len(wires))).sum(1)
+
+
 def described_part(
     circuit: Lowered,
     rows: np.ndarray,
@@ -61,9 +66,6 @@ def described_part(
     def column(values: Numbers) -> np.ndarray:
         return np.array(np.asarray(values)[chosen], np.int64)
 
-    def on_bits(masks: np.ndarray) -> np.ndarray:
-        return ((masks[:, None] >> np.array(first_order) & 1) << np.arange(len(first_order))).sum(1)
-
     # A measurement holds its two records in place of targets.
     measures = np.isin(chosen, [n.elements[0] for n in circuit.nodes if n.kind == "weigh"])
     records = column(e.low) * measures, column(e.high) * measures
@@ -79,7 +81,8 @@ def described_part(
         targets += bit_of[list(wires)].tolist()
     flags = measures, column(e.inverse), column(e.turns), is_leaf, column(e.factor)
     numbers = matrix, column(rows), column(circuit.condition_of), *records
-    placing = on_bits(column(e.mask)), on_bits(column(e.value)), first_target, target_count
+    controls = (on_bits(column(x), first_order) for x in (e.mask, e.value))
+    placing = *controls, first_target, target_count
     return as_words(
         [list(last_order).index(wire) for wire in first_order],
         [circuit.records, *circuit.conditions.shape[:3]],
