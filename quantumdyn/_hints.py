@@ -93,9 +93,14 @@ OF_A_SOLVER = {
     "tsave": "`times=`",
 }
 
-# Where QuTiP takes one more argument by position: for any solver with observables, or by name.
+OF_A_SWEEP = {
+    name: f"`swept.values.{name}`, since `values` holds what the function returned"
+    for name in ("error", "expect", "final", "state", "states", "stats", "stderr", "times")
+}
+
+# Where QuTiP takes one more argument by position: in any solver with observables, and in two more.
+FOR_POSITIONAL_OBSERVABLES = f". In place of QuTiP's `e_ops`, write {_OBSERVABLES}"
 FOR_ONE_TOO_MANY = {
-    "observables": f". In place of QuTiP's `e_ops`, write {_OBSERVABLES}",
     "spectrum": ". Pass only the operator that emits, as `a` for QuTiP's `a.dag(), a`",
     "correlation": ". For ⟨C(t) A(t + τ) B(t)⟩, write `A, B, C=C`, and for several t `times=`",
 }

@@ -152,6 +152,7 @@ def test_the_way_back_keeps_dims():
         (lambda: qd.qeye(2), AttributeError, r"qd\.eye"),
         (lambda: qd.sigmax().expm(), AttributeError, r"qd\.expm"),
         (lambda: qd.sweep(lambda g: (g * X).tr(), {"g": [1.0]}), TypeError, "asoperator"),
+        (lambda: qd.sweep(lambda g: g, {"g": [1.0]}).expect, AttributeError, r"values\.expect"),
         (lambda: qd.sweep(lambda g: np.sqrt(g), {"g": [1.0]}), TypeError, r"jnp\.sqrt"),
         (lambda: qd.control.optimize(lambda g: (g * X).tr(), 1.0), TypeError, "asoperator"),
     ],

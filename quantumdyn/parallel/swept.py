@@ -1,6 +1,6 @@
 """What a sweep returns."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import equinox as eqx
 import jax
@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._arrays import Numbers, is_traced
+from .._hints import OF_A_SWEEP, missing_attribute
 from ..errors import Status, failure, warn_inaccurate, worst_of
 from ..solvers.result import Outcome, tally
 from .advice import cause_and_cure
@@ -29,6 +30,11 @@ class Swept(eqx.Module):
     _columns: tuple[Numbers, ...]
     status: Numbers
     _groups: tuple[tuple[str, ...], ...] = eqx.field(static=True)
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> NoReturn:
+            raise missing_attribute("a `Swept`", name, OF_A_SWEEP)
 
     @property
     def coords(self) -> dict[str, Numbers]:

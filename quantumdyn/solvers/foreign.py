@@ -12,7 +12,7 @@ from typing import ParamSpec, TypeVar, cast
 import numpy as np
 
 from .._arrays import Numbers, is_traced
-from .._hints import FOR_ONE_TOO_MANY, OF_A_SOLVER
+from .._hints import FOR_ONE_TOO_MANY, FOR_POSITIONAL_OBSERVABLES, OF_A_SOLVER
 from .._precision import roundoff
 from ..operators.driven import TimeOperator, as_moving, plus_hc
 from ..operators.from_qutip import is_qutip_form, telling_times
@@ -38,7 +38,7 @@ def public_solver(
         in_order = [name for name, x in parameters.items() if x.kind is x.POSITIONAL_OR_KEYWORD]
         usage = f"`{solver.__name__}({', '.join(in_order)})`"
         for_one_too_many = FOR_ONE_TOO_MANY.get(
-            "observables" if "observables" in parameters else solver.__name__, ""
+            solver.__name__, FOR_POSITIONAL_OBSERVABLES if "observables" in parameters else ""
         )
 
         @functools.wraps(solver)
