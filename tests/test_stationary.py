@@ -190,6 +190,36 @@ def test_two_times_under_a_drive():
         qd.correlation(Z, rho, [-1, 0], [DOWN], A, B)
 
 
+@pytest.mark.medium
+def test_a_sweep_judges_a_correlation_by_its_tol_and_not_by_that_of_its_tighter_solves():
+    # From the ground state the values start at zero, so the solves aim at their rounding.
+    times, delays = np.linspace(0, 2, 21), np.linspace(0, 5, 21)
+
+    def pairs(tol):
+        return qd.correlation(
+            2 * X, [1, 0], delays, [DOWN], N, DOWN, C=DOWN.T, times=times, tol=tol
+        )
+
+    swept = qd.sweep(lambda tol: pairs(tol).values, {"tol": [1e-8, 1e-15]})
+    assert swept.status.tolist() == [qd.Status.OK, qd.Status.INACCURATE]
+    # Each photon leaves the qubit in its ground state, from which it starts again.
+    first, second = (
+        np.array(integrate_density(lambda t: (2 * X, [DOWN]), np.diag([1, 0j]), ts))[:, 1, 1]
+        for ts in (times, delays)
+    )
+    assert_allclose(swept.values[0], np.outer(first, second), atol=1e-8)
+
+
+@pytest.mark.medium
+def test_a_sweep_judges_floquet_modes_by_their_tol_and_not_by_that_of_their_tighter_solve():
+    def modes(tol):
+        return qd.floquet(Z / 2 + s.Cosine(4.0, 0.05) * X, 2 * np.pi / 0.05, tol=tol)
+
+    swept = qd.sweep(lambda tol: modes(tol).quasienergies, {"tol": [1e-10, 1e-14]})
+    assert swept.status.tolist() == [qd.Status.OK, qd.Status.INACCURATE]
+    assert_allclose(swept.values[0], modes(1e-10).quasienergies, atol=1e-10)
+
+
 def test_floquet_modes_solve_the_equation_even_when_degenerate():
     rng, period, times = np.random.default_rng(0), 2 * np.pi / 3, np.array([5.0, 0.0, 0.4])
     static, driven = (np.kron(random_hermitian(rng, 3), np.eye(2)) for _ in range(2))

@@ -37,7 +37,7 @@ from ..solvers.arguments import (
 from ..solvers.calling import compiled, fetched, run_compiled
 from ..solvers.dispatch import as_arrays
 from ..solvers.foreign import public_solver
-from ..solvers.marks import marked
+from ..solvers.marks import covered, marked, tied
 from ..solvers.result import Outcome, Result
 from ..solvers.truncation import Seen, judged
 from .arguments import Stationary, as_constant_model, as_stationary
@@ -349,11 +349,16 @@ def _correlate(
     given = terms_status([term for x in probes[1:] if x is not None for term in x._terms])
     status = in_sequence(worse(given, earlier.status), worst_of(second.status))
     status = judged(judged(status_of_run(status, error, options.tol), seen), earlier.seen)
-    fields = times, delays, values, noise, error, marked(status), options.tol
+    fields = times, delays, values, noise, error, status, options.tol
     return Correlation(*fields, _seen=seen, _method=second._method, _engine=second._engine)
 
 
-_as_a_program = compiled(_correlate)
+@compiled
+def _as_a_program(*arguments: object) -> Correlation:
+    """Its status answers for all its solves, which may aim far below `tol`."""
+    found = covered(_correlate)(*arguments)
+    status = marked(found.status)
+    return replace(found, values=tied(found.values, status), status=status)
 
 
 def _in_numpy(*arguments: object) -> Correlation:

@@ -35,7 +35,7 @@ from ..solvers.arguments import (
 from ..solvers.calling import compiled, run_compiled
 from ..solvers.dispatch import as_arrays
 from ..solvers.foreign import public_solver
-from ..solvers.marks import marked
+from ..solvers.marks import covered, marked, tied
 from ..solvers.result import Outcome, StepCounts
 from ..solvers.truncation import judged
 from .levels import levels_of_cayley
@@ -155,10 +155,7 @@ def _solve(H: TimeOperator, period: Numbers, times: Numbers, options: Options) -
     status = xp.where(status == Status.INACCURATE, 0, status)
     status = worse(status, xp.asarray(judged(verdict, result._seen)))
     if xp is jnp:
-        (energies, modes), status = (
-            nan_where_failed(status[None], (energies, modes)),
-            marked(status),
-        )
+        energies, modes = nan_where_failed(status[None], (energies, modes))
     found = Floquet(
         energies,
         modes,
@@ -174,7 +171,13 @@ def _solve(H: TimeOperator, period: Numbers, times: Numbers, options: Options) -
     return as_arrays(found)
 
 
-_solve_compiled = compiled(_solve)
+@compiled
+def _solve_compiled(*arguments: object) -> Floquet:
+    """Its status answers for its solve, which aims below `tol`."""
+    found = covered(_solve)(*arguments)
+    status = marked(found.status)
+    energies, modes = tied((found.quasienergies, found.modes), status)
+    return replace(found, quasienergies=energies, modes=modes, status=status)
 
 
 def _mixing(angles: Numbers, vectors: Numbers, error: Numbers) -> Numbers:
