@@ -160,6 +160,23 @@ def test_a_swept_spectrum_is_drawn_against_frequency_and_a_correlation_against_d
     assert_allclose(ax.lines[0].get_data(), [TIMES, np.exp(-TIMES) / 2], atol=1e-8)
 
 
+@pytest.mark.medium
+def test_frequencies_that_follow_a_line_are_drawn_where_the_picture_has_one_set_of_them():
+    a, offsets = qd.destroy(2), np.linspace(-2, 2, 5)
+
+    def line(x, rate):
+        return qd.spectrum(x * qd.number(2), x + offsets, [a, a.dag()], a, rates=[rate, rate])
+
+    swept = qd.sweep(line, {"x": X, "rate": Y})
+    ax = plot.sweep(swept, at={"x": 2})
+    assert labels(ax) == ("rate", "omega")
+    assert_allclose(mesh(ax)[1], 2 + offsets)
+    assert_allclose(mesh(ax)[2], Y / (Y**2 + offsets[:, None] ** 2), atol=1e-8)
+    ax = plot.sweep(swept, at={"rate": 10})
+    assert labels(ax) == ("x", "values_axis0")
+    assert_allclose(mesh(ax)[1], np.arange(5))
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [

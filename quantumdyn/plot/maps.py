@@ -28,14 +28,17 @@ def sweep(
     Failed points are grey or left out, and inaccurate ones are marked. An axis whose values grow
     by a constant factor is logarithmic.
 
+    A spectrum adds the axis `"omega"`, and a correlation `"delay"`, after `"time"` if it has
+    `times`. A name that the sweep has taken gets an underscore, as in `"omega_"`. Frequencies or
+    times that differ between the points in the picture are drawn by their index.
+
     Args:
         swept: What `qd.sweep` returned.
         value: The name of a variable as in `swept.to_xarray()`, or an array that begins with the
             sweep's axes. It may be left out if the sweep has only one real value or observable,
             or is of a spectrum.
         at: A coordinate for each axis that is not to be drawn, as in `{"time": 10.0}`. The nearest
-            is taken, and named in the title. An axis without numbers takes an index. That of a
-            spectrum is `"omega"`, and that of a correlation `"delay"`.
+            is taken, and named in the title. An axis without numbers takes an index.
         label: For the values, on their axis or colour bar and in a legend. By default their name.
 
     Examples:
@@ -49,7 +52,7 @@ def sweep(
     if value is None and isinstance(swept.values, Spectrum | Correlation):
         value = "values"
     name, (dims, values) = _chosen(data, value, np.shape(swept.status))
-    own_axes = _own_axes(swept)
+    own_axes = _own_axes(swept, data, at or {})
     if own_axes and values.shape[len(swept.dims) :] == tuple(map(len, own_axes.values())):
         dims = (*swept.dims, *(data.add_axis(*axis) for axis in own_axes.items()))
     extra = (1,) * (values.ndim - len(swept.dims))
@@ -114,8 +117,8 @@ def _chosen(data: Dataset, value: Any, shape: tuple[int, ...]) -> tuple[str, Var
     return name, (dims, values.astype(float))
 
 
-def _own_axes(swept: Swept) -> dict[str, np.ndarray]:
-    """A spectrum's frequencies or a correlation's times, if all points of the sweep share them."""
+def _own_axes(swept: Swept, data: Dataset, at: Mapping[str, Any]) -> dict[str, np.ndarray]:
+    """A spectrum's frequencies or a correlation's times, if all drawn points share them."""
     outcome, count = swept.values, len(swept.dims)
     if isinstance(outcome, Spectrum):
         axes = {"omega": outcome.omegas}
@@ -124,8 +127,15 @@ def _own_axes(swept: Swept) -> dict[str, np.ndarray]:
         axes = ({"time": outcome.times} if has_times else {}) | {"delay": outcome.delays}
     else:
         return {}
-    first = {name: np.asarray(lines)[(0,) * count] for name, lines in axes.items()}
-    are_shared = all(line.ndim == 1 and (axes[name] == line).all() for name, line in first.items())
+    grid = {d: _numbers(data, d, n) for d, n in zip(swept.dims, swept.status.shape, strict=True)}
+    places = _places(grid, {dim: at[dim] for dim in at if dim in grid})
+    point = tuple(places.get(dim, 0) for dim in grid)
+    drawn = tuple(places.get(dim, slice(None)) for dim in grid)
+    first = {name: np.asarray(lines)[point] for name, lines in axes.items()}
+    are_shared = all(
+        line.ndim == 1 and (np.asarray(axes[name])[drawn] == line).all()
+        for name, line in first.items()
+    )
     return first if are_shared else {}
 
 
