@@ -208,7 +208,6 @@ def test_kets_operators_and_frames_in_the_dressed_basis():
     assert qd.control.gate_infidelity(gate, qd.sigmax(), subspace=[(0, 0), (0, 1)]) < 1e-5
 
 
-@pytest.mark.medium
 def test_a_dressed_jump_in_a_frame_has_only_the_carriers_that_symmetry_allows():
     system = qd.dressed(jaynes_cummings(1.0, 0.1, 6))
     b, frame = system.operator(qd.embed(qd.destroy(6), 0, (6, 2))), system.frame()
@@ -218,6 +217,7 @@ def test_a_dressed_jump_in_a_frame_has_only_the_carriers_that_symmetry_allows():
     assert_allclose(in_frame(0.7), frame.from_lab(np.asarray(b), 0.7, density=True), atol=1e-12)
 
 
+@pytest.mark.medium
 def test_derivatives_of_dressed_states():
     def numbers(x):
         system = qd.dressed(jaynes_cummings(x[0], x[1] * jnp.exp(1j * x[0]), 6))
