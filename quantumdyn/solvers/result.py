@@ -21,7 +21,7 @@ from .by_name import ByName
 from .marks import marked, tied
 
 Kind = Literal["kets", "density", "channel"]
-_Result = TypeVar("_Result", bound="Result")
+_Outcome = TypeVar("_Outcome", bound="Outcome")
 
 SINGLE_START = (
     "The initial state was made in single precision, which rounded it: build it again in double "
@@ -243,11 +243,16 @@ def new_result(
     )
 
 
-def answering_for_all(result: _Result) -> _Result:
-    """With its status marked for a sweep, in place of those of its `covered` solves."""
-    status = marked(result.status)
-    states, final, expect = tied((result.states, result.final, result.expect), status)
-    return replace(result, states=states, final=final, expect=expect, status=status)
+def answering_for_all(
+    outcome: _Outcome, answers: tuple[str, ...] = ("states", "final", "expect")
+) -> _Outcome:
+    """With its status marked for a sweep, in place of those of its `covered` solves.
+
+    `answers` names the fields that the mark is `tied` to, by default those of a `Result`.
+    """
+    status = marked(outcome.status)
+    fields = {name: tied(getattr(outcome, name), status) for name in answers}
+    return replace(outcome, **fields, status=status)
 
 
 def saved(states: Array | None, name: str) -> Array:

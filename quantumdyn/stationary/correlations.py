@@ -37,8 +37,8 @@ from ..solvers.arguments import (
 from ..solvers.calling import compiled, fetched, run_compiled
 from ..solvers.dispatch import as_arrays
 from ..solvers.foreign import public_solver
-from ..solvers.marks import covered, marked, tied
-from ..solvers.result import Outcome, Result
+from ..solvers.marks import covered
+from ..solvers.result import Outcome, Result, answering_for_all
 from ..solvers.truncation import Seen, judged
 from .arguments import Stationary, as_constant_model, as_stationary
 from .selection_rules import never_reaches
@@ -356,9 +356,7 @@ def _correlate(
 @compiled
 def _as_a_program(*arguments: object) -> Correlation:
     """Its status answers for all its solves, which may aim far below `tol`."""
-    found = covered(_correlate)(*arguments)
-    status = marked(found.status)
-    return replace(found, values=tied(found.values, status), status=status)
+    return answering_for_all(covered(_correlate)(*arguments), ("values",))
 
 
 def _in_numpy(*arguments: object) -> Correlation:

@@ -35,8 +35,8 @@ from ..solvers.arguments import (
 from ..solvers.calling import compiled, run_compiled
 from ..solvers.dispatch import as_arrays
 from ..solvers.foreign import public_solver
-from ..solvers.marks import covered, marked, tied
-from ..solvers.result import Outcome, StepCounts
+from ..solvers.marks import covered
+from ..solvers.result import Outcome, StepCounts, answering_for_all
 from ..solvers.truncation import judged
 from .levels import levels_of_cayley
 from .splitting_levels import lowest_members
@@ -174,10 +174,7 @@ def _solve(H: TimeOperator, period: Numbers, times: Numbers, options: Options) -
 @compiled
 def _solve_compiled(*arguments: object) -> Floquet:
     """Its status answers for its solve, which aims below `tol`."""
-    found = covered(_solve)(*arguments)
-    status = marked(found.status)
-    energies, modes = tied((found.quasienergies, found.modes), status)
-    return replace(found, quasienergies=energies, modes=modes, status=status)
+    return answering_for_all(covered(_solve)(*arguments), ("quasienergies", "modes"))
 
 
 def _mixing(angles: Numbers, vectors: Numbers, error: Numbers) -> Numbers:

@@ -56,8 +56,8 @@ from ..operators.liouvillians import GeneratorLike, JumpsLike, Superoperator
 from ..solvers.arguments import MAX_STEPS, Options, as_hermitian, as_options, worst_failed
 from ..solvers.calling import compiled, fetched, run_compiled
 from ..solvers.dispatch import as_arrays, with_checked_cutoff
-from ..solvers.marks import covered, marked, tied
-from ..solvers.result import Outcome
+from ..solvers.marks import covered
+from ..solvers.result import Outcome, answering_for_all
 from ..solvers.truncation import Watch, judged
 from .arguments import as_direct
 from .fixed_points import FixedPoint, by_channel, by_gmres, krylov_size
@@ -278,7 +278,4 @@ def _solve(problem: _Problem) -> PeriodicSteadyState:
 @compiled
 def _traced(problem: _Problem) -> PeriodicSteadyState:
     """Its status answers for all its solves, which aim far below `tol`."""
-    found = covered(_solve)(problem)
-    status = marked(found.status)
-    state, states, mean = tied((found.state, found.states, found.mean), status)
-    return replace(found, state=state, states=states, mean=mean, status=status)
+    return answering_for_all(covered(_solve)(problem), ("state", "states", "mean"))
