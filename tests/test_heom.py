@@ -419,3 +419,20 @@ def test_a_fit_has_no_negative_white_noise_that_would_make_the_hierarchy_diverge
 
     five, six = solve(5), solve(6)
     assert distance(six.states, five.states) < 0.01 and six.error < 1
+
+
+@pytest.mark.slow
+def test_a_strong_ohmic_bath_moves_a_spin_as_in_qutip_with_its_own_fit_at_the_same_depth():
+    qutip = pytest.importorskip("qutip")
+    from qutip.solver.heom import HEOMSolver
+
+    times, environment = np.linspace(0, 470, 11), qutip.OhmicEnvironment(0.5, 3.25, 1.0, 1)
+    fit, _ = environment.approximate("sd", np.linspace(0, 25, 500), Nmax=3, Nk=1, target_rmse=None)
+    options = {"progress_bar": False, "nsteps": 10**6}
+    solver = HEOMSolver(0.1 * qutip.sigmax(), (fit, qutip.sigmaz()), 5, options=options)
+    expected = [state.full() for state in solver.run(qutip.fock_dm(2, 0), times).states]
+
+    couplings = [(Z, Ohmic(3.25, 1.0, 0.5))]
+    with pytest.warns(qd.AccuracyWarning):
+        result = qd.heomsolve(0.1 * X, UP, times, couplings, depth=5, exponents=6)
+    assert distance(result.states, expected) < 0.01
