@@ -98,7 +98,7 @@ OF_A_SWEEP = {
     for name in ("error", "expect", "final", "state", "states", "stats", "stderr", "times")
 }
 
-# Where QuTiP takes one more argument by position: in any solver with observables, and in two more.
+# Where QuTiP takes one more argument by position: observables, or a solver's own operator.
 FOR_POSITIONAL_OBSERVABLES = f". In place of QuTiP's `e_ops`, write {_OBSERVABLES}"
 FOR_ONE_TOO_MANY = {
     "spectrum": ". Pass only the operator that emits, as `a` for QuTiP's `a.dag(), a`",

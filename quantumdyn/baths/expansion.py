@@ -251,6 +251,7 @@ def _fit(samples: Samples, rates: Numbers) -> Expansion:
     real, even_rest = solved(even, samples.even, False)
     is_unstable = _amplifies(real[-1].real, rates, samples.window)
     if is_traced(is_unstable) or is_unstable:
+        # The last column is the white noise. With zeros there, the fit gives it no weight.
         is_left_out = is_unstable & (np.arange(len(rates) + 1) == len(rates))
         real, even_rest = solved(xp.where(is_left_out, 0, even), samples.even, False)
     imag, odd_rest = solved(odd, samples.odd, True)
